@@ -1,0 +1,48 @@
+// Integer helpers.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+
+namespace ridgeline {
+
+template <class T, class U>
+RL_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
+  return static_cast<T>((value + divisor - 1) / divisor);
+}
+
+template <class T, class U>
+RL_HOST_DEVICE constexpr T round_up(T value, U multiple) {
+  return static_cast<T>(ceil_div(value, multiple) * multiple);
+}
+
+// Division by a number known before launch, as a multiplication and a shift: the GPU has no integer divider.
+// Exact for dividends in [0, 2^31).
+class FastDivisor {
+ public:
+  FastDivisor() = default;
+  explicit constexpr FastDivisor(int divisor) : divisor_(divisor) {
+    while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
+    multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, static_cast<uint64_t>(divisor)));
+  }
+
+  struct Result {
+    int quotient;
+    int remainder;
+  };
+
+  RL_HOST_DEVICE constexpr Result divide(int dividend) const {
+    const auto quotient =
+        static_cast<int>((uint64_t{multiplier_} * static_cast<uint32_t>(dividend)) >> shift_);
+    return {quotient, dividend - quotient * divisor_};
+  }
+  RL_HOST_DEVICE constexpr int divisor() const { return divisor_; }
+
+ private:
+  int divisor_ = 1;
+  uint32_t multiplier_ = 1U << 31;
+  int shift_ = 31;
+};
+
+}  // namespace ridgeline

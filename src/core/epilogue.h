@@ -1,0 +1,42 @@
+// What happens to a product's fp32 sums before they are rounded, once, into the result:
+//
+//   activation(alpha * sum + bias_scale * bias) + residual_scale * residual
+//
+// Each product and sum is rounded on its own (no fused multiply-add), so a term gives the same bits whether
+// it arrives as a bias or as a residual.
+#pragma once
+
+#include "core/activation.h"
+#include "core/matrix.h"
+
+namespace ridgeline {
+
+struct Epilogue {
+  float alpha = 1.0F;
+  float bias_scale = 1.0F;
+  float residual_scale = 1.0F;
+  Activation activation;
+  Matrix bias;     // Constant along its rows or along its columns: one of those strides is 0.
+  Matrix bias_up;  // For the second half of a gated product.
+  Matrix residual;
+
+  // One element, for kernels that do not keep a tile in registers.
+  template <class Math = LibraryMath>
+  RL_HOST_DEVICE float apply(BatchIndex batch, int64_t row, int64_t column, float sum, float up_sum) const {
+    float value = alpha * sum;
+    if (bias.present()) value += bias_scale * bias.load(batch, row, column);
+    float up = alpha * up_sum;
+    if (bias_up.present()) up += bias_scale * bias_up.load(batch, row, column);
+
+    const auto activate = [&](auto function) { value = function(value, up); };
+    if (activation.gated()) {
+      visit_gated_activation<Math>(activation, activate);
+    } else {
+      visit_plain_activation<Math>(activation, activate);
+    }
+    if (residual.present()) value += residual_scale * residual.load(batch, row, column);
+    return value;
+  }
+};
+
+}  // namespace ridgeline

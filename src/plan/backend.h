@@ -1,0 +1,81 @@
+// The seam between operations and the hardware: a back end plans a problem, then launches it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <string>
+#include <type_traits>
+#include <variant>
+#include <vector>
+
+#include "core/tensor.h"
+#include "plan/fill/problem.h"
+#include "plan/gemm/problem.h"
+#include "plan/options.h"
+
+namespace ridgeline {
+
+using Problem = std::variant<GemmProblem, FillProblem>;
+
+inline constexpr size_t kWorkspaceAlignment = 256;
+
+// A back end's decision about one problem. Only that back end reads the choice.
+class Plan {
+ public:
+  template <class Choice>
+  explicit Plan(const Choice& choice, size_t workspace_bytes = 0) : workspace_bytes_(workspace_bytes) {
+    static_assert(std::is_trivially_copyable_v<Choice> && sizeof(Choice) <= sizeof(choice_));
+    std::memcpy(choice_.data(), &choice, sizeof(Choice));
+  }
+
+  template <class Choice>
+  Choice choice() const {
+    Choice choice;
+    std::memcpy(&choice, choice_.data(), sizeof(Choice));
+    return choice;
+  }
+  size_t workspace_bytes() const { return workspace_bytes_; }
+
+ private:
+  std::array<std::byte, 160> choice_;
+  size_t workspace_bytes_;
+};
+
+struct KernelEstimate {
+  std::string name;
+  double microseconds = 0;  // 0 where the back end has no cost model.
+};
+
+struct DeviceDescription {
+  Device device;
+  std::string name;
+  std::string architecture;
+  int processors = 0;  // SMs, or CPU threads.
+  int64_t cache_bytes = 0;
+  double bytes_per_second = 0;  // The memory's nominal rate; 0 if unknown.
+  std::string unusable_because;
+};
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual std::vector<DeviceDescription> devices() const = 0;
+
+  // Every kernel that can run the problem, the planned one first.
+  virtual std::vector<KernelEstimate> kernels(const Problem& problem, int device,
+                                              const Options& options) const = 0;
+
+  // Depends on shapes, strides and alignment; reads no data.
+  virtual Plan plan(const Problem& problem, int device, const Options& options) const = 0;
+
+  // The workspace is aligned to kWorkspaceAlignment and holds garbage.
+  virtual void launch(const Problem& problem, const Plan& plan, int device, void* stream,
+                      std::byte* workspace) const = 0;
+};
+
+}  // namespace ridgeline

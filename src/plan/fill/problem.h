@@ -1,0 +1,40 @@
+// Setting every element of an array to one value.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/tensor.h"
+
+namespace ridgeline {
+
+// The array as runs of consecutive elements. Order does not matter to a fill, so any dense array, however
+// permuted or reversed, is a single run.
+struct FillProblem {
+  std::byte* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  uint32_t bits = 0;
+  int64_t run_length = 1;
+  // The axes that step from run to run, fastest first. Strides are positive, in elements.
+  int rank = 0;
+  int64_t sizes[kMaxRank] = {};
+  int64_t strides[kMaxRank] = {};
+
+  RL_HOST_DEVICE int64_t run_count() const {
+    int64_t count = 1;
+    for (int axis = 0; axis < rank; ++axis) count *= sizes[axis];
+    return count;
+  }
+
+  RL_HOST_DEVICE std::byte* run_address(int64_t run) const {
+    int64_t offset = 0;
+    for (int axis = 0; axis < rank; ++axis) {
+      offset += run % sizes[axis] * strides[axis];
+      run /= sizes[axis];
+    }
+    return data + offset * size_of(dtype);
+  }
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,175 @@
+#include "plan/gemm/hopper_config.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <optional>
+
+#include "core/error.h"
+
+namespace ridgeline {
+namespace {
+
+constexpr int kBarrierBytes = 8;
+constexpr int kSwizzleRows = 8;
+constexpr int kMinStages = 3;
+
+enum class TileOrder : uint8_t {
+  kBands,  // Down the columns of a band of rows.
+  kRows,
+  // By rows, with each block staying on one column of tiles and the ring holding a whole number of tiles' K,
+  // so that B is loaded once.
+  kResidentB,
+};
+
+bool tile_suits(const HopperShape& shape, const Tile& tile) {
+  if (shape.dtype == Dtype::kFloat32 && !tile.tf32) return false;
+  if (shape.gated && !tile.allows_gate()) return false;
+  return shape.b_major == Major::kK || tile.allows_mn_major_b(shape.gated);
+}
+
+bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
+  if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
+  if (grid.m <= grid.tile_rows * (cluster.rows - 1)) return false;
+  if (grid.n <= grid.tile_columns * (cluster.columns - 1)) return false;
+  if (tile.columns % (kSwizzleRows * cluster.rows) != 0) return false;
+  // Splitting K reorders a row's sum, and whether it pays depends on the number of rows.
+  return cluster.splits == 1 ||
+         (!shape.batch_invariant && !tile.ping_pong && cluster.splits <= grid.k_stages);
+}
+
+// Each consumer warp's rows are summed by one block of the split, which receives the others' parts.
+int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
+  const int warps_per_consumer = kMmaRows / kWarpRows;
+  const int whole_consumers = std::min(shape.m, tile.rows) / tile.consumer_rows();
+  const int rest = std::min(shape.m, tile.rows) % tile.consumer_rows();
+  const int warps =
+      whole_consumers * warps_per_consumer + std::min(ceil_div(rest, kWarpRows), warps_per_consumer);
+  return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize *
+         static_cast<int>(sizeof(float));
+}
+
+int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes) {
+  config.stages = kMinStages;
+  const SharedLayout layout = shared_layout(shape, config);
+  if (layout.total > shared_bytes) return 0;
+  return std::min(kMaxStages,
+                  kMinStages + (shared_bytes - layout.total) / (layout.stage_bytes + 2 * kBarrierBytes));
+}
+
+// Half of the shared memory lets the next launch set itself up beside this one, and is enough for narrow
+// tiles.
+int streaming_stages(const HopperShape& shape, const HopperConfig& config, int64_t loads) {
+  constexpr int kDeepEnough = 9;
+  const int in_half = kTiles[config.tile].light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
+  return static_cast<int>(std::clamp<int64_t>(loads, 2, in_half >= kDeepEnough ? in_half : config.stages));
+}
+
+// The tiles in flight read least when their patch is square, and a power of two lines up with the chip's
+// groups of SMs. A little more than one band is better taken as one.
+int band_height(const Tile& tile, const HopperConfig& config, ClusterCounts counts) {
+  const double aspect =
+      static_cast<double>(tile.columns * config.cluster.columns) / (tile.rows * config.cluster.rows);
+  const auto square =
+      static_cast<int>(std::bit_floor(1 + static_cast<unsigned>(std::sqrt(2 * config.clusters * aspect))));
+  return 2 * counts.rows <= 3 * square ? counts.rows : square;
+}
+
+bool keep_b_resident(const HopperShape& shape, ClusterCounts counts, HopperConfig& config) {
+  config.resident_b = true;
+  config.clusters -= config.clusters % counts.columns;
+  config.stages -= config.stages % shape.k_stages();
+  const bool one_matrix = shape.batch_outer == 1 && shape.batch_inner == 1;
+  return one_matrix && config.clusters > 0 && config.stages >= kMinStages &&
+         ceil_div(counts.steps, config.clusters) > config.stages / shape.k_stages();
+}
+
+// Completes a configuration, if it is legal and differs from those of the orders before it.
+std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu, int tile_index,
+                                        ClusterShape cluster, TileOrder order) {
+  const Tile& tile = kTiles[tile_index];
+  const TileGrid grid = tile_grid(shape, tile);
+  if (!tile_suits(shape, tile) || !cluster_suits(shape, tile, grid, cluster)) return std::nullopt;
+
+  const ClusterCounts counts = count_clusters(grid, cluster);
+  const int resident = std::min(gpu.resident_clusters[cluster.size()], shape.sm_limit / cluster.size());
+  // The partial sums have one buffer, so a split cluster takes one step.
+  if (resident == 0 || (cluster.splits > 1 && counts.steps > resident)) return std::nullopt;
+
+  HopperConfig config{.tile = tile_index, .cluster = cluster, .clusters = std::min(counts.steps, resident)};
+  config.stages = most_stages(shape, config, kHopperSharedBytes);
+  if (config.stages == 0) return std::nullopt;
+  if (order == TileOrder::kResidentB)
+    return keep_b_resident(shape, counts, config) ? std::optional(config) : std::nullopt;
+
+  const int64_t loads =
+      int64_t{ceil_div(counts.steps, config.clusters)} * ceil_div(grid.k_stages, cluster.splits);
+  config.stages = streaming_stages(shape, config, loads);
+  if (order == TileOrder::kBands) {
+    config.band_height = band_height(tile, config, counts);
+    if (config.band_height == 1 || counts.columns == 1) return std::nullopt;
+  }
+  return config;
+}
+
+}  // namespace
+
+TileGrid tile_grid(const HopperShape& shape, const Tile& tile) {
+  return {.m = shape.m,
+          .n = shape.n,
+          .k_stages = shape.k_stages(),
+          .batch_outer = shape.batch_outer,
+          .batch_inner = shape.batch_inner,
+          .tile_rows = tile.rows,
+          .tile_columns = shape.gated ? tile.columns / 2 : tile.columns};
+}
+
+int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster) {
+  const int granule = shape.a_major == Major::kMn ? kMmaRows : kSwizzleRows * cluster.columns;
+  return round_up(std::min(shape.m, tile.rows), granule);
+}
+
+SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config) {
+  const Tile& tile = kTiles[config.tile];
+  SharedLayout layout{};
+  layout.a_bytes = loaded_a_rows(shape, tile, config.cluster) * kStageDepthBytes;
+  layout.stage_bytes = layout.a_bytes + tile.columns * kStageDepthBytes;
+  layout.store_slots = config.stages * layout.stage_bytes;
+  layout.partial_sums = layout.store_slots + tile.consumer_warps() * tile.store_slots * kPieceBytes;
+  layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
+  layout.ring_barriers = layout.bias + tile.consumers * tile.columns * static_cast<int>(sizeof(float));
+  layout.warp_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
+  const int end = layout.warp_barriers + tile.consumer_warps() * (tile.store_slots + 1) * kBarrierBytes;
+  const int end_of_last_a = layout.store_slots - layout.stage_bytes + tile.rows * kStageDepthBytes;
+  layout.total = std::max(end, end_of_last_a);
+  return layout;
+}
+
+std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu) {
+  constexpr ClusterShape kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 4, 1},
+                                        {1, 1, 2}, {2, 1, 2}, {1, 2, 2}, {1, 1, 3}, {1, 1, 4},
+                                        {1, 1, 5}, {1, 1, 6}, {1, 1, 8}};
+  std::vector<HopperConfig> configs;
+  for (int tile = 0; tile < kTileCount; ++tile) {
+    for (const ClusterShape cluster : kClusters) {
+      for (const TileOrder order : {TileOrder::kRows, TileOrder::kBands, TileOrder::kResidentB}) {
+        if (const auto config = make_config(shape, gpu, tile, cluster, order)) configs.push_back(*config);
+      }
+    }
+  }
+  return configs;
+}
+
+std::string name_of(const HopperConfig& config) {
+  const Tile& tile = kTiles[config.tile];
+  std::string name = concatenate("wgmma ", tile.rows, 'x', tile.columns);
+  if (tile.ping_pong) name += " ping-pong";
+  if (config.cluster.tiles() > 1)
+    name += concatenate(" multicast ", config.cluster.rows, 'x', config.cluster.columns);
+  if (config.cluster.splits > 1) name += concatenate(" split-k ", config.cluster.splits);
+  if (config.band_height > 1) name += " banded";
+  if (config.resident_b) name += " resident-b";
+  return name;
+}
+
+}  // namespace ridgeline

@@ -1,0 +1,69 @@
+// The Hopper GEMM's configurations: which are legal for a product, and what each needs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+#include "plan/gemm/scheduler.h"
+#include "plan/gemm/tiles.h"
+#include "plan/gpu.h"
+
+namespace ridgeline {
+
+inline constexpr int kMaxStages = 18;
+
+// Everything about a product that the choice of configuration depends on.
+struct HopperShape {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  int batch_outer = 1;
+  int batch_inner = 1;
+  int sm_limit = 0;
+  Dtype dtype = Dtype::kBfloat16;  // kFloat32 multiplies as TF32.
+  Major a_major = Major::kK;
+  Major b_major = Major::kK;
+  bool gated = false;
+  bool heavy_epilogue = false;  // An activation with an exponential, or a result that TMA cannot store.
+  bool residual = false;
+  bool batch_invariant = false;
+
+  int k_stages() const { return ceil_div(k, kStageDepthBytes / size_of(dtype)); }
+  bool operator==(const HopperShape&) const = default;
+};
+
+// Byte offsets into a block's shared memory. Stages start at 0, each with A and then B.
+struct SharedLayout {
+  int a_bytes;
+  int stage_bytes;
+  int store_slots;
+  int partial_sums;
+  int bias;
+  int ring_barriers;  // For each stage: full, then empty.
+  int warp_barriers;  // For each consumer warp: one for each store slot, then one for partial sums.
+  int total;
+};
+
+struct HopperConfig {
+  int tile = 0;  // Index into kTiles.
+  ClusterShape cluster;
+  bool resident_b = false;  // Each stage is loaded with B once and keeps it.
+  int stages = 0;
+  int clusters = 0;  // The grid.
+  int band_height = 1;
+};
+
+TileGrid tile_grid(const HopperShape& shape, const Tile& tile);
+
+// Rows of A that a stage holds. With few rows the rest of the tile is never loaded: wgmma then multiplies
+// whatever follows in shared memory, into rows that are not stored.
+int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster);
+
+SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config);
+
+std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu);
+
+std::string name_of(const HopperConfig& config);
+
+}  // namespace ridgeline
