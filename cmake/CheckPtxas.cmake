@@ -1,0 +1,23 @@
+# Runs the nvcc command that follows `--`, and reports register spills, serialised wgmma and an ignored
+# setmaxnreg. ptxas prints these as mere notes, which --Werror does not catch. With -DSTRICT=ON they fail.
+set(command "")
+set(in_command OFF)
+math(EXPR last "${CMAKE_ARGC} - 1")
+foreach(index RANGE ${last})
+  if(in_command)
+    list(APPEND command "${CMAKE_ARGV${index}}")
+  elseif(CMAKE_ARGV${index} STREQUAL "--")
+    set(in_command ON)
+  endif()
+endforeach()
+
+execute_process(COMMAND ${command} RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
+if(NOT status EQUAL 0)
+  message(NOTICE "${log}")
+  message(FATAL_ERROR "nvcc failed")
+elseif(log MATCHES "Potential Performance Loss|setmaxnreg|[1-9][0-9]* bytes (spill|stack frame)")
+  message(NOTICE "${log}")
+  if(STRICT)
+    message(FATAL_ERROR "ptxas reports that this kernel will be slow")
+  endif()
+endif()

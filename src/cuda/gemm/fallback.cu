@@ -1,0 +1,138 @@
+#include "cuda/gemm/fallback.h"
+
+#include <cstdlib>
+
+#include "core/arithmetic.h"
+#include "cuda/ptx/execution.cuh"
+
+namespace ridgeline::gpu {
+namespace {
+
+// A block makes 64 x 64 sums, a thread 4 x 4 of them, each in order of K: a row's bits depend on no other
+// row.
+constexpr int kSide = 64;
+constexpr int kDepth = 32;
+constexpr int kPerThread = 4;
+constexpr int kThreadsPerSide = kSide / kPerThread;
+constexpr int kThreads = kThreadsPerSide * kThreadsPerSide;
+constexpr int kLoadsPerThread = kSide * kDepth / kThreads;
+
+// The padding spreads a column over the banks and keeps rows aligned for vector loads.
+using Panel = float[kDepth][kSide + 4];
+
+// Where each of a thread's loads falls in a panel. Neighbouring threads follow the operand's fast axis.
+struct PanelShare {
+  int row;
+  int depth;
+  int row_step;
+  int depth_step;
+};
+
+RL_DEVICE PanelShare share_of(const Matrix& operand) {
+  const auto thread = static_cast<int>(threadIdx.x);
+  if (operand.row_stride == 1) return {thread % kSide, thread / kSide, 0, kThreads / kSide};
+  return {thread / kDepth, thread % kDepth, kThreads / kDepth, 0};
+}
+
+// In a gated product's right-hand panel, odd rows come from `up`, so that a thread holds whole pairs.
+struct PanelSource {
+  const Matrix& matrix;
+  const Matrix* up;
+  int64_t first_row;
+  int64_t rows;
+};
+
+RL_DEVICE void fetch(const PanelSource& source, BatchIndex batch, int64_t first_k, int64_t k,
+                     uint32_t (&bits)[kLoadsPerThread]) {
+  const PanelShare share = share_of(source.matrix);
+  // Steps are even, so all of a thread's rows come from the same half.
+  const int interleave = source.up != nullptr ? 2 : 1;
+  const Matrix& matrix = share.row % interleave == 1 ? *source.up : source.matrix;
+  const int64_t row = source.first_row + share.row / interleave;
+  const int row_step = share.row_step / interleave;
+  const std::byte* address = matrix.address(batch, row, first_k + share.depth);
+  const int64_t step =
+      (row_step * matrix.row_stride + share.depth_step * matrix.column_stride) * size_of(matrix.dtype);
+#pragma unroll
+  for (int i = 0; i < kLoadsPerThread; ++i, address += step) {
+    const bool inside = i * row_step < source.rows - row && i * share.depth_step < k - first_k - share.depth;
+    bits[i] = inside ? load_bits(address, matrix.dtype) : 0;
+  }
+}
+
+RL_DEVICE void publish(const Matrix& operand, const uint32_t (&bits)[kLoadsPerThread], Panel& panel) {
+  const PanelShare share = share_of(operand);
+#pragma unroll
+  for (int i = 0; i < kLoadsPerThread; ++i) {
+    panel[share.depth + i * share.depth_step][share.row + i * share.row_step] = widen(bits[i], operand.dtype);
+  }
+}
+
+RL_DEVICE void multiply(const Panel& a, const Panel& b, int row, int column,
+                        float (&sums)[kPerThread][kPerThread]) {
+#pragma unroll
+  for (int depth = 0; depth < kDepth; ++depth) {
+#pragma unroll
+    for (int i = 0; i < kPerThread * kPerThread; ++i) {
+      float& sum = sums[i / kPerThread][i % kPerThread];
+      sum = fmaf(a[depth][row + i / kPerThread], b[depth][column + i % kPerThread], sum);
+    }
+  }
+}
+
+RL_HOST_DEVICE int tile_columns(const GemmProblem& problem) { return problem.gated() ? kSide / 2 : kSide; }
+
+RL_HOST_DEVICE int64_t tile_count(const GemmProblem& problem) {
+  return ceil_div(problem.m, kSide) * ceil_div(problem.n, tile_columns(problem)) * problem.batch_count();
+}
+
+__global__ void __launch_bounds__(kThreads, 2) fallback_gemm(const __grid_constant__ GemmProblem problem) {
+  __shared__ __align__(16) Panel a_panel;
+  __shared__ __align__(16) Panel b_panel;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const int own_row = static_cast<int>(threadIdx.x) / kThreadsPerSide * kPerThread;
+  const int own_column = static_cast<int>(threadIdx.x) % kThreadsPerSide * kPerThread;
+  const int64_t row_tiles = ceil_div(problem.m, kSide);
+  const int64_t column_tiles = ceil_div(problem.n, tile_columns(problem));
+
+  for (int64_t tile = blockIdx.x; tile < tile_count(problem); tile += gridDim.x) {
+    const BatchIndex batch = problem.batch_at(tile / column_tiles / row_tiles);
+    const PanelSource a{problem.a.values, nullptr, tile / column_tiles % row_tiles * kSide, problem.m};
+    const PanelSource b{problem.b.values, problem.gated() ? &problem.b_up.values : nullptr,
+                        tile % column_tiles * tile_columns(problem), problem.n};
+    float sums[kPerThread][kPerThread] = {};
+    uint32_t a_bits[kLoadsPerThread];
+    uint32_t b_bits[kLoadsPerThread];
+    fetch(a, batch, 0, problem.k, a_bits);
+    fetch(b, batch, 0, problem.k, b_bits);
+    for (int64_t first_k = 0; first_k < problem.k; first_k += kDepth) {
+      __syncthreads();
+      publish(a.matrix, a_bits, a_panel);
+      publish(b.matrix, b_bits, b_panel);
+      __syncthreads();
+      fetch(a, batch, first_k + kDepth, problem.k, a_bits);
+      fetch(b, batch, first_k + kDepth, problem.k, b_bits);
+      multiply(a_panel, b_panel, own_row, own_column, sums);
+    }
+
+#pragma unroll
+    for (int i = 0; i < kPerThread * kPerThread; ++i) {
+      const int j = i % kPerThread;
+      const int64_t row = a.first_row + own_row + i / kPerThread;
+      const int64_t column = b.first_row + (problem.gated() ? (own_column + j) / 2 : own_column + j);
+      if (row >= problem.m || column >= problem.n || (problem.gated() && j % 2 == 1)) continue;
+      const float* own = sums[i / kPerThread];
+      problem.out.store(batch, row, column, problem.epilogue.apply(batch, row, column, own[j], own[j | 1]));
+    }
+  }
+}
+
+}  // namespace
+
+void launch_fallback(const Queue& queue, const GemmProblem& problem, int sm_limit) {
+  launch(queue, reinterpret_cast<const void*>(&fallback_gemm),
+         {looping_grid(tile_count(problem), queue.gpu, sm_limit), kThreads}, &problem);
+}
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,11 @@
+// The product for everything that the tensor cores do not take: true fp32, other GPUs, and K = 0.
+#pragma once
+
+#include "cuda/runtime/launch.h"
+#include "plan/gemm/problem.h"
+
+namespace ridgeline::gpu {
+
+void launch_fallback(const Queue& queue, const GemmProblem& problem, int sm_limit);
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,131 @@
+// A consumer's products: both operands from the ring, one group of wgmmas kept in flight.
+#pragma once
+
+#include "cuda/gemm/params.h"
+#include "cuda/gemm/traits.cuh"
+#include "cuda/pipeline/ring.cuh"
+#include "cuda/ptx/execution.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace ridgeline::gpu {
+
+// A narrow tile's products take about 100 cycles a stage, as do 25 instructions of one warp, so the inner
+// loop holds nothing that can be done outside it.
+template <class Traits>
+class Mainloop {
+ public:
+  using Sums = typename Traits::Sums;
+
+  RL_DEVICE Mainloop(const GemmParams& params, const ConsumerWarp& warp, ClusterPosition position, Ring ring)
+      : params_(params), ring_(ring) {
+    const uint32_t stage = ptx::shared_address(ring.first_stage());
+    first_a_ = ptx::keep_uniform(ptx::tile_origin(stage + warp.consumer_row * kStageDepthBytes, kSlabBytes));
+    first_b_ = ptx::keep_uniform(ptx::tile_origin(stage + params.layout.a_bytes, kSlabBytes));
+    const int sharers = params.scheduler.cluster().tiles();
+    first_release_ = ptx::keep(
+        warp.lane < sharers ? ptx::address_in_block(&ring.empty(0), position.split * sharers + warp.lane)
+                            : 0);
+  }
+
+  // Each warp releases a stage to every block that may write into it, one lane a block.
+  RL_DEVICE static int releases_per_stage(ClusterShape cluster) {
+    return Traits::kConsumersPerTile * (kWarpgroupSize / kWarpSize) * cluster.tiles();
+  }
+
+  // Both hooks run while products are in flight: `midway` with `lead` stages still to come, or as near to
+  // that as K allows, and `after_last` once all are issued.
+  template <class Midway, class AfterLast>
+  RL_DEVICE void multiply(const WorkItem& work, Sums& sums, int lead, Midway&& midway,
+                          AfterLast&& after_last) {
+    // Majorness is an immediate of wgmma. The loops are small beside the epilogue, so one kernel holds them
+    // all.
+    const bool a_mn = Traits::kAllowsMnMajorA && params_.a_feed.major == Major::kMn;
+    const bool b_mn = Traits::kAllowsMnMajorB && params_.b_feed.major == Major::kMn;
+    if (!a_mn && !b_mn) {
+      run<false, false>(work, sums, lead, midway, after_last);
+    } else if (!b_mn) {
+      run<Traits::kAllowsMnMajorA, false>(work, sums, lead, midway, after_last);
+    } else if (!a_mn) {
+      run<false, Traits::kAllowsMnMajorB>(work, sums, lead, midway, after_last);
+    } else {
+      run<Traits::kAllowsMnMajorA, Traits::kAllowsMnMajorB>(work, sums, lead, midway, after_last);
+    }
+  }
+
+  // Steps over a tile that the other consumer takes.
+  RL_DEVICE void skip(const WorkItem& work) { ring_.skip(work.k_end - work.k_begin); }
+
+ private:
+  static constexpr int kMmasPerStage = 4;
+  static constexpr int kSlabBytes = kMmaRows * kStageDepthBytes;
+
+  // K-major steps along a row; MN-major steps down 16 rows.
+  RL_DEVICE static constexpr int step_bytes(bool mn_major) {
+    return mn_major ? kSlabBytes / kMmasPerStage : kStageDepthBytes / kMmasPerStage;
+  }
+
+  template <bool kMnMajorA, bool kMnMajorB, class Midway, class AfterLast>
+  RL_DEVICE void run(const WorkItem& work, Sums& sums, int lead, Midway& midway, AfterLast& after_last) {
+#pragma unroll
+    for (auto& block : sums) ptx::discard_registers(block);
+    int in_flight = issue_stage<kMnMajorA, kMnMajorB>(sums, false);
+    int remaining = work.k_end - work.k_begin - 1;
+    const auto continue_until = [&](int stages_to_come) {
+#pragma unroll 1
+      for (; remaining > stages_to_come; --remaining) {
+        const int previous = in_flight;
+        in_flight = issue_stage<kMnMajorA, kMnMajorB>(sums, true);
+        ptx::wgmma_wait<1>();
+        release(previous);
+      }
+    };
+    if (lead > 0) {
+      continue_until(lead);
+      midway();
+    }
+    continue_until(0);
+    after_last();
+    ptx::wgmma_wait<0>();
+#pragma unroll
+    for (auto& block : sums) ptx::pin_registers(block);
+    release(in_flight);
+    // Otherwise ptxas takes the whole loop for divergent, and moves its counters out of the uniform
+    // registers.
+    __syncwarp();
+  }
+
+  // Returns the stage.
+  template <bool kMnMajorA, bool kMnMajorB>
+  RL_DEVICE int issue_stage(Sums& sums, bool accumulate) {
+    const int stage = ring_.stage();
+    const uint32_t a = ptx::advanced(first_a_, ring_.offset());
+    const uint32_t b = ptx::advanced(first_b_, ring_.offset());
+    ring_.wait_until_full();
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kMmasPerStage; ++step) {
+#pragma unroll
+      for (int block = 0; block < Traits::kRowBlocks; ++block) {
+        ptx::Wgmma<Traits::kDtype, Traits::kColumns>::template issue<kMnMajorA, kMnMajorB>(
+            sums[block],
+            ptx::swizzled_descriptor(ptx::advanced(a, block * kSlabBytes + step * step_bytes(kMnMajorA))),
+            ptx::swizzled_descriptor(ptx::advanced(b, step * step_bytes(kMnMajorB))), accumulate || step > 0);
+      }
+    }
+    ptx::wgmma_commit();
+    ring_.advance();
+    return stage;
+  }
+
+  RL_DEVICE void release(int stage) const {
+    if (first_release_ != 0) ptx::arrive_remotely(first_release_ + stage * Ring::kBarrierBytesPerStage);
+  }
+
+  const GemmParams& params_;
+  Ring ring_;
+  uint32_t first_a_;  // Origins in the first stage.
+  uint32_t first_b_;
+  uint32_t first_release_;  // The first stage's barrier in the block that this lane signals, or 0.
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,114 @@
+// The Hopper GEMM: a persistent, warp-specialised kernel that every tensor-core product is an instance of. It
+// owns the roles and their hand-offs; what is loaded, multiplied and written belongs to its parts:
+//
+//   Params::scheduler  yields work items
+//   Loader             fills the ring for a work item
+//   Mainloop           turns the ring's stages into sums
+//   Epilogue           turns sums into the result
+#pragma once
+
+#include "cuda/gemm/traits.cuh"
+#include "cuda/pipeline/ring.cuh"
+#include "cuda/ptx/execution.cuh"
+#include "plan/gemm/scheduler.h"
+
+namespace ridgeline::gpu {
+
+// The grid is (cluster size, clusters, 1), so a block's x is its rank.
+RL_DEVICE int first_step() { return static_cast<int>(blockIdx.y); }
+RL_DEVICE int step_stride() { return static_cast<int>(gridDim.y); }
+
+template <class Kernel>
+RL_DEVICE void produce(const typename Kernel::Params& params, int producer, ClusterPosition position,
+                       Ring ring) {
+  typename Kernel::Loader loader(params, producer, position, ring);
+#pragma unroll 1
+  for (int step = first_step(); step < params.scheduler.step_count(); step += step_stride()) {
+    const WorkItem work = params.scheduler.work_at(step, position);
+    // As late as possible; after the first tile it returns at once.
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    loader.load(work);
+  }
+  if (producer == 0 && params.scheduler.cluster().tiles() > 1) loader.drain();
+}
+
+template <class Kernel>
+RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, ClusterPosition position,
+                       Ring ring, std::byte* shared) {
+  using Traits = typename Kernel::Traits;
+  constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
+  const int consumer = warp_index / kWarpsPerConsumer;
+  const int consumer_row = Traits::kPingPong ? 0 : consumer * Traits::kConsumerRows;
+  const ConsumerWarp warp{.index = warp_index,
+                          .consumer = consumer,
+                          .lane = ptx::lane_index(),
+                          .consumer_row = consumer_row,
+                          .row = consumer_row + warp_index % kWarpsPerConsumer * kWarpRows};
+  typename Kernel::Mainloop mainloop(params, warp, position, ring);
+  typename Kernel::Epilogue epilogue(params, warp, position, shared);
+
+  int turn = 0;
+#pragma unroll 1
+  for (int step = first_step(); step < params.scheduler.step_count(); step += step_stride(), turn ^= 1) {
+    const WorkItem work = params.scheduler.work_at(step, position);
+    if (Traits::kPingPong && turn != consumer) {
+      mainloop.skip(work);
+      continue;
+    }
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    epilogue.before_mainloop(work);
+    // Taking turns keeps the tensor cores on one tile, and keeps a consumer from running a lap ahead of the
+    // ring, where a barrier's parity would mislead it.
+    if (Traits::kPingPong && step != first_step()) {
+      ptx::named_barrier_sync(kFirstTurnBarrier + consumer, 2 * kWarpgroupSize);
+    }
+    const bool hands_over = Traits::kPingPong && step + step_stride() < params.scheduler.step_count();
+    typename Traits::Sums sums;
+    mainloop.multiply(
+        work, sums, epilogue.lead(), [&] { epilogue.during_mainloop(work); },
+        [&] {
+          if (hands_over) ptx::named_barrier_arrive(kFirstTurnBarrier + (consumer ^ 1), 2 * kWarpgroupSize);
+        });
+    epilogue.after_mainloop(work, sums);
+  }
+  epilogue.before_exit();
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlocksPerSm)
+    hopper_gemm(const __grid_constant__ typename Kernel::Params params) {
+  using Traits = typename Kernel::Traits;
+  using Loader = typename Kernel::Loader;
+  extern __shared__ __align__(1024) std::byte shared[];
+
+  const int warp = ptx::warp_index();
+  const int producer = warp - Traits::kConsumerWarps;
+  const ClusterShape cluster = params.scheduler.cluster();
+  const ClusterPosition position = params.scheduler.position_of(static_cast<int>(blockIdx.x));
+  Ring ring(shared, params.layout.stage_bytes,
+            reinterpret_cast<Barrier*>(shared + params.layout.ring_barriers), params.stages);
+  if (ptx::elect_one()) {
+    if (producer < 0) {
+      Kernel::Epilogue::initialise_barriers(params, warp, shared);
+    } else if (producer < Loader::kProducers) {
+      Loader::prefetch_maps(params, producer);
+      if (producer == 0) Kernel::Epilogue::prefetch_maps(params);
+    }
+    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::kProducers,
+                    Kernel::Mainloop::releases_per_stage(cluster));
+  }
+  __syncwarp();
+  publish_barriers(cluster.size() > 1);
+
+  if (producer >= 0) {
+    if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
+    if (producer < Loader::kProducers && ptx::elect_one()) produce<Kernel>(params, producer, position, ring);
+  } else {
+    if constexpr (Traits::kMovesRegisters) ptx::grow_registers<Traits::kConsumerRegisters>();
+    consume<Kernel>(params, warp, position, ring, shared);
+  }
+}
+
+}  // namespace ridgeline::gpu

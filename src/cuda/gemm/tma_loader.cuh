@@ -1,0 +1,117 @@
+// The producer: one thread for each operand keeps the ring full through TMA.
+#pragma once
+
+#include "cuda/gemm/params.h"
+#include "cuda/pipeline/ring.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace ridgeline::gpu {
+
+template <class Traits>
+class TmaLoader {
+ public:
+  // A and B have a thread each: with narrow tiles one thread could not issue copies as fast as they arrive.
+  static constexpr int kProducers = 2;
+
+  RL_DEVICE TmaLoader(const GemmParams& params, bool loads_b, ClusterPosition position, Ring ring)
+      : ring_(ring),
+        feed_(loads_b ? params.b_feed : params.a_feed),
+        map_(loads_b ? params.b_map : params.a_map),
+        up_map_(params.b_up_map),
+        loads_b_(loads_b),
+        offset_(loads_b ? params.layout.a_bytes : 0) {
+    // Blocks in one row of the cluster share A; those in one column share B.
+    const ClusterShape cluster = params.scheduler.cluster();
+    sharers_ = loads_b ? cluster.rows : cluster.columns;
+    first_box_ = loads_b ? position.row : position.column;
+    const int rank_step = loads_b ? 1 : cluster.rows;
+    const int first_rank =
+        position.split * cluster.tiles() + (loads_b ? position.column * cluster.rows : position.row);
+#pragma unroll 1
+    for (int i = 0; i < sharers_; ++i) sharer_mask_ |= 1U << (first_rank + i * rank_step);
+  }
+
+  RL_DEVICE static void prefetch_maps(const GemmParams& params, bool loads_b) {
+    ptx::prefetch_tensor_map(loads_b ? params.b_map : params.a_map);
+    if (loads_b && params.b_feed.first_up_box < params.b_feed.boxes)
+      ptx::prefetch_tensor_map(params.b_up_map);
+  }
+
+  RL_DEVICE void load(const WorkItem& work) {
+    // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case
+    // gets one with nothing else in it.
+    if (feed_.boxes == sharers_) {
+      const Box box = box_at(work, first_box_);
+      fill_stages(work, [&](int k, Barrier& full) { copy(box, k, full); });
+    } else {
+      fill_stages(work, [&](int k, Barrier& full) {
+#pragma unroll 1
+        for (int box = first_box_; box < feed_.boxes; box += sharers_) copy(box_at(work, box), k, full);
+      });
+    }
+  }
+
+  RL_DEVICE void drain() { ring_.drain(); }
+
+ private:
+  struct Box {
+    const CUtensorMap* map;
+    int offset;  // In its stage.
+    int row;
+    int batch_inner;
+    int batch_outer;
+  };
+
+  RL_DEVICE int box_bytes() const { return feed_.box_rows * kStageDepthBytes; }
+
+  RL_DEVICE Box box_at(const WorkItem& work, int index) const {
+    const bool up = index >= feed_.first_up_box;
+    return {.map = up ? &up_map_ : &map_,
+            .offset = offset_ + index * box_bytes(),
+            .row = (loads_b_ ? work.column : work.row) +
+                   (up ? index - feed_.first_up_box : index) * feed_.box_rows,
+            .batch_inner = feed_.batch_axes.inner ? work.batch_inner : 0,
+            .batch_outer = feed_.batch_axes.outer ? work.batch_outer : 0};
+  }
+
+  template <class Copy>
+  RL_DEVICE void fill_stages(const WorkItem& work, Copy&& copy_boxes) {
+#pragma unroll 1
+    for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
+      ring_.wait_until_empty();
+      Barrier& full = ring_.full(ring_.stage());
+      if (feed_.resident && ring_.has_lapped()) {
+        full.arrive();
+      } else {
+        // Counts the boxes that other blocks send here too.
+        full.arrive_expecting(feed_.boxes * box_bytes());
+        copy_boxes(k, full);
+      }
+    }
+  }
+
+  RL_DEVICE void copy(const Box& box, int k, Barrier& full) const {
+    const int depth = k * Traits::kStageDepth;
+    const bool k_major = feed_.major == Major::kK;
+    const ptx::BoxCorner corner{k_major ? depth : box.row, k_major ? box.row : depth, box.batch_inner,
+                                box.batch_outer};
+    std::byte* destination = ring_.data() + box.offset;
+    if (sharers_ > 1) {
+      ptx::tma_multicast(destination, *box.map, corner, full.word(), static_cast<uint16_t>(sharer_mask_));
+    } else {
+      ptx::tma_load(destination, *box.map, corner, full.word());
+    }
+  }
+
+  Ring ring_;
+  const OperandFeed feed_;
+  const CUtensorMap& map_;
+  const CUtensorMap& up_map_;
+  const bool loads_b_;
+  const int offset_;
+  int sharers_ = 1;
+  int first_box_ = 0;
+  uint32_t sharer_mask_ = 0;
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,55 @@
+// A barrier in shared memory that counts arrivals and bytes.
+#pragma once
+
+#include <cuda/ptx>
+
+#include <cstdint>
+
+#include "cuda/ptx/execution.cuh"
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace ridgeline::gpu {
+
+class Barrier {
+ public:
+  RL_DEVICE void initialise(int arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
+  RL_DEVICE void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+
+  RL_DEVICE void arrive_expecting(uint32_t bytes) {
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                         cuda::ptx::space_shared, &state_, bytes);
+  }
+
+  // Returns once the phase of this parity is complete. On a new barrier, parity 1 counts as complete.
+  RL_DEVICE void wait(uint32_t parity) {
+#ifdef RIDGELINE_CHECKED
+    // A protocol error then ends in a launch failure, not in a hung card.
+    constexpr int64_t kDeadlineCycles = int64_t{1} << 33;
+    if (cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) return;
+    const int64_t start = clock64();
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
+      if (clock64() - start > kDeadlineCycles) ptx::fault();
+    }
+#else
+    while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
+    }
+#endif
+  }
+
+  RL_DEVICE uint64_t* word() { return &state_; }
+
+ private:
+  uint64_t state_;
+};
+
+// After this, every block of the cluster may use every block's barriers.
+RL_DEVICE void publish_barriers(bool clustered) {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+  __syncthreads();
+  if (clustered) {
+    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+    cuda::ptx::barrier_cluster_wait();
+  }
+}
+
+}  // namespace ridgeline::gpu

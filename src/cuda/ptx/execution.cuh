@@ -1,0 +1,58 @@
+// Control of warps, blocks and grids.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+
+namespace ridgeline::ptx {
+
+// True in one lane of a converged warp, the same lane each time.
+RL_DEVICE bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// Through a shuffle, so that the compiler knows that the value is the same across the warp.
+RL_DEVICE int warp_index() { return __shfl_sync(0xffffffffU, static_cast<int>(threadIdx.x / 32), 0); }
+RL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+// ptxas recomputes whatever derives from kernel parameters, even inside a hot loop. A shuffle hides where a
+// value came from, so that it stays in a register. The whole warp must call these.
+RL_DEVICE uint32_t keep(uint32_t value) { return __shfl_sync(0xffffffffU, value, lane_index()); }
+RL_DEVICE uint32_t keep_uniform(uint32_t value) { return __shfl_sync(0xffffffffU, value, 0); }
+
+RL_DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+RL_DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+template <int kRegisters>
+RL_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+RL_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Ends the kernel with an error. A trap would do, but in a kernel with one ptxas ignores setmaxnreg's budget.
+RL_DEVICE void fault() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(uint64_t{0}) : "memory"); }
+
+// Programmatic dependent launch: a kernel may start before the one ahead of it has ended, and must call this
+// before it touches global memory.
+RL_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+RL_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace ridgeline::ptx

@@ -1,0 +1,48 @@
+// Shared memory: addresses, other blocks' memory, and fragments of matrices.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+
+namespace ridgeline::ptx {
+
+RL_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in another block of the cluster.
+RL_DEVICE uint32_t address_in_block(const void* pointer, int rank) {
+  uint32_t address = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Unlike cuda::ptx's form this does not release at cluster scope, which would cost a full memory fence.
+RL_DEVICE void arrive_remotely(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Stores into another block, and counts the 16 bytes on a barrier there. Both come from address_in_block.
+RL_DEVICE void send(uint32_t address, uint32_t barrier, float x, float y, float z, float w) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+          address),
+      "r"(barrier), "f"(x), "f"(y), "f"(z), "f"(w)
+      : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+RL_DEVICE void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+RL_DEVICE void load_matrices(uint32_t address, uint32_t (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace ridgeline::ptx

@@ -1,0 +1,50 @@
+#include "cuda/runtime/driver.h"
+
+#include "core/error.h"
+
+namespace ridgeline::gpu {
+namespace {
+
+template <class Function>
+void resolve(Function& function, const char* name) {
+  constexpr int kInterfaceVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableDefault, nullptr),
+        "loading the CUDA driver");
+  if (address == nullptr) fail(Failure::kUnsupportedDevice, "the CUDA driver has no ", name);
+  function = reinterpret_cast<Function>(address);
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver loaded = [] {
+    Driver functions{};
+    resolve(functions.error_string, "cuGetErrorString");
+    resolve(functions.current_context, "cuCtxGetCurrent");
+    resolve(functions.set_current_context, "cuCtxSetCurrent");
+    resolve(functions.context_device, "cuCtxGetDevice");
+    resolve(functions.encode_tensor_map, "cuTensorMapEncodeTiled");
+    return functions;
+  }();
+  return loaded;
+}
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorNoDevice) {
+    fail(Failure::kUnsupportedDevice, "needs an NVIDIA GPU and a driver for CUDA ", CUDART_VERSION / 1000,
+         " or later: ", cudaGetErrorString(status));
+  }
+  fail(Failure::kDevice, action, " failed: ", cudaGetErrorString(status));
+}
+
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  driver().error_string(status, &text);
+  fail(Failure::kDevice, action, " failed: ", text != nullptr ? text : "unknown error");
+}
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,23 @@
+// The CUDA driver, found at run time, and its errors.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+namespace ridgeline::gpu {
+
+struct Driver {
+  decltype(&cuGetErrorString) error_string;
+  decltype(&cuCtxGetCurrent) current_context;
+  decltype(&cuCtxSetCurrent) set_current_context;
+  decltype(&cuCtxGetDevice) context_device;
+  decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+};
+
+// Throws if there is no usable driver.
+const Driver& driver();
+
+void check(cudaError_t status, const char* action);
+void check(CUresult status, const char* action);
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,20 @@
+// Describing a batch of matrices to the copy engine.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/matrix.h"
+
+namespace ridgeline::gpu {
+
+struct Extent {
+  int64_t rows;
+  int64_t columns;
+};
+
+// The matrix must be tma_addressable. A box's row is 32, 64 or 128 bytes, and is swizzled over that span.
+// Loads past an edge give zeros, and fp32 is rounded to TF32 on the way.
+void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
+                       Extent box);
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,147 @@
+// Fits the cost model's constants to times from ridgeline_sweep, and prints them in the order of
+// CostConstants.
+//
+//   ridgeline_fit [ROUNDS] < times.csv
+//
+// Every fifth shape is held out of the fit. Regret is the time of the model's choice over the best time
+// measured.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iostream>
+#include <map>
+#include <random>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "plan/gemm/cost_model.h"
+
+namespace ridgeline {
+namespace {
+
+using Values = std::array<double, sizeof(CostConstants) / sizeof(double)>;
+
+struct Timing {
+  HopperConfig config;
+  double microseconds;
+};
+
+struct Measured {
+  HopperShape shape;
+  std::vector<Timing> timings;
+  double best = INFINITY;
+};
+
+std::vector<Measured> read_timings(std::istream& input) {
+  std::map<std::array<int, 3>, std::map<std::string, double>> rows;
+  for (std::string line; std::getline(input, line);) {
+    std::istringstream fields(line);
+    std::array<std::string, 5> field;
+    for (std::string& text : field) std::getline(fields, text, ',');
+    rows[{std::stoi(field[0]), std::stoi(field[1]), std::stoi(field[2])}][field[3]] = std::stod(field[4]);
+  }
+  std::vector<Measured> shapes;
+  for (const auto& [size, times] : rows) {
+    Measured measured{{.m = size[0], .n = size[1], .k = size[2], .sm_limit = kH100.sm_count}};
+    for (const HopperConfig& config : legal_configs(measured.shape, kH100)) {
+      if (const auto found = times.find(name_of(config)); found != times.end()) {
+        measured.timings.push_back({config, found->second});
+        measured.best = std::min(measured.best, found->second);
+      }
+    }
+    if (!measured.timings.empty()) shapes.push_back(measured);
+  }
+  return shapes;
+}
+
+struct Score {
+  double loss = 0;
+  double mean_log_regret = 0;
+  double worst_regret = 1;
+  double mean_log_error = 0;
+};
+
+// The loss is mostly the regret of a choice made with some noise, which is smooth enough to descend, and
+// partly the error of the predictions, so that they stay times.
+Score score(const std::vector<Measured>& shapes, const Values& values) {
+  constexpr double kNoise = 0.015;
+  const auto constants = same_bits<CostConstants>(values);
+  const auto count = static_cast<double>(shapes.size());
+  Score total;
+  std::vector<double> predicted;
+  for (const Measured& measured : shapes) {
+    predicted.clear();
+    for (const Timing& timing : measured.timings) {
+      predicted.push_back(estimate_microseconds(measured.shape, timing.config, kH100, constants));
+    }
+    const auto choice = std::ranges::min_element(predicted) - predicted.begin();
+    double weights = 0;
+    double regret = 0;
+    double squared_error = 0;
+    for (size_t i = 0; i < predicted.size(); ++i) {
+      const double actual = measured.timings[i].microseconds;
+      const double weight = std::exp((1 - predicted[i] / predicted[choice]) / kNoise);
+      const double excess = actual / measured.best - 1;
+      const double error = 2 * (predicted[i] - actual) / (std::abs(predicted[i]) + actual);
+      weights += weight;
+      regret += weight * (excess + 5 * excess * excess);
+      squared_error += error * error;
+    }
+    const double chosen = measured.timings[choice].microseconds;
+    total.loss += (regret / weights + 2 * squared_error / static_cast<double>(predicted.size())) / count;
+    total.mean_log_regret += std::log(chosen / measured.best) / count;
+    total.worst_regret = std::max(total.worst_regret, chosen / measured.best);
+    total.mean_log_error += std::abs(std::log(predicted[choice] / chosen)) / count;
+  }
+  return total;
+}
+
+// Random search, a few constants at a time. Steps multiply, so constants stay positive.
+Values fit(const std::vector<Measured>& shapes, Values values, int rounds) {
+  std::mt19937 random(shapes.size());
+  std::normal_distribution<double> normal;
+  double loss = score(shapes, values).loss;
+  for (int round = 0; round < rounds; ++round) {
+    Values trial = values;
+    const double step = std::pow(0.4, 1 + random() % 4);
+    for (auto changes = 1 + random() % 3; changes > 0; --changes) {
+      trial[random() % trial.size()] *= std::exp(step * normal(random));
+    }
+    if (const double trial_loss = score(shapes, trial).loss; trial_loss < loss) {
+      loss = trial_loss;
+      values = trial;
+    }
+  }
+  return values;
+}
+
+void report(const char* label, const std::vector<Measured>& shapes, const Values& values) {
+  const Score result = score(shapes, values);
+  std::cerr << label << ": " << shapes.size() << " shapes, mean regret " << std::exp(result.mean_log_regret)
+            << ", worst " << result.worst_regret << ", mean error " << std::expm1(result.mean_log_error)
+            << '\n';
+}
+
+}  // namespace
+}  // namespace ridgeline
+
+int main(int argc, char** argv) {
+  using namespace ridgeline;
+  try {
+    std::vector<Measured> fitted;
+    std::vector<Measured> held_out;
+    for (const Measured& measured : read_timings(std::cin)) {
+      ((fitted.size() + held_out.size()) % 5 == 4 ? held_out : fitted).push_back(measured);
+    }
+    const Values values =
+        fit(fitted, same_bits<Values>(CostConstants{}), argc > 1 ? std::stoi(argv[1]) : 10000);
+    report("fitted", fitted, values);
+    report("held out", held_out, values);
+    std::cout.precision(4);
+    for (const double value : values) std::cout << value << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << "ridgeline_fit: " << error.what() << '\n';
+    return 1;
+  }
+}
