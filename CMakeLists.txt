@@ -1,0 +1,135 @@
+cmake_minimum_required(VERSION 3.26)
+project(ridgeline VERSION 0.1.0 LANGUAGES C CXX)
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(CheckLanguage)
+
+set(RIDGELINE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (if nvcc is found)")
+option(RIDGELINE_CHECKED "Give every barrier wait in the GPU kernels a deadline" OFF)
+option(RIDGELINE_WERROR "Fail on compiler warnings, register spills and serialised wgmma" OFF)
+option(RIDGELINE_PYTHON "Build the Python extension" ${SKBUILD})
+option(RIDGELINE_DEVELOPER "Build the C++ tests and the tuning tools" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_STANDARD_REQUIRED ON)
+  set(CMAKE_${language}_EXTENSIONS OFF)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(RIDGELINE_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+else()
+  find_package(Python COMPONENTS Interpreter)
+endif()
+include(PackageHeaders)
+find_package_headers(DLPACK_INCLUDE_DIR tvm_ffi dlpack/dlpack.h)
+add_library(ridgeline_dlpack INTERFACE)
+target_include_directories(ridgeline_dlpack SYSTEM INTERFACE "${DLPACK_INCLUDE_DIR}")
+
+add_library(ridgeline_settings INTERFACE)
+target_include_directories(ridgeline_settings INTERFACE src include)
+target_compile_options(ridgeline_settings INTERFACE
+  $<$<COMPILE_LANGUAGE:C,CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>
+  $<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${RIDGELINE_WERROR}>>:-Werror>)
+
+add_library(ridgeline_plan STATIC
+  src/plan/gemm/cost_model.cpp
+  src/plan/gemm/gpu_plan.cpp
+  src/plan/gemm/hopper_config.cpp
+  src/plan/gemm/tma_layout.cpp)
+target_link_libraries(ridgeline_plan PUBLIC ridgeline_settings)
+
+# The micro-kernel is compiled once for each instruction set, and is the only code that may fuse a multiply-add.
+set(instruction_sets baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND instruction_sets avx2 avx512)
+  set(avx2_flags -mavx2 -mfma)
+  set(avx512_flags -mavx512f)
+endif()
+set(backend_objects "")
+foreach(isa ${instruction_sets})
+  add_library(ridgeline_${isa} OBJECT src/cpu/microkernel.cpp)
+  target_include_directories(ridgeline_${isa} PRIVATE src)
+  target_compile_definitions(ridgeline_${isa} PRIVATE RIDGELINE_ISA=${isa})
+  target_compile_options(ridgeline_${isa} PRIVATE ${${isa}_flags} -Wall -Wextra -ffp-contract=fast)
+  list(APPEND backend_objects $<TARGET_OBJECTS:ridgeline_${isa}>)
+endforeach()
+
+set(with_cuda ${RIDGELINE_CUDA})
+if(RIDGELINE_CUDA STREQUAL "AUTO")
+  check_language(CUDA)
+  set(with_cuda ${CMAKE_CUDA_COMPILER})
+endif()
+if(with_cuda)
+  enable_language(CUDA)
+  include(CudaBackend)
+  list(APPEND backend_objects $<TARGET_OBJECTS:ridgeline_cuda> $<TARGET_OBJECTS:ridgeline_hopper>)
+else()
+  message(STATUS "ridgeline: building for the CPU only")
+endif()
+
+# Everything below the bindings.
+find_package(Threads REQUIRED)
+add_library(ridgeline_ops STATIC
+  ${backend_objects}
+  src/cpu/backend.cpp
+  src/cpu/fill.cpp
+  src/cpu/gemm.cpp
+  src/cpu/pack.cpp
+  src/cpu/thread_pool.cpp
+  src/ops/dlpack.cpp
+  src/ops/fill.cpp
+  src/ops/linear.cpp
+  src/ops/matmul.cpp
+  src/ops/overlap.cpp
+  src/ops/product.cpp
+  src/ops/program.cpp
+  src/ops/schema.cpp)
+target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
+target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
+if(with_cuda)
+  target_compile_definitions(ridgeline_ops PRIVATE RIDGELINE_WITH_CUDA)
+  target_link_libraries(ridgeline_ops PUBLIC CUDA::cudart_static)
+endif()
+# Keeps the static CUDA runtime's symbols from meeting another copy's in the same process.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(ridgeline_ops INTERFACE LINKER:--exclude-libs,ALL)
+endif()
+
+if(RIDGELINE_PYTHON)
+  find_package_headers(XLA_INCLUDE_DIR jaxlib xla/ffi/api/ffi.h)
+  Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
+    bindings/python/call.cpp
+    bindings/python/exported.cpp
+    bindings/python/module.cpp
+    bindings/python/pytorch.cpp
+    bindings/xla/handler.cpp)
+  target_include_directories(_native PRIVATE bindings)
+  target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+  target_link_libraries(_native PRIVATE ridgeline_ops)
+  install(TARGETS _native DESTINATION ridgeline COMPONENT python)
+endif()
+
+add_library(ridgeline SHARED src/ops/c_api.cpp)
+target_include_directories(ridgeline PUBLIC include)
+target_link_libraries(ridgeline PUBLIC ridgeline_dlpack PRIVATE ridgeline_ops)
+add_library(ridgeline::ridgeline ALIAS ridgeline)
+
+if(RIDGELINE_DEVELOPER)
+  add_executable(ridgeline_fit tools/tune/fit.cpp)
+  target_link_libraries(ridgeline_fit PRIVATE ridgeline_plan)
+  if(with_cuda)
+    add_executable(ridgeline_sweep tools/tune/sweep.cu)
+    set_target_properties(ridgeline_sweep PROPERTIES CUDA_ARCHITECTURES 90-real)
+    target_link_libraries(ridgeline_sweep PRIVATE ridgeline_ops)
+  endif()
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

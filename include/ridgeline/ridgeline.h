@@ -1,0 +1,106 @@
+/* ridgeline's C ABI. Arrays are DLTensors, in any strides; null strides mean row-major and dense.
+ *
+ * Each operation has a function that runs it and a function that gives the workspace which that call needs.
+ * Both check everything before anything is written, and neither allocates device memory or synchronises.
+ *
+ * Structs begin with their own size and only ever grow. Zero them and set `struct_size`: zero is the default
+ * of every other field. */
+#ifndef RIDGELINE_RIDGELINE_H_
+#define RIDGELINE_RIDGELINE_H_
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define RL_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+  RL_OK = 0,
+  RL_INVALID_VALUE = 1,      /* A shape, device, overlap, option or workspace. */
+  RL_INVALID_TYPE = 2,       /* An element type, or a missing array. */
+  RL_UNSUPPORTED_DEVICE = 3, /* No driver, an old GPU, or a build without GPU kernels. */
+  RL_DEVICE_ERROR = 4,       /* CUDA refused a call. */
+  RL_OUT_OF_MEMORY = 5,      /* Host memory. */
+  RL_INTERNAL_ERROR = 6
+} rl_status;
+
+typedef struct {
+  size_t struct_size;
+  DLDevice device; /* Where the arrays are. Left zero, it is taken from them. */
+  void* stream;    /* A cudaStream_t. Ignored on the CPU, where a call returns when it is done. */
+  void* workspace; /* On the device, with any alignment and contents; in use until the stream has run the
+                      call. */
+  size_t workspace_size;
+  int32_t batch_invariant; /* Nonzero: a row's bits do not depend on the other rows. */
+  int32_t allow_tf32;      /* Nonzero: a GPU may round fp32 operands to TF32. */
+  int32_t num_sms;         /* The most SMs to use; 0 for all. */
+  int32_t num_threads;     /* The most CPU threads to use; 0 for one for each available CPU. */
+} rl_context;
+
+typedef enum {
+  RL_ACTIVATION_NONE = 0,
+  RL_ACTIVATION_RELU = 1,
+  RL_ACTIVATION_GELU = 2,
+  RL_ACTIVATION_GELU_TANH = 3,
+  RL_ACTIVATION_SILU = 4,
+  /* Gated: the weight has 2N rows, and the result N columns. */
+  RL_ACTIVATION_SWIGLU = 5,
+  RL_ACTIVATION_GEGLU = 6,
+  RL_ACTIVATION_CLAMPED_SWIGLU = 7
+} rl_activation;
+
+/* Where the gate's rows are in a gated weight. */
+typedef enum { RL_GATE_FIRST = 0, RL_GATE_SECOND = 1, RL_GATE_INTERLEAVED = 2 } rl_gate_layout;
+
+typedef struct {
+  size_t struct_size;
+  const DLTensor* bias;
+  const DLTensor* residual; /* May be exactly `out`. */
+  int32_t activation;       /* An rl_activation. */
+  int32_t gate_layout;      /* An rl_gate_layout. */
+  /* For RL_ACTIVATION_CLAMPED_SWIGLU: with g = min(gate, limit) and u = clamp(up, -limit, limit), the result
+   * is g * sigmoid(alpha * g) * (u + up_offset). */
+  double swiglu_alpha;
+  double swiglu_limit;
+  double swiglu_up_offset;
+} rl_linear_options;
+
+RL_API const char* rl_version(void);
+
+/* The text of this thread's last failure, valid until its next one. */
+RL_API const char* rl_last_error(void);
+
+/* A null `context` or `options` means the defaults. In every product the result's type is out's. */
+
+/* out = activation(x @ weight.T + bias) + residual */
+RL_API rl_status rl_linear(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                           const DLTensor* weight, const rl_linear_options* options);
+RL_API rl_status rl_linear_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                          const DLTensor* weight, const rl_linear_options* options,
+                                          size_t* size);
+
+/* out = a @ b, with NumPy's broadcasting */
+RL_API rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a,
+                           const DLTensor* b);
+RL_API rl_status rl_matmul_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* a,
+                                          const DLTensor* b, size_t* size);
+
+/* out = alpha * (a @ b) + beta * c, where c may be exactly `out` and is not read if beta is 0 */
+RL_API rl_status rl_addmm(const rl_context* context, const DLTensor* out, const DLTensor* c,
+                          const DLTensor* a, const DLTensor* b, double alpha, double beta);
+RL_API rl_status rl_addmm_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* c,
+                                         const DLTensor* a, const DLTensor* b, double alpha, double beta,
+                                         size_t* size);
+
+/* out[...] = value. Needs no workspace. */
+RL_API rl_status rl_fill(const rl_context* context, const DLTensor* out, double value);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* RIDGELINE_RIDGELINE_H_ */

@@ -1,0 +1,75 @@
+// ridgeline's C++ API: inline wrappers over the C ABI, which documents each operation. They throw
+// ridgeline::Error.
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+
+#include "ridgeline/ridgeline.h"
+
+namespace ridgeline {
+
+class Error : public std::runtime_error {
+ public:
+  Error(rl_status status, const char* message) : std::runtime_error(message), status_(status) {}
+  rl_status status() const { return status_; }
+
+ private:
+  rl_status status_;
+};
+
+// The C structs, with their defaults and their size filled in.
+struct Context : rl_context {
+  Context() : rl_context{} { struct_size = sizeof(rl_context); }
+};
+
+struct LinearOptions : rl_linear_options {
+  LinearOptions() : rl_linear_options{} { struct_size = sizeof(rl_linear_options); }
+};
+
+namespace detail {
+inline void throw_unless_ok(rl_status status) {
+  if (status != RL_OK) throw Error(status, rl_last_error());
+}
+}  // namespace detail
+
+inline void linear(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& weight,
+                   const LinearOptions& options = {}) {
+  detail::throw_unless_ok(rl_linear(&context, &out, &x, &weight, &options));
+}
+
+inline size_t linear_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                    const DLTensor& weight, const LinearOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_linear_workspace_size(&context, &out, &x, &weight, &options, &size));
+  return size;
+}
+
+inline void matmul(const Context& context, const DLTensor& out, const DLTensor& a, const DLTensor& b) {
+  detail::throw_unless_ok(rl_matmul(&context, &out, &a, &b));
+}
+
+inline size_t matmul_workspace_size(const Context& context, const DLTensor& out, const DLTensor& a,
+                                    const DLTensor& b) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_matmul_workspace_size(&context, &out, &a, &b, &size));
+  return size;
+}
+
+inline void addmm(const Context& context, const DLTensor& out, const DLTensor& c, const DLTensor& a,
+                  const DLTensor& b, double alpha = 1, double beta = 1) {
+  detail::throw_unless_ok(rl_addmm(&context, &out, &c, &a, &b, alpha, beta));
+}
+
+inline size_t addmm_workspace_size(const Context& context, const DLTensor& out, const DLTensor& c,
+                                   const DLTensor& a, const DLTensor& b, double alpha = 1, double beta = 1) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_addmm_workspace_size(&context, &out, &c, &a, &b, alpha, beta, &size));
+  return size;
+}
+
+inline void fill(const Context& context, const DLTensor& out, double value) {
+  detail::throw_unless_ok(rl_fill(&context, &out, value));
+}
+
+}  // namespace ridgeline

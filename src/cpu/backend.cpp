@@ -1,0 +1,103 @@
+#include "cpu/backend.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "core/error.h"
+#include "cpu/fill.h"
+#include "cpu/gemm.h"
+#include "cpu/thread_pool.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+// Those that this CPU can run, fastest first.
+const std::vector<const Microkernel*>& microkernels() {
+  static const auto supported = [] {
+    std::vector<const Microkernel*> kernels;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) kernels.push_back(&avx512::kMicrokernel);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      kernels.push_back(&avx2::kMicrokernel);
+#endif
+    kernels.push_back(&baseline::kMicrokernel);
+    return kernels;
+  }();
+  return supported;
+}
+
+const Microkernel* choose_microkernel(std::string_view name) {
+  for (const Microkernel* kernel : microkernels()) {
+    if (name.empty() || name == kernel->name) return kernel;
+  }
+  fail(Failure::kInvalidValue, "kernel '", name, "' cannot run on this CPU");
+}
+
+std::string model_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name")) return line.substr(std::min(line.find(':') + 2, line.size()));
+  }
+  return "CPU";
+}
+
+int64_t last_level_cache_bytes() {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  return std::max({0L, sysconf(_SC_LEVEL3_CACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE)});
+#else
+  return 0;
+#endif
+}
+
+struct CpuChoice {
+  const Microkernel* kernel;
+  int threads;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  std::vector<DeviceDescription> devices() const override {
+    return {{.name = model_name(),
+             .architecture = microkernels().front()->name,
+             .processors = available_threads(),
+             .cache_bytes = last_level_cache_bytes()}};
+  }
+
+  std::vector<KernelEstimate> kernels(const Problem& problem, int /*device*/,
+                                      const Options& /*options*/) const override {
+    if (std::holds_alternative<FillProblem>(problem)) return {{"fill"}};
+    std::vector<KernelEstimate> names;
+    for (const Microkernel* kernel : microkernels()) names.push_back({kernel->name});
+    return names;
+  }
+
+  Plan plan(const Problem& problem, int /*device*/, const Options& options) const override {
+    const auto* product = std::get_if<GemmProblem>(&problem);
+    if (product != nullptr && (product->a.scales.present() || product->b.scales.present())) {
+      fail(Failure::kInvalidType, "no CPU kernel takes scaled operands");
+    }
+    return Plan(CpuChoice{choose_microkernel(product != nullptr ? options.kernel : ""),
+                          options.num_threads > 0 ? options.num_threads : available_threads()});
+  }
+
+  void launch(const Problem& problem, const Plan& plan, int /*device*/, void* /*stream*/,
+              std::byte* /*workspace*/) const override {
+    const auto choice = plan.choice<CpuChoice>();
+    if (const auto* product = std::get_if<GemmProblem>(&problem)) {
+      gemm(*product, *choice.kernel, choice.threads);
+    } else {
+      fill(std::get<FillProblem>(problem), choice.threads);
+    }
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace ridgeline::cpu

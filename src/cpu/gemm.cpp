@@ -1,0 +1,151 @@
+#include "cpu/gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "core/arithmetic.h"
+#include "cpu/pack.h"
+#include "cpu/thread_pool.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+// A task owns one block of the result and all of K, so threads share nothing. One panel of B stays in L1
+// while it meets a block of A from L2.
+constexpr int kBlockRows = 288;
+constexpr int kBlockColumns = 512;
+constexpr int kBlockDepth = 256;
+// Strides that are not powers of two keep neighbouring rows in different cache sets.
+constexpr int kPackedStride = kBlockDepth + 16;
+constexpr int kSumStride = kBlockColumns + 16;
+constexpr int kWidestPanel = 32;
+// Waking a thread costs about as much as this many multiply-adds.
+constexpr double kWorkPerThread = 1 << 20;
+
+struct alignas(64) Scratch {
+  std::array<float, size_t{kBlockRows} * kPackedStride> a;
+  std::array<float, size_t{kWidestPanel} * kBlockDepth> b;
+  std::array<float, size_t{kBlockRows} * kSumStride> sums;
+};
+
+Scratch& thread_scratch() {
+  thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
+  return *scratch;
+}
+
+struct Blocking {
+  int rows;
+  int columns;
+};
+
+// Even blocks, halved until every thread can have one.
+Blocking choose_blocking(const GemmProblem& problem, const Microkernel& kernel, int threads) {
+  int64_t row_blocks = ceil_div(problem.m, kBlockRows);
+  int64_t column_blocks = ceil_div(problem.n, problem.gated() ? kBlockColumns / 2 : kBlockColumns);
+  while (true) {
+    const Blocking blocking{static_cast<int>(round_up(ceil_div(problem.m, row_blocks), kernel.max_rows)),
+                            static_cast<int>(round_up(ceil_div(problem.n, column_blocks), kernel.columns))};
+    const bool smallest = blocking.rows == kernel.max_rows && blocking.columns == kernel.columns;
+    if (smallest || row_blocks * column_blocks * problem.batch_count() >= threads) return blocking;
+    const bool split_rows = blocking.columns == kernel.columns || blocking.rows > blocking.columns;
+    (split_rows ? row_blocks : column_blocks) *= 2;
+  }
+}
+
+void accumulate(const Matrix& b, const Block& result, int64_t first_k, int depth, const Microkernel& kernel,
+                Scratch& scratch, float* sums) {
+  for (int column = 0; column < result.columns; column += kernel.columns) {
+    const int columns = std::min(kernel.columns, result.columns - column);
+    pack_panels(b, {result.batch, result.first_column + column, first_k, columns, depth}, kernel.columns,
+                scratch.b.data());
+    for (int64_t row = 0; row < result.rows; row += kernel.max_rows) {
+      kernel.multiply(static_cast<int>(std::min<int64_t>(kernel.max_rows, result.rows - row)), depth,
+                      &scratch.a[row * kPackedStride], kPackedStride, scratch.b.data(),
+                      sums + row * kSumStride + column, kSumStride);
+    }
+  }
+}
+
+void add_scaled(const Matrix& addend, float scale, const Block& row, float* values) {
+  if (!addend.present()) return;
+  std::array<float, kBlockColumns> terms;
+  pack_rows(addend, row, terms.data(), 0);
+  for (int i = 0; i < row.columns; ++i) values[i] += scale * terms[i];
+}
+
+template <Dtype kDtype>
+void store_row_as(const Matrix& out, const Block& row, const float* values) {
+  std::byte* first = out.address(row.batch, row.first_row, row.first_column);
+  const auto store_with = [&, columns = row.columns](auto step) {
+    for (int i = 0; i < columns; ++i)
+      store_bits(first + i * step * size_of(kDtype), kDtype, round_to(values[i], kDtype));
+  };
+  if (out.column_stride == 1) return store_with(std::integral_constant<int64_t, 1>());
+  store_with(out.column_stride);
+}
+
+// Epilogue::apply, a step at a time over a whole row, so that the loops vectorise.
+void finish_row(const GemmProblem& problem, const Block& row, float* values, float* up) {
+  const Epilogue& epilogue = problem.epilogue;
+  const auto activate = [&](auto function) {
+    for (int i = 0; i < row.columns; ++i) values[i] = function(values[i], up[i]);
+  };
+  for (int i = 0; i < row.columns; ++i) values[i] *= epilogue.alpha;
+  add_scaled(epilogue.bias, epilogue.bias_scale, row, values);
+  if (problem.gated()) {
+    for (int i = 0; i < row.columns; ++i) up[i] *= epilogue.alpha;
+    add_scaled(epilogue.bias_up, epilogue.bias_scale, row, up);
+    visit_gated_activation<LibraryMath>(epilogue.activation, activate);
+  } else {
+    visit_plain_activation<LibraryMath>(epilogue.activation, activate);
+  }
+  add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
+  visit_dtype(problem.out.dtype, [&](auto type) { store_row_as<type.value>(problem.out, row, values); });
+}
+
+void compute_block(const GemmProblem& problem, const Block& result, const Microkernel& kernel) {
+  Scratch& scratch = thread_scratch();
+  float* sums = scratch.sums.data();
+  const int width = round_up(result.columns, kernel.columns);
+  const int up_offset = problem.gated() ? width : 0;
+  for (int64_t row = 0; row < result.rows; ++row)
+    std::fill_n(sums + row * kSumStride, width + up_offset, 0.0F);
+
+  for (int64_t first_k = 0; first_k < problem.k; first_k += kBlockDepth) {
+    const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, problem.k - first_k));
+    pack_rows(problem.a.values, {result.batch, result.first_row, first_k, result.rows, depth},
+              scratch.a.data(), kPackedStride);
+    accumulate(problem.b.values, result, first_k, depth, kernel, scratch, sums);
+    if (problem.gated())
+      accumulate(problem.b_up.values, result, first_k, depth, kernel, scratch, sums + up_offset);
+  }
+  for (int64_t row = 0; row < result.rows; ++row) {
+    float* values = sums + row * kSumStride;
+    finish_row(problem, {result.batch, result.first_row + row, result.first_column, 1, result.columns},
+               values, values + up_offset);
+  }
+}
+
+}  // namespace
+
+void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads) {
+  // Packing B costs about what multiplying it by 16 rows does.
+  const double work = static_cast<double>(problem.batch_count() * (problem.m + 16)) *
+                      static_cast<double>(problem.n) * static_cast<double>(problem.k + 16);
+  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+  const Blocking blocking = choose_blocking(problem, kernel, threads);
+  const int64_t row_blocks = ceil_div(problem.m, blocking.rows);
+  const int64_t column_blocks = ceil_div(problem.n, blocking.columns);
+  parallel_for(problem.batch_count() * row_blocks * column_blocks, threads, [&](int64_t task) {
+    const int64_t row = task % row_blocks * blocking.rows;
+    const int64_t column = task / row_blocks % column_blocks * blocking.columns;
+    compute_block(problem,
+                  {problem.batch_at(task / row_blocks / column_blocks), row, column,
+                   static_cast<int>(std::min<int64_t>(blocking.rows, problem.m - row)),
+                   static_cast<int>(std::min<int64_t>(blocking.columns, problem.n - column))},
+                  kernel);
+  });
+}
+
+}  // namespace ridgeline::cpu

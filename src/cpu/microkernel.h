@@ -1,0 +1,35 @@
+// The one inner loop of the CPU back end, compiled once for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace ridgeline::cpu {
+
+// multiply(rows, depth, a, a_stride, b, c, c_stride) does, in fp32,
+//
+//   c[i * c_stride + j] += sum over p of a[i * a_stride + p] * b[p * columns + j]
+//
+// for i < rows <= max_rows, j < columns and p < depth. `b` is a packed panel, padded to `columns`, and c must
+// have room for all of those columns. Nothing needs to be aligned. Each element is one chain of multiply-adds
+// in order of p, so its bits do not depend on `rows`, on its place in the tile, or on how K is cut into
+// calls.
+struct Microkernel {
+  const char* name;
+  int max_rows;
+  int columns;
+  void (*multiply)(int rows, int depth, const float* a, int64_t a_stride, const float* b, float* c,
+                   int64_t c_stride);
+};
+
+// One namespace for each instruction set, so that the linker cannot mix their code.
+namespace baseline {
+extern const Microkernel kMicrokernel;
+}
+namespace avx2 {
+extern const Microkernel kMicrokernel;
+}
+namespace avx512 {
+extern const Microkernel kMicrokernel;
+}
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,122 @@
+#include "cpu/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace ridgeline::cpu {
+namespace {
+
+class Job {
+ public:
+  Job(int64_t count, const std::function<void(int64_t)>& task) : count_(count), task_(task) {}
+
+  void work() noexcept {
+    try {
+      for (int64_t index = next_++; index < count_; index = next_++) task_(index);
+    } catch (...) {
+      next_ = count_;
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
+  void rethrow_failure() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  int64_t count_;
+  const std::function<void(int64_t)>& task_;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
+};
+
+// Idle workers sleep and never spin, so they take nothing from a framework's own pool.
+class Pool {
+ public:
+  void run(Job& job, int helpers) {
+    const std::unique_lock ownership(owner_, std::try_to_lock);
+    if (!ownership.owns_lock()) return job.work();
+    grow_to(helpers);
+    {
+      const std::scoped_lock lock(mutex_);
+      job_ = &job;
+      openings_ = helpers;
+    }
+    for (int i = 0; i < helpers; ++i) opened_.notify_one();
+    job.work();
+
+    std::unique_lock lock(mutex_);
+    openings_ = 0;
+    finished_.wait(lock, [&] { return working_ == 0; });
+  }
+
+ private:
+  void grow_to(int helpers) {
+    try {
+      for (; workers_ < helpers; ++workers_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads give the same result.
+    }
+  }
+
+  [[noreturn]] void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      opened_.wait(lock, [&] { return openings_ > 0; });
+      --openings_;
+      ++working_;
+      Job* job = job_;
+      lock.unlock();
+      job->work();
+      lock.lock();
+      if (--working_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::mutex owner_;
+  int workers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable opened_;
+  std::condition_variable finished_;
+  Job* job_ = nullptr;
+  int openings_ = 0;
+  int working_ = 0;
+};
+
+// Never destroyed, since its workers outlive main. A forked child has no workers, so it gets a new one.
+Pool& pool() {
+  static Pool* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
+    return new Pool;
+  }();
+  return *current;
+}
+
+}  // namespace
+
+int available_threads() {
+#ifdef __linux__
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>& task) {
+  Job job(count, task);
+  if (const auto helpers = static_cast<int>(std::min<int64_t>(count, threads)) - 1; helpers > 0) {
+    pool().run(job, helpers);
+  } else {
+    job.work();
+  }
+  job.rethrow_failure();
+}
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,61 @@
+#include "ops/dlpack.h"
+
+#include "core/error.h"
+
+namespace ridgeline {
+namespace {
+
+std::string describe(DLDataType dtype) {
+  const int bits = dtype.bits;
+  const std::string lanes = dtype.lanes == 1 ? "" : concatenate('x', dtype.lanes);
+  switch (dtype.code) {
+    case kDLInt: return concatenate("int", bits, lanes);
+    case kDLUInt: return concatenate("uint", bits, lanes);
+    case kDLComplex: return concatenate("complex", bits, lanes);
+    case kDLBool: return "bool";
+    default: return concatenate("float", bits, lanes);
+  }
+}
+
+Dtype dtype_from_dlpack(std::string_view name, DLDataType dtype) {
+  if (dtype.lanes == 1) {
+    if (dtype.code == kDLBfloat && dtype.bits == 16) return Dtype::kBfloat16;
+    if (dtype.code == kDLFloat && dtype.bits == 16) return Dtype::kFloat16;
+    if (dtype.code == kDLFloat && dtype.bits == 32) return Dtype::kFloat32;
+  }
+  refuse_dtype(name, describe(dtype));
+}
+
+}  // namespace
+
+void refuse_dtype(std::string_view name, std::string_view dtype) {
+  fail(Failure::kInvalidType, name, " is ", dtype, ", but must be float16, bfloat16 or float32");
+}
+
+Device device_from_dlpack(std::string_view name, DLDevice device) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged)
+    return {DeviceKind::kCuda, device.device_id};
+  fail(Failure::kUnsupportedDevice, name, " is on a device of DLPack type ",
+       static_cast<int>(device.device_type), ", but must be on the CPU or a CUDA GPU");
+}
+
+void read_dlpack(std::string_view name, const DLTensor& source, Tensor& tensor) {
+  if (source.ndim < 0 || source.ndim > kMaxRank) {
+    fail(Failure::kInvalidValue, name, " has ", source.ndim, " axes, but may have 0 to ", kMaxRank);
+  }
+  if (source.ndim > 0 && source.shape == nullptr)
+    fail(Failure::kInvalidValue, name, " has axes but no shape");
+  tensor.data = source.data == nullptr ? nullptr : static_cast<std::byte*>(source.data) + source.byte_offset;
+  tensor.dtype = dtype_from_dlpack(name, source.dtype);
+  tensor.device = device_from_dlpack(name, source.device);
+  for (int axis = 0; axis < source.ndim; ++axis) {
+    if (source.shape[axis] < 0)
+      fail(Failure::kInvalidValue, name, " has a negative size, ", source.shape[axis]);
+    tensor.shape.push_back(source.shape[axis]);
+    if (source.strides != nullptr) tensor.strides.push_back(source.strides[axis]);
+  }
+  if (source.strides == nullptr) tensor.strides = contiguous_strides(tensor.shape);
+}
+
+}  // namespace ridgeline

@@ -1,0 +1,68 @@
+// matmul: a @ b, with NumPy's broadcasting. addmm: alpha * (a @ b) + beta * c.
+#include <utility>
+
+#include "core/error.h"
+#include "ops/product.h"
+
+namespace ridgeline {
+namespace {
+
+// addmm's lists extend matmul's.
+enum Input : uint8_t { kA, kB, kC };
+constexpr InputSpec kInputs[] = {{.name = "a"}, {.name = "b"}, {.name = "c", .may_be_out = true}};
+
+enum Attribute : uint8_t { kOutDtype, kAlpha, kBeta };
+constexpr AttributeSpec kAttributes[] = {{"out_dtype", kOutDtypeChoices}, {"alpha"}, {"beta"}};
+
+ResultSpec infer(const Arguments& arguments) {
+  const Tensor& a = *arguments.inputs[kA];
+  const Tensor& b = *arguments.inputs[kB];
+  if (a.rank() == 0 || b.rank() == 0) {
+    fail(Failure::kInvalidValue, a.rank() == 0 ? "a" : "b", " has shape [], but needs at least one axis");
+  }
+  if (b.size_from_end(b.rank() == 1 ? 0 : 1) != a.shape.back()) {
+    fail(Failure::kInvalidValue, "b has shape ", b.shape, ", but needs ", a.shape.back(),
+         " rows for a of shape ", a.shape);
+  }
+  check_same_dtype("b", b, "a", a);
+
+  ResultSpec result{.dtype = result_dtype(arguments, arguments.attributes[kOutDtype].choice, a.dtype),
+                    .device = a.device};
+  for (int axis = std::max(a.rank(), b.rank()) - 1; axis >= 2; --axis) {
+    const int64_t a_size = a.size_from_end(axis);
+    const int64_t b_size = b.size_from_end(axis);
+    if (a_size != b_size && a_size != 1 && b_size != 1) {
+      fail(Failure::kInvalidValue, "b has shape ", b.shape,
+           ", but its batch axes must broadcast with a's, of shape ", a.shape);
+    }
+    result.shape.push_back(a_size == 1 ? b_size : a_size);
+  }
+  if (a.rank() > 1) result.shape.push_back(a.size_from_end(1));
+  if (b.rank() > 1) result.shape.push_back(b.size_from_end(0));
+  if (const Tensor* c = arguments.inputs[kC]) check_broadcasts_to("c", *c, result.shape);
+  return result;
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  const Tensor* c = arguments.inputs[kC];
+  const auto beta = static_cast<float>(arguments.attributes[kBeta].number);
+  // With beta = 0, c is not read at all, so that a NaN in it cannot reach the result.
+  Product product(*arguments.inputs[kA], *arguments.inputs[kB], *arguments.out, beta == 0 ? nullptr : c);
+  if (c != nullptr) {
+    product.epilogue.alpha = static_cast<float>(arguments.attributes[kAlpha].number);
+    product.epilogue.residual_scale = beta;
+  }
+  if (const int rank = product.b.rank(); rank > 1) {
+    std::swap(product.b.shape[rank - 2], product.b.shape[rank - 1]);
+    std::swap(product.b.strides[rank - 2], product.b.strides[rank - 1]);
+  }
+  lower_product(product, program);
+}
+
+}  // namespace
+
+constinit const Operation kMatmul{"matmul", std::span(kInputs).first(2), std::span(kAttributes).first(1),
+                                  infer, lower};
+constinit const Operation kAddmm{"addmm", kInputs, kAttributes, infer, lower};
+
+}  // namespace ridgeline

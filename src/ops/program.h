@@ -1,0 +1,51 @@
+// A checked call, as planned problems that are ready to launch.
+#pragma once
+
+#include <vector>
+
+#include "ops/schema.h"
+#include "plan/backend.h"
+
+namespace ridgeline {
+
+// Null if this build has none for that kind of device.
+const Backend* backend_for(DeviceKind kind);
+
+class Program {
+ public:
+  Program(Device device, const Options& options);
+
+  void add(const Problem& problem);
+
+  // The workspace may have any alignment. Problems run one after another, so they share it.
+  size_t workspace_bytes() const {
+    return workspace_bytes_ == 0 ? 0 : workspace_bytes_ + kWorkspaceAlignment;
+  }
+  void launch(void* stream, void* workspace) const;
+
+  // The candidates for the first problem, the planned one first.
+  std::vector<KernelEstimate> kernels() const;
+
+ private:
+  struct Step {
+    Problem problem;
+    Plan plan;
+  };
+
+  const Backend* backend_;
+  Device device_;
+  Options options_;
+  std::vector<Step> steps_;
+  size_t workspace_bytes_ = 0;
+};
+
+// Everything that can be checked without addresses. `out` may be absent.
+ResultSpec check_shapes(const Operation& operation, const Arguments& arguments);
+
+// Null pointers, alignment, and whether `out` can be written without harm to itself or to an input.
+void check_memory(const Operation& operation, const Arguments& arguments);
+
+// The arguments, `out` included, must have passed check_shapes. Writes nothing.
+Program make_program(const Operation& operation, const Arguments& arguments, const Options& options);
+
+}  // namespace ridgeline

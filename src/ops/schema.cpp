@@ -1,0 +1,23 @@
+#include "ops/schema.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/error.h"
+
+namespace ridgeline {
+
+int AttributeSpec::index_of(std::string_view choice) const {
+  const auto found = std::ranges::find(choices, choice);
+  if (found != choices.end()) return static_cast<int>(found - choices.begin());
+  std::string list;
+  for (const std::string_view known : choices) list += concatenate(list.empty() ? "'" : ", '", known, "'");
+  fail(Failure::kInvalidValue, name, " is '", choice, "', but must be one of ", list);
+}
+
+std::span<const Operation* const> all_operations() {
+  static constexpr std::array kOperations = {&kLinear, &kMatmul, &kAddmm, &kFill};
+  return kOperations;
+}
+
+}  // namespace ridgeline

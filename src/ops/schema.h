@@ -1,0 +1,70 @@
+// How an operation describes itself. The C ABI, the Python extension and the XLA handler are generic over
+// this.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "core/tensor.h"
+
+namespace ridgeline {
+
+class Program;
+
+struct InputSpec {
+  std::string_view name;
+  bool optional = false;
+  bool may_be_out = false;  // `out` may be exactly this array.
+};
+
+// A number, or one of a list of names.
+struct AttributeSpec {
+  std::string_view name;
+  std::span<const std::string_view> choices = {};
+
+  bool is_choice() const { return !choices.empty(); }
+  // Throws, listing the choices.
+  int index_of(std::string_view choice) const;
+};
+
+struct AttributeValue {
+  double number = 0;
+  int choice = 0;
+};
+
+inline constexpr int kMaxInputs = 8;
+inline constexpr int kMaxAttributes = 12;
+
+// In the schema's order. An absent input is null, and so is `out` until the result has been allocated.
+struct Arguments {
+  std::array<const Tensor*, kMaxInputs> inputs{};
+  std::array<AttributeValue, kMaxAttributes> attributes{};
+  const Tensor* out = nullptr;
+};
+
+struct ResultSpec {
+  Dims shape;
+  Dtype dtype = Dtype::kFloat32;
+  Device device;
+};
+
+struct Operation {
+  std::string_view name;
+  std::span<const InputSpec> inputs;
+  std::span<const AttributeSpec> attributes;
+  // Checks the shapes and types of the inputs, and gives the result's.
+  ResultSpec (*infer)(const Arguments& arguments);
+  // Adds the problems that compute a checked, non-empty result.
+  void (*lower)(const Arguments& arguments, Program& program);
+};
+
+extern const Operation kLinear;
+extern const Operation kMatmul;
+extern const Operation kAddmm;
+extern const Operation kFill;
+
+std::span<const Operation* const> all_operations();
+
+}  // namespace ridgeline
