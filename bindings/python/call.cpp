@@ -1,0 +1,77 @@
+#include "python/call.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+
+namespace ridgeline::python {
+namespace {
+
+AttributeValue read_attribute(const AttributeSpec& spec, PyObject* value) {
+  if (spec.is_choice()) {
+    if (!PyUnicode_Check(value))
+      fail(Failure::kInvalidType, spec.name, " is of type ", type_name(value), ", but must be a string");
+    return {.choice = spec.index_of(text_of(value))};
+  }
+  const double number = PyFloat_AsDouble(value);
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    fail(Failure::kInvalidType, spec.name, " is of type ", type_name(value), ", but must be a real number");
+  }
+  return {.number = number};
+}
+
+int count_of(PyObject* number) {
+  return static_cast<int>(std::clamp<int64_t>(integer_of(number), -1, std::numeric_limits<int>::max()));
+}
+
+PyObject* exception_type(Failure failure) {
+  if (failure == Failure::kInvalidValue) return PyExc_ValueError;
+  return failure == Failure::kInvalidType ? PyExc_TypeError : PyExc_RuntimeError;
+}
+
+}  // namespace
+
+const Operation& operation_at(PyObject* index) {
+  const int64_t position = integer_of(index);
+  if (position < 0 || position >= std::ssize(all_operations()))
+    fail(Failure::kInvalidValue, "no such operation");
+  return *all_operations()[position];
+}
+
+void Call::read_attributes(PyObject* values) {
+  for (size_t i = 0; i < operation_.attributes.size(); ++i) {
+    arguments_.attributes[i] = read_attribute(operation_.attributes[i], item(values, i));
+  }
+}
+
+Options read_options(PyObject* options) {
+  return {.batch_invariant = item(options, 0) == Py_True,
+          .allow_tf32 = item(options, 1) == Py_True,
+          .num_sms = count_of(item(options, 2)),
+          .num_threads = count_of(item(options, 3)),
+          .kernel = text_of(item(options, 4))};
+}
+
+Object make_shape(const Dims& shape) {
+  return tuple_of(shape, [](int64_t size) { return own(PyLong_FromLongLong(size)); });
+}
+
+PyObject* raise_current_exception(const Operation* operation) noexcept {
+  // The names are literals, so they end in a null.
+  const char* name = operation != nullptr ? operation->name.data() : "ridgeline";
+  try {
+    throw;
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const Exception& error) {
+    return PyErr_Format(exception_type(error.failure()), "%s: %s", name, error.what());
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s: %s", name, error.what());
+  }
+}
+
+}  // namespace ridgeline::python

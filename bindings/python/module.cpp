@@ -1,0 +1,93 @@
+// ridgeline._native: the table of entries, and those that only describe the library.
+#include "plan/gemm/tiles.h"
+#include "python/call.h"
+#include "python/exported.h"
+#include "python/pytorch.h"
+#include "xla/handler.h"
+
+namespace ridgeline::python {
+namespace {
+
+Object schemas() {
+  return tuple_of(all_operations(), [](const Operation* operation) {
+    const Object inputs = tuple_of(operation->inputs, [](const InputSpec& input) {
+      return own(PyTuple_Pack(2, make_string(input.name).get(), input.optional ? Py_True : Py_False));
+    });
+    const Object attributes = tuple_of(operation->attributes, [](const AttributeSpec& attribute) {
+      return own(
+          PyTuple_Pack(2, make_string(attribute.name).get(), tuple_of(attribute.choices, make_string).get()));
+    });
+    return own(PyTuple_Pack(3, make_string(operation->name).get(), inputs.get(), attributes.get()));
+  });
+}
+
+Object devices() {
+  std::vector<DeviceDescription> all;
+  for (const DeviceKind kind : {DeviceKind::kCuda, DeviceKind::kCpu}) {
+    if (const Backend* backend = backend_for(kind)) {
+      for (const DeviceDescription& device : backend->devices()) all.push_back(device);
+    }
+  }
+  return tuple_of(all, [](const DeviceDescription& device) {
+    return own(Py_BuildValue(
+        "{ss,si,ss,ss,si,sL,sd,ss}", "kind", device.device.kind == DeviceKind::kCpu ? "cpu" : "cuda", "index",
+        device.device.index, "name", device.name.c_str(), "architecture", device.architecture.c_str(),
+        "processors", device.processors, "cache_bytes", static_cast<long long>(device.cache_bytes),
+        "bytes_per_second", device.bytes_per_second, "unusable_because", device.unusable_because.c_str()));
+  });
+}
+
+Object tiles() {
+  return tuple_of(kTiles, [](const Tile& tile) {
+    return own(Py_BuildValue("(iiO)", tile.rows, tile.columns, tile.ping_pong ? Py_True : Py_False));
+  });
+}
+
+Object built_with_cuda() { return own(PyBool_FromLong(backend_for(DeviceKind::kCuda) != nullptr ? 1 : 0)); }
+
+Object version() { return make_string(RIDGELINE_VERSION); }
+
+Object xla_handler() { return own(PyCapsule_New(xla_cpu_handler(), nullptr, nullptr)); }
+
+template <Object (*kBody)()>
+PyObject* query_entry(PyObject* /*module*/, PyObject* /*unused*/) noexcept {
+  try {
+    return kBody().release();
+  } catch (...) {
+    return raise_current_exception(nullptr);
+  }
+}
+
+template <Object (*kBody)()>
+PyMethodDef query(const char* name) noexcept {
+  return {name, query_entry<kBody>, METH_NOARGS, nullptr};
+}
+
+template <Object (*kBody)(PyObject* const*), Py_ssize_t kArgumentCount>
+PyMethodDef call(const char* name) noexcept {
+  // Python's table holds every kind of entry as one pointer type.
+  const auto erased = reinterpret_cast<void (*)()>(call_entry<kBody, kArgumentCount>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef methods[] = {query<schemas>("schemas"),
+                         query<devices>("devices"),
+                         query<tiles>("tiles"),
+                         query<built_with_cuda>("built_with_cuda"),
+                         query<version>("version"),
+                         query<xla_handler>("xla_handler"),
+                         call<check_exported, kOptionsSlot>("check"),
+                         call<list_kernels, kCallSlots>("kernels"),
+                         call<run_exported, kCallSlots + 2>("run"),
+                         call<run_torch, kCallSlots>("run_torch"),
+                         call<try_torch, kCallSlots>("try_torch"),
+                         {"bind_torch", bind_torch, METH_VARARGS, nullptr},
+                         {}};
+
+PyModuleDef definition{PyModuleDef_HEAD_INIT, "ridgeline._native", nullptr, -1, methods};
+
+}  // namespace
+}  // namespace ridgeline::python
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): Python fixes this name.
+PyMODINIT_FUNC PyInit__native() { return PyModule_Create(&ridgeline::python::definition); }

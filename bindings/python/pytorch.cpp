@@ -1,0 +1,170 @@
+#include "python/pytorch.h"
+
+#include "core/error.h"
+#include "ops/dlpack.h"
+#include "python/call.h"
+
+namespace ridgeline::python {
+namespace {
+
+// Set once, under the GIL, and never released.
+struct Torch {
+  const DLPackExchangeAPI* exchange = nullptr;
+  PyObject* tensor_type = nullptr;
+  PyObject* parameter_type = nullptr;
+  PyObject* dtypes = nullptr;
+  PyObject* interceptors = nullptr;
+  PyObject* is_grad_enabled = nullptr;
+  PyObject* increment_version = nullptr;
+  PyObject* forward_ad = nullptr;
+  PyObject* is_neg = nullptr;
+  PyObject* new_empty = nullptr;
+  PyObject* requires_grad_name = nullptr;
+  PyObject* dual_level_name = nullptr;
+} torch;
+
+constexpr size_t kByteDtype = kDtypeNames.size();
+
+// Not a dense tensor with memory of its own: meta, sparse, or a lazy zero.
+struct NoPlainMemory {};
+
+bool is_true(const Object& value) { return PyObject_IsTrue(value.get()) == 1; }
+
+const DLPackExchangeAPI* find_exchange_api(PyObject* tensor_type) {
+  const Object capsule = own(PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__"));
+  auto* header =
+      static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api"));
+  if (header == nullptr) throw PythonError();
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  const auto* api = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  if (api == nullptr || api->dltensor_from_py_object_no_sync == nullptr) {
+    fail(Failure::kUnsupportedDevice, "this PyTorch does not offer version ", DLPACK_MAJOR_VERSION,
+         " of DLPack's exchange API");
+  }
+  return api;
+}
+
+DLTensor view_of(PyObject* tensor) {
+  DLTensor view;
+  if (torch.exchange->dltensor_from_py_object_no_sync(tensor, &view) != 0) throw PythonError();
+  return view;
+}
+
+void read_tensor(std::string_view name, PyObject* object, Tensor& tensor) {
+  read_dlpack(name, view_of(object), tensor);
+}
+
+void read_plain_tensor(std::string_view name, PyObject* object, Tensor& tensor) {
+  try {
+    read_tensor(name, object, tensor);
+  } catch (const PythonError&) {
+    PyErr_Clear();
+    throw NoPlainMemory();
+  }
+  if (tensor.data == nullptr && !tensor.empty()) throw NoPlainMemory();
+}
+
+// Through PyTorch's own factory, so that the result is an ordinary tensor from the current stream's pool.
+Object allocate_like(PyObject* tensor, Dtype tensor_dtype, const Dims& shape, size_t dtype) {
+  const Object sizes = make_shape(shape);
+  if (dtype == static_cast<size_t>(tensor_dtype)) {
+    return own(PyObject_CallFunctionObjArgs(torch.new_empty, tensor, sizes.get(), nullptr));
+  }
+  return own(PyObject_Call(torch.new_empty, own(PyTuple_Pack(2, tensor, sizes.get())).get(),
+                           own(Py_BuildValue("{sO}", "dtype", item(torch.dtypes, dtype))).get()));
+}
+
+Object run(Call& call, PyObject* const* slots) {
+  const ResultSpec spec = check_shapes(call.operation(), call.arguments());
+  Object result = share(slots[kOutSlot]);
+  const bool given_out = result.get() != Py_None;
+  if (!given_out) {
+    result = allocate_like(item(slots[kInputsSlot], 0), call.arguments().inputs[0]->dtype, spec.shape,
+                           static_cast<size_t>(spec.dtype));
+    read_tensor("out", result.get(), call.add_out());
+  }
+  check_memory(call.operation(), call.arguments());
+  const Program program = make_program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
+
+  // Freed on return, which is safe: PyTorch's allocator reuses a block only on the stream that it came from.
+  Object workspace;
+  if (const auto bytes = static_cast<int64_t>(program.workspace_bytes()); bytes > 0) {
+    workspace = allocate_like(result.get(), spec.dtype, {bytes}, kByteDtype);
+  }
+  void* address = workspace ? view_of(workspace.get()).data : nullptr;
+  void* stream = nullptr;
+  if (spec.device.kind == DeviceKind::kCuda &&
+      torch.exchange->current_work_stream(kDLCUDA, spec.device.index, &stream) != 0) {
+    throw PythonError();
+  }
+  // So that autograd notices if it had saved the old values.
+  if (given_out)
+    own(PyObject_CallFunctionObjArgs(torch.increment_version, own(PyTuple_Pack(1, result.get())).get(),
+                                     nullptr));
+
+  const WithoutGil unlocked;
+  program.launch(stream, address);
+  return result;
+}
+
+bool is_plain(PyObject* array, bool records_gradients) {
+  if (array == Py_None) return true;
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(array));
+  if (type != torch.tensor_type && type != torch.parameter_type) return false;
+  if (records_gradients && is_true(own(PyObject_GetAttr(array, torch.requires_grad_name)))) return false;
+  return !is_true(own(PyObject_CallFunctionObjArgs(torch.is_neg, array, nullptr)));
+}
+
+bool may_bypass_dispatcher(PyObject* const* slots) {
+  if (torch.exchange == nullptr) return false;
+  const bool records_gradients = is_true(own(PyObject_CallNoArgs(torch.is_grad_enabled)));
+  for (Py_ssize_t i = 0; i < PyTuple_Size(slots[kInputsSlot]); ++i) {
+    if (!is_plain(item(slots[kInputsSlot], i), records_gradients)) return false;
+  }
+  if (!is_plain(slots[kOutSlot], records_gradients)) return false;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(torch.interceptors); ++i) {
+    if (is_true(own(PyObject_CallNoArgs(item(torch.interceptors, i))))) return false;
+  }
+  return integer_of(own(PyObject_GetAttr(torch.forward_ad, torch.dual_level_name)).get()) < 0;
+}
+
+}  // namespace
+
+PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
+  try {
+    Torch found;
+    if (PyArg_ParseTuple(arguments, "(OO)O!O!OOO", &found.tensor_type, &found.parameter_type, &PyTuple_Type,
+                         &found.dtypes, &PyTuple_Type, &found.interceptors, &found.is_grad_enabled,
+                         &found.increment_version, &found.forward_ad) == 0) {
+      return nullptr;
+    }
+    found.exchange = find_exchange_api(found.tensor_type);
+    found.is_neg = own(PyObject_GetAttrString(found.tensor_type, "is_neg")).release();
+    found.new_empty = own(PyObject_GetAttrString(found.tensor_type, "new_empty")).release();
+    found.requires_grad_name = own(PyUnicode_InternFromString("requires_grad")).release();
+    found.dual_level_name = own(PyUnicode_InternFromString("_current_level")).release();
+    Py_INCREF(arguments);
+    torch = found;
+    return Py_NewRef(Py_None);
+  } catch (...) {
+    return raise_current_exception(nullptr);
+  }
+}
+
+Object run_torch(PyObject* const* slots) {
+  if (torch.exchange == nullptr) fail(Failure::kUnsupportedDevice, "PyTorch has not been bound");
+  Call call(slots, read_tensor);
+  return run(call, slots);
+}
+
+Object try_torch(PyObject* const* slots) {
+  if (!may_bypass_dispatcher(slots)) return share(Py_NotImplemented);
+  try {
+    Call call(slots, read_plain_tensor);
+    return run(call, slots);
+  } catch (const NoPlainMemory&) {
+    return share(Py_NotImplemented);
+  }
+}
+
+}  // namespace ridgeline::python

@@ -1,0 +1,21 @@
+// Entries for PyTorch tensors, through DLPack's C exchange API and a few Python callables: no PyTorch header
+// or symbol is involved, so one binary serves every release.
+#pragma once
+
+#include "python/object.h"
+
+namespace ridgeline::python {
+
+// (tensor types, dtypes in the order of Dtype and then uint8, interceptors, is_grad_enabled,
+// increment_version, forward_ad module). An interceptor returns something true while PyTorch must see every
+// operation.
+PyObject* bind_torch(PyObject* module, PyObject* arguments) noexcept;
+
+// (operation, inputs, out, attributes, options) -> the result
+Object run_torch(PyObject* const* slots);
+
+// The same, but returns NotImplemented unless these are plain tensors for which PyTorch's dispatcher would do
+// nothing but call run_torch.
+Object try_torch(PyObject* const* slots);
+
+}  // namespace ridgeline::python

@@ -1,0 +1,5 @@
+import sys
+
+from ridgeline._cli import main
+
+sys.exit(main())

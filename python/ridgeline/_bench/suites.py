@@ -1,0 +1,101 @@
+"""The cases of each suite, as data. Products are M x N x K."""
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from ridgeline._bench.fill import Fill
+from ridgeline._bench.linear import PLAIN, Linear
+from ridgeline._bench.workload import Case
+from ridgeline._devices import Device
+
+_LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+_LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [
+    (4096, n, k) for n, k in _LLAMA[:1] + _LLAMA[2:]
+]
+_DECODE = [(m, n, k) for m in (1, 16, 128) for n, k in _LLAMA]
+_DIFFUSION = [
+    (8192, 320, 320),
+    (8192, 2560, 320),
+    (8192, 320, 1280),
+    (2048, 640, 640),
+    (2048, 5120, 640),
+    (512, 1280, 1280),
+    (512, 10240, 1280),
+    (512, 1280, 5120),
+    (154, 1280, 768),
+]
+_SHORT = [*_DIFFUSION, (1024, 1024, 1024), (1 << 20, 768, 256), (1 << 20, 256, 768)]
+_QUICK = {
+    (2048, 2048, 2048),
+    (4096, 4096, 4096),
+    (1, 4096, 4096),
+    (16, 6144, 4096),
+    (128, 4096, 4096),
+    *_DIFFUSION[::2],
+}
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu")
+
+_DRAWN_COUNT = 40
+_DRAWN_ROWS = (1, 4, 8, 32, 64, 96, 200, 256, 512, 777, 1024, 2048, 3000, 4096, 8192, 16384)
+_DRAWN_WIDTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 8192, 11008)
+
+
+def drawn_shapes(seed: int, count: int = _DRAWN_COUNT) -> list[tuple[int, int, int]]:
+    """Shapes that no one has tuned for. In every fourth, N and K are only multiples of 8."""
+    draw = random.Random(seed)
+
+    def width(ragged: bool) -> int:
+        return draw.choice(_DRAWN_WIDTHS) + (8 * draw.randrange(1, 16, 2) if ragged else 0)
+
+    return [
+        (draw.choice(_DRAWN_ROWS), width(index % 4 == 3), width(index % 4 == 3)) for index in range(count)
+    ]
+
+
+def _group(name: str, shapes: list[tuple[int, int, int]], dtype: str = "bfloat16") -> list[Case]:
+    return [Case(name, Linear(*shape, dtype), quick=shape in _QUICK) for shape in shapes]
+
+
+def _linear(device: Device, seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        cubes = [
+            Case("square", Linear(size, size, size, "float32"), quick=True) for size in (512, 1024, 2048)
+        ]
+        return cubes + _group("diffusion", _DIFFUSION, "float32")
+
+    fused = [
+        Case(
+            "epilogue",
+            variant,
+            against=PLAIN,
+            quick=variant.n == variant.k == 4096 and variant.activation == "swiglu",
+        )
+        for plain in (Linear(*shape) for shape in _LARGE)
+        for variant in (
+            *(replace(plain, activation=name) for name in _ACTIVATIONS),
+            replace(plain, residual=True),
+        )
+    ]
+    return [
+        *_group("large", _LARGE),
+        *_group("decode", _DECODE),
+        *_group("short", _SHORT),
+        *(Case("drawn", Linear(*shape)) for shape in drawn_shapes(seed)),
+        *fused,
+        Case("misaligned", Linear(4095, 4095, 4095), quick=True),
+    ]
+
+
+def _dispatch(device: Device, _seed: int) -> list[Case]:
+    # On the CPU the work is part of the call, so there it is as small as can be.
+    small = Linear(8, 8, 8, "float32") if device.kind == "cpu" else Linear(128, 1024, 1024)
+    return [
+        Case("allocating", small, measure="host", quick=True),
+        Case("with out=", replace(small, out=True), measure="host", quick=True),
+        Case("fill", Fill(4 << 10), measure="host", quick=True),
+        Case("fill", Fill(256 << 20 if device.kind == "cpu" else 1 << 30), quick=True),
+    ]
+
+
+SUITES: dict[str, Callable[[Device, int], list[Case]]] = {"linear": _linear, "dispatch": _dispatch}

@@ -1,0 +1,47 @@
+"""What a benchmark case is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from ridgeline._bench.libraries import Call, Library
+from ridgeline._devices import Device
+from ridgeline._schema import Array
+
+OURS = "ridgeline"
+
+Operands = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: float
+    bytes_read: int
+    bytes_written: int
+
+
+class Workload(Protocol):
+    """A frozen dataclass, whose fields go into the results."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def cost(self) -> Cost: ...
+
+    def operands(self, library: Library) -> Operands: ...
+
+    def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
+        """OURS, which returns its result, and then every peer that can run here."""
+
+    def is_right(self, library: Library, operands: Operands, result: Array) -> bool: ...
+
+    def kernel(self, device: Device) -> str: ...
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    workload: Workload
+    measure: Literal["device", "host"] = "device"
+    against: str | None = None  # The contender that the ratio is taken to; by default the fastest peer.
+    quick: bool = False  # Also part of the run with no arguments.

@@ -1,0 +1,1 @@
+"""What PyTorch needs beyond the extension's direct path: operators, shape rules and gradients."""

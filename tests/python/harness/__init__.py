@@ -1,0 +1,1 @@
+"""One way to run a case on any back end and judge its result."""

@@ -1,0 +1,109 @@
+"""Where a test's arrays live. Each back end turns a buffer of bytes into its framework's strided view."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+
+from ridgeline._devices import devices
+from ridgeline._ndarray import NUMPY_DTYPES, export
+
+POISON = 0xFF  # Repeated, a NaN in all three types, and not the NaN that arithmetic makes.
+GUARD_BYTES = 256
+
+
+class NumpyBackend:
+    on_gpu = False
+    negative_strides = True
+
+    def upload(self, buffer):
+        return buffer.copy()
+
+    def download(self, buffer):
+        return buffer.copy()
+
+    def view(self, buffer, dtype, shape, strides, offset):
+        size = np.dtype(NUMPY_DTYPES[dtype]).itemsize
+        return np.ndarray(shape, NUMPY_DTYPES[dtype], buffer, offset * size, [s * size for s in strides])
+
+    def export(self, array):
+        return export(array)
+
+    def watch_allocations(self):
+        return contextlib.nullcontext()
+
+
+class TorchBackend:
+    negative_strides = False
+
+    def __init__(self, device):
+        self.torch = pytest.importorskip("torch")
+        self.device = device
+        self.on_gpu = device == "cuda"
+
+    def upload(self, buffer):
+        return self.torch.tensor(buffer, device=self.device)
+
+    def download(self, buffer):
+        return buffer.cpu().numpy().copy()
+
+    def view(self, buffer, dtype, shape, strides, offset):
+        return buffer.view(getattr(self.torch, dtype)).as_strided(shape, strides, offset)
+
+    def export(self, array):
+        return self.torch.utils.dlpack.to_dlpack(array), False
+
+    def watch_allocations(self):
+        return contextlib.nullcontext()
+
+
+class CupyBackend(NumpyBackend):
+    on_gpu = True
+
+    def __init__(self):
+        self.cupy = pytest.importorskip("cupy")
+
+    def upload(self, buffer):
+        return self.cupy.asarray(buffer)
+
+    def download(self, buffer):
+        return buffer.get()
+
+    def view(self, buffer, dtype, shape, strides, offset):
+        size = np.dtype(NUMPY_DTYPES[dtype]).itemsize
+        return self.cupy.ndarray(
+            shape, NUMPY_DTYPES[dtype], buffer.data + offset * size, [s * size for s in strides]
+        )
+
+    @contextlib.contextmanager
+    def watch_allocations(self):
+        """Workspaces start as NaN, at an odd address, between guard bands."""
+        cuda = self.cupy.cuda
+        blocks = []
+
+        def allocate(size):
+            with cuda.using_allocator(self.cupy.get_default_memory_pool().malloc):
+                blocks.append(self.upload(np.full(size + 2 * GUARD_BYTES + 1, POISON, np.uint8)))
+            return blocks[-1].data + GUARD_BYTES + 1
+
+        with cuda.using_allocator(allocate):
+            yield
+        for block in map(self.download, blocks):
+            assert (block[:GUARD_BYTES] == POISON).all(), "wrote before the workspace"
+            assert (block[-GUARD_BYTES:] == POISON).all(), "wrote past the workspace"
+
+
+@functools.cache
+def gpu():
+    return next(
+        (device for device in devices() if device.kind == "cuda" and not device.unusable_because), None
+    )
+
+
+BACKENDS = {
+    "numpy": NumpyBackend,
+    "torch-cpu": lambda: TorchBackend("cpu"),
+    "torch-cuda": lambda: TorchBackend("cuda"),
+    "cupy": CupyBackend,
+}

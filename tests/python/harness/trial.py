@@ -1,0 +1,135 @@
+"""A product as data, and running it."""
+
+import zlib
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+import ridgeline as rl
+from harness import reference
+from harness.placement import Placed
+from ridgeline import _native
+from ridgeline._operations import linear_attributes
+from ridgeline._options import forced_kernel, state
+from ridgeline._schema import INDEX_OF
+
+
+@dataclass(frozen=True)
+class Product:
+    """For `linear`, `a` is x and `b` the weight. `addend` is the residual, or addmm's c."""
+
+    operation: str
+    a: tuple
+    b: tuple
+    dtype: str = "bfloat16"
+    bias: tuple | None = None
+    addend: tuple | None = None
+    activation: Any = None
+    gate_layout: str = "first"
+    alpha: float = 1.0
+    beta: float = 1.0
+    out_dtype: str | None = None
+    term_dtype: str | None = None  # Of the bias and the addend.
+    in_place: bool = False  # `out` is the addend.
+    integers: bool = True  # Small ones, whose sums are exact. Otherwise normal values.
+    layouts: dict = field(default_factory=dict)
+
+    def __str__(self):
+        values = ((f.name, getattr(self, f.name), f.default) for f in fields(self))
+        return ",".join(
+            f"{name}={value}" for name, value, default in values if value not in (default, {})
+        ).replace(" ", "")
+
+
+def linear(m, n, k, dtype="bfloat16", *, residual=False, **settings):
+    """With a bias, and a result of m x n."""
+    rows = 2 * n if reference.is_gated(settings.get("activation")) else n
+    return Product(
+        "linear", (m, k), (rows, k), dtype, bias=(rows,), addend=(m, n) if residual else None, **settings
+    )
+
+
+class Trial:
+    def __init__(self, backend, case, tf32=False):
+        self.backend = backend
+        self.case = case
+        self._random = np.random.default_rng(zlib.crc32(str(case).encode()))
+        self.inputs = {}
+        term_dtype = case.term_dtype or case.dtype
+        a = self._draw("a", case.a, case.dtype)
+        b = self._draw("b", case.b, case.dtype, scale=max(case.a[-1], 1) ** -0.5)
+        expected = reference.product(a, b.T if case.operation == "linear" else b, case.alpha, tf32)
+        if case.bias is not None:
+            expected = expected.plus(self._draw("bias", case.bias, term_dtype))
+        expected = reference.activate(expected, case.activation, case.gate_layout)
+        if case.addend is not None:
+            expected = expected.plus(case.beta * self._draw("addend", case.addend, term_dtype))
+        self.expected = reference.Bounded(np.asarray(expected.value), np.asarray(expected.error))
+
+        shape, layout = self.expected.value.shape, case.layouts.get("out", "dense")
+        self.out = (
+            self.inputs.pop("addend")
+            if case.in_place
+            else Placed(backend, shape, case.out_dtype or case.dtype, layout)
+        )
+        self._verified = None
+
+    def _draw(self, name, shape, dtype, scale=1.0):
+        values = (
+            self._random.integers(-3, 4, shape)
+            if self.case.integers
+            else scale * self._random.normal(size=shape)
+        )
+        values = reference.rounded(values, dtype)
+        self.inputs[name] = Placed(self.backend, shape, dtype, self.case.layouts.get(name, "dense"), values)
+        return values
+
+    def _arrays(self):
+        placed = self.inputs | ({"addend": self.out} if self.case.in_place else {})
+        return [placed[name].array if name in placed else None for name in ("a", "b", "bias", "addend")]
+
+    def call(self, out):
+        case = self.case
+        a, b, bias, addend = self._arrays()
+        if case.operation == "matmul":
+            return rl.matmul(a, b, out=out, out_dtype=case.out_dtype)
+        if case.operation == "addmm":
+            return rl.addmm(addend, a, b, alpha=case.alpha, beta=case.beta, out=out, out_dtype=case.out_dtype)
+        settings = {
+            "activation": case.activation,
+            "gate_layout": case.gate_layout,
+            "out_dtype": case.out_dtype,
+        }
+        return rl.linear(a, b, bias, residual=addend, out=out, **settings)
+
+    def kernels(self):
+        """Every kernel that can run this `linear` under the current options, the planned one first."""
+        inputs = tuple(None if array is None else self.backend.export(array) for array in self._arrays())
+        attributes = linear_attributes(self.case.activation, self.case.gate_layout, None)
+        out = self.backend.export(self.out.array)
+        return [
+            name for name, _ in _native.kernels(INDEX_OF["linear"], inputs, out, attributes, state.values)
+        ]
+
+    def run(self, kernel=""):
+        """Calls the operation on a freshly poisoned output, and judges it. Returns the result's bytes."""
+        self.out.reset()
+        with forced_kernel(kernel), self.backend.watch_allocations():
+            assert self.call(self.out.array) is self.out.array
+        try:
+            return self.judge()
+        except AssertionError as error:
+            raise AssertionError(f"{self.case} with kernel '{kernel}': {error}") from None
+
+    def judge(self):
+        written = self.out.download()
+        if not np.array_equal(written, self._verified):
+            exact = self.case.integers and self.case.activation in (None, "relu")
+            reference.assert_matches(
+                self.out.values_after_writing(written), self.expected, self.out.dtype, exact
+            )
+            for placed in self.inputs.values():
+                placed.assert_unchanged()
+            self._verified = written
+        return written

@@ -1,0 +1,78 @@
+"""The built extension depends on no framework, and the source keeps to its layers."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from harness.process import ROOT, run_python
+from ridgeline import _native
+
+# What each folder may include, apart from itself.
+LAYERS = {
+    "src/core": [],
+    "src/plan": ["core"],
+    "src/cpu": ["core", "plan"],
+    "src/cuda": ["core", "plan"],
+    "src/ops": ["core", "plan", "cpu/backend.h", "cuda/backend.h", "ridgeline/ridgeline.h"],
+    "bindings": ["core", "plan", "ops", "python", "xla"],
+    "include/ridgeline": [],
+}
+
+
+def sources(folder):
+    files = [path for path in (ROOT / folder).rglob("*") if path.is_file()]
+    assert files
+    return [(path, path.read_text()) for path in files]
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_includes_point_downward(folder):
+    allowed = (folder.rpartition("/")[2], *LAYERS[folder], "wgmma_shapes.inc")
+    for path, text in sources(folder):
+        for header in re.findall(r'#include "(.+)"', text):
+            assert header.startswith(allowed), f"{path} includes {header}"
+        # core/ uses CUDA's conversions only when nvcc compiles it.
+        if folder not in ("src/cuda", "src/core"):
+            assert not re.search(r"#include <(cuda|torch|ATen)", text), path
+
+
+def test_inline_assembly_is_in_one_folder():
+    for path, text in sources("src"):
+        assert path.parent.name == "ptx" or not re.search(r"\basm\b", text), path
+
+
+def test_works_without_any_framework():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "jax", "cupy"]))
+import ridgeline as rl
+assert "numpy" not in sys.modules
+import numpy as np
+print(rl.linear(np.ones(3, np.float32), np.ones((1, 3), np.float32)))
+"""
+    assert run_python(script) == "[3.]"
+
+
+def test_torch_may_be_imported_later_and_first_met_while_compiling():
+    pytest.importorskip("torch")
+    script = """
+import sys, ridgeline as rl
+assert "torch" not in sys.modules
+import torch
+print(torch.compile(lambda x: rl.linear(x, x), fullgraph=True, backend="aot_eager")(torch.ones(1, 3)).item())
+"""
+    assert run_python(script) == "3.0"
+
+
+@pytest.mark.skipif(shutil.which("readelf") is None, reason="needs binutils")
+def test_binary_links_no_framework_driver_or_vendor_library():
+    assert _native.__file__.endswith(".abi3.so")
+    listing = subprocess.check_output(
+        ["readelf", "-W", "--dynamic", "--dyn-syms", _native.__file__], text=True
+    )
+    assert "PyInit__native" in listing
+    assert not re.findall(
+        r"libcu\w+|libtorch|libc10|libpython|aoti_|_ZN2at|_ZN3c10|_ZN5torch| cuda[A-Z]\w+", listing
+    )
