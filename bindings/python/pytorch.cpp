@@ -7,17 +7,42 @@
 namespace ridgeline::python {
 namespace {
 
+// A function of no arguments. Several are asked on every call, so a built-in one is called through its C
+// pointer.
+class Predicate {
+ public:
+  Predicate() = default;
+  explicit Predicate(PyObject* callable) : callable_(callable) {
+    if (PyCFunction_Check(callable) && PyCFunction_GetFlags(callable) == METH_NOARGS) {
+      function_ = PyCFunction_GetFunction(callable);
+      module_ = PyCFunction_GetSelf(callable);
+    }
+  }
+
+  bool operator()() const {
+    const Object answer =
+        own(function_ != nullptr ? function_(module_, nullptr) : PyObject_CallNoArgs(callable_));
+    return PyObject_IsTrue(answer.get()) == 1;
+  }
+
+ private:
+  PyObject* callable_ = nullptr;
+  PyCFunction function_ = nullptr;
+  PyObject* module_ = nullptr;
+};
+
 // Set once, under the GIL, and never released.
 struct Torch {
   const DLPackExchangeAPI* exchange = nullptr;
   PyObject* tensor_type = nullptr;
   PyObject* parameter_type = nullptr;
   PyObject* dtypes = nullptr;
-  PyObject* interceptors = nullptr;
-  PyObject* is_grad_enabled = nullptr;
+  SmallVector<Predicate, 8> interceptors;
+  Predicate is_autocast_enabled;
+  Predicate is_grad_enabled;
+  PyObject* is_neg = nullptr;
   PyObject* increment_version = nullptr;
   PyObject* forward_ad = nullptr;
-  PyObject* is_neg = nullptr;
   PyObject* new_empty = nullptr;
   PyObject* requires_grad_name = nullptr;
   PyObject* dual_level_name = nullptr;
@@ -27,8 +52,6 @@ constexpr size_t kByteDtype = kDtypeNames.size();
 
 // Not a dense tensor with memory of its own: meta, sparse, or a lazy zero.
 struct NoPlainMemory {};
-
-bool is_true(const Object& value) { return PyObject_IsTrue(value.get()) == 1; }
 
 const DLPackExchangeAPI* find_exchange_api(PyObject* tensor_type) {
   const Object capsule = own(PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__"));
@@ -107,24 +130,26 @@ Object run(Call& call, PyObject* const* slots) {
   return result;
 }
 
-bool is_plain(PyObject* array, bool records_gradients) {
+bool is_plain(PyObject* array) {
   if (array == Py_None) return true;
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(array));
   if (type != torch.tensor_type && type != torch.parameter_type) return false;
-  if (records_gradients && is_true(own(PyObject_GetAttr(array, torch.requires_grad_name)))) return false;
-  return !is_true(own(PyObject_CallFunctionObjArgs(torch.is_neg, array, nullptr)));
+  if (own(PyObject_GetAttr(array, torch.requires_grad_name)).get() == Py_True && torch.is_grad_enabled())
+    return false;
+  return own(PyObject_CallFunctionObjArgs(torch.is_neg, array, nullptr)).get() == Py_False;
 }
 
 bool may_bypass_dispatcher(PyObject* const* slots) {
   if (torch.exchange == nullptr) return false;
-  const bool records_gradients = is_true(own(PyObject_CallNoArgs(torch.is_grad_enabled)));
-  for (Py_ssize_t i = 0; i < PyTuple_Size(slots[kInputsSlot]); ++i) {
-    if (!is_plain(item(slots[kInputsSlot], i), records_gradients)) return false;
+  // First, since under a function mode even reading an attribute would be intercepted.
+  for (const Predicate& intercepts : torch.interceptors) {
+    if (intercepts()) return false;
   }
-  if (!is_plain(slots[kOutSlot], records_gradients)) return false;
-  for (Py_ssize_t i = 0; i < PyTuple_Size(torch.interceptors); ++i) {
-    if (is_true(own(PyObject_CallNoArgs(item(torch.interceptors, i))))) return false;
+  for (Py_ssize_t i = 0, count = PyTuple_Size(slots[kInputsSlot]); i < count; ++i) {
+    if (!is_plain(item(slots[kInputsSlot], i))) return false;
   }
+  // Autocast leaves a call with `out` alone.
+  if (slots[kOutSlot] == Py_None ? torch.is_autocast_enabled() : !is_plain(slots[kOutSlot])) return false;
   return integer_of(own(PyObject_GetAttr(torch.forward_ad, torch.dual_level_name)).get()) < 0;
 }
 
@@ -133,12 +158,20 @@ bool may_bypass_dispatcher(PyObject* const* slots) {
 PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
   try {
     Torch found;
-    if (PyArg_ParseTuple(arguments, "(OO)O!O!OOO", &found.tensor_type, &found.parameter_type, &PyTuple_Type,
-                         &found.dtypes, &PyTuple_Type, &found.interceptors, &found.is_grad_enabled,
+    PyObject* interceptors = nullptr;
+    PyObject* autocast = nullptr;
+    PyObject* grad = nullptr;
+    if (PyArg_ParseTuple(arguments, "(OO)O!O!OOOO", &found.tensor_type, &found.parameter_type, &PyTuple_Type,
+                         &found.dtypes, &PyTuple_Type, &interceptors, &autocast, &grad,
                          &found.increment_version, &found.forward_ad) == 0) {
       return nullptr;
     }
     found.exchange = find_exchange_api(found.tensor_type);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(interceptors); ++i) {
+      found.interceptors.push_back(Predicate(item(interceptors, i)));
+    }
+    found.is_autocast_enabled = Predicate(autocast);
+    found.is_grad_enabled = Predicate(grad);
     found.is_neg = own(PyObject_GetAttrString(found.tensor_type, "is_neg")).release();
     found.new_empty = own(PyObject_GetAttrString(found.tensor_type, "new_empty")).release();
     found.requires_grad_name = own(PyUnicode_InternFromString("requires_grad")).release();

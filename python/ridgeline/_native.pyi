@@ -33,6 +33,7 @@ def bind_torch(
     types: tuple[type, type],
     dtypes: tuple[Any, ...],
     interceptors: tuple[Callable[[], object], ...],
+    is_autocast_enabled: Callable[[], bool],
     is_grad_enabled: Callable[[], bool],
     increment_version: Callable[[Any], None],
     forward_ad: object,

@@ -42,6 +42,9 @@ def linear_attributes(activation: Any, gate_layout: str, out_dtype: Any) -> Attr
     return (activation, SwiGLU.alpha, SwiGLU.limit, SwiGLU.up_offset, gate_layout, dtype)
 
 
+_PLAIN = linear_attributes(None, "first", None)
+
+
 def linear(
     x: Array,
     weight: Array,
@@ -69,9 +72,9 @@ def linear(
     Returns:
         `[..., N]`: `out`, or a new array of x's kind on x's device.
     """
-    return call(
-        _LINEAR, (x, weight, bias, residual), out, linear_attributes(activation, gate_layout, out_dtype)
-    )
+    plain = activation is None and out_dtype is None and gate_layout == "first"
+    attributes = _PLAIN if plain else linear_attributes(activation, gate_layout, out_dtype)
+    return call(_LINEAR, (x, weight, bias, residual), out, attributes)
 
 
 def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: Any = None) -> Array:

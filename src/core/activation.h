@@ -14,7 +14,7 @@ enum class ActivationKind : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kSw
 
 struct Activation {
   ActivationKind kind = ActivationKind::kNone;
-  // SwiGLU's parameters. These defaults give the plain form.
+  // The clamped SwiGLU's parameters. Every other activation has these defaults.
   float alpha = 1.0F;
   float limit = std::numeric_limits<float>::infinity();
   float up_offset = 0.0F;
@@ -24,25 +24,20 @@ struct Activation {
   }
 };
 
+// `at_least` and `at_most` let a NaN through, which fmaxf and fminf would not.
 struct LibraryMath {
   RL_HOST_DEVICE static float exp2(float x) { return exp2f(x); }
   RL_HOST_DEVICE static float reciprocal(float x) { return 1.0F / x; }
+  RL_HOST_DEVICE static float at_least(float x, float bound) { return x < bound ? bound : x; }
+  RL_HOST_DEVICE static float at_most(float x, float bound) { return x > bound ? bound : x; }
 };
 
 inline constexpr float kLog2E = 1.44269504F;
-
-// Comparisons, not fminf and fmaxf, here and below: a NaN must come out as a NaN.
-RL_HOST_DEVICE float relu(float x) { return x < 0.0F ? 0.0F : x; }
 
 // x / (1 + 2^exponent): x times a sigmoid.
 template <class Math>
 RL_HOST_DEVICE float times_sigmoid(float x, float exponent) {
   return x * Math::reciprocal(1.0F + Math::exp2(exponent));
-}
-
-template <class Math>
-RL_HOST_DEVICE float silu(float x) {
-  return times_sigmoid<Math>(x, -kLog2E * x);
 }
 
 template <class Math>
@@ -63,37 +58,31 @@ RL_HOST_DEVICE float gelu(float x) {
   log_tail = fmaf(log_tail, t, -0.458938152F);
   log_tail = fmaf(log_tail, t, -1.15113747F);
   log_tail = fmaf(log_tail, t, -1.0F);
-  return fmaf(-t, Math::exp2(log_tail), relu(x));
+  return fmaf(-t, Math::exp2(log_tail), Math::at_least(x, 0.0F));
+}
+
+// Calls `visit` with the activation as a function of one value, so that the choice is made once, outside the
+// caller's loop; for none, it does not call. A gated activation's result is then multiplied by gate_factor.
+template <class Math, class Visitor>
+RL_HOST_DEVICE void visit_activation(const Activation& activation, Visitor&& visit) {
+  switch (activation.kind) {
+    case ActivationKind::kNone: return;
+    case ActivationKind::kRelu: return visit([](float x) { return Math::at_least(x, 0.0F); });
+    case ActivationKind::kGeglu:
+    case ActivationKind::kGelu: return visit([](float x) { return gelu<Math>(x); });
+    case ActivationKind::kGeluTanh: return visit([](float x) { return gelu_tanh<Math>(x); });
+    case ActivationKind::kSilu:
+    case ActivationKind::kSwiglu:
+      return visit([limit = activation.limit, slope = -kLog2E * activation.alpha](float x) {
+        const float clamped = Math::at_most(x, limit);
+        return times_sigmoid<Math>(clamped, slope * clamped);
+      });
+  }
 }
 
 template <class Math>
-RL_HOST_DEVICE float swiglu(float gate, float up, const Activation& activation) {
-  const float limit = activation.limit;
-  gate = gate > limit ? limit : gate;
-  up = fabsf(up) > limit ? copysignf(limit, up) : up;
-  return times_sigmoid<Math>(gate, -kLog2E * activation.alpha * gate) * (up + activation.up_offset);
-}
-
-// Calls `visit` with the activation as a function of (value, up), so that the choice is made once, outside
-// the caller's loop. Only gated activations read `up`.
-template <class Math, class Visitor>
-RL_HOST_DEVICE void visit_plain_activation(const Activation& activation, Visitor&& visit) {
-  switch (activation.kind) {
-    case ActivationKind::kRelu: return visit([](float x, float) { return relu(x); });
-    case ActivationKind::kGelu: return visit([](float x, float) { return gelu<Math>(x); });
-    case ActivationKind::kGeluTanh: return visit([](float x, float) { return gelu_tanh<Math>(x); });
-    case ActivationKind::kSilu: return visit([](float x, float) { return silu<Math>(x); });
-    default: return;
-  }
-}
-
-template <class Math, class Visitor>
-RL_HOST_DEVICE void visit_gated_activation(const Activation& activation, Visitor&& visit) {
-  if (activation.kind == ActivationKind::kGeglu) {
-    visit([](float gate, float up) { return gelu<Math>(gate) * up; });
-  } else {
-    visit([&](float gate, float up) { return swiglu<Math>(gate, up, activation); });
-  }
+RL_HOST_DEVICE float gate_factor(float up, const Activation& activation) {
+  return Math::at_least(Math::at_most(up, activation.limit), -activation.limit) + activation.up_offset;
 }
 
 }  // namespace ridgeline

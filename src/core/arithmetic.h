@@ -22,7 +22,7 @@ RL_HOST_DEVICE constexpr T round_up(T value, U multiple) {
 class FastDivisor {
  public:
   FastDivisor() = default;
-  explicit constexpr FastDivisor(int divisor) : divisor_(divisor) {
+  RL_HOST_DEVICE explicit constexpr FastDivisor(int divisor) : divisor_(divisor) {
     while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
     multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, static_cast<uint64_t>(divisor)));
   }

@@ -25,14 +25,11 @@ struct Epilogue {
   RL_HOST_DEVICE float apply(BatchIndex batch, int64_t row, int64_t column, float sum, float up_sum) const {
     float value = alpha * sum;
     if (bias.present()) value += bias_scale * bias.load(batch, row, column);
-    float up = alpha * up_sum;
-    if (bias_up.present()) up += bias_scale * bias_up.load(batch, row, column);
-
-    const auto activate = [&](auto function) { value = function(value, up); };
+    visit_activation<Math>(activation, [&](auto function) { value = function(value); });
     if (activation.gated()) {
-      visit_gated_activation<Math>(activation, activate);
-    } else {
-      visit_plain_activation<Math>(activation, activate);
+      float up = alpha * up_sum;
+      if (bias_up.present()) up += bias_scale * bias_up.load(batch, row, column);
+      value *= gate_factor<Math>(up, activation);
     }
     if (residual.present()) value += residual_scale * residual.load(batch, row, column);
     return value;

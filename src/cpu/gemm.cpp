@@ -88,17 +88,15 @@ void store_row_as(const Matrix& out, const Block& row, const float* values) {
 // Epilogue::apply, a step at a time over a whole row, so that the loops vectorise.
 void finish_row(const GemmProblem& problem, const Block& row, float* values, float* up) {
   const Epilogue& epilogue = problem.epilogue;
-  const auto activate = [&](auto function) {
-    for (int i = 0; i < row.columns; ++i) values[i] = function(values[i], up[i]);
-  };
   for (int i = 0; i < row.columns; ++i) values[i] *= epilogue.alpha;
   add_scaled(epilogue.bias, epilogue.bias_scale, row, values);
+  visit_activation<LibraryMath>(epilogue.activation, [&](auto function) {
+    for (int i = 0; i < row.columns; ++i) values[i] = function(values[i]);
+  });
   if (problem.gated()) {
     for (int i = 0; i < row.columns; ++i) up[i] *= epilogue.alpha;
     add_scaled(epilogue.bias_up, epilogue.bias_scale, row, up);
-    visit_gated_activation<LibraryMath>(epilogue.activation, activate);
-  } else {
-    visit_plain_activation<LibraryMath>(epilogue.activation, activate);
+    for (int i = 0; i < row.columns; ++i) values[i] *= gate_factor<LibraryMath>(up[i], epilogue.activation);
   }
   add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
   visit_dtype(problem.out.dtype, [&](auto type) { store_row_as<type.value>(problem.out, row, values); });

@@ -44,6 +44,9 @@ std::vector<Measured> read_timings(std::istream& input) {
   std::vector<Measured> shapes;
   for (const auto& [size, times] : rows) {
     Measured measured{{.m = size[0], .n = size[1], .k = size[2], .sm_limit = kH100.sm_count}};
+    HopperShape& shape = measured.shape;
+    shape.a_alignment = shape.b_alignment = pitch_alignment(shape.k, shape.dtype);
+    shape.out_alignment = pitch_alignment(shape.n, shape.dtype);
     for (const HopperConfig& config : legal_configs(measured.shape, kH100)) {
       if (const auto found = times.find(name_of(config)); found != times.end()) {
         measured.timings.push_back({config, found->second});
@@ -64,7 +67,7 @@ struct Score {
 
 // The loss is mostly the regret of a choice made with some noise, which is smooth enough to descend, and
 // partly the error of the predictions, so that they stay times.
-Score score(const std::vector<Measured>& shapes, const Values& values) {
+Score score(const std::vector<Measured>& shapes, const Values& values, double regret_weight) {
   constexpr double kNoise = 0.015;
   const auto constants = same_bits<CostConstants>(values);
   const auto count = static_cast<double>(shapes.size());
@@ -89,7 +92,9 @@ Score score(const std::vector<Measured>& shapes, const Values& values) {
       squared_error += error * error;
     }
     const double chosen = measured.timings[choice].microseconds;
-    total.loss += (regret / weights + 2 * squared_error / static_cast<double>(predicted.size())) / count;
+    total.loss +=
+        (regret_weight * regret / weights + 2 * squared_error / static_cast<double>(predicted.size())) /
+        count;
     total.mean_log_regret += std::log(chosen / measured.best) / count;
     total.worst_regret = std::max(total.worst_regret, chosen / measured.best);
     total.mean_log_error += std::abs(std::log(predicted[choice] / chosen)) / count;
@@ -98,17 +103,17 @@ Score score(const std::vector<Measured>& shapes, const Values& values) {
 }
 
 // Random search, a few constants at a time. Steps multiply, so constants stay positive.
-Values fit(const std::vector<Measured>& shapes, Values values, int rounds) {
+Values fit(const std::vector<Measured>& shapes, Values values, int rounds, double regret_weight) {
   std::mt19937 random(shapes.size());
   std::normal_distribution<double> normal;
-  double loss = score(shapes, values).loss;
+  double loss = score(shapes, values, regret_weight).loss;
   for (int round = 0; round < rounds; ++round) {
     Values trial = values;
     const double step = std::pow(0.4, 1 + random() % 4);
     for (auto changes = 1 + random() % 3; changes > 0; --changes) {
       trial[random() % trial.size()] *= std::exp(step * normal(random));
     }
-    if (const double trial_loss = score(shapes, trial).loss; trial_loss < loss) {
+    if (const double trial_loss = score(shapes, trial, regret_weight).loss; trial_loss < loss) {
       loss = trial_loss;
       values = trial;
     }
@@ -117,7 +122,7 @@ Values fit(const std::vector<Measured>& shapes, Values values, int rounds) {
 }
 
 void report(const char* label, const std::vector<Measured>& shapes, const Values& values) {
-  const Score result = score(shapes, values);
+  const Score result = score(shapes, values, 1);
   std::cerr << label << ": " << shapes.size() << " shapes, mean regret " << std::exp(result.mean_log_regret)
             << ", worst " << result.worst_regret << ", mean error " << std::expm1(result.mean_log_error)
             << '\n';
@@ -134,8 +139,10 @@ int main(int argc, char** argv) {
     for (const Measured& measured : read_timings(std::cin)) {
       ((fitted.size() + held_out.size()) % 5 == 4 ? held_out : fitted).push_back(measured);
     }
+    const int rounds = argc > 1 ? std::stoi(argv[1]) : 10000;
+    // Regret alone has many false minima, so the times are matched first.
     const Values values =
-        fit(fitted, same_bits<Values>(CostConstants{}), argc > 1 ? std::stoi(argv[1]) : 10000);
+        fit(fitted, fit(fitted, same_bits<Values>(CostConstants{}), rounds / 3, 0), rounds, 3);
     report("fitted", fitted, values);
     report("held out", held_out, values);
     std::cout.precision(4);

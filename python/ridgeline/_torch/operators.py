@@ -115,12 +115,12 @@ _native.bind_torch(
     (torch.Tensor, torch.nn.Parameter),
     (*(getattr(torch, name) for name in DTYPES), torch.uint8),
     (
-        torch._C._is_any_autocast_enabled,
         torch._C._len_torch_dispatch_stack,
         torch._C._is_torch_function_mode_enabled,
         torch._C._are_functorch_transforms_active,
         torch._C._is_tracing,
     ),
+    torch._C._is_any_autocast_enabled,
     torch.is_grad_enabled,
     torch._C._increment_version,
     forward_ad,
@@ -135,7 +135,11 @@ def _check_arguments(schema: Schema, inputs: Inputs, out: Array | None, attribut
     if out is None and not inputs:
         raise TypeError(f"{schema.name}: out is missing, but must be an array")
     for (name, choices), value in zip(schema.attributes, attributes, strict=True):
-        if not (isinstance(value, str) if choices else hasattr(value, "__float__")):
+        if not (
+            isinstance(value, str)
+            if choices
+            else isinstance(value, float | int) or hasattr(value, "__float__")
+        ):
             needed = "a string" if choices else "a real number"
             raise TypeError(f"{schema.name}: {name} is of type {type(value).__name__}, but must be {needed}")
         if isinstance(value, torch.Tensor) and value.requires_grad:

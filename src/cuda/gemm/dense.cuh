@@ -13,6 +13,7 @@ struct Dense {
   using Params = GemmParams;
   using Traits = GemmTraits<kTile, kDtype>;
   using Loader = TmaLoader<Traits>;
+  using SideLoader = BiasLoader<Traits>;
   using Mainloop = gpu::Mainloop<Traits>;
   using Epilogue = TileEpilogue<Traits>;
 };

@@ -1,10 +1,12 @@
-// Takes a consumer warp from its sums to the stored result.
+// Takes a consumer warp from its sums to the stored result, as core/epilogue.h defines it.
 #pragma once
 
-#include "cuda/gemm/epilogue_math.cuh"
+#include "cuda/gemm/piece_writer.cuh"
+#include "cuda/gemm/plain_writer.cuh"
 #include "cuda/gemm/split_k.cuh"
 #include "cuda/gemm/strided_writer.cuh"
-#include "cuda/gemm/tma_writer.cuh"
+#include "cuda/gemm/tile_bias.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace ridgeline::gpu {
 
@@ -17,16 +19,18 @@ class TileEpilogue {
         warp_(warp),
         position_(position),
         shared_(shared),
-        math_(params, warp, shared),
-        writer_(params, warp, slots(), barriers()) {}
+        bias_(params, warp, shared),
+        slots_(params, warp, shared),
+        plain_writer_(warp, slots_),
+        piece_writer_(params, warp, slots_, barriers(params, warp.index, shared)) {}
 
   // Called by one thread of each consumer warp.
   RL_DEVICE static void initialise_barriers(const GemmParams& params, int warp, std::byte* shared) {
+    if (params.scheduler.cluster().splits > 1)
+      barriers(params, warp, shared)[Traits::kStoreSlots].initialise(1);
+    if (!params.epilogue.residual.present()) return;
 #pragma unroll
-    for (int i = 0; i < kBarriersPerWarp; ++i) {
-      reinterpret_cast<Barrier*>(shared + params.layout.warp_barriers)[warp * kBarriersPerWarp + i]
-          .initialise(1);
-    }
+    for (int slot = 0; slot < Traits::kStoreSlots; ++slot) barriers(params, warp, shared)[slot].initialise(1);
   }
 
   RL_DEVICE static void prefetch_maps(const GemmParams& params) {
@@ -35,64 +39,94 @@ class TileEpilogue {
     if (params.epilogue.residual.present()) ptx::prefetch_tensor_map(params.residual_map);
   }
 
-  RL_DEVICE void before_mainloop(const WorkItem& work) { math_.request_bias(work); }
+  RL_DEVICE void skip() { bias_.skip(); }
 
-  // How many stages before the mainloop's end during_mainloop is due; 0 for never.
-  RL_DEVICE int lead() const { return uses_tma() && params_.epilogue.residual.present() ? kResidualLead : 0; }
-  RL_DEVICE void during_mainloop(const WorkItem& work) {
+  // Chores are spread over the mainloop: all of a wave's residual at once would hold up its operands.
+  RL_DEVICE int chore_count() const {
+    if (plain_writer_.holding()) return 1;
+    return uses_tma() && params_.epilogue.residual.present() && owns_rows() ? Parts::kCount : 0;
+  }
+
+  RL_DEVICE void do_chore(const WorkItem& work, int chore) {
     if constexpr (Traits::kHalfWidth) {
-      if (owns_rows()) writer_.request_residual(work);
+      if (plain_writer_.holding()) {
+        plain_writer_.send_held();
+      } else {
+        piece_writer_.request_residual(work, chore);
+      }
     }
   }
+
+  RL_DEVICE void during_last_stage() { bias_.acquire(); }
 
   RL_DEVICE void after_mainloop(const WorkItem& work, typename Traits::Sums& sums) {
-    math_.share_bias();
-    if (warp_.row >= work.valid_rows || work.valid_columns <= 0) return;
-    if (is_split() && !gather_split_sums<Traits>(params_, warp_, position_, shared_,
-                                                 barriers()[Traits::kStoreSlots], sums)) {
-      return;
+    bool has_sums = warp_.row < work.valid_rows && work.valid_columns > 0;
+    if (has_sums && is_split()) {
+      Barrier& arrived = barriers(params_, warp_.index, shared_)[Traits::kStoreSlots];
+      has_sums = gather_split_sums<Traits>(params_, warp_, position_, shared_, arrived, sums);
     }
-    int pieces_written = 0;
-#pragma unroll
-    for (int block = 0; block < Traits::kRowBlocks; ++block) {
-      const int row = warp_.row + block * kMmaRows;
-      if (row >= work.valid_rows) break;
-      math_.scale_and_add_bias(work, row, sums[block]);
-      finish_pieces<0>(work, row, pieces_written, sums[block]);
+    if (!has_sums) return bias_.release();
+    bias_.apply(work, sums);
+    bias_.release();
+    if constexpr (Traits::kHalfWidth) {
+      const Epilogue& epilogue = params_.epilogue;
+      if (uses_tma() && epilogue.activation.kind == ActivationKind::kNone && !epilogue.residual.present())
+          [[likely]] {
+        return plain_writer_.write(work, sums);
+      }
     }
-    if (!uses_tma()) write_strided<Traits>(params_, warp_, work, slots(), sums);
+    // A loop, because straight code runs at the speed of instruction fetch: half the speed of the arithmetic.
+#pragma unroll 1
+    for (int piece = 0; piece < Parts::kCount; ++piece) finish_piece(work, piece, sums);
+    plain_writer_.forget();
   }
 
-  RL_DEVICE void before_exit() const { writer_.finish(); }
+  // Shared memory must outlive the stores that read it.
+  RL_DEVICE void before_exit() {
+    if constexpr (Traits::kHalfWidth) {
+      if (plain_writer_.holding()) plain_writer_.send_held();
+      slots_.template wait_for_stores<0>();
+    }
+  }
 
  private:
-  static constexpr int kBarriersPerWarp = Traits::kStoreSlots + 1;
-  // In stages: early enough to come from device memory, late enough that the last tile's stores have left.
-  static constexpr int kResidualLead = 12;
+  using Parts = Pieces<Traits>;
+
+  RL_DEVICE static Barrier* barriers(const GemmParams& params, int warp, std::byte* shared) {
+    return reinterpret_cast<Barrier*>(shared + params.layout.warp_barriers) +
+           warp * (Traits::kStoreSlots + 1);
+  }
 
   RL_DEVICE bool uses_tma() const { return Traits::kHalfWidth && params_.tma_store; }
   RL_DEVICE bool is_split() const { return !Traits::kPingPong && params_.scheduler.cluster().splits > 1; }
   RL_DEVICE bool owns_rows() const {
     return !is_split() || params_.scheduler.splits().divide(warp_.index).remainder == position_.split;
   }
-  RL_DEVICE std::byte* slots() const {
-    return shared_ + params_.layout.store_slots + warp_.index * Traits::kStoreSlots * kPieceBytes;
-  }
-  RL_DEVICE Barrier* barriers() const {
-    return reinterpret_cast<Barrier*>(shared_ + params_.layout.warp_barriers) +
-           warp_.index * kBarriersPerWarp;
+
+  RL_DEVICE void finish_piece(const WorkItem& work, int piece, const typename Traits::Sums& sums) {
+    const PiecePlace place = Parts::place(work, warp_, piece);
+    typename Parts::Values values;
+    ptx::discard_registers(values);
+    if (place.inside()) activate(piece, sums, values);
+    if constexpr (Traits::kHalfWidth) {
+      if (uses_tma()) return piece_writer_.write(work, piece, place, values);
+    }
+    if (place.inside())
+      write_strided<Traits>(params_, work.batch(), place, slots_.box(0, 0), warp_.lane, values);
   }
 
-  // Piece by piece, so that one piece's store runs under the next one's arithmetic.
-  template <int kFirstColumn>
-  RL_DEVICE void finish_pieces(const WorkItem& work, int row, int& pieces_written,
-                               typename Traits::BlockSums& sums) {
-    math_.template activate<kFirstColumn>(sums);
-    if constexpr (Traits::kHalfWidth) {
-      if (uses_tma()) writer_.template write<kFirstColumn>(work, row, pieces_written++, sums);
-    }
-    if constexpr (constexpr int kNext = kFirstColumn + kPieceColumns; kNext < Traits::kColumns) {
-      if (kNext < work.valid_columns) finish_pieces<kNext>(work, row, pieces_written, sums);
+  // A gate's sums are the left half of the tile, and the up projection's the right half.
+  RL_DEVICE void activate(int piece, const typename Traits::Sums& sums,
+                          typename Parts::Values& values) const {
+    const Activation& activation = params_.epilogue.activation;
+    Parts::template visit<0>(sums, piece, [&](int i, float sum) { values[i] = sum; });
+    visit_activation<ptx::FastMath>(activation, [&](auto function) {
+#pragma unroll
+      for (float& value : values) value = function(value);
+    });
+    if (Traits::kAllowsGate && activation.gated()) {
+      Parts::template visit<Traits::kColumns / 2>(
+          sums, piece, [&](int i, float up) { values[i] *= gate_factor<ptx::FastMath>(up, activation); });
     }
   }
 
@@ -100,8 +134,10 @@ class TileEpilogue {
   const ConsumerWarp& warp_;
   const ClusterPosition position_;
   std::byte* shared_;
-  EpilogueMath<Traits> math_;
-  TmaWriter<Traits> writer_;
+  TileBias<Traits> bias_;
+  const StoreSlots<Traits> slots_;
+  PlainWriter<Traits> plain_writer_;
+  PieceWriter<Traits> piece_writer_;
 };
 
 }  // namespace ridgeline::gpu

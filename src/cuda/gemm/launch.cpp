@@ -8,7 +8,6 @@
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/repack.h"
 #include "cuda/runtime/device.h"
-#include "cuda/runtime/driver.h"
 #include "cuda/runtime/tensor_map.h"
 
 namespace ridgeline::gpu {
@@ -27,8 +26,7 @@ const void* ready_kernel(int device, int tile, Dtype dtype) {
   const void* kernel = kKernels[tile](dtype);
   std::atomic<uint64_t>& opted_in = opted_in_devices[tile][static_cast<size_t>(dtype)];
   if (const uint64_t bit = uint64_t{1} << device; (opted_in.load(std::memory_order_acquire) & bit) == 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperSharedBytes),
-          "reserving shared memory");
+    reserve_shared_memory(kernel, device, kHopperSharedBytes);
     opted_in.fetch_or(bit, std::memory_order_release);
   }
   return kernel;

@@ -29,26 +29,26 @@ class Mainloop {
 
   // Each warp releases a stage to every block that may write into it, one lane a block.
   RL_DEVICE static int releases_per_stage(ClusterShape cluster) {
-    return Traits::kConsumersPerTile * (kWarpgroupSize / kWarpSize) * cluster.tiles();
+    return Traits::kWarpsPerTile * cluster.tiles();
   }
 
-  // Both hooks run while products are in flight: `midway` with `lead` stages still to come, or as near to
-  // that as K allows, and `after_last` once all are issued.
-  template <class Midway, class AfterLast>
-  RL_DEVICE void multiply(const WorkItem& work, Sums& sums, int lead, Midway&& midway,
-                          AfterLast&& after_last) {
+  // The hooks run while products are in flight: `do_chore(i)` for each i below `chores`, spread over the
+  // stages, and `during_last_stage` once all are issued.
+  template <class DoChore, class DuringLast>
+  RL_DEVICE void multiply(const WorkItem& work, Sums& sums, int chores, DoChore&& do_chore,
+                          DuringLast&& during_last_stage) {
     // Majorness is an immediate of wgmma. The loops are small beside the epilogue, so one kernel holds them
     // all.
     const bool a_mn = Traits::kAllowsMnMajorA && params_.a_feed.major == Major::kMn;
     const bool b_mn = Traits::kAllowsMnMajorB && params_.b_feed.major == Major::kMn;
     if (!a_mn && !b_mn) {
-      run<false, false>(work, sums, lead, midway, after_last);
+      run<false, false>(work, sums, chores, do_chore, during_last_stage);
     } else if (!b_mn) {
-      run<Traits::kAllowsMnMajorA, false>(work, sums, lead, midway, after_last);
+      run<Traits::kAllowsMnMajorA, false>(work, sums, chores, do_chore, during_last_stage);
     } else if (!a_mn) {
-      run<false, Traits::kAllowsMnMajorB>(work, sums, lead, midway, after_last);
+      run<false, Traits::kAllowsMnMajorB>(work, sums, chores, do_chore, during_last_stage);
     } else {
-      run<Traits::kAllowsMnMajorA, Traits::kAllowsMnMajorB>(work, sums, lead, midway, after_last);
+      run<Traits::kAllowsMnMajorA, Traits::kAllowsMnMajorB>(work, sums, chores, do_chore, during_last_stage);
     }
   }
 
@@ -64,27 +64,28 @@ class Mainloop {
     return mn_major ? kSlabBytes / kMmasPerStage : kStageDepthBytes / kMmasPerStage;
   }
 
-  template <bool kMnMajorA, bool kMnMajorB, class Midway, class AfterLast>
-  RL_DEVICE void run(const WorkItem& work, Sums& sums, int lead, Midway& midway, AfterLast& after_last) {
+  template <bool kMnMajorA, bool kMnMajorB, class DoChore, class DuringLast>
+  RL_DEVICE void run(const WorkItem& work, Sums& sums, int chores, DoChore& do_chore,
+                     DuringLast& during_last_stage) {
 #pragma unroll
     for (auto& block : sums) ptx::discard_registers(block);
     int in_flight = issue_stage<kMnMajorA, kMnMajorB>(sums, false);
     int remaining = work.k_end - work.k_begin - 1;
-    const auto continue_until = [&](int stages_to_come) {
+    const int stages_per_chore = remaining / kMostChores;
 #pragma unroll 1
-      for (; remaining > stages_to_come; --remaining) {
+    for (int chore = 0;; ++chore) {
+      const int pause_at = chore < chores ? remaining - stages_per_chore : 0;
+#pragma unroll 1
+      for (; remaining > pause_at; --remaining) {
         const int previous = in_flight;
         in_flight = issue_stage<kMnMajorA, kMnMajorB>(sums, true);
         ptx::wgmma_wait<1>();
         release(previous);
       }
-    };
-    if (lead > 0) {
-      continue_until(lead);
-      midway();
+      if (chore == chores) break;
+      do_chore(chore);
     }
-    continue_until(0);
-    after_last();
+    during_last_stage();
     ptx::wgmma_wait<0>();
 #pragma unroll
     for (auto& block : sums) ptx::pin_registers(block);

@@ -2,7 +2,8 @@
 // owns the roles and their hand-offs; what is loaded, multiplied and written belongs to its parts:
 //
 //   Params::scheduler  yields work items
-//   Loader             fills the ring for a work item
+//   Loader             fills the ring for a work item, one thread for each operand
+//   SideLoader         a whole warp, which brings the epilogue what it needs for a work item
 //   Mainloop           turns the ring's stages into sums
 //   Epilogue           turns sums into the result
 #pragma once
@@ -14,22 +15,26 @@
 
 namespace ridgeline::gpu {
 
-// The grid is (cluster size, clusters, 1), so a block's x is its rank.
-RL_DEVICE int first_step() { return static_cast<int>(blockIdx.y); }
-RL_DEVICE int step_stride() { return static_cast<int>(gridDim.y); }
+// The grid is (cluster size, clusters, 1), so a block's x is its rank. Calls visit(work, is last).
+template <class Scheduler, class Visit>
+RL_DEVICE void for_each_work_item(const Scheduler& scheduler, ClusterPosition position, Visit&& visit) {
+  const auto stride = static_cast<int>(gridDim.y);
+#pragma unroll 1
+  for (auto step = static_cast<int>(blockIdx.y); step < scheduler.step_count(); step += stride) {
+    visit(scheduler.work_at(step, position), step + stride >= scheduler.step_count());
+  }
+}
 
 template <class Kernel>
 RL_DEVICE void produce(const typename Kernel::Params& params, int producer, ClusterPosition position,
                        Ring ring) {
   typename Kernel::Loader loader(params, producer, position, ring);
-#pragma unroll 1
-  for (int step = first_step(); step < params.scheduler.step_count(); step += step_stride()) {
-    const WorkItem work = params.scheduler.work_at(step, position);
+  for_each_work_item(params.scheduler, position, [&](const WorkItem& work, bool /*last*/) {
     // As late as possible; after the first tile it returns at once.
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
     loader.load(work);
-  }
+  });
   if (producer == 0 && params.scheduler.cluster().tiles() > 1) loader.drain();
 }
 
@@ -38,41 +43,40 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
                        Ring ring, std::byte* shared) {
   using Traits = typename Kernel::Traits;
   constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
+  constexpr int kFirstTurnBarrier = 1;  // Barrier 0 is __syncthreads.
   const int consumer = warp_index / kWarpsPerConsumer;
   const int consumer_row = Traits::kPingPong ? 0 : consumer * Traits::kConsumerRows;
   const ConsumerWarp warp{.index = warp_index,
-                          .consumer = consumer,
                           .lane = ptx::lane_index(),
                           .consumer_row = consumer_row,
                           .row = consumer_row + warp_index % kWarpsPerConsumer * kWarpRows};
   typename Kernel::Mainloop mainloop(params, warp, position, ring);
   typename Kernel::Epilogue epilogue(params, warp, position, shared);
 
-  int turn = 0;
-#pragma unroll 1
-  for (int step = first_step(); step < params.scheduler.step_count(); step += step_stride(), turn ^= 1) {
-    const WorkItem work = params.scheduler.work_at(step, position);
-    if (Traits::kPingPong && turn != consumer) {
-      mainloop.skip(work);
-      continue;
+  int tiles_seen = 0;
+  for_each_work_item(params.scheduler, position, [&](const WorkItem& work, bool last) {
+    if constexpr (Traits::kPingPong) {
+      const int tile = tiles_seen++;
+      if (tile % 2 != consumer) {
+        mainloop.skip(work);
+        epilogue.skip();
+        return;
+      }
+      // Taking turns keeps the tensor cores on one tile, and keeps a consumer from running a lap ahead of the
+      // ring, where a barrier's parity would mislead it.
+      if (tile > 0) ptx::named_barrier_sync(kFirstTurnBarrier + consumer, 2 * kWarpgroupSize);
     }
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
-    epilogue.before_mainloop(work);
-    // Taking turns keeps the tensor cores on one tile, and keeps a consumer from running a lap ahead of the
-    // ring, where a barrier's parity would mislead it.
-    if (Traits::kPingPong && step != first_step()) {
-      ptx::named_barrier_sync(kFirstTurnBarrier + consumer, 2 * kWarpgroupSize);
-    }
-    const bool hands_over = Traits::kPingPong && step + step_stride() < params.scheduler.step_count();
+    // A consumer touches global memory only after a full stage, so its producers have waited for it.
     typename Traits::Sums sums;
     mainloop.multiply(
-        work, sums, epilogue.lead(), [&] { epilogue.during_mainloop(work); },
+        work, sums, epilogue.chore_count(), [&](int chore) { epilogue.do_chore(work, chore); },
         [&] {
-          if (hands_over) ptx::named_barrier_arrive(kFirstTurnBarrier + (consumer ^ 1), 2 * kWarpgroupSize);
+          if (Traits::kPingPong && !last)
+            ptx::named_barrier_arrive(kFirstTurnBarrier + (consumer ^ 1), 2 * kWarpgroupSize);
+          epilogue.during_last_stage();
         });
     epilogue.after_mainloop(work, sums);
-  }
+  });
   epilogue.before_exit();
 }
 
@@ -81,6 +85,8 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
     hopper_gemm(const __grid_constant__ typename Kernel::Params params) {
   using Traits = typename Kernel::Traits;
   using Loader = typename Kernel::Loader;
+  using SideLoader = typename Kernel::SideLoader;
+  static_assert(Loader::kProducers + 1 == kProducerWarps);
   extern __shared__ __align__(1024) std::byte shared[];
 
   const int warp = ptx::warp_index();
@@ -91,23 +97,31 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
             reinterpret_cast<Barrier*>(shared + params.layout.ring_barriers), params.stages);
   if (ptx::elect_one()) {
     if (producer < 0) {
+      ring.initialise(warp, Traits::kConsumerWarps, Loader::kProducers,
+                      Kernel::Mainloop::releases_per_stage(cluster));
       Kernel::Epilogue::initialise_barriers(params, warp, shared);
     } else if (producer < Loader::kProducers) {
       Loader::prefetch_maps(params, producer);
-      if (producer == 0) Kernel::Epilogue::prefetch_maps(params);
+    } else if (producer == Loader::kProducers) {
+      SideLoader(params, shared).initialise_barriers();
+      Kernel::Epilogue::prefetch_maps(params);
     }
-    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::kProducers,
-                    Kernel::Mainloop::releases_per_stage(cluster));
   }
   __syncwarp();
   publish_barriers(cluster.size() > 1);
 
-  if (producer >= 0) {
-    if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
-    if (producer < Loader::kProducers && ptx::elect_one()) produce<Kernel>(params, producer, position, ring);
-  } else {
+  if (producer < 0) {
     if constexpr (Traits::kMovesRegisters) ptx::grow_registers<Traits::kConsumerRegisters>();
     consume<Kernel>(params, warp, position, ring, shared);
+  } else {
+    if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
+    if (producer < Loader::kProducers) {
+      if (ptx::elect_one()) produce<Kernel>(params, producer, position, ring);
+    } else if (producer == Loader::kProducers && SideLoader::needed(params)) {
+      SideLoader loader(params, shared);
+      for_each_work_item(params.scheduler, position,
+                         [&](const WorkItem& work, bool /*last*/) { loader.load(work); });
+    }
   }
 }
 

@@ -11,11 +11,12 @@ struct GemmTraits {
   static constexpr Dtype kDtype = kOperandType;
   static constexpr int kColumns = kTiles[kTile].columns;
   static constexpr int kConsumers = kTiles[kTile].consumers;
-  static constexpr int kConsumersPerTile = kTiles[kTile].consumers_per_tile();
+  static constexpr int kWarpsPerTile = kTiles[kTile].consumers_per_tile() * kWarpgroupSize / kWarpSize;
   static constexpr int kConsumerRows = kTiles[kTile].consumer_rows();
   static constexpr int kConsumerWarps = kTiles[kTile].consumer_warps();
   static constexpr bool kPingPong = kTiles[kTile].ping_pong;
   static constexpr int kStoreSlots = kTiles[kTile].store_slots;
+  static constexpr bool kHoldsLastRound = kTiles[kTile].holds_last_round();
   static constexpr int kStoreBoxColumns = kTiles[kTile].store_box_columns();
   static constexpr bool kAllowsGate = kTiles[kTile].allows_gate();
   static constexpr int kThreads = kTiles[kTile].threads();
@@ -28,8 +29,8 @@ struct GemmTraits {
   static constexpr int kStageDepth = kStageDepthBytes / size_of(kDtype);
 
   // An SM has 512 registers for each thread of a warpgroup, of which 504 can be shared out among three.
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 240;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 152 : 232;
 
   // One wgmma's worth of sums for each 64 of a consumer's rows.
   static constexpr int kRowBlocks = kConsumerRows / kMmaRows;
@@ -40,14 +41,11 @@ struct GemmTraits {
 // Where a consumer warp stands in its block and in its tile.
 struct ConsumerWarp {
   int index;
-  int consumer;
   int lane;
   int consumer_row;  // The first row of its warpgroup.
   int row;           // The first of its own 16 rows in the first row block.
 };
 
-// Barrier 0 is __syncthreads.
-inline constexpr int kFirstTurnBarrier = 1;
-inline constexpr int kFirstBiasBarrier = 3;
+inline constexpr int kMostChores = 8;  // Of an epilogue, in one mainloop.
 
 }  // namespace ridgeline::gpu

@@ -16,7 +16,8 @@ class Ring {
   RL_DEVICE Ring(std::byte* stages, int stage_bytes, Barrier* barriers, FastDivisor stage_count)
       : stages_(stages), stage_bytes_(stage_bytes), barriers_(barriers), stage_count_(stage_count) {}
 
-  // Called by one thread of each warp. A warp initialises one barrier at a time, so the work is spread.
+  // Called by one thread of each of `warps` warps. A warp initialises one barrier at a time, so the work is
+  // spread.
   RL_DEVICE void initialise(int warp, int warps, int producers, int releases) {
 #pragma unroll 1
     for (int stage = warp; stage < size(); stage += warps) {

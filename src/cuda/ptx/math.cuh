@@ -20,6 +20,14 @@ struct FastMath {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
   }
+  RL_DEVICE static float at_least(float x, float bound) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+    return x;
+  }
+  RL_DEVICE static float at_most(float x, float bound) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+    return x;
+  }
 };
 
 template <Dtype kDtype>

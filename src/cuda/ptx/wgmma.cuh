@@ -51,5 +51,10 @@ RL_DEVICE void discard_registers(float (&values)[kCount]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "=f"(value));
 }
+template <int kCount>
+RL_DEVICE void discard_registers(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : values) asm volatile("" : "=r"(value));
+}
 
 }  // namespace ridgeline::ptx

@@ -25,6 +25,8 @@ const Driver& driver() {
     resolve(functions.set_current_context, "cuCtxSetCurrent");
     resolve(functions.context_device, "cuCtxGetDevice");
     resolve(functions.encode_tensor_map, "cuTensorMapEncodeTiled");
+    resolve(functions.launch_kernel, "cuLaunchKernelEx");
+    resolve(functions.set_kernel_attribute, "cuKernelSetAttribute");
     return functions;
   }();
   return loaded;

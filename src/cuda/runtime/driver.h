@@ -12,6 +12,8 @@ struct Driver {
   decltype(&cuCtxSetCurrent) set_current_context;
   decltype(&cuCtxGetDevice) context_device;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+  decltype(&cuLaunchKernelEx) launch_kernel;
+  decltype(&cuKernelSetAttribute) set_kernel_attribute;
 };
 
 // Throws if there is no usable driver.

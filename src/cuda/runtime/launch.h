@@ -26,6 +26,9 @@ struct LaunchShape {
 // ptx::wait_for_previous_kernel.
 void launch(const Queue& queue, const void* kernel, const LaunchShape& shape, const void* params);
 
+// Needed once for each device before a launch with more than 48 KB.
+void reserve_shared_memory(const void* kernel, int device, int bytes);
+
 // The grid of a kernel that loops over `blocks` blocks' worth of work. Under an SM limit it has one block for
 // each SM, which is the only way to keep it off the others.
 unsigned looping_grid(int64_t blocks, const Gpu& gpu, int sm_limit);

@@ -21,6 +21,9 @@ double soft_max(Times... times) {
   return std::sqrt(std::sqrt(std::sqrt((eighth_power(times) + ...))));
 }
 
+// The share of a box's rows that cross a cache line, and so take two requests.
+double straddling(int alignment) { return 1 - static_cast<double>(alignment) / kLineBytes; }
+
 class Model {
  public:
   Model(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu, const CostConstants& constants)
@@ -33,17 +36,28 @@ class Model {
         counts_(count_clusters(grid_, config.cluster)),
         layout_(shared_layout(shape, config)),
         waves_(ceil_div(counts_.steps, config.clusters)),
-        busy_blocks_(counts_.steps * config.cluster.size() / waves_) {}
+        busy_blocks_(counts_.steps * config.cluster.size() / waves_),
+        stages_(ceil_div(grid_.k_stages, config.cluster.splits)) {}
 
   double total() const {
-    const double mainloop = ceil_div(grid_.k_stages, config_.cluster.splits) * stage_time();
-    // Between tiles, cooperating consumers stop the tensor cores; ping-pong ones only if the mainloop is
-    // shorter.
-    const double period = tile_.ping_pong
-                              ? soft_max(mainloop + fitted_.turn_gap, (mainloop + epilogue_time()) / 2)
-                              : mainloop + epilogue_time();
-    return launch_time() + soft_max((waves_ - 1) * period + mainloop, memory_time()) + split_time() +
-           epilogue_time();
+    const double mainloop = stages_ * stage_time();
+    const double arithmetic = epilogue_arithmetic();
+    const double store = store_time();
+    // Stores drain under the next mainloop, except what neither the slots nor the registers can hold.
+    const int rounds = tile_.store_rounds();
+    const bool holds = tile_.holds_last_round() && !shape_.heavy_epilogue && !shape_.residual;
+    const double epilogue = soft_max(arithmetic, store * (rounds - (holds ? 2 : 1)) / rounds);
+    // Between tiles, cooperating consumers stop the tensor cores; ping-pong ones only for a long epilogue.
+    const double period =
+        soft_max(tile_.ping_pong ? soft_max(mainloop + fitted_.turn_gap, (mainloop + epilogue) / 2)
+                                 : mainloop + epilogue,
+                 store);
+    const double memory = memory_time();
+    // Nothing is multiplied until the first stages have come from memory, and the last ones come before their
+    // products.
+    const double ramp = fitted_.ramp * std::min(memory, mainloop * waves_) / (stages_ * waves_);
+    return launch_time() + ramp + soft_max((waves_ - 1) * period + mainloop, memory) + split_time() +
+           soft_max(arithmetic, store);
   }
 
  private:
@@ -52,26 +66,33 @@ class Model {
            (tile_.light() && layout_.total <= kHalfSharedBytes ? fitted_.overlapped_launch_saving : 0);
   }
 
-  double a_bytes() const {
-    return static_cast<double>(shape_.m) / (counts_.rows * config_.cluster.rows) * kStageDepthBytes;
+  // What one block fetches for a stage, on average: rows past the edge cost nothing.
+  double a_bytes(double straddle_cost) const {
+    const double rows = static_cast<double>(shape_.m) / (counts_.rows * config_.cluster.rows);
+    return rows * kStageDepthBytes * (1 + straddle_cost * straddling(shape_.a_alignment));
   }
-  double b_bytes() const { return config_.resident_b ? 0 : tile_.columns * kStageDepthBytes; }
+  double b_bytes(double straddle_cost) const {
+    const double loaded = config_.resident_b ? std::min(1.0, config_.stages / (stages_ * waves_)) : 1;
+    const double rows = (shape_.gated ? 2.0 : 1.0) * shape_.n / (counts_.columns * config_.cluster.columns);
+    return loaded * rows * kStageDepthBytes * (1 + straddle_cost * straddling(shape_.b_alignment));
+  }
 
   double stage_time() const {
-    // A busy chip runs into its power limit, and moving data takes part of that power.
-    const double load = busy_blocks_ / gpu_.sm_count;
     const double tensor = tile_.rows * tile_.columns * kStageDepth16 / kMultiplyAddsPerCycle * fitted_.cycle;
-    const double intake = layout_.a_bytes + b_bytes();
     const double reads =
         tile_.rows * (1.0 + static_cast<double>(tile_.columns) / kMmaRows) * kStageDepthBytes;
-    const double shared = (reads + intake) / fitted_.shared_rate;
+    const double shared = (reads + a_bytes(0) + b_bytes(0)) / fitted_.shared_rate;
     const double l2 = busy_blocks_ * l2_bytes_per_block() / fitted_.l2_rate;
+    // A busy chip runs into its power limit, and moving data takes part of that power.
     const double powered =
-        tensor + load * (fitted_.throttling * tensor + fitted_.shared_power * shared) + fitted_.l2_power * l2;
-    const double issue = fitted_.stage_issue + (config_.cluster.tiles() > 1 ? fitted_.multicast_issue : 0);
-    const bool waits_for_slots = waves_ * grid_.k_stages > config_.stages * config_.cluster.splits;
-    const double latency = waits_for_slots ? fitted_.load_latency / (config_.stages - 1) : 0;
-    return soft_max(powered, shared, l2, intake / fitted_.sm_intake_rate, issue, latency);
+        soft_max(tensor, shared) * (1 + fitted_.throttling * busy_blocks_ / gpu_.sm_count) +
+        fitted_.l2_power * l2;
+    const double intake =
+        (a_bytes(fitted_.straddle_intake) + b_bytes(fitted_.straddle_intake)) / fitted_.sm_intake_rate;
+    const double round_trip =
+        fitted_.load_latency + (config_.cluster.tiles() > 1 ? fitted_.multicast_latency : 0);
+    const double refilled = std::max(0.0, 1 - config_.stages / (stages_ * waves_));
+    return soft_max(powered, l2, intake, fitted_.stage_issue, refilled * round_trip / (config_.stages - 1));
   }
 
   // Multicast apart, the chip merges requests that nearby SMs make for one line at about one time.
@@ -80,19 +101,18 @@ class Model {
   double l2_bytes_per_block() const {
     const bool runs_along_rows = config_.band_height == 1;
     const int run = runs_along_rows ? counts_.columns : config_.band_height;
-    const double in_step = 1 / (1 + fitted_.drift_loss * (1 - 1 / waves_));
     double neighbours =
         config_.cluster.size() == 1 ? fitted_.neighbour_saving : fitted_.cluster_neighbour_saving;
-    if (run % 2 == 1) neighbours *= std::max(0.0, 1 - fitted_.odd_run_loss * 3 / run);
+    if (run % 2 == 1) neighbours *= run == 1 ? 0 : 1 / (1 + fitted_.odd_run_loss);
     const bool aligned =
         run <= 16 && std::has_single_bit(static_cast<unsigned>(run)) && run * 2 <= config_.clusters;
-    const double fixed = 1 / (1 + in_step * neighbours);
-    const double moving = 1 / (1 + (aligned ? in_step * fitted_.aligned_saving / std::sqrt(run) : 0));
-    return a_bytes() / config_.cluster.columns * (runs_along_rows ? fixed : moving) +
-           b_bytes() / config_.cluster.rows * (runs_along_rows ? moving : fixed);
+    const double fixed = 1 / (1 + neighbours);
+    const double moving = 1 / (1 + (aligned ? fitted_.aligned_saving / std::sqrt(run) : 0));
+    return a_bytes(fitted_.straddle_l2) / config_.cluster.columns * (runs_along_rows ? fixed : moving) +
+           b_bytes(fitted_.straddle_l2) / config_.cluster.rows * (runs_along_rows ? moving : fixed);
   }
 
-  // How much of a working set is gone from L2 by the time it is read again.
+  // How much of a working set is gone from L2 by the time it is used again.
   double evicted(double bytes, double cache_share) const {
     return std::clamp(bytes / (cache_share * static_cast<double>(gpu_.l2_bytes)) - 1, 0.0, 1.0);
   }
@@ -107,23 +127,33 @@ class Model {
     const double bands = ceil_div(counts_.rows, config_.band_height);
     const double passes_over_b = std::max(1.0, std::min(bands, waves_ / batches));
     const double passes_over_a = std::max(1.0, waves_ / batches / bands);
+    const double b_evicted = evicted(b + a / passes_over_b, fitted_.operand_cache_share);
+    const double a_evicted = evicted(a / bands + b / passes_over_a, fitted_.operand_cache_share);
     const double reads =
-        b * (1 + (passes_over_b - 1) * evicted(b + a / passes_over_b, fitted_.operand_cache_share)) +
-        a * (1 + (passes_over_a - 1) * evicted(a / bands + b / passes_over_a, fitted_.operand_cache_share));
+        b * (1 + (passes_over_b - 1) * b_evicted) + a * (1 + (passes_over_a - 1) * a_evicted);
     const double writes = fitted_.write_cost * result * evicted(result + a + b, fitted_.result_cache_share);
-    const double efficiency = fitted_.memory_efficiency / (1 + fitted_.narrow_box_loss * 16 / tile_.columns);
-    return (batches * reads + writes + (shape_.residual ? result : 0)) /
-           (gpu_.bytes_per_second / 1e6 * efficiency);
+    // Blocks end at different times, and the last ones cannot keep the memory busy.
+    const double idle = 1 - busy_blocks_ / (config_.clusters * config_.cluster.size());
+    const double loss = 1 + fitted_.narrow_box_loss * 16 / tile_.columns + fitted_.imbalance * idle;
+    const double bytes = batches * reads + writes + (shape_.residual ? result : 0);
+    return bytes * loss / (gpu_.bytes_per_second / 1e6 * fitted_.memory_efficiency);
   }
 
-  double epilogue_time() const {
-    const double bytes = std::min(shape_.m, tile_.rows) * grid_.tile_columns * 2.0 / config_.cluster.splits;
-    const int pieces = tile_.consumer_rows() / kMmaRows * ceil_div(grid_.tile_columns, kPieceColumns);
-    const double per_warp = tile_.accumulators() * kWarpgroupSize * 2.0;
-    const double work = std::max(bytes, per_warp) / fitted_.epilogue_rate;
-    return fitted_.tile_epilogue + fitted_.store_stall * std::max(0, pieces - tile_.store_slots) +
-           work *
-               (1 + (shape_.heavy_epilogue ? kHeavyEpilogue : 0) + (shape_.residual ? kResidualEpilogue : 0));
+  double epilogue_arithmetic() const {
+    const int consumers = ceil_div(std::min(shape_.m, tile_.rows), tile_.consumer_rows());
+    const double bytes =
+        tile_.accumulators() * kWarpgroupSize * 2.0 * ceil_div(consumers, config_.cluster.splits);
+    const int boxes = tile_.consumer_rows() / kMmaRows * grid_.tile_columns / tile_.store_box_columns();
+    const double work =
+        1 + (shape_.heavy_epilogue ? kHeavyEpilogue : 0) + (shape_.residual ? kResidualEpilogue : 0);
+    return fitted_.tile_epilogue + fitted_.narrow_store * boxes + work * bytes / fitted_.epilogue_rate;
+  }
+
+  double store_time() const {
+    const double bytes = std::min(shape_.m, tile_.rows) * grid_.tile_columns * size_of(shape_.dtype) *
+                         (1 + fitted_.straddle_store * straddling(shape_.out_alignment)) /
+                         config_.cluster.splits;
+    return soft_max(bytes / fitted_.store_rate, bytes * busy_blocks_ / fitted_.l2_write_rate);
   }
 
   double split_time() const {
@@ -141,6 +171,7 @@ class Model {
   SharedLayout layout_;
   double waves_;
   double busy_blocks_;  // On average over the waves.
+  double stages_;       // Of one block, for one tile.
 };
 
 }  // namespace

@@ -65,6 +65,12 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
   shape.batch_outer = static_cast<int>(problem.batch_sizes.outer);
   shape.batch_inner = static_cast<int>(problem.batch_sizes.inner);
   shape.dtype = problem.a.values.dtype;
+  const auto alignment = [](const Matrix& matrix) {
+    return pitch_alignment(std::max(matrix.row_stride, matrix.column_stride), matrix.dtype);
+  };
+  if (!plan.repack_a) shape.a_alignment = alignment(problem.a.values);
+  if (!plan.repack_b) shape.b_alignment = alignment(problem.b.values);
+  shape.out_alignment = alignment(problem.out);
   shape.gated = problem.gated();
   shape.heavy_epilogue = !plan.tma_store || epilogue.activation.kind > ActivationKind::kRelu;
   shape.residual = epilogue.residual.present();

@@ -137,8 +137,9 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   layout.store_slots = config.stages * layout.stage_bytes;
   layout.partial_sums = layout.store_slots + tile.consumer_warps() * tile.store_slots * kPieceBytes;
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
-  layout.ring_barriers = layout.bias + tile.consumers * tile.columns * static_cast<int>(sizeof(float));
-  layout.warp_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
+  layout.ring_barriers = layout.bias + kBiasStages * tile.columns * static_cast<int>(sizeof(float));
+  layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
+  layout.warp_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
   const int end = layout.warp_barriers + tile.consumer_warps() * (tile.store_slots + 1) * kBarrierBytes;
   const int end_of_last_a = layout.store_slots - layout.stage_bytes + tile.rows * kStageDepthBytes;
   layout.total = std::max(end, end_of_last_a);

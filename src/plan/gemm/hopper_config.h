@@ -1,6 +1,7 @@
 // The Hopper GEMM's configurations: which are legal for a product, and what each needs.
 #pragma once
 
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,11 @@
 namespace ridgeline {
 
 inline constexpr int kMaxStages = 18;
+inline constexpr int kLineBytes = 128;
+
+constexpr uint8_t pitch_alignment(int64_t pitch, Dtype dtype) {
+  return static_cast<uint8_t>(std::gcd(pitch * size_of(dtype), int64_t{kLineBytes}));
+}
 
 // Everything about a product that the choice of configuration depends on.
 struct HopperShape {
@@ -24,6 +30,10 @@ struct HopperShape {
   Dtype dtype = Dtype::kBfloat16;  // kFloat32 multiplies as TF32.
   Major a_major = Major::kK;
   Major b_major = Major::kK;
+  // The largest power of two, up to a cache line, that divides each matrix's pitch in bytes.
+  uint8_t a_alignment = kLineBytes;
+  uint8_t b_alignment = kLineBytes;
+  uint8_t out_alignment = kLineBytes;
   bool gated = false;
   bool heavy_epilogue = false;  // An activation with an exponential, or a result that TMA cannot store.
   bool residual = false;
@@ -41,6 +51,7 @@ struct SharedLayout {
   int partial_sums;
   int bias;
   int ring_barriers;  // For each stage: full, then empty.
+  int bias_barriers;  // The same for the bias.
   int warp_barriers;  // For each consumer warp: one for each store slot, then one for partial sums.
   int total;
 };

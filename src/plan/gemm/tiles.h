@@ -11,6 +11,8 @@ namespace ridgeline {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupSize = 128;
+inline constexpr int kProducerWarps = 3;  // For A, B and the bias.
+inline constexpr int kBiasStages = 2;
 inline constexpr int kMmaRows = 64;   // Rows of one wgmma.
 inline constexpr int kWarpRows = 16;  // The share of those that one warp holds.
 // One pipeline stage is this deep along K, in bytes: the span of the widest swizzle.
@@ -40,10 +42,17 @@ struct Tile {
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const { return accumulators() > (consumers == 3 ? 64 : 96); }
   constexpr int threads() const {
-    return consumers * kWarpgroupSize + (moves_registers() ? kWarpgroupSize : 2 * kWarpSize);
+    return consumers * kWarpgroupSize + (moves_registers() ? kWarpgroupSize : kProducerWarps * kWarpSize);
   }
   // Two blocks fit an SM's registers, so the next launch can set itself up while this one runs.
-  constexpr bool light() const { return consumers == 1 || (consumers == 2 && accumulators() <= 32); }
+  constexpr bool light() const { return consumers == 1; }
+
+  // A warp's pieces leave in rounds that fill its slots. Cooperating consumers with registers to spare keep
+  // the last round until the next mainloop.
+  constexpr int store_rounds() const {
+    return ceil_div(consumer_rows() / kMmaRows * ceil_div(columns, kPieceColumns), store_slots);
+  }
+  constexpr bool holds_last_round() const { return !ping_pong && consumers < 3 && store_rounds() > 1; }
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.
   constexpr int store_box_columns() const { return columns % 128 == 0 ? 64 : columns % 32 == 0 ? 32 : 16; }
@@ -59,9 +68,7 @@ inline constexpr std::array kTiles = {
     Tile{.rows = 64, .columns = 64, .consumers = 1, .store_slots = 1, .tf32 = true},
     Tile{.rows = 64, .columns = 80, .consumers = 1},
     Tile{.rows = 64, .columns = 96, .consumers = 1},
-    Tile{.rows = 64, .columns = 112, .consumers = 1},
     Tile{.rows = 64, .columns = 128, .consumers = 1},
-    Tile{.rows = 128, .columns = 32, .consumers = 2, .store_slots = 1},
     Tile{.rows = 128, .columns = 48, .consumers = 2, .store_slots = 1},
     Tile{.rows = 128, .columns = 64, .consumers = 2, .store_slots = 1},
     Tile{.rows = 128, .columns = 80, .consumers = 2},
@@ -72,26 +79,16 @@ inline constexpr std::array kTiles = {
     Tile{.rows = 128, .columns = 160, .consumers = 2, .store_slots = 3},
     Tile{.rows = 128, .columns = 176, .consumers = 2},
     Tile{.rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
-    Tile{.rows = 128, .columns = 208, .consumers = 2},
-    Tile{.rows = 128, .columns = 224, .consumers = 2, .store_slots = 3},
     Tile{.rows = 128, .columns = 256, .consumers = 2, .tf32 = true},
-    Tile{.rows = 192, .columns = 96, .consumers = 3},
     Tile{.rows = 192, .columns = 128, .consumers = 3},
     Tile{.rows = 192, .columns = 160, .consumers = 3},
     Tile{.rows = 192, .columns = 192, .consumers = 3, .store_slots = 1},
-    Tile{.rows = 256, .columns = 64, .consumers = 2},
-    Tile{.rows = 256, .columns = 96, .consumers = 2},
-    Tile{.rows = 256, .columns = 112, .consumers = 2},
-    Tile{.rows = 256, .columns = 128, .consumers = 2},
     Tile{.rows = 256, .columns = 144, .consumers = 2, .store_slots = 1},
     Tile{.rows = 256, .columns = 160, .consumers = 2, .store_slots = 1},
-    Tile{.rows = 256, .columns = 192, .consumers = 2, .store_slots = 3},
     Tile{.rows = 64, .columns = 128, .consumers = 2, .ping_pong = true},
     Tile{.rows = 64, .columns = 160, .consumers = 2, .ping_pong = true},
-    Tile{.rows = 64, .columns = 256, .consumers = 2, .ping_pong = true},
-    Tile{.rows = 128, .columns = 128, .consumers = 2, .ping_pong = true},
+    Tile{.rows = 128, .columns = 128, .consumers = 2, .ping_pong = true, .store_slots = 4},
     Tile{.rows = 128, .columns = 160, .consumers = 2, .ping_pong = true},
-    Tile{.rows = 128, .columns = 192, .consumers = 2, .ping_pong = true, .store_slots = 1},
 };
 
 inline constexpr int kTileCount = static_cast<int>(kTiles.size());

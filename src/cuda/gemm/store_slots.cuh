@@ -1,0 +1,85 @@
+// A warp's buffers in shared memory, one piece of 16-bit values each, swizzled as TMA boxes. Results leave
+// from them while the warp goes on, and residuals arrive in them. Warps do not wait for one another.
+#pragma once
+
+#include "cuda/gemm/params.h"
+#include "cuda/gemm/pieces.cuh"
+#include "cuda/pipeline/barrier.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace ridgeline::gpu {
+
+// 16 x 16 values, rounded and paired as stmatrix takes them.
+using Fragment = uint32_t[4];
+
+template <class Traits>
+class StoreSlots {
+ public:
+  static constexpr int kCount = Traits::kStoreSlots;
+  static constexpr int kBoxColumns = Traits::kStoreBoxColumns;
+  static constexpr int kBoxBytes = kWarpRows * kBoxColumns * 2;
+
+  RL_DEVICE StoreSlots(const GemmParams& params, const ConsumerWarp& warp, std::byte* shared)
+      : params_(params),
+        lane_(warp.lane),
+        memory_(shared + params.layout.store_slots + warp.index * kCount * kPieceBytes) {}
+
+  RL_DEVICE std::byte* box(int slot, int column) const {
+    return memory_ + slot * kPieceBytes + column / kBoxColumns * kBoxBytes;
+  }
+
+  RL_DEVICE static void round(const float* values, Fragment& fragment) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      fragment[i] = ptx::round_pair<Traits::kDtype>(values[2 * i], values[2 * i + 1]);
+  }
+  RL_DEVICE void write(int slot, int column, const Fragment& fragment) const {
+    ptx::store_matrices(fragment_address(slot, column), fragment);
+  }
+  RL_DEVICE void read(int slot, int column, Fragment& fragment) const {
+    ptx::load_matrices(fragment_address(slot, column), fragment);
+  }
+
+  // Runs `send` in one lane, once the copy engine can see what the warp wrote. Its stores form one group.
+  template <class Send>
+  RL_DEVICE static void send_group(Send&& send) {
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    __syncwarp();
+    if (ptx::elect_one()) {
+      send();
+      cuda::ptx::cp_async_bulk_commit_group();
+    }
+    __syncwarp();
+  }
+
+  RL_DEVICE void send(int slot, const WorkItem& work, const PiecePlace& place) const {
+#pragma unroll
+    for (int column = 0; column < Pieces<Traits>::kWidth; column += kBoxColumns) {
+      if (place.rows <= 0 || column >= place.columns) break;
+      ptx::tma_store(params_.out_map, {place.column + column, place.row, work.batch_inner, work.batch_outer},
+                     box(slot, column));
+    }
+  }
+
+  // Until at most this many groups are still reading their slots.
+  template <int kStillPending>
+  RL_DEVICE static void wait_for_stores() {
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kStillPending>());
+    __syncwarp();
+  }
+
+ private:
+  // This lane's row of the fragment at `column`, under the swizzle whose span is one row of a box.
+  RL_DEVICE uint32_t fragment_address(int slot, int column) const {
+    const int row_start = lane_ % 16 * kBoxColumns * 2;
+    const int chunk = (column % kBoxColumns / 8 + lane_ / 16) ^ (row_start / 128 % (kBoxColumns / 8));
+    return ptx::shared_address(box(slot, column)) + row_start + chunk * 16;
+  }
+
+  const GemmParams& params_;
+  const int lane_;
+  std::byte* memory_;
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,132 @@
+// The bias. One along the columns comes through a ring of its own, as scaled fp32, from a warp that does
+// nothing else: its address arithmetic and its latency then never stop the tensor cores.
+#pragma once
+
+#include "cuda/gemm/params.h"
+#include "cuda/gemm/traits.cuh"
+#include "cuda/pipeline/ring.cuh"
+#include "cuda/ptx/execution.cuh"
+
+namespace ridgeline::gpu {
+
+RL_DEVICE bool has_column_bias(const Epilogue& epilogue) {
+  return epilogue.bias.present() && epilogue.bias.row_stride == 0;
+}
+
+template <class Traits>
+RL_DEVICE Ring bias_ring(const GemmParams& params, std::byte* shared) {
+  constexpr FastDivisor kStages(kBiasStages);
+  return {shared + params.layout.bias, Traits::kColumns * sizeof(float),
+          reinterpret_cast<Barrier*>(shared + params.layout.bias_barriers), kStages};
+}
+
+template <class Traits>
+class BiasLoader {
+ public:
+  RL_DEVICE BiasLoader(const GemmParams& params, std::byte* shared)
+      : epilogue_(params.epilogue), ring_(bias_ring<Traits>(params, shared)) {}
+
+  RL_DEVICE static bool needed(const GemmParams& params) { return has_column_bias(params.epilogue); }
+
+  // By one thread.
+  RL_DEVICE void initialise_barriers() { ring_.initialise(0, 1, kWarpSize, Traits::kWarpsPerTile); }
+
+  // By the whole warp.
+  RL_DEVICE void load(const WorkItem& work) {
+    const Matrix& bias = epilogue_.bias;
+    const int lane = ptx::lane_index();
+    const bool gated = Traits::kAllowsGate && epilogue_.activation.gated();
+    const std::byte* first = bias.address(work.batch(), 0, work.column + lane);
+    const int64_t step = bias.column_stride * kWarpSize * size_of(bias.dtype);
+    visit_dtype(bias.dtype, [&](auto dtype) {
+      ptx::wait_for_previous_kernel();
+      uint32_t bits[kPerLane];
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        const bool up = gated && i >= kPerLane / 2;
+        const int group = up ? i - kPerLane / 2 : i;
+        const std::byte* address = first + group * step + (up ? epilogue_.bias_up.data - bias.data : 0);
+        bits[i] = group * kWarpSize + lane < work.valid_columns ? load_bits(address, dtype.value) : 0;
+      }
+      ring_.wait_until_empty();
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (const int column = i * kWarpSize + lane; column < Traits::kColumns) {
+          reinterpret_cast<float*>(ring_.data())[column] = epilogue_.bias_scale * widen(bits[i], dtype.value);
+        }
+      }
+    });
+    ring_.full(ring_.stage()).arrive();
+    ring_.advance();
+  }
+
+ private:
+  static constexpr int kPerLane = ceil_div(Traits::kColumns, kWarpSize);
+
+  const Epilogue& epilogue_;
+  Ring ring_;
+};
+
+// A consumer warp's side.
+template <class Traits>
+class TileBias {
+ public:
+  RL_DEVICE TileBias(const GemmParams& params, const ConsumerWarp& warp, std::byte* shared)
+      : epilogue_(params.epilogue), warp_(warp), ring_(bias_ring<Traits>(params, shared)) {}
+
+  // Every warp calls these for each of its tiles, whether or not it has rows there.
+  RL_DEVICE void acquire() const {
+    if (has_column_bias(epilogue_)) ring_.wait_until_full();
+  }
+  RL_DEVICE void release() {
+    __syncwarp();
+    if (has_column_bias(epilogue_) && warp_.lane == 0) ring_.empty(ring_.stage()).arrive();
+    __syncwarp();
+    ring_.advance();
+  }
+  // For a tile that the other consumer takes.
+  RL_DEVICE void skip() { ring_.advance(); }
+
+  // alpha * sum + bias, in place.
+  RL_DEVICE void apply(const WorkItem& work, typename Traits::Sums& sums) const {
+    if (epilogue_.alpha != 1.0F) [[unlikely]] {
+      update(sums, [&](float sum, int, int) { return sum * epilogue_.alpha; });
+    }
+    if (has_column_bias(epilogue_)) [[likely]] {
+      const auto* pairs = reinterpret_cast<const float2*>(ring_.data()) + warp_.lane % 4;
+      update(sums, [&](float sum, int, int i) {
+        return sum + (i % 2 == 0 ? pairs[i / 4 * 4].x : pairs[i / 4 * 4].y);
+      });
+    } else if (epilogue_.bias.present()) {
+      ptx::wait_for_previous_kernel();
+      float by_row[Traits::kRowBlocks][2];
+#pragma unroll
+      for (int i = 0; i < 2 * Traits::kRowBlocks; ++i) {
+        by_row[i / 2][i % 2] = row_bias(work, warp_.row + i / 2 * kMmaRows + i % 2 * 8 + warp_.lane / 4);
+      }
+      update(sums, [&](float sum, int block, int i) { return sum + by_row[block][i / 2 % 2]; });
+    }
+  }
+
+ private:
+  template <class Function>
+  RL_DEVICE static void update(typename Traits::Sums& sums, Function&& function) {
+#pragma unroll
+    for (int i = 0; i < Traits::kColumns / 2; ++i) {
+#pragma unroll
+      for (int block = 0; block < Traits::kRowBlocks; ++block)
+        sums[block][i] = function(sums[block][i], block, i);
+    }
+  }
+
+  RL_DEVICE float row_bias(const WorkItem& work, int row) const {
+    return row < work.valid_rows ? epilogue_.bias_scale * epilogue_.bias.load(work.batch(), work.row + row, 0)
+                                 : 0.0F;
+  }
+
+  const Epilogue& epilogue_;
+  const ConsumerWarp& warp_;
+  Ring ring_;
+};
+
+}  // namespace ridgeline::gpu
