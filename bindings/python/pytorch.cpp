@@ -37,6 +37,7 @@ struct Torch {
   PyObject* tensor_type = nullptr;
   PyObject* parameter_type = nullptr;
   PyObject* dtypes = nullptr;
+  PyObject* strided_factories = nullptr;
   SmallVector<Predicate, 8> interceptors;
   Predicate is_autocast_enabled;
   Predicate is_grad_enabled;
@@ -87,24 +88,30 @@ void read_plain_tensor(std::string_view name, PyObject* object, Tensor& tensor) 
   if (tensor.data == nullptr && !tensor.empty()) throw NoPlainMemory();
 }
 
-// Through PyTorch's own factory, so that the result is an ordinary tensor from the current stream's pool.
-Object allocate_like(PyObject* tensor, Dtype tensor_dtype, const Dims& shape, size_t dtype) {
+// Through PyTorch's own factories, so that the result is an ordinary tensor from the current stream's pool.
+Object allocate(PyObject* neighbour, Device device, const Dims& shape, size_t dtype, DLTensor& view) {
   const Object sizes = make_shape(shape);
-  if (dtype == static_cast<size_t>(tensor_dtype)) {
-    return own(PyObject_CallFunctionObjArgs(torch.new_empty, tensor, sizes.get(), nullptr));
+  // Inductor's takes a third of new_empty's time, but allocates only on the current device.
+  if (PyObject* factory = item(torch.strided_factories, static_cast<size_t>(device.kind)); factory != Py_None) {
+    Object tensor = own(PyObject_CallFunctionObjArgs(factory, sizes.get(), make_shape(contiguous_strides(shape)).get(),
+                                                     item(torch.dtypes, dtype), nullptr));
+    view = view_of(tensor.get());
+    if (device_from_dlpack("out", view.device) == device) return tensor;
   }
-  return own(PyObject_Call(torch.new_empty, own(PyTuple_Pack(2, tensor, sizes.get())).get(),
-                           own(Py_BuildValue("{sO}", "dtype", item(torch.dtypes, dtype))).get()));
+  Object tensor = own(PyObject_Call(torch.new_empty, own(PyTuple_Pack(2, neighbour, sizes.get())).get(),
+                                    own(Py_BuildValue("{sO}", "dtype", item(torch.dtypes, dtype))).get()));
+  view = view_of(tensor.get());
+  return tensor;
 }
 
 Object run(Call& call, PyObject* const* slots) {
   const ResultSpec spec = check_shapes(call.operation(), call.arguments());
   Object result = share(slots[kOutSlot]);
   const bool given_out = result.get() != Py_None;
+  DLTensor view{};
   if (!given_out) {
-    result = allocate_like(item(slots[kInputsSlot], 0), call.arguments().inputs[0]->dtype, spec.shape,
-                           static_cast<size_t>(spec.dtype));
-    read_tensor("out", result.get(), call.add_out());
+    result = allocate(item(slots[kInputsSlot], 0), spec.device, spec.shape, static_cast<size_t>(spec.dtype), view);
+    read_dlpack("out", view, call.add_out());
   }
   check_memory(call.operation(), call.arguments());
   const Program program = make_program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
@@ -112,9 +119,9 @@ Object run(Call& call, PyObject* const* slots) {
   // Freed on return, which is safe: PyTorch's allocator reuses a block only on the stream that it came from.
   Object workspace;
   if (const auto bytes = static_cast<int64_t>(program.workspace_bytes()); bytes > 0) {
-    workspace = allocate_like(result.get(), spec.dtype, {bytes}, kByteDtype);
+    workspace = allocate(result.get(), spec.device, {bytes}, kByteDtype, view);
   }
-  void* address = workspace ? view_of(workspace.get()).data : nullptr;
+  void* address = workspace ? view.data : nullptr;
   void* stream = nullptr;
   if (spec.device.kind == DeviceKind::kCuda &&
       torch.exchange->current_work_stream(kDLCUDA, spec.device.index, &stream) != 0) {
@@ -161,8 +168,8 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
     PyObject* interceptors = nullptr;
     PyObject* autocast = nullptr;
     PyObject* grad = nullptr;
-    if (PyArg_ParseTuple(arguments, "(OO)O!O!OOOO", &found.tensor_type, &found.parameter_type, &PyTuple_Type,
-                         &found.dtypes, &PyTuple_Type, &interceptors, &autocast, &grad,
+    if (PyArg_ParseTuple(arguments, "(OO)O!O!O!OOOO", &found.tensor_type, &found.parameter_type, &PyTuple_Type,
+                         &found.dtypes, &PyTuple_Type, &found.strided_factories, &PyTuple_Type, &interceptors, &autocast, &grad,
                          &found.increment_version, &found.forward_ad) == 0) {
       return nullptr;
     }

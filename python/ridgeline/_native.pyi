@@ -32,6 +32,7 @@ def run(
 def bind_torch(
     types: tuple[type, type],
     dtypes: tuple[Any, ...],
+    strided_factories: tuple[Callable[..., Any] | None, ...],
     interceptors: tuple[Callable[[], object], ...],
     is_autocast_enabled: Callable[[], bool],
     is_grad_enabled: Callable[[], bool],

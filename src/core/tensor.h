@@ -63,7 +63,7 @@ inline Dims contiguous_strides(const Dims& shape) {
   int64_t stride = 1;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     strides[axis] = stride;
-    stride *= shape[axis];
+    stride *= std::max<int64_t>(shape[axis], 1);
   }
   return strides;
 }

@@ -114,6 +114,7 @@ _FUNCTIONAL = tuple(
 _native.bind_torch(
     (torch.Tensor, torch.nn.Parameter),
     (*(getattr(torch, name) for name in DTYPES), torch.uint8),
+    tuple(getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}", None) for kind in ("cpu", "cuda")),
     (
         torch._C._len_torch_dispatch_stack,
         torch._C._is_torch_function_mode_enabled,

@@ -1,7 +1,9 @@
 #include "cuda/gemm/launch.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <utility>
 
 #include "cuda/gemm/fallback.h"
@@ -36,27 +38,41 @@ BatchAxes batch_axes(const Matrix& matrix) {
   return {matrix.batch_strides.outer != 0, matrix.batch_strides.inner != 0};
 }
 
-// Cuts `rows` into enough boxes for every block that shares them, and for both halves of a gate.
-OperandFeed make_feed(const Matrix& operand, Major major, int rows, int sharers, bool gated) {
-  const int box_rows = major == Major::kMn ? kMmaRows : rows / std::max(sharers, gated ? 2 : 1);
-  const int boxes = rows / box_rows;
-  return {.box_rows = box_rows,
-          .boxes = boxes,
-          .first_up_box = gated ? boxes / 2 : boxes,
-          .major = major,
-          .batch_axes = batch_axes(operand),
-          .resident = false};
-}
+struct StageShare {
+  Major major;
+  int rows;     // Of the operand, in a stage.
+  int sharers;  // Blocks that multicast to one another.
+};
 
-void encode_operand(CUtensorMap& map, const GemmProblem& problem, const Matrix& operand, int64_t rows,
-                    const OperandFeed& feed) {
-  const int depth = kStageDepthBytes / size_of(operand.dtype);
-  if (feed.major == Major::kK) {
-    encode_tensor_map(map, operand, {rows, problem.k}, problem.batch_sizes, {feed.box_rows, depth});
-  } else {
-    encode_tensor_map(map, operand.transposed(), {problem.k, rows}, problem.batch_sizes,
-                      {depth, feed.box_rows});
+// Cuts the stage into enough boxes for every block that shares it, and for both halves of a gate.
+OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix operand, const Matrix& up, int64_t rows,
+                         StageShare share) {
+  const bool k_major = share.major == Major::kK;
+  OperandFeed feed{.box_rows = k_major ? share.rows / std::max(share.sharers, up.present() ? 2 : 1) : kMmaRows,
+                   .major = share.major};
+  feed.boxes = share.rows / feed.box_rows;
+  feed.first_up_box = up.present() ? feed.boxes / 2 : feed.boxes;
+  BatchIndex batch_sizes = problem.batch_sizes;
+  if (up.present()) {
+    feed.up_comes_first = up.data < operand.data;
+    operand.batch_strides.outer = std::abs(up.data - operand.data) / size_of(operand.dtype);
+    operand.data = std::min(operand.data, up.data);
+    batch_sizes.outer = 2;
   }
+  feed.batch_axes = batch_axes(operand);
+  feed.has_whole_boxes = !k_major || rows >= feed.box_rows;
+  feed.has_edge_box = k_major && rows % feed.box_rows != 0;
+
+  const int depth = kStageDepthBytes / size_of(operand.dtype);
+  if (!k_major) {
+    encode_tensor_map(maps.whole, operand.transposed(), {problem.k, rows}, batch_sizes, {depth, feed.box_rows});
+  } else if (feed.has_whole_boxes) {
+    encode_tensor_map(maps.whole, operand, {rows, problem.k}, batch_sizes, {feed.box_rows, depth});
+  }
+  if (feed.has_edge_box) {
+    encode_tensor_map(maps.edge, operand, {rows, problem.k}, batch_sizes, {rows % feed.box_rows, depth});
+  }
+  return feed;
 }
 
 void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
@@ -69,24 +85,23 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
   params.scheduler = DenseScheduler(tile_grid(shape, tile), cluster, config.band_height);
   params.layout = shared_layout(shape, config);
   params.stages = FastDivisor(config.stages);
-  params.a_feed =
-      make_feed(problem.a.values, shape.a_major, loaded_a_rows(shape, tile, cluster), cluster.columns, false);
-  params.b_feed = make_feed(problem.b.values, shape.b_major, tile.columns, cluster.rows, shape.gated);
-  params.b_feed.resident = config.resident_b;
+  params.feeds[0] = prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
+                                 {shape.a_major, loaded_a_rows(shape, tile, cluster), cluster.columns});
+  params.feeds[1] = prepare_feed(params.operand_maps[1], problem, problem.b.values, problem.b_up.values, problem.n,
+                                 {shape.b_major, tile.columns, cluster.rows});
+  params.feeds[1].resident = config.resident_b;
   params.tma_store = plan.tma_store;
   params.residual_batch_axes = batch_axes(problem.epilogue.residual);
   params.epilogue = problem.epilogue;
   params.out = problem.out;
 
-  encode_operand(params.a_map, problem, problem.a.values, problem.m, params.a_feed);
-  encode_operand(params.b_map, problem, problem.b.values, problem.n, params.b_feed);
-  if (shape.gated) encode_operand(params.b_up_map, problem, problem.b_up.values, problem.n, params.b_feed);
   if (plan.tma_store) {
     const Extent size{problem.m, problem.n};
-    const Extent box{kWarpRows, tile.store_box_columns()};
-    encode_tensor_map(params.out_map, problem.out, size, problem.batch_sizes, box);
-    if (shape.residual)
-      encode_tensor_map(params.residual_map, problem.epilogue.residual, size, problem.batch_sizes, box);
+    const int columns = tile.store_box_columns();
+    encode_tensor_map(params.out_map, problem.out, size, problem.batch_sizes, {std::min(shape.m, kWarpRows), columns});
+    if (shape.residual) {
+      encode_tensor_map(params.residual_map, problem.epilogue.residual, size, problem.batch_sizes, {kWarpRows, columns});
+    }
   }
   launch(queue, ready_kernel(queue.device, config.tile, shape.dtype),
          {dim3(cluster.size(), config.clusters), tile.threads(), params.layout.total, cluster.size()},

@@ -39,8 +39,8 @@ class Mainloop {
                           DuringLast&& during_last_stage) {
     // Majorness is an immediate of wgmma. The loops are small beside the epilogue, so one kernel holds them
     // all.
-    const bool a_mn = Traits::kAllowsMnMajorA && params_.a_feed.major == Major::kMn;
-    const bool b_mn = Traits::kAllowsMnMajorB && params_.b_feed.major == Major::kMn;
+    const bool a_mn = Traits::kAllowsMnMajorA && params_.feeds[0].major == Major::kMn;
+    const bool b_mn = Traits::kAllowsMnMajorB && params_.feeds[1].major == Major::kMn;
     if (!a_mn && !b_mn) {
       run<false, false>(work, sums, chores, do_chore, during_last_stage);
     } else if (!b_mn) {

@@ -18,23 +18,30 @@ struct BatchAxes {
 struct OperandFeed {
   int box_rows;
   int boxes;
-  int first_up_box;  // Boxes from here on hold the up half of a gated product.
+  // Boxes from here on hold the up half of a gated product. The maps' outer batch axis then steps between the
+  // halves, in order of address.
+  int first_up_box;
+  bool up_comes_first;
   Major major;
   BatchAxes batch_axes;
+  bool has_whole_boxes;
+  bool has_edge_box;
   bool resident;  // After one lap of the ring the stages already hold what they need.
 };
 
+struct OperandMaps {
+  CUtensorMap whole;
+  CUtensorMap edge;  // For a K-major operand's last rows, which do not fill a box.
+};
+
 struct GemmParams {
-  CUtensorMap a_map;
-  CUtensorMap b_map;
-  CUtensorMap b_up_map;
+  OperandMaps operand_maps[2];  // A, then B.
   CUtensorMap out_map;
   CUtensorMap residual_map;
   DenseScheduler scheduler;
   SharedLayout layout;
   FastDivisor stages;
-  OperandFeed a_feed;
-  OperandFeed b_feed;
+  OperandFeed feeds[2];
   bool tma_store;
   BatchAxes residual_batch_axes;
   Epilogue epilogue;

@@ -36,17 +36,19 @@ class BiasLoader {
     const Matrix& bias = epilogue_.bias;
     const int lane = ptx::lane_index();
     const bool gated = Traits::kAllowsGate && epilogue_.activation.gated();
-    const std::byte* first = bias.address(work.batch(), 0, work.column + lane);
-    const int64_t step = bias.column_stride * kWarpSize * size_of(bias.dtype);
+    const std::byte* address = bias.address(work.batch(), 0, work.column + lane);
     visit_dtype(bias.dtype, [&](auto dtype) {
+      const int64_t step = bias.column_stride * kWarpSize * size_of(dtype.value);
+      int columns_left = work.valid_columns - lane;
       ptx::wait_for_previous_kernel();
       uint32_t bits[kPerLane];
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const bool up = gated && i >= kPerLane / 2;
-        const int group = up ? i - kPerLane / 2 : i;
-        const std::byte* address = first + group * step + (up ? epilogue_.bias_up.data - bias.data : 0);
-        bits[i] = group * kWarpSize + lane < work.valid_columns ? load_bits(address, dtype.value) : 0;
+      for (int i = 0; i < kPerLane; ++i, address += step, columns_left -= kWarpSize) {
+        if (gated && i == kPerLane / 2) {
+          address += epilogue_.bias_up.data - bias.data - i * step;
+          columns_left += i * kWarpSize;
+        }
+        bits[i] = columns_left > 0 ? load_bits(address, dtype.value) : 0;
       }
       ring_.wait_until_empty();
 #pragma unroll

@@ -7,6 +7,8 @@
 
 namespace ridgeline::gpu {
 
+// Rows past an operand's edge are not loaded at all, since TMA fills in a row of zeros several times slower than
+// it copies one. Whatever the stage holds there goes into sums that are never stored.
 template <class Traits>
 class TmaLoader {
  public:
@@ -15,9 +17,8 @@ class TmaLoader {
 
   RL_DEVICE TmaLoader(const GemmParams& params, bool loads_b, ClusterPosition position, Ring ring)
       : ring_(ring),
-        feed_(loads_b ? params.b_feed : params.a_feed),
-        map_(loads_b ? params.b_map : params.a_map),
-        up_map_(params.b_up_map),
+        feed_(params.feeds[loads_b]),
+        maps_(params.operand_maps[loads_b]),
         loads_b_(loads_b),
         offset_(loads_b ? params.layout.a_bytes : 0) {
     // Blocks in one row of the cluster share A; those in one column share B.
@@ -25,21 +26,19 @@ class TmaLoader {
     sharers_ = loads_b ? cluster.rows : cluster.columns;
     first_box_ = loads_b ? position.row : position.column;
     const int rank_step = loads_b ? 1 : cluster.rows;
-    const int first_rank =
-        position.split * cluster.tiles() + (loads_b ? position.column * cluster.rows : position.row);
+    const int first_rank = position.split * cluster.tiles() + (loads_b ? position.column * cluster.rows : position.row);
 #pragma unroll 1
     for (int i = 0; i < sharers_; ++i) sharer_mask_ |= 1U << (first_rank + i * rank_step);
   }
 
   RL_DEVICE static void prefetch_maps(const GemmParams& params, bool loads_b) {
-    ptx::prefetch_tensor_map(loads_b ? params.b_map : params.a_map);
-    if (loads_b && params.b_feed.first_up_box < params.b_feed.boxes)
-      ptx::prefetch_tensor_map(params.b_up_map);
+    if (params.feeds[loads_b].has_whole_boxes) ptx::prefetch_tensor_map(params.operand_maps[loads_b].whole);
+    if (params.feeds[loads_b].has_edge_box) ptx::prefetch_tensor_map(params.operand_maps[loads_b].edge);
   }
 
   RL_DEVICE void load(const WorkItem& work) {
-    // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case
-    // gets one with nothing else in it.
+    // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case gets
+    // one with nothing else in it.
     if (feed_.boxes == sharers_) {
       const Box box = box_at(work, first_box_);
       fill_stages(work, [&](int k, Barrier& full) { copy(box, k, full); });
@@ -56,26 +55,34 @@ class TmaLoader {
  private:
   struct Box {
     const CUtensorMap* map;
+    bool inside;
     int offset;  // In its stage.
     int row;
     int batch_inner;
     int batch_outer;
   };
 
-  RL_DEVICE int box_bytes() const { return feed_.box_rows * kStageDepthBytes; }
+  RL_DEVICE bool k_major() const { return feed_.major == Major::kK; }
+  RL_DEVICE bool gated() const { return feed_.first_up_box < feed_.boxes; }
+  RL_DEVICE int valid_rows(const WorkItem& work) const { return max(0, loads_b_ ? work.valid_columns : work.valid_rows); }
 
   RL_DEVICE Box box_at(const WorkItem& work, int index) const {
     const bool up = index >= feed_.first_up_box;
-    return {.map = up ? &up_map_ : &map_,
-            .offset = offset_ + index * box_bytes(),
-            .row = (loads_b_ ? work.column : work.row) +
-                   (up ? index - feed_.first_up_box : index) * feed_.box_rows,
+    const int row = (up ? index - feed_.first_up_box : index) * feed_.box_rows;
+    const int outer = gated() ? int{up != feed_.up_comes_first} : work.batch_outer;
+    return {.map = k_major() && row + feed_.box_rows > valid_rows(work) ? &maps_.edge : &maps_.whole,
+            .inside = row < valid_rows(work),
+            .offset = offset_ + index * feed_.box_rows * kStageDepthBytes,
+            .row = (loads_b_ ? work.column : work.row) + row,
             .batch_inner = feed_.batch_axes.inner ? work.batch_inner : 0,
-            .batch_outer = feed_.batch_axes.outer ? work.batch_outer : 0};
+            .batch_outer = feed_.batch_axes.outer ? outer : 0};
   }
 
   template <class Copy>
   RL_DEVICE void fill_stages(const WorkItem& work, Copy&& copy_boxes) {
+    // Counts the boxes that other blocks send here too.
+    const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), kMmaRows);
+    const int bytes = (gated() ? 2 : 1) * rows * kStageDepthBytes;
 #pragma unroll 1
     for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
       ring_.wait_until_empty();
@@ -83,18 +90,16 @@ class TmaLoader {
       if (feed_.resident && ring_.has_lapped()) {
         full.arrive();
       } else {
-        // Counts the boxes that other blocks send here too.
-        full.arrive_expecting(feed_.boxes * box_bytes());
+        full.arrive_expecting(bytes);
         copy_boxes(k, full);
       }
     }
   }
 
   RL_DEVICE void copy(const Box& box, int k, Barrier& full) const {
+    if (!box.inside) return;
     const int depth = k * Traits::kStageDepth;
-    const bool k_major = feed_.major == Major::kK;
-    const ptx::BoxCorner corner{k_major ? depth : box.row, k_major ? box.row : depth, box.batch_inner,
-                                box.batch_outer};
+    const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner, box.batch_outer};
     std::byte* destination = ring_.data() + box.offset;
     if (sharers_ > 1) {
       ptx::tma_multicast(destination, *box.map, corner, full.word(), static_cast<uint16_t>(sharer_mask_));
@@ -105,8 +110,7 @@ class TmaLoader {
 
   Ring ring_;
   const OperandFeed feed_;
-  const CUtensorMap& map_;
-  const CUtensorMap& up_map_;
+  const OperandMaps& maps_;
   const bool loads_b_;
   const int offset_;
   int sharers_ = 1;

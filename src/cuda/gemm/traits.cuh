@@ -29,8 +29,8 @@ struct GemmTraits {
   static constexpr int kStageDepth = kStageDepthBytes / size_of(kDtype);
 
   // An SM has 512 registers for each thread of a warpgroup, of which 504 can be shared out among three.
-  static constexpr int kProducerRegisters = 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 152 : 232;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   // One wgmma's worth of sums for each 64 of a consumer's rows.
   static constexpr int kRowBlocks = kConsumerRows / kMmaRows;

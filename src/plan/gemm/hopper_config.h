@@ -67,8 +67,8 @@ struct HopperConfig {
 
 TileGrid tile_grid(const HopperShape& shape, const Tile& tile);
 
-// Rows of A that a stage holds. With few rows the rest of the tile is never loaded: wgmma then multiplies
-// whatever follows in shared memory, into rows that are not stored.
+// Rows of A that a stage holds. With few rows, wgmma multiplies whatever follows them in shared memory, into
+// rows that are not stored.
 int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster);
 
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config);

@@ -19,7 +19,7 @@ struct Operand {
 
 // out[m, n] = epilogue(a[m, k] x b[n, k]^T), for every batch index. `m` and `n` are never 0.
 // A gated product has a second right-hand factor, `b_up`, whose layout differs from b's only in its address:
-// all gate layouts come down to that pair of views.
+// all gate layouts come down to that pair of views. Both are broadcast along the outer batch axis.
 struct GemmProblem {
   int64_t m = 0;
   int64_t n = 0;
