@@ -40,9 +40,27 @@ const Operation& operation_at(PyObject* index) {
   return *all_operations()[position];
 }
 
+// Most calls pass the very tuple that the last one did. That is kept alive, so its address cannot be reused,
+// and it is remembered only if it holds nothing mutable. The GIL guards this.
 void Call::read_attributes(PyObject* values) {
+  static struct {
+    const Operation* operation = nullptr;
+    PyObject* values = nullptr;
+    decltype(Arguments::attributes) parsed;
+  } last;
+  if (values == last.values && &operation_ == last.operation) {
+    arguments_.attributes = last.parsed;
+    return;
+  }
+  bool immutable = true;
   for (size_t i = 0; i < operation_.attributes.size(); ++i) {
-    arguments_.attributes[i] = read_attribute(operation_.attributes[i], item(values, i));
+    PyObject* value = item(values, i);
+    arguments_.attributes[i] = read_attribute(operation_.attributes[i], value);
+    immutable = immutable && (PyFloat_CheckExact(value) || PyUnicode_CheckExact(value));
+  }
+  if (immutable) {
+    const Object previous(last.values);
+    last = {&operation_, Py_NewRef(values), arguments_.attributes};
   }
 }
 

@@ -25,6 +25,10 @@ inline Object own(PyObject* result) {
 
 inline Object share(PyObject* object) { return Object(Py_NewRef(object)); }
 
+inline Object attribute(PyObject* object, const char* name) {
+  return own(PyObject_GetAttrString(object, name));
+}
+
 // Valid while the string lives.
 inline std::string_view text_of(PyObject* string) {
   Py_ssize_t size = 0;

@@ -7,22 +7,27 @@
 namespace ridgeline::python {
 namespace {
 
-// A function of no arguments. Several are asked on every call, so a built-in one is called through its C
-// pointer.
+// A function or method of no arguments. Several are asked on every call, so a built-in one is called through
+// its C pointer, in half the time.
 class Predicate {
  public:
   Predicate() = default;
-  explicit Predicate(PyObject* callable) : callable_(callable) {
-    if (PyCFunction_Check(callable) && PyCFunction_GetFlags(callable) == METH_NOARGS) {
-      function_ = PyCFunction_GetFunction(callable);
-      module_ = PyCFunction_GetSelf(callable);
+  // For a method, `bound` is that method of any instance.
+  explicit Predicate(PyObject* callable, PyObject* bound = nullptr) : callable_(callable) {
+    PyObject* builtin = bound != nullptr ? bound : callable;
+    if (PyCFunction_Check(builtin) && PyCFunction_GetFlags(builtin) == METH_NOARGS) {
+      function_ = PyCFunction_GetFunction(builtin);
+      if (bound == nullptr) module_ = PyCFunction_GetSelf(builtin);
     }
   }
 
-  bool operator()() const {
+  bool known() const { return callable_ != nullptr; }
+
+  bool operator()(PyObject* instance = nullptr) const {
     const Object answer =
-        own(function_ != nullptr ? function_(module_, nullptr) : PyObject_CallNoArgs(callable_));
-    return PyObject_IsTrue(answer.get()) == 1;
+        own(function_ != nullptr ? function_(instance != nullptr ? instance : module_, nullptr)
+                                 : PyObject_CallFunctionObjArgs(callable_, instance, nullptr));
+    return answer.get() != Py_False && PyObject_IsTrue(answer.get()) == 1;
   }
 
  private:
@@ -41,21 +46,23 @@ struct Torch {
   SmallVector<Predicate, 8> interceptors;
   Predicate is_autocast_enabled;
   Predicate is_grad_enabled;
-  PyObject* is_neg = nullptr;
+  Predicate is_neg;  // Found on the first tensor that comes by.
   PyObject* increment_version = nullptr;
   PyObject* forward_ad = nullptr;
   PyObject* new_empty = nullptr;
-  PyObject* requires_grad_name = nullptr;
+  PyObject* requires_grad = nullptr;  // A descriptor, and its getter.
+  descrgetfunc get_requires_grad = nullptr;
   PyObject* dual_level_name = nullptr;
 } torch;
 
 constexpr size_t kByteDtype = kDtypeNames.size();
 
-// Not a dense tensor with memory of its own: meta, sparse, or a lazy zero.
+// Not a dense tensor with memory of its own: meta, sparse, a lazy zero, or wrapped by one of torch.func's
+// transforms.
 struct NoPlainMemory {};
 
 const DLPackExchangeAPI* find_exchange_api(PyObject* tensor_type) {
-  const Object capsule = own(PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__"));
+  const Object capsule = attribute(tensor_type, "__dlpack_c_exchange_api__");
   auto* header =
       static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api"));
   if (header == nullptr) throw PythonError();
@@ -92,9 +99,11 @@ void read_plain_tensor(std::string_view name, PyObject* object, Tensor& tensor) 
 Object allocate(PyObject* neighbour, Device device, const Dims& shape, size_t dtype, DLTensor& view) {
   const Object sizes = make_shape(shape);
   // Inductor's takes a third of new_empty's time, but allocates only on the current device.
-  if (PyObject* factory = item(torch.strided_factories, static_cast<size_t>(device.kind)); factory != Py_None) {
-    Object tensor = own(PyObject_CallFunctionObjArgs(factory, sizes.get(), make_shape(contiguous_strides(shape)).get(),
-                                                     item(torch.dtypes, dtype), nullptr));
+  if (PyObject* factory = item(torch.strided_factories, static_cast<size_t>(device.kind));
+      factory != Py_None) {
+    Object tensor =
+        own(PyObject_CallFunctionObjArgs(factory, sizes.get(), make_shape(contiguous_strides(shape)).get(),
+                                         item(torch.dtypes, dtype), nullptr));
     view = view_of(tensor.get());
     if (device_from_dlpack("out", view.device) == device) return tensor;
   }
@@ -110,7 +119,8 @@ Object run(Call& call, PyObject* const* slots) {
   const bool given_out = result.get() != Py_None;
   DLTensor view{};
   if (!given_out) {
-    result = allocate(item(slots[kInputsSlot], 0), spec.device, spec.shape, static_cast<size_t>(spec.dtype), view);
+    result =
+        allocate(item(slots[kInputsSlot], 0), spec.device, spec.shape, static_cast<size_t>(spec.dtype), view);
     read_dlpack("out", view, call.add_out());
   }
   check_memory(call.operation(), call.arguments());
@@ -141,9 +151,14 @@ bool is_plain(PyObject* array) {
   if (array == Py_None) return true;
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(array));
   if (type != torch.tensor_type && type != torch.parameter_type) return false;
-  if (own(PyObject_GetAttr(array, torch.requires_grad_name)).get() == Py_True && torch.is_grad_enabled())
+  if (own(torch.get_requires_grad(torch.requires_grad, array, type)).get() == Py_True &&
+      torch.is_grad_enabled())
     return false;
-  return own(PyObject_CallFunctionObjArgs(torch.is_neg, array, nullptr)).get() == Py_False;
+  if (!torch.is_neg.known()) {
+    torch.is_neg =
+        Predicate(attribute(torch.tensor_type, "is_neg").release(), attribute(array, "is_neg").get());
+  }
+  return !torch.is_neg(array);
 }
 
 bool may_bypass_dispatcher(PyObject* const* slots) {
@@ -168,9 +183,9 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
     PyObject* interceptors = nullptr;
     PyObject* autocast = nullptr;
     PyObject* grad = nullptr;
-    if (PyArg_ParseTuple(arguments, "(OO)O!O!O!OOOO", &found.tensor_type, &found.parameter_type, &PyTuple_Type,
-                         &found.dtypes, &PyTuple_Type, &found.strided_factories, &PyTuple_Type, &interceptors, &autocast, &grad,
-                         &found.increment_version, &found.forward_ad) == 0) {
+    if (PyArg_ParseTuple(arguments, "(OO)O!O!O!OOOO", &found.tensor_type, &found.parameter_type,
+                         &PyTuple_Type, &found.dtypes, &PyTuple_Type, &found.strided_factories, &PyTuple_Type,
+                         &interceptors, &autocast, &grad, &found.increment_version, &found.forward_ad) == 0) {
       return nullptr;
     }
     found.exchange = find_exchange_api(found.tensor_type);
@@ -179,9 +194,12 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
     }
     found.is_autocast_enabled = Predicate(autocast);
     found.is_grad_enabled = Predicate(grad);
-    found.is_neg = own(PyObject_GetAttrString(found.tensor_type, "is_neg")).release();
-    found.new_empty = own(PyObject_GetAttrString(found.tensor_type, "new_empty")).release();
-    found.requires_grad_name = own(PyUnicode_InternFromString("requires_grad")).release();
+    found.new_empty = attribute(found.tensor_type, "new_empty").release();
+    found.requires_grad = attribute(found.tensor_type, "requires_grad").release();
+    found.get_requires_grad =
+        reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(found.requires_grad), Py_tp_descr_get));
+    if (found.get_requires_grad == nullptr)
+      fail(Failure::kInvalidType, "Tensor.requires_grad is not a property");
     found.dual_level_name = own(PyUnicode_InternFromString("_current_level")).release();
     Py_INCREF(arguments);
     torch = found;

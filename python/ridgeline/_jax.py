@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from ridgeline import _native
-from ridgeline._options import OPTION_TYPES, OptionValues
+from ridgeline._options import OptionValues
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs, describe
 
 _TARGET = "ridgeline"
@@ -29,10 +29,11 @@ def call(
         name: value if isinstance(value, str) else np.float64(value)
         for name, value in schema.named_attributes(attributes).items()
     }
+    _, _, _, num_threads, _ = options  # The others change nothing on the CPU.
     return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, dtype), vmap_method="sequential")(
         *(array for array in inputs if array is not None),
         operation=np.int64(operation),
         present=np.int64(sum(1 << index for index, array in enumerate(inputs) if array is not None)),
-        num_threads=np.int64(dict(zip(OPTION_TYPES, options, strict=True))["num_threads"]),
+        num_threads=np.int64(num_threads),
         **named,
     )

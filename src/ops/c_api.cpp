@@ -148,8 +148,9 @@ rl_status call_addmm(const Request& request, const DLTensor* out, const DLTensor
 }
 
 }  // namespace
+}  // namespace ridgeline
 
-extern "C" {
+using namespace ridgeline;
 
 const char* rl_version() { return RIDGELINE_VERSION; }
 
@@ -188,6 +189,3 @@ rl_status rl_addmm_workspace_size(const rl_context* context, const DLTensor* out
 rl_status rl_fill(const rl_context* context, const DLTensor* out, double value) {
   return guarded(kFill, [&] { execute(kFill, {context}, out, {}, {{.number = value}}); });
 }
-
-}  // extern "C"
-}  // namespace ridgeline

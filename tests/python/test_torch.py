@@ -218,6 +218,14 @@ def test_lazily_negated_view(device):
     assert_close(rl.linear(torch._neg_view(x), weight), -x @ weight.T)
 
 
+def test_functional_transforms_are_right_or_refused(device):
+    x, weight = normal(device, (3, 4), (5, 4))
+    assert_close(torch.func.functionalize(lambda x: rl.linear((x + 0).mul_(2), weight))(x), 2 * x @ weight.T)
+    assert_close(torch.func.grad(lambda y: (y * rl.matmul(x, weight.T)).sum())(x @ weight.T), x @ weight.T)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda x: rl.linear(x, weight).sum())(x)
+
+
 def test_vmap(device):
     x, weight = normal(device, (2, 3, 4), (2, 5, 4))
     assert_close(torch.vmap(rl.linear)(x, weight), x @ weight.mT)

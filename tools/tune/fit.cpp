@@ -1,13 +1,14 @@
 // Fits the cost model's constants to times from ridgeline_sweep, and prints them in the order of
 // CostConstants.
 //
-//   ridgeline_fit [ROUNDS] < times.csv
+//   ridgeline_fit ROUNDS COMMON.csv DRAWN.csv
 //
-// Every fifth shape is held out of the fit. Regret is the time of the model's choice over the best time
-// measured.
+// The shapes of real models in COMMON.csv count for more, and every fifth drawn shape is held out of the fit.
+// Regret is the time of the model's choice over the best time measured.
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <random>
@@ -31,9 +32,12 @@ struct Measured {
   HopperShape shape;
   std::vector<Timing> timings;
   double best = INFINITY;
+  double weight = 1;
 };
 
-std::vector<Measured> read_timings(std::istream& input) {
+std::vector<Measured> read_timings(const char* path, double weight) {
+  std::ifstream input(path);
+  if (!input) throw std::runtime_error(std::string("cannot read ") + path);
   std::map<std::array<int, 3>, std::map<std::string, double>> rows;
   for (std::string line; std::getline(input, line);) {
     std::istringstream fields(line);
@@ -44,6 +48,7 @@ std::vector<Measured> read_timings(std::istream& input) {
   std::vector<Measured> shapes;
   for (const auto& [size, times] : rows) {
     Measured measured{{.m = size[0], .n = size[1], .k = size[2], .sm_limit = kH100.sm_count}};
+    measured.weight = weight;
     HopperShape& shape = measured.shape;
     shape.a_alignment = shape.b_alignment = pitch_alignment(shape.k, shape.dtype);
     shape.out_alignment = pitch_alignment(shape.n, shape.dtype);
@@ -67,8 +72,8 @@ struct Score {
 
 // The loss is mostly the regret of a choice made with some noise, which is smooth enough to descend, and
 // partly the error of the predictions, so that they stay times.
-Score score(const std::vector<Measured>& shapes, const Values& values, double regret_weight) {
-  constexpr double kNoise = 0.015;
+Score score(const std::vector<Measured>& shapes, const Values& values) {
+  constexpr double kNoise = 0.008;
   const auto constants = same_bits<CostConstants>(values);
   const auto count = static_cast<double>(shapes.size());
   Score total;
@@ -88,12 +93,12 @@ Score score(const std::vector<Measured>& shapes, const Values& values, double re
       const double excess = actual / measured.best - 1;
       const double error = 2 * (predicted[i] - actual) / (std::abs(predicted[i]) + actual);
       weights += weight;
-      regret += weight * (excess + 5 * excess * excess);
+      regret += weight * (excess + 20 * excess * excess);
       squared_error += error * error;
     }
     const double chosen = measured.timings[choice].microseconds;
     total.loss +=
-        (regret_weight * regret / weights + 2 * squared_error / static_cast<double>(predicted.size())) /
+        (measured.weight * regret / weights + 2 * squared_error / static_cast<double>(predicted.size())) /
         count;
     total.mean_log_regret += std::log(chosen / measured.best) / count;
     total.worst_regret = std::max(total.worst_regret, chosen / measured.best);
@@ -103,17 +108,17 @@ Score score(const std::vector<Measured>& shapes, const Values& values, double re
 }
 
 // Random search, a few constants at a time. Steps multiply, so constants stay positive.
-Values fit(const std::vector<Measured>& shapes, Values values, int rounds, double regret_weight) {
+Values fit(const std::vector<Measured>& shapes, Values values, int rounds) {
   std::mt19937 random(shapes.size());
   std::normal_distribution<double> normal;
-  double loss = score(shapes, values, regret_weight).loss;
+  double loss = score(shapes, values).loss;
   for (int round = 0; round < rounds; ++round) {
     Values trial = values;
     const double step = std::pow(0.4, 1 + random() % 4);
     for (auto changes = 1 + random() % 3; changes > 0; --changes) {
       trial[random() % trial.size()] *= std::exp(step * normal(random));
     }
-    if (const double trial_loss = score(shapes, trial, regret_weight).loss; trial_loss < loss) {
+    if (const double trial_loss = score(shapes, trial).loss; trial_loss < loss) {
       loss = trial_loss;
       values = trial;
     }
@@ -122,7 +127,7 @@ Values fit(const std::vector<Measured>& shapes, Values values, int rounds, doubl
 }
 
 void report(const char* label, const std::vector<Measured>& shapes, const Values& values) {
-  const Score result = score(shapes, values, 1);
+  const Score result = score(shapes, values);
   std::cerr << label << ": " << shapes.size() << " shapes, mean regret " << std::exp(result.mean_log_regret)
             << ", worst " << result.worst_regret << ", mean error " << std::expm1(result.mean_log_error)
             << '\n';
@@ -134,15 +139,15 @@ void report(const char* label, const std::vector<Measured>& shapes, const Values
 int main(int argc, char** argv) {
   using namespace ridgeline;
   try {
-    std::vector<Measured> fitted;
+    if (argc != 4) throw std::runtime_error("usage: ridgeline_fit ROUNDS COMMON.csv DRAWN.csv");
+    const std::vector<Measured> common = read_timings(argv[2], 12);
+    std::vector<Measured> fitted = common;
     std::vector<Measured> held_out;
-    for (const Measured& measured : read_timings(std::cin)) {
-      ((fitted.size() + held_out.size()) % 5 == 4 ? held_out : fitted).push_back(measured);
+    for (int index = 0; const Measured& measured : read_timings(argv[3], 1)) {
+      (++index % 5 == 0 ? held_out : fitted).push_back(measured);
     }
-    const int rounds = argc > 1 ? std::stoi(argv[1]) : 10000;
-    // Regret alone has many false minima, so the times are matched first.
-    const Values values =
-        fit(fitted, fit(fitted, same_bits<Values>(CostConstants{}), rounds / 3, 0), rounds, 3);
+    const Values values = fit(fitted, same_bits<Values>(CostConstants{}), std::stoi(argv[1]));
+    report("common", common, values);
     report("fitted", fitted, values);
     report("held out", held_out, values);
     std::cout.precision(4);

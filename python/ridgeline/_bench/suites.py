@@ -10,10 +10,10 @@ from ridgeline._bench.workload import Case
 from ridgeline._devices import Device
 
 _LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
-_LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [
+LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [
     (4096, n, k) for n, k in _LLAMA[:1] + _LLAMA[2:]
 ]
-_DECODE = [(m, n, k) for m in (1, 16, 128) for n, k in _LLAMA]
+DECODE = [(m, n, k) for m in (1, 16, 128) for n, k in _LLAMA]
 _DIFFUSION = [
     (8192, 320, 320),
     (8192, 2560, 320),
@@ -25,7 +25,7 @@ _DIFFUSION = [
     (512, 1280, 5120),
     (154, 1280, 768),
 ]
-_SHORT = [*_DIFFUSION, (1024, 1024, 1024), (1 << 20, 768, 256), (1 << 20, 256, 768)]
+SHORT = [*_DIFFUSION, (1024, 1024, 1024), (1 << 20, 768, 256), (1 << 20, 256, 768)]
 _QUICK = {
     (2048, 2048, 2048),
     (4096, 4096, 4096),
@@ -71,16 +71,16 @@ def _linear(device: Device, seed: int) -> list[Case]:
             against=PLAIN,
             quick=variant.n == variant.k == 4096 and variant.activation == "swiglu",
         )
-        for plain in (Linear(*shape) for shape in _LARGE)
+        for plain in (Linear(*shape) for shape in LARGE)
         for variant in (
             *(replace(plain, activation=name) for name in _ACTIVATIONS),
             replace(plain, residual=True),
         )
     ]
     return [
-        *_group("large", _LARGE),
-        *_group("decode", _DECODE),
-        *_group("short", _SHORT),
+        *_group("large", LARGE),
+        *_group("decode", DECODE),
+        *_group("short", SHORT),
         *(Case("drawn", Linear(*shape)) for shape in drawn_shapes(seed)),
         *fused,
         Case("misaligned", Linear(4095, 4095, 4095), quick=True),

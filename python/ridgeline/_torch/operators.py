@@ -118,7 +118,6 @@ _native.bind_torch(
     (
         torch._C._len_torch_dispatch_stack,
         torch._C._is_torch_function_mode_enabled,
-        torch._C._are_functorch_transforms_active,
         torch._C._is_tracing,
     ),
     torch._C._is_any_autocast_enabled,

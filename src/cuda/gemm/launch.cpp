@@ -45,11 +45,12 @@ struct StageShare {
 };
 
 // Cuts the stage into enough boxes for every block that shares it, and for both halves of a gate.
-OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix operand, const Matrix& up, int64_t rows,
-                         StageShare share) {
+OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix operand, const Matrix& up,
+                         int64_t rows, StageShare share) {
   const bool k_major = share.major == Major::kK;
-  OperandFeed feed{.box_rows = k_major ? share.rows / std::max(share.sharers, up.present() ? 2 : 1) : kMmaRows,
-                   .major = share.major};
+  OperandFeed feed{
+      .box_rows = k_major ? share.rows / std::max(share.sharers, up.present() ? 2 : 1) : kMmaRows,
+      .major = share.major};
   feed.boxes = share.rows / feed.box_rows;
   feed.first_up_box = up.present() ? feed.boxes / 2 : feed.boxes;
   BatchIndex batch_sizes = problem.batch_sizes;
@@ -65,7 +66,8 @@ OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix o
 
   const int depth = kStageDepthBytes / size_of(operand.dtype);
   if (!k_major) {
-    encode_tensor_map(maps.whole, operand.transposed(), {problem.k, rows}, batch_sizes, {depth, feed.box_rows});
+    encode_tensor_map(maps.whole, operand.transposed(), {problem.k, rows}, batch_sizes,
+                      {depth, feed.box_rows});
   } else if (feed.has_whole_boxes) {
     encode_tensor_map(maps.whole, operand, {rows, problem.k}, batch_sizes, {feed.box_rows, depth});
   }
@@ -87,8 +89,8 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
   params.stages = FastDivisor(config.stages);
   params.feeds[0] = prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
                                  {shape.a_major, loaded_a_rows(shape, tile, cluster), cluster.columns});
-  params.feeds[1] = prepare_feed(params.operand_maps[1], problem, problem.b.values, problem.b_up.values, problem.n,
-                                 {shape.b_major, tile.columns, cluster.rows});
+  params.feeds[1] = prepare_feed(params.operand_maps[1], problem, problem.b.values, problem.b_up.values,
+                                 problem.n, {shape.b_major, tile.columns, cluster.rows});
   params.feeds[1].resident = config.resident_b;
   params.tma_store = plan.tma_store;
   params.residual_batch_axes = batch_axes(problem.epilogue.residual);
@@ -98,9 +100,11 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
   if (plan.tma_store) {
     const Extent size{problem.m, problem.n};
     const int columns = tile.store_box_columns();
-    encode_tensor_map(params.out_map, problem.out, size, problem.batch_sizes, {std::min(shape.m, kWarpRows), columns});
+    encode_tensor_map(params.out_map, problem.out, size, problem.batch_sizes,
+                      {std::min(shape.m, kWarpRows), columns});
     if (shape.residual) {
-      encode_tensor_map(params.residual_map, problem.epilogue.residual, size, problem.batch_sizes, {kWarpRows, columns});
+      encode_tensor_map(params.residual_map, problem.epilogue.residual, size, problem.batch_sizes,
+                        {kWarpRows, columns});
     }
   }
   launch(queue, ready_kernel(queue.device, config.tile, shape.dtype),

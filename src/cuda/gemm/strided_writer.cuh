@@ -46,7 +46,7 @@ template <class Traits>
 RL_DEVICE void write_strided(const GemmParams& params, BatchIndex batch, const PiecePlace& place,
                              std::byte* slot, int lane, typename Pieces<Traits>::Values& values) {
   constexpr int kValues = Pieces<Traits>::kWidth / 2;
-  constexpr int kRowsAtOnce = Traits::kConsumers == 3 ? 4 : 8;  // As the registers allow.
+  constexpr int kRowsAtOnce = Traits::kConsumers == 2 ? 8 : 4;  // As the registers allow.
   constexpr int kAtOnce = kWarpSize / 2;
   auto* scratch = reinterpret_cast<float*>(slot);
 #pragma unroll 1

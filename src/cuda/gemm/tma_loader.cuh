@@ -7,8 +7,8 @@
 
 namespace ridgeline::gpu {
 
-// Rows past an operand's edge are not loaded at all, since TMA fills in a row of zeros several times slower than
-// it copies one. Whatever the stage holds there goes into sums that are never stored.
+// Rows past an operand's edge are not loaded at all, since TMA fills in a row of zeros several times slower
+// than it copies one. Whatever the stage holds there goes into sums that are never stored.
 template <class Traits>
 class TmaLoader {
  public:
@@ -26,7 +26,8 @@ class TmaLoader {
     sharers_ = loads_b ? cluster.rows : cluster.columns;
     first_box_ = loads_b ? position.row : position.column;
     const int rank_step = loads_b ? 1 : cluster.rows;
-    const int first_rank = position.split * cluster.tiles() + (loads_b ? position.column * cluster.rows : position.row);
+    const int first_rank =
+        position.split * cluster.tiles() + (loads_b ? position.column * cluster.rows : position.row);
 #pragma unroll 1
     for (int i = 0; i < sharers_; ++i) sharer_mask_ |= 1U << (first_rank + i * rank_step);
   }
@@ -37,8 +38,8 @@ class TmaLoader {
   }
 
   RL_DEVICE void load(const WorkItem& work) {
-    // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case gets
-    // one with nothing else in it.
+    // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case
+    // gets one with nothing else in it.
     if (feed_.boxes == sharers_) {
       const Box box = box_at(work, first_box_);
       fill_stages(work, [&](int k, Barrier& full) { copy(box, k, full); });
@@ -64,7 +65,9 @@ class TmaLoader {
 
   RL_DEVICE bool k_major() const { return feed_.major == Major::kK; }
   RL_DEVICE bool gated() const { return feed_.first_up_box < feed_.boxes; }
-  RL_DEVICE int valid_rows(const WorkItem& work) const { return max(0, loads_b_ ? work.valid_columns : work.valid_rows); }
+  RL_DEVICE int valid_rows(const WorkItem& work) const {
+    return max(0, loads_b_ ? work.valid_columns : work.valid_rows);
+  }
 
   RL_DEVICE Box box_at(const WorkItem& work, int index) const {
     const bool up = index >= feed_.first_up_box;
@@ -99,7 +102,8 @@ class TmaLoader {
   RL_DEVICE void copy(const Box& box, int k, Barrier& full) const {
     if (!box.inside) return;
     const int depth = k * Traits::kStageDepth;
-    const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner, box.batch_outer};
+    const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner,
+                                box.batch_outer};
     std::byte* destination = ring_.data() + box.offset;
     if (sharers_ > 1) {
       ptx::tma_multicast(destination, *box.map, corner, full.word(), static_cast<uint16_t>(sharer_mask_));

@@ -5,42 +5,43 @@
 
 namespace ridgeline {
 
-// Fitted to an H100 by tools/tune. Times are in microseconds and rates in bytes a microsecond.
+// Fitted together to an H100 by tools/tune, so they are effective values, not properties of the hardware.
+// Times are in microseconds, rates in bytes a microsecond, and the rest are factors. The model says what each
+// is for.
 struct CostConstants {
-  double launch = 1.9;
-  double cluster_launch = 0.08;
-  double overlapped_launch_saving = 0.3;
-  double ramp = 1.0;
-  double cycle = 0.00055;
-  double throttling = 0.1;
-  double l2_power = 0.1;
-  double stage_issue = 0.1;
-  double load_latency = 0.7;
-  double multicast_latency = 0.1;
-  double shared_rate = 270000;
-  double sm_intake_rate = 120000;
-  double straddle_intake = 0.3;
-  double l2_rate = 6500000;
-  double straddle_l2 = 0.6;
-  double neighbour_saving = 0.3;
-  double cluster_neighbour_saving = 0.2;
-  double odd_run_loss = 0.3;
-  double aligned_saving = 0.3;
-  double memory_efficiency = 0.97;
-  double narrow_box_loss = 0.03;
-  double imbalance = 0.05;
-  double operand_cache_share = 0.35;
-  double result_cache_share = 0.5;
-  double write_cost = 1.0;
-  double tile_epilogue = 0.2;
-  double epilogue_rate = 90000;
-  double narrow_store = 0.02;
-  double store_rate = 50000;
-  double l2_write_rate = 5000000;
-  double straddle_store = 0.5;
-  double turn_gap = 0.05;
-  double split_latency = 0.2;
-  double split_rate = 40000;
+  double launch = 1.136;
+  double cluster_launch = 0.3236;
+  double overlapped_launch_saving = 0.2895;
+  double cycle = 0.0004499;
+  double l2_power = 0.2553;
+  double lone_consumer_gap = 0.01681;
+  double stage_issue = 0.09194;
+  double load_latency = 0.8196;
+  double multicast_latency = 0.2283;
+  double sm_intake_rate = 1.798e+05;
+  double sm_pair_loss = 0.2317;
+  double l2_rate = 1.238e+07;
+  double straddle_loss = 2.88;
+  double neighbour_saving = 0.9663;
+  double long_run_saving = 1.09;
+  double long_run = 12.99;
+  double multicast_cost = 0.5147;
+  double hot_line = 0.0007219;
+  double imbalance = 0.4528;
+  double operand_cache_share = 0.3392;
+  double result_cache_share = 4.64;
+  double write_cost = 0.2488;
+  double narrow_write_loss = 4.882;
+  double crossing_rate = 3.718e+06;
+  double crossing_spread = 0.7528;
+  double serial_share = 0.6961;
+  double tile_epilogue = 0.5467;
+  double epilogue_rate = 5.721e+04;
+  double store_box = 0.01826;
+  double sm_store_rate = 2.043e+04;
+  double straddle_store_loss = 0.3697;
+  double turn_gap = 0.2937;
+  double split_rate = 3.09e+04;
 };
 
 double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu,

@@ -45,7 +45,7 @@ struct Tile {
     return consumers * kWarpgroupSize + (moves_registers() ? kWarpgroupSize : kProducerWarps * kWarpSize);
   }
   // Two blocks fit an SM's registers, so the next launch can set itself up while this one runs.
-  constexpr bool light() const { return consumers == 1; }
+  constexpr bool light() const { return consumers == 1 && columns <= 80; }
 
   // A warp's pieces leave in rounds that fill its slots. Cooperating consumers with registers to spare keep
   // the last round until the next mainloop.

@@ -1,0 +1,65 @@
+# `make run` and `make test` set up all that they need, in .venv and build/.
+PYTHON ?= python3
+VENV ?= .venv
+PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: run test lint format sanitize wheel clean
+
+# The GPU kernels take minutes to compile, so a machine with no GPU does without them here.
+run: CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+run: $(VENV)/.build
+	$(call install,release,-DRIDGELINE_CUDA=$(CUDA))
+	@# A GPU benchmark keeps its arrays in PyTorch if that is there, and otherwise in CuPy.
+	if [ $(CUDA) != OFF ] && command -v nvcc >/dev/null && ! python -c 'import torch' 2>/dev/null; then \
+	  $(PIP) install --quiet "cupy-cuda$$(nvcc --version | sed -n 's/.*release \([0-9]*\).*/\1/p')x"; fi
+	ridgeline bench
+
+test: $(VENV)/.test
+	$(call install,checked,-DRIDGELINE_CHECKED=ON -DRIDGELINE_WERROR=ON -DRIDGELINE_DEVELOPER=ON)
+	cmake --build build/checked
+	ctest --test-dir build/checked --output-on-failure --progress
+	pytest -q
+
+SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
+
+# After `make test`, whose build tells clang-tidy how each file is compiled.
+lint: $(VENV)/.lint
+	clang-format --dry-run --Werror $(SOURCES)
+	ruff format --check .
+	ruff check .
+	mypy
+	python tools/tidy.py build/checked
+
+format: $(VENV)/.lint
+	clang-format -i $(SOURCES)
+	ruff format .
+
+# On a GPU, after `make test`. Without PyTorch's cache, each array is an allocation whose bounds the tool knows.
+sanitize:
+	for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=ridgeline pytest -q -m 'gpu and sanitize' -k 'not cupy' || exit; done
+
+wheel: $(VENV)/.build
+	$(call install,release,-DRIDGELINE_CUDA=AUTO)
+
+clean:
+	rm -rf build $(VENV)
+
+# Builds the wheel in build/$1, with the CMake definitions $2, and installs it.
+define install
+	CMAKE_ARGS='$2' $(PIP) wheel --verbose --no-build-isolation --no-deps --wheel-dir build/$1/dist -Cbuild-dir=build/$1 .
+	$(PIP) install --quiet build/$1/dist/*.whl
+	$(PIP) install --quiet --force-reinstall --no-deps build/$1/dist/*.whl
+endef
+
+$(VENV)/.build: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet 'pip>=25.1'
+	$(PIP) install --quiet --group build
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.build
+	$(PIP) install --quiet --group $*
+	touch $@

@@ -1,0 +1,117 @@
+// The C ABI and the C++ API, on the CPU.
+#include <gtest/gtest.h>
+
+#include <string>
+#include <thread>
+
+#include "array.h"
+#include "ridgeline/ridgeline.hpp"
+
+namespace {
+
+using Values = std::vector<float>;
+
+class Api : public testing::Test {
+ protected:
+  void expect_failure(rl_status status, rl_status expected, const std::string& text) const {
+    EXPECT_EQ(status, expected);
+    EXPECT_NE(std::string(rl_last_error()).find(text), std::string::npos) << rl_last_error();
+    EXPECT_EQ(result, Values(4, -1));
+  }
+
+  Values left{1, 2, 3, 4};
+  Values right{5, 6, 7, 8};
+  Values result = Values(4, -1);
+  Array a{left.data(), {2, 2}};
+  Array b{right.data(), {2, 2}};
+  Array out{result.data(), {2, 2}};
+  ridgeline::Context context;
+};
+
+TEST_F(Api, RunsEachOperation) {
+  ridgeline::matmul(context, out, a, b);
+  EXPECT_EQ(result, (Values{19, 22, 43, 50}));
+  ridgeline::addmm(context, out, out, a, b, 2, -1);
+  EXPECT_EQ(result, (Values{19, 22, 43, 50}));
+  ridgeline::fill(context, out, 0.5);
+  ridgeline::LinearOptions options;
+  options.residual = &out;
+  ridgeline::linear(context, out, a, b, options);
+  EXPECT_EQ(result, (Values{17.5, 23.5, 39.5, 53.5}));
+  EXPECT_EQ(ridgeline::linear_workspace_size(context, out, a, b) +
+                ridgeline::matmul_workspace_size(context, out, a, b) +
+                ridgeline::addmm_workspace_size(context, out, out, a, b),
+            0U);
+}
+
+TEST_F(Api, GateParametersArriveInOrder) {
+  ridgeline::LinearOptions options;
+  options.activation = RL_ACTIVATION_CLAMPED_SWIGLU;
+  options.gate_layout = RL_GATE_SECOND;
+  options.swiglu_alpha = 0;  // The sigmoid is then a half.
+  options.swiglu_limit = 20;
+  options.swiglu_up_offset = 3;
+  ridgeline::linear(context, Array(result.data(), {2, 1}), a, b, options);
+  EXPECT_EQ(result, (Values{10 * (17 + 3), 10 * (20 + 3), -1, -1}));
+}
+
+TEST_F(Api, HonoursByteOffsetsAndNegativeStrides) {
+  std::vector<int64_t> reversed{-2, -1};
+  a.strides = reversed.data();
+  a.byte_offset = 3 * sizeof(float);
+  ridgeline::matmul(context, out, a, b);
+  EXPECT_EQ(result, (Values{41, 48, 17, 20}));
+}
+
+TEST_F(Api, BadArraysGiveAStatusAndWriteNothing) {
+  expect_failure(rl_matmul(nullptr, &out, &a, nullptr), RL_INVALID_TYPE, "matmul: b is missing");
+  expect_failure(rl_fill(nullptr, nullptr, 0), RL_INVALID_TYPE, "fill: out is missing");
+  const Array no_memory(nullptr, {2, 2});
+  expect_failure(rl_matmul(nullptr, &out, &no_memory, &b), RL_INVALID_VALUE,
+                 "a has shape [2, 2] but no memory");
+  const Array negative(left.data(), {-2, 2});
+  expect_failure(rl_matmul(nullptr, &out, &negative, &b), RL_INVALID_VALUE, "negative size");
+  const Array integers(left.data(), {2, 2}, {kDLInt, 32, 1});
+  expect_failure(rl_matmul(nullptr, &out, &integers, &b), RL_INVALID_TYPE, "a is int32");
+  const Array elsewhere(left.data(), {2, 2}, a.dtype, kDLMetal);
+  expect_failure(rl_matmul(nullptr, &out, &elsewhere, &b), RL_UNSUPPORTED_DEVICE, "a is on a device");
+  expect_failure(rl_matmul_workspace_size(nullptr, &out, &a, &b, nullptr), RL_INVALID_VALUE, "size is null");
+  EXPECT_THROW(ridgeline::matmul(context, out, a, Array(right.data(), {4, 1})), ridgeline::Error);
+  EXPECT_EQ(rl_matmul(nullptr, &out, &a, &b), RL_OK);
+}
+
+TEST_F(Api, BadSettingsGiveAStatusAndWriteNothing) {
+  ridgeline::LinearOptions options;
+  options.activation = 99;
+  expect_failure(rl_linear(&context, &out, &a, &b, &options), RL_INVALID_VALUE, "linear: activation is 99");
+  context.num_threads = -1;
+  expect_failure(rl_fill(&context, &out, 0), RL_INVALID_VALUE, "num_threads is -1");
+  context.device = {kDLCUDA, 0};
+  expect_failure(rl_fill(&context, &out, 0), RL_INVALID_VALUE, "the context is for cuda:0");
+  context.struct_size = 0;
+  expect_failure(rl_fill(&context, &out, 0), RL_INVALID_VALUE, "context.struct_size is 0");
+}
+
+TEST_F(Api, AMissingGpuIsAnErrorNotACrash) {
+  out.device = {kDLCUDA, 63};
+  EXPECT_NE(rl_fill(nullptr, &out, 0), RL_OK);
+  EXPECT_EQ(std::string(rl_last_error()).rfind("fill: ", 0), 0U);
+}
+
+TEST_F(Api, ALongerStructIsAcceptedWhileItsNewFieldsAreZero) {
+  struct Later {
+    rl_context known;
+    int64_t added;
+  } later{.known = {.struct_size = sizeof(Later)}, .added = 1};
+  expect_failure(rl_fill(&later.known, &out, 2), RL_INVALID_VALUE, "does not have");
+  later.added = 0;
+  EXPECT_EQ(rl_fill(&later.known, &out, 2), RL_OK);
+}
+
+TEST_F(Api, EachThreadHasItsOwnLastError) {
+  rl_fill(nullptr, nullptr, 0);
+  std::thread([] { rl_matmul(nullptr, nullptr, nullptr, nullptr); }).join();
+  EXPECT_EQ(std::string(rl_last_error()).rfind("fill: ", 0), 0U);
+}
+
+}  // namespace

@@ -1,0 +1,153 @@
+// The Hopper GEMM's plans, with no GPU: what the kernel relies on must hold for every legal configuration.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <random>
+#include <set>
+
+#include "plan/gemm/cost_model.h"
+#include "plan/gemm/gpu_plan.h"
+#include "plan/gemm/tma_layout.h"
+
+namespace ridgeline {
+namespace {
+
+HopperShape draw_shape(std::mt19937& random, double largest) {
+  const auto size = [&](double most) {
+    return static_cast<int>(std::pow(most, std::uniform_real_distribution<>()(random)));
+  };
+  const auto chance = [&](unsigned one_in) { return random() % one_in == 0; };
+  HopperShape shape{.m = size(largest), .n = size(largest), .k = size(largest)};
+  if (chance(3)) shape.batch_inner = size(5);
+  if (chance(3)) shape.batch_outer = size(4);
+  shape.sm_limit = chance(2) ? kH100.sm_count : size(kH100.sm_count);
+  shape.dtype = chance(4) ? Dtype::kFloat32 : Dtype::kBfloat16;
+  if (shape.dtype != Dtype::kFloat32 && chance(2)) shape.a_major = Major::kMn;
+  if (shape.dtype != Dtype::kFloat32 && chance(2)) shape.b_major = Major::kMn;
+  shape.gated = chance(3);
+  shape.batch_invariant = chance(4);
+  return shape;
+}
+
+// Runs the scheduler as the grid would.
+void expect_every_stage_of_every_tile_once(const HopperShape& shape, const HopperConfig& config) {
+  const TileGrid grid = tile_grid(shape, kTiles[config.tile]);
+  const DenseScheduler scheduler(grid, config.cluster, config.band_height);
+  std::map<std::array<int, 4>, int> stages_done;
+  int64_t elements = 0;
+  for (int step = 0; step < scheduler.step_count(); ++step) {
+    for (int rank = 0; rank < config.cluster.size(); ++rank) {
+      const ClusterPosition position = scheduler.position_of(rank);
+      const WorkItem work = scheduler.work_at(step, position);
+      ASSERT_LT(work.k_begin, work.k_end);
+      if (config.resident_b) {
+        ASSERT_EQ(work.column, scheduler.work_at(step % config.clusters, position).column);
+      }
+      if (work.valid_rows <= 0 || work.valid_columns <= 0) continue;
+      ASSERT_TRUE(work.row % grid.tile_rows == 0 && work.row + work.valid_rows <= shape.m);
+      ASSERT_TRUE(work.column % grid.tile_columns == 0 && work.column + work.valid_columns <= shape.n);
+      ASSERT_TRUE(work.batch_outer < shape.batch_outer && work.batch_inner < shape.batch_inner);
+      int& done = stages_done[{work.batch_outer, work.batch_inner, work.row, work.column}];
+      ASSERT_EQ(work.k_begin, std::exchange(done, work.k_end));
+      if (work.k_end == grid.k_stages) elements += int64_t{work.valid_rows} * work.valid_columns;
+    }
+  }
+  ASSERT_EQ(elements, int64_t{shape.m} * shape.n * shape.batch_outer * shape.batch_inner);
+}
+
+TEST(Scheduler, CoversEveryTileOnce) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 300; ++trial) {
+    const HopperShape shape = draw_shape(random, 3000);
+    for (const HopperConfig& config : legal_configs(shape, kH100)) {
+      ASSERT_NO_FATAL_FAILURE(expect_every_stage_of_every_tile_once(shape, config))
+          << trial << ": " << name_of(config);
+    }
+  }
+}
+
+void expect_legal(const HopperShape& shape, const HopperConfig& config) {
+  const SharedLayout layout = shared_layout(shape, config);
+  ASSERT_LE(layout.total, kHopperSharedBytes);
+  ASSERT_TRUE(layout.a_bytes % 1024 == 0 && layout.stage_bytes % 1024 == 0)
+      << "the swizzle repeats every 1024 bytes";
+  ASSERT_TRUE(layout.partial_sums % 16 == 0 && layout.bias % 8 == 0 && layout.ring_barriers % 8 == 0);
+  ASSERT_LE((config.stages - 1) * layout.stage_bytes + kTiles[config.tile].rows * kStageDepthBytes,
+            layout.total);
+  ASSERT_GE(config.stages, 2) << "a stage is released only after the next has been issued";
+  ASSERT_TRUE(config.clusters >= 1 && config.clusters * config.cluster.size() <= shape.sm_limit);
+  ASSERT_TRUE(!config.resident_b || config.stages % shape.k_stages() == 0);
+  if (config.cluster.splits > 1) {
+    ASSERT_FALSE(shape.batch_invariant);
+    ASSERT_EQ(count_clusters(tile_grid(shape, kTiles[config.tile]), config.cluster).steps, config.clusters);
+  }
+  const double estimate = estimate_microseconds(shape, config, kH100);
+  ASSERT_TRUE(std::isfinite(estimate) && estimate > 0) << estimate;
+}
+
+TEST(Configs, EveryShapeHasSomeAndAllAreLegal) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 5000; ++trial) {
+    const HopperShape shape = draw_shape(random, 200000);
+    std::set<std::string> names;
+    for (const HopperConfig& config : legal_configs(shape, kH100)) {
+      ASSERT_NO_FATAL_FAILURE(expect_legal(shape, config)) << trial << ": " << name_of(config);
+      ASSERT_TRUE(names.insert(name_of(config)).second) << name_of(config);
+    }
+    ASSERT_FALSE(names.empty()) << trial;
+  }
+}
+
+alignas(256) std::array<std::byte, 16> memory;
+
+GemmProblem dense_problem(int64_t m, int64_t n, int64_t k, Dtype dtype = Dtype::kBfloat16) {
+  return {.m = m,
+          .n = n,
+          .k = k,
+          .a = {{memory.data(), dtype, k, 1}},
+          .b = {{memory.data(), dtype, k, 1}},
+          .out = {memory.data(), dtype, n, 1}};
+}
+
+TEST(Plan, UsesTheFallbackOnlyWhereItMust) {
+  EXPECT_TRUE(plan_gpu_gemm(dense_problem(64, 64, 64), kH100, {}).tensor_cores);
+  EXPECT_TRUE(
+      plan_gpu_gemm(dense_problem(64, 64, 64, Dtype::kFloat32), kH100, {.allow_tf32 = true}).tensor_cores);
+  EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 64, Dtype::kFloat32), kH100, {}).tensor_cores);
+  EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 0), kH100, {}).tensor_cores);
+  EXPECT_FALSE(plan_gpu_gemm(dense_problem(int64_t{1} << 31, 8, 8), kH100, {}).tensor_cores);
+  EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 64), {.sm_count = 108}, {}).tensor_cores);
+}
+
+TEST(Plan, NeedsAWorkspaceOnlyForOperandsThatTmaCannotAddress) {
+  GemmProblem problem = dense_problem(100, 200, 64);
+  EXPECT_EQ(plan_gpu_gemm(problem, kH100, {}).workspace_bytes, 0U);
+  problem.a.values.data += 2;
+  const GpuGemmPlan plan = plan_gpu_gemm(problem, kH100, {});
+  EXPECT_TRUE(plan.tensor_cores && plan.repack_a && !plan.repack_b);
+  EXPECT_EQ(plan.workspace_bytes, 100U * 64 * 2);
+}
+
+TEST(Plan, ARepackedOperandIsAddressable) {
+  for (const Dtype dtype : {Dtype::kFloat16, Dtype::kFloat32}) {
+    for (const auto& [row_stride, column_stride] : {std::pair{77, 1}, {1, 101}, {0, 1}, {-154, -2}, {3, 0}}) {
+      const Matrix operand{memory.data() + 4, dtype, row_stride, column_stride, {0, 9999}};
+      const Repacked copy = repacked_layout(operand, 101, 77, {3, 2});
+      EXPECT_EQ(tma_major(copy.matrix, 101, 77), copy.major);
+      const Matrix& layout = copy.matrix;
+      const int64_t last = 2 * layout.batch_strides.outer + layout.batch_strides.inner +
+                           100 * layout.row_stride + 76 * layout.column_stride;
+      EXPECT_LT(static_cast<size_t>(last * size_of(dtype)), copy.bytes);
+    }
+  }
+}
+
+TEST(CostModel, SpreadsOneRowOverTheChipAndGivesLargeProductsLargeTiles) {
+  const HopperConfig decode = plan_gpu_gemm(dense_problem(1, 1024, 16384), kH100, {}).config;
+  EXPECT_GT(decode.cluster.splits, 1);
+  const HopperConfig large = plan_gpu_gemm(dense_problem(8192, 8192, 8192), kH100, {}).config;
+  EXPECT_GE(kTiles[large.tile].rows * kTiles[large.tile].columns, 128 * 256);
+}
+
+}  // namespace
+}  // namespace ridgeline
