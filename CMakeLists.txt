@@ -103,6 +103,11 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(ridgeline_ops INTERFACE LINKER:--exclude-libs,ALL)
 endif()
 
+# A call crosses a dozen small functions in as many files, and its host time is counted in tenths of a microsecond.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_lto LANGUAGES CXX)
+set_target_properties(ridgeline_plan ridgeline_ops PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
+
 if(RIDGELINE_PYTHON)
   find_package_headers(XLA_INCLUDE_DIR jaxlib xla/ffi/api/ffi.h)
   Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
@@ -114,6 +119,7 @@ if(RIDGELINE_PYTHON)
   target_include_directories(_native PRIVATE bindings)
   target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
   target_link_libraries(_native PRIVATE ridgeline_ops)
+  set_target_properties(_native PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
   install(TARGETS _native DESTINATION ridgeline COMPONENT python)
 endif()
 

@@ -1,4 +1,4 @@
-"""Embeds sentences with a pretrained transformer whose linear layers run in ridgeline, and compares with PyTorch.
+"""Embeds sentences with a pretrained transformer, its linear layers in ridgeline, and compares with PyTorch.
 
 Needs torch and transformers. Exits with status 1 if the embeddings differ by more than the dtype explains.
 """

@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# The tiles are instances of the same templates: one with cooperating consumers and one with ping-pong cover them.
+# The tiles are instances of the same templates, which a cooperative one and a ping-pong one cover.
 CHECKED_TILES = ("dense_17.cu", "dense_25.cu")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ridgeline import _native
 from ridgeline._options import OptionValues
-from ridgeline._schema import DTYPES, SCHEMAS, Array, Attributes, Inputs
+from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs
 
 NUMPY_DTYPES: dict[str, Any] = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -22,7 +22,7 @@ def call(
     for name, array in arrays:
         if array.dtype.type not in NUMPY_DTYPES.values():
             raise TypeError(
-                f"{schema.name}: {name} is {array.dtype}, but must be {', '.join(DTYPES[:-1])} or {DTYPES[-1]}"
+                f"{schema.name}: {name} is {array.dtype}, but must be float16, bfloat16 or float32"
             )
     if arrays and not isinstance(arrays[0][1], np.ndarray | np.generic):
         return _call_cupy(operation, inputs, out, attributes, options, arrays[0][1].device)
@@ -52,7 +52,7 @@ def export(array: Array) -> tuple[object, bool]:
 
 
 def _expressible(array: Array) -> Array:
-    """DLPack has no foreign byte order, and no stride that is not whole elements, so those alone are copied."""
+    """Copies only what DLPack cannot describe: a foreign byte order, or strides of part of an element."""
     if (
         isinstance(array, np.ndarray)
         and array.dtype.isnative

@@ -62,7 +62,7 @@ def linear(
         x: `[..., K]`, in float16, bfloat16 or float32.
         weight: `[N, K]` in x's dtype, or `[2N, K]` for a gated activation.
         bias: one value for each row of `weight`, in any of the three dtypes.
-        activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or the gated `"swiglu"`, `"geglu"` or a `SwiGLU`.
+        activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or gated: `"swiglu"`, `"geglu"`, `SwiGLU`.
         gate_layout: whether the gate's rows come `"first"` (Llama), `"second"` (diffusers) or `"interleaved"`
             at the even indices (gpt-oss).
         residual: broadcasts to the result, in any of the three dtypes.
@@ -97,8 +97,8 @@ def addmm(
 ) -> Array:
     """`alpha * (a @ b) + beta * c`, accumulated in fp32 and rounded once.
 
-    `a` and `b` are as for `matmul`. `c` broadcasts to the result, costs no more than a bias when it is a row or
-    a column, and is not read if `beta` is 0. `out` may be exactly `c`.
+    `a` and `b` are as for `matmul`. `c` broadcasts to the result, costs no more than a bias when it is a
+    row or a column, and is not read if `beta` is 0. `out` may be exactly `c`.
     """
     return call(_ADDMM, (a, b, c), out, ("auto" if out_dtype is None else dtype_name(out_dtype), alpha, beta))
 

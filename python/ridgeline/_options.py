@@ -47,7 +47,7 @@ class options:  # noqa: N801 - used like a function, as torch.no_grad is.
     """Sets defaults for this thread's calls inside a `with` block. What is left out keeps its value.
 
     Args:
-        batch_invariant: a row's bits do not depend on the other rows. Off by default, as it rules out split-K.
+        batch_invariant: a row's bits do not depend on the other rows. Off by default: it forbids split-K.
         allow_tf32: a GPU may round fp32 operands to TF32 and use its tensor cores. Off by default.
         num_sms: the most SMs that a kernel may occupy; 0 for all.
         num_threads: the most CPU threads to use; 0 for one for each CPU that the process may run on.
@@ -70,7 +70,7 @@ class options:  # noqa: N801 - used like a function, as torch.no_grad is.
         )
 
     def __enter__(self) -> None:
-        # The old values go on the thread's own stack, so that one object can be entered twice or by two threads.
+        # The old values go on the thread's own stack, so one object can be entered twice, or by two threads.
         state.outer = (*state.outer, state.values)
         merged: Any = [
             old if new is None else new for old, new in zip(state.values, self._changes, strict=True)

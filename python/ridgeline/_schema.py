@@ -36,7 +36,7 @@ INDEX_OF = {schema.name: index for index, schema in enumerate(SCHEMAS)}
 
 
 def dtype_name(dtype: Any) -> str:
-    """The usual name of a dtype given as a string or as any framework's object. C++ checks that it is known."""
+    """The usual name of a dtype, from a string or any framework's object. C++ checks that it is known."""
     text = str(dtype)
     if text.startswith("<class"):
         text = dtype.__name__

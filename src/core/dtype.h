@@ -26,7 +26,7 @@ RL_HOST_DEVICE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloa
 
 template <Dtype kDtype>
 struct DtypeConstant {
-  static constexpr Dtype value = kDtype;
+  static constexpr Dtype kValue = kDtype;
 };
 
 // Calls `visit` with the type as a constant, so that the choice is made once, outside the caller's loop.

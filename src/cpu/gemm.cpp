@@ -99,7 +99,7 @@ void finish_row(const GemmProblem& problem, const Block& row, float* values, flo
     for (int i = 0; i < row.columns; ++i) values[i] *= gate_factor<LibraryMath>(up[i], epilogue.activation);
   }
   add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
-  visit_dtype(problem.out.dtype, [&](auto type) { store_row_as<type.value>(problem.out, row, values); });
+  visit_dtype(problem.out.dtype, [&](auto type) { store_row_as<type.kValue>(problem.out, row, values); });
 }
 
 void compute_block(const GemmProblem& problem, const Block& result, const Microkernel& kernel) {

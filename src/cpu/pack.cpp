@@ -17,7 +17,7 @@ void widen_run_of(const std::byte* source, int64_t stride, int count, float* des
 }
 
 void widen_run(const std::byte* source, Dtype dtype, int64_t stride, int count, float* destination) {
-  visit_dtype(dtype, [&](auto type) { widen_run_of<type.value>(source, stride, count, destination); });
+  visit_dtype(dtype, [&](auto type) { widen_run_of<type.kValue>(source, stride, count, destination); });
 }
 
 // Reads along the source's rows, four at a time, and interleaves them, which compiles to vector shuffles.

@@ -1,1 +1,1 @@
-"""`ridgeline bench`. Suites list cases; a case's workload makes operands, checks a result and names the peers."""
+"""`ridgeline bench`. Suites list cases; a workload makes operands, checks a result and names the peers."""

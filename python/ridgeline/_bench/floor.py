@@ -35,7 +35,7 @@ OPTIMISTIC = Ceilings(1.5, 1e15, 5e12, 5e12, "assumed")
 
 
 def ceilings_of(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
-    """For other devices, the best that any contender reaches on a large product, a long read and a long write."""
+    """For other devices: the best contender's rate on a large product, a long read and a long write."""
     if device.name in _KNOWN:
         return _KNOWN[device.name]
     on_cpu = device.kind == "cpu"

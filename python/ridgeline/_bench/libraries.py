@@ -76,6 +76,8 @@ class TorchLibrary:
         start, stop = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
 
         def replay() -> float:
+            # Keeps the card occupied while the graph is submitted, so that the host's share is not timed.
+            cuda._sleep(200_000)
             start.record()
             graph.replay()
             stop.record()
@@ -146,7 +148,7 @@ class CupyLibrary(NumpyLibrary):
 
 
 def library_for(kind: str, index: int, seed: int) -> Library | None:
-    """PyTorch where it can be had, since it brings the peers. None for a GPU that no installed library can use."""
+    """PyTorch if possible, since it brings the peers. None for a GPU that no installed library can use."""
     torch = installed("torch")
     usable = torch is not None and torch.__version__ >= "2.10"
     if kind == "cpu":

@@ -1,5 +1,6 @@
 """Runs cases and gathers the results document, whose format docs/bench.md describes."""
 
+import contextlib
 import platform
 import secrets
 import statistics
@@ -40,7 +41,8 @@ def _choose_device(label: str | None, seed: int) -> tuple[Device, Library]:
 def _versions() -> dict[str, str]:
     versions = {"ridgeline": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
-        versions |= {package: found.version for found in metadata.distributions(name=package)}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     return versions
 
 

@@ -39,7 +39,7 @@ def _parameters(schema: Schema) -> str:
 
 
 def _check_if_concrete(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> None:
-    """Raises for fake and meta tensors what real ones would. Symbolic sizes are checked when the call runs."""
+    """Raises for fake and meta tensors what real ones would. Symbolic sizes are checked at run time."""
     arrays = (*inputs, out)
     if all(type(size) is int for array in arrays if array is not None for size in array.shape):
         described = [

@@ -92,6 +92,7 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
   params.feeds[1] = prepare_feed(params.operand_maps[1], problem, problem.b.values, problem.b_up.values,
                                  problem.n, {shape.b_major, tile.columns, cluster.rows});
   params.feeds[1].resident = config.resident_b;
+  params.feeds[1].streamed = streams_b(shape, config, queue.gpu);
   params.tma_store = plan.tma_store;
   params.residual_batch_axes = batch_axes(problem.epilogue.residual);
   params.epilogue = problem.epilogue;

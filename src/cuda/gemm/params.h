@@ -26,6 +26,7 @@ struct OperandFeed {
   BatchAxes batch_axes;
   bool has_whole_boxes;
   bool has_edge_box;
+  bool streamed;  // Read once, so L2 should give it up before anything else.
   bool resident;  // After one lap of the ring the stages already hold what they need.
 };
 

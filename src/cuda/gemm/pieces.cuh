@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/gemm/traits.cuh"
+#include "cuda/ptx/execution.cuh"
 #include "plan/gemm/scheduler.h"
 
 namespace ridgeline::gpu {
@@ -37,17 +38,21 @@ struct Pieces {
             min(kWidth, work.valid_columns - first_column(piece))};
   }
 
-  // Registers cannot be indexed, so a piece known only at run time is reached through one branch for each.
-  // Calls use(i, sum) with the sums that lie kShift columns right of the piece.
-  template <int kShift, class Use>
+  // Calls use(i, sum) with the sums that lie kShift columns right of the piece. Registers cannot be indexed,
+  // so a piece known only at run time is found by bisection.
+  template <int kShift, int kFirst = 0, int kEnd = kCount, class Use>
   RL_DEVICE static void visit(const typename Traits::Sums& sums, int piece, Use&& use) {
-#pragma unroll
-    for (int candidate = 0; candidate < kCount; ++candidate) {
-      if (first_column(candidate) + kShift >= Traits::kColumns || candidate != piece) continue;
+    if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kFirst < kMiddle) {
+      if (piece < kMiddle) {
+        visit<kShift, kFirst, kMiddle>(sums, piece, use);
+      } else {
+        visit<kShift, kMiddle, kEnd>(sums, piece, use);
+      }
+    } else {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) {
-        const int index = (first_column(candidate) + kShift) / 2 + i;
-        if (index < Traits::kColumns / 2) use(i, sums[candidate / kPerBlock][index]);
+        const int index = (first_column(kFirst) + kShift) / 2 + i;
+        if (index < Traits::kColumns / 2) use(i, ptx::opaque_copy(sums[kFirst / kPerBlock][index]));
       }
     }
   }

@@ -97,8 +97,6 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
             reinterpret_cast<Barrier*>(shared + params.layout.ring_barriers), params.stages);
   if (ptx::elect_one()) {
     if (producer < 0) {
-      ring.initialise(warp, Traits::kConsumerWarps, Loader::kProducers,
-                      Kernel::Mainloop::releases_per_stage(cluster));
       Kernel::Epilogue::initialise_barriers(params, warp, shared);
     } else if (producer < Loader::kProducers) {
       Loader::prefetch_maps(params, producer);
@@ -106,6 +104,8 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
       SideLoader(params, shared).initialise_barriers();
       Kernel::Epilogue::prefetch_maps(params);
     }
+    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::kProducers,
+                    Kernel::Mainloop::releases_per_stage(cluster));
   }
   __syncwarp();
   publish_barriers(cluster.size() > 1);

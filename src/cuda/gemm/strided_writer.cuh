@@ -25,17 +25,17 @@ RL_DEVICE void write_column(const GemmParams& params, BatchIndex batch, const Pi
     if (residual.present()) {
       visit_dtype(residual.dtype, [&](auto dtype) {
 #pragma unroll
-        for (int i = 0; i < kRowsAtOnce; ++i, addend += residual.row_stride * size_of(dtype.value)) {
-          const uint32_t bits = row + i < place.rows ? load_bits(addend, dtype.value) : 0;
-          values[i] += params.epilogue.residual_scale * widen(bits, dtype.value);
+        for (int i = 0; i < kRowsAtOnce; ++i, addend += residual.row_stride * size_of(dtype.kValue)) {
+          const uint32_t bits = row + i < place.rows ? load_bits(addend, dtype.kValue) : 0;
+          values[i] += params.epilogue.residual_scale * widen(bits, dtype.kValue);
         }
       });
     }
     visit_dtype(out.dtype, [&](auto dtype) {
 #pragma unroll
-      for (int i = 0; i < kRowsAtOnce; ++i, destination += out.row_stride * size_of(dtype.value)) {
-        const uint32_t bits = round_to(values[i], dtype.value);
-        if (row + i < place.rows) store_bits(destination, dtype.value, bits);
+      for (int i = 0; i < kRowsAtOnce; ++i, destination += out.row_stride * size_of(dtype.kValue)) {
+        const uint32_t bits = round_to(values[i], dtype.kValue);
+        if (row + i < place.rows) store_bits(destination, dtype.kValue, bits);
       }
     });
   }
@@ -53,7 +53,7 @@ RL_DEVICE void write_strided(const GemmParams& params, BatchIndex batch, const P
   for (int first = 0; first < place.columns; first += kWarpSize) {
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kAtOnce && i < kValues; i += 2) {
+    for (int i = 0; i < (kValues < kAtOnce ? kValues : kAtOnce); i += 2) {
       const int index = scratch_index(lane / 4 + i % 4 * 4, i / 4 * 8 + lane % 4 * 2);
       *reinterpret_cast<float2*>(&scratch[index]) = {values[i], values[i + 1]};
     }

@@ -29,7 +29,9 @@ class BiasLoader {
   RL_DEVICE static bool needed(const GemmParams& params) { return has_column_bias(params.epilogue); }
 
   // By one thread.
-  RL_DEVICE void initialise_barriers() { ring_.initialise(0, 1, kWarpSize, Traits::kWarpsPerTile); }
+  RL_DEVICE void initialise_barriers() {
+    ring_.initialise(0, 1, kWarpSize, Traits::kWarpsPerTile * kWarpSize);
+  }
 
   // By the whole warp.
   RL_DEVICE void load(const WorkItem& work) {
@@ -38,7 +40,7 @@ class BiasLoader {
     const bool gated = Traits::kAllowsGate && epilogue_.activation.gated();
     const std::byte* address = bias.address(work.batch(), 0, work.column + lane);
     visit_dtype(bias.dtype, [&](auto dtype) {
-      const int64_t step = bias.column_stride * kWarpSize * size_of(dtype.value);
+      const int64_t step = bias.column_stride * kWarpSize * size_of(dtype.kValue);
       int columns_left = work.valid_columns - lane;
       ptx::wait_for_previous_kernel();
       uint32_t bits[kPerLane];
@@ -48,13 +50,14 @@ class BiasLoader {
           address += epilogue_.bias_up.data - bias.data - i * step;
           columns_left += i * kWarpSize;
         }
-        bits[i] = columns_left > 0 ? load_bits(address, dtype.value) : 0;
+        bits[i] = columns_left > 0 ? load_bits(address, dtype.kValue) : 0;
       }
       ring_.wait_until_empty();
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
         if (const int column = i * kWarpSize + lane; column < Traits::kColumns) {
-          reinterpret_cast<float*>(ring_.data())[column] = epilogue_.bias_scale * widen(bits[i], dtype.value);
+          reinterpret_cast<float*>(ring_.data())[column] =
+              epilogue_.bias_scale * widen(bits[i], dtype.kValue);
         }
       }
     });
@@ -81,9 +84,7 @@ class TileBias {
     if (has_column_bias(epilogue_)) ring_.wait_until_full();
   }
   RL_DEVICE void release() {
-    __syncwarp();
-    if (has_column_bias(epilogue_) && warp_.lane == 0) ring_.empty(ring_.stage()).arrive();
-    __syncwarp();
+    if (has_column_bias(epilogue_)) ring_.empty(ring_.stage()).arrive();
     ring_.advance();
   }
   // For a tile that the other consumer takes.

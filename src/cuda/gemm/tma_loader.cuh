@@ -105,10 +105,12 @@ class TmaLoader {
     const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner,
                                 box.batch_outer};
     std::byte* destination = ring_.data() + box.offset;
+    const ptx::L2Policy policy = feed_.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;
     if (sharers_ > 1) {
-      ptx::tma_multicast(destination, *box.map, corner, full.word(), static_cast<uint16_t>(sharer_mask_));
+      ptx::tma_multicast(destination, *box.map, corner, full.word(), policy,
+                         static_cast<uint16_t>(sharer_mask_));
     } else {
-      ptx::tma_load(destination, *box.map, corner, full.word());
+      ptx::tma_load(destination, *box.map, corner, full.word(), policy);
     }
   }
 

@@ -23,6 +23,13 @@ RL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 RL_DEVICE uint32_t keep(uint32_t value) { return __shfl_sync(0xffffffffU, value, lane_index()); }
 RL_DEVICE uint32_t keep_uniform(uint32_t value) { return __shfl_sync(0xffffffffU, value, 0); }
 
+// Keeps the compiler from merging branches that differ only in which register they read into an indexed load,
+// which would put the whole array in local memory.
+RL_DEVICE float opaque_copy(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 RL_DEVICE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -1,5 +1,4 @@
-// The copy engine (TMA), on four-dimensional tensor maps. No copy carries a cache policy: none helped, and an
-// explicit evict_normal made loads that neighbouring SMs share up to 20% slower.
+// The copy engine (TMA), on four-dimensional tensor maps. cuda::ptx has no cache hints or prefetches.
 #pragma once
 
 #include <cuda.h>
@@ -30,18 +29,29 @@ RL_DEVICE void tma_prefetch(const CUtensorMap& map, BoxCorner at) {
                : "memory");
 }
 
-RL_DEVICE void tma_load(void* destination, const CUtensorMap& map, BoxCorner at, uint64_t* barrier) {
-  const int32_t corner[] = {at.x, at.y, at.z, at.w};
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, destination, &map,
-                                  corner, barrier);
+// Encoded cache policies. The first is none at all, which createpolicy cannot make: its evict_normal costs up
+// to 20% on loads that neighbouring SMs share.
+enum class L2Policy : uint64_t { kNone = 0x1000000000000000, kEvictFirst = 0x12F0000000000000 };
+
+RL_DEVICE void tma_load(void* destination, const CUtensorMap& map, BoxCorner at, uint64_t* barrier,
+                        L2Policy policy = L2Policy::kNone) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
 }
 
 // Writes to the same place, and signals the same barrier, in each block whose rank is set in `blocks`.
 RL_DEVICE void tma_multicast(void* destination, const CUtensorMap& map, BoxCorner at, uint64_t* barrier,
-                             uint16_t blocks) {
-  const int32_t corner[] = {at.x, at.y, at.z, at.w};
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global, destination, &map,
-                                  corner, barrier, blocks);
+                             L2Policy policy, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)), "h"(blocks),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
 }
 
 RL_DEVICE void tma_store(const CUtensorMap& map, BoxCorner at, const void* source) {

@@ -146,6 +146,12 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   return layout;
 }
 
+bool streams_b(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
+  const bool one_pass = shape.m <= kTiles[config.tile].rows * config.cluster.rows && shape.batch_outer == 1 &&
+                        shape.batch_inner == 1;
+  return one_pass && int64_t{shape.n} * shape.k > gpu.l2_bytes / 4 / size_of(shape.dtype);
+}
+
 std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu) {
   constexpr ClusterShape kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 4, 1},
                                         {1, 1, 2}, {2, 1, 2}, {1, 2, 2}, {1, 1, 3}, {1, 1, 4},

@@ -73,6 +73,10 @@ int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape clust
 
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config);
 
+// Whether B is large and read only once, as a weight is in decoding. It should then not push the activations
+// and results out of L2.
+bool streams_b(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu);
+
 std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu);
 
 std::string name_of(const HopperConfig& config);

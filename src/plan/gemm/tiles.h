@@ -40,7 +40,7 @@ struct Tile {
   constexpr int accumulators() const { return consumer_rows() * columns / kWarpgroupSize; }
 
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
-  constexpr bool moves_registers() const { return accumulators() > (consumers == 3 ? 64 : 96); }
+  constexpr bool moves_registers() const { return accumulators() > (consumers == 3 || ping_pong ? 64 : 96); }
   constexpr int threads() const {
     return consumers * kWarpgroupSize + (moves_registers() ? kWarpgroupSize : kProducerWarps * kWarpSize);
   }
@@ -82,7 +82,6 @@ inline constexpr std::array kTiles = {
     Tile{.rows = 128, .columns = 256, .consumers = 2, .tf32 = true},
     Tile{.rows = 192, .columns = 128, .consumers = 3},
     Tile{.rows = 192, .columns = 160, .consumers = 3},
-    Tile{.rows = 192, .columns = 192, .consumers = 3, .store_slots = 1},
     Tile{.rows = 256, .columns = 144, .consumers = 2, .store_slots = 1},
     Tile{.rows = 256, .columns = 160, .consumers = 2, .store_slots = 1},
     Tile{.rows = 64, .columns = 128, .consumers = 2, .ping_pong = true},

@@ -29,7 +29,7 @@ def _strides(shape, layout):
 
 
 class Placed:
-    """`array` is the framework's view. With no values it is an output, and starts as NaN like all around it."""
+    """`array` is the framework's view. With no values it is an output, and NaN like all around it."""
 
     def __init__(self, backend, shape, dtype, layout="dense", values=None):
         if layout == "reversed" and not backend.negative_strides:

@@ -31,7 +31,7 @@ def is_gated(activation):
 
 
 def product(a, b, alpha=1.0, tf32=False):
-    # Rounding errors add up like a random walk; twice its length leaves room for the tensor cores' truncation.
+    # Rounding errors add up like a random walk; twice its length allows for the tensor cores' truncation.
     relative = FP32_ULP * (4 + 2 * math.sqrt(a.shape[-1])) + (TF32_PRODUCT_ERROR if tf32 else 0)
     return Bounded(alpha * (a @ b), abs(alpha) * relative * (np.abs(a) @ np.abs(b)))
 
@@ -101,5 +101,6 @@ def assert_matches(got, expected, dtype, exact=False):
     if not right.all():
         first = tuple(int(index) for index in np.argwhere(~right)[0])
         raise AssertionError(
-            f"{(~right).sum()} of {right.size} elements are wrong; {first} is {got[first]}, not {expected.value[first]}"
+            f"{(~right).sum()} of {right.size} elements are wrong; "
+            f"{first} is {got[first]}, not {expected.value[first]}"
         )
