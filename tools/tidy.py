@@ -28,7 +28,13 @@ def cuda_flags(build: Path) -> list[str]:
             "-Wno-unknown-cuda-version",
         ),
         *("-std=c++20", f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl"),
-        *("-DRIDGELINE_CHECKED", f"-I{ROOT}/src", f"-isystem{build}/generated"),
+        *(
+            "-DRIDGELINE_CHECKED",
+            "-Xclang",
+            "-target-sdk-version=13.0",
+            f"-I{ROOT}/src",
+            f"-isystem{build}/generated",
+        ),
     ]
 
 

@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <exception>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -10,7 +11,7 @@
 namespace ridgeline::python {
 
 // Thrown when a Python exception is already set.
-struct PythonError {};
+struct PythonError : std::exception {};
 
 struct Release {
   void operator()(PyObject* object) const { Py_DECREF(object); }

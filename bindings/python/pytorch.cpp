@@ -43,7 +43,7 @@ struct Torch {
   PyObject* parameter_type = nullptr;
   PyObject* dtypes = nullptr;
   PyObject* strided_factories = nullptr;
-  SmallVector<Predicate, 8> interceptors;
+  std::array<Predicate, 3> interceptors;
   Predicate is_autocast_enabled;
   Predicate is_grad_enabled;
   Predicate is_neg;  // Found on the first tensor that comes by.
@@ -59,7 +59,7 @@ constexpr size_t kByteDtype = kDtypeNames.size();
 
 // Not a dense tensor with memory of its own: meta, sparse, a lazy zero, or wrapped by one of torch.func's
 // transforms.
-struct NoPlainMemory {};
+struct NoPlainMemory : std::exception {};
 
 const DLPackExchangeAPI* find_exchange_api(PyObject* tensor_type) {
   const Object capsule = attribute(tensor_type, "__dlpack_c_exchange_api__");
@@ -189,9 +189,8 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
       return nullptr;
     }
     found.exchange = find_exchange_api(found.tensor_type);
-    for (Py_ssize_t i = 0; i < PyTuple_Size(interceptors); ++i) {
-      found.interceptors.push_back(Predicate(item(interceptors, i)));
-    }
+    for (size_t i = 0; i < found.interceptors.size(); ++i)
+      found.interceptors[i] = Predicate(item(interceptors, i));
     found.is_autocast_enabled = Predicate(autocast);
     found.is_grad_enabled = Predicate(grad);
     found.new_empty = attribute(found.tensor_type, "new_empty").release();

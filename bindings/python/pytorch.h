@@ -7,8 +7,8 @@
 namespace ridgeline::python {
 
 // (tensor types, dtypes in the order of Dtype and then uint8, empty_strided or None for each DeviceKind,
-// interceptors, is_autocast_enabled, is_grad_enabled, increment_version, forward_ad module). An interceptor
-// returns something true while PyTorch must see every operation.
+// three interceptors, is_autocast_enabled, is_grad_enabled, increment_version, forward_ad module). An
+// interceptor returns something true while PyTorch must see every operation.
 PyObject* bind_torch(PyObject* module, PyObject* arguments) noexcept;
 
 // (operation, inputs, out, attributes, options) -> the result

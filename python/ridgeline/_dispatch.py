@@ -16,19 +16,26 @@ _ARRAY_TYPES = (
 
 
 def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
+    torch = sys.modules.get("torch")
+    # Dynamo cannot trace into the extension, so it is shown the registered operator.
+    if torch is not None and not torch.compiler.is_dynamo_compiling():
+        result = try_torch(operation, inputs, out, attributes, state.values)
+        if result is not NotImplemented:
+            return result
+    return _call_through_framework(operation, inputs, out, attributes)
+
+
+def _call_through_framework(
+    operation: int, inputs: Inputs, out: Array | None, attributes: Attributes
+) -> Array:
     options = state.values
     torch = sys.modules.get("torch")
-    if torch is not None:
-        # Dynamo cannot trace into the extension, so it is shown the registered operator.
-        if not torch.compiler.is_dynamo_compiling():
-            result = try_torch(operation, inputs, out, attributes, options)
-            if result is not NotImplemented:
-                return result
-        if all(array is None or isinstance(array, torch.Tensor) for array in (*inputs, out)):
-            from ridgeline._torch import operators
+    if torch is not None and all(
+        array is None or isinstance(array, torch.Tensor) for array in (*inputs, out)
+    ):
+        from ridgeline._torch import operators
 
-            return operators.call(operation, inputs, out, attributes, options)
-
+        return operators.call(operation, inputs, out, attributes, options)
     if _common_framework(operation, inputs, out) == "jax":
         from ridgeline import _jax
 

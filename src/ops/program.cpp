@@ -1,7 +1,5 @@
 #include "ops/program.h"
 
-#include <algorithm>
-
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "cpu/backend.h"
@@ -40,11 +38,6 @@ Program::Program(Device device, const Options& options)
     fail(Failure::kUnsupportedDevice, "the arrays are on ", device,
          ", but this build has no GPU kernels; reinstall with nvcc on the PATH");
   }
-}
-
-void Program::add(const Problem& problem) {
-  steps_.push_back({problem, backend_->plan(problem, device_.index, options_)});
-  workspace_bytes_ = std::max(workspace_bytes_, steps_.back().plan.workspace_bytes());
 }
 
 void Program::launch(void* stream, void* workspace) const {

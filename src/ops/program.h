@@ -1,6 +1,7 @@
 // A checked call, as planned problems that are ready to launch.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "ops/schema.h"
@@ -15,7 +16,11 @@ class Program {
  public:
   Program(Device device, const Options& options);
 
-  void add(const Problem& problem);
+  template <class Kind>
+  void add(const Kind& problem) {
+    const Step& step = steps_.emplace_back(problem, *this);
+    workspace_bytes_ = std::max(workspace_bytes_, step.plan.workspace_bytes());
+  }
 
   // The workspace may have any alignment. Problems run one after another, so they share it.
   size_t workspace_bytes() const {
@@ -27,7 +32,12 @@ class Program {
   std::vector<KernelEstimate> kernels() const;
 
  private:
+  // Built in place, since a problem is most of a kilobyte.
   struct Step {
+    template <class Kind>
+    Step(const Kind& given, const Program& program)
+        : problem(given), plan(program.backend_->plan(problem, program.device_.index, program.options_)) {}
+
     Problem problem;
     Plan plan;
   };

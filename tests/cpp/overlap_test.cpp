@@ -29,7 +29,7 @@ std::multiset<const std::byte*> bytes_of(const Tensor& tensor) {
     for (const std::byte* start : bytes) {
       for (int64_t i = 0; i < count; ++i) longer.push_back(start + i * step);
     }
-    bytes = longer;
+    bytes = std::move(longer);
   };
   repeat(size_of(tensor.dtype), 1);
   for (int axis = 0; axis < tensor.rank(); ++axis)

@@ -69,8 +69,7 @@ class Sweep {
     };
     const double best = predict(plan.config);
     std::vector<HopperConfig> configs = legal_configs(plan.shape, gpu_);
-    std::stable_sort(configs.begin(), configs.end(),
-                     [&](auto& x, auto& y) { return predict(x) < predict(y); });
+    std::sort(configs.begin(), configs.end(), [&](auto& x, auto& y) { return predict(x) < predict(y); });
     configs.resize(std::min(configs.size(), most));
     for (const HopperConfig& config : configs) {
       if (predict(config) > slack * best) break;

@@ -12,7 +12,7 @@ Samples = dict[str, list[float]]
 
 _HOST_CALLS = 200
 _HOST_SAMPLES = 25
-_GPU_SAMPLES = 9
+_GPU_SAMPLES = 17
 _CPU_SAMPLES = 5
 _MOST_OPERAND_SETS = 1000
 # Long enough to bury the start of a graph, short enough that the card keeps its clock.

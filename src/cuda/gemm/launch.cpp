@@ -83,7 +83,7 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
   const Tile& tile = kTiles[config.tile];
   const ClusterShape cluster = config.cluster;
 
-  GemmParams params{};
+  GemmParams params;  // Maps that are not encoded are never read.
   params.scheduler = DenseScheduler(tile_grid(shape, tile), cluster, config.band_height);
   params.layout = shared_layout(shape, config);
   params.stages = FastDivisor(config.stages);
@@ -118,6 +118,7 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
 void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan,
                  std::byte* workspace) {
   if (!plan.tensor_cores) return launch_fallback(queue, problem, plan.shape.sm_limit);
+  if (!plan.repack_a && !plan.repack_b) return launch_hopper(queue, problem, plan);
 
   GemmProblem aligned = problem;
   const auto repack = [&](Matrix& operand, int64_t rows) {

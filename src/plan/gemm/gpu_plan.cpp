@@ -81,14 +81,16 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
 struct Ranked {
   HopperConfig config;
   double microseconds;
+  size_t position;  // Breaks ties, so that the choice does not depend on the sorting algorithm.
 };
 
 std::vector<Ranked> ranked_configs(const HopperShape& shape, const Gpu& gpu) {
   std::vector<Ranked> ranked;
   for (const HopperConfig& config : legal_configs(shape, gpu)) {
-    ranked.push_back({config, estimate_microseconds(shape, config, gpu)});
+    ranked.push_back({config, estimate_microseconds(shape, config, gpu), ranked.size()});
   }
-  std::ranges::stable_sort(ranked, {}, &Ranked::microseconds);
+  std::ranges::sort(ranked, {},
+                    [](const Ranked& entry) { return std::pair(entry.microseconds, entry.position); });
   return ranked;
 }
 
