@@ -6,7 +6,7 @@ include(CheckLanguage)
 set(RIDGELINE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (if nvcc is found)")
 option(RIDGELINE_CHECKED "Give every barrier wait in the GPU kernels a deadline" OFF)
 option(RIDGELINE_WERROR "Fail on compiler warnings, register spills and serialised wgmma" OFF)
-option(RIDGELINE_PYTHON "Build the Python extension" ${SKBUILD})
+option(RIDGELINE_PYTHON "Build the Python extension" OFF)
 option(RIDGELINE_DEVELOPER "Build the C++ tests and the tuning tools" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
