@@ -83,7 +83,9 @@ add_library(ridgeline_ops STATIC
   src/cpu/fill.cpp
   src/cpu/gemm.cpp
   src/cpu/pack.cpp
+  src/cpu/quantize.cpp
   src/cpu/thread_pool.cpp
+  src/ops/check.cpp
   src/ops/dlpack.cpp
   src/ops/fill.cpp
   src/ops/linear.cpp
@@ -91,6 +93,8 @@ add_library(ridgeline_ops STATIC
   src/ops/overlap.cpp
   src/ops/product.cpp
   src/ops/program.cpp
+  src/ops/quantize.cpp
+  src/ops/quantized.cpp
   src/ops/schema.cpp)
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")

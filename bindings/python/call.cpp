@@ -8,6 +8,10 @@
 namespace ridgeline::python {
 namespace {
 
+// Set once, under the GIL, and never released.
+PyObject* quantized_type = nullptr;
+PyObject* parts_name = nullptr;
+
 AttributeValue read_attribute(const AttributeSpec& spec, PyObject* value) {
   if (spec.is_choice()) {
     if (!PyUnicode_Check(value))
@@ -40,6 +44,34 @@ const Operation& operation_at(PyObject* index) {
   return *all_operations()[position];
 }
 
+PyObject* bind_quantized(PyObject* /*module*/, PyObject* type) noexcept {
+  parts_name = PyUnicode_InternFromString("_parts");
+  if (parts_name == nullptr) return nullptr;
+  quantized_type = Py_NewRef(type);
+  return Py_NewRef(Py_None);
+}
+
+PyObject* quantized_fields(PyObject* object) {
+  constexpr Py_ssize_t kFields = 6;
+  // The instance keeps its tuple alive.
+  if (reinterpret_cast<PyObject*>(Py_TYPE(object)) == quantized_type)
+    return own(PyObject_GetAttr(object, parts_name)).get();
+  return PyTuple_CheckExact(object) && PyTuple_Size(object) == kFields ? object : nullptr;
+}
+
+Scheme read_scheme(PyObject* quantized) {
+  const int format = read_attribute({"format", kFormatNames}, item(quantized, 3)).choice;
+  return {static_cast<Format>(format), integer_of(item(quantized, 4)), integer_of(item(quantized, 5))};
+}
+
+Object make_quantized(PyObject* parts, const Scheme& scheme) {
+  // The name is a literal, so it ends in a null.
+  return own(Py_BuildValue("(OOOsLL)", item(parts, 0), item(parts, 1),
+                           PyTuple_Size(parts) > 2 ? item(parts, 2) : Py_None, scheme.spec().name.data(),
+                           static_cast<long long>(scheme.block_rows),
+                           static_cast<long long>(scheme.block_columns)));
+}
+
 // Most calls pass the very tuple that the last one did. That is kept alive, so its address cannot be reused,
 // and it is remembered only if it holds nothing mutable. The GIL guards this.
 void Call::read_attributes(PyObject* values) {
@@ -48,19 +80,19 @@ void Call::read_attributes(PyObject* values) {
     PyObject* values = nullptr;
     decltype(Arguments::attributes) parsed;
   } last;
-  if (values == last.values && &operation_ == last.operation) {
-    arguments_.attributes = last.parsed;
+  if (values == last.values && &operation() == last.operation) {
+    attributes() = last.parsed;
     return;
   }
   bool immutable = true;
-  for (size_t i = 0; i < operation_.attributes.size(); ++i) {
+  for (size_t i = 0; i < operation().attributes.size(); ++i) {
     PyObject* value = item(values, i);
-    arguments_.attributes[i] = read_attribute(operation_.attributes[i], value);
+    attributes()[i] = read_attribute(operation().attributes[i], value);
     immutable = immutable && (PyFloat_CheckExact(value) || PyUnicode_CheckExact(value));
   }
   if (immutable) {
     const Object previous(last.values);
-    last = {&operation_, Py_NewRef(values), arguments_.attributes};
+    last = {&operation(), Py_NewRef(values), attributes()};
   }
 }
 

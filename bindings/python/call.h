@@ -3,11 +3,13 @@
 //   (operation index, inputs, out, attributes[, options])
 //
 // where inputs and attributes are tuples in the schema's order and options is a tuple in the order of
-// Options.
+// Options. An input or `out` is None, an array, or a quantised array as the tuple
+//
+//   (data, scales, global scale or None, format, block rows, block columns)
 #pragma once
 
-#include <array>
-
+#include "ops/argument_store.h"
+#include "ops/check.h"
 #include "ops/program.h"
 #include "python/object.h"
 
@@ -17,40 +19,41 @@ enum CallSlot : uint8_t { kOperationSlot, kInputsSlot, kOutSlot, kAttributesSlot
 
 const Operation& operation_at(PyObject* index);
 
+// Lets instances of a class stand for the tuple in their `_parts`.
+PyObject* bind_quantized(PyObject* module, PyObject* type) noexcept;
+
+// The tuple of a quantised array, borrowed; null for anything else.
+PyObject* quantized_fields(PyObject* object);
+
+Scheme read_scheme(PyObject* quantized);
+
+// `parts` is a tuple of the arrays that part_specs asks for.
+Object make_quantized(PyObject* parts, const Scheme& scheme);
+
 // The arrays are only borrowed: the Python objects must outlive the call.
-class Call {
+class Call : public ArgumentStore {
  public:
-  // `read(name, object, tensor)` describes an array that is not None.
+  // `read(name, object, tensor)` describes an array.
   template <class Read>
-  Call(PyObject* const* slots, Read&& read) : operation_(operation_at(slots[kOperationSlot])) {
-    for (size_t i = 0; i < operation_.inputs.size(); ++i) {
-      if (PyObject* input = item(slots[kInputsSlot], i); input != Py_None) {
-        read(operation_.inputs[i].name, input, inputs_[i]);
-        arguments_.inputs[i] = &inputs_[i];
-      }
-    }
-    if (slots[kOutSlot] != Py_None) read("out", slots[kOutSlot], add_out());
+  Call(PyObject* const* slots, Read&& read) : ArgumentStore(operation_at(slots[kOperationSlot])) {
+    for (size_t i = 0; i < operation().inputs.size(); ++i) add(i, item(slots[kInputsSlot], i), read);
+    add(kOut, slots[kOutSlot], read);
     read_attributes(slots[kAttributesSlot]);
   }
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
-  ~Call() = default;
 
-  const Operation& operation() const { return operation_; }
-  const Arguments& arguments() const { return arguments_; }
-
-  Tensor& add_out() {
-    arguments_.out = &out_;
-    return out_;
+  template <class Read>
+  void add(size_t slot, PyObject* object, Read&& read) {
+    if (object == Py_None) return;
+    PyObject* fields = quantized_fields(object);
+    if (fields == nullptr)
+      return add_plain(slot, [&](const ArrayName& name, Tensor& tensor) { read(name, object, tensor); });
+    add_quantized(
+        slot, read_scheme(fields), item(fields, 2) != Py_None,
+        [&](int part, const ArrayName& name, Tensor& tensor) { read(name, item(fields, part), tensor); });
   }
 
  private:
   void read_attributes(PyObject* values);
-
-  const Operation& operation_;
-  Arguments arguments_;
-  std::array<Tensor, kMaxInputs> inputs_;
-  Tensor out_;
 };
 
 Options read_options(PyObject* options);

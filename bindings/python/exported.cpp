@@ -9,8 +9,14 @@
 namespace ridgeline::python {
 namespace {
 
+Dtype dtype_named(const ArrayName& name, PyObject* text) {
+  const auto* known = std::ranges::find(kDtypeNames, text_of(text));
+  if (known == kDtypeNames.end()) refuse_dtype(name, text_of(text));
+  return static_cast<Dtype>(known - kDtypeNames.begin());
+}
+
 // The capsule is not consumed, so its own destructor releases the array.
-void read_capsule(std::string_view name, PyObject* pair, Tensor& tensor) {
+void read_capsule(const ArrayName& name, PyObject* pair, Tensor& tensor) {
   PyObject* capsule = item(pair, 0);
   DLTensor view;
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
@@ -27,11 +33,12 @@ void read_capsule(std::string_view name, PyObject* pair, Tensor& tensor) {
   } else {
     throw PythonError();
   }
-  if (item(pair, 1) == Py_True) view.dtype.code = kDLBfloat;
+  if (PyObject* dtype = item(pair, 1); dtype != Py_None)
+    view.dtype = kDlpackDtypes[static_cast<size_t>(dtype_named(name, dtype))];
   read_dlpack(name, view, tensor);
 }
 
-void read_description(std::string_view name, PyObject* description, Tensor& tensor) {
+void read_description(const ArrayName& name, PyObject* description, Tensor& tensor) {
   PyObject* shape = item(description, 0);
   const Py_ssize_t rank = PyTuple_Size(shape);
   if (rank < 0) throw PythonError();
@@ -40,25 +47,20 @@ void read_description(std::string_view name, PyObject* description, Tensor& tens
   for (Py_ssize_t axis = 0; axis < rank; ++axis) tensor.shape.push_back(integer_of(item(shape, axis)));
   tensor.strides = contiguous_strides(tensor.shape);
 
-  const std::string_view dtype = text_of(item(description, 1));
-  const auto* known = std::ranges::find(kDtypeNames, dtype);
-  if (known == kDtypeNames.end()) refuse_dtype(name, dtype);
-  tensor.dtype = static_cast<Dtype>(known - kDtypeNames.begin());
+  tensor.dtype = dtype_named(name, item(description, 1));
   tensor.device = device_from_dlpack(name, {static_cast<DLDeviceType>(integer_of(item(description, 2))),
                                             static_cast<int32_t>(integer_of(item(description, 3)))});
-  // Planning looks only at an address's alignment, and at whether it is null.
-  alignas(kWorkspaceAlignment) static std::byte placeholder;
-  tensor.data = &placeholder;
+  tensor.data = placeholder_address();
 }
 
-void read_either(std::string_view name, PyObject* array, Tensor& tensor) {
+void read_either(const ArrayName& name, PyObject* array, Tensor& tensor) {
   (PyCapsule_CheckExact(item(array, 0)) ? read_capsule : read_description)(name, array, tensor);
 }
 
 Program checked_program(const Call& call, PyObject* options) {
   if (call.arguments().out == nullptr) fail(Failure::kInvalidType, "out is missing, but must be an array");
   check_shapes(call.operation(), call.arguments());
-  return make_program(call.operation(), call.arguments(), read_options(options));
+  return Program(call.operation(), call.arguments(), read_options(options));
 }
 
 }  // namespace
@@ -66,7 +68,12 @@ Program checked_program(const Call& call, PyObject* options) {
 Object check_exported(PyObject* const* slots) {
   const Call call(slots, read_either);
   const ResultSpec result = check_shapes(call.operation(), call.arguments());
-  return own(PyTuple_Pack(2, make_shape(result.shape).get(), make_string(name_of(result.dtype)).get()));
+  const auto describe = [](const PartSpec& part) {
+    return own(PyTuple_Pack(2, make_shape(part.shape).get(), make_string(name_of(part.dtype)).get()));
+  };
+  if (!result.quantized) return describe({result.shape, result.dtype});
+  return make_quantized(tuple_of(part_specs("out", result.shape, *result.quantized), describe).get(),
+                        result.quantized->scheme);
 }
 
 Object list_kernels(PyObject* const* slots) {

@@ -1,6 +1,6 @@
 // Entries for any framework. Each array is one of
 //
-//   (DLPack capsule, whether its uint16 elements are really bfloat16)
+//   (DLPack capsule, None or the name of the dtype that its integers stand for)
 //   (shape, dtype name, DLPack device type, device index), a dense array with no memory, for `check` and
 //   `kernels`
 #pragma once
@@ -9,7 +9,7 @@
 
 namespace ridgeline::python {
 
-// (operation, inputs, out, attributes) -> (shape, dtype name) of the result
+// (operation, inputs, out, attributes) -> (shape, dtype name) of the result, or of each of its parts
 Object check_exported(PyObject* const* slots);
 
 // (operation, inputs, out, attributes, options) -> ((kernel name, predicted microseconds), ...), best first

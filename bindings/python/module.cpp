@@ -21,6 +21,14 @@ Object schemas() {
   });
 }
 
+Object dtypes() { return tuple_of(kDtypeNames, make_string); }
+
+Object formats() {
+  return tuple_of(kFormats, [](const FormatSpec& format) {
+    return own(Py_BuildValue("(Ni)", make_string(format.name).release(), format.block_columns));
+  });
+}
+
 Object devices() {
   std::vector<DeviceDescription> all;
   for (const DeviceKind kind : {DeviceKind::kCuda, DeviceKind::kCpu}) {
@@ -39,7 +47,8 @@ Object devices() {
 
 Object tiles() {
   return tuple_of(kTiles, [](const Tile& tile) {
-    return own(Py_BuildValue("(iiO)", tile.rows, tile.columns, tile.ping_pong ? Py_True : Py_False));
+    return own(Py_BuildValue("(NiiO)", make_string(name_of(tile.family)).release(), tile.rows, tile.columns,
+                             tile.ping_pong ? Py_True : Py_False));
   });
 }
 
@@ -71,6 +80,8 @@ PyMethodDef call(const char* name) noexcept {
 }
 
 PyMethodDef methods[] = {query<schemas>("schemas"),
+                         query<dtypes>("dtypes"),
+                         query<formats>("formats"),
                          query<devices>("devices"),
                          query<tiles>("tiles"),
                          query<built_with_cuda>("built_with_cuda"),
@@ -81,6 +92,7 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          call<run_exported, kCallSlots + 2>("run"),
                          call<run_torch, kCallSlots>("run_torch"),
                          call<try_torch, kCallSlots>("try_torch"),
+                         {"bind_quantized", bind_quantized, METH_O, nullptr},
                          {"bind_torch", bind_torch, METH_VARARGS, nullptr},
                          {}};
 

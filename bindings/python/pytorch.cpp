@@ -55,8 +55,6 @@ struct Torch {
   PyObject* dual_level_name = nullptr;
 } torch;
 
-constexpr size_t kByteDtype = kDtypeNames.size();
-
 // Not a dense tensor with memory of its own: meta, sparse, a lazy zero, or wrapped by one of torch.func's
 // transforms.
 struct NoPlainMemory : std::exception {};
@@ -81,11 +79,11 @@ DLTensor view_of(PyObject* tensor) {
   return view;
 }
 
-void read_tensor(std::string_view name, PyObject* object, Tensor& tensor) {
+void read_tensor(const ArrayName& name, PyObject* object, Tensor& tensor) {
   read_dlpack(name, view_of(object), tensor);
 }
 
-void read_plain_tensor(std::string_view name, PyObject* object, Tensor& tensor) {
+void read_plain_tensor(const ArrayName& name, PyObject* object, Tensor& tensor) {
   try {
     read_tensor(name, object, tensor);
   } catch (const PythonError&) {
@@ -96,7 +94,8 @@ void read_plain_tensor(std::string_view name, PyObject* object, Tensor& tensor) 
 }
 
 // Through PyTorch's own factories, so that the result is an ordinary tensor from the current stream's pool.
-Object allocate(PyObject* neighbour, Device device, const Dims& shape, size_t dtype, DLTensor& view) {
+Object allocate(PyObject* neighbour, Device device, const Dims& shape, Dtype type, DLTensor& view) {
+  const auto dtype = static_cast<size_t>(type);
   const Object sizes = make_shape(shape);
   // Inductor's takes a third of new_empty's time, but allocates only on the current device.
   if (PyObject* factory = item(torch.strided_factories, static_cast<size_t>(device.kind));
@@ -105,7 +104,7 @@ Object allocate(PyObject* neighbour, Device device, const Dims& shape, size_t dt
         own(PyObject_CallFunctionObjArgs(factory, sizes.get(), make_shape(contiguous_strides(shape)).get(),
                                          item(torch.dtypes, dtype), nullptr));
     view = view_of(tensor.get());
-    if (device_from_dlpack("out", view.device) == device) return tensor;
+    if (device_from_dlpack({"out"}, view.device) == device) return tensor;
   }
   Object tensor = own(PyObject_Call(torch.new_empty, own(PyTuple_Pack(2, neighbour, sizes.get())).get(),
                                     own(Py_BuildValue("{sO}", "dtype", item(torch.dtypes, dtype))).get()));
@@ -113,23 +112,49 @@ Object allocate(PyObject* neighbour, Device device, const Dims& shape, size_t dt
   return tensor;
 }
 
+PyObject* first_array(PyObject* object) {
+  PyObject* fields = quantized_fields(object);
+  return fields != nullptr ? item(fields, 0) : object;
+}
+
+Object allocate_result(Call& call, PyObject* neighbour, const ResultSpec& spec) {
+  DLTensor view;
+  if (!spec.quantized) {
+    Object result = allocate(neighbour, spec.device, spec.shape, spec.dtype, view);
+    call.add_plain(Call::kOut,
+                   [&](const ArrayName& name, Tensor& tensor) { read_dlpack(name, view, tensor); });
+    return result;
+  }
+  const Object parts = tuple_of(part_specs("out", spec.shape, *spec.quantized), [&](const PartSpec& part) {
+    return allocate(neighbour, spec.device, part.shape, part.dtype, view);
+  });
+  Object result = make_quantized(parts.get(), spec.quantized->scheme);
+  call.add(Call::kOut, result.get(), read_tensor);
+  return result;
+}
+
+// So that autograd notices if it had saved the old values.
+void mark_written(PyObject* out) {
+  PyObject* fields = quantized_fields(out);
+  const Object arrays =
+      own(fields != nullptr ? PyTuple_GetSlice(fields, 0, item(fields, 2) == Py_None ? 2 : 3)
+                            : PyTuple_Pack(1, out));
+  own(PyObject_CallFunctionObjArgs(torch.increment_version, arrays.get(), nullptr));
+}
+
 Object run(Call& call, PyObject* const* slots) {
   const ResultSpec spec = check_shapes(call.operation(), call.arguments());
-  Object result = share(slots[kOutSlot]);
-  const bool given_out = result.get() != Py_None;
-  DLTensor view{};
-  if (!given_out) {
-    result =
-        allocate(item(slots[kInputsSlot], 0), spec.device, spec.shape, static_cast<size_t>(spec.dtype), view);
-    read_dlpack("out", view, call.add_out());
-  }
+  const bool given_out = slots[kOutSlot] != Py_None;
+  Object result = given_out ? share(slots[kOutSlot])
+                            : allocate_result(call, first_array(item(slots[kInputsSlot], 0)), spec);
   check_memory(call.operation(), call.arguments());
-  const Program program = make_program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
+  const Program program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
 
+  DLTensor view{};
   // Freed on return, which is safe: PyTorch's allocator reuses a block only on the stream that it came from.
   Object workspace;
   if (const auto bytes = static_cast<int64_t>(program.workspace_bytes()); bytes > 0) {
-    workspace = allocate(result.get(), spec.device, {bytes}, kByteDtype, view);
+    workspace = allocate(first_array(result.get()), spec.device, {bytes}, Dtype::kUint8, view);
   }
   void* address = workspace ? view.data : nullptr;
   void* stream = nullptr;
@@ -137,10 +162,7 @@ Object run(Call& call, PyObject* const* slots) {
       torch.exchange->current_work_stream(kDLCUDA, spec.device.index, &stream) != 0) {
     throw PythonError();
   }
-  // So that autograd notices if it had saved the old values.
-  if (given_out)
-    own(PyObject_CallFunctionObjArgs(torch.increment_version, own(PyTuple_Pack(1, result.get())).get(),
-                                     nullptr));
+  if (given_out) mark_written(result.get());
 
   const WithoutGil unlocked;
   program.launch(stream, address);
@@ -161,6 +183,13 @@ bool is_plain(PyObject* array) {
   return !torch.is_neg(array);
 }
 
+bool is_direct(PyObject* argument) {
+  PyObject* fields = quantized_fields(argument);
+  if (fields == nullptr) return is_plain(argument);
+  return item(fields, 0) != Py_None && item(fields, 1) != Py_None && is_plain(item(fields, 0)) &&
+         is_plain(item(fields, 1)) && is_plain(item(fields, 2));
+}
+
 bool may_bypass_dispatcher(PyObject* const* slots) {
   if (torch.exchange == nullptr) return false;
   // First, since under a function mode even reading an attribute would be intercepted.
@@ -168,10 +197,10 @@ bool may_bypass_dispatcher(PyObject* const* slots) {
     if (intercepts()) return false;
   }
   for (Py_ssize_t i = 0, count = PyTuple_Size(slots[kInputsSlot]); i < count; ++i) {
-    if (!is_plain(item(slots[kInputsSlot], i))) return false;
+    if (!is_direct(item(slots[kInputsSlot], i))) return false;
   }
   // Autocast leaves a call with `out` alone.
-  if (slots[kOutSlot] == Py_None ? torch.is_autocast_enabled() : !is_plain(slots[kOutSlot])) return false;
+  if (slots[kOutSlot] == Py_None ? torch.is_autocast_enabled() : !is_direct(slots[kOutSlot])) return false;
   return integer_of(own(PyObject_GetAttr(torch.forward_ad, torch.dual_level_name)).get()) < 0;
 }
 

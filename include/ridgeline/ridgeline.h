@@ -56,6 +56,33 @@ typedef enum {
 /* Where the gate's rows are in a gated weight. */
 typedef enum { RL_GATE_FIRST = 0, RL_GATE_SECOND = 1, RL_GATE_INTERLEAVED = 2 } rl_gate_layout;
 
+typedef enum {
+  RL_FORMAT_NONE = 0,
+  RL_FORMAT_FP8_E4M3 = 1,
+  RL_FORMAT_FP8_E5M2 = 2,
+  RL_FORMAT_MXFP4 = 3,
+  RL_FORMAT_NVFP4 = 4
+} rl_format;
+
+/* Makes the array that it goes with the stored values of a quantised one:
+ * real value = stored value x the scale of its block x the global scale. */
+typedef struct {
+  size_t struct_size;
+  const DLTensor* scales;
+  const DLTensor* global_scale; /* Optional. */
+  int64_t block_rows;           /* What one scale covers on the last two axes; -1 is the whole axis. */
+  int64_t block_columns;
+  int32_t format; /* An rl_format. */
+  /* For rl_quantize: nonzero rounds float32 scales up to powers of two, as UE8M0 scales always are. */
+  int32_t power_of_two;
+} rl_quantization;
+
+typedef struct {
+  size_t struct_size;
+  const rl_quantization* a_quantization;
+  const rl_quantization* b_quantization;
+} rl_matmul_options;
+
 typedef struct {
   size_t struct_size;
   const DLTensor* bias;
@@ -67,6 +94,10 @@ typedef struct {
   double swiglu_alpha;
   double swiglu_limit;
   double swiglu_up_offset;
+  const rl_quantization* x_quantization;
+  const rl_quantization* weight_quantization;
+  const rl_quantization* out_quantization; /* With its format's usual block and type of scales. */
+  int64_t quantize_input;                  /* An rl_format, to which a plain x is first quantised. */
 } rl_linear_options;
 
 RL_API const char* rl_version(void);
@@ -85,16 +116,29 @@ RL_API rl_status rl_linear_workspace_size(const rl_context* context, const DLTen
 
 /* out = a @ b, with NumPy's broadcasting */
 RL_API rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a,
-                           const DLTensor* b);
+                           const DLTensor* b, const rl_matmul_options* options);
 RL_API rl_status rl_matmul_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* a,
-                                          const DLTensor* b, size_t* size);
+                                          const DLTensor* b, const rl_matmul_options* options, size_t* size);
 
 /* out = alpha * (a @ b) + beta * c, where c may be exactly `out` and is not read if beta is 0 */
 RL_API rl_status rl_addmm(const rl_context* context, const DLTensor* out, const DLTensor* c,
-                          const DLTensor* a, const DLTensor* b, double alpha, double beta);
+                          const DLTensor* a, const DLTensor* b, double alpha, double beta,
+                          const rl_matmul_options* options);
 RL_API rl_status rl_addmm_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* c,
                                          const DLTensor* a, const DLTensor* b, double alpha, double beta,
-                                         size_t* size);
+                                         const rl_matmul_options* options, size_t* size);
+
+/* Writes x's stored values to `out`, and its scales to those of `quantization`. They may be float32, UE8M0,
+ * or E4M3 with a global scale. */
+RL_API rl_status rl_quantize(const rl_context* context, const DLTensor* out,
+                             const rl_quantization* quantization, const DLTensor* x);
+RL_API rl_status rl_quantize_workspace_size(const rl_context* context, const DLTensor* out,
+                                            const rl_quantization* quantization, const DLTensor* x,
+                                            size_t* size);
+
+/* out = the real values. Needs no workspace. */
+RL_API rl_status rl_dequantize(const rl_context* context, const DLTensor* out, const DLTensor* data,
+                               const rl_quantization* quantization);
 
 /* out[...] = value. Needs no workspace. */
 RL_API rl_status rl_fill(const rl_context* context, const DLTensor* out, double value);

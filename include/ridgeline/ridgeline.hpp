@@ -27,6 +27,14 @@ struct LinearOptions : rl_linear_options {
   LinearOptions() : rl_linear_options{} { struct_size = sizeof(rl_linear_options); }
 };
 
+struct MatmulOptions : rl_matmul_options {
+  MatmulOptions() : rl_matmul_options{} { struct_size = sizeof(rl_matmul_options); }
+};
+
+struct Quantization : rl_quantization {
+  Quantization() : rl_quantization{} { struct_size = sizeof(rl_quantization); }
+};
+
 namespace detail {
 inline void throw_unless_ok(rl_status status) {
   if (status != RL_OK) throw Error(status, rl_last_error());
@@ -45,27 +53,46 @@ inline size_t linear_workspace_size(const Context& context, const DLTensor& out,
   return size;
 }
 
-inline void matmul(const Context& context, const DLTensor& out, const DLTensor& a, const DLTensor& b) {
-  detail::throw_unless_ok(rl_matmul(&context, &out, &a, &b));
+inline void matmul(const Context& context, const DLTensor& out, const DLTensor& a, const DLTensor& b,
+                   const MatmulOptions& options = {}) {
+  detail::throw_unless_ok(rl_matmul(&context, &out, &a, &b, &options));
 }
 
 inline size_t matmul_workspace_size(const Context& context, const DLTensor& out, const DLTensor& a,
-                                    const DLTensor& b) {
+                                    const DLTensor& b, const MatmulOptions& options = {}) {
   size_t size = 0;
-  detail::throw_unless_ok(rl_matmul_workspace_size(&context, &out, &a, &b, &size));
+  detail::throw_unless_ok(rl_matmul_workspace_size(&context, &out, &a, &b, &options, &size));
   return size;
 }
 
 inline void addmm(const Context& context, const DLTensor& out, const DLTensor& c, const DLTensor& a,
-                  const DLTensor& b, double alpha = 1, double beta = 1) {
-  detail::throw_unless_ok(rl_addmm(&context, &out, &c, &a, &b, alpha, beta));
+                  const DLTensor& b, double alpha = 1, double beta = 1, const MatmulOptions& options = {}) {
+  detail::throw_unless_ok(rl_addmm(&context, &out, &c, &a, &b, alpha, beta, &options));
 }
 
 inline size_t addmm_workspace_size(const Context& context, const DLTensor& out, const DLTensor& c,
-                                   const DLTensor& a, const DLTensor& b, double alpha = 1, double beta = 1) {
+                                   const DLTensor& a, const DLTensor& b, double alpha = 1, double beta = 1,
+                                   const MatmulOptions& options = {}) {
   size_t size = 0;
-  detail::throw_unless_ok(rl_addmm_workspace_size(&context, &out, &c, &a, &b, alpha, beta, &size));
+  detail::throw_unless_ok(rl_addmm_workspace_size(&context, &out, &c, &a, &b, alpha, beta, &options, &size));
   return size;
+}
+
+inline void quantize(const Context& context, const DLTensor& out, const Quantization& quantization,
+                     const DLTensor& x) {
+  detail::throw_unless_ok(rl_quantize(&context, &out, &quantization, &x));
+}
+
+inline size_t quantize_workspace_size(const Context& context, const DLTensor& out,
+                                      const Quantization& quantization, const DLTensor& x) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_quantize_workspace_size(&context, &out, &quantization, &x, &size));
+  return size;
+}
+
+inline void dequantize(const Context& context, const DLTensor& out, const DLTensor& data,
+                       const Quantization& quantization) {
+  detail::throw_unless_ok(rl_dequantize(&context, &out, &data, &quantization));
 }
 
 inline void fill(const Context& context, const DLTensor& out, double value) {

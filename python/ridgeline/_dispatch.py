@@ -16,6 +16,7 @@ _ARRAY_TYPES = (
 
 
 def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
+    """A new quantised result comes as the tuple of its parts."""
     torch = sys.modules.get("torch")
     # Dynamo cannot trace into the extension, so it is shown the registered operator.
     if torch is not None and not torch.compiler.is_dynamo_compiling():
@@ -31,7 +32,7 @@ def _call_through_framework(
     options = state.values
     torch = sys.modules.get("torch")
     if torch is not None and all(
-        array is None or isinstance(array, torch.Tensor) for array in (*inputs, out)
+        isinstance(array, torch.Tensor) for _, array in SCHEMAS[operation].arrays(inputs, out)
     ):
         from ridgeline._torch import operators
 

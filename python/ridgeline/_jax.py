@@ -1,14 +1,25 @@
 """JAX arrays on the CPU, through XLA's foreign function interface."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
 from ridgeline import _native
 from ridgeline._options import OptionValues
-from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs, describe
+from ridgeline._quantized import map_arrays
+from ridgeline._schema import BLOCK_COLUMNS, SCHEMAS, Array, Attributes, Inputs, describe
 
 _TARGET = "ridgeline"
 jax.ffi.register_ffi_target(_TARGET, _native.xla_handler(), platform="cpu")
+
+
+def _layout(described: Any) -> Array:
+    """How the handler is told which buffers make up an argument."""
+    if described is None or len(described) != 6:
+        return np.array([] if described is None else [1], np.int64)
+    _, _, global_scale, format, *block = described
+    return np.array([2 if global_scale is None else 3, list(BLOCK_COLUMNS).index(format), *block], np.int64)
 
 
 def call(
@@ -23,17 +34,23 @@ def call(
             raise ValueError(f"{schema.name}: {name} is on {array.device}, but JAX arrays must be on the CPU")
 
     # Shapes are known while tracing, so a bad call raises here and not from inside XLA.
-    described = tuple(None if array is None else describe(array.shape, array.dtype.name) for array in inputs)
-    shape, dtype = _native.check(operation, described, None, attributes)
+    described = tuple(
+        map_arrays(lambda array: describe(array.shape, array.dtype.name), array) for array in inputs
+    )
+    result = _native.check(operation, described, None, attributes)
+    plain = isinstance(result[1], str)
     named = {
         name: value if isinstance(value, str) else np.float64(value)
         for name, value in schema.named_attributes(attributes).items()
     }
+    named |= {spec.name: _layout(argument) for spec, argument in zip(schema.inputs, described, strict=True)}
     _, _, _, num_threads, _ = options  # The others change nothing on the CPU.
-    return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(shape, dtype), vmap_method="sequential")(
-        *(array for array in inputs if array is not None),
+    parts = [jax.ShapeDtypeStruct(*part) for part in ([result] if plain else result[:3]) if part is not None]
+    arrays = jax.ffi.ffi_call(_TARGET, parts, vmap_method="sequential")(
+        *(array for _, array in schema.arrays(inputs, None)),
         operation=np.int64(operation),
-        present=np.int64(sum(1 << index for index, array in enumerate(inputs) if array is not None)),
         num_threads=np.int64(num_threads),
+        out=_layout(result),
         **named,
     )
+    return arrays[0] if plain else (*(*arrays, None)[:3], *result[3:])

@@ -1,6 +1,7 @@
 """NumPy and CuPy arrays, which go in as DLPack capsules, without a copy."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -8,10 +9,16 @@ import numpy as np
 
 from ridgeline import _native
 from ridgeline._options import OptionValues
-from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs
+from ridgeline._quantized import from_parts, map_arrays
+from ridgeline._schema import ALL_DTYPES, SCHEMAS, Array, Attributes, Inputs
 
-NUMPY_DTYPES: dict[str, Any] = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+NUMPY_DTYPES: dict[str, Any] = {
+    name: getattr(ml_dtypes, name, None) or getattr(np, name)
+    for name in ALL_DTYPES
+    if not name.endswith("_x2")
+}
+# NumPy can export these only as integers.
+_EXTENSIONS = {kind: name for name, kind in NUMPY_DTYPES.items() if hasattr(ml_dtypes, name)}
 
 
 def call(
@@ -21,34 +28,56 @@ def call(
     arrays = schema.arrays(inputs, out)
     for name, array in arrays:
         if array.dtype.type not in NUMPY_DTYPES.values():
-            raise TypeError(
-                f"{schema.name}: {name} is {array.dtype}, but must be float16, bfloat16 or float32"
+            need = (
+                "which no quantised format uses"
+                if "." in name
+                else "but must be float16, bfloat16 or float32"
             )
+            raise TypeError(f"{schema.name}: {name} is {array.dtype}, {need}")
+        if isinstance(array, np.generic) and name.startswith("out"):
+            raise TypeError(f"{schema.name}: {name} is a NumPy scalar, but must be a writable array")
     if arrays and not isinstance(arrays[0][1], np.ndarray | np.generic):
         return _call_cupy(operation, inputs, out, attributes, options, arrays[0][1].device)
 
-    if isinstance(out, np.generic):
-        raise TypeError(f"{schema.name}: out is a NumPy scalar, but must be a writable array")
-    exported = tuple(None if array is None else export(_expressible(array)) for array in inputs)
+    exported = tuple(map_arrays(lambda array: export(_expressible(array)), argument) for argument in inputs)
     if out is None:
-        shape, dtype = _native.check(operation, exported, None, attributes)
-        out = np.empty(shape, NUMPY_DTYPES[dtype])
-    target = _expressible(out)
-    _native.run(operation, exported, export(target), attributes, options, 0, None)
-    if target is not out:
-        np.copyto(out, target)
+        out = _allocate(
+            _native.check(operation, exported, None, attributes),
+            lambda shape, dtype: np.empty(shape, NUMPY_DTYPES[dtype]),
+        )
+    targets: list[tuple[Array, Array]] = []
+
+    def export_target(array: Array) -> tuple[object, str | None]:
+        targets.append((array, _expressible(array)))
+        return export(targets[-1][1])
+
+    _native.run(operation, exported, map_arrays(export_target, out), attributes, options, 0, _host_workspace)
+    for array, target in targets:
+        if target is not array:
+            np.copyto(array, target)
     return out
 
 
-def export(array: Array) -> tuple[object, bool]:
-    """A capsule, and whether it stands for bfloat16, which NumPy can export only as integers."""
-    is_bfloat16 = array.dtype == _BFLOAT16
-    if is_bfloat16:
-        array = array.view(np.uint16)
+def export(array: Array) -> tuple[object, str | None]:
+    """A capsule, and the dtype that its integers stand for, if any."""
+    extension = _EXTENSIONS.get(array.dtype.type)
+    if extension is not None:
+        array = array.view(f"u{array.itemsize}")
     if isinstance(array, np.ndarray):
-        return array.__dlpack__(max_version=(1, 0)), is_bfloat16
+        return array.__dlpack__(max_version=(1, 0)), extension
     # The work goes on CuPy's current stream, so there is nothing to synchronise with.
-    return array.__dlpack__(stream=-1), is_bfloat16
+    return array.__dlpack__(stream=-1), extension
+
+
+def _allocate(result: tuple[Any, ...], empty: Callable[[tuple[int, ...], str], Array]) -> Array:
+    if isinstance(result[1], str):
+        return empty(*result)
+    return from_parts((*(None if part is None else empty(*part) for part in result[:3]), *result[3:]))
+
+
+def _host_workspace(size: int) -> tuple[object, int]:
+    memory = np.empty(size, np.uint8)
+    return memory, memory.ctypes.data
 
 
 def _expressible(array: Array) -> Array:
@@ -76,12 +105,19 @@ def _call_cupy(
         memory = cupy.cuda.alloc(size)
         return memory, memory.ptr
 
+    def empty(shape: tuple[int, ...], dtype: str) -> Array:
+        return cupy.empty(shape, np.uint8 if dtype.startswith("float8") else NUMPY_DTYPES[dtype])
+
     # CuPy's own Device objects are shared between arrays, and entering one is not thread-safe.
     with cupy.cuda.Device(device.id):
-        exported = tuple(None if array is None else export(array) for array in inputs)
+        exported = tuple(map_arrays(export, argument) for argument in inputs)
         if out is None:
-            shape, dtype = _native.check(operation, exported, None, attributes)
-            out = cupy.empty(shape, NUMPY_DTYPES[dtype])
+            result = _native.check(operation, exported, None, attributes)
+            if result[1][1] == "float8_e4m3fn":
+                raise TypeError(
+                    f"{SCHEMAS[operation].name}: the scales would be E4M3, but CuPy has no such dtype"
+                )
+            out = _allocate(result, empty)
         stream = cupy.cuda.get_current_stream().ptr
-        _native.run(operation, exported, export(out), attributes, options, stream, allocate)
+        _native.run(operation, exported, map_arrays(export, out), attributes, options, stream, allocate)
     return out

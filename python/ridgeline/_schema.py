@@ -1,37 +1,57 @@
 """The operations as C++ describes them, and the types that a call is made of."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ridgeline import _native
 
 Array: TypeAlias = Any
 Inputs: TypeAlias = tuple[Array | None, ...]
 Attributes: TypeAlias = tuple[float | str, ...]
+# Of a quantised array: data, scales, global scale, format, block rows, block columns.
+Parts: TypeAlias = tuple[Array, Array, Array | None, str, int, int]
 
-DTYPES = ("float16", "bfloat16", "float32")
+ALL_DTYPES = _native.dtypes()
+DTYPES = ALL_DTYPES[:3]  # The plain ones.
+BLOCK_COLUMNS = dict(_native.formats())  # The usual block of each format is one row of so many.
+_PART_NAMES = ("data", "scales", "global_scale")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 
 
+class InputSpec(NamedTuple):
+    name: str
+    optional: bool
+
+
 @dataclass(frozen=True)
 class Schema:
     name: str
-    inputs: tuple[tuple[str, bool], ...]  # Name, and whether it is optional.
+    inputs: tuple[InputSpec, ...]
     attributes: tuple[tuple[str, tuple[str, ...]], ...]  # Name, and its choices unless it is a number.
 
     def arrays(self, inputs: Inputs, out: Array | None) -> list[tuple[str, Array]]:
-        """The arrays that a call was given, by name."""
-        names = [name for name, _ in self.inputs] + ["out"]
-        return [(name, array) for name, array in zip(names, (*inputs, out), strict=True) if array is not None]
+        """The arrays that a call was given, by name. A quantised argument counts as its parts."""
+        named = []
+        for name, argument in zip([*(spec.name for spec in self.inputs), "out"], (*inputs, out), strict=True):
+            if hasattr(argument, "_parts"):
+                named += [
+                    (f"{name}.{part}", argument._parts[index]) for index, part in enumerate(_PART_NAMES)
+                ]
+            else:
+                named.append((name, argument))
+        return [(name, array) for name, array in named if array is not None]
 
     def named_attributes(self, attributes: Attributes) -> dict[str, Any]:
         return {name: value for (name, _), value in zip(self.attributes, attributes, strict=True)}
 
 
 # An operation is passed around as its index here.
-SCHEMAS = tuple(Schema(*fields) for fields in _native.schemas())
+SCHEMAS = tuple(
+    Schema(name, tuple(InputSpec(*spec) for spec in inputs), attributes)
+    for name, inputs, attributes in _native.schemas()
+)
 INDEX_OF = {schema.name: index for index, schema in enumerate(SCHEMAS)}
 
 

@@ -16,20 +16,48 @@
 
 namespace ridgeline {
 
-enum class Dtype : uint8_t { kFloat16, kBfloat16, kFloat32 };
+// The first three are plain: any array may have them, and this file's conversions know only those. The others
+// hold the parts of a quantised array.
+enum class Dtype : uint8_t {
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kInt32,
+  kFloat8E4m3,
+  kFloat8E5m2,
+  kFloat8E8m0,
+  kFloat4Pair,
+  kUint8,
+  kInt8
+};
 
-inline constexpr std::array<std::string_view, 3> kDtypeNames = {"float16", "bfloat16", "float32"};
+inline constexpr std::array<std::string_view, 10> kDtypeNames = {
+    "float16",     "bfloat16",       "float32",          "int32", "float8_e4m3fn",
+    "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8", "int8"};
 
 constexpr std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
 
-RL_HOST_DEVICE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+RL_HOST_DEVICE constexpr bool is_plain(Dtype dtype) { return dtype <= Dtype::kFloat32; }
+RL_HOST_DEVICE constexpr bool is_float8(Dtype dtype) {
+  return dtype == Dtype::kFloat8E4m3 || dtype == Dtype::kFloat8E5m2;
+}
+
+RL_HOST_DEVICE constexpr int size_of(Dtype dtype) {
+  if (dtype > Dtype::kInt32) return 1;
+  return dtype >= Dtype::kFloat32 ? 4 : 2;
+}
+
+// Of one value.
+RL_HOST_DEVICE constexpr int bits_of(Dtype dtype) {
+  return dtype == Dtype::kFloat4Pair ? 4 : 8 * size_of(dtype);
+}
 
 template <Dtype kDtype>
 struct DtypeConstant {
   static constexpr Dtype kValue = kDtype;
 };
 
-// Calls `visit` with the type as a constant, so that the choice is made once, outside the caller's loop.
+// Calls `visit` with a plain type as a constant, so that the choice is made once, outside the caller's loop.
 template <class Visitor>
 RL_HOST_DEVICE void visit_dtype(Dtype dtype, Visitor&& visit) {
   if (dtype == Dtype::kFloat32) return visit(DtypeConstant<Dtype::kFloat32>());

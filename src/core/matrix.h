@@ -12,6 +12,9 @@ namespace ridgeline {
 struct BatchIndex {
   int64_t outer = 0;
   int64_t inner = 0;
+
+  // As sizes: the index of the nth matrix.
+  RL_HOST_DEVICE BatchIndex at(int64_t n) const { return {n / inner, n % inner}; }
 };
 
 // Strides are in elements, and are 0 along an axis that is broadcast or has size 1.
@@ -35,7 +38,7 @@ struct Matrix {
     store_bits(address(batch, row, column), dtype, round_to(value, dtype));
   }
 
-  Matrix transposed() const { return {data, dtype, column_stride, row_stride, batch_strides}; }
+  RL_HOST_DEVICE Matrix transposed() const { return {data, dtype, column_stride, row_stride, batch_strides}; }
 };
 
 }  // namespace ridgeline

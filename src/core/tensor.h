@@ -34,6 +34,8 @@ inline std::ostream& operator<<(std::ostream& text, const Device& device) {
   return device.kind == DeviceKind::kCpu ? text << "cpu" : text << "cuda:" << device.index;
 }
 
+struct Quantized;
+
 struct Tensor {
   std::byte* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
@@ -41,6 +43,9 @@ struct Tensor {
   bool read_only = false;
   Dims shape;
   Dims strides;  // In elements; any sign.
+  // If set, the fields above are those of the stored values, but for the shape, which counts FP4 values
+  // singly.
+  const Quantized* parts = nullptr;
 
   int rank() const { return shape.size(); }
   bool empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "cpu/fill.h"
 #include "cpu/gemm.h"
+#include "cpu/quantize.h"
 #include "cpu/thread_pool.h"
 
 namespace ridgeline::cpu {
@@ -67,7 +68,7 @@ class CpuBackend final : public Backend {
 
   std::vector<KernelEstimate> kernels(const Problem& problem, int /*device*/,
                                       const Options& /*options*/) const override {
-    if (std::holds_alternative<FillProblem>(problem)) return {{"fill"}};
+    if (!std::holds_alternative<GemmProblem>(problem)) return {{"stream"}};
     std::vector<KernelEstimate> names;
     for (const Microkernel* kernel : microkernels()) names.push_back({kernel->name});
     return names;
@@ -75,9 +76,6 @@ class CpuBackend final : public Backend {
 
   Plan plan(const Problem& problem, int /*device*/, const Options& options) const override {
     const auto* product = std::get_if<GemmProblem>(&problem);
-    if (product != nullptr && (product->a.scales.present() || product->b.scales.present())) {
-      fail(Failure::kInvalidType, "no CPU kernel takes scaled operands");
-    }
     return Plan(CpuChoice{choose_microkernel(product != nullptr ? options.kernel : ""),
                           options.num_threads > 0 ? options.num_threads : available_threads()});
   }
@@ -85,11 +83,11 @@ class CpuBackend final : public Backend {
   void launch(const Problem& problem, const Plan& plan, int /*device*/, void* /*stream*/,
               std::byte* /*workspace*/) const override {
     const auto choice = plan.choice<CpuChoice>();
-    if (const auto* product = std::get_if<GemmProblem>(&problem)) {
-      gemm(*product, *choice.kernel, choice.threads);
-    } else {
-      fill(std::get<FillProblem>(problem), choice.threads);
-    }
+    std::visit(Overloaded{[&](const GemmProblem& it) { gemm(it, *choice.kernel, choice.threads); },
+                          [&](const FillProblem& it) { fill(it, choice.threads); },
+                          [&](const QuantizeProblem& it) { quantize(it, choice.threads); },
+                          [&](const DequantizeProblem& it) { dequantize(it, choice.threads); }},
+               problem);
   }
 };
 

@@ -53,7 +53,7 @@ Blocking choose_blocking(const GemmProblem& problem, const Microkernel& kernel, 
   }
 }
 
-void accumulate(const Matrix& b, const Block& result, int64_t first_k, int depth, const Microkernel& kernel,
+void accumulate(const Operand& b, const Block& result, int64_t first_k, int depth, const Microkernel& kernel,
                 Scratch& scratch, float* sums) {
   for (int column = 0; column < result.columns; column += kernel.columns) {
     const int columns = std::min(kernel.columns, result.columns - column);
@@ -74,17 +74,6 @@ void add_scaled(const Matrix& addend, float scale, const Block& row, float* valu
   for (int i = 0; i < row.columns; ++i) values[i] += scale * terms[i];
 }
 
-template <Dtype kDtype>
-void store_row_as(const Matrix& out, const Block& row, const float* values) {
-  std::byte* first = out.address(row.batch, row.first_row, row.first_column);
-  const auto store_with = [&, columns = row.columns](auto step) {
-    for (int i = 0; i < columns; ++i)
-      store_bits(first + i * step * size_of(kDtype), kDtype, round_to(values[i], kDtype));
-  };
-  if (out.column_stride == 1) return store_with(std::integral_constant<int64_t, 1>());
-  store_with(out.column_stride);
-}
-
 // Epilogue::apply, a step at a time over a whole row, so that the loops vectorise.
 void finish_row(const GemmProblem& problem, const Block& row, float* values, float* up) {
   const Epilogue& epilogue = problem.epilogue;
@@ -99,7 +88,7 @@ void finish_row(const GemmProblem& problem, const Block& row, float* values, flo
     for (int i = 0; i < row.columns; ++i) values[i] *= gate_factor<LibraryMath>(up[i], epilogue.activation);
   }
   add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
-  visit_dtype(problem.out.dtype, [&](auto type) { store_row_as<type.kValue>(problem.out, row, values); });
+  store_row(problem.out, row, values);
 }
 
 void compute_block(const GemmProblem& problem, const Block& result, const Microkernel& kernel) {
@@ -112,11 +101,10 @@ void compute_block(const GemmProblem& problem, const Block& result, const Microk
 
   for (int64_t first_k = 0; first_k < problem.k; first_k += kBlockDepth) {
     const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, problem.k - first_k));
-    pack_rows(problem.a.values, {result.batch, result.first_row, first_k, result.rows, depth},
-              scratch.a.data(), kPackedStride);
-    accumulate(problem.b.values, result, first_k, depth, kernel, scratch, sums);
-    if (problem.gated())
-      accumulate(problem.b_up.values, result, first_k, depth, kernel, scratch, sums + up_offset);
+    pack_rows(problem.a, {result.batch, result.first_row, first_k, result.rows, depth}, scratch.a.data(),
+              kPackedStride);
+    accumulate(problem.b, result, first_k, depth, kernel, scratch, sums);
+    if (problem.gated()) accumulate(problem.b_up, result, first_k, depth, kernel, scratch, sums + up_offset);
   }
   for (int64_t row = 0; row < result.rows; ++row) {
     float* values = sums + row * kSumStride;
@@ -139,7 +127,7 @@ void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads) {
     const int64_t row = task % row_blocks * blocking.rows;
     const int64_t column = task / row_blocks % column_blocks * blocking.columns;
     compute_block(problem,
-                  {problem.batch_at(task / row_blocks / column_blocks), row, column,
+                  {problem.batch_sizes.at(task / row_blocks / column_blocks), row, column,
                    static_cast<int>(std::min<int64_t>(blocking.rows, problem.m - row)),
                    static_cast<int>(std::min<int64_t>(blocking.columns, problem.n - column))},
                   kernel);

@@ -1,6 +1,7 @@
 #include "cpu/pack.h"
 
 #include <algorithm>
+#include <array>
 
 namespace ridgeline::cpu {
 namespace {
@@ -20,8 +21,62 @@ void widen_run(const std::byte* source, Dtype dtype, int64_t stride, int count, 
   visit_dtype(dtype, [&](auto type) { widen_run_of<type.kValue>(source, stride, count, destination); });
 }
 
+template <Dtype kDtype>
+void store_row_as(const Matrix& matrix, const Block& row, const float* values) {
+  std::byte* first = matrix.address(row.batch, row.first_row, row.first_column);
+  const auto store_with = [&, columns = row.columns](auto step) {
+    for (int i = 0; i < columns; ++i)
+      store_bits(first + i * step * size_of(kDtype), kDtype, round_to(values[i], kDtype));
+  };
+  if (matrix.column_stride == 1) return store_with(std::integral_constant<int64_t, 1>());
+  store_with(matrix.column_stride);
+}
+
+const std::array<float, 256>& code_values(Dtype dtype) {
+  return *visit_narrow(dtype, [](auto format) {
+    static const auto table = [] {
+      std::array<float, 256> values{};
+      for (uint32_t code = 0; code < 2U << decltype(format)::kSignShift; ++code)
+        values[code] = decltype(format)::widen(code);
+      return values;
+    }();
+    return &table;
+  });
+}
+
+void widen_stored_row(const Operand& operand, const Block& row, float* destination) {
+  const std::array<float, 256>& table = code_values(operand.values.dtype);
+  const Slot start = operand.value_slot(row.batch, row.first_row, 0);
+  const auto byte = [&, stride = operand.values.column_stride](int64_t index) {
+    return read_at<uint8_t>(start.address + index * stride);
+  };
+  if (operand.values.dtype != Dtype::kFloat4Pair) {
+    for (int i = 0; i < row.columns; ++i) destination[i] = table[byte(row.first_column + i)];
+  } else if (operand.packs_rows) {
+    for (int i = 0; i < row.columns; ++i)
+      destination[i] = table[(byte(row.first_column + i) >> start.shift) & 15];
+  } else {
+    for (int i = 0; i < row.columns; ++i) {
+      const int64_t column = row.first_column + i;
+      destination[i] = table[(byte(column >> 1) >> (4 * (column & 1))) & 15];
+    }
+  }
+}
+
+void dequantize_row(const Operand& operand, const Block& row, float* destination) {
+  widen_stored_row(operand, row, destination);
+  const float global = operand.global(row.batch, row.first_row);
+  for (int begin = 0, end = 0; begin < row.columns; begin = end) {
+    const int64_t column = row.first_column + begin;
+    const int64_t left_in_block = operand.block_columns - column % operand.block_columns;
+    end = begin + static_cast<int>(std::min<int64_t>(left_in_block, row.columns - begin));
+    const float scale = operand.scale(row.batch, row.first_row, column);
+    for (int i = begin; i < end; ++i) destination[i] = destination[i] * scale * global;
+  }
+}
+
 // Reads along the source's rows, four at a time, and interleaves them, which compiles to vector shuffles.
-void pack_transposing(const Matrix& matrix, const Block& panel, int width, float* packed) {
+void pack_transposing(const Operand& operand, const Block& panel, int width, float* packed) {
   constexpr int kRows = 4;
   constexpr int kColumns = 128;
   for (int row = 0; row < panel.rows; row += kRows) {
@@ -29,7 +84,7 @@ void pack_transposing(const Matrix& matrix, const Block& panel, int width, float
       const int rows = std::min(kRows, panel.rows - row);
       const int columns = std::min(kColumns, panel.columns - column);
       float runs[kRows][kColumns];
-      pack_rows(matrix, {panel.batch, panel.first_row + row, panel.first_column + column, rows, columns},
+      pack_rows(operand, {panel.batch, panel.first_row + row, panel.first_column + column, rows, columns},
                 runs[0], kColumns);
       for (int i = rows; i < kRows; ++i) std::fill_n(runs[i], columns, 0.0F);
       float interleaved[kColumns][kRows];
@@ -51,17 +106,29 @@ void pack_rows(const Matrix& matrix, const Block& block, float* packed, int64_t 
   }
 }
 
-void pack_panels(const Matrix& matrix, const Block& block, int width, float* packed) {
+void pack_rows(const Operand& operand, const Block& block, float* packed, int64_t packed_stride) {
+  if (!operand.quantized()) return pack_rows(operand.values, block, packed, packed_stride);
+  for (int row = 0; row < block.rows; ++row) {
+    dequantize_row(operand, {block.batch, block.first_row + row, block.first_column, 1, block.columns},
+                   packed + row * packed_stride);
+  }
+}
+
+void store_row(const Matrix& matrix, const Block& row, const float* values) {
+  visit_dtype(matrix.dtype, [&](auto type) { store_row_as<type.kValue>(matrix, row, values); });
+}
+
+void pack_panels(const Operand& operand, const Block& block, int width, float* packed) {
   const int64_t panel_size = int64_t{width} * block.columns;
   for (int row = 0; row < block.rows; row += width, packed += panel_size) {
     const Block panel{block.batch, block.first_row + row, block.first_column,
                       std::min(width, block.rows - row), block.columns};
     if (panel.rows < width) std::fill_n(packed, panel_size, 0.0F);
-    if (matrix.row_stride == 1) {
-      pack_rows(matrix.transposed(),
+    if (!operand.quantized() && operand.values.row_stride == 1) {
+      pack_rows(operand.values.transposed(),
                 {panel.batch, panel.first_column, panel.first_row, panel.columns, panel.rows}, packed, width);
     } else {
-      pack_transposing(matrix, panel, width, packed);
+      pack_transposing(operand, panel, width, packed);
     }
   }
 }

@@ -5,8 +5,10 @@
 #include <initializer_list>
 
 #include "core/error.h"
+#include "ops/argument_store.h"
+#include "ops/check.h"
 #include "ops/dlpack.h"
-#include "ops/program.h"
+#include "ops/quantize.h"
 #include "ridgeline/ridgeline.h"
 
 namespace ridgeline {
@@ -35,7 +37,38 @@ Struct read_versioned(std::string_view name, const Struct* source, size_t first_
 }
 
 constexpr size_t kFirstContextSize = offsetof(rl_context, num_threads) + sizeof(int32_t);
-constexpr size_t kFirstLinearOptionsSize = offsetof(rl_linear_options, swiglu_up_offset) + sizeof(double);
+constexpr size_t kFirstLinearOptionsSize = offsetof(rl_linear_options, quantize_input) + sizeof(int64_t);
+constexpr size_t kFirstMatmulOptionsSize = offsetof(rl_matmul_options, b_quantization) + sizeof(void*);
+constexpr size_t kFirstQuantizationSize = offsetof(rl_quantization, power_of_two) + sizeof(int32_t);
+
+struct Given {
+  const DLTensor* array;
+  const rl_quantization* quantization = nullptr;
+};
+
+rl_quantization read_quantization(const rl_quantization* given) {
+  const rl_quantization quantization = read_versioned("quantization", given, kFirstQuantizationSize);
+  if (given != nullptr && (quantization.format < 1 || quantization.format > std::ssize(kFormats)))
+    fail(Failure::kInvalidValue, "quantization.format is ", quantization.format, ", but must be 1 to ",
+         kFormats.size());
+  return quantization;
+}
+
+void add_array(ArgumentStore& store, size_t slot, const Given& given) {
+  if (given.array == nullptr) return;
+  if (given.quantization == nullptr)
+    return store.add_plain(
+        slot, [&](const ArrayName& name, Tensor& tensor) { read_dlpack(name, *given.array, tensor); });
+  const rl_quantization quantization = read_quantization(given.quantization);
+  const std::array parts = {given.array, quantization.scales, quantization.global_scale};
+  store.add_quantized(
+      slot,
+      {static_cast<Format>(quantization.format - 1), quantization.block_rows, quantization.block_columns},
+      quantization.global_scale != nullptr, [&](int part, const ArrayName& name, Tensor& tensor) {
+        if (parts[part] == nullptr) fail(Failure::kInvalidType, name, " is missing, but must be an array");
+        read_dlpack(name, *parts[part], tensor);
+      });
+}
 
 // What to do with a checked call: run it, or only report its workspace.
 struct Request {
@@ -44,20 +77,14 @@ struct Request {
   size_t* workspace_size = nullptr;
 };
 
-void execute(const Operation& operation, const Request& request, const DLTensor* out,
-             std::initializer_list<const DLTensor*> inputs,
-             std::initializer_list<AttributeValue> attributes) {
+void execute(const Operation& operation, const Request& request, const Given& out,
+             std::initializer_list<Given> inputs, std::initializer_list<AttributeValue> attributes) {
   const rl_context context = read_versioned("context", request.context, kFirstContextSize);
-  if (out == nullptr) fail(Failure::kInvalidType, "out is missing, but must be an array");
+  if (out.array == nullptr) fail(Failure::kInvalidType, "out is missing, but must be an array");
   if (!request.run && request.workspace_size == nullptr) fail(Failure::kInvalidValue, "size is null");
 
-  Arguments arguments;
-  std::array<Tensor, kMaxInputs> tensors;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs.begin()[i] == nullptr) continue;
-    read_dlpack(operation.inputs[i].name, *inputs.begin()[i], tensors[i]);
-    arguments.inputs[i] = &tensors[i];
-  }
+  ArgumentStore store(operation);
+  for (size_t i = 0; i < inputs.size(); ++i) add_array(store, i, inputs.begin()[i]);
   for (size_t i = 0; i < attributes.size(); ++i) {
     const AttributeSpec& spec = operation.attributes[i];
     const AttributeValue value = attributes.begin()[i];
@@ -65,24 +92,23 @@ void execute(const Operation& operation, const Request& request, const DLTensor*
       fail(Failure::kInvalidValue, spec.name, " is ", value.choice, ", but must be 0 to ",
            spec.choices.size() - 1);
     }
-    arguments.attributes[i] = value;
+    store.attributes()[i] = value;
   }
-  Tensor result;
-  read_dlpack("out", *out, result);
-  arguments.out = &result;
+  add_array(store, ArgumentStore::kOut, out);
 
-  check_shapes(operation, arguments);
+  const Arguments& arguments = store.arguments();
+  const ResultSpec result = check_shapes(operation, arguments);
   if (static_cast<int>(context.device.device_type) != 0 &&
-      device_from_dlpack("context", context.device) != result.device) {
+      device_from_dlpack({"context"}, context.device) != result.device) {
     fail(Failure::kInvalidValue, "the arrays are on ", result.device, ", but the context is for ",
-         device_from_dlpack("context", context.device));
+         device_from_dlpack({"context"}, context.device));
   }
   if (request.run) check_memory(operation, arguments);
-  const Program program = make_program(operation, arguments,
-                                       {.batch_invariant = context.batch_invariant != 0,
-                                        .allow_tf32 = context.allow_tf32 != 0,
-                                        .num_sms = context.num_sms,
-                                        .num_threads = context.num_threads});
+  const Program program(operation, arguments,
+                        {.batch_invariant = context.batch_invariant != 0,
+                         .allow_tf32 = context.allow_tf32 != 0,
+                         .num_sms = context.num_sms,
+                         .num_threads = context.num_threads});
   if (!request.run) {
     *request.workspace_size = program.workspace_bytes();
     return;
@@ -128,23 +154,61 @@ rl_status call_linear(const Request& request, const DLTensor* out, const DLTenso
                       const rl_linear_options* given) {
   return guarded(kLinear, [&] {
     const rl_linear_options options = read_versioned("options", given, kFirstLinearOptionsSize);
-    execute(kLinear, request, out, {x, weight, options.bias, options.residual},
+    execute(kLinear, request, {out, options.out_quantization},
+            {{x, options.x_quantization},
+             {weight, options.weight_quantization},
+             {options.bias},
+             {options.residual}},
             {{.choice = options.activation},
              {.number = options.swiglu_alpha},
              {.number = options.swiglu_limit},
              {.number = options.swiglu_up_offset},
-             {.choice = options.gate_layout}});
+             {.choice = options.gate_layout},
+             {},
+             {.choice = static_cast<int>(std::clamp<int64_t>(options.quantize_input, -1, INT32_MAX))},
+             {.choice = read_quantization(options.out_quantization).format}});
   });
 }
 
-rl_status call_matmul(const Request& request, const DLTensor* out, const DLTensor* a, const DLTensor* b) {
-  return guarded(kMatmul, [&] { execute(kMatmul, request, out, {a, b}, {}); });
+rl_status call_matmul(const Request& request, const DLTensor* out, const DLTensor* a, const DLTensor* b,
+                      const rl_matmul_options* given) {
+  return guarded(kMatmul, [&] {
+    const rl_matmul_options options = read_versioned("options", given, kFirstMatmulOptionsSize);
+    execute(kMatmul, request, {out}, {{a, options.a_quantization}, {b, options.b_quantization}}, {});
+  });
 }
 
 rl_status call_addmm(const Request& request, const DLTensor* out, const DLTensor* c, const DLTensor* a,
-                     const DLTensor* b, double alpha, double beta) {
-  return guarded(
-      kAddmm, [&] { execute(kAddmm, request, out, {a, b, c}, {{}, {.number = alpha}, {.number = beta}}); });
+                     const DLTensor* b, double alpha, double beta, const rl_matmul_options* given) {
+  return guarded(kAddmm, [&] {
+    const rl_matmul_options options = read_versioned("options", given, kFirstMatmulOptionsSize);
+    execute(kAddmm, request, {out}, {{a, options.a_quantization}, {b, options.b_quantization}, {c}},
+            {{}, {}, {.number = alpha}, {.number = beta}});
+  });
+}
+
+ScaleFormat scale_format_of(const rl_quantization& quantization) {
+  if (quantization.scales == nullptr) return ScaleFormat::kAuto;
+  switch (quantization.scales->dtype.code) {
+    case kDLUInt:
+    case kDLFloat8_e8m0fnu: return ScaleFormat::kUe8m0;
+    case kDLInt: return ScaleFormat::kUe8m0Packed;
+    case kDLFloat8_e4m3fn: return ScaleFormat::kE4m3;
+    default: return quantization.power_of_two != 0 ? ScaleFormat::kUe8m0Float32 : ScaleFormat::kFloat32;
+  }
+}
+
+rl_status call_quantize(const Request& request, const DLTensor* out, const rl_quantization* given,
+                        const DLTensor* x) {
+  return guarded(kQuantize, [&] {
+    if (given == nullptr) fail(Failure::kInvalidType, "quantization is missing");
+    const rl_quantization quantization = read_quantization(given);
+    execute(kQuantize, request, {out, given}, {{x}},
+            {{.choice = quantization.format - 1},
+             {.number = static_cast<double>(quantization.block_rows)},
+             {.number = static_cast<double>(quantization.block_columns)},
+             {.choice = static_cast<int>(scale_format_of(quantization))}});
+  });
 }
 
 }  // namespace
@@ -166,26 +230,42 @@ rl_status rl_linear_workspace_size(const rl_context* context, const DLTensor* ou
   return call_linear({context, false, size}, out, x, weight, options);
 }
 
-rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a, const DLTensor* b) {
-  return call_matmul({context}, out, a, b);
+rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a, const DLTensor* b,
+                    const rl_matmul_options* options) {
+  return call_matmul({context}, out, a, b, options);
 }
 
 rl_status rl_matmul_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* a,
-                                   const DLTensor* b, size_t* size) {
-  return call_matmul({context, false, size}, out, a, b);
+                                   const DLTensor* b, const rl_matmul_options* options, size_t* size) {
+  return call_matmul({context, false, size}, out, a, b, options);
 }
 
 rl_status rl_addmm(const rl_context* context, const DLTensor* out, const DLTensor* c, const DLTensor* a,
-                   const DLTensor* b, double alpha, double beta) {
-  return call_addmm({context}, out, c, a, b, alpha, beta);
+                   const DLTensor* b, double alpha, double beta, const rl_matmul_options* options) {
+  return call_addmm({context}, out, c, a, b, alpha, beta, options);
 }
 
 rl_status rl_addmm_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* c,
                                   const DLTensor* a, const DLTensor* b, double alpha, double beta,
-                                  size_t* size) {
-  return call_addmm({context, false, size}, out, c, a, b, alpha, beta);
+                                  const rl_matmul_options* options, size_t* size) {
+  return call_addmm({context, false, size}, out, c, a, b, alpha, beta, options);
+}
+
+rl_status rl_quantize(const rl_context* context, const DLTensor* out, const rl_quantization* quantization,
+                      const DLTensor* x) {
+  return call_quantize({context}, out, quantization, x);
+}
+
+rl_status rl_quantize_workspace_size(const rl_context* context, const DLTensor* out,
+                                     const rl_quantization* quantization, const DLTensor* x, size_t* size) {
+  return call_quantize({context, false, size}, out, quantization, x);
+}
+
+rl_status rl_dequantize(const rl_context* context, const DLTensor* out, const DLTensor* data,
+                        const rl_quantization* quantization) {
+  return guarded(kDequantize, [&] { execute(kDequantize, {context}, {out}, {{data, quantization}}, {}); });
 }
 
 rl_status rl_fill(const rl_context* context, const DLTensor* out, double value) {
-  return guarded(kFill, [&] { execute(kFill, {context}, out, {}, {{.number = value}}); });
+  return guarded(kFill, [&] { execute(kFill, {context}, {out}, {}, {{.number = value}}); });
 }

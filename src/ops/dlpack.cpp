@@ -17,22 +17,23 @@ std::string describe(DLDataType dtype) {
   }
 }
 
-Dtype dtype_from_dlpack(std::string_view name, DLDataType dtype) {
-  if (dtype.lanes == 1) {
-    if (dtype.code == kDLBfloat && dtype.bits == 16) return Dtype::kBfloat16;
-    if (dtype.code == kDLFloat && dtype.bits == 16) return Dtype::kFloat16;
-    if (dtype.code == kDLFloat && dtype.bits == 32) return Dtype::kFloat32;
+Dtype dtype_from_dlpack(const ArrayName& name, DLDataType dtype) {
+  for (size_t i = 0; i < kDlpackDtypes.size(); ++i) {
+    const DLDataType known = kDlpackDtypes[i];
+    if (dtype.code == known.code && dtype.bits == known.bits && dtype.lanes == known.lanes)
+      return static_cast<Dtype>(i);
   }
   refuse_dtype(name, describe(dtype));
 }
 
 }  // namespace
 
-void refuse_dtype(std::string_view name, std::string_view dtype) {
-  fail(Failure::kInvalidType, name, " is ", dtype, ", but must be float16, bfloat16 or float32");
+void refuse_dtype(const ArrayName& name, std::string_view dtype) {
+  fail(Failure::kInvalidType, name, " is ", dtype,
+       name.part.empty() ? ", but must be float16, bfloat16 or float32" : ", which no quantised format uses");
 }
 
-Device device_from_dlpack(std::string_view name, DLDevice device) {
+Device device_from_dlpack(const ArrayName& name, DLDevice device) {
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
   if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged)
     return {DeviceKind::kCuda, device.device_id};
@@ -40,7 +41,7 @@ Device device_from_dlpack(std::string_view name, DLDevice device) {
        static_cast<int>(device.device_type), ", but must be on the CPU or a CUDA GPU");
 }
 
-void read_dlpack(std::string_view name, const DLTensor& source, Tensor& tensor) {
+void read_dlpack(const ArrayName& name, const DLTensor& source, Tensor& tensor) {
   if (source.ndim < 0 || source.ndim > kMaxRank) {
     fail(Failure::kInvalidValue, name, " has ", source.ndim, " axes, but may have 0 to ", kMaxRank);
   }

@@ -3,16 +3,27 @@
 
 #include <dlpack/dlpack.h>
 
-#include <string_view>
-
 #include "core/tensor.h"
+#include "ops/array_name.h"
 
 namespace ridgeline {
 
-// These throw, naming the argument, for what no operation takes.
-Device device_from_dlpack(std::string_view name, DLDevice device);
-void read_dlpack(std::string_view name, const DLTensor& source, Tensor& tensor);
+// In the order of Dtype.
+inline constexpr std::array<DLDataType, kDtypeNames.size()> kDlpackDtypes = {{{kDLFloat, 16, 1},
+                                                                              {kDLBfloat, 16, 1},
+                                                                              {kDLFloat, 32, 1},
+                                                                              {kDLInt, 32, 1},
+                                                                              {kDLFloat8_e4m3fn, 8, 1},
+                                                                              {kDLFloat8_e5m2, 8, 1},
+                                                                              {kDLFloat8_e8m0fnu, 8, 1},
+                                                                              {kDLFloat4_e2m1fn, 4, 2},
+                                                                              {kDLUInt, 8, 1},
+                                                                              {kDLInt, 8, 1}}};
 
-[[noreturn]] void refuse_dtype(std::string_view name, std::string_view dtype);
+// These throw, naming the argument, for what no operation takes.
+Device device_from_dlpack(const ArrayName& name, DLDevice device);
+void read_dlpack(const ArrayName& name, const DLTensor& source, Tensor& tensor);
+
+[[noreturn]] void refuse_dtype(const ArrayName& name, std::string_view dtype);
 
 }  // namespace ridgeline

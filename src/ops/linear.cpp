@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "ops/product.h"
+#include "ops/quantize.h"
 
 namespace ridgeline {
 namespace {
@@ -16,18 +17,29 @@ enum class GateLayout : uint8_t { kFirst, kSecond, kInterleaved };
 constexpr std::array<std::string_view, 3> kGateLayouts = {"first", "second", "interleaved"};
 
 enum Input : uint8_t { kX, kWeight, kBias, kResidual };
-constexpr InputSpec kInputs[] = {{.name = "x"},
-                                 {.name = "weight"},
+constexpr InputSpec kInputs[] = {{.name = "x", .quantizable = true},
+                                 {.name = "weight", .quantizable = true},
                                  {.name = "bias", .optional = true},
                                  {.name = "residual", .optional = true, .may_be_out = true}};
 
-enum Attribute : uint8_t { kActivation, kSwigluAlpha, kSwigluLimit, kSwigluUpOffset, kGateLayout, kOutDtype };
+enum Attribute : uint8_t {
+  kActivation,
+  kSwigluAlpha,
+  kSwigluLimit,
+  kSwigluUpOffset,
+  kGateLayout,
+  kOutDtype,
+  kQuantizeInput,
+  kOutFormat
+};
 constexpr AttributeSpec kAttributes[] = {{"activation", kActivations},
                                          {"swiglu_alpha"},
                                          {"swiglu_limit"},
                                          {"swiglu_up_offset"},
                                          {"gate_layout", kGateLayouts},
-                                         {"out_dtype", kOutDtypeChoices}};
+                                         {"out_dtype", kOutDtypeChoices},
+                                         {"quantize_input", kOptionalFormats},
+                                         {"out_format", kOptionalFormats}};
 
 Activation activation_of(const Arguments& arguments) {
   const int choice = arguments.attributes[kActivation].choice;
@@ -51,7 +63,14 @@ ResultSpec infer(const Arguments& arguments) {
     fail(Failure::kInvalidValue, "weight has shape ", weight.shape, ", but must be [N, ", k,
          "] for x of shape ", x.shape);
   }
-  check_same_dtype("weight", weight, "x", x);
+  Dtype dtype = x.dtype;
+  if (const auto input_spec = optional_spec(arguments.attributes[kQuantizeInput].choice)) {
+    if (x.parts != nullptr)
+      fail(Failure::kInvalidType, "x is a Quantized, but with quantize_input must be plain");
+    part_specs("x", x.shape, *input_spec);
+  } else {
+    dtype = x.parts != nullptr ? Dtype::kBfloat16 : product_dtype("x", x, "weight", weight);
+  }
 
   const int64_t rows = weight.size_from_end(1);
   const bool gated = activation_of(arguments).gated();
@@ -66,58 +85,52 @@ ResultSpec infer(const Arguments& arguments) {
     }
   }
 
-  ResultSpec result{x.shape, result_dtype(arguments, arguments.attributes[kOutDtype].choice, x.dtype),
+  ResultSpec result{x.shape, result_dtype(arguments, arguments.attributes[kOutDtype].choice, dtype),
                     x.device};
   result.shape.remove(x.rank() - 1);
   if (weight.rank() == 2) result.shape.push_back(gated ? rows / 2 : rows);
   if (const Tensor* residual = arguments.inputs[kResidual])
     check_broadcasts_to("residual", *residual, result.shape);
+  if (const auto out_spec = optional_spec(arguments.attributes[kOutFormat].choice)) {
+    if (arguments.attributes[kOutDtype].choice != 0)
+      fail(Failure::kInvalidValue, "out_dtype and out_format are both given, but only one may be");
+    part_specs("the result", result.shape, *out_spec);
+    result.dtype = out_spec->scheme.spec().values;
+    result.quantized = out_spec;
+  }
   return result;
 }
-
-// Which of the weight's 2N rows are the gate's and which the up projection's.
-struct GateRows {
-  int64_t first_gate;
-  int64_t first_up;
-  int64_t step;
-};
 
 GateRows gate_rows(GateLayout layout, int64_t n) {
   if (layout == GateLayout::kInterleaved) return {0, 1, 2};
   return layout == GateLayout::kFirst ? GateRows{0, n, 1} : GateRows{n, 0, 1};
 }
 
-void split_gate(Product& product, GateLayout layout) {
-  const int64_t n = product.out.shape.back();
-  const GateRows rows = gate_rows(layout, n);
-  Tensor& weight = product.b;
-  const int64_t row_bytes = weight.strides[0] * size_of(weight.dtype);
-  product.b_up = weight.data + rows.first_up * row_bytes;
-  weight.data += rows.first_gate * row_bytes;
-  weight.shape[0] = n;
-  weight.strides[0] *= rows.step;
+void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
+  Product product({x}, {*arguments.inputs[kWeight]}, out, arguments.inputs[kResidual]);
+  product.epilogue.activation = activation_of(arguments);
+  product.gate_rows =
+      gate_rows(static_cast<GateLayout>(arguments.attributes[kGateLayout].choice), out.size_from_end(0));
+  if (const Tensor* bias = arguments.inputs[kBias]) product.epilogue.bias = matrix_of(*bias);
+  lower_product(product, program);
+}
 
-  Matrix& bias = product.epilogue.bias;
-  if (!bias.present()) return;
-  std::byte* up = bias.address({}, 0, rows.first_up);
-  bias.data = bias.address({}, 0, rows.first_gate);
-  bias.column_stride *= rows.step;
-  product.epilogue.bias_up = bias;
-  product.epilogue.bias_up.data = up;
+void multiply_into_result(const Arguments& arguments, const Tensor& x, Program& program) {
+  const Tensor& out = *arguments.out;
+  if (out.parts == nullptr) return multiply(arguments, x, out, program);
+  const Tensor unrounded = program.temporary({out.shape, Dtype::kFloat32});
+  if (!out.empty()) multiply(arguments, x, unrounded, program);
+  lower_quantize(unrounded, out, {}, program);
 }
 
 void lower(const Arguments& arguments, Program& program) {
-  Product product(*arguments.inputs[kX], *arguments.inputs[kWeight], *arguments.out,
-                  arguments.inputs[kResidual]);
-  product.epilogue.activation = activation_of(arguments);
-  if (const Tensor* bias = arguments.inputs[kBias]) {
-    product.epilogue.bias = {
-        .data = bias->data, .dtype = bias->dtype, .column_stride = bias->stride_from_end(0)};
-  }
-  if (product.epilogue.activation.gated()) {
-    split_gate(product, static_cast<GateLayout>(arguments.attributes[kGateLayout].choice));
-  }
-  lower_product(product, program);
+  const Tensor& x = *arguments.inputs[kX];
+  const auto spec = optional_spec(arguments.attributes[kQuantizeInput].choice);
+  if (!spec) return multiply_into_result(arguments, x, program);
+  Quantized parts;
+  const Tensor quantized = program.temporary(x.shape, *spec, parts);
+  lower_quantize(x, quantized, {}, program);
+  multiply_into_result(arguments, quantized, program);
 }
 
 }  // namespace

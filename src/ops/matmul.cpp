@@ -1,6 +1,4 @@
 // matmul: a @ b, with NumPy's broadcasting. addmm: alpha * (a @ b) + beta * c.
-#include <utility>
-
 #include "core/error.h"
 #include "ops/product.h"
 
@@ -9,10 +7,23 @@ namespace {
 
 // addmm's lists extend matmul's.
 enum Input : uint8_t { kA, kB, kC };
-constexpr InputSpec kInputs[] = {{.name = "a"}, {.name = "b"}, {.name = "c", .may_be_out = true}};
+constexpr InputSpec kInputs[] = {{.name = "a", .quantizable = true},
+                                 {.name = "b", .quantizable = true},
+                                 {.name = "c", .may_be_out = true}};
 
-enum Attribute : uint8_t { kOutDtype, kAlpha, kBeta };
-constexpr AttributeSpec kAttributes[] = {{"out_dtype", kOutDtypeChoices}, {"alpha"}, {"beta"}};
+// As BLAS names them: "t" marks an operand that is given transposed, which spares the caller a view.
+constexpr std::array<std::string_view, 4> kLayouts = {"nn", "nt", "tn", "tt"};
+
+enum Attribute : uint8_t { kOutDtype, kLayout, kAlpha, kBeta };
+constexpr AttributeSpec kAttributes[] = {
+    {"out_dtype", kOutDtypeChoices}, {"layout", kLayouts}, {"alpha"}, {"beta"}};
+
+Factor left(const Arguments& arguments) {
+  return {*arguments.inputs[kA], arguments.attributes[kLayout].choice / 2 == 1};
+}
+Factor right(const Arguments& arguments) {
+  return {*arguments.inputs[kB], arguments.attributes[kLayout].choice % 2 == 0};
+}
 
 ResultSpec infer(const Arguments& arguments) {
   const Tensor& a = *arguments.inputs[kA];
@@ -20,14 +31,14 @@ ResultSpec infer(const Arguments& arguments) {
   if (a.rank() == 0 || b.rank() == 0) {
     fail(Failure::kInvalidValue, a.rank() == 0 ? "a" : "b", " has shape [], but needs at least one axis");
   }
-  if (b.size_from_end(b.rank() == 1 ? 0 : 1) != a.shape.back()) {
-    fail(Failure::kInvalidValue, "b has shape ", b.shape, ", but needs ", a.shape.back(),
-         " rows for a of shape ", a.shape);
+  if (right(arguments).depth() != left(arguments).depth()) {
+    fail(Failure::kInvalidValue, "b has shape ", b.shape, ", but needs ", left(arguments).depth(),
+         right(arguments).transposed ? " rows" : " columns", " for a of shape ", a.shape);
   }
-  check_same_dtype("b", b, "a", a);
 
-  ResultSpec result{.dtype = result_dtype(arguments, arguments.attributes[kOutDtype].choice, a.dtype),
-                    .device = a.device};
+  ResultSpec result{
+      .dtype = result_dtype(arguments, arguments.attributes[kOutDtype].choice, product_dtype("a", a, "b", b)),
+      .device = a.device};
   for (int axis = std::max(a.rank(), b.rank()) - 1; axis >= 2; --axis) {
     const int64_t a_size = a.size_from_end(axis);
     const int64_t b_size = b.size_from_end(axis);
@@ -37,8 +48,8 @@ ResultSpec infer(const Arguments& arguments) {
     }
     result.shape.push_back(a_size == 1 ? b_size : a_size);
   }
-  if (a.rank() > 1) result.shape.push_back(a.size_from_end(1));
-  if (b.rank() > 1) result.shape.push_back(b.size_from_end(0));
+  if (a.rank() > 1) result.shape.push_back(left(arguments).rows());
+  if (b.rank() > 1) result.shape.push_back(right(arguments).rows());
   if (const Tensor* c = arguments.inputs[kC]) check_broadcasts_to("c", *c, result.shape);
   return result;
 }
@@ -47,21 +58,17 @@ void lower(const Arguments& arguments, Program& program) {
   const Tensor* c = arguments.inputs[kC];
   const auto beta = static_cast<float>(arguments.attributes[kBeta].number);
   // With beta = 0, c is not read at all, so that a NaN in it cannot reach the result.
-  Product product(*arguments.inputs[kA], *arguments.inputs[kB], *arguments.out, beta == 0 ? nullptr : c);
+  Product product(left(arguments), right(arguments), *arguments.out, beta == 0 ? nullptr : c);
   if (c != nullptr) {
     product.epilogue.alpha = static_cast<float>(arguments.attributes[kAlpha].number);
     product.epilogue.residual_scale = beta;
-  }
-  if (const int rank = product.b.rank(); rank > 1) {
-    std::swap(product.b.shape[rank - 2], product.b.shape[rank - 1]);
-    std::swap(product.b.strides[rank - 2], product.b.strides[rank - 1]);
   }
   lower_product(product, program);
 }
 
 }  // namespace
 
-constinit const Operation kMatmul{"matmul", std::span(kInputs).first(2), std::span(kAttributes).first(1),
+constinit const Operation kMatmul{"matmul", std::span(kInputs).first(2), std::span(kAttributes).first(2),
                                   infer, lower};
 constinit const Operation kAddmm{"addmm", kInputs, kAttributes, infer, lower};
 

@@ -4,61 +4,49 @@
 #include <utility>
 
 #include "core/error.h"
+#include "ops/axes.h"
 #include "ops/program.h"
 
 namespace ridgeline {
 namespace {
 
-// An axis of the result other than N, with each array's stride along it.
-struct Axis {
-  int64_t size;
-  int64_t a;
-  int64_t b;
-  int64_t out;
-  int64_t residual;
-
-  bool continues_into(const Axis& outer) const {
-    return outer.a == a * size && outer.b == b * size && outer.out == out * size &&
-           outer.residual == residual * size;
-  }
-};
-
-using Axes = SmallVector<Axis, kMaxRank + 2>;
-constexpr Axis kUnitAxis{1, 0, 0, 0, 0};
+// The arrays that have a stride along each axis of the result other than N.
+enum Array : uint8_t { kA, kB = kA + 3, kOut = kB + 3, kResidual, kArrays };
+using ProductAxis = Axis<kArrays>;
 
 // A vector operand is a matrix of one row, whose axis the result gets back.
 void restore_vector_axes(Product& product) {
   for (Tensor* result : {&product.out, &product.residual}) {
-    if (product.b.rank() == 1) result->insert_unit_axis(result->rank());
-    if (product.a.rank() == 1 && result->rank() > 0) result->insert_unit_axis(result->rank() - 1);
+    if (product.b.tensor.rank() == 1) result->insert_unit_axis(result->rank());
+    if (product.a.tensor.rank() == 1 && result->rank() > 0) result->insert_unit_axis(result->rank() - 1);
   }
 }
 
-// M and the batch axes, innermost first, with neighbours merged wherever every array allows it. M is simply
-// an axis along which b is broadcast, so [batch, length, K] against one weight becomes one tall matrix.
-Axes merged_axes(const Product& product) {
-  Axes axes;
-  for (int from_end = 1; from_end < product.out.rank(); ++from_end) {
-    const Axis axis{.size = product.out.size_from_end(from_end),
-                    .a = product.a.stride_from_end(from_end),
-                    .b = from_end == 1 ? 0 : product.b.stride_from_end(from_end),
-                    .out = product.out.stride_from_end(from_end),
-                    .residual = product.residual.stride_from_end(from_end)};
-    if (axis.size == 1) continue;
-    if (!axes.empty() && axes.back().continues_into(axis)) {
-      axes.back().size *= axis.size;
-    } else {
-      axes.push_back(axis);
-    }
-  }
-  return axes;
+ProductAxis axis_at(const Product& product, int from_end) {
+  ProductAxis axis{product.out.size_from_end(from_end), {}};
+  axis.set_operand_strides(kA, product.a.tensor, product.a.axis(from_end));
+  if (from_end > 1) axis.set_operand_strides(kB, product.b.tensor, from_end);
+  axis.strides[kOut] = product.out.stride_from_end(from_end);
+  axis.strides[kResidual] = product.residual.stride_from_end(from_end);
+  return axis;
 }
 
-template <class Score>
-Axis take_best(Axes& axes, Score score) {
-  const auto* best = std::ranges::max_element(axes, {}, score);
-  return best == axes.end() || score(*best) == 0 ? kUnitAxis
-                                                 : axes.remove(static_cast<int>(best - axes.begin()));
+Operand operand_of(const Factor& factor) {
+  const Operand operand = operand_of(factor.tensor);
+  return factor.axis(0) == 0 ? operand : operand.transposed();
+}
+
+// Whether each row is a stride from the last in every part, so that any axis can serve as the rows.
+bool has_even_rows(const Operand& a) {
+  const bool packed = a.values.dtype == Dtype::kFloat4Pair || a.scales.dtype == Dtype::kInt32;
+  return (a.block_rows == 1 || a.block_rows == kWholeAxis) && !(packed && a.packs_rows);
+}
+
+// M is simply an axis along which b is broadcast, so [batch, length, K] against one weight becomes one tall
+// matrix. The longest makes the fullest tiles, unless another is the contiguous one of a or out.
+int64_t merit_as_rows(const ProductAxis& axis) {
+  if (axis.strides[kB] != 0 || axis.strides[kB + 1] != 0 || axis.strides[kB + 2] != 0) return 0;
+  return axis.strides[kA] == 1 || axis.strides[kOut] == 1 ? std::numeric_limits<int64_t>::max() : axis.size;
 }
 
 // A residual that is the same along rows or columns is read once a tile, as a bias, not once an element.
@@ -70,9 +58,13 @@ void turn_broadcast_residual_into_bias(Epilogue& epilogue) {
   epilogue.bias_scale = epilogue.residual_scale;
 }
 
-// Kernels write rows fastest, so a column-major result is computed as its transpose.
-void prefer_row_major_result(GemmProblem& problem) {
-  if (problem.gated() || problem.out.row_stride != 1 || problem.n == 1) return;
+// Kernels write rows fastest, so a column-major result is computed as its transpose. Of two unlike operands,
+// though, they want the narrower as b.
+void orient(GemmProblem& problem) {
+  const int a_bits = bits_of(problem.a.values.dtype);
+  const int b_bits = bits_of(problem.b.values.dtype);
+  const bool column_major = problem.out.row_stride == 1 && problem.n > 1;
+  if (problem.gated() || !(a_bits == b_bits ? column_major : a_bits < b_bits)) return;
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
   for (Matrix* matrix : {&problem.out, &problem.epilogue.bias, &problem.epilogue.residual}) {
@@ -80,46 +72,51 @@ void prefer_row_major_result(GemmProblem& problem) {
   }
 }
 
-GemmProblem make_problem(const Product& product, const Axis& rows, const Axis& outer, const Axis& inner,
-                         const Axis& offset) {
-  const auto matrix = [&](const Tensor& tensor, int64_t Axis::* stride) {
-    return Matrix{tensor.data + offset.*stride * size_of(tensor.dtype),
-                  tensor.dtype,
-                  rows.*stride,
-                  tensor.stride_from_end(0),
-                  {outer.*stride, inner.*stride}};
-  };
+void split_gate(GemmProblem& problem, const GateRows& rows) {
+  problem.b_up = problem.b.rows(rows.first_up, rows.step);
+  problem.b = problem.b.rows(rows.first_gate, rows.step);
+  Matrix& bias = problem.epilogue.bias;
+  if (!bias.present()) return;
+  std::byte* up = bias.address({}, 0, rows.first_up);
+  bias.data = bias.address({}, 0, rows.first_gate);
+  bias.column_stride *= rows.step;
+  problem.epilogue.bias_up = bias;
+  problem.epilogue.bias_up.data = up;
+}
+
+GemmProblem make_problem(const Product& product, const Operand& a, const ProductAxis& rows,
+                         const Batch<kArrays>& batch) {
   GemmProblem problem{.m = rows.size,
                       .n = product.out.size_from_end(0),
-                      .k = product.a.size_from_end(0),
-                      .batch_sizes = {outer.size, inner.size},
-                      .a = {matrix(product.a, &Axis::a)},
-                      .b = {matrix(product.b, &Axis::b)},
-                      .out = matrix(product.out, &Axis::out),
+                      .k = product.a.depth(),
+                      .batch_sizes = batch.sizes(),
+                      .a = a,
+                      .b = operand_of(product.b),
+                      .out = matrix_of(product.out),
                       .epilogue = product.epilogue};
-  problem.b.values.row_stride = product.b.stride_from_end(1);
-  if (problem.gated()) {
-    problem.b_up = problem.b;
-    problem.b_up.values.data += product.b_up - product.b.data;
-  }
-  problem.epilogue.residual = matrix(product.residual, &Axis::residual);
+  problem.epilogue.residual = matrix_of(product.residual);
+  problem.a.values.row_stride = rows.strides[kA];
+  problem.a.scales.row_stride = rows.strides[kA + 1];
+  problem.a.global_scale.row_stride = rows.strides[kA + 2];
+  problem.out.row_stride = rows.strides[kOut];
+  problem.epilogue.residual.row_stride = rows.strides[kResidual];
+  batch.place(kA, problem.a);
+  batch.place(kB, problem.b);
+  batch.place(kOut, problem.out);
+  batch.place(kResidual, problem.epilogue.residual);
+  if (problem.gated()) split_gate(problem, product.gate_rows);
   turn_broadcast_residual_into_bias(problem.epilogue);
-  prefer_row_major_result(problem);
+  orient(problem);
   return problem;
 }
 
 }  // namespace
 
-Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype operands) {
-  if (out_dtype_choice > 0) return static_cast<Dtype>(out_dtype_choice - 1);
-  return arguments.out != nullptr ? arguments.out->dtype : operands;
-}
-
-void check_same_dtype(std::string_view name, const Tensor& tensor, std::string_view other_name,
-                      const Tensor& other) {
-  if (tensor.dtype == other.dtype) return;
-  fail(Failure::kInvalidType, name, " is ", name_of(tensor.dtype), ", but must be ", name_of(other.dtype),
-       " like ", other_name);
+Dtype product_dtype(std::string_view a_name, const Tensor& a, std::string_view b_name, const Tensor& b) {
+  if (a.parts != nullptr) return b.parts != nullptr ? Dtype::kBfloat16 : b.dtype;
+  if (b.parts != nullptr || b.dtype == a.dtype) return a.dtype;
+  fail(Failure::kInvalidType, b_name, " is ", name_of(b.dtype), ", but must be ", name_of(a.dtype), " like ",
+       a_name);
 }
 
 void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims& result_shape) {
@@ -135,29 +132,15 @@ void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims
 
 void lower_product(Product& product, Program& program) {
   restore_vector_axes(product);
-  Axes axes = merged_axes(product);
-  // The longest axis that shares b makes the fullest tiles, unless another is the contiguous one of a or out.
-  const Axis rows = take_best(axes, [](const Axis& axis) -> int64_t {
-    if (axis.b != 0) return 0;
-    return axis.a == 1 || axis.out == 1 ? std::numeric_limits<int64_t>::max() : axis.size;
-  });
-  const auto by_size = [](const Axis& axis) { return axis.size; };
-  const Axis inner = take_best(axes, by_size);
-  const Axis outer = take_best(axes, by_size);
-
-  int64_t launches = 1;
-  for (const Axis& axis : axes) launches *= axis.size;
-  for (int64_t launch = 0; launch < launches; ++launch) {
-    Axis offset = kUnitAxis;
-    int64_t rest = launch;
-    for (const Axis& axis : axes) {
-      for (const auto stride : {&Axis::a, &Axis::b, &Axis::out, &Axis::residual}) {
-        offset.*stride += rest % axis.size * axis.*stride;
-      }
-      rest /= axis.size;
-    }
-    program.add(make_problem(product, rows, outer, inner, offset));
-  }
+  Operand a = operand_of(product.a);
+  const bool any_rows = has_even_rows(a);
+  if (any_rows) a.block_rows = 1;
+  Axes<kArrays> axes;
+  for (int from_end = any_rows ? 1 : 2; from_end < product.out.rank(); ++from_end)
+    axes.add(axis_at(product, from_end));
+  const ProductAxis rows = any_rows ? axes.take_best(merit_as_rows) : axis_at(product, 1);
+  axes.for_each_batch(
+      [&](const Batch<kArrays>& batch) { program.add(make_problem(product, a, rows, batch)); });
 }
 
 }  // namespace ridgeline

@@ -6,30 +6,43 @@
 
 namespace ridgeline {
 
-// "auto" is out's type if there is one, and otherwise the operands'. The others follow the order of Dtype.
-inline constexpr std::array<std::string_view, 4> kOutDtypeChoices = {"auto", kDtypeNames[0], kDtypeNames[1],
-                                                                     kDtypeNames[2]};
+// An operand as [..., rows, K]; a vector is one row.
+struct Factor {
+  const Tensor& tensor;
+  bool transposed = false;
 
-Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype operands);
+  int axis(int from_end) const {
+    return transposed && from_end < 2 && tensor.rank() > 1 ? 1 - from_end : from_end;
+  }
+  int64_t rows() const { return tensor.size_from_end(axis(1)); }
+  int64_t depth() const { return tensor.size_from_end(axis(0)); }
+};
 
-void check_same_dtype(std::string_view name, const Tensor& tensor, std::string_view other_name,
-                      const Tensor& other);
+// The result's type unless the caller names one: that of a plain operand, or else bfloat16. Two plain
+// operands must agree.
+Dtype product_dtype(std::string_view a_name, const Tensor& a, std::string_view b_name, const Tensor& b);
 
 void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims& result_shape);
 
+// Which of a gated weight's 2N rows are the gate's, and which the up projection's.
+struct GateRows {
+  int64_t first_gate = 0;
+  int64_t first_up = 0;
+  int64_t step = 1;
+};
+
 // Checked arguments. Leading axes broadcast.
 struct Product {
-  Product(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor* residual)
-      : a(a), b(b), out(out) {
+  Product(Factor a, Factor b, const Tensor& out, const Tensor* residual) : a(a), b(b), out(out) {
     if (residual != nullptr) this->residual = *residual;
   }
 
-  Tensor a;                   // [..., M, K], or [K], and then out has no M.
-  Tensor b;                   // [..., N, K], or [K], and then out has no N.
-  Tensor out;                 // [..., M, N]
-  Tensor residual;            // Broadcasts to out. Absent if its address is null.
-  std::byte* b_up = nullptr;  // For a gate: the address of a second matrix laid out like b.
-  Epilogue epilogue;          // Complete, but for its residual.
+  Factor a;         // If it is a vector, out has no M.
+  Factor b;         // If it is a vector, out has no N.
+  Tensor out;       // [..., M, N], and plain.
+  Tensor residual;  // Broadcasts to out. Absent if its address is null.
+  GateRows gate_rows;
+  Epilogue epilogue;  // Complete, but for its residual.
 };
 
 void lower_product(Product& product, Program& program);

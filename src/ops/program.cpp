@@ -3,27 +3,12 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "cpu/backend.h"
-#include "ops/overlap.h"
 
 #ifdef RIDGELINE_WITH_CUDA
 #include "cuda/backend.h"
 #endif
 
 namespace ridgeline {
-namespace {
-
-void check_address(std::string_view name, const Tensor& tensor) {
-  if (tensor.empty()) return;
-  if (tensor.data == nullptr)
-    fail(Failure::kInvalidValue, name, " has shape ", tensor.shape, " but no memory");
-  if (tensor.device.kind != DeviceKind::kCpu &&
-      reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
-    fail(Failure::kInvalidValue, name, " is at ", tensor.data,
-         ", but on a GPU its address must be a multiple of ", size_of(tensor.dtype));
-  }
-}
-
-}  // namespace
 
 const Backend* backend_for(DeviceKind kind) {
 #ifdef RIDGELINE_WITH_CUDA
@@ -32,82 +17,66 @@ const Backend* backend_for(DeviceKind kind) {
   return kind == DeviceKind::kCpu ? &cpu::backend() : nullptr;
 }
 
-Program::Program(Device device, const Options& options)
-    : backend_(backend_for(device.kind)), device_(device), options_(options) {
+Program::Program(const Operation& operation, const Arguments& arguments, const Options& options,
+                 std::byte* temporaries)
+    : operation_(operation),
+      arguments_(arguments),
+      device_(arguments.out->device),
+      backend_(backend_for(device_.kind)),
+      options_(options),
+      temporaries_(temporaries) {
+  if (options.num_sms < 0 || options.num_threads < 0) {
+    fail(Failure::kInvalidValue, "num_sms is ", options.num_sms, " and num_threads is ", options.num_threads,
+         ", but neither may be negative");
+  }
   if (backend_ == nullptr) {
-    fail(Failure::kUnsupportedDevice, "the arrays are on ", device,
+    fail(Failure::kUnsupportedDevice, "the arrays are on ", device_,
          ", but this build has no GPU kernels; reinstall with nvcc on the PATH");
   }
+  if (!arguments.out->empty() || arguments.out->parts != nullptr) operation.lower(arguments, *this);
+}
+
+Tensor Program::temporary(const PartSpec& spec) {
+  Tensor tensor{.data = temporaries_ == nullptr ? placeholder_address() : temporaries_ + temporary_bytes_,
+                .dtype = spec.dtype,
+                .device = device_,
+                .shape = spec.shape,
+                .strides = contiguous_strides(spec.shape)};
+  auto bytes = static_cast<size_t>(size_of(spec.dtype));
+  for (const int64_t size : spec.shape) bytes *= static_cast<size_t>(size);
+  temporary_bytes_ += round_up(bytes, kWorkspaceAlignment);
+  return tensor;
+}
+
+Tensor Program::temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts) {
+  const auto specs = part_specs("a temporary", shape, spec);
+  parts.scheme = spec.scheme;
+  parts.has_global_scale = spec.has_global_scale;
+  for (int i = 0; i < specs.size(); ++i) parts.part(i) = temporary(specs[i]);
+  Tensor tensor;
+  assemble_quantized("a temporary", parts, tensor);
+  return tensor;
 }
 
 void Program::launch(void* stream, void* workspace) const {
   const auto address = reinterpret_cast<uintptr_t>(workspace);
   std::byte* aligned =
       static_cast<std::byte*>(workspace) + (round_up(address, kWorkspaceAlignment) - address);
-  for (const Step& step : steps_) backend_->launch(step.problem, step.plan, device_.index, stream, aligned);
+  if (temporary_bytes_ == 0) return launch_steps(stream, aligned);
+  // Problems hold addresses, and those of the temporaries are known only now.
+  Program(operation_, arguments_, options_, aligned).launch_steps(stream, aligned + temporary_bytes_);
+}
+
+void Program::launch_steps(void* stream, std::byte* scratch) const {
+  for (const Step& step : steps_) backend_->launch(step.problem, step.plan, device_.index, stream, scratch);
 }
 
 std::vector<KernelEstimate> Program::kernels() const {
   if (steps_.empty()) return {};
-  return backend_->kernels(steps_.front().problem, device_.index, options_);
-}
-
-ResultSpec check_shapes(const Operation& operation, const Arguments& arguments) {
-  for (size_t i = 0; i < operation.inputs.size(); ++i) {
-    const InputSpec& spec = operation.inputs[i];
-    const Tensor* input = arguments.inputs[i];
-    if (input == nullptr && !spec.optional)
-      fail(Failure::kInvalidType, spec.name, " is missing, but must be an array");
-    if (input != nullptr && input->device != arguments.inputs[0]->device) {
-      fail(Failure::kInvalidValue, spec.name, " is on ", input->device, ", but must be on ",
-           arguments.inputs[0]->device, " like ", operation.inputs[0].name);
-    }
-  }
-  const ResultSpec result = operation.infer(arguments);
-  if (const Tensor* out = arguments.out) {
-    if (out->device != result.device) {
-      fail(Failure::kInvalidValue, "out is on ", out->device, ", but must be on ", result.device);
-    }
-    if (out->shape != result.shape) {
-      fail(Failure::kInvalidValue, "out has shape ", out->shape, ", but the result has shape ", result.shape);
-    }
-    if (out->dtype != result.dtype) {
-      fail(Failure::kInvalidType, "out is ", name_of(out->dtype), ", but out_dtype is ",
-           name_of(result.dtype));
-    }
-  }
-  return result;
-}
-
-void check_memory(const Operation& operation, const Arguments& arguments) {
-  const Tensor& out = *arguments.out;
-  check_address("out", out);
-  if (out.read_only) fail(Failure::kInvalidValue, "out is read-only, but must be writable");
-  if (overlaps_itself(out)) {
-    fail(Failure::kInvalidValue, "out has shape ", out.shape, " and strides ", out.strides,
-         ", but its elements must not share memory");
-  }
-  for (size_t i = 0; i < operation.inputs.size(); ++i) {
-    const InputSpec& spec = operation.inputs[i];
-    const Tensor* input = arguments.inputs[i];
-    if (input == nullptr) continue;
-    check_address(spec.name, *input);
-    if (overlap(out, *input) && !(spec.may_be_out && same_elements(out, *input))) {
-      fail(Failure::kInvalidValue, "out overlaps ", spec.name,
-           spec.may_be_out ? ", but must be exactly that array or apart from it"
-                           : ", but must be apart from it");
-    }
-  }
-}
-
-Program make_program(const Operation& operation, const Arguments& arguments, const Options& options) {
-  if (options.num_sms < 0 || options.num_threads < 0) {
-    fail(Failure::kInvalidValue, "num_sms is ", options.num_sms, " and num_threads is ", options.num_threads,
-         ", but neither may be negative");
-  }
-  Program program(arguments.out->device, options);
-  if (!arguments.out->empty()) operation.lower(arguments, program);
-  return program;
+  const auto product = std::ranges::find_if(
+      steps_, [](const Step& step) { return std::holds_alternative<GemmProblem>(step.problem); });
+  return backend_->kernels((product != steps_.end() ? *product : steps_.front()).problem, device_.index,
+                           options_);
 }
 
 }  // namespace ridgeline

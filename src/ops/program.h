@@ -14,24 +14,35 @@ const Backend* backend_for(DeviceKind kind);
 
 class Program {
  public:
-  Program(Device device, const Options& options);
+  // The arguments, `out` included, must have passed check_shapes, and must outlive this. Writes nothing.
+  Program(const Operation& operation, const Arguments& arguments, const Options& options)
+      : Program(operation, arguments, options, nullptr) {}
 
   template <class Kind>
   void add(const Kind& problem) {
     const Step& step = steps_.emplace_back(problem, *this);
-    workspace_bytes_ = std::max(workspace_bytes_, step.plan.workspace_bytes());
+    scratch_bytes_ = std::max(scratch_bytes_, step.plan.workspace_bytes());
   }
 
-  // The workspace may have any alignment. Problems run one after another, so they share it.
+  // Dense arrays in the workspace, through which one problem hands its result to a later one.
+  Tensor temporary(const PartSpec& spec);
+  Tensor temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts);
+
+  // The workspace may have any alignment. Problems run one after another, so they share their scratch.
   size_t workspace_bytes() const {
-    return workspace_bytes_ == 0 ? 0 : workspace_bytes_ + kWorkspaceAlignment;
+    const size_t bytes = temporary_bytes_ + scratch_bytes_;
+    return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
   }
   void launch(void* stream, void* workspace) const;
 
-  // The candidates for the first problem, the planned one first.
+  // The candidates for the first product, or else the first problem, the planned one first.
   std::vector<KernelEstimate> kernels() const;
 
  private:
+  Program(const Operation& operation, const Arguments& arguments, const Options& options,
+          std::byte* temporaries);
+  void launch_steps(void* stream, std::byte* scratch) const;
+
   // Built in place, since a problem is most of a kilobyte.
   struct Step {
     template <class Kind>
@@ -42,20 +53,15 @@ class Program {
     Plan plan;
   };
 
-  const Backend* backend_;
+  const Operation& operation_;
+  const Arguments& arguments_;
   Device device_;
+  const Backend* backend_;
   Options options_;
   std::vector<Step> steps_;
-  size_t workspace_bytes_ = 0;
+  std::byte* temporaries_;  // Null until there is a workspace.
+  size_t temporary_bytes_ = 0;
+  size_t scratch_bytes_ = 0;
 };
-
-// Everything that can be checked without addresses. `out` may be absent.
-ResultSpec check_shapes(const Operation& operation, const Arguments& arguments);
-
-// Null pointers, alignment, and whether `out` can be written without harm to itself or to an input.
-void check_memory(const Operation& operation, const Arguments& arguments);
-
-// The arguments, `out` included, must have passed check_shapes. Writes nothing.
-Program make_program(const Operation& operation, const Arguments& arguments, const Options& options);
 
 }  // namespace ridgeline

@@ -15,8 +15,13 @@ int AttributeSpec::index_of(std::string_view choice) const {
   fail(Failure::kInvalidValue, name, " is '", choice, "', but must be one of ", list);
 }
 
+Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype usual) {
+  if (out_dtype_choice > 0) return static_cast<Dtype>(out_dtype_choice - 1);
+  return arguments.out != nullptr ? arguments.out->dtype : usual;
+}
+
 std::span<const Operation* const> all_operations() {
-  static constexpr std::array kOperations = {&kLinear, &kMatmul, &kAddmm, &kFill};
+  static constexpr std::array kOperations = {&kLinear, &kMatmul, &kAddmm, &kFill, &kQuantize, &kDequantize};
   return kOperations;
 }
 

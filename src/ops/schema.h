@@ -4,10 +4,11 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
-#include "core/tensor.h"
+#include "ops/quantized.h"
 
 namespace ridgeline {
 
@@ -17,6 +18,7 @@ struct InputSpec {
   std::string_view name;
   bool optional = false;
   bool may_be_out = false;  // `out` may be exactly this array.
+  bool quantizable = false;
 };
 
 // A number, or one of a list of names.
@@ -35,6 +37,7 @@ struct AttributeValue {
 };
 
 inline constexpr int kMaxInputs = 8;
+inline constexpr int kMaxQuantized = 3;  // In one call, with the result.
 inline constexpr int kMaxAttributes = 12;
 
 // In the schema's order. An absent input is null, and so is `out` until the result has been allocated.
@@ -48,7 +51,14 @@ struct ResultSpec {
   Dims shape;
   Dtype dtype = Dtype::kFloat32;
   Device device;
+  std::optional<QuantizedSpec> quantized = {};
 };
+
+// "auto" is out's type if there is one, and otherwise the usual one. The others follow the order of Dtype.
+inline constexpr std::array<std::string_view, 4> kOutDtypeChoices = {"auto", kDtypeNames[0], kDtypeNames[1],
+                                                                     kDtypeNames[2]};
+
+Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype usual);
 
 struct Operation {
   std::string_view name;
@@ -56,7 +66,8 @@ struct Operation {
   std::span<const AttributeSpec> attributes;
   // Checks the shapes and types of the inputs, and gives the result's.
   ResultSpec (*infer)(const Arguments& arguments);
-  // Adds the problems that compute a checked, non-empty result.
+  // Adds the problems that compute a checked result. It is empty only if it is quantised, and may then have
+  // scales.
   void (*lower)(const Arguments& arguments, Program& program);
 };
 
@@ -64,6 +75,8 @@ extern const Operation kLinear;
 extern const Operation kMatmul;
 extern const Operation kAddmm;
 extern const Operation kFill;
+extern const Operation kQuantize;
+extern const Operation kDequantize;
 
 std::span<const Operation* const> all_operations();
 

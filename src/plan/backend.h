@@ -13,12 +13,28 @@
 #include "plan/fill/problem.h"
 #include "plan/gemm/problem.h"
 #include "plan/options.h"
+#include "plan/quantize/problem.h"
 
 namespace ridgeline {
 
-using Problem = std::variant<GemmProblem, FillProblem>;
+using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem>;
+
+// For std::visit, from one function for each kind of problem.
+template <class... Functions>
+struct Overloaded : Functions... {
+  using Functions::operator()...;
+};
+template <class... Functions>
+Overloaded(Functions...) -> Overloaded<Functions...>;
 
 inline constexpr size_t kWorkspaceAlignment = 256;
+
+// For an array that has no memory yet. Planning looks only at an address's alignment, and at whether it is
+// null.
+inline std::byte* placeholder_address() {
+  alignas(kWorkspaceAlignment) static std::byte placeholder;
+  return &placeholder;
+}
 
 // A back end's decision about one problem. Only that back end reads the choice.
 class Plan {

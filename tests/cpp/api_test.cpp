@@ -55,6 +55,40 @@ TEST_F(Api, GateParametersArriveInOrder) {
   EXPECT_EQ(result, (Values{10 * (17 + 3), 10 * (20 + 3), -1, -1}));
 }
 
+TEST_F(Api, QuantizesAndMultiplies) {
+  // Each row's largest magnitude is 448 times a power of two, so nothing is rounded.
+  left = {7, 2, -3.5, 1};
+  std::vector<uint8_t> codes(4);
+  Values scale_values(2);
+  const Array data(codes.data(), {2, 2}, {kDLFloat8_e4m3fn, 8, 1});
+  const Array scales(scale_values.data(), {2});
+  ridgeline::Quantization per_row;
+  per_row.format = RL_FORMAT_FP8_E4M3;
+  per_row.scales = &scales;
+  per_row.block_rows = 1;
+  per_row.block_columns = -1;
+  EXPECT_EQ(ridgeline::quantize_workspace_size(context, data, per_row, a), 0U);
+  ridgeline::quantize(context, data, per_row, a);
+  EXPECT_EQ(scale_values, (Values{1.0F / 64, 1.0F / 128}));
+  ridgeline::dequantize(context, out, data, per_row);
+  EXPECT_EQ(result, left);
+
+  ridgeline::MatmulOptions options;
+  options.a_quantization = &per_row;
+  ridgeline::matmul(context, out, data, b, options);
+  EXPECT_EQ(result, (Values{49, 58, -10.5, -13}));
+
+  ridgeline::LinearOptions linear;
+  linear.weight_quantization = &per_row;
+  linear.quantize_input = RL_FORMAT_FP8_E5M2;
+  EXPECT_EQ(rl_linear(&context, &out, &a, &data, &linear), RL_INVALID_VALUE) << "there is no workspace";
+  std::vector<std::byte> workspace(ridgeline::linear_workspace_size(context, out, a, data, linear));
+  context.workspace = workspace.data();
+  context.workspace_size = workspace.size();
+  ridgeline::linear(context, out, a, data, linear);
+  EXPECT_EQ(result, (Values{53, -22.5, -22.5, 13.25}));
+}
+
 TEST_F(Api, HonoursByteOffsetsAndNegativeStrides) {
   std::vector<int64_t> reversed{-2, -1};
   a.strides = reversed.data();
@@ -64,20 +98,22 @@ TEST_F(Api, HonoursByteOffsetsAndNegativeStrides) {
 }
 
 TEST_F(Api, BadArraysGiveAStatusAndWriteNothing) {
-  expect_failure(rl_matmul(nullptr, &out, &a, nullptr), RL_INVALID_TYPE, "matmul: b is missing");
+  expect_failure(rl_matmul(nullptr, &out, &a, nullptr, nullptr), RL_INVALID_TYPE, "matmul: b is missing");
   expect_failure(rl_fill(nullptr, nullptr, 0), RL_INVALID_TYPE, "fill: out is missing");
   const Array no_memory(nullptr, {2, 2});
-  expect_failure(rl_matmul(nullptr, &out, &no_memory, &b), RL_INVALID_VALUE,
+  expect_failure(rl_matmul(nullptr, &out, &no_memory, &b, nullptr), RL_INVALID_VALUE,
                  "a has shape [2, 2] but no memory");
   const Array negative(left.data(), {-2, 2});
-  expect_failure(rl_matmul(nullptr, &out, &negative, &b), RL_INVALID_VALUE, "negative size");
+  expect_failure(rl_matmul(nullptr, &out, &negative, &b, nullptr), RL_INVALID_VALUE, "negative size");
   const Array integers(left.data(), {2, 2}, {kDLInt, 32, 1});
-  expect_failure(rl_matmul(nullptr, &out, &integers, &b), RL_INVALID_TYPE, "a is int32");
+  expect_failure(rl_matmul(nullptr, &out, &integers, &b, nullptr), RL_INVALID_TYPE, "a is int32");
   const Array elsewhere(left.data(), {2, 2}, a.dtype, kDLMetal);
-  expect_failure(rl_matmul(nullptr, &out, &elsewhere, &b), RL_UNSUPPORTED_DEVICE, "a is on a device");
-  expect_failure(rl_matmul_workspace_size(nullptr, &out, &a, &b, nullptr), RL_INVALID_VALUE, "size is null");
+  expect_failure(rl_matmul(nullptr, &out, &elsewhere, &b, nullptr), RL_UNSUPPORTED_DEVICE,
+                 "a is on a device");
+  expect_failure(rl_matmul_workspace_size(nullptr, &out, &a, &b, nullptr, nullptr), RL_INVALID_VALUE,
+                 "size is null");
   EXPECT_THROW(ridgeline::matmul(context, out, a, Array(right.data(), {4, 1})), ridgeline::Error);
-  EXPECT_EQ(rl_matmul(nullptr, &out, &a, &b), RL_OK);
+  EXPECT_EQ(rl_matmul(nullptr, &out, &a, &b, nullptr), RL_OK);
 }
 
 TEST_F(Api, BadSettingsGiveAStatusAndWriteNothing) {
@@ -110,7 +146,7 @@ TEST_F(Api, ALongerStructIsAcceptedWhileItsNewFieldsAreZero) {
 
 TEST_F(Api, EachThreadHasItsOwnLastError) {
   rl_fill(nullptr, nullptr, 0);
-  std::thread([] { rl_matmul(nullptr, nullptr, nullptr, nullptr); }).join();
+  std::thread([] { rl_matmul(nullptr, nullptr, nullptr, nullptr, nullptr); }).join();
   EXPECT_EQ(std::string(rl_last_error()).rfind("fill: ", 0), 0U);
 }
 

@@ -11,7 +11,7 @@ from ridgeline import _native
 
 pytestmark = pytest.mark.gpu
 
-TILES = _native.tiles()
+TILES = [tile[1:] for tile in _native.tiles() if tile[0] == "wgmma"]
 
 
 def tile_id(tile):

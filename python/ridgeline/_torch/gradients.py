@@ -22,7 +22,7 @@ class Backward:
     options: OptionValues
 
     def matmul(self, a: Array, b: Array, out_dtype: str = "auto") -> Array:
-        return torch.ops.ridgeline.matmul.default(a, b, out_dtype, *self.options)
+        return torch.ops.ridgeline.matmul.default(a, b, out_dtype, "nn", *self.options)
 
 
 def _scaled(gradient: Array, factor: float) -> Array:

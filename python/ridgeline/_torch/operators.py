@@ -8,17 +8,15 @@ from torch.autograd import forward_ad
 
 from ridgeline import _native
 from ridgeline._options import OPTION_TYPES, OptionValues
-from ridgeline._schema import DTYPES, SCHEMAS, Array, Attributes, Inputs, Schema, describe, dtype_name
+from ridgeline._quantized import Quantized
+from ridgeline._schema import ALL_DTYPES, DTYPES, SCHEMAS, Array, Attributes, Inputs, Schema, dtype_name
+from ridgeline._torch import quantized_operators
 from ridgeline._torch.gradients import GRADIENTS, Backward
-from ridgeline._torch.shapes import RESULT_SHAPES
-
-if torch.__version__ < "2.10":
-    raise ImportError(f"ridgeline needs PyTorch 2.10 or later, but found {torch.__version__}")
+from ridgeline._torch.registration import check_if_concrete, define, library, scalar_parameters
+from ridgeline._torch.shapes import empty_result
 
 # The operands of every product are its first two inputs.
 _OPERAND_COUNT = 2
-
-_library = torch.library.Library("ridgeline", "DEF")
 
 
 def _split(schema: Schema, arguments: tuple[Any, ...]) -> tuple[Inputs, Attributes, Any]:
@@ -32,39 +30,19 @@ def _split(schema: Schema, arguments: tuple[Any, ...]) -> tuple[Inputs, Attribut
 
 def _parameters(schema: Schema) -> str:
     inputs = [f"Tensor{'?' if optional else ''} {name}" for name, optional in schema.inputs]
-    attributes = [f"{'str' if choices else 'float'} {name}" for name, choices in schema.attributes]
-    return ", ".join(
-        [*inputs, *attributes, *(f"{kind.__name__} {name}" for name, kind in OPTION_TYPES.items())]
-    )
-
-
-def _check_if_concrete(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> None:
-    """Raises for fake and meta tensors what real ones would. Symbolic sizes are checked at run time."""
-    arrays = (*inputs, out)
-    if all(type(size) is int for array in arrays if array is not None for size in array.shape):
-        described = [
-            None if array is None else describe(tuple(array.shape), dtype_name(array.dtype))
-            for array in arrays
-        ]
-        _native.check(operation, tuple(described[:-1]), described[-1], attributes)
+    return ", ".join([*inputs, scalar_parameters(schema)])
 
 
 def _define_out(operation: int, schema: Schema) -> Any:
-    name = f"{schema.name}_out"
-
     def run(out: Array, *arguments: Any) -> None:
         inputs, attributes, options = _split(schema, arguments)
         _native.run_torch(operation, inputs, out, attributes, options)
 
     def fake(out: Array, *arguments: Any) -> None:
         inputs, attributes, _ = _split(schema, arguments)
-        _check_if_concrete(operation, inputs, out, attributes)
+        check_if_concrete(operation, inputs, out, attributes)
 
-    _library.define(f"{name}(Tensor(a!) out, {_parameters(schema)}) -> ()")
-    for key in ("CPU", "CUDA"):
-        _library.impl(name, run, key)
-    torch.library.register_fake(f"ridgeline::{name}", fake, lib=_library)
-    return getattr(torch.ops.ridgeline, name).default
+    return define(f"{schema.name}_out", f"(Tensor(a!) out, {_parameters(schema)}) -> ()", run, fake)
 
 
 def _define_functional(operation: int, schema: Schema) -> Any:
@@ -74,17 +52,12 @@ def _define_functional(operation: int, schema: Schema) -> Any:
 
     def fake(*arguments: Any) -> Array:
         inputs, attributes, _ = _split(schema, arguments)
-        _check_if_concrete(operation, inputs, None, attributes)
-        named = schema.named_attributes(attributes)
-        dtype = None if named["out_dtype"] == "auto" else getattr(torch, named["out_dtype"])
-        return arguments[0].new_empty(RESULT_SHAPES[schema.name](inputs, named), dtype=dtype)
+        check_if_concrete(operation, inputs, None, attributes)
+        return empty_result(schema, inputs, attributes)[0]
 
-    _library.define(f"{schema.name}({_parameters(schema)}) -> Tensor")
-    for key in ("CPU", "CUDA"):
-        _library.impl(schema.name, run, key)
-    torch.library.register_fake(f"ridgeline::{schema.name}", fake, lib=_library)
+    operator = define(schema.name, f"({_parameters(schema)}) -> Tensor", run, fake)
     _register_gradient(schema)
-    return getattr(torch.ops.ridgeline, schema.name).default
+    return operator
 
 
 def _register_gradient(schema: Schema) -> None:
@@ -103,17 +76,19 @@ def _register_gradient(schema: Schema) -> None:
         )
         return *gradient_of(forward, gradient), *[None] * (len(attributes) + len(OPTION_TYPES))
 
-    torch.library.register_autograd(f"ridgeline::{schema.name}", backward, setup_context=save, lib=_library)
+    torch.library.register_autograd(f"ridgeline::{schema.name}", backward, setup_context=save, lib=library)
 
 
 _OUT = tuple(_define_out(index, schema) for index, schema in enumerate(SCHEMAS))
-_FUNCTIONAL = tuple(
-    _define_functional(index, schema) if schema.inputs else None for index, schema in enumerate(SCHEMAS)
-)
+_FUNCTIONAL = {
+    index: _define_functional(index, schema)
+    for index, schema in enumerate(SCHEMAS)
+    if schema.name in GRADIENTS
+}
 
 _native.bind_torch(
     (torch.Tensor, torch.nn.Parameter),
-    (*(getattr(torch, name) for name in DTYPES), torch.uint8),
+    tuple(getattr(torch, name) for name in ALL_DTYPES),
     tuple(getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}", None) for kind in ("cpu", "cuda")),
     (
         torch._C._len_torch_dispatch_stack,
@@ -132,8 +107,10 @@ def _check_arguments(schema: Schema, inputs: Inputs, out: Array | None, attribut
     for (name, optional), array in zip(schema.inputs, inputs, strict=True):
         if array is None and not optional:
             raise TypeError(f"{schema.name}: {name} is missing, but must be an array")
-    if out is None and not inputs:
-        raise TypeError(f"{schema.name}: out is missing, but must be an array")
+    if not inputs and (out is None or isinstance(out, Quantized)):
+        raise TypeError(
+            f"{schema.name}: out is {'missing' if out is None else 'a Quantized'}, but must be a plain array"
+        )
     for (name, choices), value in zip(schema.attributes, attributes, strict=True):
         if not (
             isinstance(value, str)
@@ -161,6 +138,8 @@ def _check_arguments(schema: Schema, inputs: Inputs, out: Array | None, attribut
 
 
 def _autocast(operand: Array) -> Array:
+    if isinstance(operand, Quantized):
+        return operand
     device = operand.device.type
     if (
         device in ("cpu", "cuda")
@@ -171,15 +150,25 @@ def _autocast(operand: Array) -> Array:
     return operand
 
 
+def _quantizes(schema: Schema, attributes: Attributes) -> bool:
+    named = schema.named_attributes(attributes)
+    return bool(named.get("quantize_input", "none") != "none" or named.get("out_format", "none") != "none")
+
+
 def call(
     operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
 ) -> Array:
-    _check_arguments(SCHEMAS[operation], inputs, out, attributes)
-    if out is not None:
-        # As in PyTorch, autocast leaves a call with out alone.
-        _OUT[operation](out, *inputs, *attributes, *options)
-        return out
-    # A bias or residual is added in fp32 whatever its type, so casting it would only lose time and bits.
-    operands = [_autocast(operand) for operand in inputs[:_OPERAND_COUNT]]
-    operator: Any = _FUNCTIONAL[operation]
-    return operator(*operands, *inputs[_OPERAND_COUNT:], *attributes, *options)
+    schema = SCHEMAS[operation]
+    _check_arguments(schema, inputs, out, attributes)
+    is_product = operation in _FUNCTIONAL
+    # As in PyTorch, autocast leaves a call with out alone. A bias or residual is added in fp32 whatever its
+    # type, so casting it would only lose time and bits.
+    if is_product and out is None:
+        inputs = (*(_autocast(operand) for operand in inputs[:_OPERAND_COUNT]), *inputs[_OPERAND_COUNT:])
+    quantized = any(isinstance(argument, Quantized) for argument in (*inputs, out))
+    if quantized or (inputs and not is_product) or _quantizes(schema, attributes):
+        return quantized_operators.call(operation, inputs, out, attributes, options)
+    if out is None:
+        return _FUNCTIONAL[operation](*inputs, *attributes, *options)
+    _OUT[operation](out, *inputs, *attributes, *options)
+    return out

@@ -5,27 +5,88 @@ from typing import Any
 
 import torch
 
-from ridgeline._schema import Array, Inputs
+from ridgeline import _native
+from ridgeline._quantized import Quantized
+from ridgeline._schema import BLOCK_COLUMNS, INDEX_OF, Array, Attributes, Inputs, Schema, describe
 
 GATED = ("swiglu", "geglu", "clamped_swiglu")
 
+Result = tuple[list[Any], Any]  # The shape, and the dtype unless the caller names one.
 
-def _linear(inputs: Inputs, attributes: dict[str, Any]) -> list[Any]:
+
+def _linear(inputs: Inputs, attributes: dict[str, Any]) -> Result:
     x: Array = inputs[0]
     weight: Array = inputs[1]
     halves = 2 if attributes["activation"] in GATED else 1
-    return [*x.shape[:-1], *(rows // halves for rows in weight.shape[:-1])]
+    return [*x.shape[:-1], *(rows // halves for rows in weight.shape[:-1])], _product_dtype(x)
 
 
-def _matmul(inputs: Inputs, _attributes: dict[str, Any]) -> list[Any]:
+def _matmul(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
     a: Array = inputs[0]
     b: Array = inputs[1]
-    columns = b.shape[-1:] if b.dim() > 1 else ()
-    return [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns]
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    return [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns], _product_dtype(
+        a, b
+    )
 
 
-RESULT_SHAPES: dict[str, Callable[[Inputs, dict[str, Any]], list[Any]]] = {
+def _conversion(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
+    source: Array = inputs[0]
+    return list(source.shape), torch.float32
+
+
+def _product_dtype(*operands: Array) -> Any:
+    return next((operand.dtype for operand in operands if not isinstance(operand, Quantized)), torch.bfloat16)
+
+
+_RULES: dict[str, Callable[[Inputs, dict[str, Any]], Result]] = {
     "linear": _linear,
     "matmul": _matmul,
     "addmm": _matmul,
+    "quantize": _conversion,
+    "dequantize": _conversion,
 }
+
+
+def result_scheme(schema: Schema, attributes: Attributes) -> tuple[str, int, int] | None:
+    """The format and block of a quantised result."""
+    named = schema.named_attributes(attributes)
+    if schema.name == "quantize":
+        return named["format"], int(named["block_rows"]), int(named["block_columns"])
+    format = named.get("out_format", "none")
+    return (format, 1, BLOCK_COLUMNS[format]) if format in BLOCK_COLUMNS else None
+
+
+def _parts(shape: list[Any], scheme: tuple[str, int, int], scale_format: str) -> list[tuple[list[Any], str]]:
+    _, rows, columns = scheme
+    # A small concrete matrix shows which parts there are, their dtypes, and whether the values are paired.
+    sample: Any = _native.check(
+        INDEX_OF["quantize"], (describe((2, 2), "float32"),), None, (*scheme, scale_format, 0)
+    )
+    packed = -2 if columns == 1 and rows != 1 else -1
+    data, scales = list(shape), list(shape)
+    data[packed] //= 2 // sample[0][0][packed]
+    for axis, block in [(-1, columns), (-2, rows)][: len(shape)]:
+        scales[axis] = 1 if block == -1 else (shape[axis] + block - 1) // block
+    if sample[1][1] == "int32":
+        scales[packed] = (scales[packed] + 3) // 4
+    return [
+        (size, part[1])
+        for size, part in zip((data, scales, shape[:-2]), sample, strict=False)
+        if part is not None
+    ]
+
+
+def empty_result(schema: Schema, inputs: Inputs, attributes: Attributes) -> list[Array]:
+    """The result, or its parts if it is quantised."""
+    named = schema.named_attributes(attributes)
+    shape, dtype = _RULES[schema.name](inputs, named)
+    like = schema.arrays(inputs, None)[0][1]
+    if (scheme := result_scheme(schema, attributes)) is not None:
+        parts = _parts(shape, scheme, named.get("scale_format", "auto"))
+        return [like.new_empty(size, dtype=getattr(torch, name)) for size, name in parts]
+    return [
+        like.new_empty(
+            shape, dtype=dtype if named["out_dtype"] == "auto" else getattr(torch, named["out_dtype"])
+        )
+    ]

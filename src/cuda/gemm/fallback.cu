@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, 2) fallback_gemm(const __grid_consta
   const int64_t column_tiles = ceil_div(problem.n, tile_columns(problem));
 
   for (int64_t tile = blockIdx.x; tile < tile_count(problem); tile += gridDim.x) {
-    const BatchIndex batch = problem.batch_at(tile / column_tiles / row_tiles);
+    const BatchIndex batch = problem.batch_sizes.at(tile / column_tiles / row_tiles);
     const PanelSource a{problem.a.values, nullptr, tile / column_tiles % row_tiles * kSide, problem.m};
     const PanelSource b{problem.b.values, problem.gated() ? &problem.b_up.values : nullptr,
                         tile % column_tiles * tile_columns(problem), problem.n};

@@ -4,21 +4,12 @@
 #include <cstdint>
 
 #include "core/epilogue.h"
-#include "core/matrix.h"
+#include "core/operand.h"
 
 namespace ridgeline {
 
-// One factor of a product. Its columns run along K, for the right-hand factor too.
-struct Operand {
-  Matrix values;
-  // Where present, real value = stored value x the scale of its block.
-  Matrix scales;
-  int64_t block_rows = 0;
-  int64_t block_columns = 0;
-};
-
 // out[m, n] = epilogue(a[m, k] x b[n, k]^T), for every batch index. `m` and `n` are never 0.
-// A gated product has a second right-hand factor, `b_up`, whose layout differs from b's only in its address:
+// A gated product has a second right-hand factor, `b_up`, which differs from b only in its first row:
 // all gate layouts come down to that pair of views. Both are broadcast along the outer batch axis.
 struct GemmProblem {
   int64_t m = 0;
@@ -33,9 +24,6 @@ struct GemmProblem {
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
   RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
-  RL_HOST_DEVICE BatchIndex batch_at(int64_t index) const {
-    return {index / batch_sizes.inner, index % batch_sizes.inner};
-  }
 };
 
 }  // namespace ridgeline

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <string_view>
 
 #include "core/arithmetic.h"
 
@@ -24,7 +25,12 @@ inline constexpr int kPieceBytes = kWarpRows * kPieceColumns * 2;
 // Which axis of an operand is contiguous.
 enum class Major : uint8_t { kK, kMn };
 
+enum class Family : uint8_t { kDense };
+
+constexpr std::string_view name_of(Family) { return "wgmma"; }
+
 struct Tile {
+  Family family = Family::kDense;
   int rows;
   int columns;
   int consumers;  // Warpgroups that multiply.

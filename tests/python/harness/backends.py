@@ -9,12 +9,13 @@ import pytest
 from ridgeline._devices import devices
 from ridgeline._ndarray import NUMPY_DTYPES, export
 
-POISON = 0xFF  # Repeated, a NaN in all three types, and not the NaN that arithmetic makes.
+POISON = 0xFF  # Repeated, a NaN in every type that has one, and not the NaN that arithmetic makes.
 GUARD_BYTES = 256
 
 
 class NumpyBackend:
     on_gpu = False
+    has_float8 = True
     negative_strides = True
 
     def upload(self, buffer):
@@ -36,6 +37,7 @@ class NumpyBackend:
 
 class TorchBackend:
     negative_strides = False
+    has_float8 = True
 
     def __init__(self, device):
         self.torch = pytest.importorskip("torch")
@@ -52,7 +54,7 @@ class TorchBackend:
         return buffer.view(getattr(self.torch, dtype)).as_strided(shape, strides, offset)
 
     def export(self, array):
-        return self.torch.utils.dlpack.to_dlpack(array), False
+        return self.torch.utils.dlpack.to_dlpack(array), None
 
     def watch_allocations(self):
         return contextlib.nullcontext()
@@ -60,6 +62,7 @@ class TorchBackend:
 
 class CupyBackend(NumpyBackend):
     on_gpu = True
+    has_float8 = False
 
     def __init__(self):
         self.cupy = pytest.importorskip("cupy")

@@ -10,7 +10,7 @@ from ridgeline._ndarray import NUMPY_DTYPES
 LAYOUTS = ("dense", "padded", "transposed", "offset", "odd-pitch", "odd-transposed", "strided", "reversed")
 
 
-def _strides(shape, layout):
+def _strides(shape, layout, size):
     order = list(range(len(shape)))
     if "transposed" in layout:
         order[-2:] = order[-2:][::-1]
@@ -22,7 +22,7 @@ def _strides(shape, layout):
         strides[axis] = -stride if layout == "reversed" else stride
         stride *= max(shape[axis], 1)
         if layout in ("padded", "transposed", "batch-inside"):
-            stride += 16 - stride % 8
+            stride += 16 - stride % (16 if size == 1 else 8)
         elif layout.startswith("odd") and position == 0:
             stride += 1 + stride % 2
     return strides
@@ -37,7 +37,7 @@ class Placed:
         self.backend = backend
         self.dtype = dtype
         size = np.dtype(NUMPY_DTYPES[dtype]).itemsize
-        strides = _strides(shape, layout)
+        strides = _strides(shape, layout, size)
         reach = sum(abs(stride) * max(extent - 1, 0) for stride, extent in zip(strides, shape, strict=True))
         start = GUARD_BYTES // size + (layout == "offset")
         self._place = (dtype, tuple(shape), strides, start + (reach if layout == "reversed" else 0))

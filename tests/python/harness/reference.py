@@ -10,7 +10,8 @@ from ridgeline import SwiGLU
 from ridgeline._ndarray import NUMPY_DTYPES
 
 FP32_ULP = 2.0**-23
-TF32_PRODUCT_ERROR = 2.0**-10
+# TF32 drops bits of each operand, and an FP8 wgmma those of each product that lie 13 below the largest.
+SHORT_PRODUCT_ERROR = 2.0**-10
 STEEPEST_SLOPE = 1.13  # Of GELU, SiLU and x * sigmoid(alpha * x).
 
 
@@ -30,9 +31,9 @@ def is_gated(activation):
     return activation in ("swiglu", "geglu") or isinstance(activation, SwiGLU)
 
 
-def product(a, b, alpha=1.0, tf32=False):
+def product(a, b, alpha=1.0, short=False):
     # Rounding errors add up like a random walk; twice its length allows for the tensor cores' truncation.
-    relative = FP32_ULP * (4 + 2 * math.sqrt(a.shape[-1])) + (TF32_PRODUCT_ERROR if tf32 else 0)
+    relative = FP32_ULP * (4 + 2 * math.sqrt(a.shape[-1])) + (SHORT_PRODUCT_ERROR if short else 0)
     return Bounded(alpha * (a @ b), abs(alpha) * relative * (np.abs(a) @ np.abs(b)))
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 import ridgeline as rl
-from harness import reference
+from harness import quantized, reference
 from harness.placement import Placed
 from ridgeline import _native
 from ridgeline._operations import linear_attributes
 from ridgeline._options import forced_kernel, state
+from ridgeline._quantized import map_arrays
 from ridgeline._schema import INDEX_OF
 
 
@@ -33,6 +34,8 @@ class Product:
     term_dtype: str | None = None  # Of the bias and the addend.
     in_place: bool = False  # `out` is the addend.
     integers: bool = True  # Small ones, whose sums are exact. Otherwise normal values.
+    a_scheme: quantized.Scheme | None = None
+    b_scheme: quantized.Scheme | None = None
     layouts: dict = field(default_factory=dict)
 
     def __str__(self):
@@ -59,7 +62,9 @@ class Trial:
         term_dtype = case.term_dtype or case.dtype
         a = self._draw("a", case.a, case.dtype)
         b = self._draw("b", case.b, case.dtype, scale=max(case.a[-1], 1) ** -0.5)
-        expected = reference.product(a, b.T if case.operation == "linear" else b, case.alpha, tf32)
+        both_fp8 = all(scheme is not None and not scheme.fp4 for scheme in (case.a_scheme, case.b_scheme))
+        short_sums = tf32 or (both_fp8 and backend.on_gpu)
+        expected = reference.product(a, b.T if case.operation == "linear" else b, case.alpha, short_sums)
         if case.bias is not None:
             expected = expected.plus(self._draw("bias", case.bias, term_dtype))
         expected = reference.activate(expected, case.activation, case.gate_layout)
@@ -76,6 +81,11 @@ class Trial:
         self._verified = None
 
     def _draw(self, name, shape, dtype, scale=1.0):
+        if (scheme := getattr(self.case, f"{name}_scheme", None)) is not None:
+            parts, values = quantized.draw(self._random, shape, scheme, self.case.integers, scale)
+            layouts = (self.case.layouts.get(key, "dense") for key in (name, f"{name}_scales"))
+            self.inputs[name] = quantized.PlacedQuantized(self.backend, scheme, parts, *layouts)
+            return values
         values = (
             self._random.integers(-3, 4, shape)
             if self.case.integers
@@ -105,7 +115,7 @@ class Trial:
 
     def kernels(self):
         """Every kernel that can run this `linear` under the current options, the planned one first."""
-        inputs = tuple(None if array is None else self.backend.export(array) for array in self._arrays())
+        inputs = tuple(map_arrays(self.backend.export, array) for array in self._arrays())
         attributes = linear_attributes(self.case.activation, self.case.gate_layout, None)
         out = self.backend.export(self.out.array)
         return [

@@ -1,0 +1,238 @@
+"""Quantised arrays."""
+
+import operator
+import sys
+from typing import Any, Literal, TypeAlias
+
+from ridgeline import _native
+from ridgeline._schema import BLOCK_COLUMNS, Array, Parts, dtype_name
+
+Format: TypeAlias = Literal["fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4"]
+Block: TypeAlias = tuple[int, int]
+
+_FP4 = ("mxfp4", "nvfp4")
+
+
+def checked_format(function: str, format: Any) -> str:
+    if not isinstance(format, str) or format not in BLOCK_COLUMNS:
+        known = ", ".join(map(repr, BLOCK_COLUMNS))
+        raise ValueError(f"{function}: format is {format!r}, but must be one of {known}")
+    return format
+
+
+def checked_block(function: str, block: Any) -> Block:
+    if (
+        not isinstance(block, tuple | list)
+        or len(block) != 2
+        or not all(hasattr(n, "__index__") for n in block)
+    ):
+        raise TypeError(f"{function}: block is {block!r}, but must be two integers")
+    rows, columns = operator.index(block[0]), operator.index(block[1])
+    if not (0 < rows < 2**53 or rows == -1) or not (0 < columns < 2**53 or columns == -1):
+        raise ValueError(
+            f"{function}: block is {block}, but each size must be positive, or -1 for the whole axis"
+        )
+    return rows, columns
+
+
+def _block_size(size: int, count: int) -> int | None:
+    if count == size:
+        return 1
+    if count == 1:
+        return -1
+    for block in (128, 32):
+        if count == -(-size // block):
+            return block
+    return None
+
+
+def _fp8_block(data: Array, scales: Array) -> Block:
+    """The block that checkpoints mean by these shapes."""
+    if dtype_name(scales.dtype) == "int32":
+        return 1, 128
+    if all(count == 1 for count in scales.shape):
+        return -1, -1
+    if scales.ndim == data.ndim:
+        rows = _block_size(data.shape[-2], scales.shape[-2]) if data.ndim > 1 else 1
+        columns = _block_size(data.shape[-1], scales.shape[-1])
+        if rows is not None and columns is not None:
+            return rows, columns
+    elif scales.shape == data.shape[:-1]:
+        return 1, -1
+    elif scales.shape == data.shape[:-2]:
+        return -1, -1
+    raise ValueError(
+        f"Quantized: scales has shape {list(scales.shape)}, which is no usual blocking of data of shape "
+        f"{list(data.shape)}; pass block"
+    )
+
+
+class Quantized:
+    """Stored values and their scales, which every product takes in place of a matrix. Nothing is copied.
+
+    A real value is its stored value x the scale of its block x the global scale. The parts are checked
+    against one another when they are used.
+
+    Args:
+        data: FP8 values, or their bytes as uint8. FP4 is uint8 `[..., K/2]` or `[..., K/32, 16]`, low nibble
+            first.
+        scales: one for each block. Floating-point, or UE8M0, where s means `2**(s - 127)`: as uint8, as
+            float8_e8m0fnu, or four to an int32.
+        format: `"fp8_e4m3"`, `"fp8_e5m2"`, `"mxfp4"` or `"nvfp4"`.
+        block: what one scale covers on the last two axes; -1 is the whole axis. By default `(1, 32)` for
+            MXFP4, `(1, 16)` for NVFP4, and for FP8 what the shapes imply.
+        global_scale: a float32 array: one value, or one for each matrix.
+    """
+
+    def __init__(
+        self,
+        data: Array,
+        scales: Array,
+        format: Format,
+        block: Block | None = None,
+        *,
+        global_scale: Array | None = None,
+    ) -> None:
+        checked_format("Quantized", format)
+        for name, part in (("data", data), ("scales", scales), ("global_scale", global_scale)):
+            if not hasattr(part, "ndim") and (part is not None or name != "global_scale"):
+                raise TypeError(f"Quantized: {name} is of type {type(part).__name__}, but must be an array")
+        if block is not None:
+            block = checked_block("Quantized", block)
+        elif format in _FP4:
+            block = 1, BLOCK_COLUMNS[format]
+        else:
+            block = _fp8_block(data, scales)
+        self._parts: Parts = (data, scales, global_scale, format, *block)
+        _register_as_pytree()
+
+    @property
+    def data(self) -> Array:
+        return self._parts[0]
+
+    @property
+    def scales(self) -> Array:
+        return self._parts[1]
+
+    @property
+    def global_scale(self) -> Array | None:
+        return self._parts[2]
+
+    @property
+    def format(self) -> str:
+        return self._parts[3]
+
+    @property
+    def block(self) -> Block:
+        return self._parts[4], self._parts[5]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the real values."""
+        shape = list(self._flat_data_shape())
+        if self.format in _FP4:
+            shape[-2 if self.block[1] == 1 else -1] *= 2
+        return tuple(shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._flat_data_shape())
+
+    @property
+    def mT(self) -> "Quantized":  # noqa: N802 - as in every array library.
+        """A view with the last two axes swapped."""
+        data, scales, global_scale, format, rows, columns = self._parts
+        if self.ndim < 2:
+            raise ValueError(f"Quantized: the shape is {list(self.shape)}, but a transpose needs two axes")
+        if dtype_name(scales.dtype) == "int32" and (rows == 1) == (columns == 1):
+            raise ValueError(
+                "Quantized: packed scales can be transposed only if the blocks lie along one axis"
+            )
+        if scales.ndim < self.ndim and columns == -1:
+            scales = scales[..., None]
+        if 0 < scales.ndim < self.ndim and rows == -1:
+            scales = scales[..., None, :]
+        if scales.ndim < 2:
+            scales = scales.reshape(1, -1)
+        if data.ndim > self.ndim:
+            data = data.reshape(self._flat_data_shape())
+        return from_parts(
+            (data.swapaxes(-1, -2), scales.swapaxes(-1, -2), global_scale, format, columns, rows)
+        )
+
+    T = mT
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={self.shape}, format={self.format!r}, block={self.block})"
+
+    def _flat_data_shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = tuple(self.data.shape)
+        blocked = self.format in _FP4 and 0 < self.scales.ndim == len(shape) - 1
+        if blocked and 2 * shape[-1] == self.block[1] and shape[-2] == self.scales.shape[-1]:
+            return (*shape[:-2], shape[-2] * shape[-1])
+        return shape
+
+
+_native.bind_quantized(Quantized)
+
+
+def from_parts(parts: Any) -> Quantized:
+    """With no checks, since a pytree's leaves may be anything."""
+    quantized = object.__new__(Quantized)
+    quantized._parts = parts
+    _register_as_pytree()
+    return quantized
+
+
+def wrapped(result: Any) -> Any:
+    """A result as the extension gives it, as the user gets it."""
+    return from_parts(result) if type(result) is tuple else result
+
+
+def map_arrays(function: Any, argument: Any) -> Any:
+    """An argument as the extension takes it, with the function applied to each of its arrays."""
+    if isinstance(argument, Quantized):
+        return (*(map_arrays(function, part) for part in argument._parts[:3]), *argument._parts[3:])
+    return None if argument is None else function(argument)
+
+
+def _register_with_torch() -> None:
+    pytree = sys.modules["torch"].utils._pytree
+    pytree.register_pytree_node(
+        Quantized,
+        lambda q: ([part for part in q._parts[:3] if part is not None], q._parts[3:]),
+        lambda leaves, scheme: from_parts((*(*leaves, None)[:3], *scheme)),
+        serialized_type_name="ridgeline.Quantized",
+        flatten_with_keys_fn=lambda q: (
+            [
+                (pytree.GetAttrKey(name), part)
+                for name, part in zip(("data", "scales", "global_scale"), q._parts, strict=False)
+                if part is not None
+            ],
+            q._parts[3:],
+        ),
+    )
+
+
+def _register_with_jax() -> None:
+    sys.modules["jax"].tree_util.register_pytree_node(
+        Quantized,
+        lambda q: (q._parts[:3], q._parts[3:]),
+        lambda scheme, leaves: from_parts((*leaves, *scheme)),
+    )
+
+
+_unregistered = {"torch": _register_with_torch, "jax": _register_with_jax}
+
+
+def _register_as_pytree() -> None:
+    """With each framework that the user has imported by now."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        return
+    for name in tuple(_unregistered):
+        if sys.modules.get(name) is not None and (register := _unregistered.pop(name, None)) is not None:
+            register()
+
+
+_register_as_pytree()

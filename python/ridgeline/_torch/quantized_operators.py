@@ -1,0 +1,96 @@
+"""Registers `torch.ops.ridgeline.NAME_quantized` and `NAME_quantized_out`, for calls with a quantised argument
+or result. An operator takes only tensors and scalars, so each such argument is spread over six parameters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ridgeline import _native
+from ridgeline._options import OptionValues
+from ridgeline._quantized import Quantized, from_parts
+from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs, Schema
+from ridgeline._torch.registration import check_if_concrete, define, library, scalar_parameters
+from ridgeline._torch.shapes import empty_result, result_scheme
+
+_SPREAD = 6
+
+
+def _spread(argument: Any) -> tuple[Any, ...]:
+    return argument._parts if isinstance(argument, Quantized) else (argument, None, None, "", 0, 0)
+
+
+def _gather(arguments: tuple[Any, ...], count: int) -> Iterator[Any]:
+    for first in range(0, count * _SPREAD, _SPREAD):
+        parts = arguments[first : first + _SPREAD]
+        yield parts[0] if parts[1] is None else from_parts(parts)
+
+
+def _spread_parameters(name: str, written: bool = False) -> str:
+    first, second, third = ("(a!)", "(b!)", "(c!)") if written else ("", "", "")
+    return (
+        f"Tensor{first}? {name}, Tensor{second}? {name}_scales, Tensor{third}? {name}_global_scale, "
+        f"str {name}_format, int {name}_block_rows, int {name}_block_columns"
+    )
+
+
+def _define(operation: int, schema: Schema) -> tuple[Any, Any]:
+    count = len(schema.inputs)
+    parameters = ", ".join(
+        [*(_spread_parameters(spec.name) for spec in schema.inputs), scalar_parameters(schema)]
+    )
+
+    def split(arguments: tuple[Any, ...]) -> tuple[Inputs, Attributes, Any]:
+        scalars = arguments[count * _SPREAD :]
+        return (
+            tuple(_gather(arguments, count)),
+            scalars[: len(schema.attributes)],
+            scalars[len(schema.attributes) :],
+        )
+
+    def run(*arguments: Any) -> list[Array]:
+        inputs, attributes, options = split(arguments)
+        result = _native.run_torch(operation, inputs, None, attributes, options)
+        return [part for part in result[:3] if part is not None] if type(result) is tuple else [result]
+
+    def fake(*arguments: Any) -> list[Array]:
+        inputs, attributes, _ = split(arguments)
+        check_if_concrete(operation, inputs, None, attributes)
+        return empty_result(schema, inputs, attributes)
+
+    def run_out(*arguments: Any) -> None:
+        inputs, attributes, options = split(arguments[_SPREAD:])
+        _native.run_torch(operation, inputs, next(_gather(arguments, 1)), attributes, options)
+
+    def fake_out(*arguments: Any) -> None:
+        inputs, attributes, _ = split(arguments[_SPREAD:])
+        check_if_concrete(operation, inputs, next(_gather(arguments, 1)), attributes)
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(f"{schema.name}: a call with a quantised argument or result has no gradient")
+
+    name = f"{schema.name}_quantized"
+    functional = define(name, f"({parameters}) -> Tensor[]", run, fake)
+    torch.library.register_autograd(f"ridgeline::{name}", refuse, lib=library)
+    return functional, define(
+        f"{name}_out",
+        f"({_spread_parameters('result', written=True)}, {parameters}) -> ()",
+        run_out,
+        fake_out,
+    )
+
+
+_OPERATORS = {index: _define(index, schema) for index, schema in enumerate(SCHEMAS) if schema.inputs}
+
+
+def call(
+    operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
+) -> Array:
+    functional, with_out = _OPERATORS[operation]
+    arguments = [*(part for argument in inputs for part in _spread(argument)), *attributes, *options]
+    if out is not None:
+        with_out(*_spread(out), *arguments)
+        return out
+    arrays = functional(*arguments)
+    scheme = result_scheme(SCHEMAS[operation], attributes)
+    return arrays[0] if scheme is None else (*(*arrays, None)[:3], *scheme)

@@ -1,0 +1,71 @@
+// The 8-bit and 4-bit number formats.
+#pragma once
+
+#include <cmath>
+
+#include "core/dtype.h"
+
+namespace ridgeline {
+
+inline constexpr uint32_t kFloatMagnitude = 0x7fffffffU;
+inline constexpr uint32_t kFloatExponent = 0x7f800000U;  // Also infinity.
+inline constexpr uint32_t kFloatNan = 0x7fc00000U;
+inline constexpr int kFloatFractionBits = 23;
+
+// A sign, an exponent and a fraction, with subnormals. Magnitudes above kLargestCode are not finite.
+template <int kExponentBits, int kFractionBits, uint32_t kLargestCode>
+struct NarrowFloat {
+  static constexpr int kSignShift = kExponentBits + kFractionBits;
+  static constexpr int kDropped = kFloatFractionBits - kFractionBits;
+  // As fp32 bits.
+  static constexpr uint32_t kSmallestNormal = (129U - (1U << (kExponentBits - 1))) << kFloatFractionBits;
+  static constexpr uint32_t kRebias = kSmallestNormal - (1U << kFloatFractionBits);
+  static constexpr uint32_t kLargest = (kLargestCode << kDropped) + kRebias;
+
+  RL_HOST_DEVICE static float widen(uint32_t code) {
+    const uint32_t magnitude = code % (1U << kSignShift);
+    uint32_t bits = (magnitude << kDropped) + kRebias;
+    if (bits < kSmallestNormal) {
+      bits = same_bits<uint32_t>(same_bits<float>(bits + (1U << kFloatFractionBits)) -
+                                 same_bits<float>(kSmallestNormal));
+    }
+    if (magnitude > kLargestCode) bits = magnitude % (1U << kFractionBits) == 0 ? kFloatExponent : kFloatNan;
+    return same_bits<float>(bits | (code >> kSignShift << 31));
+  }
+
+  // Of a number, to nearest and ties to even. What is too large becomes the largest finite value.
+  RL_HOST_DEVICE static uint32_t round(float value) {
+    const auto bits = same_bits<uint32_t>(value);
+    const uint32_t magnitude = (bits & kFloatMagnitude) < kLargest ? bits & kFloatMagnitude : kLargest;
+    const uint32_t binade = magnitude < kSmallestNormal ? kSmallestNormal : magnitude & kFloatExponent;
+    // A number whose last place is this binade's, so that the addition does the rounding.
+    const uint32_t offset = binade + (kDropped << kFloatFractionBits);
+    const uint32_t steps =
+        same_bits<uint32_t>(same_bits<float>(magnitude) + same_bits<float>(offset)) - offset;
+    return (((binade - kSmallestNormal) >> kDropped) + steps) | (bits >> 31 << kSignShift);
+  }
+};
+
+using E4m3 = NarrowFloat<4, 3, 0x7e>;
+using E5m2 = NarrowFloat<5, 2, 0x7b>;
+using E2m1 = NarrowFloat<2, 1, 0x7>;
+
+// Calls `visit` with the format of a type of quantised values.
+template <class Visitor>
+RL_HOST_DEVICE auto visit_narrow(Dtype dtype, Visitor&& visit) {
+  if (dtype == Dtype::kFloat8E4m3) return visit(E4m3());
+  return dtype == Dtype::kFloat8E5m2 ? visit(E5m2()) : visit(E2m1());
+}
+
+RL_HOST_DEVICE float largest_value(Dtype dtype) {
+  return visit_narrow(dtype,
+                      [](auto format) { return same_bits<float>(uint32_t{decltype(format)::kLargest}); });
+}
+
+// UE8M0: 2^(code - 127), and NaN for 255.
+RL_HOST_DEVICE float widen_e8m0(uint32_t code) {
+  const uint32_t top_fraction_bit = code == 0 || code == 255 ? 1U << (kFloatFractionBits - 1) : 0;
+  return same_bits<float>(code << kFloatFractionBits | top_fraction_bit);
+}
+
+}  // namespace ridgeline

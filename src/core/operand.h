@@ -1,0 +1,109 @@
+// A batch of matrices that may be quantised: real value = stored value x its block's scale x the global
+// scale.
+#pragma once
+
+#include "core/matrix.h"
+#include "core/narrow.h"
+
+namespace ridgeline {
+
+// As a block's size: one scale covers the axis, however long it is.
+inline constexpr int64_t kWholeAxis = int64_t{1} << 62;
+
+// Where one of the values that share an element lies.
+struct Slot {
+  std::byte* address;
+  int shift;
+};
+
+struct Operand {
+  Matrix values;
+  Matrix scales;        // Absent if the values are plain.
+  Matrix global_scale;  // fp32, and optional.
+  int64_t block_rows = 1;
+  int64_t block_columns = 1;
+  // FP4 values come two to a byte, and int32 scales hold four UE8M0. They are neighbours in a row, unless
+  // this is set.
+  bool packs_rows = false;
+  // Half of a gated weight: row r is row first_row + r * row_step of the whole. `values` has already been
+  // narrowed to those rows, unless its bytes straddle them.
+  int64_t first_row = 0;
+  int64_t row_step = 1;
+
+  RL_HOST_DEVICE bool quantized() const { return scales.present(); }
+  RL_HOST_DEVICE bool pairs_rows() const { return packs_rows && values.dtype == Dtype::kFloat4Pair; }
+
+  RL_HOST_DEVICE Slot value_slot(BatchIndex batch, int64_t row, int64_t column) const {
+    if (values.dtype != Dtype::kFloat4Pair) return {values.address(batch, row, column), 0};
+    return packed_slot<2>(values, batch, packs_rows ? first_row + row * row_step : row, column);
+  }
+
+  // By the block's indices. Packed scales are addressed as bytes.
+  RL_HOST_DEVICE std::byte* scale_address(BatchIndex batch, int64_t block_row, int64_t block_column) const {
+    if (scales.dtype != Dtype::kInt32) return scales.address(batch, block_row, block_column);
+    const Slot slot = packed_slot<4>(scales, batch, block_row, block_column);
+    return slot.address + slot.shift / 8;
+  }
+
+  RL_HOST_DEVICE float stored_value(BatchIndex batch, int64_t row, int64_t column) const {
+    if (is_plain(values.dtype)) return values.load(batch, row, column);
+    const Slot slot = value_slot(batch, row, column);
+    const uint32_t byte = read_at<uint8_t>(slot.address);
+    const uint32_t code = values.dtype == Dtype::kFloat4Pair ? (byte >> slot.shift) % 16 : byte;
+    return visit_narrow(values.dtype, [&](auto format) { return format.widen(code); });
+  }
+
+  RL_HOST_DEVICE float block_scale(BatchIndex batch, int64_t block_row, int64_t block_column) const {
+    const std::byte* address = scale_address(batch, block_row, block_column);
+    if (is_plain(scales.dtype)) return widen(load_bits(address, scales.dtype), scales.dtype);
+    const uint32_t code = read_at<uint8_t>(address);
+    return scales.dtype == Dtype::kFloat8E4m3 ? E4m3::widen(code) : widen_e8m0(code);
+  }
+
+  // The two factors of a value. Each is 1 if absent.
+  RL_HOST_DEVICE float scale(BatchIndex batch, int64_t row, int64_t column) const {
+    if (!quantized()) return 1.0F;
+    return block_scale(batch, block_of(first_row + row * row_step, block_rows),
+                       block_of(column, block_columns));
+  }
+  RL_HOST_DEVICE float global(BatchIndex batch, int64_t row) const {
+    return global_scale.present() ? read_at<float>(global_scale.address(batch, row, 0)) : 1.0F;
+  }
+
+  RL_HOST_DEVICE float load(BatchIndex batch, int64_t row, int64_t column) const {
+    return stored_value(batch, row, column) * scale(batch, row, column) * global(batch, row);
+  }
+
+  // Of a whole matrix.
+  Operand transposed() const {
+    return {values.transposed(), scales.transposed(), global_scale.transposed(),
+            block_columns,       block_rows,          !packs_rows};
+  }
+  Operand rows(int64_t first, int64_t step) const {
+    Operand part = *this;
+    part.first_row = first;
+    part.row_step = step;
+    if (!pairs_rows()) {
+      part.values.data = values.address({}, first, 0);
+      part.values.row_stride *= step;
+    }
+    return part;
+  }
+
+ private:
+  // Spares the commonest blocks a 64-bit division.
+  RL_HOST_DEVICE static int64_t block_of(int64_t index, int64_t block) {
+    if (index < block) return 0;
+    return block == 1 ? index : index / block;
+  }
+
+  template <int kPerElement>
+  RL_HOST_DEVICE Slot packed_slot(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column) const {
+    const auto index = static_cast<uint64_t>(packs_rows ? row : column);
+    const auto element = static_cast<int64_t>(index / kPerElement);
+    return {matrix.address(batch, packs_rows ? element : row, packs_rows ? column : element),
+            static_cast<int>(index % kPerElement) * (kPerElement == 2 ? 4 : 8)};
+  }
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,18 @@
+// What an error calls an array: "weight", or "weight.scales".
+#pragma once
+
+#include <ostream>
+#include <string_view>
+
+namespace ridgeline {
+
+struct ArrayName {
+  std::string_view argument;
+  std::string_view part = {};
+};
+
+inline std::ostream& operator<<(std::ostream& text, const ArrayName& name) {
+  return text << name.argument << (name.part.empty() ? "" : ".") << name.part;
+}
+
+}  // namespace ridgeline

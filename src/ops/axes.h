@@ -1,0 +1,100 @@
+// Reduces the leading axes of a group of arrays to the two batch axes that kernels walk.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "core/operand.h"
+#include "core/quantized.h"
+
+namespace ridgeline {
+
+// An axis, with each array's stride along it.
+template <int kArrays>
+struct Axis {
+  int64_t size;
+  std::array<int64_t, kArrays> strides;
+
+  bool continues_into(const Axis& outer) const {
+    for (int i = 0; i < kArrays; ++i) {
+      if (outer.strides[i] != strides[i] * size) return false;
+    }
+    return true;
+  }
+
+  // An operand takes three places from `first` on: its values, its scales and its global scale.
+  void set_operand_strides(int first, const Tensor& tensor, int from_end) {
+    strides[first] = tensor.stride_from_end(from_end);
+    if (tensor.parts == nullptr) return;
+    strides[first + 1] = tensor.parts->scales.stride_from_end(from_end);
+    strides[first + 2] = tensor.parts->global_scale.stride_from_end(from_end);
+  }
+};
+
+// One launch's share of the axes.
+template <int kArrays>
+struct Batch {
+  Axis<kArrays> outer;
+  Axis<kArrays> inner;
+  std::array<int64_t, kArrays> offsets;
+
+  BatchIndex sizes() const { return {outer.size, inner.size}; }
+
+  void place(int array, Matrix& matrix) const {
+    if (!matrix.present()) return;
+    matrix.data += offsets[array] * size_of(matrix.dtype);
+    matrix.batch_strides = {outer.strides[array], inner.strides[array]};
+  }
+  void place(int first, Operand& operand) const {
+    place(first, operand.values);
+    place(first + 1, operand.scales);
+    place(first + 2, operand.global_scale);
+  }
+};
+
+template <int kArrays>
+class Axes {
+ public:
+  // Innermost first. Neighbours merge wherever every array allows it.
+  void add(const Axis<kArrays>& axis) {
+    if (axis.size == 1) return;
+    if (!axes_.empty() && axes_.back().continues_into(axis)) {
+      axes_.back().size *= axis.size;
+    } else {
+      axes_.push_back(axis);
+    }
+  }
+
+  // An axis of size 1, if none scores above 0.
+  template <class Score>
+  Axis<kArrays> take_best(Score score) {
+    const auto* best = std::ranges::max_element(axes_, {}, score);
+    if (best == axes_.end() || score(*best) == 0) return {1, {}};
+    return axes_.remove(static_cast<int>(best - axes_.begin()));
+  }
+
+  // The two longest axes become the batch, and each index of the others a launch.
+  template <class Visit>
+  void for_each_batch(Visit&& visit) {
+    const auto by_size = [](const Axis<kArrays>& axis) { return axis.size; };
+    Batch<kArrays> batch;
+    batch.inner = take_best(by_size);
+    batch.outer = take_best(by_size);
+    int64_t launches = 1;
+    for (const Axis<kArrays>& axis : axes_) launches *= axis.size;
+    for (int64_t launch = 0; launch < launches; ++launch) {
+      batch.offsets = {};
+      int64_t rest = launch;
+      for (const Axis<kArrays>& axis : axes_) {
+        for (int i = 0; i < kArrays; ++i) batch.offsets[i] += rest % axis.size * axis.strides[i];
+        rest /= axis.size;
+      }
+      visit(batch);
+    }
+  }
+
+ private:
+  SmallVector<Axis<kArrays>, kMaxRank + 2> axes_;
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,121 @@
+#include "ops/check.h"
+
+#include "core/error.h"
+#include "ops/dlpack.h"
+#include "ops/overlap.h"
+
+namespace ridgeline {
+namespace {
+
+void check_kind(std::string_view name, const Tensor& tensor, bool may_be_quantized) {
+  if (tensor.parts == nullptr) {
+    if (!is_plain(tensor.dtype)) refuse_dtype({name}, name_of(tensor.dtype));
+  } else if (!may_be_quantized) {
+    fail(Failure::kInvalidType, name, " is a Quantized, but must be a plain array");
+  }
+}
+
+void check_quantized_out(const Tensor& out, const QuantizedSpec& spec) {
+  const Scheme& scheme = spec.scheme;
+  if (out.parts == nullptr || out.parts->scheme != scheme ||
+      out.parts->has_global_scale != spec.has_global_scale) {
+    fail(Failure::kInvalidType, "out must be a Quantized in ", scheme.spec().name, " with block (",
+         scheme.block_rows, ", ", scheme.block_columns, ") and ", spec.has_global_scale ? "a" : "no",
+         " global scale");
+  }
+  const Quantized& parts = *out.parts;
+  if ((parts.scales.dtype == Dtype::kFloat8E8m0 ? Dtype::kUint8 : parts.scales.dtype) != spec.scale_dtype) {
+    fail(Failure::kInvalidType, "out.scales is ", name_of(parts.scales.dtype), ", but must be ",
+         name_of(spec.scale_dtype));
+  }
+  for_each_part("out", out, [&](const ArrayName& name, const Tensor& part) {
+    for (int axis = 0; axis < out.rank() - 2; ++axis) {
+      if (part.shape[axis] == out.shape[axis]) continue;
+      fail(Failure::kInvalidValue, name, " has shape ", part.shape, ", but needs the leading axes of ",
+           out.shape);
+    }
+  });
+}
+
+void check_out(const Tensor& out, const ResultSpec& result) {
+  if (out.device != result.device) {
+    fail(Failure::kInvalidValue, "out is on ", out.device, ", but must be on ", result.device);
+  }
+  if (out.parts != nullptr && !result.quantized)
+    fail(Failure::kInvalidType, "out is a Quantized, but the result is plain, since no format was asked for");
+  check_kind("out", out, true);
+  if (out.shape != result.shape) {
+    fail(Failure::kInvalidValue, "out has shape ", out.shape, ", but the result has shape ", result.shape);
+  }
+  if (result.quantized) return check_quantized_out(out, *result.quantized);
+  if (out.dtype != result.dtype) {
+    fail(Failure::kInvalidType, "out is ", name_of(out.dtype), ", but out_dtype is ", name_of(result.dtype));
+  }
+}
+
+void check_address(const ArrayName& name, const Tensor& tensor) {
+  if (tensor.empty()) return;
+  if (tensor.data == nullptr)
+    fail(Failure::kInvalidValue, name, " has shape ", tensor.shape, " but no memory");
+  if (tensor.device.kind != DeviceKind::kCpu &&
+      reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+    fail(Failure::kInvalidValue, name, " is at ", tensor.data,
+         ", but on a GPU its address must be a multiple of ", size_of(tensor.dtype));
+  }
+}
+
+void check_writable(const ArrayName& name, const Tensor& out) {
+  check_address(name, out);
+  if (out.read_only) fail(Failure::kInvalidValue, name, " is read-only, but must be writable");
+  if (overlaps_itself(out)) {
+    fail(Failure::kInvalidValue, name, " has shape ", out.shape, " and strides ", out.strides,
+         ", but its elements must not share memory");
+  }
+}
+
+void check_apart(const Tensor& out, const ArrayName& name, const Tensor& other, bool may_be_out) {
+  for_each_part("out", out, [&](const ArrayName& out_name, const Tensor& part) {
+    if (&part == &other || !overlap(part, other) || (may_be_out && same_elements(part, other))) return;
+    fail(Failure::kInvalidValue, out_name, " overlaps ", name,
+         may_be_out ? ", but must be exactly that array or apart from it" : ", but must be apart from it");
+  });
+}
+
+}  // namespace
+
+ResultSpec check_shapes(const Operation& operation, const Arguments& arguments) {
+  for (size_t i = 0; i < operation.inputs.size(); ++i) {
+    const InputSpec& spec = operation.inputs[i];
+    const Tensor* input = arguments.inputs[i];
+    if (input == nullptr) {
+      if (!spec.optional) fail(Failure::kInvalidType, spec.name, " is missing, but must be an array");
+      continue;
+    }
+    check_kind(spec.name, *input, spec.quantizable);
+    if (input->device != arguments.inputs[0]->device) {
+      fail(Failure::kInvalidValue, spec.name, " is on ", input->device, ", but must be on ",
+           arguments.inputs[0]->device, " like ", operation.inputs[0].name);
+    }
+  }
+  const ResultSpec result = operation.infer(arguments);
+  if (arguments.out != nullptr) check_out(*arguments.out, result);
+  return result;
+}
+
+void check_memory(const Operation& operation, const Arguments& arguments) {
+  const Tensor& out = *arguments.out;
+  for_each_part("out", out, [&](const ArrayName& name, const Tensor& part) {
+    check_writable(name, part);
+    check_apart(out, name, part, false);
+  });
+  for (size_t i = 0; i < operation.inputs.size(); ++i) {
+    const InputSpec& spec = operation.inputs[i];
+    if (arguments.inputs[i] == nullptr) continue;
+    for_each_part(spec.name, *arguments.inputs[i], [&](const ArrayName& name, const Tensor& part) {
+      check_address(name, part);
+      check_apart(out, name, part, spec.may_be_out && out.parts == nullptr);
+    });
+  }
+}
+
+}  // namespace ridgeline

@@ -1,0 +1,35 @@
+// Between plain and quantised matrices.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/scale_rule.h"
+
+namespace ridgeline {
+
+struct Conversion {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  BatchIndex batch_sizes{1, 1};
+  Matrix plain;
+  Operand quantized;
+
+  RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
+};
+
+// The matrices may be empty, as long as they have a scale. Reads the global scale, if there is one, and
+// writes the others. The values may be absent, and are otherwise packed along rows, as the scales are.
+struct QuantizeProblem : Conversion {
+  ScaleRule rule;
+
+  RL_HOST_DEVICE int64_t row_blocks() const { return count(rows, quantized.block_rows); }
+  RL_HOST_DEVICE int64_t column_blocks() const { return count(columns, quantized.block_columns); }
+  RL_HOST_DEVICE int64_t block_count() const { return batch_count() * row_blocks() * column_blocks(); }
+  RL_HOST_DEVICE static int64_t count(int64_t size, int64_t block) {
+    return block == kWholeAxis ? 1 : ceil_div(size, block);
+  }
+};
+
+// The scales may be absent, which only widens the values.
+struct DequantizeProblem : Conversion {};
+
+}  // namespace ridgeline
