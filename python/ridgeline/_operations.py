@@ -144,8 +144,8 @@ def quantize(
     Args:
         x: in float16, bfloat16 or float32.
         format: `"fp8_e4m3"`, `"fp8_e5m2"`, `"mxfp4"` or `"nvfp4"`.
-        block: what one scale covers on the last two axes; -1 is the whole axis. By default `(1, 128)` for FP8,
-            `(1, 32)` for MXFP4 and `(1, 16)` for NVFP4.
+        block: what one scale covers on the last two axes; -1 is the whole axis. By default `(1, 128)` for
+            FP8, `(1, 32)` for MXFP4 and `(1, 16)` for NVFP4.
         scale_format: `"float32"` (FP8's default); `"e4m3"` under a global scale (NVFP4's); or rounded up to a
             power of two, and kept as `"ue8m0"` bytes (MXFP4's), as `"ue8m0_packed"` four to an int32, or as
             `"ue8m0_float32"`.

@@ -34,7 +34,8 @@ class Schema:
     def arrays(self, inputs: Inputs, out: Array | None) -> list[tuple[str, Array]]:
         """The arrays that a call was given, by name. A quantised argument counts as its parts."""
         named = []
-        for name, argument in zip([*(spec.name for spec in self.inputs), "out"], (*inputs, out), strict=True):
+        arguments: tuple[Any, ...] = (*inputs, out)
+        for name, argument in zip([*(spec.name for spec in self.inputs), "out"], arguments, strict=True):
             if hasattr(argument, "_parts"):
                 named += [
                     (f"{name}.{part}", argument._parts[index]) for index, part in enumerate(_PART_NAMES)

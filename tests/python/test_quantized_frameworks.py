@@ -119,7 +119,8 @@ def test_first_call_inside_graph_capture():
 import torch, ridgeline as rl
 x, graph = torch.ones(4, 256, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
-    results = [rl.linear(x, rl.quantize(x, format), quantize_input="fp8_e4m3") for format in ("fp8_e4m3", "nvfp4")]
+    weights = [rl.quantize(x, format) for format in ("fp8_e4m3", "nvfp4")]
+    results = [rl.linear(x, weight, quantize_input="fp8_e4m3") for weight in weights]
 x.fill_(2)
 graph.replay()
 print(torch.cat(results).unique().item())

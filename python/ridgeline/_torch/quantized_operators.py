@@ -1,5 +1,7 @@
-"""Registers `torch.ops.ridgeline.NAME_quantized` and `NAME_quantized_out`, for calls with a quantised argument
-or result. An operator takes only tensors and scalars, so each such argument is spread over six parameters."""
+"""Registers `torch.ops.ridgeline.NAME_quantized` and `NAME_quantized_out`, for quantised calls.
+
+An operator takes only tensors and scalars, so each such argument is spread over six parameters.
+"""
 
 from collections.abc import Iterator
 from typing import Any
