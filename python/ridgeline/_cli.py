@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from rich.console import Console
@@ -53,6 +54,11 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("--activation", help="as for ridgeline.linear")
     info.add_argument("--batch-invariant", action="store_true", help="as for ridgeline.options")
     info.add_argument("--allow-tf32", action="store_true", help="as for ridgeline.options")
+    info.add_argument(
+        "--compat-path",
+        action="store_true",
+        help="print only the folder that, on PYTHONPATH, makes `import deep_gemm` get ridgeline's",
+    )
     info.set_defaults(run=_show_info)
 
     for command in (bench, info):
@@ -81,7 +87,20 @@ def _bench(arguments: argparse.Namespace) -> int:
     return _WRONG_RESULT if wrong else 0
 
 
+def _show_compat_path(arguments: argparse.Namespace) -> int:
+    if arguments.shape is not None:
+        raise ValueError("--compat-path takes no shape")
+    folder = str(Path(__file__).resolve().parent / "compat" / "_path")
+    if arguments.json:
+        _print_json({"compat_path": folder})
+    else:
+        print(folder)
+    return 0
+
+
 def _show_info(arguments: argparse.Namespace) -> int:
+    if arguments.compat_path:
+        return _show_compat_path(arguments)
     with options(batch_invariant=arguments.batch_invariant, allow_tf32=arguments.allow_tf32):
         found = _info.gather(arguments.shape, arguments.dtype, arguments.activation)
     if arguments.json:

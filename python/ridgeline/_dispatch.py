@@ -3,7 +3,7 @@
 import sys
 
 from ridgeline._native import try_torch
-from ridgeline._options import state
+from ridgeline._options import OptionValues, state
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs
 
 _ARRAY_TYPES = (
@@ -23,13 +23,12 @@ def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attribut
         result = try_torch(operation, inputs, out, attributes, state.values)
         if result is not NotImplemented:
             return result
-    return _call_through_framework(operation, inputs, out, attributes)
+    return call_through_framework(operation, inputs, out, attributes, state.values)
 
 
-def _call_through_framework(
-    operation: int, inputs: Inputs, out: Array | None, attributes: Attributes
+def call_through_framework(
+    operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
 ) -> Array:
-    options = state.values
     torch = sys.modules.get("torch")
     if torch is not None and all(
         isinstance(array, torch.Tensor) for _, array in SCHEMAS[operation].arrays(inputs, out)

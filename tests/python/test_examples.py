@@ -20,7 +20,9 @@ def test_pretrained_transformer_matches_pytorch(device, dtype):
     assert re.search(r"We walked along the ridge.*\n  0\.\d+  At dusk the hikers", finished.stdout)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operations.md", "docs/quantization.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/operations.md", "docs/quantization.md", "docs/deep_gemm.md"]
+)
 def test_python_in_the_docs_runs(page):
     pytest.importorskip("torch")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

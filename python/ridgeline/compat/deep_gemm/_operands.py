@@ -1,0 +1,85 @@
+"""Turns DeepGEMM's `(data, scales)` pairs and recipes into the parts of quantised arrays."""
+
+from typing import Any
+
+import torch
+
+from ridgeline._schema import Array, Parts, dtype_name
+from ridgeline.compat.deep_gemm._arguments import check_tensor, checked_sizes
+from ridgeline.compat.deep_gemm.utils.math import ceil_div, transpose_packed_fp4
+
+# What one scale covers: rows of the operand, then values along K.
+Granularity = tuple[int, ...]
+
+DEFAULT_GRANULARITIES = (1, 128), (128, 128)
+
+_FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+_PACKED_FP4 = torch.int8
+_PACKED_SCALES = torch.int32
+
+
+def granularities(
+    function: str, recipe: Any, recipe_a: Any, recipe_b: Any
+) -> tuple[Granularity, Granularity]:
+    """Of a and of b."""
+    if recipe_a is None and recipe_b is None:
+        if recipe is None:
+            return DEFAULT_GRANULARITIES
+        a_rows, b_rows, depth = checked_sizes(function, "recipe", recipe, 3)
+        return (a_rows, depth), (b_rows, depth)
+    if recipe is not None or recipe_a is None or recipe_b is None:
+        raise ValueError(f"{function}: give either recipe, or both recipe_a and recipe_b")
+    return checked_sizes(function, "recipe_a", recipe_a, 2), checked_sizes(function, "recipe_b", recipe_b, 2)
+
+
+def operand_parts(function: str, name: str, pair: Any, granularity: Granularity, k_first: bool) -> Parts:
+    """`k_first` says that the data is `[K, rows]`."""
+    try:
+        # A tensor of two rows would unpack as well.
+        data, scales = pair if isinstance(pair, (tuple, list)) else ()
+        format, packed = _FP8_FORMATS.get(data.dtype), scales.dtype is _PACKED_SCALES
+    except (AttributeError, ValueError):
+        raise TypeError(f"{function}: {name} must be a pair of tensors, (data, scales)") from None
+    rows, depth = granularity
+    # Whatever the recipe was before packing, packed scales have a row for each row of data.
+    if packed:
+        rows = 1
+    if format is None:
+        format = "mxfp4"
+        data, scales = _fp4_along_k(function, name, data, scales, rows, k_first)
+        rows = 1
+    return (data, scales, None, format, depth, rows) if k_first else (data, scales, None, format, rows, depth)
+
+
+def _fp4_along_k(
+    function: str, name: str, data: Array, scales: Array, rows: int, k_first: bool
+) -> tuple[Array, Array]:
+    """ridgeline's FP4 has its pairs and blocks along K. DeepGEMM's pairs lie along the contiguous axis."""
+    if data.dtype is not _PACKED_FP4:
+        raise TypeError(
+            f"{function}: {name}'s data is {dtype_name(data.dtype)}, "
+            "but must be float8_e4m3fn, float8_e5m2, or int8 for FP4"
+        )
+    check_tensor(function, f"{name}'s data", data, (2,))
+    k_axis, row_axis = (0, 1) if k_first else (1, 0)
+    strides = data.stride()
+    if strides[k_axis] != 1 and strides[row_axis] == 1:
+        data = transpose_packed_fp4(data).T if k_first else transpose_packed_fp4(data.T)
+    if rows != 1:
+        check_scale_rows(function, name, scales, data.shape[row_axis], rows, row_axis)
+        scales = scales_by_row(scales, data.shape[row_axis], rows, row_axis)
+    return data, scales
+
+
+def check_scale_rows(function: str, name: str, scales: Array, size: int, rows: int, axis: int) -> None:
+    check_tensor(function, f"{name}'s scales", scales, (2,))
+    if scales.shape[axis] != ceil_div(size, rows):
+        raise ValueError(
+            f"{function}: {name}'s scales have shape {list(scales.shape)}, but need {ceil_div(size, rows)} "
+            f"on axis {axis} for {size} rows in blocks of {rows}"
+        )
+
+
+def scales_by_row(scales: Array, size: int, rows: int, axis: int) -> Array:
+    """A copy that repeats each block's scale for each of its rows."""
+    return scales.repeat_interleave(rows, axis).narrow(axis, 0, size)

@@ -1,0 +1,181 @@
+"""DeepGEMM's dense products. Each writes `a @ b`, plus `c` if it is given, into `d`.
+
+Engines make hundreds of these calls in a forward pass, so the usual ones build no view and no `Quantized`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+# Lets the extension take PyTorch's tensors directly from the first call on.
+import ridgeline._torch.operators  # noqa: F401
+from ridgeline._dispatch import call_through_framework
+from ridgeline._native import try_torch
+from ridgeline._options import state
+from ridgeline._quantized import wrapped
+from ridgeline._schema import INDEX_OF, Array
+from ridgeline.compat.deep_gemm._arguments import check_tensor, checked_sizes
+from ridgeline.compat.deep_gemm._operands import (
+    check_scale_rows,
+    granularities,
+    operand_parts,
+    scales_by_row,
+)
+from ridgeline.compat.deep_gemm._settings import settings
+
+__all__ = [
+    "bf16_gemm_nn",
+    "bf16_gemm_nt",
+    "bf16_gemm_tn",
+    "bf16_gemm_tt",
+    "cublaslt_gemm_nn",
+    "cublaslt_gemm_nt",
+    "cublaslt_gemm_tn",
+    "cublaslt_gemm_tt",
+    "fp8_fp4_gemm_nn",
+    "fp8_fp4_gemm_nt",
+    "fp8_fp4_gemm_tn",
+    "fp8_fp4_gemm_tt",
+    "fp8_gemm_nn",
+    "fp8_gemm_nt",
+    "fp8_gemm_nt_skip_head_mid",
+    "fp8_gemm_tn",
+    "fp8_gemm_tt",
+]
+
+Pair = Sequence[Array]
+Recipe = Sequence[int] | None
+
+_MATMUL, _ADDMM = INDEX_OF["matmul"], INDEX_OF["addmm"]
+_LAYOUTS = ("nt", "nn", "tn", "tt")
+# The extension skips parsing a tuple of attributes that is the very one it saw last.
+_MATMUL_ATTRIBUTES = {layout: ("auto", layout) for layout in _LAYOUTS}
+_ADDMM_ATTRIBUTES = {layout: ("auto", layout, 1.0, 1.0) for layout in _LAYOUTS}
+
+
+def _multiply(function: str, layout: str, a: Any, b: Any, d: Array, c: Array | None) -> None:
+    if d is None:
+        raise TypeError(f"{function}: d is None, but must be a tensor")
+    _, allow_tf32, num_sms, num_threads, kernel = state.values
+    options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
+    inputs: tuple[Any, ...]
+    attributes: tuple[Any, ...]
+    if c is None:
+        operation, inputs, attributes = _MATMUL, (a, b), _MATMUL_ATTRIBUTES[layout]
+    else:
+        operation, inputs, attributes = _ADDMM, (a, b, c), _ADDMM_ATTRIBUTES[layout]
+    if is_dynamo_compiling() or try_torch(operation, inputs, d, attributes, options) is NotImplemented:
+        call_through_framework(operation, tuple(map(wrapped, inputs)), d, attributes, options)
+
+
+def _named(function: Callable[..., None], name: str) -> Callable[..., None]:
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _scaled_product(family: str, layout: str) -> Callable[..., None]:
+    name, a_k_first, b_k_first = f"{family}_{layout}", layout[0] == "t", layout[1] == "n"
+
+    def product(
+        a: Pair,
+        b: Pair,
+        d: Array,
+        c: Array | None = None,
+        recipe: Recipe = None,
+        recipe_a: Recipe = None,
+        recipe_b: Recipe = None,
+        compiled_dims: str = "",
+        disable_ue8m0_cast: bool = False,
+    ) -> None:
+        """`d = a @ b + c`, where a and b are `(data, scales)` in FP8 or FP4."""
+        of_a, of_b = granularities(name, recipe, recipe_a, recipe_b)
+        left = operand_parts(name, "a", a, of_a, a_k_first)
+        _multiply(name, layout, left, operand_parts(name, "b", b, of_b, b_k_first), d, c)
+
+    return _named(product, name)
+
+
+def _plain_product(family: str, layout: str) -> Callable[..., None]:
+    name = f"{family}_{layout}"
+
+    def product(a: Array, b: Array, d: Array, c: Array | None = None, compiled_dims: str = "") -> None:
+        """`d = a @ b + c`."""
+        if type(a) is tuple or type(b) is tuple:
+            raise TypeError(f"{name}: a and b must be plain tensors; fp8_gemm_{layout} takes (data, scales)")
+        _multiply(name, layout, a, b, d, c)
+
+    return _named(product, name)
+
+
+fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = (
+    _scaled_product("fp8_gemm", layout) for layout in _LAYOUTS
+)
+fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = (
+    _scaled_product("fp8_fp4_gemm", layout) for layout in _LAYOUTS
+)
+bf16_gemm_nt, bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt = (
+    _plain_product("bf16_gemm", layout) for layout in _LAYOUTS
+)
+cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
+    _plain_product("cublaslt_gemm", layout) for layout in _LAYOUTS
+)
+
+
+def _pieces(
+    matrix: Array, axis: int, first: int, width: int, heads: tuple[int, int], halves: tuple[int, int]
+) -> Array:
+    """A batch of slices along an axis, `width` wide from `first` on. `heads` and `halves` are the two batch
+    axes, each as a count and a step."""
+    if first:
+        matrix = matrix.narrow(axis, first, matrix.shape[axis] - first)
+    strides = matrix.stride()
+    shape = (matrix.shape[0], width) if axis else (width, matrix.shape[1])
+    return matrix.as_strided(
+        (heads[0], halves[0], *shape), (heads[1] * strides[axis], halves[1] * strides[axis], *strides)
+    )
+
+
+def fp8_gemm_nt_skip_head_mid(
+    a: Pair,
+    b: Pair,
+    d: Array,
+    head_splits: Sequence[int],
+    recipe: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`fp8_gemm_nt` for heads of `left + right` columns, which d holds with `mid` untouched ones between."""
+    name = "fp8_gemm_nt_skip_head_mid"
+    left, mid, right = checked_sizes(name, "head_splits", head_splits, 3, least=0)
+    of_a, of_b = granularities(name, recipe, None, None)
+    x = operand_parts(name, "a", a, of_a, k_first=False)
+    data, scales, _, format, rows, depth = operand_parts(name, "b", b, of_b, k_first=False)
+    for label, tensor in (("a's data", x[0]), ("b's data", data), ("d", d)):
+        check_tensor(name, label, tensor, (2,))
+    n, head = data.shape[0], left + right
+    if head == 0 or n == 0 or n % head:
+        raise ValueError(f"{name}: b has {n} rows, but needs one or more whole heads of {left} + {right}")
+    heads = n // head
+    if list(d.shape) != (needed := [x[0].shape[0], n + heads * mid]):
+        raise ValueError(f"{name}: d has shape {list(d.shape)}, but must be {needed} for {heads} heads")
+    check_scale_rows(name, "b", scales, n, rows, 0)
+    if left % rows or right % rows:
+        scales, rows = scales_by_row(scales, n, rows, 0), 1
+
+    # Equal halves are one batched product, and so one launch.
+    halves = 2 if left == right else 1
+    for source, target, width in ((0, 0, left), (left, left + mid, right))[: 2 // halves]:
+        if width:
+            weight = (
+                _pieces(data, 0, source, width, (heads, head), (halves, left)),
+                _pieces(
+                    scales, 0, source // rows, width // rows, (heads, head // rows), (halves, left // rows)
+                ),
+                None,
+                format,
+                rows,
+                depth,
+            )
+            out = _pieces(d, 1, target, width, (heads, head + mid), (halves, left + mid))
+            _multiply(name, "nt", x, weight, out, None)

@@ -1,0 +1,21 @@
+"""The errors for DeepGEMM's names that are not covered."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+
+def module_getattr(module: str, functions: Collection[str] = ()) -> Callable[[str], Any]:
+    """A module's `__getattr__`. The given functions raise only when called, since engines import them for
+    every model, and replace a missing one with an error that blames the installation."""
+
+    def lookup(name: str) -> Any:
+        message = f"{module}.{name} is not covered by ridgeline.compat.deep_gemm"
+        if name not in functions:
+            raise AttributeError(message)
+
+        def refuse(*_arguments: object, **_keywords: object) -> NoReturn:
+            raise NotImplementedError(f"{message}, which has only DeepGEMM's dense products")
+
+        return refuse
+
+    return lookup
