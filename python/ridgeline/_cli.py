@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = commands.add_parser("bench", help="check and time ridgeline beside the installed peers")
     bench.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{' or '.join(SUITES)}; default: a sample of each"
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: a sample of each"
     )
     bench.add_argument("--device", help="cpu, cuda or cuda:N; default: the best one present")
     bench.add_argument(

@@ -13,6 +13,7 @@ from ridgeline._devices import Device
 class Ceilings:
     launch_us: float
     flops_per_second: float
+    fp8_flops_per_second: float
     read_bytes_per_second: float
     write_bytes_per_second: float
     source: str
@@ -21,17 +22,18 @@ class Ceilings:
         memory = (
             cost.bytes_read / self.read_bytes_per_second + cost.bytes_written / self.write_bytes_per_second
         )
-        return self.launch_us + 1e6 * max(cost.flops / self.flops_per_second, memory)
+        rate = self.fp8_flops_per_second if cost.fp8 else self.flops_per_second
+        return self.launch_us + 1e6 * max(cost.flops / rate, memory)
 
 
-# The best that cuBLAS, and a bare streaming kernel in a graph, have reached on random bf16 data.
+# The best that cuBLAS, and a bare streaming kernel in a graph, have reached on random data.
 _KNOWN = {
-    "NVIDIA H100 80GB HBM3": Ceilings(1.5, 809e12, 3.19e12, 3.30e12, "recorded for this card"),
-    "NVIDIA H200": Ceilings(1.6, 809e12, 4.5e12, 4.67e12, "recorded for this card"),
+    "NVIDIA H100 80GB HBM3": Ceilings(1.5, 809e12, 1506e12, 3.19e12, 3.30e12, "recorded for this card"),
+    "NVIDIA H200": Ceilings(1.6, 809e12, 1503e12, 4.5e12, 4.67e12, "recorded for this card"),
 }
 
 # For sizing the first measurements of an unknown device.
-OPTIMISTIC = Ceilings(1.5, 1e15, 5e12, 5e12, "assumed")
+OPTIMISTIC = Ceilings(1.5, 1e15, 2e15, 5e12, 5e12, "assumed")
 
 
 def ceilings_of(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
@@ -42,9 +44,11 @@ def ceilings_of(device: Device, best_microseconds: Callable[[Workload], float]) 
     product = Linear(1536, 1536, 1536, "float32") if on_cpu else Linear(4096, 4096, 4096)
     read = Linear(1, 8192, 4096, "float32") if on_cpu else Linear(1, 32768, 4096)
     write = Fill(256 << 20)
+    flops_per_second = product.cost.flops / best_microseconds(product) * 1e6
     return Ceilings(
         launch_us=0.0 if on_cpu else OPTIMISTIC.launch_us,
-        flops_per_second=product.cost.flops / best_microseconds(product) * 1e6,
+        flops_per_second=flops_per_second,
+        fp8_flops_per_second=flops_per_second * (1 if on_cpu else 2),
         read_bytes_per_second=read.cost.bytes_read / best_microseconds(read) * 1e6,
         write_bytes_per_second=write.cost.bytes_written / best_microseconds(write) * 1e6,
         source="measured in this run",

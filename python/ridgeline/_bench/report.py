@@ -40,7 +40,7 @@ def _suite_table(suite: str, cases: list[Result]) -> Table:
         for position, case in enumerate(members):
             labels = (
                 group if position == 0 else "",
-                case["name"] + (" (host)" if case["measure"] == "host" else ""),
+                case["name"] + ("" if case["measure"] == "device" else f" ({case['measure']})"),
             )
             if not case["correct"]:
                 table.add_row(*labels, Text("WRONG", style="bold red"))

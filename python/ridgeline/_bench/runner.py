@@ -23,7 +23,15 @@ from ridgeline._devices import Device, devices, find_device
 
 FORMAT_VERSION = 1
 
-_PACKAGES = ("torch", "numpy", "nvidia-cublas", "nvidia-cublas-cu12", "cupy-cuda13x", "cupy-cuda12x")
+_PACKAGES = (
+    "torch",
+    "numpy",
+    "nvidia-cublas",
+    "nvidia-cublas-cu12",
+    "cupy-cuda13x",
+    "cupy-cuda12x",
+    "deep_gemm",
+)
 
 
 def _choose_device(label: str | None, seed: int) -> tuple[Device, Library]:
@@ -49,10 +57,20 @@ def _versions() -> dict[str, str]:
 def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceilings) -> timing.Samples | None:
     """None if our result is wrong."""
     workload = case.workload
+    first = None
+    if case.measure == "first":
+        # Before the check, which would warm it up, and so on operands of its own.
+        first = timing.first_call_microseconds(
+            library, workload.contenders(library, device, workload.operands(library))
+        )
     operands = workload.operands(library)
     calls = workload.contenders(library, device, operands)
     if not workload.is_right(library, operands, calls[OURS]()):
         return None
+    if first is not None:
+        return first
+    if case.measure == "eager":
+        return timing.eager_microseconds(library, calls)
     if case.measure == "host":
         return timing.host_microseconds(library, calls)
     if device.kind == "cpu":
@@ -68,8 +86,8 @@ def _run_case(
     workload: Any = case.workload
     samples = _measure(case, device, library, ceilings)
     medians = {name: statistics.median(times) for name, times in (samples or {}).items()}
-    peers = {name: time for name, time in medians.items() if name != OURS}
-    against = (case.against or min(peers, key=peers.__getitem__)) if peers else None
+    peers = {name: time for name, time in medians.items() if name != OURS and case.against in (None, name)}
+    against = min(peers, key=peers.__getitem__) if peers else None
     return {
         "suite": suite,
         "group": case.group,
@@ -87,12 +105,15 @@ def _run_case(
     }
 
 
-def _select(suites: Sequence[str], device: Device, match: str, seed: int) -> list[tuple[str, Case]]:
+def _select(
+    suites: Sequence[str], device: Device, library: Library, match: str, seed: int
+) -> list[tuple[str, Case]]:
     cases = [
         (suite, case)
         for suite in dict.fromkeys(suites or SUITES)
         for case in SUITES[suite](device, seed)
         if (suites or match or case.quick) and (match in case.group or match in case.workload.name)
+        if library.name == "torch" or not case.needs_torch
     ]
     if not cases:
         raise ValueError(f"no case on {device.label} matches '{match}'")
@@ -108,7 +129,7 @@ def run(suites: Sequence[str], device_label: str | None, match: str, seed: int |
     elif not 0 <= seed < 1 << 63:
         raise ValueError(f"the seed is {seed}, but must be from 0 to 2^63 - 1")
     device, library = _choose_device(device_label, seed)
-    cases = _select(suites, device, match, seed)
+    cases = _select(suites, device, library, match, seed)
 
     def best_microseconds(workload: Workload) -> float:
         samples = _measure(Case("", workload), device, library, floor.OPTIMISTIC)

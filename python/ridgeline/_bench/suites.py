@@ -4,12 +4,17 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
+from ridgeline._bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
+from ridgeline._bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._bench.fill import Fill
 from ridgeline._bench.linear import PLAIN, Linear
+from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._bench.workload import Case
 from ridgeline._devices import Device
 
 _LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+_DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+_LAYOUTS = ("nt", "nn", "tn", "tt")
 LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [
     (4096, n, k) for n, k in _LLAMA[:1] + _LLAMA[2:]
 ]
@@ -87,7 +92,85 @@ def _linear(device: Device, seed: int) -> list[Case]:
     ]
 
 
-def _dispatch(device: Device, _seed: int) -> list[Case]:
+def _cpu_decode(weight: Storage) -> list[Case]:
+    return [
+        Case("decode", QuantizedProduct(1, n, k, "bfloat16", weight), against="torch", quick=n == 1024)
+        for n, k in ((1024, 4096), *_LLAMA[:2])
+    ]
+
+
+def _fp8(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return [
+            *_cpu_decode("fp8_e4m3"),
+            *(
+                Case("layouts", QuantizedProduct(128, 512, 1024, layout=layout), against=NT)
+                for layout in _LAYOUTS[1:]
+            ),
+            Case("quantize", Quantize(512, 7168)),
+        ]
+    return [
+        *(
+            Case(
+                group, QuantizedProduct(m, n, k), against=DEEP_GEMM, quick=m >= 128 and (n, k) == (4096, 7168)
+            )
+            for group, rows in (("decode", (1, 64, 128)), ("large", (4096,)))
+            for m in rows
+            for n, k in _DEEPSEEK
+        ),
+        *(
+            Case("layouts", QuantizedProduct(m, n, k, layout=layout), against=NT)
+            for m in (128, 4096)
+            for n, k in _DEEPSEEK
+            for layout in _LAYOUTS[1:]
+        ),
+        Case("quantize", Quantize(4096, 7168), quick=True),
+    ]
+
+
+def _fp4(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return _cpu_decode("mxfp4")
+    inputs: dict[str, Storage] = {"fp8 input": "fp8_e4m3", "bf16 input": "bfloat16"}
+    return [
+        Case(group, QuantizedProduct(m, n, k, storage, "mxfp4"), against=FP8, quick=m == 1 and n == k)
+        for group, storage in inputs.items()
+        for m in (1, 16)
+        for n, k in _LLAMA
+    ]
+
+
+def _deep_gemm(device: Device, seed: int) -> list[Case]:
+    on_cpu = device.kind == "cpu"
+    m, n, k = (1, 8, 128) if on_cpu else (128, 4096, 7168)
+    small = (1, 256, 16) if on_cpu else (128, 1024, 1024)
+    direct = [
+        *(DeepGemmCall(f"fp8_gemm_{layout}", m, n, k) for layout in _LAYOUTS),
+        DeepGemmCall("fp8_gemm_nt", m, n, k, row_major_scales=True),
+    ]
+    others = [
+        DeepGemmCall("fp8_gemm_nt", *small, accumulate=True),
+        DeepGemmCall(SKIP_HEAD_MID, *small),
+        *(
+            DeepGemmCall(f"{family}_gemm_{layout}", *small)
+            for family in ("bf16", "cublaslt")
+            for layout in _LAYOUTS
+        ),
+    ]
+    passes = [ForwardPass(layout, m, n, k) for layout in _LAYOUTS]
+    # DeepGEMM keeps what it compiles on disk, so a shape is new only if it changes from run to run.
+    new_shape = DeepGemmCall("fp8_gemm_nt", m, n + 8 * (1 + seed % 256), k)
+    cases = [
+        *(Case("fp8 calls", call, measure="host", quick=call is direct[0]) for call in direct),
+        *(Case("other calls", call, measure="host") for call in others),
+        *(Case("eager pass", forward, measure="eager") for forward in passes),
+        *(Case("graph pass", forward) for forward in passes if not on_cpu),
+        Case("new shape", new_shape, measure="first"),
+    ]
+    return [replace(case, needs_torch=True) for case in cases]
+
+
+def _dispatch(device: Device, seed: int) -> list[Case]:
     # On the CPU the work is part of the call, so there it is as small as can be.
     small = Linear(8, 8, 8, "float32") if device.kind == "cpu" else Linear(128, 1024, 1024)
     return [
@@ -95,7 +178,13 @@ def _dispatch(device: Device, _seed: int) -> list[Case]:
         Case("with out=", replace(small, out=True), measure="host", quick=True),
         Case("fill", Fill(4 << 10), measure="host", quick=True),
         Case("fill", Fill(256 << 20 if device.kind == "cpu" else 1 << 30), quick=True),
+        *_deep_gemm(device, seed),
     ]
 
 
-SUITES: dict[str, Callable[[Device, int], list[Case]]] = {"linear": _linear, "dispatch": _dispatch}
+SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
+    "linear": _linear,
+    "dispatch": _dispatch,
+    "fp8": _fp8,
+    "fp4": _fp4,
+}

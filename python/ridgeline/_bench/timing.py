@@ -13,10 +13,12 @@ Samples = dict[str, list[float]]
 _HOST_CALLS = 200
 _HOST_SAMPLES = 25
 _GPU_SAMPLES = 17
+_EAGER_SAMPLES = 17
 _CPU_SAMPLES = 5
 _MOST_OPERAND_SETS = 1000
 # Long enough to bury the start of a graph, short enough that the card keeps its clock.
 _GPU_SAMPLE_SECONDS = 1e-3
+_EAGER_REST_SECONDS = 0.02
 # BLAS and OpenMP threads spin for a while after a call, on the cores that the next contender needs.
 _CPU_REST_SECONDS = 0.1
 
@@ -58,6 +60,32 @@ def host_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
         return sample
 
     return _alternate({name: sampler(call) for name, call in calls.items()}, _HOST_SAMPLES)
+
+
+def _finished_seconds(library: Library, call: Call) -> float:
+    library.synchronize()
+    start = time.perf_counter()
+    call()
+    library.synchronize()
+    return time.perf_counter() - start
+
+
+def eager_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
+    """From the start of a call until the device has finished it."""
+
+    def sampler(call: Call) -> Callable[[], float]:
+        def sample() -> float:
+            time.sleep(_EAGER_REST_SECONDS)
+            return _finished_seconds(library, call)
+
+        return sample
+
+    return _alternate({name: sampler(call) for name, call in calls.items()}, _EAGER_SAMPLES)
+
+
+def first_call_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
+    """The same with no warm-up, so there is only one sample."""
+    return {name: [_finished_seconds(library, call) * 1e6] for name, call in calls.items()}
 
 
 def cpu_microseconds(calls: Mapping[str, Call]) -> Samples:

@@ -18,6 +18,7 @@ class Cost:
     flops: float
     bytes_read: int
     bytes_written: int
+    fp8: bool = False  # Whether the arithmetic can be done in FP8.
 
 
 class Workload(Protocol):
@@ -42,6 +43,8 @@ class Workload(Protocol):
 class Case:
     group: str
     workload: Workload
-    measure: Literal["device", "host"] = "device"
+    # "eager" is host and device together, with no graph; "first" is that for the first call alone.
+    measure: Literal["device", "host", "eager", "first"] = "device"
     against: str | None = None  # The contender that the ratio is taken to; by default the fastest peer.
     quick: bool = False  # Also part of the run with no arguments.
+    needs_torch: bool = False

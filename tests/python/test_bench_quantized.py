@@ -1,0 +1,152 @@
+"""The `fp8` and `fp4` suites, and the DeepGEMM rows of `dispatch`."""
+
+import json
+import sys
+import types
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ridgeline._bench import floor, libraries, runner, suites, timing
+from ridgeline._bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
+from ridgeline._bench.quantized import Quantize, QuantizedProduct
+from ridgeline._bench.workload import OURS
+from ridgeline._cli import main
+from ridgeline._devices import find_device
+
+CPU = find_device("cpu")
+HOPPER = replace(CPU, kind="cuda", architecture="sm_90")
+
+
+@pytest.fixture
+def bench(capsys, monkeypatch):
+    monkeypatch.setattr(floor, "ceilings_of", lambda *_: floor.OPTIMISTIC)
+    monkeypatch.setattr(timing, "_CPU_REST_SECONDS", 0)
+    monkeypatch.setattr(timing, "_HOST_CALLS", 2)
+
+    def run(*arguments):
+        assert main(["bench", *arguments, "--device", "cpu", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["cases"]
+
+    return run
+
+
+@pytest.fixture
+def library():
+    return libraries.TorchLibrary(pytest.importorskip("torch"), "cpu", 0)
+
+
+@pytest.fixture
+def peer_calls(monkeypatch):
+    """Installs a stand-in for DeepGEMM, and gives the calls that it gets."""
+    compat, calls = pytest.importorskip("ridgeline.compat.deep_gemm"), []
+
+    def recorded(name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def function(*arguments):
+            calls.append((name, arguments))
+            return None if name == "set_pdl" else getattr(compat, name)(*arguments)
+
+        return function
+
+    module = types.ModuleType("deep_gemm")
+    module.__getattr__ = recorded
+    monkeypatch.setitem(sys.modules, "deep_gemm", module)
+    return calls
+
+
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize(
+    ("suite", "match", "measure", "against"),
+    [
+        ("fp8", "1x1024x4096", "device", "torch"),
+        ("fp8", " tn", "device", "nt"),
+        ("fp8", "quantize", "device", None),
+        ("fp4", "1x1024x4096", "device", "torch"),
+        ("dispatch", "calls", "host", None),
+        ("dispatch", "x fp8_gemm_tt", "eager", None),
+        ("dispatch", "new shape", "first", None),
+    ],
+)
+def test_cases_run(bench, suite, match, measure, against):
+    for case in bench(suite, "--match", match):
+        assert (case["correct"], case["measure"], case["against"]) == (True, measure, against)
+        assert case["median_us"][OURS] > 0
+
+
+def test_without_torch_only_the_deep_gemm_rows_are_left_out(bench, monkeypatch):
+    monkeypatch.setattr(libraries, "installed", lambda _: None)
+    assert [case["against"] for case in bench("fp8", "--match", " tt")] == ["nt"]
+    assert [case["name"] for case in bench("dispatch", "fp4", "--match", "1x1024")] == ["1x1024x4096"]
+    assert main(["bench", "dispatch", "--device", "cpu", "--match", "fp8 calls"]) == 2
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        QuantizedProduct(5, 130, 256, layout="tn"),
+        QuantizedProduct(5, 130, 256, "bfloat16", "mxfp4"),
+        DeepGemmCall("fp8_gemm_nt", 5, 130, 256, accumulate=True),
+        DeepGemmCall("bf16_gemm_tn", 5, 130, 256),
+        DeepGemmCall(SKIP_HEAD_MID, 5, 512, 256),
+        ForwardPass("nn", 5, 130, 256, calls=3),
+    ],
+    ids=lambda workload: workload.name,
+)
+@pytest.mark.parametrize("damage", [np.nan, 0.1])
+def test_check_notices_one_bad_element(library, workload, damage):
+    operands = workload.operands(library)
+    result = workload.contenders(library, CPU, operands)[OURS]()
+    assert workload.is_right(library, operands, result)
+    (result[-1] if isinstance(result, list) else result)[-1, -1] += damage
+    assert not workload.is_right(library, operands, result)
+
+
+def test_quantize_check_notices_one_bad_scale(library):
+    workload = Quantize(4, 256)
+    operands = workload.operands(library)
+    result = workload.contenders(library, CPU, operands)[OURS]()
+    assert workload.is_right(library, operands, result)
+    result.scales[-1, -1] *= 1.1
+    assert not workload.is_right(library, operands, result)
+
+
+@pytest.mark.parametrize("suite", ["fp8", "fp4", "dispatch"])
+def test_every_kind_of_gpu_case_runs_when_shrunk(library, peer_calls, suite):
+    cases = {
+        replace(case, workload=replace(case.workload, m=5, n=256, k=256), quick=False)
+        for case in suites.SUITES[suite](HOPPER, 0)
+        if isinstance(case.workload, QuantizedProduct | DeepGemmCall | ForwardPass)
+    }
+    assert cases
+    for case in cases:
+        operands = case.workload.operands(library)
+        calls = case.workload.contenders(library, HOPPER, operands)
+        assert case.workload.is_right(library, operands, calls.pop(OURS)())
+        assert (case.against or "deep_gemm") in calls
+        for call in calls.values():
+            call()
+        assert case.workload.kernel(CPU)
+
+
+def test_deep_gemm_is_given_its_best_layout(library, peer_calls):
+    workload = DeepGemmCall("fp8_gemm_tn", 5, 256, 384)
+    workload.contenders(library, HOPPER, workload.operands(library))["deep_gemm"]()
+    setting, (name, (a, b, _)) = peer_calls
+    assert (setting, name) == (("set_pdl", (True,)), "fp8_gemm_tn")
+    assert [part.stride() for part in (*a, *b)] == [(1, 384), (8, 1), (1, 384), (1, 3)]
+
+
+def test_our_own_module_is_not_taken_for_deep_gemm(library, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_gemm", pytest.importorskip("ridgeline.compat.deep_gemm"))
+    workload = DeepGemmCall("fp8_gemm_nt", 5, 256, 384)
+    assert list(workload.contenders(library, HOPPER, workload.operands(library))) == [OURS]
+
+
+def test_no_ratio_when_the_named_peer_is_absent(library):
+    case = replace(suites.SUITES["fp8"](HOPPER, 0)[0], workload=QuantizedProduct(1, 8, 128), measure="first")
+    result = runner._run_case("fp8", case, CPU, library, floor.OPTIMISTIC)
+    assert (list(result["median_us"]), result["ratio"]) == ([OURS, "torch"], None)
