@@ -43,7 +43,9 @@ add_library(ridgeline_plan STATIC
   src/plan/gemm/cost_model.cpp
   src/plan/gemm/gpu_plan.cpp
   src/plan/gemm/hopper_config.cpp
-  src/plan/gemm/tma_layout.cpp)
+  src/plan/gemm/staging.cpp
+  src/plan/gemm/tma_layout.cpp
+  src/plan/quantize/gpu_plan.cpp)
 target_link_libraries(ridgeline_plan PUBLIC ridgeline_settings)
 
 # The micro-kernel is compiled once for each instruction set, and is the only code that may fuse a multiply-add.

@@ -13,10 +13,10 @@ list(LENGTH tile_rows tile_count)
 math(EXPR last_tile "${tile_count} - 1")
 set(hopper_sources "")
 foreach(tile RANGE ${last_tile})
-  file(CONFIGURE OUTPUT "${generated}/dense_${tile}.cu" CONTENT "#include \"cuda/gemm/dense.cuh\"
-template const void* ridgeline::gpu::hopper_gemm_kernel<${tile}>(ridgeline::Dtype);
+  file(CONFIGURE OUTPUT "${generated}/tile_${tile}.cu" CONTENT "#include \"cuda/gemm/kernels.cuh\"
+template const void* ridgeline::gpu::hopper_gemm_kernel<${tile}>(ridgeline::Dtype, ridgeline::Dtype);
 ")
-  list(APPEND hopper_sources "${generated}/dense_${tile}.cu")
+  list(APPEND hopper_sources "${generated}/tile_${tile}.cu")
 endforeach()
 
 add_library(ridgeline_hopper OBJECT ${hopper_sources})
@@ -31,6 +31,9 @@ add_library(ridgeline_cuda OBJECT
   src/cuda/gemm/fallback.cu
   src/cuda/gemm/launch.cpp
   src/cuda/gemm/repack.cu
+  src/cuda/gemm/transpose.cu
+  src/cuda/quantize/dequantize.cu
+  src/cuda/quantize/quantize.cu
   src/cuda/runtime/cluster_probe.cu
   src/cuda/runtime/device.cpp
   src/cuda/runtime/driver.cpp

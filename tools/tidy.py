@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 # The tiles are instances of the same templates, which a cooperative one and a ping-pong one cover.
-CHECKED_TILES = ("dense_17.cu", "dense_25.cu")
+CHECKED_TILES = ("tile_17.cu", "tile_25.cu", "tile_30.cu")
 
 
 def cuda_flags(build: Path) -> list[str]:

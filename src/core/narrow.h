@@ -51,15 +51,15 @@ using E5m2 = NarrowFloat<5, 2, 0x7b>;
 using E2m1 = NarrowFloat<2, 1, 0x7>;
 
 // Calls `visit` with the format of a type of quantised values.
-template <class Visitor>
-RL_HOST_DEVICE auto visit_narrow(Dtype dtype, Visitor&& visit) {
+template <class Result = void, class Visitor>
+RL_HOST_DEVICE Result visit_narrow(Dtype dtype, Visitor&& visit) {
   if (dtype == Dtype::kFloat8E4m3) return visit(E4m3());
   return dtype == Dtype::kFloat8E5m2 ? visit(E5m2()) : visit(E2m1());
 }
 
 RL_HOST_DEVICE float largest_value(Dtype dtype) {
-  return visit_narrow(dtype,
-                      [](auto format) { return same_bits<float>(uint32_t{decltype(format)::kLargest}); });
+  return visit_narrow<float>(
+      dtype, [](auto format) { return same_bits<float>(uint32_t{decltype(format)::kLargest}); });
 }
 
 // UE8M0: 2^(code - 127), and NaN for 255.

@@ -50,14 +50,19 @@ struct Operand {
     const Slot slot = value_slot(batch, row, column);
     const uint32_t byte = read_at<uint8_t>(slot.address);
     const uint32_t code = values.dtype == Dtype::kFloat4Pair ? (byte >> slot.shift) % 16 : byte;
-    return visit_narrow(values.dtype, [&](auto format) { return format.widen(code); });
+    return visit_narrow<float>(values.dtype, [&](auto format) { return format.widen(code); });
   }
 
-  RL_HOST_DEVICE float block_scale(BatchIndex batch, int64_t block_row, int64_t block_column) const {
+  RL_HOST_DEVICE uint32_t scale_bits(BatchIndex batch, int64_t block_row, int64_t block_column) const {
     const std::byte* address = scale_address(batch, block_row, block_column);
-    if (is_plain(scales.dtype)) return widen(load_bits(address, scales.dtype), scales.dtype);
-    const uint32_t code = read_at<uint8_t>(address);
-    return scales.dtype == Dtype::kFloat8E4m3 ? E4m3::widen(code) : widen_e8m0(code);
+    return is_plain(scales.dtype) ? load_bits(address, scales.dtype) : read_at<uint8_t>(address);
+  }
+  RL_HOST_DEVICE float widen_scale(uint32_t bits) const {
+    if (is_plain(scales.dtype)) return widen(bits, scales.dtype);
+    return scales.dtype == Dtype::kFloat8E4m3 ? E4m3::widen(bits) : widen_e8m0(bits);
+  }
+  RL_HOST_DEVICE float block_scale(BatchIndex batch, int64_t block_row, int64_t block_column) const {
+    return widen_scale(scale_bits(batch, block_row, block_column));
   }
 
   // The two factors of a value. Each is 1 if absent.

@@ -33,7 +33,7 @@ void store_row_as(const Matrix& matrix, const Block& row, const float* values) {
 }
 
 const std::array<float, 256>& code_values(Dtype dtype) {
-  return *visit_narrow(dtype, [](auto format) {
+  return *visit_narrow<const std::array<float, 256>*>(dtype, [](auto format) {
     static const auto table = [] {
       std::array<float, 256> values{};
       for (uint32_t code = 0; code < 2U << decltype(format)::kSignShift; ++code)

@@ -2,6 +2,8 @@
 
 #include "cuda/fill/fill.h"
 #include "cuda/gemm/launch.h"
+#include "cuda/quantize/dequantize.h"
+#include "cuda/quantize/quantize.h"
 #include "cuda/runtime/device.h"
 
 namespace ridgeline::gpu {
@@ -13,10 +15,14 @@ class CudaBackend final : public Backend {
 
   std::vector<KernelEstimate> kernels(const Problem& problem, int device,
                                       const Options& options) const override {
-    if (const auto* gemm = std::get_if<GemmProblem>(&problem)) {
-      return gpu_gemm_kernels(*gemm, properties(device), options);
-    }
-    return {{"fill"}};
+    using Kernels = std::vector<KernelEstimate>;
+    return std::visit(Overloaded{[&](const GemmProblem& gemm) {
+                                   return gpu_gemm_kernels(gemm, properties(device), options);
+                                 },
+                                 [](const FillProblem&) { return Kernels{{"fill"}}; },
+                                 [](const QuantizeProblem&) { return Kernels{{"quantize"}}; },
+                                 [](const DequantizeProblem&) { return Kernels{{"dequantize"}}; }},
+                      problem);
   }
 
   Plan plan(const Problem& problem, int device, const Options& options) const override {
@@ -25,18 +31,29 @@ class CudaBackend final : public Backend {
       const GpuGemmPlan plan = plan_gpu_gemm(*gemm, gpu, options);
       return Plan(plan, plan.workspace_bytes);
     }
-    return Plan(usable_sms(gpu, options.num_sms));
+    const int sm_limit = usable_sms(gpu, options.num_sms);
+    if (const auto* quantize = std::get_if<QuantizeProblem>(&problem)) {
+      const GpuQuantizePlan plan = plan_gpu_quantize(*quantize, sm_limit);
+      return Plan(plan, plan.workspace_bytes);
+    }
+    return Plan(sm_limit);
   }
 
   void launch(const Problem& problem, const Plan& plan, int device, void* stream,
               std::byte* workspace) const override {
     const DeviceScope scope(device);
     const Queue queue{device, properties(device), static_cast<cudaStream_t>(stream)};
-    if (const auto* gemm = std::get_if<GemmProblem>(&problem)) {
-      launch_gemm(queue, *gemm, plan.choice<GpuGemmPlan>(), workspace);
-    } else {
-      launch_fill(queue, std::get<FillProblem>(problem), plan.choice<int>());
-    }
+    std::visit(Overloaded{[&](const GemmProblem& gemm) {
+                            launch_gemm(queue, gemm, plan.choice<GpuGemmPlan>(), workspace);
+                          },
+                          [&](const FillProblem& fill) { launch_fill(queue, fill, plan.choice<int>()); },
+                          [&](const QuantizeProblem& quantize) {
+                            launch_quantize(queue, quantize, plan.choice<GpuQuantizePlan>(), workspace);
+                          },
+                          [&](const DequantizeProblem& dequantize) {
+                            launch_dequantize(queue, dequantize, plan.choice<int>());
+                          }},
+               problem);
   }
 };
 

@@ -21,9 +21,15 @@ HopperShape draw_shape(std::mt19937& random, double largest) {
   if (chance(3)) shape.batch_inner = size(5);
   if (chance(3)) shape.batch_outer = size(4);
   shape.sm_limit = chance(2) ? kH100.sm_count : size(kH100.sm_count);
-  shape.dtype = chance(4) ? Dtype::kFloat32 : Dtype::kBfloat16;
-  if (shape.dtype != Dtype::kFloat32 && chance(2)) shape.a_major = Major::kMn;
-  if (shape.dtype != Dtype::kFloat32 && chance(2)) shape.b_major = Major::kMn;
+  shape.scaled = chance(3);
+  shape.dtype = !chance(4) ? Dtype::kBfloat16 : shape.scaled ? Dtype::kFloat16 : Dtype::kFloat32;
+  if (shape.scaled) {
+    if (shape.dtype == Dtype::kBfloat16) shape.dtype = Dtype::kFloat8E4m3;
+    shape.b_scale_run = 1 << random() % 7;
+  } else if (shape.dtype != Dtype::kFloat32) {
+    if (chance(2)) shape.a_major = Major::kMn;
+    if (chance(2)) shape.b_major = Major::kMn;
+  }
   shape.gated = chance(3);
   shape.batch_invariant = chance(4);
   return shape;
@@ -74,6 +80,12 @@ void expect_legal(const HopperShape& shape, const HopperConfig& config) {
   ASSERT_TRUE(layout.partial_sums % 16 == 0 && layout.bias % 8 == 0 && layout.ring_barriers % 8 == 0);
   ASSERT_LE((config.stages - 1) * layout.stage_bytes + kTiles[config.tile].rows * kStageDepthBytes,
             layout.total);
+  if (shape.scaled) {
+    const ScaleLayout scales = scale_layout(shape, config);
+    ASSERT_GE(scales.pitch, kTiles[config.tile].rows + scales.b_entries);
+    ASSERT_GT(scales.chunks * kChunkStages, config.stages);
+    ASSERT_TRUE(layout.scales % 8 == 0 && scales.pitch % 2 == 0);
+  }
   ASSERT_GE(config.stages, 2) << "a stage is released only after the next has been issued";
   ASSERT_TRUE(config.clusters >= 1 && config.clusters * config.cluster.size() <= shape.sm_limit);
   ASSERT_TRUE(!config.resident_b || config.stages % shape.k_stages() == 0);
@@ -124,8 +136,38 @@ TEST(Plan, NeedsAWorkspaceOnlyForOperandsThatTmaCannotAddress) {
   EXPECT_EQ(plan_gpu_gemm(problem, kH100, {}).workspace_bytes, 0U);
   problem.a.values.data += 2;
   const GpuGemmPlan plan = plan_gpu_gemm(problem, kH100, {});
-  EXPECT_TRUE(plan.tensor_cores && plan.repack_a && !plan.repack_b);
+  EXPECT_TRUE(plan.tensor_cores && plan.a_staging == Staging::kRepack && plan.b_staging == Staging::kInPlace);
   EXPECT_EQ(plan.workspace_bytes, 100U * 64 * 2);
+}
+
+Operand quantized(Dtype values, Dtype scales, int64_t block_rows, int64_t block_columns) {
+  return {{memory.data(), values, 1024, 1}, {memory.data(), scales, 64, 1}, {}, block_rows, block_columns};
+}
+
+TEST(Plan, WidensOnlyWhatTheTensorCoresCannotTakeAndNeverRounds) {
+  const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
+  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
+  const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
+  const Operand fp16{{memory.data(), Dtype::kFloat16, 1024, 1}};
+  const auto plan = [](const Operand& a, const Operand& b) {
+    GemmProblem problem = dense_problem(512, 256, 1024);
+    problem.a = a;
+    problem.b = b;
+    return plan_gpu_gemm(problem, kH100, {});
+  };
+  const auto route = [&](const Operand& a, const Operand& b) {
+    const GpuGemmPlan chosen = plan(a, b);
+    return std::tuple(chosen.shape.dtype, chosen.shape.scaled, chosen.a_staging, chosen.b_staging);
+  };
+  using enum Staging;
+  EXPECT_EQ(route(fp8, fp8), std::tuple(Dtype::kFloat8E4m3, true, kInPlace, kInPlace));
+  EXPECT_EQ(route(fp16, fp8), std::tuple(Dtype::kFloat16, true, kInPlace, kWiden));
+  EXPECT_EQ(route(bf16, mxfp4), std::tuple(Dtype::kBfloat16, false, kInPlace, kApplyScales));
+  EXPECT_EQ(route(fp8, mxfp4), std::tuple(Dtype::kBfloat16, true, kWiden, kApplyScales));
+  EXPECT_EQ(route(fp16, mxfp4), std::tuple(Dtype::kFloat32, false, kDequantize, kDequantize));
+  EXPECT_FALSE(plan(bf16, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 32)).tensor_cores);
+  EXPECT_EQ(plan(fp8, fp8).workspace_bytes, 0U);
+  EXPECT_EQ(plan(bf16, mxfp4).workspace_bytes, 256U * 1024 * 2);
 }
 
 TEST(Plan, ARepackedOperandIsAddressable) {

@@ -1,40 +1,22 @@
 """Every compiled configuration, forced, on sizes around its tile's edges."""
 
-import re
 from itertools import product
 
 import pytest
 
 import ridgeline as rl
+from harness.tiles import assert_repeatable, kernels_of, run_all, tiles_of
 from harness.trial import Trial, linear
-from ridgeline import _native
 
 pytestmark = pytest.mark.gpu
 
-TILES = [tile[1:] for tile in _native.tiles() if tile[0] == "wgmma"]
-
-
-def tile_id(tile):
-    return f"{tile[0]}x{tile[1]}{' ping-pong' if tile[2] else ''}"
-
-
-def kernels_of(trial, tile):
-    return [name for name in trial.kernels() if re.match(f"wgmma {tile_id(tile)}( (?!ping)|$)", name)]
-
-
-def run_all(backend, case, tile, num_sms=0):
-    trial = Trial(backend, case)
-    with rl.options(num_sms=num_sms, allow_tf32=True):
-        names = kernels_of(trial, tile)
-        for name in names:
-            trial.run(name)
-    return names
+TILES = tiles_of("wgmma")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("tile", TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_edges(hopper, tile, dtype):
-    rows, columns, _ = tile
+    rows, columns = tile.rows, tile.columns
     shapes = [
         (1, columns - 8, 8),
         (rows - 1, columns, 64),
@@ -48,9 +30,9 @@ def test_edges(hopper, tile, dtype):
         )
 
 
-@pytest.mark.parametrize("tile", TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_persistent_loop(hopper, tile):
-    rows, columns, _ = tile
+    rows, columns = tile.rows, tile.columns
     names = run_all(hopper, linear(9 * rows - 3, 2 * columns - 8, 72), tile, num_sms=2)
     for k, num_sms in [(64, 4), (200, 1), (1032, 5)]:
         case = linear(7 * rows + 20, 3 * columns + 8, k, activation="relu", residual=True, in_place=k == 200)
@@ -59,9 +41,9 @@ def test_persistent_loop(hopper, tile):
         assert any(feature in name for name in names), feature
 
 
-@pytest.mark.parametrize("tile", TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_transposed_operands(hopper, tile):
-    rows, columns, _ = tile
+    rows, columns = tile.rows, tile.columns
     for a, b, dtype in product(("padded", "transposed"), ("padded", "transposed"), ("bfloat16", "float16")):
         names = run_all(
             hopper, linear(rows + 21, 4 * columns - 3, 203, dtype, layouts={"a": a, "b": b}), tile, num_sms=8
@@ -69,9 +51,9 @@ def test_transposed_operands(hopper, tile):
         assert bool(names) == (b == "padded" or columns % 64 == 0)
 
 
-@pytest.mark.parametrize("tile", TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_epilogues(hopper, tile):
-    rows, columns, _ = tile
+    rows, columns = tile.rows, tile.columns
     m, n = rows + 30, columns + 40
     for activation, out_dtype in [("gelu", None), ("gelu_tanh", None), ("silu", "float32")]:
         case = linear(m, n, 200, activation=activation, residual=True, out_dtype=out_dtype, integers=False)
@@ -99,9 +81,9 @@ def test_epilogues(hopper, tile):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("tile", TILES, ids=tile_id)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_feature_once(hopper, tile):
-    rows, columns, _ = tile
+    rows, columns = tile.rows, tile.columns
     trial = Trial(hopper, linear(3 * rows - 5, 2 * columns - 8, 136, residual=True))
     for num_sms, features in [
         (2, ["multicast 2x1", "multicast 1x2", "resident-b"]),
@@ -156,13 +138,4 @@ def test_batch_invariant_kernels_all_give_the_same_bits(hopper, activation):
 )
 @pytest.mark.parametrize("layout", ["dense", "offset"])
 def test_a_thousand_unsynchronised_repeats_give_the_same_bits(hopper, shape, feature, layout):
-    torch = hopper.torch
-    trial = Trial(hopper, linear(*shape, residual=True, integers=False, layouts={"a": layout}))
-    name = next(name for name in trial.kernels() if feature in name)
-    trial.run(name)
-    differences = torch.zeros((), dtype=torch.int64, device="cuda")
-    with rl._options.forced_kernel(name):
-        for _ in range(50):
-            results = [trial.call(None) for _ in range(20)]
-            differences += (torch.stack(results) != trial.out.array).sum()
-    assert differences.item() == 0
+    assert_repeatable(hopper, linear(*shape, residual=True, integers=False, layouts={"a": layout}), feature)

@@ -1,9 +1,10 @@
 // Times the Hopper GEMM's configurations on this card, as data for fitting the cost model.
 //
-//   ridgeline_sweep [SLACK [MOST]] < shapes > times.csv
+//   ridgeline_sweep [SLACK [MOST [fp8]]] < shapes > times.csv
 //
-// Each input line is "M N K". Up to MOST configurations predicted within SLACK times the best are run, in
-// bf16 with a bias, and each result is compared with the fallback kernel's.
+// Each input line is "M N K". Up to MOST configurations predicted within SLACK times the best are run, with a
+// bias, and each result is compared with the fallback kernel's. Operands are bf16, or E4M3 with 1x128 and
+// 128x128 scales.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -32,11 +33,20 @@ RL_DEVICE float hashed_uniform(uint64_t x) {
   return static_cast<float>((x >> 40) + 1) * 0x1p-24F;
 }
 
-__global__ void draw_normals(uint16_t* values, size_t count) {
+// With `fp8` each word is two values. It is still a finite bf16, so it can serve as a bias.
+__global__ void draw_normals(uint16_t* values, size_t count, bool fp8) {
   for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += size_t{kBlocks} * kThreads) {
     const uint64_t seed = (i + 1) * 0x9e3779b97f4a7c15U;
-    values[i] = round_to_bfloat16(sqrtf(-2 * logf(hashed_uniform(seed))) * cospif(2 * hashed_uniform(~seed)));
+    const float radius = sqrtf(-2 * logf(hashed_uniform(seed)));
+    const float x = radius * cospif(2 * hashed_uniform(~seed));
+    const float y = radius * sinpif(2 * hashed_uniform(~seed));
+    values[i] = fp8 ? E4m3::round(x) | E4m3::round(y) << 8 : round_to_bfloat16(x);
   }
+}
+
+__global__ void draw_scales(float* scales, size_t count) {
+  for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += size_t{kBlocks} * kThreads)
+    scales[i] = (1 + hashed_uniform((i + 1) * 0x9e3779b97f4a7c15U)) / 8;
 }
 
 __global__ void count_mismatches(const uint16_t* got, const uint16_t* expected, size_t count,
@@ -49,13 +59,15 @@ __global__ void count_mismatches(const uint16_t* got, const uint16_t* expected, 
 
 class Sweep {
  public:
-  Sweep() : gpu_(properties(0)) {
-    for (std::byte** pool : {&inputs_, &outputs_, &expected_})
+  explicit Sweep(Dtype operand_type) : gpu_(properties(0)), operand_type_(operand_type) {
+    for (std::byte** pool : {&inputs_, &scales_, &outputs_, &expected_})
       check(cudaMalloc(pool, kPoolBytes), "allocating");
     check(cudaMalloc(&mismatches_, sizeof(int)), "allocating");
     check(cudaStreamCreate(&stream_), "creating a stream");
     for (cudaEvent_t* event : {&start_, &stop_}) check(cudaEventCreate(event), "creating an event");
-    draw_normals<<<kBlocks, kThreads, 0, stream_>>>(reinterpret_cast<uint16_t*>(inputs_), kPoolBytes / 2);
+    draw_normals<<<kBlocks, kThreads, 0, stream_>>>(reinterpret_cast<uint16_t*>(inputs_), kPoolBytes / 2,
+                                                    is_float8(operand_type));
+    draw_scales<<<kBlocks, kThreads, 0, stream_>>>(reinterpret_cast<float*>(scales_), kPoolBytes / 4);
   }
 
   void run(int64_t m, int64_t n, int64_t k, double slack, size_t most) {
@@ -83,16 +95,25 @@ class Sweep {
 
  private:
   Queue queue() const { return {0, gpu_, stream_}; }
-  int64_t input_bytes() const { return round_up((m_ * k_ + n_ * k_ + n_) * size_of(kDtype), 1024) + 2048; }
+  int64_t operand_bytes(int64_t rows) const { return round_up(rows * k_ * size_of(operand_type_), 1024); }
+  int64_t input_bytes() const {
+    return operand_bytes(m_) + operand_bytes(n_) + round_up(n_ * size_of(kDtype), 1024);
+  }
   int64_t output_bytes() const { return round_up(m_ * n_ * size_of(kDtype), 1024); }
 
   GemmProblem problem(int64_t set, std::byte* results) const {
     GemmProblem product{.m = m_, .n = n_, .k = k_};
     std::byte* a = inputs_ + set * input_bytes();
-    std::byte* b = a + round_up(m_ * k_ * size_of(kDtype), 1024);
-    product.a.values = {a, kDtype, k_, 1};
-    product.b.values = {b, kDtype, k_, 1};
-    product.epilogue.bias = {b + round_up(n_ * k_ * size_of(kDtype), 1024), kDtype, 0, 1};
+    std::byte* b = a + operand_bytes(m_);
+    const auto operand = [&](std::byte* values, int64_t block_rows) -> Operand {
+      const Matrix matrix{values, operand_type_, k_, 1};
+      if (!is_float8(operand_type_)) return {matrix};
+      return {
+          matrix, {scales_ + (values - inputs_), Dtype::kFloat32, ceil_div(k_, 128), 1}, {}, block_rows, 128};
+    };
+    product.a = operand(a, 1);
+    product.b = operand(b, 128);
+    product.epilogue.bias = {b + operand_bytes(n_), kDtype, 0, 1};
     product.out = {results, kDtype, n_, 1};
     return product;
   }
@@ -139,7 +160,9 @@ class Sweep {
   }
 
   const Gpu& gpu_;
+  Dtype operand_type_;
   std::byte* inputs_ = nullptr;
+  std::byte* scales_ = nullptr;
   std::byte* outputs_ = nullptr;
   std::byte* expected_ = nullptr;
   int* mismatches_ = nullptr;
@@ -158,7 +181,8 @@ int main(int argc, char** argv) {
   try {
     const double slack = argc > 1 ? std::stod(argv[1]) : 1.5;
     const size_t most = argc > 2 ? std::stoul(argv[2]) : 40;
-    ridgeline::gpu::Sweep sweep;
+    const bool fp8 = argc > 3 && std::string(argv[3]) == "fp8";
+    ridgeline::gpu::Sweep sweep(fp8 ? ridgeline::Dtype::kFloat8E4m3 : ridgeline::Dtype::kBfloat16);
     for (int64_t m = 0, n = 0, k = 0; std::cin >> m >> n >> k;) sweep.run(m, n, k, slack, most);
   } catch (const std::exception& error) {
     std::cerr << "ridgeline_sweep: " << error.what() << '\n';

@@ -48,7 +48,7 @@ class TileEpilogue {
   }
 
   RL_DEVICE void do_chore(const WorkItem& work, int chore) {
-    if constexpr (Traits::kHalfWidth) {
+    if constexpr (Traits::kAllowsTmaStore) {
       if (plain_writer_.holding()) {
         plain_writer_.send_held();
       } else {
@@ -68,7 +68,7 @@ class TileEpilogue {
     if (!has_sums) return bias_.release();
     bias_.apply(work, sums);
     bias_.release();
-    if constexpr (Traits::kHalfWidth) {
+    if constexpr (Traits::kAllowsTmaStore) {
       const Epilogue& epilogue = params_.epilogue;
       if (uses_tma() && epilogue.activation.kind == ActivationKind::kNone && !epilogue.residual.present())
           [[likely]] {
@@ -83,7 +83,7 @@ class TileEpilogue {
 
   // Shared memory must outlive the stores that read it.
   RL_DEVICE void before_exit() {
-    if constexpr (Traits::kHalfWidth) {
+    if constexpr (Traits::kAllowsTmaStore) {
       if (plain_writer_.holding()) plain_writer_.send_held();
       slots_.template wait_for_stores<0>();
     }
@@ -97,7 +97,7 @@ class TileEpilogue {
            warp * (Traits::kStoreSlots + 1);
   }
 
-  RL_DEVICE bool uses_tma() const { return Traits::kHalfWidth && params_.tma_store; }
+  RL_DEVICE bool uses_tma() const { return Traits::kAllowsTmaStore && params_.tma_store; }
   RL_DEVICE bool is_split() const { return !Traits::kPingPong && params_.scheduler.cluster().splits > 1; }
   RL_DEVICE bool owns_rows() const {
     return !is_split() || params_.scheduler.splits().divide(warp_.index).remainder == position_.split;
@@ -105,10 +105,11 @@ class TileEpilogue {
 
   RL_DEVICE void finish_piece(const WorkItem& work, int piece, const typename Traits::Sums& sums) {
     const PiecePlace place = Parts::place(work, warp_, piece);
-    typename Parts::Values values;
-    ptx::discard_registers(values);
+    // Registers that may be left undefined stay alive through the mainloop, where a scaled tile needs them.
+    typename Parts::Values values = {};
+    if constexpr (!Traits::kScaled) ptx::discard_registers(values);
     if (place.inside()) activate(piece, sums, values);
-    if constexpr (Traits::kHalfWidth) {
+    if constexpr (Traits::kAllowsTmaStore) {
       if (uses_tma()) return piece_writer_.write(work, piece, place, values);
     }
     if (place.inside())

@@ -36,35 +36,51 @@ RL_DEVICE PanelShare share_of(const Matrix& operand) {
 
 // In a gated product's right-hand panel, odd rows come from `up`, so that a thread holds whole pairs.
 struct PanelSource {
-  const Matrix& matrix;
-  const Matrix* up;
+  const Operand& operand;
+  const Operand* up;
   int64_t first_row;
   int64_t rows;
 };
 
+// Not inlined: it is long, and wanted in 32 places.
+__device__ __noinline__ uint32_t real_bits(const Operand& operand, BatchIndex batch, int64_t row,
+                                           int64_t column) {
+  return same_bits<uint32_t>(operand.load(batch, row, column));
+}
+
+// Plain values stay as they are stored until they are published, so that nothing waits for the loads here.
+template <bool kQuantized>
 RL_DEVICE void fetch(const PanelSource& source, BatchIndex batch, int64_t first_k, int64_t k,
                      uint32_t (&bits)[kLoadsPerThread]) {
-  const PanelShare share = share_of(source.matrix);
+  const PanelShare share = share_of(source.operand.values);
   // Steps are even, so all of a thread's rows come from the same half.
   const int interleave = source.up != nullptr ? 2 : 1;
-  const Matrix& matrix = share.row % interleave == 1 ? *source.up : source.matrix;
+  const Operand& operand = share.row % interleave == 1 ? *source.up : source.operand;
+  const Matrix& matrix = operand.values;
   const int64_t row = source.first_row + share.row / interleave;
+  const int64_t depth = first_k + share.depth;
   const int row_step = share.row_step / interleave;
-  const std::byte* address = matrix.address(batch, row, first_k + share.depth);
+  const std::byte* address = matrix.address(batch, row, depth);
   const int64_t step =
       (row_step * matrix.row_stride + share.depth_step * matrix.column_stride) * size_of(matrix.dtype);
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i, address += step) {
-    const bool inside = i * row_step < source.rows - row && i * share.depth_step < k - first_k - share.depth;
-    bits[i] = inside ? load_bits(address, matrix.dtype) : 0;
+    const bool inside = i * row_step < source.rows - row && i * share.depth_step < k - depth;
+    if constexpr (kQuantized) {
+      bits[i] = inside ? real_bits(operand, batch, row + i * row_step, depth + i * share.depth_step) : 0;
+    } else {
+      bits[i] = inside ? load_bits(address, matrix.dtype) : 0;
+    }
   }
 }
 
-RL_DEVICE void publish(const Matrix& operand, const uint32_t (&bits)[kLoadsPerThread], Panel& panel) {
-  const PanelShare share = share_of(operand);
+template <bool kQuantized>
+RL_DEVICE void publish(const Matrix& values, const uint32_t (&bits)[kLoadsPerThread], Panel& panel) {
+  const PanelShare share = share_of(values);
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i) {
-    panel[share.depth + i * share.depth_step][share.row + i * share.row_step] = widen(bits[i], operand.dtype);
+    panel[share.depth + i * share.depth_step][share.row + i * share.row_step] =
+        widen(bits[i], kQuantized ? Dtype::kFloat32 : values.dtype);
   }
 }
 
@@ -86,6 +102,7 @@ RL_HOST_DEVICE int64_t tile_count(const GemmProblem& problem) {
   return ceil_div(problem.m, kSide) * ceil_div(problem.n, tile_columns(problem)) * problem.batch_count();
 }
 
+template <bool kQuantized>
 __global__ void __launch_bounds__(kThreads, 2) fallback_gemm(const __grid_constant__ GemmProblem problem) {
   __shared__ __align__(16) Panel a_panel;
   __shared__ __align__(16) Panel b_panel;
@@ -98,21 +115,21 @@ __global__ void __launch_bounds__(kThreads, 2) fallback_gemm(const __grid_consta
 
   for (int64_t tile = blockIdx.x; tile < tile_count(problem); tile += gridDim.x) {
     const BatchIndex batch = problem.batch_sizes.at(tile / column_tiles / row_tiles);
-    const PanelSource a{problem.a.values, nullptr, tile / column_tiles % row_tiles * kSide, problem.m};
-    const PanelSource b{problem.b.values, problem.gated() ? &problem.b_up.values : nullptr,
+    const PanelSource a{problem.a, nullptr, tile / column_tiles % row_tiles * kSide, problem.m};
+    const PanelSource b{problem.b, problem.gated() ? &problem.b_up : nullptr,
                         tile % column_tiles * tile_columns(problem), problem.n};
     float sums[kPerThread][kPerThread] = {};
     uint32_t a_bits[kLoadsPerThread];
     uint32_t b_bits[kLoadsPerThread];
-    fetch(a, batch, 0, problem.k, a_bits);
-    fetch(b, batch, 0, problem.k, b_bits);
+    fetch<kQuantized>(a, batch, 0, problem.k, a_bits);
+    fetch<kQuantized>(b, batch, 0, problem.k, b_bits);
     for (int64_t first_k = 0; first_k < problem.k; first_k += kDepth) {
       __syncthreads();
-      publish(a.matrix, a_bits, a_panel);
-      publish(b.matrix, b_bits, b_panel);
+      publish<kQuantized>(a.operand.values, a_bits, a_panel);
+      publish<kQuantized>(b.operand.values, b_bits, b_panel);
       __syncthreads();
-      fetch(a, batch, first_k + kDepth, problem.k, a_bits);
-      fetch(b, batch, first_k + kDepth, problem.k, b_bits);
+      fetch<kQuantized>(a, batch, first_k + kDepth, problem.k, a_bits);
+      fetch<kQuantized>(b, batch, first_k + kDepth, problem.k, b_bits);
       multiply(a_panel, b_panel, own_row, own_column, sums);
     }
 
@@ -131,7 +148,8 @@ __global__ void __launch_bounds__(kThreads, 2) fallback_gemm(const __grid_consta
 }  // namespace
 
 void launch_fallback(const Queue& queue, const GemmProblem& problem, int sm_limit) {
-  launch(queue, reinterpret_cast<const void*>(&fallback_gemm),
+  const auto kernel = problem.quantized() ? &fallback_gemm<true> : &fallback_gemm<false>;
+  launch(queue, reinterpret_cast<const void*>(kernel),
          {looping_grid(tile_count(problem), queue.gpu, sm_limit), kThreads}, &problem);
 }
 

@@ -4,11 +4,13 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <limits>
 #include <utility>
 
 #include "cuda/gemm/fallback.h"
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/repack.h"
+#include "cuda/quantize/dequantize.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/tensor_map.h"
 
@@ -20,13 +22,15 @@ constexpr auto kernel_table(std::integer_sequence<int, kIndices...> /*tiles*/) {
   return std::array{&hopper_gemm_kernel<kIndices>...};
 }
 
-const void* ready_kernel(int device, int tile, Dtype dtype) {
+const void* ready_kernel(int device, int tile, const HopperShape& shape) {
   static constexpr auto kKernels = kernel_table(std::make_integer_sequence<int, kTileCount>());
   static_assert(kMaxDevices <= 64);
-  static std::array<std::array<std::atomic<uint64_t>, kDtypeNames.size()>, kTileCount> opted_in_devices;
+  // For each store type, with operands of that type or FP8.
+  static std::array<std::array<std::atomic<uint64_t>, 2 * kDtypeNames.size()>, kTileCount> opted_in_devices;
 
-  const void* kernel = kKernels[tile](dtype);
-  std::atomic<uint64_t>& opted_in = opted_in_devices[tile][static_cast<size_t>(dtype)];
+  const void* kernel = kKernels[tile](shape.dtype, shape.store_type);
+  std::atomic<uint64_t>& opted_in =
+      opted_in_devices[tile][2 * static_cast<size_t>(shape.store_type) + (is_float8(shape.dtype) ? 1 : 0)];
   if (const uint64_t bit = uint64_t{1} << device; (opted_in.load(std::memory_order_acquire) & bit) == 0) {
     reserve_shared_memory(kernel, device, kHopperSharedBytes);
     opted_in.fetch_or(bit, std::memory_order_release);
@@ -77,13 +81,34 @@ OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix o
   return feed;
 }
 
-void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
+ScaleFeed scale_feed(const Operand& operand, int64_t first_up_row, const HopperShape& shape, int entry_rows) {
+  const auto divisor = [](int64_t size) {
+    return FastDivisor(static_cast<int>(std::min<int64_t>(size, std::numeric_limits<int>::max())));
+  };
+  return {operand,
+          divisor(operand.block_rows),
+          divisor(ceil_div(operand.block_columns, kStageDepthBytes / size_of(shape.dtype))),
+          static_cast<int>(first_up_row),
+          entry_rows,
+          operand.quantized() && operand.scales.dtype == Dtype::kFloat32 && !operand.global_scale.present()};
+}
+
+void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  params.scale_layout = scale_layout(plan.shape, plan.config);
+  params.scale_chunks = FastDivisor(params.scale_layout.chunks);
+  params.scale_feeds[0] = scale_feed(problem.a, 0, plan.shape, 1);
+  params.scale_feeds[1] = scale_feed(problem.b, problem.b_up.first_row, plan.shape,
+                                     kTiles[plan.config.tile].columns / params.scale_layout.b_entries);
+}
+
+// `params` is the whole of the kernel's argument, or its first part.
+void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& problem,
+                 const GpuGemmPlan& plan) {
   const HopperShape& shape = plan.shape;
   const HopperConfig& config = plan.config;
   const Tile& tile = kTiles[config.tile];
   const ClusterShape cluster = config.cluster;
 
-  GemmParams params;  // Maps that are not encoded are never read.
   params.scheduler = DenseScheduler(tile_grid(shape, tile), cluster, config.band_height);
   params.layout = shared_layout(shape, config);
   params.stages = FastDivisor(config.stages);
@@ -108,9 +133,20 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
                         {kWarpRows, columns});
     }
   }
-  launch(queue, ready_kernel(queue.device, config.tile, shape.dtype),
+  launch(queue, ready_kernel(queue.device, config.tile, shape),
          {dim3(cluster.size(), config.clusters), tile.threads(), params.layout.total, cluster.size()},
          &params);
+}
+
+// Maps that are not encoded are never read, so the parameters are not cleared.
+void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  if (plan.shape.scaled) {
+    ScaledGemmParams params;
+    describe_scales(params, problem, plan);
+    return launch_with(params, queue, problem, plan);
+  }
+  GemmParams params;
+  launch_with(params, queue, problem, plan);
 }
 
 }  // namespace
@@ -118,19 +154,28 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
 void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan,
                  std::byte* workspace) {
   if (!plan.tensor_cores) return launch_fallback(queue, problem, plan.shape.sm_limit);
-  if (!plan.repack_a && !plan.repack_b) return launch_hopper(queue, problem, plan);
+  if (plan.a_staging == Staging::kInPlace && plan.b_staging == Staging::kInPlace)
+    return launch_hopper(queue, problem, plan);
 
-  GemmProblem aligned = problem;
-  const auto repack = [&](Matrix& operand, int64_t rows) {
-    Repacked copy = repacked_layout(operand, rows, problem.k, problem.batch_sizes);
+  GemmProblem staged = problem;
+  const auto stage = [&](Operand& operand, int64_t rows, Staging staging) {
+    if (staging == Staging::kInPlace) return;
+    Repacked copy = staged_layout(operand, staging, staged_shape(plan.shape, rows));
     copy.matrix.data = std::exchange(workspace, workspace + copy.bytes);
-    launch_repack(queue, operand, copy, rows, problem.k, plan.shape.sm_limit);
-    operand = copy.matrix;
+    if (staging == Staging::kRepack) {
+      launch_repack(queue, operand.values, copy, rows, problem.k, plan.shape.sm_limit);
+    } else {
+      launch_dequantize(
+          queue, {{rows, problem.k, copy.batch_sizes, copy.matrix, applied_in_staging(operand, staging)}},
+          plan.shape.sm_limit);
+    }
+    operand = left_to_the_kernel(operand, staging);
+    operand.values = copy.matrix;
   };
-  if (plan.repack_a) repack(aligned.a.values, problem.m);
-  if (plan.repack_b) repack(aligned.b.values, problem.n);
-  if (plan.repack_b && problem.gated()) repack(aligned.b_up.values, problem.n);
-  launch_hopper(queue, aligned, plan);
+  stage(staged.a, problem.m, plan.a_staging);
+  stage(staged.b, problem.n, plan.b_staging);
+  if (problem.gated()) stage(staged.b_up, problem.n, plan.b_staging);
+  launch_hopper(queue, staged, plan);
 }
 
 }  // namespace ridgeline::gpu

@@ -1,36 +1,19 @@
 // A consumer's products: both operands from the ring, one group of wgmmas kept in flight.
 #pragma once
 
-#include "cuda/gemm/params.h"
-#include "cuda/gemm/traits.cuh"
-#include "cuda/pipeline/ring.cuh"
-#include "cuda/ptx/execution.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/gemm/stage_reader.cuh"
 
 namespace ridgeline::gpu {
 
 // A narrow tile's products take about 100 cycles a stage, as do 25 instructions of one warp, so the inner
 // loop holds nothing that can be done outside it.
 template <class Traits>
-class Mainloop {
+class Mainloop : public StageReader<Traits> {
  public:
   using Sums = typename Traits::Sums;
 
   RL_DEVICE Mainloop(const GemmParams& params, const ConsumerWarp& warp, ClusterPosition position, Ring ring)
-      : params_(params), ring_(ring) {
-    const uint32_t stage = ptx::shared_address(ring.first_stage());
-    first_a_ = ptx::keep_uniform(ptx::tile_origin(stage + warp.consumer_row * kStageDepthBytes, kSlabBytes));
-    first_b_ = ptx::keep_uniform(ptx::tile_origin(stage + params.layout.a_bytes, kSlabBytes));
-    const int sharers = params.scheduler.cluster().tiles();
-    first_release_ = ptx::keep(
-        warp.lane < sharers ? ptx::address_in_block(&ring.empty(0), position.split * sharers + warp.lane)
-                            : 0);
-  }
-
-  // Each warp releases a stage to every block that may write into it, one lane a block.
-  RL_DEVICE static int releases_per_stage(ClusterShape cluster) {
-    return Traits::kWarpsPerTile * cluster.tiles();
-  }
+      : StageReader<Traits>(params, warp, position, ring), params_(params) {}
 
   // The hooks run while products are in flight: `do_chore(i)` for each i below `chores`, spread over the
   // stages, and `during_last_stage` once all are issued.
@@ -52,13 +35,7 @@ class Mainloop {
     }
   }
 
-  // Steps over a tile that the other consumer takes.
-  RL_DEVICE void skip(const WorkItem& work) { ring_.skip(work.k_end - work.k_begin); }
-
  private:
-  static constexpr int kMmasPerStage = 4;
-  static constexpr int kSlabBytes = kMmaRows * kStageDepthBytes;
-
   // K-major steps along a row; MN-major steps down 16 rows.
   RL_DEVICE static constexpr int step_bytes(bool mn_major) {
     return mn_major ? kSlabBytes / kMmasPerStage : kStageDepthBytes / kMmasPerStage;
@@ -80,7 +57,7 @@ class Mainloop {
         const int previous = in_flight;
         in_flight = issue_stage<kMnMajorA, kMnMajorB>(sums, true);
         ptx::wgmma_wait<1>();
-        release(previous);
+        this->release(previous);
       }
       if (chore == chores) break;
       do_chore(chore);
@@ -89,7 +66,7 @@ class Mainloop {
     ptx::wgmma_wait<0>();
 #pragma unroll
     for (auto& block : sums) ptx::pin_registers(block);
-    release(in_flight);
+    this->release(in_flight);
     // Otherwise ptxas takes the whole loop for divergent, and moves its counters out of the uniform
     // registers.
     __syncwarp();
@@ -98,10 +75,7 @@ class Mainloop {
   // Returns the stage.
   template <bool kMnMajorA, bool kMnMajorB>
   RL_DEVICE int issue_stage(Sums& sums, bool accumulate) {
-    const int stage = ring_.stage();
-    const uint32_t a = ptx::advanced(first_a_, ring_.offset());
-    const uint32_t b = ptx::advanced(first_b_, ring_.offset());
-    ring_.wait_until_full();
+    const auto [stage, a, b] = this->wait_for_stage();
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kMmasPerStage; ++step) {
@@ -114,19 +88,11 @@ class Mainloop {
       }
     }
     ptx::wgmma_commit();
-    ring_.advance();
+    this->advance();
     return stage;
   }
 
-  RL_DEVICE void release(int stage) const {
-    if (first_release_ != 0) ptx::arrive_remotely(first_release_ + stage * Ring::kBarrierBytesPerStage);
-  }
-
   const GemmParams& params_;
-  Ring ring_;
-  uint32_t first_a_;  // Origins in the first stage.
-  uint32_t first_b_;
-  uint32_t first_release_;  // The first stage's barrier in the block that this lane signals, or 0.
 };
 
 }  // namespace ridgeline::gpu

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/epilogue.h"
+#include "core/operand.h"
 #include "plan/gemm/hopper_config.h"
 
 namespace ridgeline::gpu {
@@ -49,9 +50,25 @@ struct GemmParams {
   Matrix out;
 };
 
-// The compiled kernel for a tile of kTiles and an operand type; null if there is none. One generated source
-// file for each tile instantiates this.
+// Where one operand's scales are.
+struct ScaleFeed {
+  Operand operand;
+  FastDivisor block_rows;
+  FastDivisor block_stages;
+  int first_up_row;
+  int entry_rows;  // Rows that share an entry of the ScaleLayout.
+  bool is_ready;   // The scales are fp32 and there is no global one, so they need only be copied.
+};
+
+struct ScaledGemmParams : GemmParams {
+  ScaleLayout scale_layout;
+  FastDivisor scale_chunks;
+  ScaleFeed scale_feeds[2];
+};
+
+// The compiled kernel for a tile of kTiles and types that it suits. One generated source file for each tile
+// instantiates this.
 template <int kTile>
-const void* hopper_gemm_kernel(Dtype dtype);
+const void* hopper_gemm_kernel(Dtype dtype, Dtype store_type);
 
 }  // namespace ridgeline::gpu

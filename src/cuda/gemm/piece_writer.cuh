@@ -77,8 +77,8 @@ class PieceWriter {
       slots_.read(slot, column, pairs);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        values[column / 2 + 2 * i] += scale * widen(pairs[i] & 0xffffU, Traits::kDtype);
-        values[column / 2 + 2 * i + 1] += scale * widen(pairs[i] >> 16, Traits::kDtype);
+        values[column / 2 + 2 * i] += scale * widen(pairs[i] & 0xffffU, Traits::kStoreType);
+        values[column / 2 + 2 * i + 1] += scale * widen(pairs[i] >> 16, Traits::kStoreType);
       }
     }
   }

@@ -1,7 +1,9 @@
 #include "cuda/gemm/repack.h"
 
+#include <array>
 #include <cstdlib>
 
+#include "cuda/gemm/transpose.h"
 #include "cuda/ptx/execution.cuh"
 
 namespace ridgeline::gpu {
@@ -55,6 +57,7 @@ __global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Repac
 
 void launch_repack(const Queue& queue, const Matrix& source, const Repacked& copy, int64_t rows, int64_t k,
                    int sm_limit) {
+  if (transposes_in_vectors(source, rows)) return launch_transpose(queue, source, copy, rows, k, sm_limit);
   const bool turn = copy.major == Major::kMn;
   RepackParams params{};
   params.source = turn ? source.transposed() : source;
@@ -68,7 +71,8 @@ void launch_repack(const Queue& queue, const Matrix& source, const Repacked& cop
   params.rows_fastest = params.source.row_stride != 0 &&
                         std::abs(params.source.row_stride) < std::abs(params.source.column_stride);
 
-  const auto kernel = size_of(source.dtype) == 2 ? &repack<uint16_t> : &repack<uint32_t>;
+  const auto kernel =
+      std::array{&repack<uint8_t>, &repack<uint16_t>, &repack<uint32_t>}[size_of(source.dtype) / 2];
   launch(queue, reinterpret_cast<const void*>(kernel),
          {looping_grid(ceil_div(params.vector_count, kThreads), queue.gpu, sm_limit), kThreads}, &params);
 }

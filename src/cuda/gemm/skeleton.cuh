@@ -3,7 +3,7 @@
 //
 //   Params::scheduler  yields work items
 //   Loader             fills the ring for a work item, one thread for each operand
-//   SideLoader         a whole warp, which brings the epilogue what it needs for a work item
+//   SideLoader         a whole warp, which brings whatever else a work item needs
 //   Mainloop           turns the ring's stages into sums
 //   Epilogue           turns sums into the result
 #pragma once
@@ -121,6 +121,7 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
       SideLoader loader(params, shared);
       for_each_work_item(params.scheduler, position,
                          [&](const WorkItem& work, bool /*last*/) { loader.load(work); });
+      SideLoader::drain();
     }
   }
 }

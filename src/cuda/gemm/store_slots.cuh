@@ -32,7 +32,7 @@ class StoreSlots {
   RL_DEVICE static void round(const float* values, Fragment& fragment) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      fragment[i] = ptx::round_pair<Traits::kDtype>(values[2 * i], values[2 * i + 1]);
+      fragment[i] = ptx::round_pair<Traits::kStoreType>(values[2 * i], values[2 * i + 1]);
   }
   RL_DEVICE void write(int slot, int column, const Fragment& fragment) const {
     ptx::store_matrices(fragment_address(slot, column), fragment);

@@ -65,6 +65,8 @@ class BiasLoader {
     ring_.advance();
   }
 
+  RL_DEVICE static void drain() {}
+
  private:
   static constexpr int kPerLane = ceil_div(Traits::kColumns, kWarpSize);
 

@@ -6,9 +6,11 @@
 
 namespace ridgeline::gpu {
 
-template <int kTile, Dtype kOperandType>
+template <int kTile, Dtype kOperandType, Dtype kResultType>
 struct GemmTraits {
   static constexpr Dtype kDtype = kOperandType;
+  static constexpr Dtype kStoreType = kResultType;
+  static constexpr int kRows = kTiles[kTile].rows;
   static constexpr int kColumns = kTiles[kTile].columns;
   static constexpr int kConsumers = kTiles[kTile].consumers;
   static constexpr int kWarpsPerTile = kTiles[kTile].consumers_per_tile() * kWarpgroupSize / kWarpSize;
@@ -22,10 +24,14 @@ struct GemmTraits {
   static constexpr int kThreads = kTiles[kTile].threads();
   static constexpr int kBlocksPerSm = kTiles[kTile].light() ? 2 : 1;
   static constexpr bool kMovesRegisters = kTiles[kTile].moves_registers();
+  static constexpr bool kScaled = kTiles[kTile].scaled();
+  static constexpr int kPassColumns = kTiles[kTile].pass_columns();
+  static constexpr int kScaleGroup = kTiles[kTile].scale_group();
+  static constexpr bool kOverlapsPromotion = kTiles[kTile].overlaps_promotion();
 
-  static constexpr bool kHalfWidth = size_of(kDtype) == 2;
-  static constexpr bool kAllowsMnMajorA = kHalfWidth;
-  static constexpr bool kAllowsMnMajorB = kHalfWidth && kTiles[kTile].allows_mn_major_b(false);
+  static constexpr bool kAllowsTmaStore = size_of(kStoreType) == 2;
+  static constexpr bool kAllowsMnMajorA = size_of(kDtype) == 2;
+  static constexpr bool kAllowsMnMajorB = kAllowsMnMajorA && kTiles[kTile].allows_mn_major_b(false);
   static constexpr int kStageDepth = kStageDepthBytes / size_of(kDtype);
 
   // An SM has 512 registers for each thread of a warpgroup, of which 504 can be shared out among three.

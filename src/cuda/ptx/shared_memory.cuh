@@ -32,6 +32,17 @@ RL_DEVICE void send(uint32_t address, uint32_t barrier, float x, float y, float 
       : "memory");
 }
 
+// Copies four bytes from global memory without waiting for them.
+RL_DEVICE void copy_word(void* destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(destination)), "l"(source)
+               : "memory");
+}
+// Keeps the barrier's phase open until this thread's copies so far have landed. It is not an arrival.
+RL_DEVICE void hold_until_words_are_copied(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+RL_DEVICE void wait_for_copied_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 RL_DEVICE void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

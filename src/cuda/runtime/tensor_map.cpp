@@ -9,6 +9,7 @@ namespace ridgeline::gpu {
 namespace {
 
 CUtensorMapDataType element_type(Dtype dtype) {
+  if (size_of(dtype) == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (dtype == Dtype::kFloat32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   return dtype == Dtype::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
 }

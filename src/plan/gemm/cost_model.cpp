@@ -15,6 +15,10 @@ constexpr int kStageDepth16 = kStageDepthBytes / 2;
 constexpr double kHeavyEpilogue = 3.0;
 constexpr double kResidualEpilogue = 2.5;
 
+// What scaling each stage's sums multiplies the tensor cores' time by. Estimates, which the fit leaves alone.
+constexpr double kGroupPromotion = 1.15;
+constexpr double kColumnPromotion = 1.5;
+
 // Limits that overlap imperfectly: the largest, and more when others come close to it.
 template <class... Times>
 double soft_max(Times... times) {
@@ -77,11 +81,17 @@ class Model {
            (counts_.columns * config_.cluster.columns);
   }
 
+  double promotion() const {
+    if (!shape_.scaled) return 1;
+    return shape_.b_scale_run >= tile_.scale_group() ? kGroupPromotion : kColumnPromotion;
+  }
+
   double stage_time() const {
     const double l2 = l2_time();
     // The chip runs at its power limit, and moving data takes part of that power.
-    const double tensor = tile_.rows * tile_.columns * kStageDepth16 / kMultiplyAddsPerCycle * fitted_.cycle +
-                          fitted_.l2_power * l2;
+    const double tensor =
+        tile_.rows * tile_.columns * kStageDepth16 / kMultiplyAddsPerCycle * fitted_.cycle * promotion() +
+        fitted_.l2_power * l2;
     // With one consumer at work, nothing fills the gap between its stages.
     const double gap = tile_.consumers_per_tile() == 1 ? fitted_.lone_consumer_gap : 0;
     // SMs come in pairs with one port.
@@ -125,7 +135,7 @@ class Model {
     const double row_bytes = static_cast<double>(shape_.k) * size_of(shape_.dtype);
     const double a = shape_.m * row_bytes;
     const double b = shape_.n * row_bytes * (shape_.gated ? 2 : 1);
-    const double result = batches * shape_.m * shape_.n * size_of(shape_.dtype);
+    const double result = batches * shape_.m * shape_.n * size_of(shape_.store_type);
     // Each band reads all of B, and each wave within a band reads the band's rows of A.
     const double bands = ceil_div(counts_.rows, config_.band_height);
     const double passes_over_b = std::max(1.0, std::min(bands, waves_ / batches));
@@ -160,8 +170,8 @@ class Model {
   }
 
   double store_time() const {
-    const double bytes = 1.0 * std::min(shape_.m, tile_.rows) * grid_.tile_columns * size_of(shape_.dtype) /
-                         config_.cluster.splits *
+    const double bytes = 1.0 * std::min(shape_.m, tile_.rows) * grid_.tile_columns *
+                         size_of(shape_.store_type) / config_.cluster.splits *
                          (1 + fitted_.straddle_store_loss * straddling(shape_.out_alignment));
     return bytes / fitted_.sm_store_rate;
   }

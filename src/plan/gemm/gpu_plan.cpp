@@ -15,62 +15,94 @@ constexpr std::string_view kFallbackName = "fallback";
 // The Hopper kernel counts rows, columns and tiles in 32 bits, with room for a cluster's overhang.
 bool fits_32_bits(const GemmProblem& problem) {
   constexpr int64_t kLimit = (int64_t{1} << 31) - (1 << 16);
-  if (std::max({problem.m, problem.n, problem.k}) > kLimit) return false;
+  if (std::max({problem.m, problem.n * (problem.gated() ? 2 : 1), problem.k}) > kLimit) return false;
   const int64_t smallest_tiles = ceil_div(problem.m, kMmaRows) * ceil_div(problem.n, 16);
   return smallest_tiles <= kLimit / 2 / problem.batch_count();
 }
 
-bool suits_tensor_cores(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  const bool true_fp32 = problem.a.values.dtype == Dtype::kFloat32 && !options.allow_tf32;
-  return gpu.hopper && problem.k > 0 && !true_fp32 && fits_32_bits(problem);
+bool suits_tma_store(const GemmProblem& problem, const Matrix& matrix, Dtype store_type) {
+  // TMA moves 16 bytes at a time, so rows that end inside such a unit are left to plain stores.
+  return matrix.dtype == store_type && size_of(matrix.dtype) == 2 && problem.n % 8 == 0 &&
+         tma_addressable(matrix, problem.m, problem.n);
 }
 
-bool suits_tma_store(const GemmProblem& problem, const Matrix& matrix) {
-  // TMA moves 16 bytes at a time, so rows that end inside such a unit are left to plain stores.
-  return matrix.dtype == problem.a.values.dtype && size_of(matrix.dtype) == 2 && problem.n % 8 == 0 &&
-         tma_addressable(matrix, problem.m, problem.n);
+uint8_t scale_run(const Operand& b, const Operand& b_up) {
+  constexpr int64_t kLongest = 64;
+  if (b.global_scale.present() && b.global_scale.row_stride != 0) return 1;
+  if (!b.quantized() || b.scales.row_stride == 0) return kLongest;
+  // Interleaved halves start less than a step after a block's edge.
+  if (b.block_rows % b.row_step != 0) return 1;
+  const int64_t edges =
+      kLongest | b.block_rows / b.row_step | b.first_row / b.row_step | b_up.first_row / b.row_step;
+  return static_cast<uint8_t>(edges & -edges);
+}
+
+void plan_scales(const GemmProblem& problem, GpuGemmPlan& plan) {
+  const Operand a = left_to_the_kernel(problem.a, plan.a_staging);
+  const Operand b = left_to_the_kernel(problem.b, plan.b_staging);
+  HopperShape& shape = plan.shape;
+  shape.scaled = a.quantized() || b.quantized() || a.global_scale.present() || b.global_scale.present();
+  if (shape.scaled) shape.b_scale_run = scale_run(b, problem.b_up);
+  if (is_float8(shape.dtype))
+    shape.store_type = problem.out.dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBfloat16;
+}
+
+uint8_t alignment_of(const Matrix& matrix) {
+  return pitch_alignment(std::max(matrix.row_stride, matrix.column_stride), matrix.dtype);
+}
+
+struct Feed {
+  Major major;
+  uint8_t alignment;
+};
+
+// Leaves the operand in place if TMA can read it there, and otherwise makes room for a copy.
+Feed plan_feed(const Operand& operand, const Matrix& up, int64_t rows, Staging& staging, GpuGemmPlan& plan) {
+  const HopperShape& shape = plan.shape;
+  if (staging == Staging::kInPlace) {
+    const auto major = tma_major(operand.values, rows, shape.k);
+    if (major && (major == Major::kK || !shape.scaled) &&
+        (!up.present() || tma_major(up, rows, shape.k) == major))
+      return {*major, alignment_of(operand.values)};
+    staging = Staging::kRepack;
+  }
+  const Repacked copy = staged_layout(operand, staging, staged_shape(shape, rows));
+  plan.workspace_bytes += (up.present() ? 2 : 1) * copy.bytes;
+  return {copy.major, kLineBytes};
 }
 
 // Everything but the configuration.
 GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  if (problem.a.scales.present() || problem.b.scales.present()) {
-    fail(Failure::kInvalidType, "no GPU kernel takes scaled operands");
-  }
   GpuGemmPlan plan;
   HopperShape& shape = plan.shape;
   shape.sm_limit = usable_sms(gpu, options.num_sms);
-  plan.tensor_cores = options.kernel != kFallbackName && suits_tensor_cores(problem, gpu, options);
-  if (!plan.tensor_cores) return plan;
+  if (!gpu.hopper || problem.k == 0 || !fits_32_bits(problem) || options.kernel == kFallbackName) return plan;
+  const auto arithmetic = choose_arithmetic(problem, options);
+  if (!arithmetic) return plan;
 
-  const auto major_after_repacking = [&](const Matrix& operand, int64_t rows, int copies) {
-    const Repacked repacked = repacked_layout(operand, rows, problem.k, problem.batch_sizes);
-    plan.workspace_bytes += copies * repacked.bytes;
-    return repacked.major;
-  };
-  const auto a_major = tma_major(problem.a.values, problem.m, problem.k);
-  auto b_major = tma_major(problem.b.values, problem.n, problem.k);
-  if (problem.gated() && tma_major(problem.b_up.values, problem.n, problem.k) != b_major) b_major.reset();
-  plan.repack_a = !a_major;
-  plan.repack_b = !b_major;
-  shape.a_major = a_major ? *a_major : major_after_repacking(problem.a.values, problem.m, 1);
-  shape.b_major =
-      b_major ? *b_major : major_after_repacking(problem.b.values, problem.n, problem.gated() ? 2 : 1);
-
-  const Epilogue& epilogue = problem.epilogue;
-  plan.tma_store = suits_tma_store(problem, problem.out) &&
-                   (!epilogue.residual.present() || suits_tma_store(problem, epilogue.residual));
+  plan.tensor_cores = true;
+  plan.a_staging = arithmetic->a;
+  plan.b_staging = arithmetic->b;
   shape.m = static_cast<int>(problem.m);
   shape.n = static_cast<int>(problem.n);
   shape.k = static_cast<int>(problem.k);
   shape.batch_outer = static_cast<int>(problem.batch_sizes.outer);
   shape.batch_inner = static_cast<int>(problem.batch_sizes.inner);
-  shape.dtype = problem.a.values.dtype;
-  const auto alignment = [](const Matrix& matrix) {
-    return pitch_alignment(std::max(matrix.row_stride, matrix.column_stride), matrix.dtype);
-  };
-  if (!plan.repack_a) shape.a_alignment = alignment(problem.a.values);
-  if (!plan.repack_b) shape.b_alignment = alignment(problem.b.values);
-  shape.out_alignment = alignment(problem.out);
+  shape.dtype = shape.store_type = arithmetic->dtype;
+  if (problem.quantized()) plan_scales(problem, plan);
+
+  const Feed a = plan_feed(problem.a, {}, problem.m, plan.a_staging, plan);
+  const Feed b = plan_feed(problem.b, problem.b_up.values, problem.n, plan.b_staging, plan);
+  shape.a_major = a.major;
+  shape.b_major = b.major;
+  shape.a_alignment = a.alignment;
+  shape.b_alignment = b.alignment;
+
+  const Epilogue& epilogue = problem.epilogue;
+  plan.tma_store =
+      suits_tma_store(problem, problem.out, shape.store_type) &&
+      (!epilogue.residual.present() || suits_tma_store(problem, epilogue.residual, shape.store_type));
+  shape.out_alignment = alignment_of(problem.out);
   shape.gated = problem.gated();
   shape.heavy_epilogue = !plan.tma_store || epilogue.activation.kind > ActivationKind::kRelu;
   shape.residual = epilogue.residual.present();

@@ -23,7 +23,8 @@ enum class TileOrder : uint8_t {
 };
 
 bool tile_suits(const HopperShape& shape, const Tile& tile) {
-  if (shape.dtype == Dtype::kFloat32 && !tile.tf32) return false;
+  if (shape.scaled != tile.scaled()) return false;
+  if (size_of(shape.dtype) != (shape.scaled ? 1 : 2) && !tile.all_types) return false;
   if (shape.gated && !tile.allows_gate()) return false;
   return shape.b_major == Major::kK || tile.allows_mn_major_b(shape.gated);
 }
@@ -53,8 +54,11 @@ int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes)
   config.stages = kMinStages;
   const SharedLayout layout = shared_layout(shape, config);
   if (layout.total > shared_bytes) return 0;
-  return std::min(kMaxStages,
-                  kMinStages + (shared_bytes - layout.total) / (layout.stage_bytes + 2 * kBarrierBytes));
+  config.stages = std::min(
+      kMaxStages, kMinStages + (shared_bytes - layout.total) / (layout.stage_bytes + 2 * kBarrierBytes));
+  // More stages need more scales too.
+  while (shape.scaled && shared_layout(shape, config).total > shared_bytes) --config.stages;
+  return config.stages;
 }
 
 // Half of the shared memory lets the next launch set itself up beside this one, and is enough for narrow
@@ -129,6 +133,16 @@ int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape clust
   return round_up(std::min(shape.m, tile.rows), granule);
 }
 
+ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
+  if (!shape.scaled) return {};
+  const Tile& tile = kTiles[config.tile];
+  const int b_entries = tile.columns / (shape.b_scale_run >= tile.scale_group() ? tile.scale_group() : 1);
+  // Each stage of a chunk starts in another quarter of the banks.
+  constexpr int kSkew = kWarpSize / kChunkStages;
+  return {b_entries, tile.rows + round_up(b_entries - kSkew, kWarpSize) + kSkew,
+          ceil_div(config.stages, kChunkStages) + 1};
+}
+
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   SharedLayout layout{};
@@ -137,9 +151,12 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   layout.store_slots = config.stages * layout.stage_bytes;
   layout.partial_sums = layout.store_slots + tile.consumer_warps() * tile.store_slots * kPieceBytes;
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
-  layout.ring_barriers = layout.bias + kBiasStages * tile.columns * static_cast<int>(sizeof(float));
+  layout.scales = layout.bias + kBiasStages * tile.columns * static_cast<int>(sizeof(float));
+  const ScaleLayout scales = scale_layout(shape, config);
+  layout.ring_barriers = layout.scales + scales.chunks * scales.chunk_bytes();
   layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
-  layout.warp_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
+  layout.scale_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
+  layout.warp_barriers = layout.scale_barriers + 2 * scales.chunks * kBarrierBytes;
   const int end = layout.warp_barriers + tile.consumer_warps() * (tile.store_slots + 1) * kBarrierBytes;
   const int end_of_last_a = layout.store_slots - layout.stage_bytes + tile.rows * kStageDepthBytes;
   layout.total = std::max(end, end_of_last_a);
@@ -169,7 +186,7 @@ std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu
 
 std::string name_of(const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
-  std::string name = concatenate("wgmma ", tile.rows, 'x', tile.columns);
+  std::string name = concatenate(name_of(tile.family), ' ', tile.rows, 'x', tile.columns);
   if (tile.ping_pong) name += " ping-pong";
   if (config.cluster.tiles() > 1)
     name += concatenate(" multicast ", config.cluster.rows, 'x', config.cluster.columns);

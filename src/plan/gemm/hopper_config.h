@@ -28,6 +28,11 @@ struct HopperShape {
   int batch_inner = 1;
   int sm_limit = 0;
   Dtype dtype = Dtype::kBfloat16;  // kFloat32 multiplies as TF32.
+  // Of a result that leaves through TMA. Other than `dtype` only if that is FP8.
+  Dtype store_type = Dtype::kBfloat16;
+  bool scaled = false;
+  // The largest power of two, up to 64, such that each aligned run of so many of B's rows has one scale.
+  uint8_t b_scale_run = 64;
   Major a_major = Major::kK;
   Major b_major = Major::kK;
   // The largest power of two, up to a cache line, that divides each matrix's pitch in bytes.
@@ -50,10 +55,21 @@ struct SharedLayout {
   int store_slots;
   int partial_sums;
   int bias;
-  int ring_barriers;  // For each stage: full, then empty.
-  int bias_barriers;  // The same for the bias.
-  int warp_barriers;  // For each consumer warp: one for each store slot, then one for partial sums.
+  int scales;
+  int ring_barriers;   // For each stage: full, then empty.
+  int bias_barriers;   // The same for the bias.
+  int scale_barriers;  // And for the scales.
+  int warp_barriers;   // For each consumer warp: one for each store slot, then one for partial sums.
   int total;
+};
+
+// A stage's scales, as floats: one for each of the tile's rows, then B's.
+struct ScaleLayout {
+  int b_entries;  // One for each column, or for each group of them.
+  int pitch;
+  int chunks;
+
+  RL_HOST_DEVICE int chunk_bytes() const { return kChunkStages * pitch * static_cast<int>(sizeof(float)); }
 };
 
 struct HopperConfig {
@@ -71,6 +87,7 @@ TileGrid tile_grid(const HopperShape& shape, const Tile& tile);
 // rows that are not stored.
 int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster);
 
+ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config);
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config);
 
 // Whether B is large and read only once, as a weight is in decoding. It should then not push the activations

@@ -23,6 +23,7 @@ struct GemmProblem {
   Epilogue epilogue;
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
+  RL_HOST_DEVICE bool quantized() const { return a.quantized() || b.quantized(); }
   RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
 };
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <string_view>
 
 #include "core/arithmetic.h"
@@ -12,12 +13,13 @@ namespace ridgeline {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupSize = 128;
-inline constexpr int kProducerWarps = 3;  // For A, B and the bias.
+inline constexpr int kProducerWarps = 3;  // For A, for B, and for the scales and the bias.
 inline constexpr int kBiasStages = 2;
 inline constexpr int kMmaRows = 64;   // Rows of one wgmma.
 inline constexpr int kWarpRows = 16;  // The share of those that one warp holds.
 // One pipeline stage is this deep along K, in bytes: the span of the widest swizzle.
 inline constexpr int kStageDepthBytes = 128;
+inline constexpr int kChunkStages = 4;  // Scales arrive for this many stages at a time.
 // A result leaves through shared memory in pieces of kWarpRows x kPieceColumns 16-bit values.
 inline constexpr int kPieceColumns = 64;
 inline constexpr int kPieceBytes = kWarpRows * kPieceColumns * 2;
@@ -25,9 +27,10 @@ inline constexpr int kPieceBytes = kWarpRows * kPieceColumns * 2;
 // Which axis of an operand is contiguous.
 enum class Major : uint8_t { kK, kMn };
 
-enum class Family : uint8_t { kDense };
+// A scaled tile multiplies each stage's sums by fp32 scales.
+enum class Family : uint8_t { kDense, kScaled };
 
-constexpr std::string_view name_of(Family) { return "wgmma"; }
+constexpr std::string_view name_of(Family family) { return family == Family::kDense ? "wgmma" : "scaled"; }
 
 struct Tile {
   Family family = Family::kDense;
@@ -38,15 +41,30 @@ struct Tile {
   // they divide each tile's rows.
   bool ping_pong = false;
   int store_slots = 2;  // Pieces that a warp can have on their way out.
-  bool tf32 = false;    // Also compiled for TF32.
+  // Also compiled for the family's rarer operands: TF32 beside 16 bits, or 16 bits beside FP8.
+  bool all_types = false;
+
+  constexpr bool scaled() const { return family == Family::kScaled; }
 
   constexpr int consumers_per_tile() const { return ping_pong ? 1 : consumers; }
   constexpr int consumer_rows() const { return rows / consumers_per_tile(); }
   constexpr int consumer_warps() const { return consumers * kWarpgroupSize / kWarpSize; }
   constexpr int accumulators() const { return consumer_rows() * columns / kWarpgroupSize; }
 
+  // A scaled tile needs registers for a stage's partial sums too, so the widest takes two passes over each
+  // stage. The narrow ones have room for two sets, and promote one while the other is made.
+  constexpr int pass_columns() const { return columns > 192 ? columns / 2 : columns; }
+  constexpr bool overlaps_promotion() const { return scaled() && accumulators() <= 64; }
+  constexpr int partial_sums() const {
+    return scaled() ? pass_columns() / (overlaps_promotion() ? 1 : 2) : 0;
+  }
+  // Aligned runs of this many columns, in either half of a gate too, can share one of B's scales.
+  constexpr int scale_group() const { return std::gcd(allows_gate() ? columns / 2 : columns, 64); }
+
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
-  constexpr bool moves_registers() const { return accumulators() > (consumers == 3 || ping_pong ? 64 : 96); }
+  constexpr bool moves_registers() const {
+    return consumers > 1 && accumulators() + partial_sums() > (consumers == 3 || ping_pong ? 64 : 96);
+  }
   constexpr int threads() const {
     return consumers * kWarpgroupSize + (moves_registers() ? kWarpgroupSize : kProducerWarps * kWarpSize);
   }
@@ -58,20 +76,24 @@ struct Tile {
   constexpr int store_rounds() const {
     return ceil_div(consumer_rows() / kMmaRows * ceil_div(columns, kPieceColumns), store_slots);
   }
-  constexpr bool holds_last_round() const { return !ping_pong && consumers < 3 && store_rounds() > 1; }
+  constexpr bool holds_last_round() const {
+    return !scaled() && !ping_pong && consumers < 3 && store_rounds() > 1;
+  }
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.
   constexpr int store_box_columns() const { return columns % 128 == 0 ? 64 : columns % 32 == 0 ? 32 : 16; }
   constexpr bool allows_gate() const { return columns % 64 == 0; }
   // An MN-major operand is loaded in slabs of 64 rows.
-  constexpr bool allows_mn_major_b(bool gated) const { return columns % (gated ? 128 : 64) == 0; }
+  constexpr bool allows_mn_major_b(bool gated) const {
+    return !scaled() && columns % (gated ? 128 : 64) == 0;
+  }
 };
 
 inline constexpr std::array kTiles = {
     Tile{.rows = 64, .columns = 16, .consumers = 1, .store_slots = 1},
     Tile{.rows = 64, .columns = 32, .consumers = 1, .store_slots = 1},
     Tile{.rows = 64, .columns = 48, .consumers = 1, .store_slots = 1},
-    Tile{.rows = 64, .columns = 64, .consumers = 1, .store_slots = 1, .tf32 = true},
+    Tile{.rows = 64, .columns = 64, .consumers = 1, .store_slots = 1, .all_types = true},
     Tile{.rows = 64, .columns = 80, .consumers = 1},
     Tile{.rows = 64, .columns = 96, .consumers = 1},
     Tile{.rows = 64, .columns = 128, .consumers = 1},
@@ -80,12 +102,12 @@ inline constexpr std::array kTiles = {
     Tile{.rows = 128, .columns = 80, .consumers = 2},
     Tile{.rows = 128, .columns = 96, .consumers = 2},
     Tile{.rows = 128, .columns = 112, .consumers = 2},
-    Tile{.rows = 128, .columns = 128, .consumers = 2, .tf32 = true},
+    Tile{.rows = 128, .columns = 128, .consumers = 2, .all_types = true},
     Tile{.rows = 128, .columns = 144, .consumers = 2},
     Tile{.rows = 128, .columns = 160, .consumers = 2, .store_slots = 3},
     Tile{.rows = 128, .columns = 176, .consumers = 2},
     Tile{.rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
-    Tile{.rows = 128, .columns = 256, .consumers = 2, .tf32 = true},
+    Tile{.rows = 128, .columns = 256, .consumers = 2, .all_types = true},
     Tile{.rows = 192, .columns = 128, .consumers = 3},
     Tile{.rows = 192, .columns = 160, .consumers = 3},
     Tile{.rows = 256, .columns = 144, .consumers = 2, .store_slots = 1},
@@ -94,6 +116,31 @@ inline constexpr std::array kTiles = {
     Tile{.rows = 64, .columns = 160, .consumers = 2, .ping_pong = true},
     Tile{.rows = 128, .columns = 128, .consumers = 2, .ping_pong = true, .store_slots = 4},
     Tile{.rows = 128, .columns = 160, .consumers = 2, .ping_pong = true},
+    Tile{.family = Family::kScaled, .rows = 64, .columns = 16, .consumers = 1, .store_slots = 1},
+    Tile{.family = Family::kScaled,
+         .rows = 64,
+         .columns = 32,
+         .consumers = 1,
+         .store_slots = 1,
+         .all_types = true},
+    Tile{.family = Family::kScaled, .rows = 64, .columns = 48, .consumers = 1, .store_slots = 1},
+    Tile{.family = Family::kScaled,
+         .rows = 64,
+         .columns = 64,
+         .consumers = 1,
+         .store_slots = 1,
+         .all_types = true},
+    Tile{.family = Family::kScaled, .rows = 64, .columns = 96, .consumers = 1},
+    Tile{.family = Family::kScaled, .rows = 64, .columns = 112, .consumers = 1},
+    Tile{.family = Family::kScaled, .rows = 64, .columns = 128, .consumers = 1},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 32, .consumers = 2, .store_slots = 1},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 64, .consumers = 2, .store_slots = 1},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 96, .consumers = 2},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 128, .consumers = 2, .all_types = true},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 160, .consumers = 2, .store_slots = 3},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 256, .consumers = 2, .store_slots = 1},
+    Tile{.family = Family::kScaled, .rows = 256, .columns = 128, .consumers = 2, .store_slots = 1},
 };
 
 inline constexpr int kTileCount = static_cast<int>(kTiles.size());

@@ -1,0 +1,49 @@
+"""The Hopper GEMM's compiled tiles, and forcing each configuration of one."""
+
+import re
+from typing import NamedTuple
+
+import ridgeline as rl
+from harness.trial import Trial
+from ridgeline import _native
+
+
+class Tile(NamedTuple):
+    family: str
+    rows: int
+    columns: int
+    ping_pong: bool
+
+    def __str__(self):
+        return f"{self.family} {self.rows}x{self.columns}{' ping-pong' if self.ping_pong else ''}"
+
+
+def tiles_of(family):
+    return [Tile(*tile) for tile in _native.tiles() if tile[0] == family]
+
+
+def kernels_of(trial, tile):
+    return [name for name in trial.kernels() if re.match(f"{tile}( (?!ping)|$)", name)]
+
+
+def run_all(backend, case, tile, num_sms=0):
+    trial = Trial(backend, case)
+    with rl.options(num_sms=num_sms, allow_tf32=True):
+        names = kernels_of(trial, tile)
+        for name in names:
+            trial.run(name)
+    return names
+
+
+def assert_repeatable(backend, case, feature):
+    """A thousand unsynchronised calls of the best kernel with `feature` in its name give the same bits."""
+    torch = backend.torch
+    trial = Trial(backend, case)
+    name = next(name for name in trial.kernels() if feature in name)
+    trial.run(name)
+    differences = torch.zeros((), dtype=torch.int64, device="cuda")
+    with rl._options.forced_kernel(name):
+        for _ in range(50):
+            results = [trial.call(None) for _ in range(20)]
+            differences += (torch.stack(results) != trial.out.array).sum()
+    assert differences.item() == 0
