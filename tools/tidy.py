@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# The tiles are instances of the same templates, which a cooperative one and a ping-pong one cover.
+# The tiles are instances of the same templates, which a cooperative, a ping-pong and a scaled one cover.
 CHECKED_TILES = ("tile_17.cu", "tile_25.cu", "tile_30.cu")
 
 
@@ -44,8 +44,9 @@ def commands(build: Path) -> list[list[str]]:
     )
     ours = [file for file in files if not file.is_relative_to(build) or file.name in CHECKED_TILES]
     tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy"]
+    host_flags = [f"-p={build}", "--removed-arg=-mstringop-strategy=libcall"]
     return [
-        [*tidy, str(file), *(["--", *cuda_flags(build)] if file.suffix == ".cu" else [f"-p={build}"])]
+        [*tidy, str(file), *(["--", *cuda_flags(build)] if file.suffix == ".cu" else host_flags)]
         for file in ours
     ]
 
