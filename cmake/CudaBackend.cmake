@@ -31,6 +31,7 @@ add_library(ridgeline_cuda OBJECT
   src/cuda/gemm/fallback.cu
   src/cuda/gemm/launch.cpp
   src/cuda/gemm/repack.cu
+  src/cuda/gemm/scale_feed.cpp
   src/cuda/gemm/transpose.cu
   src/cuda/quantize/dequantize.cu
   src/cuda/quantize/quantize.cu

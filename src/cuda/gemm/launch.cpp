@@ -4,12 +4,12 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
-#include <limits>
 #include <utility>
 
 #include "cuda/gemm/fallback.h"
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/repack.h"
+#include "cuda/gemm/scale_feed.h"
 #include "cuda/quantize/dequantize.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/tensor_map.h"
@@ -79,26 +79,6 @@ OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix o
     encode_tensor_map(maps.edge, operand, {rows, problem.k}, batch_sizes, {rows % feed.box_rows, depth});
   }
   return feed;
-}
-
-ScaleFeed scale_feed(const Operand& operand, int64_t first_up_row, const HopperShape& shape, int entry_rows) {
-  const auto divisor = [](int64_t size) {
-    return FastDivisor(static_cast<int>(std::min<int64_t>(size, std::numeric_limits<int>::max())));
-  };
-  return {operand,
-          divisor(operand.block_rows),
-          divisor(ceil_div(operand.block_columns, kStageDepthBytes / size_of(shape.dtype))),
-          static_cast<int>(first_up_row),
-          entry_rows,
-          operand.quantized() && operand.scales.dtype == Dtype::kFloat32 && !operand.global_scale.present()};
-}
-
-void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
-  params.scale_layout = scale_layout(plan.shape, plan.config);
-  params.scale_chunks = FastDivisor(params.scale_layout.chunks);
-  params.scale_feeds[0] = scale_feed(problem.a, 0, plan.shape, 1);
-  params.scale_feeds[1] = scale_feed(problem.b, problem.b_up.first_row, plan.shape,
-                                     kTiles[plan.config.tile].columns / params.scale_layout.b_entries);
 }
 
 // `params` is the whole of the kernel's argument, or its first part.

@@ -56,14 +56,17 @@ struct ScaleFeed {
   FastDivisor block_rows;
   FastDivisor block_stages;
   int first_up_row;
-  int entry_rows;  // Rows that share an entry of the ScaleLayout.
-  bool is_ready;   // The scales are fp32 and there is no global one, so they need only be copied.
+  int entry_rows;       // Rows that share an entry of the ScaleLayout.
+  int64_t copy_stride;  // From one of a lane's scales to the next, if they are copied.
 };
 
 struct ScaledGemmParams : GemmParams {
   ScaleLayout scale_layout;
   FastDivisor scale_chunks;
   ScaleFeed scale_feeds[2];
+  // Each entry is one fp32 in memory, and a lane's are evenly spaced. Otherwise they are worked out one by
+  // one.
+  bool copies_scales;
 };
 
 // The compiled kernel for a tile of kTiles and types that it suits. One generated source file for each tile

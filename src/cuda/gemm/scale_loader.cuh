@@ -5,6 +5,9 @@
 
 namespace ridgeline::gpu {
 
+// What is copied for an operand that has no scales.
+static __device__ const float kUnitScale = 1.0F;
+
 // An entry of this ring is a chunk: for each of kChunkStages stages, one row of ScaleLayout.
 RL_DEVICE Ring scale_ring(const ScaledGemmParams& params, std::byte* shared) {
   return {shared + params.layout.scales, params.scale_layout.chunk_bytes(),
@@ -29,18 +32,13 @@ class ScaleLoader {
 
   // By the whole warp.
   RL_DEVICE void load(const WorkItem& work) {
-    const int own_stage = ptx::lane_index() % kChunkStages;
-    ptx::wait_for_previous_kernel();
+    if (params_.copies_scales) [[likely]] {
+      copy(work);
+    } else {
+      fill_chunks(work, [&](int stage, float* entries) {
 #pragma unroll 1
-    for (int first = work.k_begin; first < work.k_end; first += kChunkStages, ring_.advance()) {
-      ring_.wait_until_empty();
-      if (first + own_stage < work.k_end)
-        load_stage(work, first + own_stage,
-                   reinterpret_cast<float*>(ring_.data()) + own_stage * params_.scale_layout.pitch);
-      Barrier& full = ring_.full(ring_.stage());
-      ptx::hold_until_words_are_copied(full.word());
-      full.arrive();
-      __syncwarp();
+        for (int strip = kA; strip <= kUp; ++strip) convert(strip_of(work, strip), stage, entries);
+      });
     }
     if (BiasLoader<Traits>::needed(params_)) bias_.load(work);
   }
@@ -48,72 +46,121 @@ class ScaleLoader {
   RL_DEVICE static void drain() { ptx::wait_for_copied_words(); }
 
  private:
-  static constexpr int kAtOnce = kWarpSize / kChunkStages;
+  enum : uint8_t { kA, kB, kUp };
 
-  // The scales of `rows` rows from `first_row` on, for one block along K.
+  // This lane's share of the scales of one operand's rows in a tile: those of `row`, row + step, ... below
+  // `end`.
   struct Strip {
+    const ScaleFeed& feed;
     BatchIndex batch;
-    int block_column;
-    int first_row;
-    int rows;
-    int row_of_whole;  // Where row 0 lies among the blocks.
+    int row;
+    int end;
+    int first_row_of_whole;  // Where row 0 lies among the blocks.
+    int entry;
+
+    RL_DEVICE int step() const { return kScalesAtOnce * feed.entry_rows; }
+    RL_DEVICE int block_row(int of_row) const {
+      return feed.block_rows.divide(first_row_of_whole + of_row * static_cast<int>(feed.operand.row_step))
+          .quotient;
+    }
+    RL_DEVICE int block_column(int stage) const { return feed.block_stages.divide(stage).quotient; }
   };
 
-  // A's strip, B's, and that of a gate's up half.
-  RL_DEVICE void load_stage(const WorkItem& work, int stage, float* entries) const {
-    const int strips = Traits::kAllowsGate && params_.epilogue.activation.gated() ? 3 : 2;
+  RL_DEVICE Strip strip_of(const WorkItem& work, int strip) const {
+    const ScaleFeed& feed = params_.scale_feeds[strip != kA];
+    const int own = ptx::lane_index() / kChunkStages;
+    const int first = strip == kA ? work.row : work.column;
+    const bool exists = strip != kUp || (Traits::kAllowsGate && params_.epilogue.activation.gated());
+    const int rows = strip == kA ? work.valid_rows : work.valid_columns;
+    return {
+        feed,
+        work.batch(),
+        first + own * feed.entry_rows,
+        first + (exists ? rows : 0),
+        strip == kUp ? feed.first_up_row : static_cast<int>(feed.operand.first_row),
+        own + (strip == kA ? 0 : Traits::kRows) + (strip == kUp ? params_.scale_layout.b_entries / 2 : 0)};
+  }
+
+  // Calls fill(stage, its entries) for this lane's stage of each chunk.
+  template <class Fill>
+  RL_DEVICE void fill_chunks(const WorkItem& work, Fill&& fill) {
+    const int own_stage = ptx::lane_index() % kChunkStages;
+    ptx::wait_for_previous_kernel();
 #pragma unroll 1
-    for (int index = 0; index < strips; ++index) {
-      const ScaleFeed& feed = params_.scale_feeds[index > 0];
-      const Strip strip{work.batch(), feed.block_stages.divide(stage).quotient,
-                        index > 0 ? work.column : work.row, index > 0 ? work.valid_columns : work.valid_rows,
-                        index == 2 ? feed.first_up_row : static_cast<int>(feed.operand.first_row)};
-      float* entry = entries + (index > 0 ? Traits::kRows : 0) +
-                     (index == 2 ? params_.scale_layout.b_entries / 2 : 0) + ptx::lane_index() / kChunkStages;
-      if (feed.is_ready) {
-        copy(feed, strip, entry);
+    for (int first = work.k_begin; first < work.k_end; first += kChunkStages, ring_.advance()) {
+      ring_.wait_until_empty();
+      if (first + own_stage < work.k_end)
+        fill(first + own_stage,
+             reinterpret_cast<float*>(ring_.data()) + own_stage * params_.scale_layout.pitch);
+      Barrier& full = ring_.full(ring_.stage());
+      ptx::hold_until_words_are_copied(full.word());
+      full.arrive();
+      __syncwarp();
+    }
+  }
+
+  // A lone warp runs an instruction every few cycles, so whatever is the same for a whole tile is worked out
+  // before its chunks.
+  struct Source {
+    const float* first;
+    int rows_left;
+  };
+
+  RL_DEVICE static Source source_of(const Strip& strip) {
+    const Matrix& scales = strip.feed.operand.scales;
+    const auto* first =
+        reinterpret_cast<const float*>(scales.address(strip.batch, strip.block_row(strip.row), 0));
+    return {scales.present() ? first : &kUnitScale, strip.end - strip.row};
+  }
+
+  // With kMost above 1, each row has an entry.
+  template <int kMost>
+  RL_DEVICE static void copy_strip(const Strip& strip, const Source& source, int stage, float* entries) {
+    const float* scale = source.first + strip.block_column(stage) * strip.feed.operand.scales.column_stride;
+#pragma unroll
+    for (int i = 0; i < kMost; ++i, scale += strip.feed.copy_stride) {
+      if (i * kScalesAtOnce < source.rows_left)
+        ptx::copy_word(entries + strip.entry + i * kScalesAtOnce, scale);
+    }
+  }
+
+  RL_DEVICE void copy(const WorkItem& work) {
+    static_assert(Traits::kColumns / Traits::kScaleGroup <= kScalesAtOnce);
+    const Strip strips[] = {strip_of(work, kA), strip_of(work, kB), strip_of(work, kUp)};
+    const Source sources[] = {source_of(strips[kA]), source_of(strips[kB]), source_of(strips[kUp])};
+    fill_chunks(work, [&](int stage, float* entries) {
+      copy_strip<Traits::kRows / kScalesAtOnce>(strips[kA], sources[kA], stage, entries);
+      if (strips[kB].feed.entry_rows > 1) [[likely]] {
+        copy_strip<1>(strips[kB], sources[kB], stage, entries);
+        copy_strip<Traits::kAllowsGate ? 1 : 0>(strips[kUp], sources[kUp], stage, entries);
       } else {
-        convert(feed, strip, entry);
+        copy_strip<Traits::kColumns / kScalesAtOnce>(strips[kB], sources[kB], stage, entries);
+        copy_strip<Traits::kAllowsGate ? Traits::kColumns / 2 / kScalesAtOnce : 0>(strips[kUp], sources[kUp],
+                                                                                   stage, entries);
       }
-    }
-  }
-
-  RL_DEVICE static int block_row(const ScaleFeed& feed, const Strip& strip, int row) {
-    return feed.block_rows
-        .divide(strip.row_of_whole + (strip.first_row + row) * static_cast<int>(feed.operand.row_step))
-        .quotient;
-  }
-
-  RL_DEVICE static void copy(const ScaleFeed& feed, const Strip& strip, float* entry) {
-    const Matrix& scales = feed.operand.scales;
-    const auto* first = reinterpret_cast<const float*>(scales.address(strip.batch, 0, strip.block_column));
-#pragma unroll 2
-    for (int row = ptx::lane_index() / kChunkStages * feed.entry_rows; row < strip.rows;
-         row += kAtOnce * feed.entry_rows, entry += kAtOnce) {
-      ptx::copy_word(entry, first + block_row(feed, strip, row) * scales.row_stride);
-    }
+    });
   }
 
   // Waits for its loads, so it has a few in flight at once.
-  RL_DEVICE static void convert(const ScaleFeed& feed, const Strip& strip, float* entry) {
+  RL_DEVICE static void convert(const Strip& strip, int stage, float* entries) {
     constexpr int kInFlight = 4;
-    const Operand& operand = feed.operand;
-    const int step = kAtOnce * feed.entry_rows;
+    const Operand& operand = strip.feed.operand;
+    const int step = strip.step();
+    float* entry = entries + strip.entry;
 #pragma unroll 1
-    for (int row = ptx::lane_index() / kChunkStages * feed.entry_rows; row < strip.rows;
-         row += kInFlight * step, entry += kInFlight * kAtOnce) {
+    for (int row = strip.row; row < strip.end; row += kInFlight * step, entry += kInFlight * kScalesAtOnce) {
       uint32_t bits[kInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (operand.quantized() && row + i * step < strip.rows)
+        if (operand.quantized() && row + i * step < strip.end)
           bits[i] =
-              operand.scale_bits(strip.batch, block_row(feed, strip, row + i * step), strip.block_column);
+              operand.scale_bits(strip.batch, strip.block_row(row + i * step), strip.block_column(stage));
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (row + i * step >= strip.rows) break;
-        entry[i * kAtOnce] = (operand.quantized() ? operand.widen_scale(bits[i]) : 1.0F) *
-                             operand.global(strip.batch, strip.first_row + row + i * step);
+        if (row + i * step >= strip.end) break;
+        entry[i * kScalesAtOnce] = (operand.quantized() ? operand.widen_scale(bits[i]) : 1.0F) *
+                                   operand.global(strip.batch, row + i * step);
       }
     }
   }

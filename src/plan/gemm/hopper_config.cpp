@@ -138,8 +138,7 @@ ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   const int b_entries = tile.columns / (shape.b_scale_run >= tile.scale_group() ? tile.scale_group() : 1);
   // Each stage of a chunk starts in another quarter of the banks.
-  constexpr int kSkew = kWarpSize / kChunkStages;
-  return {b_entries, tile.rows + round_up(b_entries - kSkew, kWarpSize) + kSkew,
+  return {b_entries, tile.rows + round_up(b_entries - kScalesAtOnce, kWarpSize) + kScalesAtOnce,
           ceil_div(config.stages, kChunkStages) + 1};
 }
 

@@ -20,6 +20,7 @@ inline constexpr int kWarpRows = 16;  // The share of those that one warp holds.
 // One pipeline stage is this deep along K, in bytes: the span of the widest swizzle.
 inline constexpr int kStageDepthBytes = 128;
 inline constexpr int kChunkStages = 4;  // Scales arrive for this many stages at a time.
+inline constexpr int kScalesAtOnce = kWarpSize / kChunkStages;  // For one stage, by one instruction.
 // A result leaves through shared memory in pieces of kWarpRows x kPieceColumns 16-bit values.
 inline constexpr int kPieceColumns = 64;
 inline constexpr int kPieceBytes = kWarpRows * kPieceColumns * 2;

@@ -1,0 +1,48 @@
+#include "cuda/gemm/scale_feed.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace ridgeline::gpu {
+namespace {
+
+FastDivisor divisor(int64_t size) {
+  return FastDivisor(static_cast<int>(std::min<int64_t>(size, std::numeric_limits<int>::max())));
+}
+
+// Returns whether the scales can be copied. The tile has `tile_rows` of this operand's rows.
+bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows) {
+  Operand& operand = feed.operand;
+  if (!operand.quantized()) {
+    // A global scale is then the only one, for each of the rows that the kernel counts.
+    operand = {.scales = operand.global_scale, .block_columns = kWholeAxis};
+    feed.first_up_row = 0;
+  }
+  feed.block_rows = divisor(operand.block_rows);
+  feed.block_stages = divisor(ceil_div(operand.block_columns, kStageDepthBytes / size_of(shape.dtype)));
+  feed.copy_stride =
+      operand.block_rows == 1 ? kScalesAtOnce * operand.row_step * operand.scales.row_stride : 0;
+
+  const bool one_for_each_lane = feed.entry_rows > 1;
+  const bool one_for_the_tile =
+      operand.scales.row_stride == 0 || (operand.block_rows % tile_rows == 0 && !shape.gated);
+  return operand.scales.dtype == Dtype::kFloat32 && !operand.global_scale.present() &&
+         (operand.block_rows == 1 || one_for_each_lane || one_for_the_tile);
+}
+
+}  // namespace
+
+void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  const Tile& tile = kTiles[plan.config.tile];
+  params.scale_layout = scale_layout(plan.shape, plan.config);
+  params.scale_chunks = FastDivisor(params.scale_layout.chunks);
+  auto& [a, b] = params.scale_feeds;
+  a = {.operand = problem.a, .entry_rows = 1};
+  b = {.operand = problem.b,
+       .first_up_row = static_cast<int>(problem.b_up.first_row),
+       .entry_rows = tile.columns / params.scale_layout.b_entries};
+  const bool copies_a = describe(a, plan.shape, tile.rows);
+  params.copies_scales = describe(b, plan.shape, tile.columns) && copies_a;
+}
+
+}  // namespace ridgeline::gpu
