@@ -53,9 +53,11 @@ PyObject* bind_quantized(PyObject* /*module*/, PyObject* type) noexcept {
 
 PyObject* quantized_fields(PyObject* object) {
   constexpr Py_ssize_t kFields = 6;
-  // The instance keeps its tuple alive.
-  if (reinterpret_cast<PyObject*>(Py_TYPE(object)) == quantized_type)
-    return own(PyObject_GetAttr(object, parts_name)).get();
+  if (reinterpret_cast<PyObject*>(Py_TYPE(object)) == quantized_type) {
+    PyObject* fields = own(PyObject_GetAttr(object, parts_name)).release();
+    Py_DECREF(fields);  // The instance keeps its tuple alive.
+    return fields;
+  }
   return PyTuple_CheckExact(object) && PyTuple_Size(object) == kFields ? object : nullptr;
 }
 
@@ -65,9 +67,9 @@ Scheme read_scheme(PyObject* quantized) {
 }
 
 Object make_quantized(PyObject* parts, const Scheme& scheme) {
-  // The name is a literal, so it ends in a null.
+  const std::string format(scheme.spec().name);
   return own(Py_BuildValue("(OOOsLL)", item(parts, 0), item(parts, 1),
-                           PyTuple_Size(parts) > 2 ? item(parts, 2) : Py_None, scheme.spec().name.data(),
+                           PyTuple_Size(parts) > 2 ? item(parts, 2) : Py_None, format.c_str(),
                            static_cast<long long>(scheme.block_rows),
                            static_cast<long long>(scheme.block_columns)));
 }

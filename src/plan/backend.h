@@ -32,7 +32,7 @@ inline constexpr size_t kWorkspaceAlignment = 256;
 // For an array that has no memory yet. Planning looks only at an address's alignment, and at whether it is
 // null.
 inline std::byte* placeholder_address() {
-  alignas(kWorkspaceAlignment) static std::byte placeholder;
+  alignas(kWorkspaceAlignment) static constinit std::byte placeholder{};
   return &placeholder;
 }
 

@@ -82,18 +82,17 @@ class ScaledMainloop : public StageReader<Traits> {
       multiply(reinterpret_cast<const float*>(chunks_.data()));
       chunks_.empty(chunks_.stage()).arrive();
       chunks_.advance();
-      remaining -= kChunkStages;
 #pragma unroll 1
-      for (const int end = remaining > 0 ? min(chore + 1, chores) : chores; chore < end; ++chore)
+      for (const int end = remaining > kChunkStages ? min(chore + 1, chores) : chores; chore < end; ++chore)
         do_chore(chore);
     };
     if constexpr (Traits::kOverlapsPromotion && std::is_same_v<Factors, GroupFactors>) {
 #pragma unroll 1
-      while (remaining >= kChunkStages)
+      for (; remaining >= kChunkStages; remaining -= kChunkStages)
         take_chunk([&](const float* scales) { multiply_overlapped(sums, scales); });
     }
 #pragma unroll 1
-    while (remaining > 0)
+    for (; remaining > 0; remaining -= kChunkStages)
       take_chunk([&](const float* scales) {
         multiply_in_turn<Factors>(sums, scales, min(remaining, kChunkStages));
       });
