@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <optional>
 
 #include "core/error.h"
 #include "ops/schema.h"
@@ -34,7 +33,7 @@ class ArgumentStore {
   template <class Read>
   void add_quantized(size_t slot, const Scheme& scheme, bool has_global_scale, Read&& read) {
     if (quantized_count_ == kMaxQuantized) refuse_quantized(slot);
-    Quantized& parts = quantized_[quantized_count_++].emplace();
+    Quantized& parts = quantized_[quantized_count_++];
     parts.scheme = scheme;
     parts.has_global_scale = has_global_scale;
     for (int i = 0; i < (has_global_scale ? 3 : 2); ++i)
@@ -54,7 +53,7 @@ class ArgumentStore {
   const Operation& operation_;
   Arguments arguments_;
   std::array<Tensor, kMaxInputs + 1> tensors_;
-  std::array<std::optional<Quantized>, kMaxQuantized> quantized_;
+  std::array<Quantized, kMaxQuantized> quantized_;  // GCC would clear every byte of an optional.
   int quantized_count_ = 0;
 };
 
