@@ -35,7 +35,7 @@ class ScaleLoader {
     if (params_.copies_scales) [[likely]] {
       copy(work);
     } else {
-      fill_chunks(work, [&](int stage, float* entries) {
+      fill_chunks<false>(work, [&](int stage, float* entries) {
 #pragma unroll 1
         for (int strip = kA; strip <= kUp; ++strip) convert(strip_of(work, strip), stage, entries);
       });
@@ -82,7 +82,7 @@ class ScaleLoader {
   }
 
   // Calls fill(stage, its entries) for this lane's stage of each chunk.
-  template <class Fill>
+  template <bool kCopies, class Fill>
   RL_DEVICE void fill_chunks(const WorkItem& work, Fill&& fill) {
     const int own_stage = ptx::lane_index() % kChunkStages;
     ptx::wait_for_previous_kernel();
@@ -93,8 +93,11 @@ class ScaleLoader {
         fill(first + own_stage,
              reinterpret_cast<float*>(ring_.data()) + own_stage * params_.scale_layout.pitch);
       Barrier& full = ring_.full(ring_.stage());
-      ptx::hold_until_words_are_copied(full.word());
-      full.arrive();
+      if constexpr (kCopies) {
+        ptx::arrive_after_copied_words(full.word());
+      } else {
+        full.arrive();
+      }
       __syncwarp();
     }
   }
@@ -128,7 +131,7 @@ class ScaleLoader {
     static_assert(Traits::kColumns / Traits::kScaleGroup <= kScalesAtOnce);
     const Strip strips[] = {strip_of(work, kA), strip_of(work, kB), strip_of(work, kUp)};
     const Source sources[] = {source_of(strips[kA]), source_of(strips[kB]), source_of(strips[kUp])};
-    fill_chunks(work, [&](int stage, float* entries) {
+    fill_chunks<true>(work, [&](int stage, float* entries) {
       copy_strip<Traits::kRows / kScalesAtOnce>(strips[kA], sources[kA], stage, entries);
       if (strips[kB].feed.entry_rows > 1) [[likely]] {
         copy_strip<1>(strips[kB], sources[kB], stage, entries);

@@ -37,9 +37,9 @@ RL_DEVICE void copy_word(void* destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(destination)), "l"(source)
                : "memory");
 }
-// Keeps the barrier's phase open until this thread's copies so far have landed. It is not an arrival.
-RL_DEVICE void hold_until_words_are_copied(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+// Arrives on the barrier once this thread's copies so far have landed.
+RL_DEVICE void arrive_after_copied_words(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 RL_DEVICE void wait_for_copied_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
