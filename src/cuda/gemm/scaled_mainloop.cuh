@@ -52,6 +52,7 @@ class ScaledMainloop : public StageReader<Traits> {
   struct GroupFactors {
     float factors[2][kGroupsPerPass];
 
+    GroupFactors() = default;
     RL_DEVICE GroupFactors(const float* row_scales, const float* b_scales, int first_column, int /*lane*/) {
 #pragma unroll
       for (int i = 0; i < 2 * kGroupsPerPass; ++i)
@@ -64,6 +65,7 @@ class ScaledMainloop : public StageReader<Traits> {
     float by_row[2];
     const float2* pairs;
 
+    ColumnFactors() = default;
     RL_DEVICE ColumnFactors(const float* row_scales, const float* b_scales, int first_column, int lane)
         : by_row{row_scales[0], row_scales[8]},
           pairs(reinterpret_cast<const float2*>(b_scales + first_column) + lane % 4) {}
@@ -75,70 +77,107 @@ class ScaledMainloop : public StageReader<Traits> {
 
   template <class Factors, class DoChore>
   RL_DEVICE void run(const WorkItem& work, Sums& sums, int chores, DoChore& do_chore) {
-    int remaining = work.k_end - work.k_begin;
+    const int stages = work.k_end - work.k_begin;
     int chore = 0;
-    const auto take_chunk = [&](auto&& multiply) {
-      chunks_.wait_until_full();
-      multiply(reinterpret_cast<const float*>(chunks_.data()));
-      chunks_.empty(chunks_.stage()).arrive();
-      chunks_.advance();
+    const float* scales = nullptr;
+    // For each stage in turn, while products are in flight.
+    const auto find_scales = [&](int stage) {
+      scales += params_.scale_layout.pitch;
+      if (stage % kChunkStages == 0) {
+        if (stage > 0) release_chunk();
+        const int end = stage + kChunkStages < stages ? min(chore + 1, chores) : chores;
 #pragma unroll 1
-      for (const int end = remaining > kChunkStages ? min(chore + 1, chores) : chores; chore < end; ++chore)
-        do_chore(chore);
+        for (; chore < end; ++chore) do_chore(chore);
+        chunks_.wait_until_full();
+        scales = reinterpret_cast<const float*>(chunks_.data());
+      }
+      return scales;
     };
     if constexpr (Traits::kOverlapsPromotion && std::is_same_v<Factors, GroupFactors>) {
-#pragma unroll 1
-      for (; remaining >= kChunkStages; remaining -= kChunkStages)
-        take_chunk([&](const float* scales) { multiply_overlapped(sums, scales); });
+      multiply_overlapped(sums, stages, find_scales);
+    } else {
+      multiply_in_turn<Factors>(sums, stages, find_scales);
     }
-#pragma unroll 1
-    for (; remaining > 0; remaining -= kChunkStages)
-      take_chunk([&](const float* scales) {
-        multiply_in_turn<Factors>(sums, scales, min(remaining, kChunkStages));
-      });
+    release_chunk();
   }
 
-  // While this consumer promotes, the tensor cores work for the other.
-  template <class Factors>
-  RL_DEVICE void multiply_in_turn(Sums& sums, const float* scales, int stages) {
-#pragma unroll 1
-    for (; stages > 0; --stages, scales += params_.scale_layout.pitch) {
-      const Stage stage = this->wait_for_stage();
-      Partial partial = {};
+  RL_DEVICE void release_chunk() {
+    chunks_.empty(chunks_.stage()).arrive();
+    chunks_.advance();
+  }
+
+  // While this consumer promotes, the tensor cores work for the other. That leaves no time to spare, so the
+  // loop turns, and the scales are read, while a stage's first pass is in flight.
+  template <class Factors, class FindScales>
+  RL_DEVICE void multiply_in_turn(Sums& sums, int stages, FindScales& find_scales) {
+    Partial partial = {};
+    Stage stage;
+    const auto start = [&] {
+      stage = this->wait_for_stage();
+      issue(stage, 0, partial);
+    };
+    const auto finish = [&](int index) {
+      const float* scales = find_scales(index);
+      Factors factors[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) factors[pass] = factors_of<Factors>(scales, pass);
+      this->advance();
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        issue(stage, pass, partial);
-        const auto factors = factors_of<Factors>(scales, pass);
-        if (pass == 0) this->advance();
+        if (pass > 0) issue(stage, pass, partial);
         ptx::wgmma_wait<0>();
         if (pass == kPasses - 1) this->release(stage.index);
-        promote(sums, pass, partial, factors);
+        promote(sums, pass, partial, factors[pass]);
       }
+    };
+    start();
+#pragma unroll 1
+    for (int index = 0; index < stages - 1; ++index) {
+      finish(index);
+      start();
     }
+    finish(stages - 1);
   }
 
   // With registers for two partial sums, one is promoted while the next is made.
-  RL_DEVICE void multiply_overlapped(Sums& sums, const float* scales) {
+  template <class FindScales>
+  RL_DEVICE void multiply_overlapped(Sums& sums, int stages, FindScales& find_scales) {
     Partial partials[2] = {};
+    // Otherwise ptxas makes the other zeros as copies of the first stage's, and waits for it to do so.
+    ptx::pin_registers(sums[0]);
+    for (Partial& partial : partials) ptx::pin_registers(partial);
     int in_flight[2];
-    const auto start = [&](int i) {
+    const auto start = [&](int slot) {
       const Stage stage = this->wait_for_stage();
-      issue(stage, 0, partials[i % 2]);
-      in_flight[i % 2] = stage.index;
+      issue(stage, 0, partials[slot]);
+      in_flight[slot] = stage.index;
       this->advance();
     };
-    start(0);
-#pragma unroll
-    for (int i = 0; i < kChunkStages; ++i) {
-      if (i + 1 < kChunkStages) start(i + 1);
-      const auto factors = factors_of<GroupFactors>(scales + i * params_.scale_layout.pitch, 0);
-      if (i + 1 < kChunkStages) {
-        ptx::wgmma_wait<1>();
-      } else {
+    const auto finish = [&](int slot, int stage, bool last) {
+      const auto factors = factors_of<GroupFactors>(find_scales(stage), 0);
+      if (last) {
         ptx::wgmma_wait<0>();
+      } else {
+        ptx::wgmma_wait<1>();
       }
-      this->release(in_flight[i % 2]);
-      promote(sums, 0, partials[i % 2], factors);
+      this->release(in_flight[slot]);
+      promote(sums, 0, partials[slot], factors);
+    };
+    start(0);
+    int pair = 0;
+#pragma unroll 1
+    for (; 2 * pair + 2 < stages; ++pair) {
+      start(1);
+      finish(0, 2 * pair, false);
+      start(0);
+      finish(1, 2 * pair + 1, false);
+    }
+    if (2 * pair + 1 < stages) {
+      start(1);
+      finish(0, 2 * pair, false);
+      finish(1, 2 * pair + 1, true);
+    } else {
+      finish(0, 2 * pair, true);
     }
   }
 

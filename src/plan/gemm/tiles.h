@@ -55,7 +55,7 @@ struct Tile {
   // A scaled tile needs registers for a stage's partial sums too, so the widest takes two passes over each
   // stage. The narrow ones have room for two sets, and promote one while the other is made.
   constexpr int pass_columns() const { return columns > 192 ? columns / 2 : columns; }
-  constexpr bool overlaps_promotion() const { return scaled() && accumulators() <= 64; }
+  constexpr bool overlaps_promotion() const { return scaled() && consumers < 3 && accumulators() <= 64; }
   constexpr int partial_sums() const {
     return scaled() ? pass_columns() / (overlaps_promotion() ? 1 : 2) : 0;
   }
@@ -142,6 +142,7 @@ inline constexpr std::array kTiles = {
     Tile{.family = Family::kScaled, .rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
     Tile{.family = Family::kScaled, .rows = 128, .columns = 256, .consumers = 2, .store_slots = 1},
     Tile{.family = Family::kScaled, .rows = 256, .columns = 128, .consumers = 2, .store_slots = 1},
+    Tile{.family = Family::kScaled, .rows = 192, .columns = 128, .consumers = 3},
 };
 
 inline constexpr int kTileCount = static_cast<int>(kTiles.size());
