@@ -51,6 +51,7 @@ add_library(ridgeline_plan STATIC
   src/plan/gemm/hopper_config.cpp
   src/plan/gemm/staging.cpp
   src/plan/gemm/tma_layout.cpp
+  src/plan/gemm/weight_form.cpp
   src/plan/quantize/gpu_plan.cpp)
 target_link_libraries(ridgeline_plan PUBLIC ridgeline_settings)
 

@@ -15,7 +15,7 @@ execute_process(COMMAND ${command} RESULT_VARIABLE status OUTPUT_VARIABLE log ER
 if(NOT status EQUAL 0)
   message(NOTICE "${log}")
   message(FATAL_ERROR "nvcc failed")
-elseif(log MATCHES "Potential Performance Loss|setmaxnreg|[1-9][0-9]* bytes (spill|stack frame)")
+elseif(log MATCHES "Potential Performance Loss|wait is injected|setmaxnreg|[1-9][0-9]* bytes (spill|stack frame)")
   message(NOTICE "${log}")
   if(STRICT)
     message(FATAL_ERROR "ptxas reports that this kernel will be slow")

@@ -14,7 +14,7 @@ math(EXPR last_tile "${tile_count} - 1")
 set(hopper_sources "")
 foreach(tile RANGE ${last_tile})
   file(CONFIGURE OUTPUT "${generated}/tile_${tile}.cu" CONTENT "#include \"cuda/gemm/kernels.cuh\"
-template const void* ridgeline::gpu::hopper_gemm_kernel<${tile}>(ridgeline::Dtype, ridgeline::Dtype);
+template const void* ridgeline::gpu::hopper_gemm_kernel<${tile}>(const ridgeline::HopperShape&);
 ")
   list(APPEND hopper_sources "${generated}/tile_${tile}.cu")
 endforeach()

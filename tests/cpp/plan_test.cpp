@@ -21,17 +21,23 @@ HopperShape draw_shape(std::mt19937& random, double largest) {
   if (chance(3)) shape.batch_inner = size(5);
   if (chance(3)) shape.batch_outer = size(4);
   shape.sm_limit = chance(2) ? kH100.sm_count : size(kH100.sm_count);
-  shape.scaled = chance(3);
-  shape.dtype = !chance(4) ? Dtype::kBfloat16 : shape.scaled ? Dtype::kFloat16 : Dtype::kFloat32;
-  if (shape.scaled) {
+  shape.family = static_cast<Family>(random() % 3);
+  shape.dtype = !chance(4)                       ? Dtype::kBfloat16
+                : shape.family == Family::kDense ? Dtype::kFloat32
+                                                 : Dtype::kFloat16;
+  shape.gated = chance(3);
+  shape.batch_invariant = chance(4);
+  if (shape.scaled()) {
     if (shape.dtype == Dtype::kBfloat16) shape.dtype = Dtype::kFloat8E4m3;
     shape.b_scale_run = 1 << random() % 7;
+  } else if (shape.swapped()) {
+    shape.weight_form = static_cast<WeightForm>(1 + random() % 4);
+    if (is_fp4(shape.weight_form) ? chance(2) : shape.weight_form == WeightForm::kFp8Transposed)
+      shape.dtype = Dtype::kFloat8E4m3;
   } else if (shape.dtype != Dtype::kFloat32) {
     if (chance(2)) shape.a_major = Major::kMn;
     if (chance(2)) shape.b_major = Major::kMn;
   }
-  shape.gated = chance(3);
-  shape.batch_invariant = chance(4);
   return shape;
 }
 
@@ -80,7 +86,8 @@ void expect_legal(const HopperShape& shape, const HopperConfig& config) {
   ASSERT_TRUE(layout.partial_sums % 16 == 0 && layout.bias % 8 == 0 && layout.ring_barriers % 8 == 0);
   ASSERT_LE((config.stages - 1) * layout.stage_bytes + kTiles[config.tile].rows * kStageDepthBytes,
             layout.total);
-  if (shape.scaled) {
+  ASSERT_EQ(config.stages % kTiles[config.tile].ways(), 0) << "each consumer keeps to its own stages";
+  if (shape.scaled()) {
     const ScaleLayout scales = scale_layout(shape, config);
     ASSERT_GE(scales.pitch, kTiles[config.tile].rows + scales.b_entries);
     ASSERT_GT(scales.chunks * kChunkStages, config.stages);
@@ -150,24 +157,50 @@ TEST(Plan, WidensOnlyWhatTheTensorCoresCannotTakeAndNeverRounds) {
   const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
   const Operand fp16{{memory.data(), Dtype::kFloat16, 1024, 1}};
   const auto plan = [](const Operand& a, const Operand& b) {
-    GemmProblem problem = dense_problem(512, 256, 1024);
+    GemmProblem problem = dense_problem(2048, 256, 1024);
     problem.a = a;
     problem.b = b;
     return plan_gpu_gemm(problem, kH100, {});
   };
   const auto route = [&](const Operand& a, const Operand& b) {
     const GpuGemmPlan chosen = plan(a, b);
-    return std::tuple(chosen.shape.dtype, chosen.shape.scaled, chosen.a_staging, chosen.b_staging);
+    return std::tuple(chosen.shape.dtype, chosen.shape.scaled(), chosen.a_staging, chosen.b_staging);
   };
   using enum Staging;
   EXPECT_EQ(route(fp8, fp8), std::tuple(Dtype::kFloat8E4m3, true, kInPlace, kInPlace));
   EXPECT_EQ(route(fp16, fp8), std::tuple(Dtype::kFloat16, true, kInPlace, kWiden));
   EXPECT_EQ(route(bf16, mxfp4), std::tuple(Dtype::kBfloat16, false, kInPlace, kApplyScales));
   EXPECT_EQ(route(fp8, mxfp4), std::tuple(Dtype::kBfloat16, true, kWiden, kApplyScales));
-  EXPECT_EQ(route(fp16, mxfp4), std::tuple(Dtype::kFloat32, false, kDequantize, kDequantize));
-  EXPECT_FALSE(plan(bf16, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 32)).tensor_cores);
+  EXPECT_EQ(route(fp16, quantized(Dtype::kFloat8E4m3, Dtype::kUint8, 1, 32)),
+            std::tuple(Dtype::kFloat32, false, kDequantize, kDequantize));
+  EXPECT_FALSE(plan(bf16, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 8)).tensor_cores);
   EXPECT_EQ(plan(fp8, fp8).workspace_bytes, 0U);
   EXPECT_EQ(plan(bf16, mxfp4).workspace_bytes, 256U * 1024 * 2);
+}
+
+TEST(Plan, ReadsNarrowWeightsInPlaceForFewRowsAndWheneverNoCopyWouldBeExact) {
+  const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
+  const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
+  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
+  Operand transposed = fp8;
+  transposed.values = fp8.values.transposed();
+  const auto form = [](int64_t m, const Operand& a, const Operand& b, const Options& options = {}) {
+    GemmProblem problem = dense_problem(m, 256, 1024);
+    problem.a = a;
+    problem.b = b;
+    const GpuGemmPlan plan = plan_gpu_gemm(problem, kH100, options);
+    EXPECT_TRUE(!plan.shape.swapped() || plan.workspace_bytes == 0);
+    return plan.shape.weight_form;
+  };
+  using enum WeightForm;
+  EXPECT_EQ(form(16, bf16, mxfp4), kFp4);
+  EXPECT_EQ(form(16, fp8, quantized(Dtype::kFloat4Pair, Dtype::kFloat8E4m3, 1, 16)), kFp4By16);
+  EXPECT_EQ(form(16, bf16, fp8), kFp8);
+  EXPECT_EQ(form(16, fp8, fp8), kNone);
+  EXPECT_EQ(form(16, fp8, transposed), kFp8Transposed);
+  EXPECT_EQ(form(4096, bf16, mxfp4), kNone);
+  EXPECT_EQ(form(4096, bf16, mxfp4, {.batch_invariant = true}), kFp4);
+  EXPECT_EQ(form(4096, fp8, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 32)), kFp4);
 }
 
 TEST(Plan, ARepackedOperandIsAddressable) {

@@ -55,14 +55,14 @@ def test_widened_operands(hopper, schemes, dtype):
     [
         (FP8, "bfloat16", "scaled"),
         ((None, MXFP4), "bfloat16", "wgmma"),
-        ((None, MXFP4), "float16", "wgmma"),
+        ((None, MXFP4), "float16", "swapped"),
         ((None, BLOCKS), "float32", "fallback"),
         ((None, Scheme(block=(5, 7))), "bfloat16", "fallback"),
     ],
     ids=str,
 )
 def test_which_family_runs(hopper, schemes, dtype, family):
-    assert Trial(hopper, pair(schemes, 300, 256, 256, dtype=dtype)).kernels()[0].startswith(family)
+    assert Trial(hopper, pair(schemes, 1100, 256, 256, dtype=dtype)).kernels()[0].startswith(family)
 
 
 @pytest.mark.sanitize

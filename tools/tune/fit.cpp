@@ -1,5 +1,6 @@
 // Fits the cost model's constants to times from ridgeline_sweep, and prints them in the order of
-// CostConstants.
+// CostConstants. The times are of one family of tiles, and only that family's constants move. The dense one
+// has those that all share, so it comes first.
 //
 //   ridgeline_fit ROUNDS COMMON.csv DRAWN.csv
 //
@@ -17,6 +18,7 @@
 #include <vector>
 
 #include "plan/gemm/cost_model.h"
+#include "products.h"
 
 namespace ridgeline {
 namespace {
@@ -38,23 +40,21 @@ struct Measured {
 std::vector<Measured> read_timings(const char* path, double weight) {
   std::ifstream input(path);
   if (!input) throw std::runtime_error(std::string("cannot read ") + path);
-  std::map<std::array<int, 3>, std::map<std::string, double>> rows;
+  std::map<std::array<std::string, 4>, std::map<std::string, double>> rows;
   for (std::string line; std::getline(input, line);) {
     std::istringstream fields(line);
-    std::array<std::string, 5> field;
+    std::array<std::string, 6> field;
     for (std::string& text : field) std::getline(fields, text, ',');
-    rows[{std::stoi(field[0]), std::stoi(field[1]), std::stoi(field[2])}][field[3]] = std::stod(field[4]);
+    rows[{field[0], field[1], field[2], field[3]}][field[4]] = std::stod(field[5]);
   }
   std::vector<Measured> shapes;
-  for (const auto& [size, times] : rows) {
-    Measured measured{{.m = size[0], .n = size[1], .k = size[2], .sm_limit = kH100.sm_count}};
-    measured.weight = weight;
-    HopperShape& shape = measured.shape;
-    shape.a_alignment = shape.b_alignment = pitch_alignment(shape.k, shape.dtype);
-    shape.out_alignment = pitch_alignment(shape.n, shape.dtype);
-    for (const HopperConfig& config : legal_configs(measured.shape, kH100)) {
-      if (const auto found = times.find(name_of(config)); found != times.end()) {
-        measured.timings.push_back({config, found->second});
+  for (const auto& [key, times] : rows) {
+    const TunedProduct product{product_kind(key[0]), std::stoi(key[1]), std::stoi(key[2]), std::stoi(key[3])};
+    Measured measured{.weight = weight};
+    for (const GpuGemmPlan& plan : product.plans(kH100)) {
+      measured.shape = plan.shape;
+      if (const auto found = times.find(name_of(plan.config)); found != times.end()) {
+        measured.timings.push_back({plan.config, found->second});
         measured.best = std::min(measured.best, found->second);
       }
     }
@@ -109,6 +109,11 @@ Score score(const std::vector<Measured>& shapes, const Values& values) {
 
 // Random search, a few constants at a time. Steps multiply, so constants stay positive.
 Values fit(const std::vector<Measured>& shapes, Values values, int rounds) {
+  constexpr std::array kFirstOfFamily = {size_t{0}, offsetof(CostConstants, promotion) / sizeof(double),
+                                         offsetof(CostConstants, swapped_launch) / sizeof(double),
+                                         Values().size()};
+  const auto family = static_cast<size_t>(shapes.at(0).shape.family);
+  const size_t first = kFirstOfFamily[family];
   std::mt19937 random(shapes.size());
   std::normal_distribution<double> normal;
   double loss = score(shapes, values).loss;
@@ -116,7 +121,7 @@ Values fit(const std::vector<Measured>& shapes, Values values, int rounds) {
     Values trial = values;
     const double step = std::pow(0.4, 1 + random() % 4);
     for (auto changes = 1 + random() % 3; changes > 0; --changes) {
-      trial[random() % trial.size()] *= std::exp(step * normal(random));
+      trial[first + random() % (kFirstOfFamily[family + 1] - first)] *= std::exp(step * normal(random));
     }
     if (const double trial_loss = score(shapes, trial).loss; trial_loss < loss) {
       loss = trial_loss;

@@ -6,6 +6,8 @@
 #include "cuda/gemm/scale_loader.cuh"
 #include "cuda/gemm/scaled_mainloop.cuh"
 #include "cuda/gemm/skeleton.cuh"
+#include "cuda/gemm/swapped_epilogue.cuh"
+#include "cuda/gemm/swapped_mainloop.cuh"
 #include "cuda/gemm/tma_loader.cuh"
 
 namespace ridgeline::gpu {
@@ -30,6 +32,16 @@ struct Scaled {
   using Epilogue = TileEpilogue<Traits>;
 };
 
+template <int kTile, Dtype kDtype, WeightForm kForm>
+struct Swapped {
+  using Params = SwappedGemmParams;
+  using Traits = SwappedTraits<kTile, kDtype, kForm>;
+  using Loader = TmaLoader<Traits>;
+  using SideLoader = NoSideLoader;
+  using Mainloop = SwappedMainloop<Traits>;
+  using Epilogue = SwappedEpilogue<Traits>;
+};
+
 template <class Kernel>
 const void* address_of() {
   return reinterpret_cast<const void*>(&hopper_gemm<Kernel>);
@@ -47,14 +59,36 @@ const void* kernel_storing(Dtype dtype) {
   }
 }
 
+template <int kTile, Dtype kDtype, WeightForm kForm = WeightForm::kFp4>
+const void* swapped_kernel(WeightForm form) {
+  if constexpr (has_swapped_kernel(kTiles[kTile], kDtype, kForm)) {
+    if (form == kForm) return address_of<Swapped<kTile, kDtype, kForm>>();
+  }
+  if constexpr (kForm == WeightForm::kFp8Transposed) {
+    return nullptr;
+  } else {
+    return swapped_kernel<kTile, kDtype, static_cast<WeightForm>(static_cast<int>(kForm) + 1)>(form);
+  }
+}
+
+template <int kTile, Dtype kDtype>
+const void* kernel_for(const HopperShape& shape) {
+  if constexpr (kTiles[kTile].swapped()) {
+    return shape.dtype == kDtype ? swapped_kernel<kTile, kDtype>(shape.weight_form) : nullptr;
+  } else {
+    return shape.store_type == kDtype ? kernel_storing<kTile, kDtype>(shape.dtype) : nullptr;
+  }
+}
+
 template <int kTile>
-const void* hopper_gemm_kernel(Dtype dtype, Dtype store_type) {
-  if (store_type == Dtype::kBfloat16) return kernel_storing<kTile, Dtype::kBfloat16>(dtype);
+const void* hopper_gemm_kernel(const HopperShape& shape) {
+  if (const void* kernel = kernel_for<kTile, Dtype::kBfloat16>(shape)) return kernel;
 #ifndef RIDGELINE_BFLOAT16_ONLY
-  if (store_type == Dtype::kFloat16) return kernel_storing<kTile, Dtype::kFloat16>(dtype);
-  if constexpr (kTiles[kTile].all_types && !kTiles[kTile].scaled())
-    return kernel_storing<kTile, Dtype::kFloat32>(dtype);
+  if (const void* kernel = kernel_for<kTile, Dtype::kFloat16>(shape)) return kernel;
+  if constexpr (kTiles[kTile].all_types && kTiles[kTile].family == Family::kDense)
+    return kernel_for<kTile, Dtype::kFloat32>(shape);
 #endif
+  if constexpr (kTiles[kTile].swapped()) return kernel_for<kTile, Dtype::kFloat8E4m3>(shape);
   return nullptr;
 }
 

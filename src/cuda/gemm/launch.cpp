@@ -25,12 +25,15 @@ constexpr auto kernel_table(std::integer_sequence<int, kIndices...> /*tiles*/) {
 const void* ready_kernel(int device, int tile, const HopperShape& shape) {
   static constexpr auto kKernels = kernel_table(std::make_integer_sequence<int, kTileCount>());
   static_assert(kMaxDevices <= 64);
-  // For each store type, with operands of that type or FP8.
-  static std::array<std::array<std::atomic<uint64_t>, 2 * kDtypeNames.size()>, kTileCount> opted_in_devices;
+  // Two things choose among a tile's kernels: the operands' type, and the result's or the weights' form.
+  constexpr size_t kTypes = static_cast<size_t>(Dtype::kFloat8E4m3) + 1;
+  static_assert(static_cast<size_t>(WeightForm::kFp8Transposed) < kTypes);
+  static std::atomic<uint64_t> opted_in_devices[kTileCount][kTypes][kTypes];
 
-  const void* kernel = kKernels[tile](shape.dtype, shape.store_type);
-  std::atomic<uint64_t>& opted_in =
-      opted_in_devices[tile][2 * static_cast<size_t>(shape.store_type) + (is_float8(shape.dtype) ? 1 : 0)];
+  const void* kernel = kKernels[tile](shape);
+  const auto variant =
+      shape.swapped() ? static_cast<size_t>(shape.weight_form) : static_cast<size_t>(shape.store_type);
+  std::atomic<uint64_t>& opted_in = opted_in_devices[tile][static_cast<size_t>(shape.dtype)][variant];
   if (const uint64_t bit = uint64_t{1} << device; (opted_in.load(std::memory_order_acquire) & bit) == 0) {
     reserve_shared_memory(kernel, device, kHopperSharedBytes);
     opted_in.fetch_or(bit, std::memory_order_release);
@@ -52,9 +55,10 @@ struct StageShare {
 OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix operand, const Matrix& up,
                          int64_t rows, StageShare share) {
   const bool k_major = share.major == Major::kK;
-  OperandFeed feed{
-      .box_rows = k_major ? share.rows / std::max(share.sharers, up.present() ? 2 : 1) : kMmaRows,
-      .major = share.major};
+  const int depth = kStageDepthBytes / size_of(operand.dtype);
+  const int64_t k = operand.dtype == Dtype::kFloat4Pair ? problem.k / 2 : problem.k;
+  OperandFeed feed{.box_rows = k_major ? share.rows / std::max(share.sharers, up.present() ? 2 : 1) : depth,
+                   .major = share.major};
   feed.boxes = share.rows / feed.box_rows;
   feed.first_up_box = up.present() ? feed.boxes / 2 : feed.boxes;
   BatchIndex batch_sizes = problem.batch_sizes;
@@ -68,15 +72,13 @@ OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix o
   feed.has_whole_boxes = !k_major || rows >= feed.box_rows;
   feed.has_edge_box = k_major && rows % feed.box_rows != 0;
 
-  const int depth = kStageDepthBytes / size_of(operand.dtype);
   if (!k_major) {
-    encode_tensor_map(maps.whole, operand.transposed(), {problem.k, rows}, batch_sizes,
-                      {depth, feed.box_rows});
+    encode_tensor_map(maps.whole, operand.transposed(), {k, rows}, batch_sizes, {depth, feed.box_rows});
   } else if (feed.has_whole_boxes) {
-    encode_tensor_map(maps.whole, operand, {rows, problem.k}, batch_sizes, {feed.box_rows, depth});
+    encode_tensor_map(maps.whole, operand, {rows, k}, batch_sizes, {feed.box_rows, depth});
   }
   if (feed.has_edge_box) {
-    encode_tensor_map(maps.edge, operand, {rows, problem.k}, batch_sizes, {rows % feed.box_rows, depth});
+    encode_tensor_map(maps.edge, operand, {rows, k}, batch_sizes, {rows % feed.box_rows, depth});
   }
   return feed;
 }
@@ -120,7 +122,12 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
 
 // Maps that are not encoded are never read, so the parameters are not cleared.
 void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
-  if (plan.shape.scaled) {
+  if (plan.shape.swapped()) {
+    SwappedGemmParams params;
+    describe_scales(params, problem, plan);
+    return launch_with(params, queue, problem, plan);
+  }
+  if (plan.shape.scaled()) {
     ScaledGemmParams params;
     describe_scales(params, problem, plan);
     return launch_with(params, queue, problem, plan);

@@ -69,9 +69,34 @@ struct ScaledGemmParams : GemmParams {
   bool copies_scales;
 };
 
-// The compiled kernel for a tile of kTiles and types that it suits. One generated source file for each tile
+// One operand's scales, as a swapped tile reads them: one for each run of values along K.
+struct RunScales {
+  Operand operand;
+  FastDivisor block_rows;
+  FastDivisor block_runs;
+  int last_run;
+  int first_up_row;
+  int scale_bytes;
+  // Shifted so far, and raised to at least this, a scale's bits are an fp32's.
+  int shift;
+  uint32_t least_bits;
+  int packing;  // The log of how many of a row's scales one element holds.
+  int element_step;
+
+  // From a row's first scale, in bytes.
+  RL_HOST_DEVICE int offset_of(int run) const {
+    const int block = block_runs.divide(run).quotient;
+    return (block >> packing) * element_step + (block & ((1 << packing) - 1));
+  }
+};
+
+struct SwappedGemmParams : GemmParams {
+  RunScales scales[2];
+};
+
+// The compiled kernel for a tile of kTiles and a shape that it suits. One generated source file for each tile
 // instantiates this.
 template <int kTile>
-const void* hopper_gemm_kernel(Dtype dtype, Dtype store_type);
+const void* hopper_gemm_kernel(const HopperShape& shape);
 
 }  // namespace ridgeline::gpu

@@ -8,12 +8,21 @@
 //   Epilogue           turns sums into the result
 #pragma once
 
+#include "cuda/gemm/params.h"
 #include "cuda/gemm/traits.cuh"
 #include "cuda/pipeline/ring.cuh"
 #include "cuda/ptx/execution.cuh"
 #include "plan/gemm/scheduler.h"
 
 namespace ridgeline::gpu {
+
+struct NoSideLoader {
+  RL_DEVICE NoSideLoader(const GemmParams& /*params*/, std::byte* /*shared*/) {}
+  RL_DEVICE static bool needed(const GemmParams& /*params*/) { return false; }
+  RL_DEVICE static void initialise_barriers() {}
+  RL_DEVICE static void load(const WorkItem& /*work*/) {}
+  RL_DEVICE static void drain() {}
+};
 
 // The grid is (cluster size, clusters, 1), so a block's x is its rank. Calls visit(work, is last).
 template <class Scheduler, class Visit>
@@ -66,7 +75,7 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
       // ring, where a barrier's parity would mislead it.
       if (tile > 0) ptx::named_barrier_sync(kFirstTurnBarrier + consumer, 2 * kWarpgroupSize);
     }
-    // A consumer touches global memory only after a full stage, so its producers have waited for it.
+    // A full stage shows that the previous kernel has ended; before that, a consumer must wait for itself.
     typename Traits::Sums sums;
     mainloop.multiply(
         work, sums, epilogue.chore_count(), [&](int chore) { epilogue.do_chore(work, chore); },

@@ -48,7 +48,10 @@ class StageReader {
     ring_.wait_until_full();
     return stage;
   }
+  RL_DEVICE int stage_index() const { return ring_.stage(); }
+  RL_DEVICE const std::byte* stage_data() const { return ring_.data(); }
   RL_DEVICE void advance() { ring_.advance(); }
+  RL_DEVICE void skip(int stages) { ring_.skip(stages); }
   RL_DEVICE void release(int stage) const {
     if (first_release_ != 0) ptx::arrive_remotely(first_release_ + stage * Ring::kBarrierBytesPerStage);
   }

@@ -64,6 +64,7 @@ class TmaLoader {
   };
 
   RL_DEVICE bool k_major() const { return feed_.major == Major::kK; }
+  RL_DEVICE int slabs() const { return loads_b_ ? 1 : Traits::kASlabs; }
   RL_DEVICE bool gated() const { return feed_.first_up_box < feed_.boxes; }
   RL_DEVICE int valid_rows(const WorkItem& work) const {
     return max(0, loads_b_ ? work.valid_columns : work.valid_rows);
@@ -84,8 +85,8 @@ class TmaLoader {
   template <class Copy>
   RL_DEVICE void fill_stages(const WorkItem& work, Copy&& copy_boxes) {
     // Counts the boxes that other blocks send here too.
-    const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), kMmaRows);
-    const int bytes = (gated() ? 2 : 1) * rows * kStageDepthBytes;
+    const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), Traits::kMnMajorRows);
+    const int bytes = (gated() ? 2 : 1) * slabs() * rows * kStageDepthBytes;
 #pragma unroll 1
     for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
       ring_.wait_until_empty();
@@ -101,10 +102,19 @@ class TmaLoader {
 
   RL_DEVICE void copy(const Box& box, int k, Barrier& full) const {
     if (!box.inside) return;
-    const int depth = k * Traits::kStageDepth;
+    const int depth = k * (loads_b_ ? Traits::kBStageDepth : Traits::kStageDepth);
+#pragma unroll
+    for (int slab = 0; slab < Traits::kASlabs; ++slab) {
+      if (slab < slabs()) {
+        copy_slab(box, depth + slab * Traits::kStageDepth / Traits::kASlabs,
+                  ring_.data() + box.offset + slab * Traits::kRows * kStageDepthBytes, full);
+      }
+    }
+  }
+
+  RL_DEVICE void copy_slab(const Box& box, int depth, std::byte* destination, Barrier& full) const {
     const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner,
                                 box.batch_outer};
-    std::byte* destination = ring_.data() + box.offset;
     const ptx::L2Policy policy = feed_.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;
     if (sharers_ > 1) {
       ptx::tma_multicast(destination, *box.map, corner, full.word(), policy,

@@ -22,6 +22,8 @@ RL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 // value came from, so that it stays in a register. The whole warp must call these.
 RL_DEVICE uint32_t keep(uint32_t value) { return __shfl_sync(0xffffffffU, value, lane_index()); }
 RL_DEVICE uint32_t keep_uniform(uint32_t value) { return __shfl_sync(0xffffffffU, value, 0); }
+// It sees through a shuffle of a constant, but not through an addend that is zero in every launch.
+RL_DEVICE uint32_t keep_constant(uint32_t value) { return keep(value + threadIdx.z); }
 
 // Keeps the compiler from merging branches that differ only in which register they read into an indexed load,
 // which would put the whole array in local memory.

@@ -30,6 +30,19 @@ struct FastMath {
   }
 };
 
+// Each of the selector's low four nibbles picks a byte of {low, high}; with its top bit set, it picks that
+// byte's top bit, eight times over. __byte_perm masks that bit off.
+RL_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+RL_DEVICE uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {
+  asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
 template <Dtype kDtype>
 RL_DEVICE uint32_t round_pair(float low, float high) {
   static_assert(size_of(kDtype) == 2);

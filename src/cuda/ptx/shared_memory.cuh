@@ -55,5 +55,11 @@ RL_DEVICE void load_matrices(uint32_t address, uint32_t (&pairs)[4]) {
                : "r"(address)
                : "memory");
 }
+RL_DEVICE void load_matrices_transposed(uint32_t address, uint32_t (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
 
 }  // namespace ridgeline::ptx

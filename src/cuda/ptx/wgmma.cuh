@@ -12,6 +12,11 @@ namespace ridgeline::ptx {
 template <Dtype kDtype, int kWidth>
 struct Wgmma;
 
+// The same with a in registers. A thread's a[h] and a[2 + h] are of its row h: the (lane % 4)th four bytes of
+// the first 16 and of the second.
+template <Dtype kDtype, int kWidth>
+struct RegisterWgmma;
+
 #include "wgmma_shapes.inc"
 
 // The low word of a tile's descriptor. An MN-major tile is cut into slabs 64 wide, `slab_bytes` apart; a
@@ -43,6 +48,11 @@ template <int kCount>
 RL_DEVICE void pin_registers(float (&values)[kCount]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+template <int kCount>
+RL_DEVICE void pin_registers(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 // Says that the registers hold nothing worth keeping, at no cost.

@@ -15,8 +15,7 @@ constexpr int kStageDepth16 = kStageDepthBytes / 2;
 constexpr double kHeavyEpilogue = 3.0;
 constexpr double kResidualEpilogue = 2.5;
 
-// What scaling each stage's sums multiplies the tensor cores' time by. Estimates, which the fit leaves alone.
-constexpr double kGroupPromotion = 1.15;
+// What a scale for each column, and not for each group, multiplies the tensor cores' time by. An estimate.
 constexpr double kColumnPromotion = 1.5;
 
 // Limits that overlap imperfectly: the largest, and more when others come close to it.
@@ -51,6 +50,7 @@ class Model {
     const double memory = memory_time();
     const double streaming =
         soft_max(on_chip, memory) + fitted_.serial_share * on_chip * memory / (on_chip + memory);
+    if (tile_.swapped()) return launch_time() + fitted_.swapped_launch + streaming + swapped_epilogue();
     const double reduction = (layout_.bias - layout_.partial_sums) / fitted_.split_rate;
     return launch_time() + streaming + reduction + soft_max(epilogue_arithmetic(), store_time());
   }
@@ -66,15 +66,19 @@ class Model {
   // slots nor the registers can hold. Ping-pong consumers hide the rest too, unless it is longer than a
   // mainloop.
   double tile_period(double mainloop) const {
+    if (tile_.swapped()) return mainloop + swapped_epilogue();
     const double store = store_time();
     const bool holds = tile_.holds_last_round() && !shape_.heavy_epilogue && !shape_.residual;
     const double waited_for = store * (tile_.store_rounds() - (holds ? 2 : 1)) / tile_.store_rounds();
-    const double whole = mainloop + soft_max(epilogue_arithmetic(), waited_for);
+    const double whole =
+        mainloop + soft_max(epilogue_arithmetic(), waited_for) + (tile_.scaled() ? fitted_.scaled_tile : 0);
     return soft_max(tile_.ping_pong ? soft_max(mainloop + fitted_.turn_gap, whole / 2) : whole, store);
   }
 
   // What one block receives for a stage, on average.
-  double a_bytes() const { return 1.0 * kStageDepthBytes * shape_.m / (counts_.rows * config_.cluster.rows); }
+  double a_bytes() const {
+    return 1.0 * shape_.a_slabs() * kStageDepthBytes * shape_.m / (counts_.rows * config_.cluster.rows);
+  }
   double b_bytes() const {
     const double loaded = config_.resident_b ? std::min(1.0, config_.stages / (stages_ * waves_)) : 1;
     return loaded * kStageDepthBytes * shape_.n * (shape_.gated ? 2 : 1) /
@@ -82,8 +86,27 @@ class Model {
   }
 
   double promotion() const {
-    if (!shape_.scaled) return 1;
-    return shape_.b_scale_run >= tile_.scale_group() ? kGroupPromotion : kColumnPromotion;
+    if (!shape_.scaled()) return 1;
+    if (shape_.b_scale_run < tile_.scale_group()) return kColumnPromotion;
+    return tile_.overlaps_promotion() ? fitted_.overlapped_promotion : fitted_.promotion;
+  }
+
+  // A swapped tile's pace is set by its consumers' instructions, and more of them hide more latency.
+  double widening_time() const {
+    const WeightForm form = shape_.weight_form;
+    const bool to_fp8 = is_float8(shape_.dtype);
+    const double widen = to_fp8         ? fitted_.widen_to_fp8
+                         : is_fp4(form) ? fitted_.widen_to_half
+                                        : fitted_.widen_fp8;
+    const double each = widen + fitted_.promote * tile_.rows / scale_depth(form);
+    return (each * stage_depth(shape_.dtype, form) + fitted_.swapped_stage / kMmaRows) * tile_.columns *
+           (1 + fitted_.few_consumers / tile_.consumers);
+  }
+
+  double swapped_epilogue() const {
+    const int groups = ceil_div(std::min(shape_.m, tile_.rows), 8 * tile_.ways());
+    return fitted_.swapped_tile + fitted_.swapped_group * groups +
+           fitted_.swapped_split * (config_.cluster.splits - 1) * std::sqrt(tile_.rows / 8.0);
   }
 
   double stage_time() const {
@@ -103,7 +126,8 @@ class Model {
     const double latency = refilled * round_trip / (config_.stages - 1);
     // Every cluster in a row of tiles wants the same lines of A at once.
     const double hot_lines = fitted_.hot_line * std::min(counts_.columns, config_.clusters);
-    return soft_max(tensor + gap, l2, intake, latency, hot_lines, fitted_.stage_issue);
+    const double issue = tile_.scaled() ? fitted_.scaled_stage : fitted_.stage_issue;
+    return soft_max(tile_.swapped() ? widening_time() : tensor + gap, l2, intake, latency, hot_lines, issue);
   }
 
   // The chip merges plain requests that nearby SMs make for one line at about one time, which spares the
@@ -132,9 +156,8 @@ class Model {
 
   double memory_time() const {
     const double batches = static_cast<double>(shape_.batch_outer) * shape_.batch_inner;
-    const double row_bytes = static_cast<double>(shape_.k) * size_of(shape_.dtype);
-    const double a = shape_.m * row_bytes;
-    const double b = shape_.n * row_bytes * (shape_.gated ? 2 : 1);
+    const double a = static_cast<double>(shape_.m) * shape_.k * size_of(shape_.dtype);
+    const double b = shape_.b_bytes() * (shape_.gated ? 2 : 1);
     const double result = batches * shape_.m * shape_.n * size_of(shape_.store_type);
     // Each band reads all of B, and each wave within a band reads the band's rows of A.
     const double bands = ceil_div(counts_.rows, config_.band_height);

@@ -42,6 +42,24 @@ struct CostConstants {
   double straddle_store_loss = 0.3697;
   double turn_gap = 0.2937;
   double split_rate = 3.09e+04;
+
+  // For scaled tiles.
+  double promotion = 1.05;
+  double overlapped_promotion = 1.15;
+  double scaled_stage = 0.1;
+  double scaled_tile = 0.1;
+
+  // For swapped tiles.
+  double swapped_launch = 0.3;
+  double swapped_stage = 0.02;
+  double widen_to_fp8 = 7e-6;
+  double widen_to_half = 1.2e-5;
+  double widen_fp8 = 1e-5;
+  double promote = 5e-6;
+  double few_consumers = 1;
+  double swapped_tile = 0.7;
+  double swapped_group = 0.1;
+  double swapped_split = 0.05;
 };
 
 double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu,

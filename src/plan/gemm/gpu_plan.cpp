@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "plan/gemm/cost_model.h"
 #include "plan/gemm/tma_layout.h"
+#include "plan/gemm/weight_form.h"
 
 namespace ridgeline {
 namespace {
@@ -41,8 +42,9 @@ void plan_scales(const GemmProblem& problem, GpuGemmPlan& plan) {
   const Operand a = left_to_the_kernel(problem.a, plan.a_staging);
   const Operand b = left_to_the_kernel(problem.b, plan.b_staging);
   HopperShape& shape = plan.shape;
-  shape.scaled = a.quantized() || b.quantized() || a.global_scale.present() || b.global_scale.present();
-  if (shape.scaled) shape.b_scale_run = scale_run(b, problem.b_up);
+  if (!a.quantized() && !b.quantized() && !a.global_scale.present() && !b.global_scale.present()) return;
+  shape.family = Family::kScaled;
+  shape.b_scale_run = scale_run(b, problem.b_up);
   if (is_float8(shape.dtype))
     shape.store_type = problem.out.dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBfloat16;
 }
@@ -61,7 +63,7 @@ Feed plan_feed(const Operand& operand, const Matrix& up, int64_t rows, Staging& 
   const HopperShape& shape = plan.shape;
   if (staging == Staging::kInPlace) {
     const auto major = tma_major(operand.values, rows, shape.k);
-    if (major && (major == Major::kK || !shape.scaled) &&
+    if (major && (major == Major::kK || shape.family == Family::kDense) &&
         (!up.present() || tma_major(up, rows, shape.k) == major))
       return {*major, alignment_of(operand.values)};
     staging = Staging::kRepack;
@@ -71,13 +73,34 @@ Feed plan_feed(const Operand& operand, const Matrix& up, int64_t rows, Staging& 
   return {copy.major, kLineBytes};
 }
 
+// The two ways to the tensor cores: through swapped tiles, or with copies made first where they are needed.
+struct Routes {
+  WeightForm swapped = WeightForm::kNone;
+  std::optional<Arithmetic> staged;
+
+  // Swapped tiles read B again for every 64 rows, so with enough rows one pass to a copy is cheaper.
+  bool prefers_swapped(int64_t rows) const {
+    if (swapped == WeightForm::kNone) return false;
+    return !staged || staged->dtype == Dtype::kFloat32 || rows <= (is_fp4(swapped) ? 512 : 256);
+  }
+};
+
+Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+  if (!gpu.hopper || problem.k == 0 || !fits_32_bits(problem)) return {};
+  const WeightForm form = problem.b.quantized() ? weight_form(problem) : WeightForm::kNone;
+  // The routes round differently, unless all that B needs is transposing.
+  if (options.batch_invariant && form != WeightForm::kNone && form != WeightForm::kFp8Transposed)
+    return {form};
+  return {form, choose_arithmetic(problem, options)};
+}
+
 // Everything but the configuration.
-GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Options& options,
+                         const Routes& routes, bool swapped) {
   GpuGemmPlan plan;
   HopperShape& shape = plan.shape;
   shape.sm_limit = usable_sms(gpu, options.num_sms);
-  if (!gpu.hopper || problem.k == 0 || !fits_32_bits(problem) || options.kernel == kFallbackName) return plan;
-  const auto arithmetic = choose_arithmetic(problem, options);
+  const auto arithmetic = swapped ? Arithmetic{problem.a.values.dtype} : routes.staged;
   if (!arithmetic) return plan;
 
   plan.tensor_cores = true;
@@ -89,10 +112,18 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
   shape.batch_outer = static_cast<int>(problem.batch_sizes.outer);
   shape.batch_inner = static_cast<int>(problem.batch_sizes.inner);
   shape.dtype = shape.store_type = arithmetic->dtype;
-  if (problem.quantized()) plan_scales(problem, plan);
+  if (swapped) {
+    shape.family = Family::kSwapped;
+    shape.weight_form = routes.swapped;
+    shape.store_type = problem.out.dtype;
+  } else if (problem.quantized()) {
+    plan_scales(problem, plan);
+  }
 
   const Feed a = plan_feed(problem.a, {}, problem.m, plan.a_staging, plan);
-  const Feed b = plan_feed(problem.b, problem.b_up.values, problem.n, plan.b_staging, plan);
+  const Feed b = swapped ? Feed{routes.swapped == WeightForm::kFp8Transposed ? Major::kMn : Major::kK,
+                                alignment_of(problem.b.values)}
+                         : plan_feed(problem.b, problem.b_up.values, problem.n, plan.b_staging, plan);
   shape.a_major = a.major;
   shape.b_major = b.major;
   shape.a_alignment = a.alignment;
@@ -100,7 +131,7 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
 
   const Epilogue& epilogue = problem.epilogue;
   plan.tma_store =
-      suits_tma_store(problem, problem.out, shape.store_type) &&
+      !swapped && suits_tma_store(problem, problem.out, shape.store_type) &&
       (!epilogue.residual.present() || suits_tma_store(problem, epilogue.residual, shape.store_type));
   shape.out_alignment = alignment_of(problem.out);
   shape.gated = problem.gated();
@@ -155,28 +186,38 @@ HopperConfig best_config(const HopperShape& shape, const Gpu& gpu) {
 }  // namespace
 
 GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  GpuGemmPlan plan = plan_layouts(problem, gpu, options);
   if (options.kernel.empty() || options.kernel == kFallbackName) {
+    const Routes routes = options.kernel.empty() ? routes_for(problem, gpu, options) : Routes{};
+    GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, routes.prefers_swapped(problem.m));
     if (plan.tensor_cores) plan.config = best_config(plan.shape, gpu);
     return plan;
   }
-  if (plan.tensor_cores) {
-    for (const HopperConfig& config : legal_configs(plan.shape, gpu)) {
-      plan.config = config;
-      if (name_of(config) == options.kernel) return plan;
-    }
+  for (const GpuGemmPlan& plan : gpu_gemm_plans(problem, gpu, options)) {
+    if (name_of(plan.config) == options.kernel) return plan;
   }
   fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this product");
+}
+
+std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+  const Routes routes = routes_for(problem, gpu, options);
+  const bool preferred = routes.prefers_swapped(problem.m);
+  std::vector<GpuGemmPlan> plans;
+  for (const bool swapped : {preferred, !preferred}) {
+    if (swapped ? routes.swapped == WeightForm::kNone : !routes.staged) continue;
+    GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, swapped);
+    for (const Ranked& ranked : ranked_configs(plan.shape, gpu)) {
+      plan.config = ranked.config;
+      plans.push_back(plan);
+    }
+  }
+  return plans;
 }
 
 std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,
                                              const Options& options) {
   std::vector<KernelEstimate> kernels;
-  if (const GpuGemmPlan plan = plan_layouts(problem, gpu, options); plan.tensor_cores) {
-    for (const Ranked& ranked : ranked_configs(plan.shape, gpu)) {
-      kernels.push_back({name_of(ranked.config), ranked.microseconds});
-    }
-  }
+  for (const GpuGemmPlan& plan : gpu_gemm_plans(problem, gpu, options))
+    kernels.push_back({name_of(plan.config), estimate_microseconds(plan.shape, plan.config, gpu)});
   kernels.push_back({std::string(kFallbackName)});
   return kernels;
 }

@@ -21,10 +21,13 @@ struct GpuGemmPlan {
 };
 
 inline StagedShape staged_shape(const HopperShape& shape, int64_t rows) {
-  return {rows, shape.k, {shape.batch_outer, shape.batch_inner}, shape.dtype, !shape.scaled};
+  return {rows, shape.k, {shape.batch_outer, shape.batch_inner}, shape.dtype, shape.family == Family::kDense};
 }
 
 GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options);
+
+// Every way to run the product on tensor cores, the planned one first.
+std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& gpu, const Options& options);
 
 std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,
                                              const Options& options);

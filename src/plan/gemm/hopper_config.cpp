@@ -11,6 +11,7 @@ namespace ridgeline {
 namespace {
 
 constexpr int kBarrierBytes = 8;
+constexpr int kFloatBytes = 4;
 constexpr int kSwizzleRows = 8;
 constexpr int kMinStages = 3;
 
@@ -23,14 +24,21 @@ enum class TileOrder : uint8_t {
 };
 
 bool tile_suits(const HopperShape& shape, const Tile& tile) {
-  if (shape.scaled != tile.scaled()) return false;
-  if (size_of(shape.dtype) != (shape.scaled ? 1 : 2) && !tile.all_types) return false;
+  if (shape.family != tile.family) return false;
+  if (tile.swapped()) {
+    // How many consumers share a row's K decides its bits. With one, they are a scaled tile's.
+    const int invariant_ways = shape.weight_form == WeightForm::kFp8Transposed ? 1 : 2;
+    return has_swapped_kernel(tile, shape.dtype, shape.weight_form) &&
+           (!shape.batch_invariant || tile.ways() == invariant_ways);
+  }
+  if (size_of(shape.dtype) != (shape.scaled() ? 1 : 2) && !tile.all_types) return false;
   if (shape.gated && !tile.allows_gate()) return false;
   return shape.b_major == Major::kK || tile.allows_mn_major_b(shape.gated);
 }
 
 bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
   if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
+  if (tile.swapped() && cluster.tiles() > 1) return false;
   if (grid.m <= grid.tile_rows * (cluster.rows - 1)) return false;
   if (grid.n <= grid.tile_columns * (cluster.columns - 1)) return false;
   if (tile.columns % (kSwizzleRows * cluster.rows) != 0) return false;
@@ -41,13 +49,24 @@ bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& g
 
 // Each consumer warp's rows are summed by one block of the split, which receives the others' parts.
 int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
+  if (tile.swapped()) {
+    // Its own parts go through memory too.
+    return round_up(tile.columns / kWarpRows, splits) * tile.ways() * kWarpRows * tile.rows * kFloatBytes;
+  }
   const int warps_per_consumer = kMmaRows / kWarpRows;
   const int whole_consumers = std::min(shape.m, tile.rows) / tile.consumer_rows();
   const int rest = std::min(shape.m, tile.rows) % tile.consumer_rows();
   const int warps =
       whole_consumers * warps_per_consumer + std::min(ceil_div(rest, kWarpRows), warps_per_consumer);
-  return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize *
-         static_cast<int>(sizeof(float));
+  return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize * kFloatBytes;
+}
+
+int warp_scale_bytes(const HopperShape& shape, const Tile& tile) {
+  if (!tile.swapped()) return 0;
+  const int depth = stage_depth(shape.dtype, shape.weight_form);
+  const int of_a = is_float8(shape.dtype) ? warp_scale_floats(tile.rows, depth / kFp8StageDepth) : 0;
+  return tile.consumer_warps() * kFloatBytes *
+         (of_a + warp_scale_floats(kWarpRows, depth / scale_depth(shape.weight_form)));
 }
 
 int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes) {
@@ -57,16 +76,18 @@ int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes)
   config.stages = std::min(
       kMaxStages, kMinStages + (shared_bytes - layout.total) / (layout.stage_bytes + 2 * kBarrierBytes));
   // More stages need more scales too.
-  while (shape.scaled && shared_layout(shape, config).total > shared_bytes) --config.stages;
-  return config.stages;
+  while (shape.scaled() && shared_layout(shape, config).total > shared_bytes) --config.stages;
+  return config.stages - config.stages % kTiles[config.tile].ways();
 }
 
 // Half of the shared memory lets the next launch set itself up beside this one, and is enough for narrow
 // tiles.
 int streaming_stages(const HopperShape& shape, const HopperConfig& config, int64_t loads) {
-  constexpr int kDeepEnough = 9;
-  const int in_half = kTiles[config.tile].light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
-  return static_cast<int>(std::clamp<int64_t>(loads, 2, in_half >= kDeepEnough ? in_half : config.stages));
+  const Tile& tile = kTiles[config.tile];
+  const int deep_enough = tile.swapped() ? 6 : 9;
+  const int in_half = tile.light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
+  const int64_t stages = std::clamp<int64_t>(loads, 2, in_half >= deep_enough ? in_half : config.stages);
+  return round_up(static_cast<int>(stages), tile.ways());
 }
 
 // The tiles in flight read least when their patch is square, and a power of two lines up with the chip's
@@ -104,7 +125,7 @@ std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu
   config.stages = most_stages(shape, config, kHopperSharedBytes);
   if (config.stages == 0) return std::nullopt;
   if (order == TileOrder::kResidentB)
-    return keep_b_resident(shape, counts, config) ? std::optional(config) : std::nullopt;
+    return !tile.swapped() && keep_b_resident(shape, counts, config) ? std::optional(config) : std::nullopt;
 
   const int64_t loads =
       int64_t{ceil_div(counts.steps, config.clusters)} * ceil_div(grid.k_stages, cluster.splits);
@@ -129,12 +150,13 @@ TileGrid tile_grid(const HopperShape& shape, const Tile& tile) {
 }
 
 int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster) {
+  if (tile.swapped()) return tile.rows;
   const int granule = shape.a_major == Major::kMn ? kMmaRows : kSwizzleRows * cluster.columns;
   return round_up(std::min(shape.m, tile.rows), granule);
 }
 
 ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
-  if (!shape.scaled) return {};
+  if (!shape.scaled()) return {};
   const Tile& tile = kTiles[config.tile];
   const int b_entries = tile.columns / (shape.b_scale_run >= tile.scale_group() ? tile.scale_group() : 1);
   // Each stage of a chunk starts in another quarter of the banks.
@@ -145,14 +167,14 @@ ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   SharedLayout layout{};
-  layout.a_bytes = loaded_a_rows(shape, tile, config.cluster) * kStageDepthBytes;
+  layout.a_bytes = loaded_a_rows(shape, tile, config.cluster) * shape.a_slabs() * kStageDepthBytes;
   layout.stage_bytes = layout.a_bytes + tile.columns * kStageDepthBytes;
   layout.store_slots = config.stages * layout.stage_bytes;
   layout.partial_sums = layout.store_slots + tile.consumer_warps() * tile.store_slots * kPieceBytes;
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
-  layout.scales = layout.bias + kBiasStages * tile.columns * static_cast<int>(sizeof(float));
+  layout.scales = layout.bias + kBiasStages * tile.columns * kFloatBytes;
   const ScaleLayout scales = scale_layout(shape, config);
-  layout.ring_barriers = layout.scales + scales.chunks * scales.chunk_bytes();
+  layout.ring_barriers = layout.scales + scales.chunks * scales.chunk_bytes() + warp_scale_bytes(shape, tile);
   layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
   layout.scale_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
   layout.warp_barriers = layout.scale_barriers + 2 * scales.chunks * kBarrierBytes;
@@ -165,7 +187,7 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
 bool streams_b(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
   const bool one_pass = shape.m <= kTiles[config.tile].rows * config.cluster.rows && shape.batch_outer == 1 &&
                         shape.batch_inner == 1;
-  return one_pass && int64_t{shape.n} * shape.k > gpu.l2_bytes / 4 / size_of(shape.dtype);
+  return one_pass && 4 * shape.b_bytes() > static_cast<double>(gpu.l2_bytes);
 }
 
 std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu) {
@@ -187,6 +209,7 @@ std::string name_of(const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   std::string name = concatenate(name_of(tile.family), ' ', tile.rows, 'x', tile.columns);
   if (tile.ping_pong) name += " ping-pong";
+  if (tile.ways() > 1) name += concatenate(' ', tile.ways(), "-way");
   if (config.cluster.tiles() > 1)
     name += concatenate(" multicast ", config.cluster.rows, 'x', config.cluster.columns);
   if (config.cluster.splits > 1) name += concatenate(" split-k ", config.cluster.splits);

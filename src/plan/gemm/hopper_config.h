@@ -30,7 +30,8 @@ struct HopperShape {
   Dtype dtype = Dtype::kBfloat16;  // kFloat32 multiplies as TF32.
   // Of a result that leaves through TMA. Other than `dtype` only if that is FP8.
   Dtype store_type = Dtype::kBfloat16;
-  bool scaled = false;
+  Family family = Family::kDense;
+  WeightForm weight_form = WeightForm::kNone;
   // The largest power of two, up to 64, such that each aligned run of so many of B's rows has one scale.
   uint8_t b_scale_run = 64;
   Major a_major = Major::kK;
@@ -44,7 +45,12 @@ struct HopperShape {
   bool residual = false;
   bool batch_invariant = false;
 
-  int k_stages() const { return ceil_div(k, kStageDepthBytes / size_of(dtype)); }
+  bool scaled() const { return family == Family::kScaled; }
+  bool swapped() const { return family == Family::kSwapped; }
+  int k_stages() const { return ceil_div(k, stage_depth(dtype, weight_form)); }
+  // A's part of a stage is this many slabs, each kStageDepthBytes deep.
+  int a_slabs() const { return stage_depth(dtype, weight_form) * size_of(dtype) / kStageDepthBytes; }
+  double b_bytes() const { return 1.0 * n * k * kStageDepthBytes / stage_depth(dtype, weight_form); }
   bool operator==(const HopperShape&) const = default;
 };
 

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/arithmetic.h"
+#include "core/dtype.h"
 
 namespace ridgeline {
 
@@ -28,10 +29,39 @@ inline constexpr int kPieceBytes = kWarpRows * kPieceColumns * 2;
 // Which axis of an operand is contiguous.
 enum class Major : uint8_t { kK, kMn };
 
-// A scaled tile multiplies each stage's sums by fp32 scales.
-enum class Family : uint8_t { kDense, kScaled };
+// A scaled tile multiplies each stage's sums by fp32 scales. A swapped one does too, and takes B through
+// registers, as wgmma's first operand, so that it can be widened or transposed there.
+enum class Family : uint8_t { kDense, kScaled, kSwapped };
 
-constexpr std::string_view name_of(Family family) { return family == Family::kDense ? "wgmma" : "scaled"; }
+constexpr std::string_view name_of(Family family) {
+  constexpr std::array<std::string_view, 3> kNames = {"wgmma", "scaled", "swapped"};
+  return kNames[static_cast<size_t>(family)];
+}
+
+// What a swapped tile finds in B. The first FP4 has a scale for every 32 values or more; kFp8 is multiplied
+// as 16 bits.
+enum class WeightForm : uint8_t { kNone, kFp4, kFp4By16, kFp8, kFp8Transposed };
+
+inline constexpr int kFp8StageDepth = kStageDepthBytes;
+
+RL_HOST_DEVICE constexpr bool is_fp4(WeightForm form) {
+  return form == WeightForm::kFp4 || form == WeightForm::kFp4By16;
+}
+
+// In values. A stage holds kStageDepthBytes of each of B's rows.
+RL_HOST_DEVICE constexpr int stage_depth(Dtype dtype, WeightForm form) {
+  if (form == WeightForm::kNone) return kStageDepthBytes / size_of(dtype);
+  return (is_fp4(form) ? 2 : 1) * kFp8StageDepth;
+}
+
+// A swapped tile applies B's scales to runs of this many values.
+RL_HOST_DEVICE constexpr int scale_depth(WeightForm form) {
+  if (!is_fp4(form)) return kFp8StageDepth;
+  return form == WeightForm::kFp4 ? 32 : 16;
+}
+
+// The table in which a swapped tile's warp keeps one operand's scales, padded to spread it over the banks.
+RL_HOST_DEVICE constexpr int warp_scale_floats(int rows, int runs) { return (rows + 4) * runs; }
 
 struct Tile {
   Family family = Family::kDense;
@@ -46,6 +76,11 @@ struct Tile {
   bool all_types = false;
 
   constexpr bool scaled() const { return family == Family::kScaled; }
+  constexpr bool swapped() const { return family == Family::kSwapped; }
+
+  // A swapped tile's consumers each take 64 of B's rows. This many take the same ones, and every so many
+  // stages.
+  constexpr int ways() const { return swapped() ? consumers * kMmaRows / columns : 1; }
 
   constexpr int consumers_per_tile() const { return ping_pong ? 1 : consumers; }
   constexpr int consumer_rows() const { return rows / consumers_per_tile(); }
@@ -64,13 +99,17 @@ struct Tile {
 
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
+    if (swapped()) return consumers == 4;
     return consumers > 1 && accumulators() + partial_sums() > (consumers == 3 || ping_pong ? 64 : 96);
   }
   constexpr int threads() const {
-    return consumers * kWarpgroupSize + (moves_registers() ? kWarpgroupSize : kProducerWarps * kWarpSize);
+    const int producers = swapped() ? kProducerWarps - 1 : kProducerWarps;
+    return consumers * kWarpgroupSize + (moves_registers() ? kWarpgroupSize : producers * kWarpSize);
   }
   // Two blocks fit an SM's registers, so the next launch can set itself up while this one runs.
-  constexpr bool light() const { return consumers == 1 && columns <= 80; }
+  constexpr bool light() const {
+    return swapped() ? consumers == 2 && rows <= 16 : consumers == 1 && columns <= 80;
+  }
 
   // A warp's pieces leave in rounds that fill its slots. Cooperating consumers with registers to spare keep
   // the last round until the next mainloop.
@@ -78,7 +117,7 @@ struct Tile {
     return ceil_div(consumer_rows() / kMmaRows * ceil_div(columns, kPieceColumns), store_slots);
   }
   constexpr bool holds_last_round() const {
-    return !scaled() && !ping_pong && consumers < 3 && store_rounds() > 1;
+    return family == Family::kDense && !ping_pong && consumers < 3 && store_rounds() > 1;
   }
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.
@@ -86,6 +125,7 @@ struct Tile {
   constexpr bool allows_gate() const { return columns % 64 == 0; }
   // An MN-major operand is loaded in slabs of 64 rows.
   constexpr bool allows_mn_major_b(bool gated) const {
+    if (swapped()) return columns % kStageDepthBytes == 0 && rows >= 16;
     return !scaled() && columns % (gated ? 128 : 64) == 0;
   }
 };
@@ -141,9 +181,30 @@ inline constexpr std::array kTiles = {
     Tile{.family = Family::kScaled, .rows = 128, .columns = 160, .consumers = 2, .store_slots = 3},
     Tile{.family = Family::kScaled, .rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
     Tile{.family = Family::kScaled, .rows = 128, .columns = 256, .consumers = 2, .store_slots = 1},
-    Tile{.family = Family::kScaled, .rows = 256, .columns = 128, .consumers = 2, .store_slots = 1},
+    Tile{.family = Family::kScaled, .rows = 256, .columns = 128, .consumers = 2, .store_slots = 4},
     Tile{.family = Family::kScaled, .rows = 192, .columns = 128, .consumers = 3},
+    Tile{.family = Family::kSwapped, .rows = 8, .columns = 64, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 8, .columns = 64, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 8, .columns = 128, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 8, .columns = 128, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 8, .columns = 256, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 16, .columns = 64, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 16, .columns = 64, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 16, .columns = 128, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 16, .columns = 128, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 16, .columns = 256, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 32, .columns = 64, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 32, .columns = 128, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 64, .columns = 64, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 64, .columns = 128, .consumers = 2, .store_slots = 0},
 };
+
+// Whether a swapped tile is compiled for A of this type and B of this form.
+constexpr bool has_swapped_kernel(const Tile& tile, Dtype dtype, WeightForm form) {
+  if (form == WeightForm::kFp8Transposed) return is_float8(dtype) && tile.allows_mn_major_b(false);
+  if (form == WeightForm::kFp4By16 && is_float8(dtype)) return tile.rows < 64;  // As the registers allow.
+  return is_fp4(form) || !is_float8(dtype);
+}
 
 inline constexpr int kTileCount = static_cast<int>(kTiles.size());
 

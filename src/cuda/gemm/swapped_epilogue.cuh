@@ -1,0 +1,165 @@
+// Takes a swapped tile from its consumers' sums to the stored result, as core/epilogue.h defines it. The
+// parts of a strip's K meet in the shared memory of one block, and are added there in a fixed order.
+#pragma once
+
+#include "cuda/gemm/swapped_traits.cuh"
+#include "cuda/gemm/tile_bias.cuh"
+#include "cuda/ptx/math.cuh"
+
+namespace ridgeline::gpu {
+
+template <class Traits>
+class SwappedEpilogue {
+ public:
+  RL_DEVICE SwappedEpilogue(const SwappedGemmParams& params, const ConsumerWarp& warp,
+                            ClusterPosition position, std::byte* shared)
+      : params_(params),
+        strip_(warp.index, params.epilogue),
+        lane_(warp.lane),
+        split_(position.split),
+        shared_(shared) {}
+
+  // Called by one thread of each consumer warp.
+  RL_DEVICE static void initialise_barriers(const GemmParams& params, int warp, std::byte* shared) {
+    if (params.scheduler.cluster().splits > 1) barrier(params, warp, shared).initialise(1);
+  }
+
+  RL_DEVICE static void prefetch_maps(const GemmParams& /*params*/) {}
+  RL_DEVICE static int chore_count() { return 1; }
+  RL_DEVICE static void during_last_stage() {}
+  RL_DEVICE static void before_exit() {}
+
+  // Loads what belongs to this thread's columns, so that the end of the tile does not wait for it.
+  RL_DEVICE void do_chore(const WorkItem& work, int /*chore*/) {
+    const Epilogue& epilogue = params_.epilogue;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int column = work.column + min(strip_.column(lane_ / 4, h), work.valid_columns - 1);
+      const Matrix& bias = strip_.is_up(h) ? epilogue.bias_up : epilogue.bias;
+      if (has_column_bias(epilogue))
+        bias_bits_[h] = load_bits(bias.address(work.batch(), 0, column), bias.dtype);
+      global_scales_[h] = params_.scales[1].operand.global(work.batch(), column);
+    }
+  }
+
+  RL_DEVICE void after_mainloop(const WorkItem& work, const typename Traits::Sums& sums) const {
+    if (strip_.column(0, 0) >= work.valid_columns) return;
+    const int parts = params_.scheduler.cluster().splits * Traits::kWays;
+    const float4* inbox = gather(sums, parts);
+    if (inbox == nullptr) return;
+#pragma unroll 1
+    for (int group = strip_.way; group * kGroupRows < work.valid_rows; group += Traits::kWays) {
+      float4 sum = inbox[group * kWarpSize];
+#pragma unroll 2
+      for (int part = 1; part < parts; ++part) {
+        const float4 other = inbox[part * kPartVectors + group * kWarpSize];
+        sum = {sum.x + other.x, sum.y + other.y, sum.z + other.z, sum.w + other.w};
+      }
+      float values[2][2] = {{sum.x, sum.z}, {sum.y, sum.w}};
+      finish(work, group * kGroupRows + lane_ % 4 * 2, values);
+    }
+  }
+
+ private:
+  static constexpr int kGroupRows = 8;
+  static constexpr int kGroups = Traits::kRows / kGroupRows;
+  static constexpr int kPartVectors = kGroups * kWarpSize;
+
+  RL_DEVICE static Barrier& barrier(const GemmParams& params, int strip, std::byte* shared) {
+    return reinterpret_cast<Barrier*>(shared + params.layout.warp_barriers)[strip];
+  }
+
+  RL_DEVICE void synchronise_ways() const {
+    constexpr int kFirstStripBarrier = 1;  // Barrier 0 is __syncthreads.
+    if constexpr (Traits::kWays > 1)
+      ptx::named_barrier_sync(kFirstStripBarrier + strip_.index, Traits::kWays * kWarpSize);
+  }
+
+  // Returns this lane's view of all the parts, or null if the strip is another block's to finish.
+  RL_DEVICE const float4* gather(const typename Traits::Sums& sums, int parts) const {
+    const auto [owned_before, owner] = params_.scheduler.splits().divide(strip_.index);
+    float4* inbox = reinterpret_cast<float4*>(shared_ + params_.layout.partial_sums) +
+                    owned_before * parts * kPartVectors + lane_;
+    float4* own = inbox + (split_ * Traits::kWays + strip_.way) * kPartVectors;
+    Barrier& arrived = barrier(params_, strip_.index, shared_);
+    if (split_ != owner) {
+      const uint32_t destination = ptx::address_in_block(own, owner);
+      const uint32_t counter = ptx::address_in_block(&arrived, owner);
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        ptx::send(destination + i * kWarpSize * sizeof(float4), counter, sums[4 * i], sums[4 * i + 1],
+                  sums[4 * i + 2], sums[4 * i + 3]);
+      }
+      return nullptr;
+    }
+    const bool is_split = parts > Traits::kWays;
+    if (is_split && strip_.way == 0 && lane_ == 0)
+      arrived.arrive_expecting((parts - Traits::kWays) * kPartVectors * sizeof(float4));
+    if (!is_split) synchronise_ways();  // They may still be reading the tile before.
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i)
+      own[i * kWarpSize] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    synchronise_ways();
+    if (is_split) arrived.wait(0);
+    return inbox;
+  }
+
+  // values[c][h] is in the tile's row first_row + c, and the thread's column h.
+  RL_DEVICE void finish(const WorkItem& work, int first_row, float (&values)[2][2]) const {
+    const Epilogue& epilogue = params_.epilogue;
+    const int column = strip_.column(lane_ / 4, 0);
+    const int column_step = strip_.column(0, 1) - strip_.column(0, 0);
+    const auto inside = [&](int c, int h) {
+      return first_row + c < work.valid_rows && column + h * column_step < work.valid_columns &&
+             !strip_.is_up(h);
+    };
+    // Calls visit(value, address, type) for each value that has a place in the result.
+    const auto for_each_in = [&](const Matrix& matrix, auto&& visit) {
+      std::byte* first = matrix.address(work.batch(), work.row + first_row, work.column + column);
+      visit_dtype(matrix.dtype, [&](auto dtype) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int64_t offset = i / 2 * matrix.row_stride + i % 2 * column_step * matrix.column_stride;
+          if (inside(i / 2, i % 2))
+            visit(values[i / 2][i % 2], first + offset * size_of(dtype.kValue), dtype.kValue);
+        }
+      });
+    };
+    const auto add = [&](const Matrix& matrix, float scale) {
+      for_each_in(matrix, [&](float& value, std::byte* address, Dtype dtype) {
+        value += scale * widen(load_bits(address, dtype), dtype);
+      });
+    };
+
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float& value = values[i / 2][i % 2];
+      value = value * global_scales_[i % 2] * epilogue.alpha;
+      if (has_column_bias(epilogue))
+        value += epilogue.bias_scale * widen(bias_bits_[i % 2], epilogue.bias.dtype);
+    }
+    if (epilogue.bias.present() && !has_column_bias(epilogue)) add(epilogue.bias, epilogue.bias_scale);
+    visit_activation<ptx::FastMath>(epilogue.activation, [&](auto function) {
+#pragma unroll
+      for (auto& [first, second] : values) {
+        first = function(first);
+        if (strip_.gated) first *= gate_factor<ptx::FastMath>(second, epilogue.activation);
+        second = function(second);
+      }
+    });
+    if (epilogue.residual.present()) add(epilogue.residual, epilogue.residual_scale);
+    for_each_in(params_.out, [](float value, std::byte* address, Dtype dtype) {
+      store_bits(address, dtype, round_to(value, dtype));
+    });
+  }
+
+  const SwappedGemmParams& params_;
+  const Strip<Traits> strip_;
+  const int lane_;
+  const int split_;
+  std::byte* shared_;
+  uint32_t bias_bits_[2] = {};
+  float global_scales_[2] = {};
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,169 @@
+// A consumer's products with the operands swapped: B goes through registers, where it is widened or
+// transposed, and A's few rows are wgmma's columns. The sums of each run of values that share a scale are
+// promoted to fp32, so any scale is right.
+#pragma once
+
+#include "cuda/gemm/stage_reader.cuh"
+#include "cuda/gemm/warp_scales.cuh"
+#include "cuda/gemm/weight_reader.cuh"
+
+namespace ridgeline::gpu {
+
+// Consumers that share rows of B take stages in turn. The ring's length is a multiple of their number, so
+// each keeps to stages of its own and cannot mistake another lap's parity.
+template <class Traits>
+class SwappedMainloop : public StageReader<Traits> {
+ public:
+  using Sums = typename Traits::Sums;
+
+  RL_DEVICE SwappedMainloop(const SwappedGemmParams& params, const ConsumerWarp& warp,
+                            ClusterPosition position, Ring ring)
+      : StageReader<Traits>(params, warp, position, ring),
+        params_(params),
+        lane_(warp.lane),
+        strip_(warp.index, params.epilogue),
+        weights_(strip_, warp.lane),
+        tables_(reinterpret_cast<float*>(ring.first_stage() + params.layout.scales) +
+                warp.index * (BScales::kFloats + (kScalesA ? AScales::kFloats : 0))) {}
+
+  // The hooks are those of Mainloop::multiply.
+  template <class DoChore, class DuringLast>
+  RL_DEVICE void multiply(const WorkItem& work, Sums& sums, int chores, DoChore&& do_chore,
+                          DuringLast&& during_last_stage) {
+    BScales b_scales(params_.scales[1], tables_, lane_, work.batch(), [&](int i) {
+      const RunScales& feed = params_.scales[1];
+      const int column = work.column + min(strip_.column(i / 2 % 8, i % 2), work.valid_columns - 1);
+      return (strip_.is_up(i % 2) ? feed.first_up_row : static_cast<int>(feed.operand.first_row)) +
+             column * static_cast<int>(feed.operand.row_step);
+    });
+    AScales a_scales(params_.scales[0], tables_ + BScales::kFloats, lane_, work.batch(),
+                     [&](int i) { return work.row + min(i, work.valid_rows - 1); });
+    const auto fetch_scales = [&](int stage) {
+      b_scales.fetch(stage);
+      if constexpr (kScalesA) a_scales.fetch(stage);
+    };
+    int k = work.k_begin + ((strip_.way - this->stage_index()) & (Traits::kWays - 1));
+    this->skip(min(k, work.k_end) - work.k_begin);
+#pragma unroll
+    for (float& sum : sums) sum = 0.0F;
+
+    ptx::wait_for_previous_kernel();
+    fetch_scales(k);
+    for (int chore = 0; chore < chores; ++chore) do_chore(chore);
+#pragma unroll 1
+    for (; k < work.k_end; k += Traits::kWays) {
+      b_scales.share();
+      if constexpr (kScalesA) a_scales.share();
+      __syncwarp();
+      fetch_scales(k + Traits::kWays);
+      const Stage stage = this->wait_for_stage();
+      multiply_stage(stage, this->stage_data() + params_.layout.a_bytes, a_scales, b_scales, sums);
+      this->skip(min(Traits::kWays, work.k_end - k));
+      __syncwarp();
+    }
+    during_last_stage();
+  }
+
+ private:
+  using Weights = WeightReader<Traits>;
+  using BScales =
+      WarpScales<kWarpRows, Traits::kStageDepth / Traits::kScaleDepth, Traits::kForm == WeightForm::kFp4By16>;
+  using AScales = WarpScales<Traits::kRows, Traits::kStageDepth / kFp8StageDepth>;
+  static constexpr bool kScalesA = is_float8(Traits::kDtype);
+
+  // A batch of blocks is widened while the one before it is multiplied.
+  static constexpr int kBatchDepth =
+      !Traits::kFp4 ? Traits::kStageDepth : (Traits::kRows <= 16 ? 2 * Traits::kScaleDepth : kBlockDepth);
+  static constexpr int kBatches = Traits::kStageDepth / kBatchDepth;
+  static constexpr int kRunsPerBatch = kBatchDepth / Traits::kScaleDepth;
+  static constexpr int kMmaDepth = kBlockDepth / Weights::kSteps;
+  // An FP8 wgmma spans two of NVFP4's runs, so it is issued for each with the other's weights zero.
+  static constexpr int kIssuesPerMma = ceil_div(kMmaDepth, Traits::kScaleDepth);
+  static constexpr int kIssueDepth = kMmaDepth / kIssuesPerMma;
+  using Batch = uint32_t[kBatchDepth / kIssueDepth][4];
+
+  RL_DEVICE void multiply_stage(const Stage& stage, const std::byte* b, const AScales& a_scales,
+                                const BScales& b_scales, Sums& sums) const {
+    Batch batches[2];
+    Sums partials[kRunsPerBatch] = {};
+    Sums under_a_scale;
+    widen(b, 0, batches[0]);
+#pragma unroll
+    for (int batch = 0; batch < kBatches; ++batch) {
+      issue(stage, batch, batches[batch % 2], partials);
+      if (batch + 1 < kBatches) widen(b, batch + 1, batches[(batch + 1) % 2]);
+      ptx::wgmma_wait<0>();
+      if (batch + 1 == kBatches) this->release(stage.index);
+#pragma unroll
+      for (int i = 0; i < kRunsPerBatch; ++i) {
+        ptx::pin_registers(partials[i]);
+        promote(batch * kRunsPerBatch + i, partials[i], a_scales, b_scales, under_a_scale, sums);
+      }
+    }
+  }
+
+  RL_DEVICE void widen(const std::byte* b, int batch, Batch& fragments) const {
+#pragma unroll
+    for (int block = 0; block < kBatchDepth / kBlockDepth; ++block) {
+      typename Weights::Block widened;
+      weights_.read(b, batch * kBatchDepth / kBlockDepth + block, widened);
+#pragma unroll
+      for (int i = 0; i < kBlockDepth / kIssueDepth; ++i) {
+        auto& fragment = fragments[block * kBlockDepth / kIssueDepth + i];
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          fragment[j] = kIssuesPerMma == 1 || j / 2 == i ? widened[i / kIssuesPerMma][j] : 0;
+        ptx::pin_registers(fragment);
+      }
+    }
+  }
+
+  RL_DEVICE static void issue(const Stage& stage, int batch, const Batch& fragments,
+                              Sums (&partials)[kRunsPerBatch]) {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int depth = 0; depth < kBatchDepth; depth += kIssueDepth) {
+      const int bytes = (batch * kBatchDepth + depth / kMmaDepth * kMmaDepth) * size_of(Traits::kDtype);
+      const int offset =
+          bytes / kStageDepthBytes * Traits::kRows * kStageDepthBytes + bytes % kStageDepthBytes;
+      ptx::RegisterWgmma<Traits::kDtype, Traits::kRows>::issue(
+          partials[depth / Traits::kScaleDepth], fragments[depth / kIssueDepth],
+          ptx::swizzled_descriptor(ptx::advanced(stage.a, offset)), depth % Traits::kScaleDepth != 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  RL_DEVICE void promote(int run, const Sums& partial, const AScales& a_scales, const BScales& b_scales,
+                         Sums& under_a_scale, Sums& sums) const {
+    constexpr int kRunsPerAScale = kFp8StageDepth / Traits::kScaleDepth;
+    const float2 b_pair = b_scales.pair(run, lane_ / 4);
+#pragma unroll
+    for (int i = 0; i < Traits::kRows / 2; ++i) {
+      const float b_scale = i / 2 % 2 == 0 ? b_pair.x : b_pair.y;
+      const auto a_scale = [&] {
+        const float2 pair = a_scales.pair(run / kRunsPerAScale, i / 4 * 4 + lane_ % 4);
+        return i % 2 == 0 ? pair.x : pair.y;
+      };
+      if constexpr (!kScalesA) {
+        sums[i] = fmaf(partial[i], b_scale, sums[i]);
+      } else if constexpr (kRunsPerAScale == 1) {
+        // As in a scaled tile, so that the bits are the same.
+        sums[i] = fmaf(partial[i], a_scale() * b_scale, sums[i]);
+      } else {
+        float& part = under_a_scale[i];
+        part = run % kRunsPerAScale == 0 ? partial[i] * b_scale : fmaf(partial[i], b_scale, part);
+        if ((run + 1) % kRunsPerAScale == 0) sums[i] = fmaf(part, a_scale(), sums[i]);
+      }
+    }
+    // Here, and not after the next batch has begun to overwrite the partial sums.
+    ptx::pin_registers(kScalesA && (run + 1) % kRunsPerAScale != 0 ? under_a_scale : sums);
+  }
+
+  const SwappedGemmParams& params_;
+  const int lane_;
+  const Strip<Traits> strip_;
+  const Weights weights_;
+  float* tables_;
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,91 @@
+// The kinds of product that are timed and fitted.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "core/error.h"
+#include "plan/gemm/gpu_plan.h"
+
+namespace ridgeline {
+
+// FP8 has fp32 scales, 1x128 for the input and 128x128 for the weight. FP4 is MXFP4.
+struct ProductKind {
+  std::string_view name;
+  Dtype input;
+  Dtype weight;
+  bool transposed_weight = false;
+};
+
+inline constexpr std::array kProductKinds = {
+    ProductKind{"bf16", Dtype::kBfloat16, Dtype::kBfloat16},
+    ProductKind{"fp8", Dtype::kFloat8E4m3, Dtype::kFloat8E4m3},
+    ProductKind{"fp8-nn", Dtype::kFloat8E4m3, Dtype::kFloat8E4m3, true},
+    ProductKind{"fp8-fp4", Dtype::kFloat8E4m3, Dtype::kFloat4Pair},
+    ProductKind{"bf16-fp4", Dtype::kBfloat16, Dtype::kFloat4Pair},
+    ProductKind{"bf16-fp8", Dtype::kBfloat16, Dtype::kFloat8E4m3}};
+
+inline const ProductKind& product_kind(std::string_view name) {
+  for (const ProductKind& kind : kProductKinds) {
+    if (kind.name == name) return kind;
+  }
+  fail(Failure::kInvalidValue, "there is no kind of product '", name, "'");
+}
+
+// Memory that holds suitable numbers of each type. A product uses the same range of each.
+struct Pools {
+  std::byte* bf16 = placeholder_address();
+  std::byte* narrow = placeholder_address();
+  std::byte* fp32_scales = placeholder_address();
+  std::byte* ue8m0_scales = placeholder_address();
+};
+
+struct TunedProduct {
+  ProductKind kind;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+
+  int64_t a_bytes() const { return round_up(m * k * size_of(kind.input), 1024); }
+  int64_t b_bytes() const { return round_up(n * k * bits_of(kind.weight) / 8, 1024); }
+  int64_t input_bytes() const { return a_bytes() + b_bytes() + round_up(2 * n, 1024); }
+
+  // With a bias, into bf16.
+  GemmProblem problem(const Pools& pools = {}, int64_t offset = 0,
+                      std::byte* out = placeholder_address()) const {
+    const auto operand = [&](Dtype dtype, int64_t at, int64_t block_rows) -> Operand {
+      if (dtype == Dtype::kBfloat16) return {{pools.bf16 + at, dtype, k, 1}};
+      if (dtype == Dtype::kFloat4Pair)
+        return {{pools.narrow + at, dtype, k / 2, 1},
+                {pools.ue8m0_scales + at, Dtype::kUint8, k / 32, 1},
+                {},
+                1,
+                32};
+      return {{pools.narrow + at, dtype, k, 1},
+              {pools.fp32_scales + at, Dtype::kFloat32, ceil_div(k, 128), 1},
+              {},
+              block_rows,
+              128};
+    };
+    GemmProblem product{.m = m,
+                        .n = n,
+                        .k = k,
+                        .a = operand(kind.input, offset, 1),
+                        .b = operand(kind.weight, offset + a_bytes(), 128),
+                        .out = {out, Dtype::kBfloat16, n, 1}};
+    if (kind.transposed_weight) product.b.values = {product.b.values.data, kind.weight, 1, n};
+    product.epilogue.bias = {pools.bf16 + offset + a_bytes() + b_bytes(), Dtype::kBfloat16, 0, 1};
+    return product;
+  }
+
+  // Those of the planned family, the planned one first.
+  std::vector<GpuGemmPlan> plans(const Gpu& gpu) const {
+    std::vector<GpuGemmPlan> all = gpu_gemm_plans(problem(), gpu, {});
+    const Family family = all.at(0).shape.family;
+    std::erase_if(all, [&](const GpuGemmPlan& plan) { return plan.shape.family != family; });
+    return all;
+  }
+};
+
+}  // namespace ridgeline
