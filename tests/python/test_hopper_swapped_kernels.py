@@ -88,9 +88,9 @@ def test_each_feature_once(hopper, tile):
 @pytest.mark.parametrize(
     ("schemes", "layouts", "families"),
     [
-        ((ROWS, MXFP4), {}, {"swapped"}),
-        ((None, BLOCKS), {}, {"swapped"}),
-        ((ROWS, BLOCKS), TRANSPOSED, {"swapped", "scaled"}),
+        ((ROWS, MXFP4), {}, ["swapped"]),
+        ((None, BLOCKS), {}, ["swapped"]),
+        ((ROWS, BLOCKS), TRANSPOSED, ["scaled", "swapped"]),
     ],
     ids=str,
 )
@@ -98,7 +98,7 @@ def test_batch_invariant_kernels_all_give_the_same_bits(hopper, schemes, layouts
     trial = Trial(hopper, pair(schemes, 100, 528, 1312, integers=False, out_dtype="float32", layouts=layouts))
     with rl.options(batch_invariant=True, num_sms=3):
         names = [name for name in trial.kernels() if name != "fallback"]
-        assert {name.split()[0] for name in names} == families
+        assert sorted({name.split()[0] for name in names}) == families
         assert len({trial.run(name).tobytes() for name in names}) == 1
 
 

@@ -61,6 +61,15 @@ class TileEpilogue {
 
   RL_DEVICE void after_mainloop(const WorkItem& work, typename Traits::Sums& sums) {
     bool has_sums = warp_.row < work.valid_rows && work.valid_columns > 0;
+    if constexpr (Traits::kAllowsTmaStore && Traits::kScaled) {
+      // The commonest case has code of its own, since each jump over another's is a miss in the instruction
+      // cache.
+      if (has_sums && params_.plain_store && !is_split() && bias_.is_simple()) [[likely]] {
+        bias_.add_to_columns(sums);
+        bias_.release();
+        return plain_writer_.write(work, sums);
+      }
+    }
     if (has_sums && is_split()) {
       Barrier& arrived = barriers(params_, warp_.index, shared_)[Traits::kStoreSlots];
       has_sums = gather_split_sums<Traits>(params_, warp_, position_, shared_, arrived, sums);
@@ -69,11 +78,8 @@ class TileEpilogue {
     bias_.apply(work, sums);
     bias_.release();
     if constexpr (Traits::kAllowsTmaStore) {
-      const Epilogue& epilogue = params_.epilogue;
-      if (uses_tma() && epilogue.activation.kind == ActivationKind::kNone && !epilogue.residual.present())
-          [[likely]] {
+      if (params_.plain_store) [[likely]]
         return plain_writer_.write(work, sums);
-      }
     }
     // A loop, because straight code runs at the speed of instruction fetch: half the speed of the arithmetic.
 #pragma unroll 1

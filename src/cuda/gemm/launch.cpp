@@ -101,13 +101,21 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
   params.feeds[1].resident = config.resident_b;
   params.feeds[1].streamed = streams_b(shape, config, queue.gpu);
   params.tma_store = plan.tma_store;
+  params.plain_store =
+      plan.tma_store && problem.epilogue.activation.kind == ActivationKind::kNone && !shape.residual;
+  // A run's boxes lie a whole warp's rows apart.
+  params.stores_runs = params.plain_store && tile.store_run_columns() > 0 && shape.m >= kWarpRows &&
+                       shape.n % tile.store_box_columns() == 0;
   params.residual_batch_axes = batch_axes(problem.epilogue.residual);
   params.epilogue = problem.epilogue;
   params.out = problem.out;
 
-  if (plan.tma_store) {
-    const Extent size{problem.m, problem.n};
-    const int columns = tile.store_box_columns();
+  const Extent size{problem.m, problem.n};
+  const int columns = tile.store_box_columns();
+  if (params.stores_runs) {
+    encode_run_map(params.out_map, problem.out, size, problem.batch_sizes, {kWarpRows, columns},
+                   tile.store_run_columns() / columns);
+  } else if (plan.tma_store) {
     encode_tensor_map(params.out_map, problem.out, size, problem.batch_sizes,
                       {std::min(shape.m, kWarpRows), columns});
     if (shape.residual) {
@@ -124,6 +132,8 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
 void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
   if (plan.shape.swapped()) {
     SwappedGemmParams params;
+    params.stores_pairs = size_of(problem.out.dtype) == 2 && problem.n % 2 == 0 &&
+                          tma_addressable(problem.out, problem.m, problem.n);
     describe_scales(params, problem, plan);
     return launch_with(params, queue, problem, plan);
   }

@@ -45,6 +45,8 @@ struct GemmParams {
   FastDivisor stages;
   OperandFeed feeds[2];
   bool tma_store;
+  bool plain_store;  // Through TMA, with no activation or residual.
+  bool stores_runs;  // Plain, and out_map's boxes are runs of the tile's.
   BatchAxes residual_batch_axes;
   Epilogue epilogue;
   Matrix out;
@@ -71,20 +73,21 @@ struct ScaledGemmParams : GemmParams {
 
 // One operand's scales, as a swapped tile reads them: one for each run of values along K.
 struct RunScales {
-  Operand operand;
+  const std::byte* data;
+  BatchIndex batch_steps;  // All steps are in bytes.
+  int block_row_step;
+  int element_step;
   FastDivisor block_rows;
   FastDivisor block_runs;
   int last_run;
-  int first_up_row;
   int scale_bytes;
   // Shifted so far, and raised to at least this, a scale's bits are an fp32's.
   int shift;
   uint32_t least_bits;
   int packing;  // The log of how many of a row's scales one element holds.
-  int element_step;
 
-  // From a row's first scale, in bytes.
-  RL_HOST_DEVICE int offset_of(int run) const {
+  RL_HOST_DEVICE int row_offset(int row) const { return block_rows.divide(row).quotient * block_row_step; }
+  RL_HOST_DEVICE int run_offset(int run) const {
     const int block = block_runs.divide(run).quotient;
     return (block >> packing) * element_step + (block & ((1 << packing) - 1));
   }
@@ -92,6 +95,11 @@ struct RunScales {
 
 struct SwappedGemmParams : GemmParams {
   RunScales scales[2];
+  Matrix b_global_scale;
+  // Which rows of the whole weight are B's, and the up projection's.
+  int first_rows[2];
+  int row_step;
+  bool stores_pairs;  // Of neighbouring 16-bit columns, which are aligned.
 };
 
 // The compiled kernel for a tile of kTiles and a shape that it suits. One generated source file for each tile

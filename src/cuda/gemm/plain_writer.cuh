@@ -49,6 +49,7 @@ class PlainWriter {
  private:
   using Parts = Pieces<Traits>;
   static constexpr int kSlots = Traits::kStoreSlots;
+  static constexpr int kSlotsPerRun = std::max(1, ceil_div(Traits::kStoreRunColumns, kPieceColumns));
   // An SM writes 32 bytes a cycle, so waiting for slots would stop the tensor cores for a microsecond a tile.
   // Where registers allow, the last round is held in them, rounded, and sent during the next mainloop.
   static constexpr bool kHolds = Traits::kHoldsLastRound;
@@ -79,6 +80,14 @@ class PlainWriter {
       slots_.write(piece - first, column, fragment);
     });
     slots_.send_group([&] {
+      if (slots_.sends_runs()) {
+#pragma unroll
+        for (int slot = 0; slot < kSlots; slot += kSlotsPerRun) {
+          if (first + slot < Parts::kCount)
+            slots_.send_run(slot, work, Parts::place(work, warp_, first + slot));
+        }
+        return;
+      }
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         if (first + slot < Parts::kCount) slots_.send(slot, work, Parts::place(work, warp_, first + slot));

@@ -30,20 +30,22 @@ bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows) {
          (operand.block_rows == 1 || one_for_each_lane || one_for_the_tile);
 }
 
-RunScales run_scales(const Operand& operand, const Operand& up, int k, int run_depth) {
+RunScales run_scales(const Operand& operand, int k, int run_depth) {
   const Matrix& scales = operand.scales;
+  const int size = size_of(scales.dtype);
   const bool packed = scales.dtype == Dtype::kInt32;
-  const int bytes = packed ? 1 : size_of(scales.dtype);
-  return {.operand = operand,
+  const int bytes = packed ? 1 : size;
+  return {.data = scales.data,
+          .batch_steps = {scales.batch_strides.outer * size, scales.batch_strides.inner * size},
+          .block_row_step = static_cast<int>(scales.row_stride * size),
+          .element_step = static_cast<int>(scales.column_stride * size),
           .block_rows = divisor(operand.block_rows),
           .block_runs = divisor(ceil_div(operand.block_columns, run_depth)),
           .last_run = (k - 1) / run_depth,
-          .first_up_row = static_cast<int>(up.first_row),
           .scale_bytes = bytes,
           .shift = bytes == 1 ? kFloatFractionBits : 32 - 8 * bytes,
           .least_bits = bytes == 1 ? same_bits<uint32_t>(widen_e8m0(0)) : 0,
-          .packing = packed && !operand.packs_rows ? 2 : 0,
-          .element_step = static_cast<int>(scales.column_stride * size_of(scales.dtype))};
+          .packing = packed ? 2 : 0};
 }
 
 }  // namespace
@@ -62,8 +64,12 @@ void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const
 }
 
 void describe_scales(SwappedGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
-  params.scales[0] = run_scales(problem.a, {}, plan.shape.k, kFp8StageDepth);
-  params.scales[1] = run_scales(problem.b, problem.b_up, plan.shape.k, scale_depth(plan.shape.weight_form));
+  params.scales[0] = run_scales(problem.a, plan.shape.k, kFp8StageDepth);
+  params.scales[1] = run_scales(problem.b, plan.shape.k, scale_depth(plan.shape.weight_form));
+  params.b_global_scale = problem.b.global_scale;
+  params.first_rows[0] = static_cast<int>(problem.b.first_row);
+  params.first_rows[1] = static_cast<int>(problem.b_up.first_row);
+  params.row_step = static_cast<int>(problem.b.row_step);
 }
 
 }  // namespace ridgeline::gpu

@@ -31,10 +31,13 @@ class ScaledMainloop : public StageReader<Traits> {
 #pragma unroll
       for (float& sum : block) sum = 0.0F;
     }
-    if (params_.scale_feeds[1].entry_rows == 1) {
-      run<ColumnFactors>(work, sums, chores, do_chore);
+    const int stages = work.k_end - work.k_begin;
+    if (params_.scale_feeds[1].entry_rows == 1) [[unlikely]] {
+      multiply_in_turn<ColumnFactors>(sums, stages, chores, do_chore);
+    } else if constexpr (Traits::kOverlapsPromotion) {
+      multiply_overlapped(sums, stages, chores, do_chore);
     } else {
-      run<GroupFactors>(work, sums, chores, do_chore);
+      multiply_in_turn<GroupFactors>(sums, stages, chores, do_chore);
     }
     during_last_stage();
     __syncwarp();
@@ -75,52 +78,47 @@ class ScaledMainloop : public StageReader<Traits> {
     }
   };
 
-  template <class Factors, class DoChore>
-  RL_DEVICE void run(const WorkItem& work, Sums& sums, int chores, DoChore& do_chore) {
-    const int stages = work.k_end - work.k_begin;
-    int chore = 0;
-    const float* scales = nullptr;
-    // For each stage in turn, while products are in flight.
-    const auto find_scales = [&](int stage) {
-      scales += params_.scale_layout.pitch;
-      if (stage % kChunkStages == 0) {
-        if (stage > 0) release_chunk();
-        const int end = stage + kChunkStages < stages ? min(chore + 1, chores) : chores;
-#pragma unroll 1
-        for (; chore < end; ++chore) do_chore(chore);
-        chunks_.wait_until_full();
-        scales = reinterpret_cast<const float*>(chunks_.data());
-      }
-      return scales;
+  // Calls whole_chunk(scales) for each chunk but the last, and then
+  // last_chunk(scales, its stages). Each begins with products in flight, which hide the time taken here.
+  template <class DoChore, class WholeChunk, class LastChunk>
+  RL_DEVICE void for_each_chunk(int stages, int chores, DoChore& do_chore, WholeChunk&& whole_chunk,
+                                LastChunk&& last_chunk) {
+    const auto take_chunk = [&](auto&& multiply) {
+      chunks_.wait_until_full();
+      multiply(reinterpret_cast<const float*>(chunks_.data()));
+      chunks_.empty(chunks_.stage()).arrive();
+      chunks_.advance();
     };
-    if constexpr (Traits::kOverlapsPromotion && std::is_same_v<Factors, GroupFactors>) {
-      multiply_overlapped(sums, stages, find_scales);
-    } else {
-      multiply_in_turn<Factors>(sums, stages, find_scales);
+    int chore = 0;
+#pragma unroll 1
+    for (; stages > kChunkStages; stages -= kChunkStages) {
+      take_chunk(whole_chunk);
+      if (chore < chores) [[unlikely]]
+        do_chore(chore++);
     }
-    release_chunk();
-  }
-
-  RL_DEVICE void release_chunk() {
-    chunks_.empty(chunks_.stage()).arrive();
-    chunks_.advance();
+#pragma unroll 1
+    for (; chore < chores; ++chore) do_chore(chore);
+    take_chunk([&](const float* scales) { last_chunk(scales, stages); });
   }
 
   // While this consumer promotes, the tensor cores work for the other. That leaves no time to spare, so the
-  // loop turns, and the scales are read, while a stage's first pass is in flight.
-  template <class Factors, class FindScales>
-  RL_DEVICE void multiply_in_turn(Sums& sums, int stages, FindScales& find_scales) {
+  // loops turn while a stage's first pass is in flight.
+  template <class Factors, class DoChore>
+  RL_DEVICE void multiply_in_turn(Sums& sums, int stages, int chores, DoChore& do_chore) {
+    constexpr int kUnrolled = std::is_same_v<Factors, GroupFactors> ? kChunkStages : 1;
     Partial partial = {};
     Stage stage;
     const auto start = [&] {
       stage = this->wait_for_stage();
       issue(stage, 0, partial);
     };
-    const auto finish = [&](int index) {
-      const float* scales = find_scales(index);
-      Factors factors[kPasses];
+    Factors factors[kPasses];
+    const auto read = [&](const float*& scales) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) factors[pass] = factors_of<Factors>(scales, pass);
+      scales += params_.scale_layout.pitch;
+    };
+    const auto finish = [&] {
       this->advance();
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -130,18 +128,33 @@ class ScaledMainloop : public StageReader<Traits> {
         promote(sums, pass, partial, factors[pass]);
       }
     };
-    start();
-#pragma unroll 1
-    for (int index = 0; index < stages - 1; ++index) {
-      finish(index);
+    // Read any later, the scales would be waited for between two wgmmas.
+    const auto step = [&](const float*& scales) {
+      finish();
+      read(scales);
       start();
-    }
-    finish(stages - 1);
+    };
+    start();
+    for_each_chunk(
+        stages, chores, do_chore,
+        [&](const float* scales) {
+          read(scales);
+#pragma unroll kUnrolled
+          for (int i = 1; i < kChunkStages; ++i) step(scales);
+          finish();
+          start();
+        },
+        [&](const float* scales, int left) {
+          read(scales);
+#pragma unroll 1
+          for (; left > 1; --left) step(scales);
+          finish();
+        });
   }
 
   // With registers for two partial sums, one is promoted while the next is made.
-  template <class FindScales>
-  RL_DEVICE void multiply_overlapped(Sums& sums, int stages, FindScales& find_scales) {
+  template <class DoChore>
+  RL_DEVICE void multiply_overlapped(Sums& sums, int stages, int chores, DoChore& do_chore) {
     Partial partials[2] = {};
     // Otherwise ptxas makes the other zeros as copies of the first stage's, and waits for it to do so.
     ptx::pin_registers(sums[0]);
@@ -153,32 +166,35 @@ class ScaledMainloop : public StageReader<Traits> {
       in_flight[slot] = stage.index;
       this->advance();
     };
-    const auto finish = [&](int slot, int stage, bool last) {
-      const auto factors = factors_of<GroupFactors>(find_scales(stage), 0);
+    const auto finish = [&](int slot, const float*& scales, bool last) {
+      const auto factors = factors_of<GroupFactors>(scales, 0);
+      scales += params_.scale_layout.pitch;
       if (last) {
         ptx::wgmma_wait<0>();
       } else {
+        start(1 - slot);
         ptx::wgmma_wait<1>();
       }
       this->release(in_flight[slot]);
       promote(sums, 0, partials[slot], factors);
     };
     start(0);
-    int pair = 0;
-#pragma unroll 1
-    for (; 2 * pair + 2 < stages; ++pair) {
-      start(1);
-      finish(0, 2 * pair, false);
-      start(0);
-      finish(1, 2 * pair + 1, false);
-    }
-    if (2 * pair + 1 < stages) {
-      start(1);
-      finish(0, 2 * pair, false);
-      finish(1, 2 * pair + 1, true);
-    } else {
-      finish(0, 2 * pair, true);
-    }
+    for_each_chunk(
+        stages, chores, do_chore,
+        [&](const float* scales) {
+#pragma unroll
+          for (int i = 0; i < kChunkStages; ++i) finish(i % 2, scales, false);
+        },
+        [&](const float* scales, int left) {
+          static_assert(kChunkStages == 4);
+          if (left > 2) {
+            finish(0, scales, false);
+            finish(1, scales, false);
+          }
+          if (left % 2 == 1) return finish(0, scales, true);
+          finish(0, scales, false);
+          finish(1, scales, true);
+        });
   }
 
   RL_DEVICE static constexpr int first_column(int pass) { return pass % kPassesPerBlock * kPassColumns; }

@@ -62,6 +62,15 @@ class StoreSlots {
     }
   }
 
+  // The slots from this one on, as far as a run goes.
+  RL_DEVICE void send_run(int slot, const WorkItem& work, const PiecePlace& place) const {
+    if (!place.inside()) return;
+    ptx::tma_store_run(params_.out_map,
+                       {place.column / kBoxColumns, place.row, work.batch_inner, work.batch_outer},
+                       box(slot, 0));
+  }
+  RL_DEVICE bool sends_runs() const { return Traits::kStoreRunColumns > 0 && params_.stores_runs; }
+
   // Until at most this many groups are still reading their slots.
   template <int kStillPending>
   RL_DEVICE static void wait_for_stores() {

@@ -32,37 +32,70 @@ class SwappedEpilogue {
   // Loads what belongs to this thread's columns, so that the end of the tile does not wait for it.
   RL_DEVICE void do_chore(const WorkItem& work, int /*chore*/) {
     const Epilogue& epilogue = params_.epilogue;
+    const Matrix& global = params_.b_global_scale;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int column = work.column + min(strip_.column(lane_ / 4, h), work.valid_columns - 1);
       const Matrix& bias = strip_.is_up(h) ? epilogue.bias_up : epilogue.bias;
       if (has_column_bias(epilogue))
         bias_bits_[h] = load_bits(bias.address(work.batch(), 0, column), bias.dtype);
-      global_scales_[h] = params_.scales[1].operand.global(work.batch(), column);
+      if (global.present()) global_scales_[h] = read_at<float>(global.address(work.batch(), column, 0));
     }
   }
 
   RL_DEVICE void after_mainloop(const WorkItem& work, const typename Traits::Sums& sums) const {
     if (strip_.column(0, 0) >= work.valid_columns) return;
     const int parts = params_.scheduler.cluster().splits * Traits::kWays;
+    const Epilogue& epilogue = params_.epilogue;
+    const int first_row = strip_.way * kGroupRows + lane_ % 4 * 2;
+    const int column = strip_.column(lane_ / 4, 0);
+    Place place{.rows = work.valid_rows - first_row,
+                .columns = {column < work.valid_columns,
+                            !strip_.gated && column + column_step() < work.valid_columns}};
+    const auto cursor = [&](const Matrix& matrix) {
+      return matrix.address(work.batch(), work.row + first_row, work.column + column);
+    };
+    std::byte* out = cursor(params_.out);
+    // Adding -0 changes no sum, not even a zero's sign.
+    float biases[2] = {-0.0F, -0.0F};
+    if (has_column_bias(epilogue)) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) biases[h] = epilogue.bias_scale * widen(bias_bits_[h], epilogue.bias.dtype);
+    }
+    const bool plain = epilogue.activation.kind == ActivationKind::kNone && !epilogue.residual.present() &&
+                       (has_column_bias(epilogue) || !epilogue.bias.present());
+
     const float4* inbox = gather(sums, parts);
     if (inbox == nullptr) return;
+    inbox += strip_.way * kWarpSize;
 #pragma unroll 1
-    for (int group = strip_.way; group * kGroupRows < work.valid_rows; group += Traits::kWays) {
-      float4 sum = inbox[group * kWarpSize];
-#pragma unroll 2
+    for (int row = 0; row + strip_.way * kGroupRows < work.valid_rows; row += kRowStep) {
+      float4 sum = *inbox;
+#pragma unroll 1
       for (int part = 1; part < parts; ++part) {
-        const float4 other = inbox[part * kPartVectors + group * kWarpSize];
+        const float4 other = inbox[part * kPartVectors];
         sum = {sum.x + other.x, sum.y + other.y, sum.z + other.z, sum.w + other.w};
       }
-      float values[2][2] = {{sum.x, sum.z}, {sum.y, sum.w}};
-      finish(work, group * kGroupRows + lane_ % 4 * 2, values);
+      Values values = {{sum.x, sum.z}, {sum.y, sum.w}};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& value = values[i / 2][i % 2];
+        value = value * global_scales_[i % 2] * epilogue.alpha + biases[i % 2];
+      }
+      if (!plain) [[unlikely]] {
+        finish(place, values, [&](const Matrix& matrix) { return cursor(matrix) + row * row_bytes(matrix); });
+      }
+      store(out, place, values);
+      inbox += Traits::kWays * kWarpSize;
+      out += kRowStep * row_bytes(params_.out);
+      place.rows -= kRowStep;
     }
   }
 
  private:
   static constexpr int kGroupRows = 8;
   static constexpr int kGroups = Traits::kRows / kGroupRows;
+  static constexpr int kRowStep = Traits::kWays * kGroupRows;  // A strip's warps take groups in turn.
   static constexpr int kPartVectors = kGroups * kWarpSize;
 
   RL_DEVICE static Barrier& barrier(const GemmParams& params, int strip, std::byte* shared) {
@@ -70,7 +103,6 @@ class SwappedEpilogue {
   }
 
   RL_DEVICE void synchronise_ways() const {
-    constexpr int kFirstStripBarrier = 1;  // Barrier 0 is __syncthreads.
     if constexpr (Traits::kWays > 1)
       ptx::named_barrier_sync(kFirstStripBarrier + strip_.index, Traits::kWays * kWarpSize);
   }
@@ -104,40 +136,44 @@ class SwappedEpilogue {
     return inbox;
   }
 
-  // values[c][h] is in the tile's row first_row + c, and the thread's column h.
-  RL_DEVICE void finish(const WorkItem& work, int first_row, float (&values)[2][2]) const {
-    const Epilogue& epilogue = params_.epilogue;
-    const int column = strip_.column(lane_ / 4, 0);
-    const int column_step = strip_.column(0, 1) - strip_.column(0, 0);
-    const auto inside = [&](int c, int h) {
-      return first_row + c < work.valid_rows && column + h * column_step < work.valid_columns &&
-             !strip_.is_up(h);
-    };
-    // Calls visit(value, address, type) for each value that has a place in the result.
-    const auto for_each_in = [&](const Matrix& matrix, auto&& visit) {
-      std::byte* first = matrix.address(work.batch(), work.row + first_row, work.column + column);
-      visit_dtype(matrix.dtype, [&](auto dtype) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int64_t offset = i / 2 * matrix.row_stride + i % 2 * column_step * matrix.column_stride;
-          if (inside(i / 2, i % 2))
-            visit(values[i / 2][i % 2], first + offset * size_of(dtype.kValue), dtype.kValue);
-        }
-      });
-    };
-    const auto add = [&](const Matrix& matrix, float scale) {
-      for_each_in(matrix, [&](float& value, std::byte* address, Dtype dtype) {
-        value += scale * widen(load_bits(address, dtype), dtype);
-      });
-    };
+  // Of a thread: [c][h] is in its row c and its column h.
+  using Values = float[2][2];
 
+  // Which of those are inside the result.
+  struct Place {
+    int rows;
+    bool columns[2];
+  };
+
+  RL_DEVICE int column_step() const { return strip_.column(0, 1) - strip_.column(0, 0); }
+  RL_DEVICE static int64_t row_bytes(const Matrix& matrix) {
+    return matrix.row_stride * size_of(matrix.dtype);
+  }
+
+  // Calls visit(value, address, type) for each value that is inside.
+  template <class Visit>
+  RL_DEVICE void for_each_in(const Matrix& matrix, std::byte* first, const Place& place, Values& values,
+                             Visit&& visit) const {
+    visit_dtype(matrix.dtype, [&](auto dtype) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float& value = values[i / 2][i % 2];
-      value = value * global_scales_[i % 2] * epilogue.alpha;
-      if (has_column_bias(epilogue))
-        value += epilogue.bias_scale * widen(bias_bits_[i % 2], epilogue.bias.dtype);
-    }
+      for (int i = 0; i < 4; ++i) {
+        const int64_t offset = i / 2 * matrix.row_stride + i % 2 * column_step() * matrix.column_stride;
+        if (i / 2 < place.rows && place.columns[i % 2])
+          visit(values[i / 2][i % 2], first + offset * size_of(dtype.kValue), dtype.kValue);
+      }
+    });
+  }
+
+  // All that comes after a bias along the columns.
+  template <class Find>
+  RL_DEVICE void finish(const Place& place, Values& values, Find&& first_of) const {
+    const Epilogue& epilogue = params_.epilogue;
+    const auto add = [&](const Matrix& matrix, float scale) {
+      for_each_in(matrix, first_of(matrix), place, values,
+                  [&](float& value, std::byte* address, Dtype dtype) {
+                    value += scale * widen(load_bits(address, dtype), dtype);
+                  });
+    };
     if (epilogue.bias.present() && !has_column_bias(epilogue)) add(epilogue.bias, epilogue.bias_scale);
     visit_activation<ptx::FastMath>(epilogue.activation, [&](auto function) {
 #pragma unroll
@@ -148,7 +184,21 @@ class SwappedEpilogue {
       }
     });
     if (epilogue.residual.present()) add(epilogue.residual, epilogue.residual_scale);
-    for_each_in(params_.out, [](float value, std::byte* address, Dtype dtype) {
+  }
+
+  RL_DEVICE void store(std::byte* first, const Place& place, Values& values) const {
+    const Matrix& out = params_.out;
+    if (Strip<Traits>::kPairs && params_.stores_pairs) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const auto [low, high] = values[c];
+        const uint32_t pair = out.dtype == Dtype::kFloat16 ? ptx::round_pair<Dtype::kFloat16>(low, high)
+                                                           : ptx::round_pair<Dtype::kBfloat16>(low, high);
+        if (c < place.rows && place.columns[0]) write_at(first + c * out.row_stride * sizeof(uint16_t), pair);
+      }
+      return;
+    }
+    for_each_in(out, first, place, values, [](float value, std::byte* address, Dtype dtype) {
       store_bits(address, dtype, round_to(value, dtype));
     });
   }
@@ -159,7 +209,7 @@ class SwappedEpilogue {
   const int split_;
   std::byte* shared_;
   uint32_t bias_bits_[2] = {};
-  float global_scales_[2] = {};
+  float global_scales_[2] = {1.0F, 1.0F};
 };
 
 }  // namespace ridgeline::gpu

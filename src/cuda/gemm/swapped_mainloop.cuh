@@ -3,8 +3,8 @@
 // promoted to fp32, so any scale is right.
 #pragma once
 
+#include "cuda/gemm/scale_table.cuh"
 #include "cuda/gemm/stage_reader.cuh"
-#include "cuda/gemm/warp_scales.cuh"
 #include "cuda/gemm/weight_reader.cuh"
 
 namespace ridgeline::gpu {
@@ -23,20 +23,22 @@ class SwappedMainloop : public StageReader<Traits> {
         lane_(warp.lane),
         strip_(warp.index, params.epilogue),
         weights_(strip_, warp.lane),
-        tables_(reinterpret_cast<float*>(ring.first_stage() + params.layout.scales) +
-                warp.index * (BScales::kFloats + (kScalesA ? AScales::kFloats : 0))) {}
+        consumer_(warp.index / kWarpsPerConsumer) {
+    auto* tables = reinterpret_cast<float*>(ring.first_stage() + params.layout.scales);
+    b_table_ = tables + warp.index * BScales::kFloats;
+    a_tables_ = tables + Traits::kConsumerWarps * BScales::kFloats + 2 * consumer_ * AScales::kFloats;
+  }
 
   // The hooks are those of Mainloop::multiply.
   template <class DoChore, class DuringLast>
   RL_DEVICE void multiply(const WorkItem& work, Sums& sums, int chores, DoChore&& do_chore,
                           DuringLast&& during_last_stage) {
-    BScales b_scales(params_.scales[1], tables_, lane_, work.batch(), [&](int i) {
-      const RunScales& feed = params_.scales[1];
+    BScales b_scales(params_.scales[1], lane_, work.batch(), [&](int i) {
       const int column = work.column + min(strip_.column(i / 2 % 8, i % 2), work.valid_columns - 1);
-      return (strip_.is_up(i % 2) ? feed.first_up_row : static_cast<int>(feed.operand.first_row)) +
-             column * static_cast<int>(feed.operand.row_step);
+      return (strip_.is_up(i % 2) ? params_.first_rows[1] : params_.first_rows[0]) +
+             column * params_.row_step;
     });
-    AScales a_scales(params_.scales[0], tables_ + BScales::kFloats, lane_, work.batch(),
+    AScales a_scales(params_.scales[0], threadIdx.x % kWarpgroupSize, work.batch(),
                      [&](int i) { return work.row + min(i, work.valid_rows - 1); });
     const auto fetch_scales = [&](int stage) {
       b_scales.fetch(stage);
@@ -52,12 +54,18 @@ class SwappedMainloop : public StageReader<Traits> {
     for (int chore = 0; chore < chores; ++chore) do_chore(chore);
 #pragma unroll 1
     for (; k < work.k_end; k += Traits::kWays) {
-      b_scales.share();
-      if constexpr (kScalesA) a_scales.share();
-      __syncwarp();
+      b_scales.share(b_table_);
+      if constexpr (kScalesA) {
+        // A thread may fill one table while another still reads the last, but not the one before.
+        a_turn_ ^= AScales::kFloats;
+        a_scales.share(a_tables_ + a_turn_);
+        ptx::named_barrier_sync(kFirstConsumerBarrier + consumer_, kWarpgroupSize);
+      } else {
+        __syncwarp();
+      }
       fetch_scales(k + Traits::kWays);
-      const Stage stage = this->wait_for_stage();
-      multiply_stage(stage, this->stage_data() + params_.layout.a_bytes, a_scales, b_scales, sums);
+      const auto origins = weights_.origins(ptx::shared_address(this->stage_data()) + params_.layout.a_bytes);
+      multiply_stage(this->wait_for_stage(), origins, sums);
       this->skip(min(Traits::kWays, work.k_end - k));
       __syncwarp();
     }
@@ -66,9 +74,11 @@ class SwappedMainloop : public StageReader<Traits> {
 
  private:
   using Weights = WeightReader<Traits>;
-  using BScales =
-      WarpScales<kWarpRows, Traits::kStageDepth / Traits::kScaleDepth, Traits::kForm == WeightForm::kFp4By16>;
-  using AScales = WarpScales<Traits::kRows, Traits::kStageDepth / kFp8StageDepth>;
+  using BScales = ScaleTable<kWarpRows, Traits::kStageDepth / Traits::kScaleDepth, kWarpSize,
+                             Traits::kForm == WeightForm::kFp4By16>;
+  using AScales = ScaleTable<Traits::kRows, Traits::kStageDepth / kFp8StageDepth, kWarpgroupSize>;
+  using Origins = typename Weights::Origins;
+  static constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
   static constexpr bool kScalesA = is_float8(Traits::kDtype);
 
   // A batch of blocks is widened while the one before it is multiplied.
@@ -82,8 +92,7 @@ class SwappedMainloop : public StageReader<Traits> {
   static constexpr int kIssueDepth = kMmaDepth / kIssuesPerMma;
   using Batch = uint32_t[kBatchDepth / kIssueDepth][4];
 
-  RL_DEVICE void multiply_stage(const Stage& stage, const std::byte* b, const AScales& a_scales,
-                                const BScales& b_scales, Sums& sums) const {
+  RL_DEVICE void multiply_stage(const Stage& stage, const Origins& b, Sums& sums) const {
     Batch batches[2];
     Sums partials[kRunsPerBatch] = {};
     Sums under_a_scale;
@@ -92,17 +101,21 @@ class SwappedMainloop : public StageReader<Traits> {
     for (int batch = 0; batch < kBatches; ++batch) {
       issue(stage, batch, batches[batch % 2], partials);
       if (batch + 1 < kBatches) widen(b, batch + 1, batches[(batch + 1) % 2]);
+      float2 b_scales[kRunsPerBatch];
+#pragma unroll
+      for (int i = 0; i < kRunsPerBatch; ++i)
+        b_scales[i] = BScales::pair(b_table_, batch * kRunsPerBatch + i, lane_ / 4);
       ptx::wgmma_wait<0>();
       if (batch + 1 == kBatches) this->release(stage.index);
 #pragma unroll
       for (int i = 0; i < kRunsPerBatch; ++i) {
         ptx::pin_registers(partials[i]);
-        promote(batch * kRunsPerBatch + i, partials[i], a_scales, b_scales, under_a_scale, sums);
+        promote(batch * kRunsPerBatch + i, partials[i], b_scales[i], under_a_scale, sums);
       }
     }
   }
 
-  RL_DEVICE void widen(const std::byte* b, int batch, Batch& fragments) const {
+  RL_DEVICE void widen(const Origins& b, int batch, Batch& fragments) const {
 #pragma unroll
     for (int block = 0; block < kBatchDepth / kBlockDepth; ++block) {
       typename Weights::Block widened;
@@ -133,15 +146,13 @@ class SwappedMainloop : public StageReader<Traits> {
     ptx::wgmma_commit();
   }
 
-  RL_DEVICE void promote(int run, const Sums& partial, const AScales& a_scales, const BScales& b_scales,
-                         Sums& under_a_scale, Sums& sums) const {
+  RL_DEVICE void promote(int run, const Sums& partial, float2 b_pair, Sums& under_a_scale, Sums& sums) const {
     constexpr int kRunsPerAScale = kFp8StageDepth / Traits::kScaleDepth;
-    const float2 b_pair = b_scales.pair(run, lane_ / 4);
 #pragma unroll
     for (int i = 0; i < Traits::kRows / 2; ++i) {
       const float b_scale = i / 2 % 2 == 0 ? b_pair.x : b_pair.y;
       const auto a_scale = [&] {
-        const float2 pair = a_scales.pair(run / kRunsPerAScale, i / 4 * 4 + lane_ % 4);
+        const float2 pair = AScales::pair(a_tables_ + a_turn_, run / kRunsPerAScale, i / 4 * 4 + lane_ % 4);
         return i % 2 == 0 ? pair.x : pair.y;
       };
       if constexpr (!kScalesA) {
@@ -160,10 +171,13 @@ class SwappedMainloop : public StageReader<Traits> {
   }
 
   const SwappedGemmParams& params_;
-  const int lane_;
+  const unsigned lane_;
   const Strip<Traits> strip_;
   const Weights weights_;
-  float* tables_;
+  const int consumer_;
+  float* b_table_;
+  float* a_tables_;
+  int a_turn_ = 0;
 };
 
 }  // namespace ridgeline::gpu

@@ -8,6 +8,10 @@ namespace ridgeline::gpu {
 // Weights are widened in blocks of this many values along K.
 inline constexpr int kBlockDepth = 32;
 
+// Named barriers: 0 is __syncthreads, then come one for each consumer, and one for each strip that is shared.
+inline constexpr int kFirstConsumerBarrier = 1;
+inline constexpr int kFirstStripBarrier = 5;
+
 template <int kTile, Dtype kInputType, WeightForm kWeightForm>
 struct SwappedTraits : BlockTraits<kTile> {
   static constexpr Dtype kDtype = kInputType;
@@ -37,7 +41,7 @@ struct Strip {
   int way;
   bool gated;
 
-  RL_DEVICE Strip(int warp, const Epilogue& epilogue)
+  RL_DEVICE Strip(unsigned warp, const Epilogue& epilogue)
       : index(warp % Traits::kStrips),
         way(warp / Traits::kStrips),
         gated(!kPairs && epilogue.activation.gated()) {}

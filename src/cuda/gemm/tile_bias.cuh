@@ -92,17 +92,24 @@ class TileBias {
   // For a tile that the other consumer takes.
   RL_DEVICE void skip() { ring_.advance(); }
 
+  // Whether add_to_columns is all that apply would do.
+  RL_DEVICE bool is_simple() const { return epilogue_.alpha == 1.0F && !has_row_bias(); }
+
+  RL_DEVICE void add_to_columns(typename Traits::Sums& sums) const {
+    if (!has_column_bias(epilogue_)) return;
+    const auto* pairs = reinterpret_cast<const float2*>(ring_.data()) + warp_.lane % 4;
+    update(sums, [&](float sum, int, int i) {
+      return sum + (i % 2 == 0 ? pairs[i / 4 * 4].x : pairs[i / 4 * 4].y);
+    });
+  }
+
   // alpha * sum + bias, in place.
   RL_DEVICE void apply(const WorkItem& work, typename Traits::Sums& sums) const {
     if (epilogue_.alpha != 1.0F) [[unlikely]] {
       update(sums, [&](float sum, int, int) { return sum * epilogue_.alpha; });
     }
-    if (has_column_bias(epilogue_)) [[likely]] {
-      const auto* pairs = reinterpret_cast<const float2*>(ring_.data()) + warp_.lane % 4;
-      update(sums, [&](float sum, int, int i) {
-        return sum + (i % 2 == 0 ? pairs[i / 4 * 4].x : pairs[i / 4 * 4].y);
-      });
-    } else if (epilogue_.bias.present()) {
+    add_to_columns(sums);
+    if (has_row_bias()) {
       ptx::wait_for_previous_kernel();
       float by_row[Traits::kRowBlocks][2];
 #pragma unroll
@@ -123,6 +130,8 @@ class TileBias {
         sums[block][i] = function(sums[block][i], block, i);
     }
   }
+
+  RL_DEVICE bool has_row_bias() const { return epilogue_.bias.present() && !has_column_bias(epilogue_); }
 
   RL_DEVICE float row_bias(const WorkItem& work, int row) const {
     return row < work.valid_rows ? epilogue_.bias_scale * epilogue_.bias.load(work.batch(), work.row + row, 0)

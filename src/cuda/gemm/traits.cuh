@@ -34,6 +34,7 @@ struct GemmTraits : BlockTraits<kTile> {
   static constexpr int kStoreSlots = kTiles[kTile].store_slots;
   static constexpr bool kHoldsLastRound = kTiles[kTile].holds_last_round();
   static constexpr int kStoreBoxColumns = kTiles[kTile].store_box_columns();
+  static constexpr int kStoreRunColumns = kTiles[kTile].store_run_columns();
   static constexpr bool kAllowsGate = kTiles[kTile].allows_gate();
   static constexpr bool kScaled = kTiles[kTile].scaled();
   static constexpr int kPassColumns = kTiles[kTile].pass_columns();

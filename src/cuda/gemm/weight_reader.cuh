@@ -48,7 +48,7 @@ class WeightReader {
   static constexpr int kSteps = size_of(Traits::kDtype);
   using Block = uint32_t[kSteps][4];
 
-  RL_DEVICE WeightReader(const Strip<Traits>& strip, int lane) : place_(lane % 4) {
+  RL_DEVICE WeightReader(const Strip<Traits>& strip, unsigned lane) : place_(lane % 4) {
     if constexpr (Traits::kForm == WeightForm::kFp8Transposed) {
       // Matrices 0 and 1 bring a thread the first and last two of its four values. Half of the threads take
       // them the other way round, which keeps a matrix's rows off one another's banks.
@@ -56,27 +56,36 @@ class WeightReader {
       const int k = lane / 16 * 16 + 4 * thread + 2 * ((lane / 8 % 2) ^ (thread / 2)) + lane % 2;
       offset_ = strip.index / 8 * kSlabBytes + swizzled(k, strip.index % 8);
     } else {
-      offset_ = swizzled(strip.stage_row(lane / 4, 0), 0);
+      offset_ = swizzled(strip.stage_row(lane / 4, 0), 0) + (kReadsWholeUnits ? 0 : 2 * place_);
+      offset_ = ptx::keep(offset_);
       half_step_ = (strip.stage_row(0, 1) - strip.stage_row(0, 0)) * kStageDepthBytes;
     }
   }
 
-  RL_DEVICE void read(const std::byte* stage, int block, Block& fragments) const {
+  // Where rows h = 0 and 1 are counted from. They are the same for the whole warp, so a load adds them for
+  // free.
+  struct Origins {
+    uint32_t of_row[2];
+  };
+
+  RL_DEVICE Origins origins(uint32_t address) const {
+    return {{ptx::keep_uniform(address), ptx::keep_uniform(address + half_step_)}};
+  }
+
+  RL_DEVICE void read(const Origins& origins, int block, Block& fragments) const {
     if constexpr (Traits::kForm == WeightForm::kFp8Transposed) {
-      read_transposed(stage + offset_ + block * kBlockDepth * kStageDepthBytes, fragments[0]);
+      read_transposed(origins.of_row[0] + offset_ + block * kBlockDepth * kStageDepthBytes, fragments[0]);
     } else {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const auto unit = [&](int index) {
-          return stage + h * half_step_ + (offset_ ^ (index * kUnitBytes));
-        };
-        if constexpr (Traits::kFp4) {
-          widen_fp4(read_at<uint4>(unit(block)), h, fragments);
+        const auto unit = [&](int index) { return origins.of_row[h] + (offset_ ^ (index * kUnitBytes)); };
+        if constexpr (kReadsWholeUnits) {
+          widen_fp4(ptx::load_16_bytes(unit(block)), h, fragments);
         } else {
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            fragments[i / 2][i % 2 * 2 + h] =
-                widen_fp8(read_at<uint16_t>(unit(2 * block + i / 2) + 2 * place_ + i % 2 * 8));
+          for (int i = 0; i < 2 * kSteps; ++i) {
+            const uint32_t bits = ptx::load_16_bits(unit(kSteps * block + i / 2) + i % 2 * kUnitBytes / 2);
+            fragments[i / 2][i % 2 * 2 + h] = Traits::kFp4 ? table_(bits) : widen_fp8(bits);
           }
         }
       }
@@ -86,20 +95,20 @@ class WeightReader {
  private:
   static constexpr int kUnitBytes = 16;  // What the swizzle moves.
   static constexpr int kSlabBytes = kStageDepthBytes * kStageDepthBytes;
+  // A register's two FP4 values are a single byte, too little for a load of its own.
+  static constexpr bool kReadsWholeUnits = Traits::kFp4 && kSteps == 2;
 
-  RL_DEVICE static int swizzled(int row, int unit) {
+  RL_DEVICE static int swizzled(unsigned row, int unit) {
     return row * kStageDepthBytes + (unit ^ (row % 8)) * kUnitBytes;
   }
 
   // The four threads of a row all read its 32 codes, and each picks its own.
   RL_DEVICE void widen_fp4(uint4 codes, int h, Block& fragments) const {
-    const uint32_t picks = kSteps == 1 ? 0x10 + 0x22 * place_ : 0x40 + 0x11 * place_;
+    const uint32_t picks = 0x40 + 0x11 * place_;
     const uint32_t own[] = {ptx::permute(codes.x, codes.y, picks), ptx::permute(codes.z, codes.w, picks)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if constexpr (Traits::kDtype == Dtype::kFloat8E4m3) {
-        fragments[0][2 * half + h] = table_(own[half]);
-      } else if constexpr (Traits::kDtype == Dtype::kFloat16) {
+      if constexpr (Traits::kDtype == Dtype::kFloat16) {
         // The low bytes are zero.
         const uint32_t high_bytes = table_(own[half]);
         fragments[half][h] = ptx::permute(high_bytes, 0, 0x1404);
@@ -122,9 +131,9 @@ class WeightReader {
     return ptx::round_pair<Dtype::kBfloat16>(widen_float16(halves), widen_float16(halves >> 16));
   }
 
-  RL_DEVICE void read_transposed(const std::byte* row, uint32_t (&fragment)[4]) const {
+  RL_DEVICE void read_transposed(uint32_t row, uint32_t (&fragment)[4]) const {
     uint32_t squares[4];
-    ptx::load_matrices_transposed(ptx::shared_address(row), squares);
+    ptx::load_matrices_transposed(row, squares);
     const uint32_t even_bytes = place_ < 2 ? 0x6420 : 0x2064;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -133,7 +142,7 @@ class WeightReader {
 
   const Fp4Table table_ = Fp4Table::of<Traits::kDtype>();
   int place_;  // Among the four threads of a row.
-  int offset_;
+  uint32_t offset_;
   int half_step_ = 0;
 };
 

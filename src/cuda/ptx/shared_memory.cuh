@@ -32,6 +32,19 @@ RL_DEVICE void send(uint32_t address, uint32_t barrier, float x, float y, float 
       : "memory");
 }
 
+RL_DEVICE uint32_t load_16_bits(uint32_t address) {
+  uint32_t bits = 0;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
+  return bits;
+}
+RL_DEVICE uint4 load_16_bytes(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address));
+  return words;
+}
+
 // Copies four bytes from global memory without waiting for them.
 RL_DEVICE void copy_word(void* destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(destination)), "l"(source)

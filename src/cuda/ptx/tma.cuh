@@ -59,4 +59,10 @@ RL_DEVICE void tma_store(const CUtensorMap& map, BoxCorner at, const void* sourc
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, corner, source);
 }
 
+// For a map from encode_run_map, whose x counts boxes.
+RL_DEVICE void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* source) {
+  const int32_t corner[] = {0, at.y, at.x, at.z, at.w};
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, corner, source);
+}
+
 }  // namespace ridgeline::ptx

@@ -19,31 +19,52 @@ CUtensorMapSwizzle swizzle_over(int64_t bytes) {
   return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
 }
 
+struct MapAxis {
+  int64_t size;
+  int64_t stride;  // 0 if it is broadcast.
+  int64_t box = 1;
+};
+
+template <size_t kRank>
+void encode(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]) {
+  const int element_bytes = size_of(matrix.dtype);
+  std::array<cuuint64_t, kRank> sizes;
+  std::array<cuuint64_t, kRank> strides;
+  std::array<cuuint32_t, kRank> box;
+  for (size_t i = 0; i < kRank; ++i) {
+    // A broadcast axis gets size 1, and a stride that is legal but never used.
+    const bool broadcast = axes[i].stride == 0;
+    sizes[i] = broadcast ? 1 : axes[i].size;
+    strides[i] = broadcast ? round_up(axes[0].size * element_bytes, 16) : axes[i].stride * element_bytes;
+    box[i] = static_cast<cuuint32_t>(axes[i].box);
+  }
+  constexpr std::array<cuuint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
+  check(driver().encode_tensor_map(&map, element_type(matrix.dtype), kRank, matrix.data, sizes.data(),
+                                   &strides[1], box.data(), kEveryElement.data(),
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(axes[0].box * element_bytes),
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing an array to the copy engine");
+}
+
 }  // namespace
 
 void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                        Extent box) {
-  const int element_bytes = size_of(matrix.dtype);
-  const std::array<int64_t, 3> outer_sizes = {size.rows, batch_sizes.inner, batch_sizes.outer};
-  const std::array<int64_t, 3> outer_strides = {matrix.row_stride, matrix.batch_strides.inner,
-                                                matrix.batch_strides.outer};
-  std::array<cuuint64_t, 4> sizes = {static_cast<cuuint64_t>(size.columns)};
-  std::array<cuuint64_t, 3> strides{};
-  for (size_t axis = 0; axis < strides.size(); ++axis) {
-    // A broadcast axis gets size 1, and a stride that is legal but never used.
-    const bool broadcast = outer_strides[axis] == 0;
-    sizes[axis + 1] = broadcast ? 1 : outer_sizes[axis];
-    strides[axis] =
-        broadcast ? round_up(size.columns * element_bytes, 16) : outer_strides[axis] * element_bytes;
-  }
-  const std::array<cuuint32_t, 4> box_sizes = {static_cast<cuuint32_t>(box.columns),
-                                               static_cast<cuuint32_t>(box.rows), 1, 1};
-  constexpr std::array<cuuint32_t, 4> kEveryElement = {1, 1, 1, 1};
-  check(driver().encode_tensor_map(&map, element_type(matrix.dtype), sizes.size(), matrix.data, sizes.data(),
-                                   strides.data(), box_sizes.data(), kEveryElement.data(),
-                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(box.columns * element_bytes),
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing an array to the copy engine");
+  encode(map, matrix,
+         {{size.columns, 1, box.columns},
+          {size.rows, matrix.row_stride, box.rows},
+          {batch_sizes.inner, matrix.batch_strides.inner},
+          {batch_sizes.outer, matrix.batch_strides.outer}});
+}
+
+void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,
+                    int run) {
+  encode(map, matrix,
+         {{box.columns, 1, box.columns},
+          {size.rows, matrix.row_stride, box.rows},
+          {size.columns / box.columns, box.columns, run},
+          {batch_sizes.inner, matrix.batch_strides.inner},
+          {batch_sizes.outer, matrix.batch_strides.outer}});
 }
 
 }  // namespace ridgeline::gpu

@@ -17,4 +17,9 @@ struct Extent {
 void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                        Extent box);
 
+// The same, but one copy moves `run` boxes that lie side by side, and one after another in shared memory. The
+// matrix must be a whole number of boxes wide.
+void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,
+                    int run);
+
 }  // namespace ridgeline::gpu

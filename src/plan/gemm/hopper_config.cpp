@@ -61,12 +61,13 @@ int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
   return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize * kFloatBytes;
 }
 
-int warp_scale_bytes(const HopperShape& shape, const Tile& tile) {
+// Each warp has a table for B. Each consumer has two for A, which it fills in turn.
+int scale_table_bytes(const HopperShape& shape, const Tile& tile) {
   if (!tile.swapped()) return 0;
   const int depth = stage_depth(shape.dtype, shape.weight_form);
-  const int of_a = is_float8(shape.dtype) ? warp_scale_floats(tile.rows, depth / kFp8StageDepth) : 0;
-  return tile.consumer_warps() * kFloatBytes *
-         (of_a + warp_scale_floats(kWarpRows, depth / scale_depth(shape.weight_form)));
+  const int of_a = is_float8(shape.dtype) ? scale_table_floats(tile.rows, depth / kFp8StageDepth) : 0;
+  const int of_b = scale_table_floats(kWarpRows, depth / scale_depth(shape.weight_form));
+  return (2 * tile.consumers * of_a + tile.consumer_warps() * of_b) * kFloatBytes;
 }
 
 int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes) {
@@ -174,7 +175,8 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
   layout.scales = layout.bias + kBiasStages * tile.columns * kFloatBytes;
   const ScaleLayout scales = scale_layout(shape, config);
-  layout.ring_barriers = layout.scales + scales.chunks * scales.chunk_bytes() + warp_scale_bytes(shape, tile);
+  layout.ring_barriers =
+      layout.scales + scales.chunks * scales.chunk_bytes() + scale_table_bytes(shape, tile);
   layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
   layout.scale_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
   layout.warp_barriers = layout.scale_barriers + 2 * scales.chunks * kBarrierBytes;

@@ -60,8 +60,9 @@ RL_HOST_DEVICE constexpr int scale_depth(WeightForm form) {
   return form == WeightForm::kFp4 ? 32 : 16;
 }
 
-// The table in which a swapped tile's warp keeps one operand's scales, padded to spread it over the banks.
-RL_HOST_DEVICE constexpr int warp_scale_floats(int rows, int runs) { return (rows + 4) * runs; }
+// The table in which a swapped tile's consumer keeps one operand's scales, padded to spread it over the
+// banks.
+RL_HOST_DEVICE constexpr int scale_table_floats(int rows, int runs) { return (rows + 4) * runs; }
 
 struct Tile {
   Family family = Family::kDense;
@@ -99,7 +100,7 @@ struct Tile {
 
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
-    if (swapped()) return consumers == 4;
+    if (swapped()) return consumers == 4 || rows == 64;
     return consumers > 1 && accumulators() + partial_sums() > (consumers == 3 || ping_pong ? 64 : 96);
   }
   constexpr int threads() const {
@@ -108,7 +109,7 @@ struct Tile {
   }
   // Two blocks fit an SM's registers, so the next launch can set itself up while this one runs.
   constexpr bool light() const {
-    return swapped() ? consumers == 2 && rows <= 16 : consumers == 1 && columns <= 80;
+    return swapped() ? consumers == 2 && rows <= 16 && columns == 64 : consumers == 1 && columns <= 80;
   }
 
   // A warp's pieces leave in rounds that fill its slots. Cooperating consumers with registers to spare keep
@@ -122,6 +123,13 @@ struct Tile {
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.
   constexpr int store_box_columns() const { return columns % 128 == 0 ? 64 : columns % 32 == 0 ? 32 : 16; }
+  // The copy engine queues only a few stores, and a warp that finds the queue full stalls. So a round's boxes
+  // leave by one instruction for each row block, where they all make runs of this many columns. Otherwise 0.
+  constexpr int store_run_columns() const {
+    const int run = std::min(columns, store_slots * kPieceColumns);
+    if (run <= store_box_columns() || columns % run != 0) return 0;
+    return store_slots % ceil_div(run, kPieceColumns) == 0 ? run : 0;
+  }
   constexpr bool allows_gate() const { return columns % 64 == 0; }
   // An MN-major operand is loaded in slabs of 64 rows.
   constexpr bool allows_mn_major_b(bool gated) const {
@@ -180,7 +188,7 @@ inline constexpr std::array kTiles = {
     Tile{.family = Family::kScaled, .rows = 128, .columns = 128, .consumers = 2, .all_types = true},
     Tile{.family = Family::kScaled, .rows = 128, .columns = 160, .consumers = 2, .store_slots = 3},
     Tile{.family = Family::kScaled, .rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
-    Tile{.family = Family::kScaled, .rows = 128, .columns = 256, .consumers = 2, .store_slots = 1},
+    Tile{.family = Family::kScaled, .rows = 128, .columns = 256, .consumers = 2, .store_slots = 4},
     Tile{.family = Family::kScaled, .rows = 256, .columns = 128, .consumers = 2, .store_slots = 4},
     Tile{.family = Family::kScaled, .rows = 192, .columns = 128, .consumers = 3},
     Tile{.family = Family::kSwapped, .rows = 8, .columns = 64, .consumers = 2, .store_slots = 0},
@@ -197,12 +205,19 @@ inline constexpr std::array kTiles = {
     Tile{.family = Family::kSwapped, .rows = 32, .columns = 128, .consumers = 2, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 64, .columns = 64, .consumers = 2, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 64, .columns = 128, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 32, .columns = 128, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 32, .columns = 256, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 64, .columns = 128, .consumers = 4, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 64, .columns = 256, .consumers = 4, .store_slots = 0},
 };
 
 // Whether a swapped tile is compiled for A of this type and B of this form.
 constexpr bool has_swapped_kernel(const Tile& tile, Dtype dtype, WeightForm form) {
   if (form == WeightForm::kFp8Transposed) return is_float8(dtype) && tile.allows_mn_major_b(false);
-  if (form == WeightForm::kFp4By16 && is_float8(dtype)) return tile.rows < 64;  // As the registers allow.
+  // As the registers allow: FP4 under A's scales needs one more set of sums, and so does a second run.
+  const int sets = 2 + (is_fp4(form) && is_float8(dtype) ? 1 : 0) + (form == WeightForm::kFp4By16 ? 1 : 0);
+  if (sets * tile.rows / 2 > (tile.consumers == 4 ? 64 : 96)) return false;
+  if (tile.consumers == 4 && tile.rows == 64 && !is_float8(dtype)) return false;
   return is_fp4(form) || !is_float8(dtype);
 }
 
