@@ -47,7 +47,7 @@ struct Wgmma<Dtype::k${dtype}, ${width}> {
   }
 };
 ")
-      if(width GREATER 64)
+      if(width GREATER 128)
         continue()
       endif()
       set(b_as_it_lies "")

@@ -36,7 +36,7 @@ def test_persistent_loop(hopper, tile):
         assert any(feature in name for name in names), feature
 
 
-@pytest.mark.parametrize("tile", [tile for tile in TILES if tile.columns % 64 == 0], ids=str)
+@pytest.mark.parametrize("tile", [tile for tile in TILES if tile.columns in (64, 128, 256)], ids=str)
 def test_gates(hopper, tile):
     for n, gate_layout in [(256, "first"), (200, "second"), (200, "interleaved")]:
         case = pair(FP8, 70, n, 656, activation="swiglu", gate_layout=gate_layout, integers=False)

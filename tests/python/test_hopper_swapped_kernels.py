@@ -62,7 +62,7 @@ def test_gates(hopper, tile):
     [
         (PACKED, Scheme("mxfp4", (1, 32), "int32")),
         (PER_TENSOR, Scheme("mxfp4", (1, 32))),
-        (PER_ROW, Scheme("mxfp4", (3, 96), "bfloat16", global_scale=True)),
+        (PER_ROW, Scheme("mxfp4", (1, 96), "bfloat16", global_scale=True)),
         (None, PER_ROW),
         (None, Scheme(block=(24, 384), scales="uint8")),
     ],

@@ -28,13 +28,12 @@ bool suits_tma_store(const GemmProblem& problem, const Matrix& matrix, Dtype sto
 }
 
 uint8_t scale_run(const Operand& b, const Operand& b_up) {
-  constexpr int64_t kLongest = 64;
   if (b.global_scale.present() && b.global_scale.row_stride != 0) return 1;
-  if (!b.quantized() || b.scales.row_stride == 0) return kLongest;
+  if (!b.quantized() || b.scales.row_stride == 0) return kLongestScaleRun;
   // Interleaved halves start less than a step after a block's edge.
   if (b.block_rows % b.row_step != 0) return 1;
   const int64_t edges =
-      kLongest | b.block_rows / b.row_step | b.first_row / b.row_step | b_up.first_row / b.row_step;
+      kLongestScaleRun | b.block_rows / b.row_step | b.first_row / b.row_step | b_up.first_row / b.row_step;
   return static_cast<uint8_t>(edges & -edges);
 }
 

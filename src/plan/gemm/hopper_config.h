@@ -32,8 +32,8 @@ struct HopperShape {
   Dtype store_type = Dtype::kBfloat16;
   Family family = Family::kDense;
   WeightForm weight_form = WeightForm::kNone;
-  // The largest power of two, up to 64, such that each aligned run of so many of B's rows has one scale.
-  uint8_t b_scale_run = 64;
+  // The largest power of two, up to the default, such that each aligned run of so many of B's rows has one scale.
+  uint8_t b_scale_run = kLongestScaleRun;
   Major a_major = Major::kK;
   Major b_major = Major::kK;
   // The largest power of two, up to a cache line, that divides each matrix's pitch in bytes.

@@ -21,6 +21,7 @@ inline constexpr int kWarpRows = 16;  // The share of those that one warp holds.
 // One pipeline stage is this deep along K, in bytes: the span of the widest swizzle.
 inline constexpr int kStageDepthBytes = 128;
 inline constexpr int kChunkStages = 4;  // Scales arrive for this many stages at a time.
+inline constexpr int kLongestScaleRun = 128;  // Of B's rows, that a tile takes to have one scale.
 inline constexpr int kScalesAtOnce = kWarpSize / kChunkStages;  // For one stage, by one instruction.
 // A result leaves through shared memory in pieces of kWarpRows x kPieceColumns 16-bit values.
 inline constexpr int kPieceColumns = 64;
@@ -96,7 +97,7 @@ struct Tile {
     return scaled() ? pass_columns() / (overlaps_promotion() ? 1 : 2) : 0;
   }
   // Aligned runs of this many columns, in either half of a gate too, can share one of B's scales.
-  constexpr int scale_group() const { return std::gcd(allows_gate() ? columns / 2 : columns, 64); }
+  constexpr int scale_group() const { return std::gcd(allows_gate() ? columns / 2 : columns, kLongestScaleRun); }
 
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
@@ -122,7 +123,7 @@ struct Tile {
   }
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.
-  constexpr int store_box_columns() const { return columns % 128 == 0 ? 64 : columns % 32 == 0 ? 32 : 16; }
+  constexpr int store_box_columns() const { return std::gcd(allows_gate() ? columns / 2 : columns, kPieceColumns); }
   // The copy engine queues only a few stores, and a warp that finds the queue full stalls. So a round's boxes
   // leave by one instruction for each row block, where they all make runs of this many columns. Otherwise 0.
   constexpr int store_run_columns() const {
@@ -130,7 +131,8 @@ struct Tile {
     if (run <= store_box_columns() || columns % run != 0) return 0;
     return store_slots % ceil_div(run, kPieceColumns) == 0 ? run : 0;
   }
-  constexpr bool allows_gate() const { return columns % 64 == 0; }
+  // Halves of 96 columns would double a scaled tile's groups.
+  constexpr bool allows_gate() const { return columns % 64 == 0 && !(scaled() && columns == 192); }
   // An MN-major operand is loaded in slabs of 64 rows.
   constexpr bool allows_mn_major_b(bool gated) const {
     if (swapped()) return columns % kStageDepthBytes == 0 && rows >= 16;
