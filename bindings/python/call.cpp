@@ -8,9 +8,31 @@
 namespace ridgeline::python {
 namespace {
 
+// A Python class whose instances stand for one of their attributes.
+class Wrapper {
+ public:
+  PyObject* bind(PyObject* type, const char* attribute) noexcept {
+    attribute_ = PyUnicode_InternFromString(attribute);
+    if (attribute_ == nullptr) return nullptr;
+    type_ = Py_NewRef(type);
+    return Py_NewRef(Py_None);
+  }
+
+  PyObject* unwrap(PyObject* object) const {
+    if (reinterpret_cast<PyObject*>(Py_TYPE(object)) != type_) return object;
+    PyObject* content = own(PyObject_GetAttr(object, attribute_)).release();
+    Py_DECREF(content);  // The instance keeps it alive.
+    return content;
+  }
+
+ private:
+  PyObject* type_ = nullptr;
+  PyObject* attribute_ = nullptr;
+};
+
 // Set once, under the GIL, and never released.
-PyObject* quantized_type = nullptr;
-PyObject* parts_name = nullptr;
+Wrapper quantized_class;
+Wrapper prepared_class;
 
 AttributeValue read_attribute(const AttributeSpec& spec, PyObject* value) {
   if (spec.is_choice()) {
@@ -45,19 +67,18 @@ const Operation& operation_at(PyObject* index) {
 }
 
 PyObject* bind_quantized(PyObject* /*module*/, PyObject* type) noexcept {
-  parts_name = PyUnicode_InternFromString("_parts");
-  if (parts_name == nullptr) return nullptr;
-  quantized_type = Py_NewRef(type);
-  return Py_NewRef(Py_None);
+  return quantized_class.bind(type, "_parts");
 }
+
+PyObject* bind_prepared(PyObject* /*module*/, PyObject* type) noexcept {
+  return prepared_class.bind(type, "_weight");
+}
+
+PyObject* unprepared(PyObject* object) { return prepared_class.unwrap(object); }
 
 PyObject* quantized_fields(PyObject* object) {
   constexpr Py_ssize_t kFields = 6;
-  if (reinterpret_cast<PyObject*>(Py_TYPE(object)) == quantized_type) {
-    PyObject* fields = own(PyObject_GetAttr(object, parts_name)).release();
-    Py_DECREF(fields);  // The instance keeps its tuple alive.
-    return fields;
-  }
+  object = quantized_class.unwrap(object);
   return PyTuple_CheckExact(object) && PyTuple_Size(object) == kFields ? object : nullptr;
 }
 

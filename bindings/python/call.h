@@ -22,6 +22,12 @@ const Operation& operation_at(PyObject* index);
 // Lets instances of a class stand for the tuple in their `_parts`.
 PyObject* bind_quantized(PyObject* module, PyObject* type) noexcept;
 
+// The same for prepared weights, which stand for their `_weight`.
+PyObject* bind_prepared(PyObject* module, PyObject* type) noexcept;
+
+// What a prepared weight stands for, borrowed; anything else as it is.
+PyObject* unprepared(PyObject* object);
+
 // The tuple of a quantised array, borrowed; null for anything else.
 PyObject* quantized_fields(PyObject* object);
 
@@ -36,7 +42,12 @@ class Call : public ArgumentStore {
   // `read(name, object, tensor)` describes an array.
   template <class Read>
   Call(PyObject* const* slots, Read&& read) : ArgumentStore(operation_at(slots[kOperationSlot])) {
-    for (size_t i = 0; i < operation().inputs.size(); ++i) add(i, item(slots[kInputsSlot], i), read);
+    for (size_t i = 0; i < operation().inputs.size(); ++i) {
+      PyObject* given = item(slots[kInputsSlot], i);
+      PyObject* array = unprepared(given);
+      add(i, array, read);
+      if (array != given) declare_constant(i);
+    }
     add(kOut, slots[kOutSlot], read);
     read_attributes(slots[kAttributesSlot]);
   }

@@ -93,6 +93,7 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          call<run_torch, kCallSlots>("run_torch"),
                          call<try_torch, kCallSlots>("try_torch"),
                          {"bind_quantized", bind_quantized, METH_O, nullptr},
+                         {"bind_prepared", bind_prepared, METH_O, nullptr},
                          {"bind_torch", bind_torch, METH_VARARGS, nullptr},
                          {}};
 

@@ -145,8 +145,9 @@ void mark_written(PyObject* out) {
 Object run(Call& call, PyObject* const* slots) {
   const ResultSpec spec = check_shapes(call.operation(), call.arguments());
   const bool given_out = slots[kOutSlot] != Py_None;
-  Object result = given_out ? share(slots[kOutSlot])
-                            : allocate_result(call, first_array(item(slots[kInputsSlot], 0)), spec);
+  Object result = given_out
+                      ? share(slots[kOutSlot])
+                      : allocate_result(call, first_array(unprepared(item(slots[kInputsSlot], 0))), spec);
   check_memory(call.operation(), call.arguments());
   const Program program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
 
@@ -169,13 +170,16 @@ Object run(Call& call, PyObject* const* slots) {
   return result;
 }
 
-bool is_plain(PyObject* array) {
-  if (array == Py_None) return true;
+bool is_untracked_tensor(PyObject* array) {
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(array));
   if (type != torch.tensor_type && type != torch.parameter_type) return false;
-  if (own(torch.get_requires_grad(torch.requires_grad, array, type)).get() == Py_True &&
-      torch.is_grad_enabled())
-    return false;
+  return own(torch.get_requires_grad(torch.requires_grad, array, type)).get() != Py_True ||
+         !torch.is_grad_enabled();
+}
+
+bool is_plain(PyObject* array) {
+  if (array == Py_None) return true;
+  if (!is_untracked_tensor(array)) return false;
   if (!torch.is_neg.known()) {
     torch.is_neg =
         Predicate(attribute(torch.tensor_type, "is_neg").release(), attribute(array, "is_neg").get());
@@ -186,8 +190,10 @@ bool is_plain(PyObject* array) {
 bool is_direct(PyObject* argument) {
   PyObject* fields = quantized_fields(argument);
   if (fields == nullptr) return is_plain(argument);
-  return item(fields, 0) != Py_None && item(fields, 1) != Py_None && is_plain(item(fields, 0)) &&
-         is_plain(item(fields, 1)) && is_plain(item(fields, 2));
+  // PyTorch cannot negate FP8 or FP4, lazily or otherwise.
+  PyObject* scales = item(fields, 1);
+  return is_untracked_tensor(item(fields, 0)) && scales != Py_None && is_plain(scales) &&
+         is_plain(item(fields, 2));
 }
 
 bool may_bypass_dispatcher(PyObject* const* slots) {
@@ -197,7 +203,7 @@ bool may_bypass_dispatcher(PyObject* const* slots) {
     if (intercepts()) return false;
   }
   for (Py_ssize_t i = 0, count = PyTuple_Size(slots[kInputsSlot]); i < count; ++i) {
-    if (!is_direct(item(slots[kInputsSlot], i))) return false;
+    if (!is_direct(unprepared(item(slots[kInputsSlot], i)))) return false;
   }
   // Autocast leaves a call with `out` alone.
   if (slots[kOutSlot] == Py_None ? torch.is_autocast_enabled() : !is_direct(slots[kOutSlot])) return false;

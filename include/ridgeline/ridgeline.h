@@ -81,6 +81,7 @@ typedef struct {
   size_t struct_size;
   const rl_quantization* a_quantization;
   const rl_quantization* b_quantization;
+  int64_t constant_b; /* As rl_linear_options.constant_weight. */
 } rl_matmul_options;
 
 typedef struct {
@@ -98,6 +99,9 @@ typedef struct {
   const rl_quantization* weight_quantization;
   const rl_quantization* out_quantization; /* With its format's usual block and type of scales. */
   int64_t quantize_input;                  /* An rl_format, to which a plain x is first quantised. */
+  /* Nonzero: the kernel ahead of this call in the stream does not write the weight, which may then be read
+   * before that kernel has ended. */
+  int64_t constant_weight;
 } rl_linear_options;
 
 RL_API const char* rl_version(void);

@@ -4,6 +4,7 @@ import sys
 
 from ridgeline._native import try_torch
 from ridgeline._options import OptionValues, state
+from ridgeline._prepared import unprepared
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs
 
 _ARRAY_TYPES = (
@@ -29,6 +30,8 @@ def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attribut
 def call_through_framework(
     operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
 ) -> Array:
+    # A framework may put a kernel that writes the weight just before ours, so it counts as constant no more.
+    inputs = tuple([unprepared(argument) for argument in inputs])
     torch = sys.modules.get("torch")
     if torch is not None and all(
         isinstance(array, torch.Tensor) for _, array in SCHEMAS[operation].arrays(inputs, out)
@@ -45,7 +48,7 @@ def call_through_framework(
     return _ndarray.call(operation, inputs, out, attributes, options)
 
 
-def _framework_of(array: Array) -> str | None:
+def framework_of(array: Array) -> str | None:
     for module, name in _ARRAY_TYPES:
         if isinstance(array, getattr(sys.modules.get(module), name, ())):
             return module
@@ -55,7 +58,7 @@ def _framework_of(array: Array) -> str | None:
 def _common_framework(operation: int, inputs: Inputs, out: Array | None) -> str | None:
     schema = SCHEMAS[operation]
     arrays = schema.arrays(inputs, out)
-    frameworks = [_framework_of(array) for _, array in arrays]
+    frameworks = [framework_of(array) for _, array in arrays]
     # JAX takes NumPy arrays wherever it takes its own.
     if "jax" in frameworks and set(frameworks) <= {"jax", "numpy"}:
         return "jax"

@@ -77,7 +77,7 @@ def linear(
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32, or a `Quantized`.
-        weight: `[N, K]` in x's dtype or a `Quantized`; `[2N, K]` for a gated activation.
+        weight: `[N, K]` in x's dtype, a `Quantized` or a `Prepared`; `[2N, K]` for a gated activation.
         bias: one value for each row of `weight`, in any of the three dtypes.
         activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or gated: `"swiglu"`, `"geglu"`, `SwiGLU`.
         gate_layout: whether the gate's rows come `"first"` (Llama), `"second"` (diffusers) or `"interleaved"`

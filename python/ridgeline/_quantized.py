@@ -1,10 +1,10 @@
 """Quantised arrays."""
 
 import operator
-import sys
 from typing import Any, Literal, TypeAlias
 
 from ridgeline import _native
+from ridgeline._pytrees import Node, register_pending, register_pytree
 from ridgeline._schema import BLOCK_COLUMNS, Array, Parts, dtype_name
 
 Format: TypeAlias = Literal["fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4"]
@@ -104,7 +104,7 @@ class Quantized:
         else:
             block = _fp8_block(data, scales)
         self._parts: Parts = (data, scales, global_scale, format, *block)
-        _register_as_pytree()
+        register_pending()
 
     @property
     def data(self) -> Array:
@@ -180,7 +180,7 @@ def from_parts(parts: Any) -> Quantized:
     """With no checks, since a pytree's leaves may be anything."""
     quantized = object.__new__(Quantized)
     quantized._parts = parts
-    _register_as_pytree()
+    register_pending()
     return quantized
 
 
@@ -196,43 +196,11 @@ def map_arrays(function: Any, argument: Any) -> Any:
     return None if argument is None else function(argument)
 
 
-def _register_with_torch() -> None:
-    pytree = sys.modules["torch"].utils._pytree
-    pytree.register_pytree_node(
+register_pytree(
+    Node(
         Quantized,
-        lambda q: ([part for part in q._parts[:3] if part is not None], q._parts[3:]),
-        lambda leaves, scheme: from_parts((*(*leaves, None)[:3], *scheme)),
-        serialized_type_name="ridgeline.Quantized",
-        flatten_with_keys_fn=lambda q: (
-            [
-                (pytree.GetAttrKey(name), part)
-                for name, part in zip(("data", "scales", "global_scale"), q._parts, strict=False)
-                if part is not None
-            ],
-            q._parts[3:],
-        ),
-    )
-
-
-def _register_with_jax() -> None:
-    sys.modules["jax"].tree_util.register_pytree_node(
-        Quantized,
+        ("data", "scales", "global_scale"),
         lambda q: (q._parts[:3], q._parts[3:]),
         lambda scheme, leaves: from_parts((*leaves, *scheme)),
     )
-
-
-_unregistered = {"torch": _register_with_torch, "jax": _register_with_jax}
-
-
-def _register_as_pytree() -> None:
-    """With each framework that the user has imported by now."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
-        return
-    for name in tuple(_unregistered):
-        if sys.modules.get(name) is not None and (register := _unregistered.pop(name, None)) is not None:
-            register()
-
-
-_register_as_pytree()
+)

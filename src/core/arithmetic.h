@@ -23,7 +23,8 @@ class FastDivisor {
  public:
   FastDivisor() = default;
   RL_HOST_DEVICE explicit constexpr FastDivisor(int divisor) : divisor_(divisor) {
-    while ((int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
+    if (divisor <= 1) return;
+    shift_ += 32 - __builtin_clz(divisor - 1);
     multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, static_cast<uint64_t>(divisor)));
   }
 

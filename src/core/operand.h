@@ -25,6 +25,8 @@ struct Operand {
   // FP4 values come two to a byte, and int32 scales hold four UE8M0. They are neighbours in a row, unless
   // this is set.
   bool packs_rows = false;
+  // The launch just before does not write `values`, so a kernel that overlaps it can already read them.
+  bool settled = false;
   // Half of a gated weight: row r is row first_row + r * row_step of the whole. `values` has already been
   // narrowed to those rows, unless its bytes straddle them.
   int64_t first_row = 0;
@@ -81,8 +83,13 @@ struct Operand {
 
   // Of a whole matrix.
   Operand transposed() const {
-    return {values.transposed(), scales.transposed(), global_scale.transposed(),
-            block_columns,       block_rows,          !packs_rows};
+    return {values.transposed(),
+            scales.transposed(),
+            global_scale.transposed(),
+            block_columns,
+            block_rows,
+            !packs_rows,
+            settled};
   }
   Operand rows(int64_t first, int64_t step) const {
     Operand part = *this;

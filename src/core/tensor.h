@@ -41,6 +41,7 @@ struct Tensor {
   Dtype dtype = Dtype::kFloat32;
   Device device;
   bool read_only = false;
+  bool constant = false;  // By the caller's word: nothing that is still running writes it.
   Dims shape;
   Dims strides;  // In elements; any sign.
   // If set, the fields above are those of the stored values, but for the shape, which counts FP4 values

@@ -41,6 +41,8 @@ class ArgumentStore {
     assemble_quantized(name(slot), parts, add(slot));
   }
 
+  void declare_constant(size_t slot) { tensors_[slot].constant = true; }
+
  private:
   Tensor& add(size_t slot) {
     (slot == kOut ? arguments_.out : arguments_.inputs[slot]) = &tensors_[slot];

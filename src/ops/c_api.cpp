@@ -37,13 +37,14 @@ Struct read_versioned(std::string_view name, const Struct* source, size_t first_
 }
 
 constexpr size_t kFirstContextSize = offsetof(rl_context, num_threads) + sizeof(int32_t);
-constexpr size_t kFirstLinearOptionsSize = offsetof(rl_linear_options, quantize_input) + sizeof(int64_t);
-constexpr size_t kFirstMatmulOptionsSize = offsetof(rl_matmul_options, b_quantization) + sizeof(void*);
+constexpr size_t kFirstLinearOptionsSize = offsetof(rl_linear_options, constant_weight) + sizeof(int64_t);
+constexpr size_t kFirstMatmulOptionsSize = offsetof(rl_matmul_options, constant_b) + sizeof(int64_t);
 constexpr size_t kFirstQuantizationSize = offsetof(rl_quantization, power_of_two) + sizeof(int32_t);
 
 struct Given {
   const DLTensor* array;
   const rl_quantization* quantization = nullptr;
+  bool constant = false;
 };
 
 rl_quantization read_quantization(const rl_quantization* given) {
@@ -84,7 +85,10 @@ void execute(const Operation& operation, const Request& request, const Given& ou
   if (!request.run && request.workspace_size == nullptr) fail(Failure::kInvalidValue, "size is null");
 
   ArgumentStore store(operation);
-  for (size_t i = 0; i < inputs.size(); ++i) add_array(store, i, inputs.begin()[i]);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    add_array(store, i, inputs.begin()[i]);
+    if (inputs.begin()[i].constant) store.declare_constant(i);
+  }
   for (size_t i = 0; i < attributes.size(); ++i) {
     const AttributeSpec& spec = operation.attributes[i];
     const AttributeValue value = attributes.begin()[i];
@@ -156,7 +160,7 @@ rl_status call_linear(const Request& request, const DLTensor* out, const DLTenso
     const rl_linear_options options = read_versioned("options", given, kFirstLinearOptionsSize);
     execute(kLinear, request, {out, options.out_quantization},
             {{x, options.x_quantization},
-             {weight, options.weight_quantization},
+             {weight, options.weight_quantization, options.constant_weight != 0},
              {options.bias},
              {options.residual}},
             {{.choice = options.activation},
@@ -174,7 +178,8 @@ rl_status call_matmul(const Request& request, const DLTensor* out, const DLTenso
                       const rl_matmul_options* given) {
   return guarded(kMatmul, [&] {
     const rl_matmul_options options = read_versioned("options", given, kFirstMatmulOptionsSize);
-    execute(kMatmul, request, {out}, {{a, options.a_quantization}, {b, options.b_quantization}}, {});
+    execute(kMatmul, request, {out},
+            {{a, options.a_quantization}, {b, options.b_quantization, options.constant_b != 0}}, {});
   });
 }
 
@@ -182,7 +187,8 @@ rl_status call_addmm(const Request& request, const DLTensor* out, const DLTensor
                      const DLTensor* b, double alpha, double beta, const rl_matmul_options* given) {
   return guarded(kAddmm, [&] {
     const rl_matmul_options options = read_versioned("options", given, kFirstMatmulOptionsSize);
-    execute(kAddmm, request, {out}, {{a, options.a_quantization}, {b, options.b_quantization}, {c}},
+    execute(kAddmm, request, {out},
+            {{a, options.a_quantization}, {b, options.b_quantization, options.constant_b != 0}, {c}},
             {{}, {}, {.number = alpha}, {.number = beta}});
   });
 }

@@ -108,6 +108,7 @@ GateRows gate_rows(GateLayout layout, int64_t n) {
 
 void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
   Product product({x}, {*arguments.inputs[kWeight]}, out, arguments.inputs[kResidual]);
+  product.follows_own_launch = &x != arguments.inputs[kX] && !x.empty();
   product.epilogue.activation = activation_of(arguments);
   product.gate_rows =
       gate_rows(static_cast<GateLayout>(arguments.attributes[kGateLayout].choice), out.size_from_end(0));

@@ -95,6 +95,7 @@ GemmProblem make_problem(const Product& product, const Operand& a, const Product
                       .out = matrix_of(product.out),
                       .epilogue = product.epilogue};
   problem.epilogue.residual = matrix_of(product.residual);
+  problem.b.settled |= product.follows_own_launch;
   problem.a.values.row_stride = rows.strides[kA];
   problem.a.scales.row_stride = rows.strides[kA + 1];
   problem.a.global_scale.row_stride = rows.strides[kA + 2];

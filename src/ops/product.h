@@ -42,7 +42,8 @@ struct Product {
   Tensor out;       // [..., M, N], and plain.
   Tensor residual;  // Broadcasts to out. Absent if its address is null.
   GateRows gate_rows;
-  Epilogue epilogue;  // Complete, but for its residual.
+  bool follows_own_launch = false;  // Which does not write b.
+  Epilogue epilogue;                // Complete, but for its residual.
 };
 
 void lower_product(Product& product, Program& program);

@@ -131,7 +131,7 @@ Matrix matrix_of(const Tensor& tensor) {
 }
 
 Operand operand_of(const Tensor& tensor) {
-  Operand operand{matrix_of(tensor)};
+  Operand operand{.values = matrix_of(tensor), .settled = tensor.constant};
   const Quantized* parts = tensor.parts;
   if (parts == nullptr) return operand;
   operand.scales = matrix_of(parts->scales);

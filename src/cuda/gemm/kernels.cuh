@@ -7,6 +7,7 @@
 #include "cuda/gemm/scaled_mainloop.cuh"
 #include "cuda/gemm/skeleton.cuh"
 #include "cuda/gemm/swapped_epilogue.cuh"
+#include "cuda/gemm/swapped_loader.cuh"
 #include "cuda/gemm/swapped_mainloop.cuh"
 #include "cuda/gemm/tma_loader.cuh"
 
@@ -36,7 +37,7 @@ template <int kTile, Dtype kDtype, WeightForm kForm>
 struct Swapped {
   using Params = SwappedGemmParams;
   using Traits = SwappedTraits<kTile, kDtype, kForm>;
-  using Loader = TmaLoader<Traits>;
+  using Loader = SwappedLoader<Traits>;
   using SideLoader = NoSideLoader;
   using Mainloop = SwappedMainloop<Traits>;
   using Epilogue = SwappedEpilogue<Traits>;

@@ -98,6 +98,7 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
                                  {shape.a_major, loaded_a_rows(shape, tile, cluster), cluster.columns});
   params.feeds[1] = prepare_feed(params.operand_maps[1], problem, problem.b.values, problem.b_up.values,
                                  problem.n, {shape.b_major, tile.columns, cluster.rows});
+  params.feeds[1].settled = problem.b.settled;
   params.feeds[1].resident = config.resident_b;
   params.feeds[1].streamed = streams_b(shape, config, queue.gpu);
   params.tma_store = plan.tma_store;
@@ -172,6 +173,7 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
   stage(staged.a, problem.m, plan.a_staging);
   stage(staged.b, problem.n, plan.b_staging);
   if (problem.gated()) stage(staged.b_up, problem.n, plan.b_staging);
+  staged.b.settled = plan.b_staging == Staging::kInPlace;
   launch_hopper(queue, staged, plan);
 }
 

@@ -28,6 +28,7 @@ struct OperandFeed {
   bool has_whole_boxes;
   bool has_edge_box;
   bool streamed;  // Read once, so L2 should give it up before anything else.
+  bool settled;   // Can be read while the previous kernel still runs.
   bool resident;  // After one lap of the ring the stages already hold what they need.
 };
 
@@ -84,8 +85,12 @@ struct RunScales {
   // Shifted so far, and raised to at least this, a scale's bits are an fp32's.
   int shift;
   uint32_t least_bits;
-  int packing;  // The log of how many of a row's scales one element holds.
+  int packing;          // The log of how many of a row's scales one element holds.
+  bool has_dense_rows;  // One after another, with no gaps.
 
+  RL_HOST_DEVICE const std::byte* matrix(BatchIndex batch) const {
+    return data + batch.outer * batch_steps.outer + batch.inner * batch_steps.inner;
+  }
   RL_HOST_DEVICE int row_offset(int row) const { return block_rows.divide(row).quotient * block_row_step; }
   RL_HOST_DEVICE int run_offset(int run) const {
     const int block = block_runs.divide(run).quotient;

@@ -34,18 +34,21 @@ RunScales run_scales(const Operand& operand, int k, int run_depth) {
   const Matrix& scales = operand.scales;
   const int size = size_of(scales.dtype);
   const bool packed = scales.dtype == Dtype::kInt32;
+  const int64_t blocks = (k - 1) / operand.block_columns + 1;
   const int bytes = packed ? 1 : size;
-  return {.data = scales.data,
-          .batch_steps = {scales.batch_strides.outer * size, scales.batch_strides.inner * size},
-          .block_row_step = static_cast<int>(scales.row_stride * size),
-          .element_step = static_cast<int>(scales.column_stride * size),
-          .block_rows = divisor(operand.block_rows),
-          .block_runs = divisor(ceil_div(operand.block_columns, run_depth)),
-          .last_run = (k - 1) / run_depth,
-          .scale_bytes = bytes,
-          .shift = bytes == 1 ? kFloatFractionBits : 32 - 8 * bytes,
-          .least_bits = bytes == 1 ? same_bits<uint32_t>(widen_e8m0(0)) : 0,
-          .packing = packed ? 2 : 0};
+  return {
+      .data = scales.data,
+      .batch_steps = {scales.batch_strides.outer * size, scales.batch_strides.inner * size},
+      .block_row_step = static_cast<int>(scales.row_stride * size),
+      .element_step = static_cast<int>(scales.column_stride * size),
+      .block_rows = divisor(operand.block_rows),
+      .block_runs = divisor(ceil_div(operand.block_columns, run_depth)),
+      .last_run = (k - 1) / run_depth,
+      .scale_bytes = bytes,
+      .shift = bytes == 1 ? kFloatFractionBits : 32 - 8 * bytes,
+      .least_bits = bytes == 1 ? same_bits<uint32_t>(widen_e8m0(0)) : 0,
+      .packing = packed ? 2 : 0,
+      .has_dense_rows = scales.column_stride == 1 && scales.row_stride == ceil_div(blocks, packed ? 4 : 1)};
 }
 
 }  // namespace

@@ -19,9 +19,7 @@ class ScaleTable {
   // Each of `rows(i)` is a row of the whole operand. Those past the tile's edge must repeat one inside.
   template <class Rows>
   RL_DEVICE ScaleTable(const RunScales& feed, int thread, BatchIndex batch, Rows&& rows)
-      : feed_(feed),
-        thread_(thread),
-        matrix_(feed.data + batch.outer * feed.batch_steps.outer + batch.inner * feed.batch_steps.inner) {
+      : feed_(feed), thread_(thread), matrix_(feed.matrix(batch)) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) row_offsets_[i] = feed.row_offset(rows(own_row(i)));
   }

@@ -40,8 +40,10 @@ RL_DEVICE void produce(const typename Kernel::Params& params, int producer, Clus
   typename Kernel::Loader loader(params, producer, position, ring);
   for_each_work_item(params.scheduler, position, [&](const WorkItem& work, bool /*last*/) {
     // As late as possible; after the first tile it returns at once.
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
+    if (!params.feeds[producer].settled) {
+      ptx::wait_for_previous_kernel();
+      ptx::allow_next_kernel();
+    }
     loader.load(work);
   });
   if (producer == 0 && params.scheduler.cluster().tiles() > 1) loader.drain();

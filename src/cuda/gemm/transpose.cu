@@ -1,5 +1,6 @@
 #include "cuda/gemm/transpose.h"
 
+#include "core/arithmetic.h"
 #include "cuda/ptx/execution.cuh"
 
 namespace ridgeline::gpu {
@@ -17,10 +18,10 @@ struct TransposeParams {
   Matrix destination;
   int64_t rows;
   int64_t k;
-  BatchIndex batch_sizes;
-  int64_t row_patches;
-  int64_t k_patches;
-  int64_t patch_count;
+  FastDivisor batch_inner;
+  FastDivisor row_patches;
+  FastDivisor k_patches;
+  unsigned patch_count;
 };
 
 RL_DEVICE void transpose_bytes(uint32_t w0, uint32_t w1, uint32_t w2, uint32_t w3, uint32_t* turned) {
@@ -33,15 +34,18 @@ RL_DEVICE void transpose_bytes(uint32_t w0, uint32_t w1, uint32_t w2, uint32_t w
 }
 
 __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ TransposeParams params) {
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   const auto warp = static_cast<int>(threadIdx.x / 32);
   const int own_row = (warp % 2 * 8 + ptx::lane_index() % 8) * kThreadRows;
   const int own_depth = (warp / 2 * 4 + ptx::lane_index() / 8) * kThreadDepth;
-  for (int64_t patch = blockIdx.x; patch < params.patch_count; patch += gridDim.x) {
-    const BatchIndex batch = params.batch_sizes.at(patch / params.row_patches / params.k_patches);
-    const int64_t row = patch % params.row_patches * kPatchSide + own_row;
-    const int64_t depth = patch / params.row_patches % params.k_patches * kPatchSide + own_depth;
+  for (unsigned patch = blockIdx.x; patch < params.patch_count; patch += gridDim.x) {
+    const auto [rest, row_patch] = params.row_patches.divide(static_cast<int>(patch));
+    const auto [matrix, k_patch] = params.k_patches.divide(rest);
+    const auto [outer, inner] = params.batch_inner.divide(matrix);
+    const BatchIndex batch{outer, inner};
+    const int64_t row = int64_t{row_patch} * kPatchSide + own_row;
+    const int64_t depth = int64_t{k_patch} * kPatchSide + own_depth;
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
     if (row >= params.rows || depth >= params.k) continue;
 
     const std::byte* source = params.source.address(batch, row, depth);
@@ -72,10 +76,17 @@ bool transposes_in_vectors(const Matrix& source, int64_t rows) {
 
 void launch_transpose(const Queue& queue, const Matrix& source, const Repacked& copy, int64_t rows, int64_t k,
                       int sm_limit) {
-  TransposeParams params{
-      source, copy.matrix, rows, k, copy.batch_sizes, ceil_div(rows, kPatchSide), ceil_div(k, kPatchSide)};
-  params.patch_count =
-      params.row_patches * params.k_patches * copy.batch_sizes.outer * copy.batch_sizes.inner;
+  const auto row_patches = static_cast<int>(ceil_div(rows, kPatchSide));
+  const auto k_patches = static_cast<int>(ceil_div(k, kPatchSide));
+  const int64_t patches = copy.batch_sizes.outer * copy.batch_sizes.inner * row_patches * k_patches;
+  const TransposeParams params{source,
+                               copy.matrix,
+                               rows,
+                               k,
+                               FastDivisor(static_cast<int>(copy.batch_sizes.inner)),
+                               FastDivisor(row_patches),
+                               FastDivisor(k_patches),
+                               static_cast<unsigned>(patches)};
   launch(queue, reinterpret_cast<const void*>(&transpose),
          {looping_grid(params.patch_count, queue.gpu, sm_limit), kThreads}, &params);
 }

@@ -52,7 +52,8 @@ RL_DEVICE void grow_registers() {
 RL_DEVICE void fault() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(uint64_t{0}) : "memory"); }
 
 // Programmatic dependent launch: a kernel may start before the one ahead of it has ended, and must call this
-// before it touches global memory.
+// before it touches global memory. Ours let the next one start only after that, so all earlier ones have
+// ended.
 RL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

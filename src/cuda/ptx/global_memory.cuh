@@ -7,6 +7,8 @@
 
 namespace ridgeline::ptx {
 
+RL_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Also brings the rest of the 128-byte line into L2.
 template <int kBytes>
 RL_DEVICE uint32_t load_with_its_line(const void* address) {

@@ -1,6 +1,7 @@
 #include "cuda/quantize/quantize.h"
 
 #include "cuda/ptx/execution.cuh"
+#include "cuda/ptx/global_memory.cuh"
 #include "cuda/quantize/narrow.cuh"
 #include "cuda/quantize/run.cuh"
 
@@ -45,6 +46,9 @@ RL_DEVICE void encode(const Operand& target, const Run& run, Values& values, con
   });
 }
 
+// The resident threads' own loads are too few to keep the memory busy, so each also asks for a later run.
+constexpr int kPrefetchRuns = 1 << 17;
+
 struct WarpBlocksParams {
   QuantizeProblem problem;
   FastDivisor lanes;
@@ -52,14 +56,13 @@ struct WarpBlocksParams {
   FastDivisor rows;
   FastDivisor batch_inner;
   int run_count;
+  int prefetching_runs;  // The first so many, which are followed by kPrefetchRuns more in memory.
 };
 
 __global__ void __launch_bounds__(kThreads)
     quantize_in_warps(const __grid_constant__ WarpBlocksParams params) {
   const QuantizeProblem& problem = params.problem;
   const Operand& target = problem.quantized;
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   for (int first = static_cast<int>(blockIdx.x) * kThreads; first < params.run_count;
        first += static_cast<int>(gridDim.x) * kThreads) {
     const int index = first + static_cast<int>(threadIdx.x);
@@ -71,7 +74,12 @@ __global__ void __launch_bounds__(kThreads)
     const Run run{
         {outer, inner}, row, column, index < params.run_count ? run_length(column, problem.columns) : 0};
 
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
     Values values;
+    if (index < params.prefetching_runs)
+      ptx::prefetch(problem.plain.data +
+                    int64_t{index + kPrefetchRuns} * kRunLength * size_of(problem.plain.dtype));
     load_run(problem.plain, run, values);
     uint32_t most = largest_magnitude(values);
 #pragma unroll 1
@@ -186,12 +194,16 @@ void launch_quantize(const Queue& queue, const QuantizeProblem& problem, const G
                      std::byte* workspace) {
   if (plan.lanes_per_block != 0) {
     const auto divisor = [](int64_t size) { return FastDivisor(static_cast<int>(size)); };
+    const int runs = static_cast<int>(problem.block_count()) * plan.lanes_per_block;
+    const bool dense = problem.plain.column_stride == 1 && problem.plain.row_stride == problem.columns &&
+                       int64_t{runs} * kRunLength == problem.rows * problem.columns;
     const WarpBlocksParams params{problem,
                                   divisor(plan.lanes_per_block),
                                   divisor(problem.column_blocks()),
                                   divisor(problem.rows),
                                   divisor(problem.batch_sizes.inner),
-                                  static_cast<int>(problem.block_count()) * plan.lanes_per_block};
+                                  runs,
+                                  dense ? runs - kPrefetchRuns : 0};
     return launch(queue, reinterpret_cast<const void*>(&quantize_in_warps),
                   {looping_grid(ceil_div(params.run_count, kThreads), queue.gpu, plan.sm_limit), kThreads},
                   &params);

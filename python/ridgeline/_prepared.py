@@ -1,0 +1,48 @@
+"""Weights that are laid out for an operation, and declared constant."""
+
+from typing import Any
+
+from ridgeline import _native
+from ridgeline._pytrees import Node, register_pending, register_pytree
+from ridgeline._schema import Array
+
+
+class Prepared:
+    """What `prepare` returns. Every product takes it in place of the weight."""
+
+    _weight: Array
+
+    def __init__(self) -> None:
+        raise TypeError("Prepared: only ridgeline.prepare makes these")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weight that it stands for."""
+        return tuple(self._weight.shape)
+
+    def __repr__(self) -> str:
+        return f"Prepared(shape={self.shape})"
+
+
+_native.bind_prepared(Prepared)
+
+
+def standing_for(weight: Array) -> Prepared:
+    prepared = object.__new__(Prepared)
+    prepared._weight = weight
+    register_pending()
+    return prepared
+
+
+def unprepared(argument: Any) -> Any:
+    return argument._weight if isinstance(argument, Prepared) else argument
+
+
+register_pytree(
+    Node(
+        Prepared,
+        ("_weight",),
+        lambda prepared: ((prepared._weight,), ()),
+        lambda _, children: standing_for(*children),
+    )
+)
