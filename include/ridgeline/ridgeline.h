@@ -99,8 +99,8 @@ typedef struct {
   const rl_quantization* weight_quantization;
   const rl_quantization* out_quantization; /* With its format's usual block and type of scales. */
   int64_t quantize_input;                  /* An rl_format, to which a plain x is first quantised. */
-  /* Nonzero: the kernel ahead of this call in the stream does not write the weight, which may then be read
-   * before that kernel has ended. */
+  /* Nonzero: the kernel ahead of this call in the stream writes neither the weight nor its scales, which may
+   * then be read before that kernel has ended. */
   int64_t constant_weight;
 } rl_linear_options;
 

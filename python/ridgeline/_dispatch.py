@@ -16,11 +16,19 @@ _ARRAY_TYPES = (
 )
 
 
+def _find_out_if_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+# Looking it up takes a fiftieth of a call. It is not rebound later, which would make Dynamo compile again.
+_is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", _find_out_if_compiling)
+
+
 def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
     """A new quantised result comes as the tuple of its parts."""
-    torch = sys.modules.get("torch")
     # Dynamo cannot trace into the extension, so it is shown the registered operator.
-    if torch is not None and not torch.compiler.is_dynamo_compiling():
+    if not _is_compiling():
         result = try_torch(operation, inputs, out, attributes, state.values)
         if result is not NotImplemented:
             return result

@@ -25,7 +25,7 @@ struct Operand {
   // FP4 values come two to a byte, and int32 scales hold four UE8M0. They are neighbours in a row, unless
   // this is set.
   bool packs_rows = false;
-  // The launch just before does not write `values`, so a kernel that overlaps it can already read them.
+  // The launch just before writes no part of it, so a kernel that overlaps that one can already read it.
   bool settled = false;
   // Half of a gated weight: row r is row first_row + r * row_step of the whole. `values` has already been
   // narrowed to those rows, unless its bytes straddle them.

@@ -54,11 +54,10 @@ void check_out(const Tensor& out, const ResultSpec& result) {
 }
 
 void check_address(const ArrayName& name, const Tensor& tensor) {
-  if (tensor.empty()) return;
-  if (tensor.data == nullptr)
+  if (tensor.data == nullptr && !tensor.empty())
     fail(Failure::kInvalidValue, name, " has shape ", tensor.shape, " but no memory");
   if (tensor.device.kind != DeviceKind::kCpu &&
-      reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+      reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0 && !tensor.empty()) {
     fail(Failure::kInvalidValue, name, " is at ", tensor.data,
          ", but on a GPU its address must be a multiple of ", size_of(tensor.dtype));
   }
@@ -106,13 +105,15 @@ void check_memory(const Operation& operation, const Arguments& arguments) {
   const Tensor& out = *arguments.out;
   for_each_part("out", out, [&](const ArrayName& name, const Tensor& part) {
     check_writable(name, part);
-    check_apart(out, name, part, false);
+    if (out.parts != nullptr) check_apart(out, name, part, false);
   });
+  const Span out_span = span_of(out);
   for (size_t i = 0; i < operation.inputs.size(); ++i) {
     const InputSpec& spec = operation.inputs[i];
     if (arguments.inputs[i] == nullptr) continue;
     for_each_part(spec.name, *arguments.inputs[i], [&](const ArrayName& name, const Tensor& part) {
       check_address(name, part);
+      if (out.parts == nullptr && !out_span.meets(span_of(part))) return;
       check_apart(out, name, part, spec.may_be_out && out.parts == nullptr);
     });
   }

@@ -57,46 +57,41 @@ class StepSum {
   int budget_ = 1 << 20;
 };
 
-// The addresses of the lowest and the highest element.
-struct Span {
-  int64_t lowest;
-  int64_t highest;
-};
-
-Span span_of(const Tensor& tensor) {
-  const auto start = reinterpret_cast<intptr_t>(tensor.data);
-  Span span{start, start};
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size_of(tensor.dtype);
-    (reach < 0 ? span.lowest : span.highest) += reach;
-  }
-  return span;
-}
-
 Term term_of(const Tensor& tensor, int axis) {
   return {std::abs(tensor.strides[axis]) * size_of(tensor.dtype), tensor.shape[axis] - 1};
 }
 
 }  // namespace
 
+Span span_of(const Tensor& tensor) {
+  int64_t below = 0;
+  int64_t above = 0;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] == 0) return {};
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
+    below += std::min<int64_t>(reach, 0);
+    above += std::max<int64_t>(reach, 0);
+  }
+  const auto start = reinterpret_cast<intptr_t>(tensor.data);
+  return {start + below * size_of(tensor.dtype), start + (above + 1) * size_of(tensor.dtype)};
+}
+
 bool overlap(const Tensor& first, const Tensor& second) {
-  if (first.empty() || second.empty()) return false;
   const Span first_span = span_of(first);
   const Span second_span = span_of(second);
-  const int64_t first_last_byte = first_span.highest + size_of(first.dtype) - 1;
-  const int64_t second_last_byte = second_span.highest + size_of(second.dtype) - 1;
-  if (first_last_byte < second_span.lowest || second_last_byte < first_span.lowest) return false;
+  if (!first_span.meets(second_span)) return false;
 
   // Walk up from the first's lowest byte and down from the second's highest until they meet.
   StepSum sum;
   for (int axis = 0; axis < first.rank(); ++axis) sum.add(term_of(first, axis));
   for (int axis = 0; axis < second.rank(); ++axis) sum.add(term_of(second, axis));
   sum.add({1, size_of(first.dtype) + size_of(second.dtype) - 2});
-  return sum.reaches(second_last_byte - first_span.lowest);
+  return sum.reaches(second_span.end - 1 - first_span.begin);
 }
 
 bool overlaps_itself(const Tensor& tensor) {
   if (tensor.empty()) return false;
+  if (tensor.rank() == 2 && tensor.strides[1] == 1 && tensor.strides[0] >= tensor.shape[1]) return false;
   SmallVector<Term, kMaxRank> terms;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     if (tensor.shape[axis] > 1) terms.push_back(term_of(tensor, axis));

@@ -6,6 +6,16 @@
 
 namespace ridgeline {
 
+// The addresses from an array's lowest byte to just past its highest.
+struct Span {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  bool meets(const Span& other) const { return std::max(begin, other.begin) < std::min(end, other.end); }
+};
+
+Span span_of(const Tensor& tensor);
+
 bool overlap(const Tensor& first, const Tensor& second);
 
 bool overlaps_itself(const Tensor& tensor);

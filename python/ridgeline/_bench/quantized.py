@@ -14,8 +14,9 @@ from ridgeline._options import state
 from ridgeline._quantized import Block
 from ridgeline._schema import INDEX_OF, Array, Attributes, describe
 
-# Our own product: on operands stored as nt, with an FP8 weight, and as DeepGEMM's interface runs it.
-NT, FP8, INVARIANT = "nt", "fp8", "invariant"
+# Our own product: on operands stored as nt, with an FP8 weight, as DeepGEMM's interface runs it, and with
+# the weight declared constant.
+NT, FP8, INVARIANT, PREPARED = "nt", "fp8", "invariant", "prepared"
 
 Storage = Literal["bfloat16", "fp8_e4m3", "mxfp4"]
 
@@ -23,6 +24,7 @@ _INPUT_BLOCKS: dict[str, Block] = {"fp8_e4m3": (1, 128)}
 _WEIGHT_BLOCKS: dict[str, Block] = {"fp8_e4m3": (128, 128), "mxfp4": (1, 32)}
 _INPUT_BYTES = {"bfloat16": 2, "fp8_e4m3": 1 + 4 / 128}
 _WEIGHT_BYTES = {"bfloat16": 2, "fp8_e4m3": 1 + 4 / 128**2, "mxfp4": 1 / 2 + 1 / 32}
+_MOST_DECODE_ROWS = 128
 _CHECKED_AT_ONCE = 1 << 25
 
 
@@ -120,6 +122,9 @@ class QuantizedProduct:
             calls[FP8] = lambda: ridgeline.linear(x, operands["fp8 weight"], out=out)
         elif self.input == "fp8_e4m3" and device.kind != "cpu":
             calls |= self._block_scaled_peers(library, device, x, weight, out)
+        if device.kind != "cpu" and self.layout == "nt" and self.m <= _MOST_DECODE_ROWS:
+            prepared = ridgeline.prepare(weight, "linear")
+            calls[PREPARED] = lambda: ridgeline.linear(x, prepared, out=out)
         if device.kind == "cpu" and library.name == "torch":
             wide_x, wide_weight = _real(x).float(), _real(weight).float()
             calls["torch"] = lambda: library.xp.nn.functional.linear(wide_x, wide_weight)

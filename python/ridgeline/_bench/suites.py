@@ -12,13 +12,13 @@ from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Stor
 from ridgeline._bench.workload import Case
 from ridgeline._devices import Device
 
-_LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
-_DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
 _LAYOUTS = ("nt", "nn", "tn", "tt")
 LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [
-    (4096, n, k) for n, k in _LLAMA[:1] + _LLAMA[2:]
+    (4096, n, k) for n, k in LLAMA[:1] + LLAMA[2:]
 ]
-DECODE = [(m, n, k) for m in (1, 16, 128) for n, k in _LLAMA]
+DECODE = [(m, n, k) for m in (1, 16, 128) for n, k in LLAMA]
 _DIFFUSION = [
     (8192, 320, 320),
     (8192, 2560, 320),
@@ -95,7 +95,7 @@ def _linear(device: Device, seed: int) -> list[Case]:
 def _cpu_decode(weight: Storage) -> list[Case]:
     return [
         Case("decode", QuantizedProduct(1, n, k, "bfloat16", weight), against="torch", quick=n == 1024)
-        for n, k in ((1024, 4096), *_LLAMA[:2])
+        for n, k in ((1024, 4096), *LLAMA[:2])
     ]
 
 
@@ -116,12 +116,12 @@ def _fp8(device: Device, _seed: int) -> list[Case]:
             )
             for group, rows in (("decode", (1, 64, 128)), ("large", (4096,)))
             for m in rows
-            for n, k in _DEEPSEEK
+            for n, k in DEEPSEEK
         ),
         *(
             Case("layouts", QuantizedProduct(m, n, k, layout=layout), against=NT)
             for m in (128, 4096)
-            for n, k in _DEEPSEEK
+            for n, k in DEEPSEEK
             for layout in _LAYOUTS[1:]
         ),
         Case("quantize", Quantize(4096, 7168), quick=True),
@@ -136,7 +136,7 @@ def _fp4(device: Device, _seed: int) -> list[Case]:
         Case(group, QuantizedProduct(m, n, k, storage, "mxfp4"), against=FP8, quick=m == 1 and n == k)
         for group, storage in inputs.items()
         for m in (1, 16)
-        for n, k in _LLAMA
+        for n, k in LLAMA
     ]
 
 

@@ -72,39 +72,42 @@ struct ScaledGemmParams : GemmParams {
   bool copies_scales;
 };
 
-// One operand's scales, as a swapped tile reads them: one for each run of values along K.
-struct RunScales {
+// One operand's scales, as a swapped tile copies them: in aligned 4-byte words, with one scale for each run
+// of values along K. Smaller scales lie side by side in a word.
+struct ScaleSource {
   const std::byte* data;
   BatchIndex batch_steps;  // All steps are in bytes.
   int block_row_step;
-  int element_step;
+  int word_step;
   FastDivisor block_rows;
   FastDivisor block_runs;
-  int last_run;
   int scale_bytes;
-  // Shifted so far, and raised to at least this, a scale's bits are an fp32's.
-  int shift;
-  uint32_t least_bits;
-  int packing;          // The log of how many of a row's scales one element holds.
-  bool has_dense_rows;  // One after another, with no gaps.
+  int row_bytes;  // As if the words were contiguous, like offset_of_run.
 
-  RL_HOST_DEVICE const std::byte* matrix(BatchIndex batch) const {
-    return data + batch.outer * batch_steps.outer + batch.inner * batch_steps.inner;
+  RL_HOST_DEVICE const std::byte* row(BatchIndex batch, int index) const {
+    return data + batch.outer * batch_steps.outer + batch.inner * batch_steps.inner +
+           int64_t{block_rows.divide(index).quotient} * block_row_step;
   }
-  RL_HOST_DEVICE int row_offset(int row) const { return block_rows.divide(row).quotient * block_row_step; }
-  RL_HOST_DEVICE int run_offset(int run) const {
-    const int block = block_runs.divide(run).quotient;
-    return (block >> packing) * element_step + (block & ((1 << packing) - 1));
-  }
+  RL_HOST_DEVICE int offset_of_run(int run) const { return block_runs.divide(run).quotient * scale_bytes; }
 };
 
+RL_HOST_DEVICE int place_in_word(const std::byte* address) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(uint32_t));
+}
+
 struct SwappedGemmParams : GemmParams {
-  RunScales scales[2];
+  ScaleSource scales[2];
+  WordLayout words;
   Matrix b_global_scale;
-  // Which rows of the whole weight are B's, and the up projection's.
-  int first_rows[2];
+  int first_row;
+  int first_up_row;
   int row_step;
   bool stores_pairs;  // Of neighbouring 16-bit columns, which are aligned.
+
+  // Of the whole weight.
+  RL_HOST_DEVICE int b_row(bool up, int column) const {
+    return (up ? first_up_row : first_row) + column * row_step;
+  }
 };
 
 // The compiled kernel for a tile of kTiles and a shape that it suits. One generated source file for each tile

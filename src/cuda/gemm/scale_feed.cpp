@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "plan/gemm/weight_form.h"
+
 namespace ridgeline::gpu {
 namespace {
 
@@ -30,25 +32,17 @@ bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows) {
          (operand.block_rows == 1 || one_for_each_lane || one_for_the_tile);
 }
 
-RunScales run_scales(const Operand& operand, int k, int run_depth) {
+ScaleSource scale_source(const Operand& operand, int k, int run_depth) {
   const Matrix& scales = operand.scales;
   const int size = size_of(scales.dtype);
-  const bool packed = scales.dtype == Dtype::kInt32;
-  const int64_t blocks = (k - 1) / operand.block_columns + 1;
-  const int bytes = packed ? 1 : size;
-  return {
-      .data = scales.data,
-      .batch_steps = {scales.batch_strides.outer * size, scales.batch_strides.inner * size},
-      .block_row_step = static_cast<int>(scales.row_stride * size),
-      .element_step = static_cast<int>(scales.column_stride * size),
-      .block_rows = divisor(operand.block_rows),
-      .block_runs = divisor(ceil_div(operand.block_columns, run_depth)),
-      .last_run = (k - 1) / run_depth,
-      .scale_bytes = bytes,
-      .shift = bytes == 1 ? kFloatFractionBits : 32 - 8 * bytes,
-      .least_bits = bytes == 1 ? same_bits<uint32_t>(widen_e8m0(0)) : 0,
-      .packing = packed ? 2 : 0,
-      .has_dense_rows = scales.column_stride == 1 && scales.row_stride == ceil_div(blocks, packed ? 4 : 1)};
+  return {.data = scales.data,
+          .batch_steps = {scales.batch_strides.outer * size, scales.batch_strides.inner * size},
+          .block_row_step = static_cast<int>(scales.row_stride * size),
+          .word_step = static_cast<int>(size == 4 ? scales.column_stride * size : 4),
+          .block_rows = divisor(operand.block_rows),
+          .block_runs = divisor(ceil_div(operand.block_columns, run_depth)),
+          .scale_bytes = scale_bytes(scales.dtype),
+          .row_bytes = static_cast<int>((k - 1) / operand.block_columns + 1) * scale_bytes(scales.dtype)};
 }
 
 }  // namespace
@@ -67,11 +61,12 @@ void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const
 }
 
 void describe_scales(SwappedGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
-  params.scales[0] = run_scales(problem.a, plan.shape.k, kFp8StageDepth);
-  params.scales[1] = run_scales(problem.b, plan.shape.k, scale_depth(plan.shape.weight_form));
+  params.scales[0] = scale_source(problem.a, plan.shape.k, kFp8StageDepth);
+  params.scales[1] = scale_source(problem.b, plan.shape.k, scale_depth(plan.shape.weight_form));
   params.b_global_scale = problem.b.global_scale;
-  params.first_rows[0] = static_cast<int>(problem.b.first_row);
-  params.first_rows[1] = static_cast<int>(problem.b_up.first_row);
+  params.words = word_layout(plan.shape, kTiles[plan.config.tile]);
+  params.first_row = static_cast<int>(problem.b.first_row);
+  params.first_up_row = static_cast<int>(problem.b_up.first_row);
   params.row_step = static_cast<int>(problem.b.row_step);
 }
 

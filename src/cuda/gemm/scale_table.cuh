@@ -1,94 +1,84 @@
-// The scales that some of a swapped tile's threads need for a stage, from any strides. They fetch them a
-// stage ahead, each once, and share them as fp32 through shared memory. FP4 has too many for a side loader to
-// keep up.
+// Turns a stage's scales for one strip from their stored bits into fp32. The warp's lanes each take a few,
+// and share them through a table in shared memory.
 #pragma once
 
 #include "cuda/gemm/params.h"
+#include "cuda/gemm/swapped_traits.cuh"
 #include "cuda/ptx/fp8.cuh"
-#include "cuda/ptx/global_memory.cuh"
 
 namespace ridgeline::gpu {
 
-// kRuns runs along K of kRows scales each. Unless they are E4M3, they are the top bits of an fp32: fp32
-// itself, bf16 or UE8M0.
-template <int kRows, int kRuns, int kThreads, bool kE4m3 = false>
+// kFp4By16's scales are E4M3. The others' are the top bits of an fp32: fp32 itself, bf16 or UE8M0.
+template <class Traits>
 class ScaleTable {
  public:
-  static constexpr int kFloats = scale_table_floats(kRows, kRuns);
+  static constexpr int kRuns = Traits::kStageDepth / Traits::kScaleDepth;
+  static constexpr int kFloats = kRuns * kScaleTablePitch;
 
-  // Each of `rows(i)` is a row of the whole operand. Those past the tile's edge must repeat one inside.
-  template <class Rows>
-  RL_DEVICE ScaleTable(const RunScales& feed, int thread, BatchIndex batch, Rows&& rows)
-      : feed_(feed), thread_(thread), matrix_(feed.matrix(batch)) {
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) row_offsets_[i] = feed.row_offset(rows(own_row(i)));
+  // A lane keeps to one h and takes every fourth g, so all its rows start at the same place in a word.
+  RL_DEVICE ScaleTable(const SwappedGemmParams& params, const WorkItem& work, const Strip<Traits>& strip,
+                       unsigned lane, float* table)
+      : params_(params), table_(table), first_run_(lane / kLanesPerRun) {
+    const int g = lane % kLanesPerRun / 2;
+    const int h = lane % 2;
+    const int row = params.b_row(strip.is_up(h), work.column + strip.column(g, h));
+    skew_ = ptx::keep(place_in_word(params.scales[1].row(work.batch(), row)));
+    const int entry = strip.stage_row(g, h) >> (Traits::kFp4 ? 0 : params.words.entry_shift);
+    entry_offset_ = ptx::keep(4 * (params.words.b_first + entry));
+    own_ = ptx::keep(first_run_ * kScaleTablePitch + 2 * g + h);
   }
 
-  // Past the end of K the values are zeros, and the last scale serves them.
-  RL_DEVICE void fetch(int stage) {
-    const std::byte* addresses[kOwn];
+  // The warp must synchronise before and after this.
+  RL_DEVICE void fill(const std::byte* words, int k) const {
+    const ScaleSource& source = params_.scales[1];
+    const int first_word = (skew_ + source.offset_of_run(k * kRuns)) & -4;
+    if (kRuns < kRunsAtOnce && first_run_ >= kRuns) return;
+    // All loads come before any store, which they could not pass.
+    uint32_t bits[kOwnRuns][kOwnRows];
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const int run = min(stage * kRuns + own_run(i / kOwnRows), feed_.last_run);
-      addresses[i] = matrix_ + (row_offsets_[i % kOwnRows] + feed_.run_offset(run));
+    for (int i = 0; i < kOwnRuns; ++i) {
+      const int offset = skew_ + source.offset_of_run(k * kRuns + first_run_ + i * kRunsAtOnce) - first_word;
+      const auto* own =
+          reinterpret_cast<const uint32_t*>(words + entry_offset_ + (offset & -4) * params_.words.b_pitch);
+#pragma unroll
+      for (int j = 0; j < kOwnRows; ++j) bits[i][j] = own[j * kLanesPerRun / 2] >> 8 * (offset & 3);
     }
-    if (kE4m3 || feed_.scale_bytes == 1) {
-      load<1>(addresses);
-    } else if (feed_.scale_bytes == 2) {
-      load<2>(addresses);
-    } else {
-      load<4>(addresses);
+#pragma unroll
+    for (int i = 0; i < kOwnRuns; ++i) {
+#pragma unroll
+      for (int j = 0; j < kOwnRows; ++j)
+        table_[own_ + i * kRunsAtOnce * kScaleTablePitch + j * kLanesPerRun] = widen_scale(bits[i][j]);
     }
   }
 
-  // The threads must synchronise before and after this.
-  RL_DEVICE void share(float* table) const {
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const int row = own_row(i % kOwnRows);
-      const uint32_t bits = bits_[0][i] | bits_[1 % kSets][i] | bits_[2 % kSets][i];
-      if (kRows >= kRowsAtOnce || row < kRows)
-        table[own_run(i / kOwnRows) * kPitch + row] = widen_scale(bits);
-    }
-  }
-
-  // Of rows 2 * index and the next.
-  RL_DEVICE static float2 pair(const float* table, int run, int index) {
-    return reinterpret_cast<const float2*>(table + run * kPitch)[index];
+  // Of rows h = 0 and 1.
+  RL_DEVICE float2 pair(int run, int g) const {
+    return reinterpret_cast<const float2*>(table_ + run * kScaleTablePitch)[g];
   }
 
  private:
-  static constexpr int kPitch = kFloats / kRuns;
-  static constexpr int kThreadsPerRow = kRuns < 8 ? kRuns : 8;
-  static constexpr int kRowsAtOnce = kThreads / kThreadsPerRow;
-  static constexpr int kOwnRows = ceil_div(kRows, kRowsAtOnce);
-  static constexpr int kOwn = kOwnRows * kRuns / kThreadsPerRow;
-  // A few loads are predicated, not branched around, and one that is predicated off still waits for an
-  // earlier one to its register. So each size then has its own.
-  static constexpr int kSets = kOwn == 1 ? 3 : 1;
+  static constexpr int kLanesPerRun = Traits::kFp4 ? 8 : kWarpRows;
+  static constexpr int kRunsAtOnce = kWarpSize / kLanesPerRun;
+  static constexpr int kOwnRuns = ceil_div(kRuns, kRunsAtOnce);
+  static constexpr int kOwnRows = kWarpRows / kLanesPerRun;
 
-  RL_DEVICE int own_row(int i) const { return thread_ / kThreadsPerRow + i * kRowsAtOnce; }
-  RL_DEVICE int own_run(int i) const { return thread_ % kThreadsPerRow + i * kThreadsPerRow; }
-
-  template <int kBytes>
-  RL_DEVICE void load(const std::byte* (&addresses)[kOwn]) {
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      bits_[kBytes / 2 % kSets][i] = ptx::load_with_its_line<kBytes>(addresses[i]);
-  }
-
+  // Bits above the scale's own are ignored.
   RL_DEVICE float widen_scale(uint32_t bits) const {
-    if constexpr (kE4m3) return widen_float16(ptx::widen_e4m3_pair_to_float16(bits));
-    const auto scale = same_bits<float>(max(bits << feed_.shift, feed_.least_bits));
-    // The largest UE8M0 has become infinity, and zero times that is its NaN.
-    return feed_.scale_bytes == 1 ? fmaf(scale, 0.0F, scale) : scale;
+    if constexpr (Traits::kForm == WeightForm::kFp4By16)
+      return widen_float16(ptx::widen_e4m3_pair_to_float16(bits));
+    const ScaleSource& source = params_.scales[1];
+    if (source.scale_bytes != 1) return same_bits<float>(bits << (32 - 8 * source.scale_bytes));
+    // The largest UE8M0 becomes infinity, and zero times that is its NaN.
+    const float scale = fmaxf(fabsf(same_bits<float>(bits << kFloatFractionBits)), 0x1p-127F);
+    return fmaf(scale, 0.0F, scale);
   }
 
-  const RunScales& feed_;
-  unsigned thread_;
-  const std::byte* matrix_;
-  int row_offsets_[kOwnRows];
-  uint32_t bits_[kSets][kOwn] = {};
+  const SwappedGemmParams& params_;
+  float* table_;
+  int first_run_;
+  int skew_;
+  int entry_offset_;
+  int own_;
 };
 
 }  // namespace ridgeline::gpu

@@ -2,7 +2,7 @@
 // owns the roles and their hand-offs; what is loaded, multiplied and written belongs to its parts:
 //
 //   Params::scheduler  yields work items
-//   Loader             fills the ring for a work item, one thread for each operand
+//   Loader             fills the ring for a work item, one thread or warp for each operand
 //   SideLoader         a whole warp, which brings whatever else a work item needs
 //   Mainloop           turns the ring's stages into sums
 //   Epilogue           turns sums into the result
@@ -47,6 +47,7 @@ RL_DEVICE void produce(const typename Kernel::Params& params, int producer, Clus
     loader.load(work);
   });
   if (producer == 0 && params.scheduler.cluster().tiles() > 1) loader.drain();
+  loader.before_exit();
 }
 
 template <class Kernel>
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
       SideLoader(params, shared).initialise_barriers();
       Kernel::Epilogue::prefetch_maps(params);
     }
-    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::kProducers,
+    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::kArrivals,
                     Kernel::Mainloop::releases_per_stage(cluster));
   }
   __syncwarp();
@@ -127,7 +128,13 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   } else {
     if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
     if (producer < Loader::kProducers) {
-      if (ptx::elect_one()) produce<Kernel>(params, producer, position, ring);
+      if constexpr (Loader::kTakesWarps) {
+        // Each has code of its own then, and with a constant index it needs fewer registers.
+        producer == 0 ? produce<Kernel>(params, 0, position, ring)
+                      : produce<Kernel>(params, 1, position, ring);
+      } else if (ptx::elect_one()) {
+        produce<Kernel>(params, producer, position, ring);
+      }
     } else if (producer == Loader::kProducers && SideLoader::needed(params)) {
       SideLoader loader(params, shared);
       for_each_work_item(params.scheduler, position,

@@ -31,6 +31,7 @@ class SwappedEpilogue {
 
   // Loads what belongs to this thread's columns, so that the end of the tile does not wait for it.
   RL_DEVICE void do_chore(const WorkItem& work, int /*chore*/) {
+    ptx::wait_for_previous_kernel();
     const Epilogue& epilogue = params_.epilogue;
     const Matrix& global = params_.b_global_scale;
 #pragma unroll
@@ -103,6 +104,7 @@ class SwappedEpilogue {
   }
 
   RL_DEVICE void synchronise_ways() const {
+    constexpr int kFirstStripBarrier = 1;  // Barrier 0 is __syncthreads.
     if constexpr (Traits::kWays > 1)
       ptx::named_barrier_sync(kFirstStripBarrier + strip_.index, Traits::kWays * kWarpSize);
   }

@@ -8,15 +8,12 @@ namespace ridgeline::gpu {
 // Weights are widened in blocks of this many values along K.
 inline constexpr int kBlockDepth = 32;
 
-// Named barriers: 0 is __syncthreads, then come one for each consumer, and one for each strip that is shared.
-inline constexpr int kFirstConsumerBarrier = 1;
-inline constexpr int kFirstStripBarrier = 5;
-
 template <int kTile, Dtype kInputType, WeightForm kWeightForm>
 struct SwappedTraits : BlockTraits<kTile> {
   static constexpr Dtype kDtype = kInputType;
   static constexpr WeightForm kForm = kWeightForm;
   static constexpr bool kFp4 = is_fp4(kForm);
+  static constexpr bool kScalesA = is_float8(kDtype);
   static constexpr int kWays = kTiles[kTile].ways();
   static constexpr int kStrips = kTiles[kTile].columns / kWarpRows;
   static constexpr int kWarpsPerTile = kStrips;

@@ -3,17 +3,21 @@
 
 #include "cuda/gemm/params.h"
 #include "cuda/pipeline/ring.cuh"
+#include "cuda/ptx/execution.cuh"
 #include "cuda/ptx/tma.cuh"
 
 namespace ridgeline::gpu {
 
 // Rows past an operand's edge are not loaded at all, since TMA fills in a row of zeros several times slower
 // than it copies one. Whatever the stage holds there goes into sums that are never stored.
-template <class Traits>
+// With kWholeWarps a producer's other lanes come along, and one of them issues the copies.
+template <class Traits, bool kWholeWarps = false>
 class TmaLoader {
  public:
   // A and B have a thread each: with narrow tiles one thread could not issue copies as fast as they arrive.
   static constexpr int kProducers = 2;
+  static constexpr int kArrivals = kProducers;  // On a stage's full barrier.
+  static constexpr bool kTakesWarps = kWholeWarps;
 
   RL_DEVICE TmaLoader(const GemmParams& params, bool loads_b, ClusterPosition position, Ring ring)
       : ring_(ring),
@@ -38,13 +42,19 @@ class TmaLoader {
   }
 
   RL_DEVICE void load(const WorkItem& work) {
+    load(work, [](int /*k*/, int /*stage*/, Barrier& /*full*/) {});
+  }
+
+  // Also calls also(k, stage, full) once each stage is free.
+  template <class Also>
+  RL_DEVICE void load(const WorkItem& work, Also&& also) {
     // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case
     // gets one with nothing else in it.
     if (feed_.boxes == sharers_) {
       const Box box = box_at(work, first_box_);
-      fill_stages(work, [&](int k, Barrier& full) { copy(box, k, full); });
+      fill_stages(work, also, [&](int k, Barrier& full) { copy(box, k, full); });
     } else {
-      fill_stages(work, [&](int k, Barrier& full) {
+      fill_stages(work, also, [&](int k, Barrier& full) {
 #pragma unroll 1
         for (int box = first_box_; box < feed_.boxes; box += sharers_) copy(box_at(work, box), k, full);
       });
@@ -52,6 +62,7 @@ class TmaLoader {
   }
 
   RL_DEVICE void drain() { ring_.drain(); }
+  RL_DEVICE static void before_exit() {}
 
  private:
   struct Box {
@@ -82,8 +93,8 @@ class TmaLoader {
             .batch_outer = feed_.batch_axes.outer ? outer : 0};
   }
 
-  template <class Copy>
-  RL_DEVICE void fill_stages(const WorkItem& work, Copy&& copy_boxes) {
+  template <class Also, class Copy>
+  RL_DEVICE void fill_stages(const WorkItem& work, Also& also, Copy&& copy_boxes) {
     // Counts the boxes that other blocks send here too.
     const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), Traits::kMnMajorRows);
     const int bytes = (gated() ? 2 : 1) * slabs() * rows * kStageDepthBytes;
@@ -91,12 +102,14 @@ class TmaLoader {
     for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
       ring_.wait_until_empty();
       Barrier& full = ring_.full(ring_.stage());
-      if (feed_.resident && ring_.has_lapped()) {
+      also(k, ring_.stage(), full);
+      if (!kWholeWarps && feed_.resident && ring_.has_lapped()) {
         full.arrive();
-      } else {
+      } else if (!kWholeWarps || ptx::elect_one()) {
         full.arrive_expecting(bytes);
         copy_boxes(k, full);
       }
+      if constexpr (kWholeWarps) __syncwarp();
     }
   }
 

@@ -50,6 +50,12 @@ RL_DEVICE void copy_word(void* destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(destination)), "l"(source)
                : "memory");
 }
+// Reads only the first `bytes`, and fills up with zeros.
+RL_DEVICE void copy_word(void* destination, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
 // Arrives on the barrier once this thread's copies so far have landed.
 RL_DEVICE void arrive_after_copied_words(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");

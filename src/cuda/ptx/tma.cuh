@@ -29,15 +29,6 @@ RL_DEVICE void tma_prefetch(const CUtensorMap& map, BoxCorner at) {
                : "memory");
 }
 
-// Of the whole 16-byte units in the range, into L2.
-RL_DEVICE void prefetch_inside(const void* start, int bytes) {
-  const auto address = reinterpret_cast<uintptr_t>(start);
-  const int skipped = static_cast<int>(-address % 16);
-  if (const int whole = (bytes - skipped) & -16; whole > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + skipped), "r"(whole)
-                 : "memory");
-}
-
 // Encoded cache policies. The first is none at all, which createpolicy cannot make: its evict_normal costs up
 // to 20% on loads that neighbouring SMs share.
 enum class L2Policy : uint64_t { kNone = 0x1000000000000000, kEvictFirst = 0x12F0000000000000 };

@@ -25,6 +25,7 @@ const Driver& driver() {
     resolve(functions.set_current_context, "cuCtxSetCurrent");
     resolve(functions.context_device, "cuCtxGetDevice");
     resolve(functions.encode_tensor_map, "cuTensorMapEncodeTiled");
+    resolve(functions.replace_map_address, "cuTensorMapReplaceAddress");
     resolve(functions.launch_kernel, "cuLaunchKernelEx");
     resolve(functions.set_kernel_attribute, "cuKernelSetAttribute");
     return functions;
@@ -42,8 +43,7 @@ void check(cudaError_t status, const char* action) {
   fail(Failure::kDevice, action, " failed: ", cudaGetErrorString(status));
 }
 
-void check(CUresult status, const char* action) {
-  if (status == CUDA_SUCCESS) return;
+void fail_in_driver(CUresult status, const char* action) {
   const char* text = nullptr;
   driver().error_string(status, &text);
   fail(Failure::kDevice, action, " failed: ", text != nullptr ? text : "unknown error");

@@ -12,6 +12,7 @@ struct Driver {
   decltype(&cuCtxSetCurrent) set_current_context;
   decltype(&cuCtxGetDevice) context_device;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+  decltype(&cuTensorMapReplaceAddress) replace_map_address;
   decltype(&cuLaunchKernelEx) launch_kernel;
   decltype(&cuKernelSetAttribute) set_kernel_attribute;
 };
@@ -20,6 +21,10 @@ struct Driver {
 const Driver& driver();
 
 void check(cudaError_t status, const char* action);
-void check(CUresult status, const char* action);
+[[noreturn]] void fail_in_driver(CUresult status, const char* action);
+
+inline void check(CUresult status, const char* action) {
+  if (status != CUDA_SUCCESS) fail_in_driver(status, action);
+}
 
 }  // namespace ridgeline::gpu

@@ -1,6 +1,8 @@
 #include "cuda/runtime/tensor_map.h"
 
 #include <array>
+#include <cstring>
+#include <memory>
 
 #include "core/arithmetic.h"
 #include "cuda/runtime/driver.h"
@@ -26,7 +28,7 @@ struct MapAxis {
 };
 
 template <size_t kRank>
-void encode(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]) {
+void encode_anew(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]) {
   const int element_bytes = size_of(matrix.dtype);
   std::array<cuuint64_t, kRank> sizes;
   std::array<cuuint64_t, kRank> strides;
@@ -44,6 +46,30 @@ void encode(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]
                                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(axes[0].box * element_bytes),
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing an array to the copy engine");
+}
+
+// Encoding takes four times as long as giving a map another address, so each thread keeps some recent ones.
+template <size_t kRank>
+void encode(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]) {
+  struct Remembered {
+    CUtensorMap map;
+    MapAxis axes[kRank];
+    Dtype dtype;
+  };
+  constexpr int kIndexBits = 7;
+  thread_local const auto remembered = std::make_unique<Remembered[]>(1 << kIndexBits);
+
+  const auto mixed =
+      static_cast<uint64_t>(axes[0].size + (axes[1].size << 17) + (axes[1].box << 41) + (axes[2].size << 50));
+  Remembered& entry = remembered[mixed * 0x9e3779b97f4a7c15U >> (64 - kIndexBits)];
+  if (entry.dtype == matrix.dtype && std::memcmp(entry.axes, axes, sizeof(axes)) == 0) {
+    map = entry.map;
+    return check(driver().replace_map_address(&map, matrix.data), "describing an array to the copy engine");
+  }
+  encode_anew(map, matrix, axes);
+  entry.map = map;
+  std::memcpy(entry.axes, axes, sizeof(axes));
+  entry.dtype = matrix.dtype;
 }
 
 }  // namespace

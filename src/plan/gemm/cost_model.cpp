@@ -52,7 +52,8 @@ class Model {
         soft_max(on_chip, memory) + fitted_.serial_share * on_chip * memory / (on_chip + memory);
     if (tile_.swapped()) return launch_time() + fitted_.swapped_launch + streaming + swapped_epilogue();
     const double reduction = (layout_.bias - layout_.partial_sums) / fitted_.split_rate;
-    return launch_time() + streaming + reduction + soft_max(epilogue_arithmetic(), store_time());
+    return launch_time() + streaming + reduction + scaled_overhead() +
+           soft_max(epilogue_arithmetic(), store_time());
   }
 
  private:
@@ -60,6 +61,12 @@ class Model {
     const bool overlaps = tile_.light() && layout_.total <= kHalfSharedBytes;
     return fitted_.launch + (config_.cluster.size() > 1 ? fitted_.cluster_launch : 0) -
            (overlaps ? fitted_.overlapped_launch_saving : 0);
+  }
+
+  double scaled_overhead() const {
+    if (!tile_.scaled()) return 0;
+    return (config_.cluster.splits > 1 ? fitted_.scaled_split : 0) +
+           fitted_.scaled_consumer * tile_.consumers;
   }
 
   // From one tile's start to the next one's. Stores drain under the next mainloop, except what neither the
@@ -167,7 +174,8 @@ class Model {
     const double a_evicted = evicted(a / bands + b / passes_over_a, fitted_.operand_cache_share);
     const double reads =
         batches * (b * (1 + (passes_over_b - 1) * b_evicted) + a * (1 + (passes_over_a - 1) * a_evicted));
-    const double writes = result * evicted(result + a + b, fitted_.result_cache_share) * fitted_.write_cost *
+    const double writes = (tile_.scaled() ? fitted_.scaled_store : 1) * result *
+                          evicted(result + a + b, fitted_.result_cache_share) * fitted_.write_cost *
                           (1 + fitted_.narrow_write_loss * kLineBytes / tile_.columns);
     // In a last wave that is not full, too few blocks are left to keep the memory busy.
     const double tail = 1 + fitted_.imbalance * (1 - busy_blocks_ / blocks_);

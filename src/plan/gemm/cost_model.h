@@ -44,10 +44,13 @@ struct CostConstants {
   double split_rate = 3.09e+04;
 
   // For scaled tiles.
-  double promotion = 1.05;
-  double overlapped_promotion = 1.15;
-  double scaled_stage = 0.1;
-  double scaled_tile = 0.1;
+  double promotion = 0.8217;
+  double overlapped_promotion = 1.123;
+  double scaled_stage = 0.09796;
+  double scaled_tile = 0.3226;
+  double scaled_split = 0.1787;
+  double scaled_consumer = 0.6176;
+  double scaled_store = 0.3615;
 
   // For swapped tiles.
   double swapped_launch = 0.3;

@@ -27,16 +27,6 @@ bool suits_tma_store(const GemmProblem& problem, const Matrix& matrix, Dtype sto
          tma_addressable(matrix, problem.m, problem.n);
 }
 
-uint8_t scale_run(const Operand& b, const Operand& b_up) {
-  if (b.global_scale.present() && b.global_scale.row_stride != 0) return 1;
-  if (!b.quantized() || b.scales.row_stride == 0) return kLongestScaleRun;
-  // Interleaved halves start less than a step after a block's edge.
-  if (b.block_rows % b.row_step != 0) return 1;
-  const int64_t edges =
-      kLongestScaleRun | b.block_rows / b.row_step | b.first_row / b.row_step | b_up.first_row / b.row_step;
-  return static_cast<uint8_t>(edges & -edges);
-}
-
 void plan_scales(const GemmProblem& problem, GpuGemmPlan& plan) {
   const Operand a = left_to_the_kernel(problem.a, plan.a_staging);
   const Operand b = left_to_the_kernel(problem.b, plan.b_staging);
@@ -115,6 +105,8 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
     shape.family = Family::kSwapped;
     shape.weight_form = routes.swapped;
     shape.store_type = problem.out.dtype;
+    shape.b_scale_run = scale_run(problem.b, problem.b_up);
+    shape.b_scale_words = scale_words(problem.b, problem.k, routes.swapped);
   } else if (problem.quantized()) {
     plan_scales(problem, plan);
   }

@@ -61,13 +61,10 @@ int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
   return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize * kFloatBytes;
 }
 
-// Each warp has a table for B. Each consumer has two for A, which it fills in turn.
 int scale_table_bytes(const HopperShape& shape, const Tile& tile) {
   if (!tile.swapped()) return 0;
-  const int depth = stage_depth(shape.dtype, shape.weight_form);
-  const int of_a = is_float8(shape.dtype) ? scale_table_floats(tile.rows, depth / kFp8StageDepth) : 0;
-  const int of_b = scale_table_floats(kWarpRows, depth / scale_depth(shape.weight_form));
-  return (2 * tile.consumers * of_a + tile.consumer_warps() * of_b) * kFloatBytes;
+  const int runs = stage_depth(shape.dtype, shape.weight_form) / scale_depth(shape.weight_form);
+  return tile.consumer_warps() * runs * kScaleTablePitch * kFloatBytes;
 }
 
 int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes) {
@@ -77,7 +74,7 @@ int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes)
   config.stages = std::min(
       kMaxStages, kMinStages + (shared_bytes - layout.total) / (layout.stage_bytes + 2 * kBarrierBytes));
   // More stages need more scales too.
-  while (shape.scaled() && shared_layout(shape, config).total > shared_bytes) --config.stages;
+  while (shape.family != Family::kDense && shared_layout(shape, config).total > shared_bytes) --config.stages;
   return config.stages - config.stages % kTiles[config.tile].ways();
 }
 
@@ -165,6 +162,18 @@ ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
           ceil_div(config.stages, kChunkStages) + 1};
 }
 
+WordLayout word_layout(const HopperShape& shape, const Tile& tile) {
+  if (!shape.swapped()) return {};
+  const int a_runs =
+      is_float8(shape.dtype) ? stage_depth(shape.dtype, shape.weight_form) / kFp8StageDepth : 0;
+  const int entry_rows =
+      !is_fp4(shape.weight_form) && shape.b_scale_run >= kRowsPerSharedEntry ? kRowsPerSharedEntry : 1;
+  // A strip's 16 entries then start in the other half of the banks for each word.
+  const int pitch = round_up(tile.columns / entry_rows, kWarpSize) + kWarpRows;
+  return {a_runs * tile.rows, shape.b_scale_words, pitch, std::countr_zero(static_cast<unsigned>(entry_rows)),
+          a_runs * tile.rows + shape.b_scale_words * pitch};
+}
+
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   SharedLayout layout{};
@@ -175,8 +184,9 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
   layout.scales = layout.bias + kBiasStages * tile.columns * kFloatBytes;
   const ScaleLayout scales = scale_layout(shape, config);
-  layout.ring_barriers =
-      layout.scales + scales.chunks * scales.chunk_bytes() + scale_table_bytes(shape, tile);
+  layout.scale_tables = layout.scales + scales.chunks * scales.chunk_bytes() +
+                        config.stages * word_layout(shape, tile).per_stage * kFloatBytes;
+  layout.ring_barriers = layout.scale_tables + scale_table_bytes(shape, tile);
   layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
   layout.scale_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
   layout.warp_barriers = layout.scale_barriers + 2 * scales.chunks * kBarrierBytes;

@@ -32,8 +32,10 @@ struct HopperShape {
   Dtype store_type = Dtype::kBfloat16;
   Family family = Family::kDense;
   WeightForm weight_form = WeightForm::kNone;
-  // The largest power of two, up to the default, such that each aligned run of so many of B's rows has one scale.
+  // The largest power of two, up to the default, such that each aligned run of so many of B's rows has one
+  // scale.
   uint8_t b_scale_run = kLongestScaleRun;
+  uint8_t b_scale_words = 0;  // The most that a row's scales for one swapped stage can touch.
   Major a_major = Major::kK;
   Major b_major = Major::kK;
   // The largest power of two, up to a cache line, that divides each matrix's pitch in bytes.
@@ -62,6 +64,7 @@ struct SharedLayout {
   int partial_sums;
   int bias;
   int scales;
+  int scale_tables;
   int ring_barriers;   // For each stage: full, then empty.
   int bias_barriers;   // The same for the bias.
   int scale_barriers;  // And for the scales.
@@ -77,6 +80,18 @@ struct ScaleLayout {
 
   RL_HOST_DEVICE int chunk_bytes() const { return kChunkStages * pitch * static_cast<int>(sizeof(float)); }
 };
+
+// A swapped stage's scales, in 4-byte words as they are stored. First come A's, run by run; then, for each of
+// `b_words`, one from every entry of B.
+struct WordLayout {
+  int b_first;
+  int b_words;
+  int b_pitch;
+  int entry_shift;  // An entry serves two to this power of B's rows.
+  int per_stage;
+};
+
+inline constexpr int kRowsPerSharedEntry = 8;
 
 struct HopperConfig {
   int tile = 0;  // Index into kTiles.
@@ -94,6 +109,7 @@ TileGrid tile_grid(const HopperShape& shape, const Tile& tile);
 int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster);
 
 ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config);
+WordLayout word_layout(const HopperShape& shape, const Tile& tile);
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config);
 
 // Whether B is large and read only once, as a weight is in decoding. It should then not push the activations

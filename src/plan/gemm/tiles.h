@@ -20,7 +20,7 @@ inline constexpr int kMmaRows = 64;   // Rows of one wgmma.
 inline constexpr int kWarpRows = 16;  // The share of those that one warp holds.
 // One pipeline stage is this deep along K, in bytes: the span of the widest swizzle.
 inline constexpr int kStageDepthBytes = 128;
-inline constexpr int kChunkStages = 4;  // Scales arrive for this many stages at a time.
+inline constexpr int kChunkStages = 4;        // Scales arrive for this many stages at a time.
 inline constexpr int kLongestScaleRun = 128;  // Of B's rows, that a tile takes to have one scale.
 inline constexpr int kScalesAtOnce = kWarpSize / kChunkStages;  // For one stage, by one instruction.
 // A result leaves through shared memory in pieces of kWarpRows x kPieceColumns 16-bit values.
@@ -61,9 +61,8 @@ RL_HOST_DEVICE constexpr int scale_depth(WeightForm form) {
   return form == WeightForm::kFp4 ? 32 : 16;
 }
 
-// The table in which a swapped tile's consumer keeps one operand's scales, padded to spread it over the
-// banks.
-RL_HOST_DEVICE constexpr int scale_table_floats(int rows, int runs) { return (rows + 4) * runs; }
+// Of the table in which a swapped tile's warp keeps its scales, padded to spread it over the banks.
+inline constexpr int kScaleTablePitch = kWarpRows + 8;
 
 struct Tile {
   Family family = Family::kDense;
@@ -97,7 +96,9 @@ struct Tile {
     return scaled() ? pass_columns() / (overlaps_promotion() ? 1 : 2) : 0;
   }
   // Aligned runs of this many columns, in either half of a gate too, can share one of B's scales.
-  constexpr int scale_group() const { return std::gcd(allows_gate() ? columns / 2 : columns, kLongestScaleRun); }
+  constexpr int scale_group() const {
+    return std::gcd(allows_gate() ? columns / 2 : columns, kLongestScaleRun);
+  }
 
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
@@ -110,7 +111,7 @@ struct Tile {
   }
   // Two blocks fit an SM's registers, so the next launch can set itself up while this one runs.
   constexpr bool light() const {
-    return swapped() ? consumers == 2 && rows <= 16 && columns == 64 : consumers == 1 && columns <= 80;
+    return swapped() ? consumers == 2 && rows <= 16 : consumers == 1 && columns <= 80;
   }
 
   // A warp's pieces leave in rounds that fill its slots. Cooperating consumers with registers to spare keep
@@ -123,7 +124,9 @@ struct Tile {
   }
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.
-  constexpr int store_box_columns() const { return std::gcd(allows_gate() ? columns / 2 : columns, kPieceColumns); }
+  constexpr int store_box_columns() const {
+    return std::gcd(allows_gate() ? columns / 2 : columns, kPieceColumns);
+  }
   // The copy engine queues only a few stores, and a warp that finds the queue full stalls. So a round's boxes
   // leave by one instruction for each row block, where they all make runs of this many columns. Otherwise 0.
   constexpr int store_run_columns() const {
@@ -191,24 +194,19 @@ inline constexpr std::array kTiles = {
     Tile{.family = Family::kScaled, .rows = 128, .columns = 160, .consumers = 2, .store_slots = 3},
     Tile{.family = Family::kScaled, .rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
     Tile{.family = Family::kScaled, .rows = 128, .columns = 256, .consumers = 2, .store_slots = 4},
-    Tile{.family = Family::kScaled, .rows = 256, .columns = 128, .consumers = 2, .store_slots = 4},
     Tile{.family = Family::kScaled, .rows = 192, .columns = 128, .consumers = 3},
     Tile{.family = Family::kSwapped, .rows = 8, .columns = 64, .consumers = 2, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 8, .columns = 64, .consumers = 4, .store_slots = 0},
-    Tile{.family = Family::kSwapped, .rows = 8, .columns = 128, .consumers = 2, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 8, .columns = 128, .consumers = 4, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 8, .columns = 256, .consumers = 4, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 16, .columns = 64, .consumers = 2, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 16, .columns = 64, .consumers = 4, .store_slots = 0},
-    Tile{.family = Family::kSwapped, .rows = 16, .columns = 128, .consumers = 2, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 16, .columns = 128, .consumers = 4, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 16, .columns = 256, .consumers = 4, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 32, .columns = 64, .consumers = 2, .store_slots = 0},
-    Tile{.family = Family::kSwapped, .rows = 32, .columns = 128, .consumers = 2, .store_slots = 0},
+    Tile{.family = Family::kSwapped, .rows = 32, .columns = 128, .consumers = 4, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 64, .columns = 64, .consumers = 2, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 64, .columns = 128, .consumers = 2, .store_slots = 0},
-    Tile{.family = Family::kSwapped, .rows = 32, .columns = 128, .consumers = 4, .store_slots = 0},
-    Tile{.family = Family::kSwapped, .rows = 32, .columns = 256, .consumers = 4, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 64, .columns = 128, .consumers = 4, .store_slots = 0},
     Tile{.family = Family::kSwapped, .rows = 64, .columns = 256, .consumers = 4, .store_slots = 0},
 };
@@ -218,8 +216,7 @@ constexpr bool has_swapped_kernel(const Tile& tile, Dtype dtype, WeightForm form
   if (form == WeightForm::kFp8Transposed) return is_float8(dtype) && tile.allows_mn_major_b(false);
   // As the registers allow: FP4 under A's scales needs one more set of sums, and so does a second run.
   const int sets = 2 + (is_fp4(form) && is_float8(dtype) ? 1 : 0) + (form == WeightForm::kFp4By16 ? 1 : 0);
-  if (sets * tile.rows / 2 > (tile.consumers == 4 ? 64 : 96)) return false;
-  if (tile.consumers == 4 && tile.rows == 64 && !is_float8(dtype)) return false;
+  if (sets * tile.rows / 2 > (tile.consumers == 4 ? 48 : 96)) return false;
   return is_fp4(form) || !is_float8(dtype);
 }
 

@@ -2,52 +2,88 @@
 
 #include <cstdlib>
 #include <limits>
+#include <numeric>
 
+#include "plan/gemm/hopper_config.h"
 #include "plan/gemm/tma_layout.h"
 
 namespace ridgeline {
 namespace {
 
-// Whether a swapped tile can apply the operand's scales to runs of `depth` values. Only kFp4By16 takes E4M3
-// scales, and it takes no others. A matrix's scales are found by 32-bit offsets.
-bool scales_suit(const Operand& operand, int64_t rows, int64_t k, int depth) {
+constexpr int kWordBytes = 4;
+
+// Whether a swapped tile can copy the operand's scales in words, and apply them to runs of `depth` values.
+bool scales_suit(const Operand& operand, int64_t k, int depth) {
   const Matrix& scales = operand.scales;
-  const bool by_16 = depth == scale_depth(WeightForm::kFp4By16);
-  if ((scales.dtype == Dtype::kFloat8E4m3) != by_16 || scales.dtype == Dtype::kFloat16) return false;
-  if (scales.dtype == Dtype::kInt32 && operand.packs_rows) return false;
   if (operand.block_columns < k && operand.block_columns % depth != 0) return false;
-  const int64_t span = std::abs(scales.row_stride) * ((rows - 1) / operand.block_rows) +
-                       std::abs(scales.column_stride) * ((k - 1) / operand.block_columns);
-  return span < std::numeric_limits<int>::max() / size_of(scales.dtype);
+  if (scales.dtype == Dtype::kInt32 && operand.packs_rows) return false;
+  if (size_of(scales.dtype) < kWordBytes && operand.block_columns < k && scales.column_stride != 1)
+    return false;
+  // Steps are 32-bit, and so is the offset of a scale in its row.
+  constexpr int64_t kLimit = std::numeric_limits<int>::max() / 2 / kWordBytes;
+  return std::abs(scales.row_stride) < kLimit && std::abs(scales.column_stride) < kLimit / ceil_div(k, depth);
+}
+
+// What B's values and scales would allow.
+WeightForm form_of_b(const GemmProblem& problem, bool half) {
+  using enum WeightForm;
+  const Operand& b = problem.b;
+  const auto is_k_major = [&](int64_t bytes) {
+    return tma_addressable(b.values, problem.n, bytes) &&
+           (!problem.gated() || tma_addressable(problem.b_up.values, problem.n, bytes));
+  };
+  const bool e4m3_scales = b.scales.dtype == Dtype::kFloat8E4m3;
+  if (b.values.dtype == Dtype::kFloat4Pair) {
+    if (b.packs_rows || !is_k_major(problem.k / 2)) return kNone;
+    return e4m3_scales ? kFp4By16 : kFp4;
+  }
+  if (b.values.dtype != Dtype::kFloat8E4m3 || e4m3_scales) return kNone;
+  if (is_k_major(problem.k)) return half ? kFp8 : kNone;
+  // Scaled tiles apply a global scale earlier, and the two families must give the same bits.
+  const bool transposed = !half && !problem.gated() && !b.global_scale.present() &&
+                          tma_addressable(b.values.transposed(), problem.k, problem.n);
+  return transposed ? kFp8Transposed : kNone;
 }
 
 }  // namespace
 
 WeightForm weight_form(const GemmProblem& problem) {
-  using enum WeightForm;
   const Operand& a = problem.a;
   const Operand& b = problem.b;
-  const int64_t b_rows = problem.gated() ? 2 * problem.n : problem.n;
-  const auto is_k_major = [&](int64_t bytes) {
-    return tma_addressable(b.values, problem.n, bytes) &&
-           (!problem.gated() || tma_addressable(problem.b_up.values, problem.n, bytes));
-  };
   const bool half = size_of(a.values.dtype) == 2;
-  const bool fp8 = a.values.dtype == Dtype::kFloat8E4m3 &&
-                   scales_suit(a, problem.m, problem.k, kFp8StageDepth) && !a.global_scale.present();
-  if (!half && !fp8) return kNone;
+  const WeightForm form = form_of_b(problem, half);
+  if (form == WeightForm::kNone) return form;
+  const bool a_suits = half || (a.values.dtype == Dtype::kFloat8E4m3 && a.scales.dtype == Dtype::kFloat32 &&
+                                !a.global_scale.present() && scales_suit(a, problem.k, kFp8StageDepth));
+  const bool b_suits =
+      b.scales.dtype != Dtype::kFloat16 && scales_suit(b, problem.k, scale_depth(form)) &&
+      (b.block_rows == 1 || b.scales.row_stride == 0 || scale_run(b, problem.b_up) >= kRowsPerSharedEntry);
+  return a_suits && b_suits ? form : WeightForm::kNone;
+}
 
-  if (b.values.dtype == Dtype::kFloat4Pair && !b.packs_rows && is_k_major(problem.k / 2)) {
-    if (scales_suit(b, b_rows, problem.k, scale_depth(kFp4))) return kFp4;
-    if (scales_suit(b, b_rows, problem.k, scale_depth(kFp4By16))) return kFp4By16;
-  }
-  if (b.values.dtype != Dtype::kFloat8E4m3 || !scales_suit(b, b_rows, problem.k, scale_depth(kFp8)))
-    return kNone;
-  if (is_k_major(problem.k)) return half ? kFp8 : kNone;
-  // Scaled tiles apply a global scale earlier, and the two families must give the same bits.
-  const bool transposed = fp8 && !problem.gated() && !b.global_scale.present() &&
-                          tma_addressable(b.values.transposed(), problem.k, problem.n);
-  return transposed ? kFp8Transposed : kNone;
+uint8_t scale_run(const Operand& b, const Operand& b_up) {
+  if (b.global_scale.present() && b.global_scale.row_stride != 0) return 1;
+  if (!b.quantized() || b.scales.row_stride == 0) return kLongestScaleRun;
+  // Interleaved halves start less than a step after a block's edge.
+  if (b.block_rows % b.row_step != 0) return 1;
+  const int64_t edges =
+      kLongestScaleRun | b.block_rows / b.row_step | b.first_row / b.row_step | b_up.first_row / b.row_step;
+  return static_cast<uint8_t>(edges & -edges);
+}
+
+uint8_t scale_words(const Operand& b, int64_t k, WeightForm form) {
+  const int depth = stage_depth(Dtype::kFloat8E4m3, form);
+  const int size = scale_bytes(b.scales.dtype);
+  if (b.block_columns >= k || b.block_columns % depth == 0) return 1;
+  const bool even = depth % b.block_columns == 0;
+  const auto bytes =
+      static_cast<int>(even ? depth / b.block_columns : (depth - 1) / b.block_columns + 2) * size;
+  // A stage's first scale lies at a multiple of this.
+  const int64_t starts = reinterpret_cast<intptr_t>(b.scales.data) | (even ? bytes : size) |
+                         (b.scales.row_stride | b.scales.batch_strides.outer | b.scales.batch_strides.inner) *
+                             size_of(b.scales.dtype);
+  return static_cast<uint8_t>(
+      ceil_div(bytes + kWordBytes - std::gcd(starts, int64_t{kWordBytes}), kWordBytes));
 }
 
 }  // namespace ridgeline
