@@ -32,7 +32,6 @@ HopperShape draw_shape(std::mt19937& random, double largest) {
     shape.b_scale_run = 1 << random() % 7;
   } else if (shape.swapped()) {
     shape.b_scale_words = 1 + random() % 8;
-    shape.b_scale_run = 1 << random() % 7;
     shape.weight_form = static_cast<WeightForm>(1 + random() % 4);
     if (is_fp4(shape.weight_form) ? chance(2) : shape.weight_form == WeightForm::kFp8Transposed)
       shape.dtype = Dtype::kFloat8E4m3;

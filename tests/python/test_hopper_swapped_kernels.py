@@ -60,7 +60,8 @@ def test_gates(hopper, tile):
 WORD_SCALES = [
     (ROWS, Scheme("mxfp4", (1, 32), "int32")),
     (PER_TENSOR, Scheme("mxfp4", (1, 32))),
-    (BLOCKS, Scheme("mxfp4", (1, 96))),
+    (BLOCKS, Scheme("mxfp4", (1, 256))),
+    (None, Scheme("mxfp4", (1, -1))),
     (None, PER_ROW),
     (None, PER_TENSOR),
     (None, PACKED),
@@ -68,8 +69,8 @@ WORD_SCALES = [
 SMALL_SCALES = [
     (None, MXFP4),
     (None, NVFP4),
-    (ROWS, Scheme("mxfp4", (1, 128), "uint8")),
-    (PER_ROW, Scheme("mxfp4", (1, 96), "bfloat16", global_scale=True)),
+    (ROWS, Scheme("mxfp4", (1, 64), "uint8")),
+    (PER_ROW, Scheme("mxfp4", (1, 128), "bfloat16", global_scale=True)),
     (None, Scheme(scales="uint8")),
     (None, Scheme(block=(24, 384), scales="bfloat16")),
 ]

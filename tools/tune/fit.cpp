@@ -1,6 +1,5 @@
 // Fits the cost model's constants to times from ridgeline_sweep, and prints them in the order of
-// CostConstants. The times are of one family of tiles, and only that family's constants move. The dense one
-// has those that all share, so it comes first.
+// CostConstants. The times are of one family of tiles.
 //
 //   ridgeline_fit ROUNDS COMMON.csv DRAWN.csv
 //
@@ -109,21 +108,24 @@ Score score(const std::vector<Measured>& shapes, const Values& values) {
 
 // Random search, a few constants at a time. Steps multiply, so constants stay positive.
 Values fit(const std::vector<Measured>& shapes, Values values, int rounds) {
-  constexpr std::array kFirstOfFamily = {size_t{0}, offsetof(CostConstants, promotion) / sizeof(double),
-                                         offsetof(CostConstants, swapped_launch) / sizeof(double),
-                                         Values().size()};
-  const auto family = static_cast<size_t>(shapes.at(0).shape.family);
-  const size_t first = kFirstOfFamily[family];
+  // The other families have fewer times, so their constants pay for straying from the dense one's.
+  const double pull = shapes.at(0).shape.family == Family::kDense ? 0 : 1e-4;
+  const auto loss_of = [&](const Values& trial) {
+    const auto dense = same_bits<Values>(CostConstants{});
+    double distance = 0;
+    for (size_t i = 0; i < trial.size(); ++i) distance += std::pow(std::log(trial[i] / dense[i]), 2);
+    return score(shapes, trial).loss + pull * distance;
+  };
   std::mt19937 random(shapes.size());
   std::normal_distribution<double> normal;
-  double loss = score(shapes, values).loss;
+  double loss = loss_of(values);
   for (int round = 0; round < rounds; ++round) {
     Values trial = values;
     const double step = std::pow(0.4, 1 + random() % 4);
     for (auto changes = 1 + random() % 3; changes > 0; --changes) {
-      trial[first + random() % (kFirstOfFamily[family + 1] - first)] *= std::exp(step * normal(random));
+      trial[random() % trial.size()] *= std::exp(step * normal(random));
     }
-    if (const double trial_loss = score(shapes, trial).loss; trial_loss < loss) {
+    if (const double trial_loss = loss_of(trial); trial_loss < loss) {
       loss = trial_loss;
       values = trial;
     }
@@ -151,7 +153,8 @@ int main(int argc, char** argv) {
     for (int index = 0; const Measured& measured : read_timings(argv[3], 1)) {
       (++index % 5 == 0 ? held_out : fitted).push_back(measured);
     }
-    const Values values = fit(fitted, same_bits<Values>(CostConstants{}), std::stoi(argv[1]));
+    const Values values =
+        fit(fitted, same_bits<Values>(fitted_constants(common.at(0).shape.family)), std::stoi(argv[1]));
     report("common", common, values);
     report("fitted", fitted, values);
     report("held out", held_out, values);

@@ -91,10 +91,6 @@ struct ScaleSource {
   RL_HOST_DEVICE int offset_of_run(int run) const { return block_runs.divide(run).quotient * scale_bytes; }
 };
 
-RL_HOST_DEVICE int place_in_word(const std::byte* address) {
-  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(uint32_t));
-}
-
 struct SwappedGemmParams : GemmParams {
   ScaleSource scales[2];
   WordLayout words;

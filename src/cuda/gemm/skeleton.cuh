@@ -128,12 +128,10 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   } else {
     if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
     if (producer < Loader::kProducers) {
-      if constexpr (Loader::kTakesWarps) {
-        // Each has code of its own then, and with a constant index it needs fewer registers.
-        producer == 0 ? produce<Kernel>(params, 0, position, ring)
-                      : produce<Kernel>(params, 1, position, ring);
+      if (Loader::kTakesWarpForA && producer == 0) {
+        produce<Kernel>(params, 0, position, ring);
       } else if (ptx::elect_one()) {
-        produce<Kernel>(params, producer, position, ring);
+        produce<Kernel>(params, Loader::kTakesWarpForA ? 1 : producer, position, ring);
       }
     } else if (producer == Loader::kProducers && SideLoader::needed(params)) {
       SideLoader loader(params, shared);

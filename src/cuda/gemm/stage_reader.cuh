@@ -50,6 +50,8 @@ class StageReader {
   }
   RL_DEVICE int stage_index() const { return ring_.stage(); }
   RL_DEVICE const std::byte* stage_data() const { return ring_.data(); }
+  // For a ring whose stages wait for every lane, and that no other block writes into.
+  RL_DEVICE void release_by_lane(int stage) const { ring_.empty(stage).arrive(); }
   RL_DEVICE void advance() { ring_.advance(); }
   RL_DEVICE void skip(int stages) { ring_.skip(stages); }
   RL_DEVICE void release(int stage) const {

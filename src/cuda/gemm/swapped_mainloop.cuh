@@ -23,28 +23,38 @@ class SwappedMainloop : public StageReader<Traits> {
         lane_(warp.lane),
         strip_(warp.index, params.epilogue),
         weights_(strip_, warp.lane),
-        words_(ring.first_stage() + params.layout.scales),
-        table_(reinterpret_cast<float*>(ring.first_stage() + params.layout.scale_tables) +
-               warp.index * BScales::kFloats) {}
+        a_scales_(reinterpret_cast<const float*>(ring.first_stage() + params.layout.scales)),
+        b_scale_memory_(reinterpret_cast<float*>(ring.first_stage() + params.layout.scale_tables) +
+                        warp.index * params.words.per_warp) {}
+
+  // Every lane reads a stage with plain loads.
+  RL_DEVICE static int releases_per_stage(ClusterShape /*cluster*/) { return Traits::kStrips * kWarpSize; }
 
   // The hooks are those of Mainloop::multiply.
   template <class DoChore, class DuringLast>
   RL_DEVICE void multiply(const WorkItem& work, Sums& sums, int chores, DoChore&& do_chore,
                           DuringLast&& during_last_stage) {
-    const BScales b_scales(params_, work, strip_, lane_, table_);
     int k = work.k_begin + ((strip_.way - this->stage_index()) & (Traits::kWays - 1));
+    BScales b_scales(params_, work, strip_, lane_, k, b_scale_memory_);
     this->skip(min(k, work.k_end) - work.k_begin);
 #pragma unroll
     for (float& sum : sums) sum = 0.0F;
 
+    if (!params_.feeds[1].settled) ptx::wait_for_previous_kernel();
+#pragma unroll 1
+    for (int i = 0; i < BScales::kAhead; ++i) b_scales.request(k + i * Traits::kWays);
     for (int chore = 0; chore < chores; ++chore) do_chore(chore);
 #pragma unroll 1
     for (; k < work.k_end; k += Traits::kWays) {
+      b_scales.fill(k);
+      b_scales.request(k + BScales::kAhead * Traits::kWays);
       const auto origins = weights_.origins(ptx::shared_address(this->stage_data()) + params_.layout.a_bytes);
-      multiply_stage(this->wait_for_stage(), k, origins, b_scales, sums);
+      multiply_stage(this->wait_for_stage(), origins, b_scales, sums);
       this->skip(min(Traits::kWays, work.k_end - k));
+      __syncwarp();
     }
     during_last_stage();
+    b_scales.finish();
   }
 
  private:
@@ -63,10 +73,9 @@ class SwappedMainloop : public StageReader<Traits> {
   static constexpr int kIssueDepth = kMmaDepth / kIssuesPerMma;
   using Batch = uint32_t[kBatchDepth / kIssueDepth][4];
 
-  RL_DEVICE void multiply_stage(const Stage& stage, int k, const Origins& b, const BScales& b_scales,
+  RL_DEVICE void multiply_stage(const Stage& stage, const Origins& b, const BScales& b_scales,
                                 Sums& sums) const {
-    const std::byte* words = words_ + stage.index * params_.words.per_stage * sizeof(uint32_t);
-    b_scales.fill(words, k);
+    const auto* a_pairs = reinterpret_cast<const float2*>(a_scales_ + stage.index * Traits::kAScales);
     Batch batches[2];
     Sums partials[kRunsPerBatch] = {};
     Sums under_a_scale;
@@ -74,22 +83,18 @@ class SwappedMainloop : public StageReader<Traits> {
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
       issue(stage, batch, batches[batch % 2], partials);
-      if (batch == 0) __syncwarp();
       if (batch + 1 < kBatches) widen(b, batch + 1, batches[(batch + 1) % 2]);
       float2 b_pairs[kRunsPerBatch];
 #pragma unroll
-      for (int i = 0; i < kRunsPerBatch; ++i)
-        b_pairs[i] = b_scales.pair(batch * kRunsPerBatch + i, lane_ / 4);
+      for (int i = 0; i < kRunsPerBatch; ++i) b_pairs[i] = b_scales.pair(batch * kRunsPerBatch + i);
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (int i = 0; i < kRunsPerBatch; ++i) {
         ptx::pin_registers(partials[i]);
-        promote(batch * kRunsPerBatch + i, partials[i], reinterpret_cast<const float2*>(words), b_pairs[i],
-                under_a_scale, sums);
+        promote(batch * kRunsPerBatch + i, partials[i], a_pairs, b_pairs[i], under_a_scale, sums);
       }
     }
-    __syncwarp();
-    this->release(stage.index);
+    this->release_by_lane(stage.index);
   }
 
   RL_DEVICE void widen(const Origins& b, int batch, Batch& fragments) const {
@@ -152,8 +157,8 @@ class SwappedMainloop : public StageReader<Traits> {
   const unsigned lane_;
   const Strip<Traits> strip_;
   const Weights weights_;
-  const std::byte* words_;
-  float* table_;
+  const float* a_scales_;
+  float* b_scale_memory_;
 };
 
 }  // namespace ridgeline::gpu

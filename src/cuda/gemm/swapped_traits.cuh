@@ -20,6 +20,8 @@ struct SwappedTraits : BlockTraits<kTile> {
   static constexpr int kConsumerRows = 0;  // Every consumer multiplies all of A's rows.
 
   static constexpr int kStageDepth = stage_depth(kDtype, kForm);
+  static constexpr int kAScales =
+      kTiles[kTile].rows * kStageDepth / kFp8StageDepth;  // In a stage, run by run.
   static constexpr int kBStageDepth = kStageDepthBytes;
   static constexpr int kASlabs = kStageDepth * size_of(kDtype) / kStageDepthBytes;
   static constexpr int kMnMajorRows = kStageDepthBytes;

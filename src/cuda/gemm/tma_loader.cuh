@@ -10,14 +10,13 @@ namespace ridgeline::gpu {
 
 // Rows past an operand's edge are not loaded at all, since TMA fills in a row of zeros several times slower
 // than it copies one. Whatever the stage holds there goes into sums that are never stored.
-// With kWholeWarps a producer's other lanes come along, and one of them issues the copies.
-template <class Traits, bool kWholeWarps = false>
+template <class Traits>
 class TmaLoader {
  public:
   // A and B have a thread each: with narrow tiles one thread could not issue copies as fast as they arrive.
   static constexpr int kProducers = 2;
   static constexpr int kArrivals = kProducers;  // On a stage's full barrier.
-  static constexpr bool kTakesWarps = kWholeWarps;
+  static constexpr bool kTakesWarpForA = false;
 
   RL_DEVICE TmaLoader(const GemmParams& params, bool loads_b, ClusterPosition position, Ring ring)
       : ring_(ring),
@@ -42,27 +41,40 @@ class TmaLoader {
   }
 
   RL_DEVICE void load(const WorkItem& work) {
-    load(work, [](int /*k*/, int /*stage*/, Barrier& /*full*/) {});
-  }
-
-  // Also calls also(k, stage, full) once each stage is free.
-  template <class Also>
-  RL_DEVICE void load(const WorkItem& work, Also&& also) {
     // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case
     // gets one with nothing else in it.
     if (feed_.boxes == sharers_) {
       const Box box = box_at(work, first_box_);
-      fill_stages(work, also, [&](int k, Barrier& full) { copy(box, k, full); });
+      fill_stages(work, [&](int k, Barrier& full) { copy(box, k, full); });
     } else {
-      fill_stages(work, also, [&](int k, Barrier& full) {
+      fill_stages(work, [&](int k, Barrier& full) {
 #pragma unroll 1
-        for (int box = first_box_; box < feed_.boxes; box += sharers_) copy(box_at(work, box), k, full);
+        for (int box = first_box_; box < feed_.boxes; box += sharers_) copy<1>(box_at(work, box), k, full);
       });
     }
   }
 
   RL_DEVICE void drain() { ring_.drain(); }
   RL_DEVICE static void before_exit() {}
+
+ protected:
+  // For an operand of one box. The whole warp calls this, and also(k, stage, full) once each stage is free.
+  template <class Also>
+  RL_DEVICE void load_with_warp(const WorkItem& work, Also&& also) {
+    const Box box = box_at(work, 0);
+    const int bytes = stage_bytes(work);
+#pragma unroll 1
+    for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
+      ring_.wait_until_empty();
+      Barrier& full = ring_.full(ring_.stage());
+      if (ptx::elect_one()) {
+        full.arrive_expecting(bytes);
+        copy(box, k, full);
+      }
+      __syncwarp();
+      also(k, ring_.stage(), full);
+    }
+  }
 
  private:
   struct Box {
@@ -93,31 +105,35 @@ class TmaLoader {
             .batch_outer = feed_.batch_axes.outer ? outer : 0};
   }
 
-  template <class Also, class Copy>
-  RL_DEVICE void fill_stages(const WorkItem& work, Also& also, Copy&& copy_boxes) {
-    // Counts the boxes that other blocks send here too.
+  // Counts the boxes that other blocks send here too.
+  RL_DEVICE int stage_bytes(const WorkItem& work) const {
     const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), Traits::kMnMajorRows);
-    const int bytes = (gated() ? 2 : 1) * slabs() * rows * kStageDepthBytes;
+    return (gated() ? 2 : 1) * slabs() * rows * kStageDepthBytes;
+  }
+
+  template <class Copy>
+  RL_DEVICE void fill_stages(const WorkItem& work, Copy&& copy_boxes) {
+    const int bytes = stage_bytes(work);
 #pragma unroll 1
     for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
       ring_.wait_until_empty();
       Barrier& full = ring_.full(ring_.stage());
-      also(k, ring_.stage(), full);
-      if (!kWholeWarps && feed_.resident && ring_.has_lapped()) {
+      if (feed_.resident && ring_.has_lapped()) {
         full.arrive();
-      } else if (!kWholeWarps || ptx::elect_one()) {
+      } else {
         full.arrive_expecting(bytes);
         copy_boxes(k, full);
       }
-      if constexpr (kWholeWarps) __syncwarp();
     }
   }
 
+  // An operand that has several slabs has one box.
+  template <int kMostSlabs = Traits::kASlabs>
   RL_DEVICE void copy(const Box& box, int k, Barrier& full) const {
     if (!box.inside) return;
     const int depth = k * (loads_b_ ? Traits::kBStageDepth : Traits::kStageDepth);
 #pragma unroll
-    for (int slab = 0; slab < Traits::kASlabs; ++slab) {
+    for (int slab = 0; slab < kMostSlabs; ++slab) {
       if (slab < slabs()) {
         copy_slab(box, depth + slab * Traits::kStageDepth / Traits::kASlabs,
                   ring_.data() + box.offset + slab * Traits::kRows * kStageDepthBytes, full);
@@ -129,7 +145,7 @@ class TmaLoader {
     const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner,
                                 box.batch_outer};
     const ptx::L2Policy policy = feed_.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;
-    if (sharers_ > 1) {
+    if (Traits::kMulticasts && sharers_ > 1) {
       ptx::tma_multicast(destination, *box.map, corner, full.word(), policy,
                          static_cast<uint16_t>(sharer_mask_));
     } else {

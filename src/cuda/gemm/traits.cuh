@@ -13,6 +13,7 @@ struct BlockTraits {
   static constexpr int kColumns = kTiles[kTile].columns;
   static constexpr int kConsumers = kTiles[kTile].consumers;
   static constexpr int kConsumerWarps = kTiles[kTile].consumer_warps();
+  static constexpr bool kMulticasts = !kTiles[kTile].swapped();
   static constexpr bool kPingPong = kTiles[kTile].ping_pong;
   static constexpr int kThreads = kTiles[kTile].threads();
   static constexpr int kBlocksPerSm = kTiles[kTile].light() ? 2 : 1;
@@ -20,7 +21,7 @@ struct BlockTraits {
 
   // An SM has 512 registers for each thread of a warpgroup. A launch gives every warpgroup the same multiple
   // of 8, and only those can be shared out again.
-  static constexpr int kProducerRegisters = kTiles[kTile].swapped() ? 64 : kConsumers == 3 ? 32 : 40;
+  static constexpr int kProducerRegisters = kConsumers > 2 ? 32 : 40;
   static constexpr int kConsumerRegisters =
       (512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 };

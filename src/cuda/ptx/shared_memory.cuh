@@ -61,6 +61,11 @@ RL_DEVICE void arrive_after_copied_words(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 RL_DEVICE void wait_for_copied_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+RL_DEVICE void commit_copied_words() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kGroupsStillPending>
+RL_DEVICE void wait_for_copied_words() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsStillPending) : "memory");
+}
 
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 RL_DEVICE void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {

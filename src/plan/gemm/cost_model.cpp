@@ -50,9 +50,10 @@ class Model {
     const double memory = memory_time();
     const double streaming =
         soft_max(on_chip, memory) + fitted_.serial_share * on_chip * memory / (on_chip + memory);
-    if (tile_.swapped()) return launch_time() + fitted_.swapped_launch + streaming + swapped_epilogue();
+    if (tile_.swapped()) return launch_time() + streaming + swapped_epilogue();
     const double reduction = (layout_.bias - layout_.partial_sums) / fitted_.split_rate;
-    return launch_time() + streaming + reduction + scaled_overhead() +
+    return launch_time() + streaming + reduction +
+           (tile_.scaled() && config_.cluster.splits > 1 ? fitted_.split_latency : 0) +
            soft_max(epilogue_arithmetic(), store_time());
   }
 
@@ -61,12 +62,6 @@ class Model {
     const bool overlaps = tile_.light() && layout_.total <= kHalfSharedBytes;
     return fitted_.launch + (config_.cluster.size() > 1 ? fitted_.cluster_launch : 0) -
            (overlaps ? fitted_.overlapped_launch_saving : 0);
-  }
-
-  double scaled_overhead() const {
-    if (!tile_.scaled()) return 0;
-    return (config_.cluster.splits > 1 ? fitted_.scaled_split : 0) +
-           fitted_.scaled_consumer * tile_.consumers;
   }
 
   // From one tile's start to the next one's. Stores drain under the next mainloop, except what neither the
@@ -78,7 +73,7 @@ class Model {
     const bool holds = tile_.holds_last_round() && !shape_.heavy_epilogue && !shape_.residual;
     const double waited_for = store * (tile_.store_rounds() - (holds ? 2 : 1)) / tile_.store_rounds();
     const double whole =
-        mainloop + soft_max(epilogue_arithmetic(), waited_for) + (tile_.scaled() ? fitted_.scaled_tile : 0);
+        mainloop + soft_max(epilogue_arithmetic(), waited_for) + (tile_.scaled() ? fitted_.tile_start : 0);
     return soft_max(tile_.ping_pong ? soft_max(mainloop + fitted_.turn_gap, whole / 2) : whole, store);
   }
 
@@ -106,13 +101,13 @@ class Model {
                          : is_fp4(form) ? fitted_.widen_to_half
                                         : fitted_.widen_fp8;
     const double each = widen + fitted_.promote * tile_.rows / scale_depth(form);
-    return (each * stage_depth(shape_.dtype, form) + fitted_.swapped_stage / kMmaRows) * tile_.columns *
+    return (each * stage_depth(shape_.dtype, form) + fitted_.strip_stage / kMmaRows) * tile_.columns *
            (1 + fitted_.few_consumers / tile_.consumers);
   }
 
   double swapped_epilogue() const {
     const int groups = ceil_div(std::min(shape_.m, tile_.rows), 8 * tile_.ways());
-    return fitted_.swapped_tile + fitted_.swapped_group * groups +
+    return fitted_.tile_epilogue + fitted_.consumer_start * tile_.consumers + fitted_.row_group * groups +
            fitted_.swapped_split * (config_.cluster.splits - 1) * std::sqrt(tile_.rows / 8.0);
   }
 
@@ -133,8 +128,8 @@ class Model {
     const double latency = refilled * round_trip / (config_.stages - 1);
     // Every cluster in a row of tiles wants the same lines of A at once.
     const double hot_lines = fitted_.hot_line * std::min(counts_.columns, config_.clusters);
-    const double issue = tile_.scaled() ? fitted_.scaled_stage : fitted_.stage_issue;
-    return soft_max(tile_.swapped() ? widening_time() : tensor + gap, l2, intake, latency, hot_lines, issue);
+    return soft_max(tile_.swapped() ? widening_time() : tensor + gap, l2, intake, latency, hot_lines,
+                    fitted_.stage_issue);
   }
 
   // The chip merges plain requests that nearby SMs make for one line at about one time, which spares the
@@ -174,8 +169,7 @@ class Model {
     const double a_evicted = evicted(a / bands + b / passes_over_a, fitted_.operand_cache_share);
     const double reads =
         batches * (b * (1 + (passes_over_b - 1) * b_evicted) + a * (1 + (passes_over_a - 1) * a_evicted));
-    const double writes = (tile_.scaled() ? fitted_.scaled_store : 1) * result *
-                          evicted(result + a + b, fitted_.result_cache_share) * fitted_.write_cost *
+    const double writes = result * evicted(result + a + b, fitted_.result_cache_share) * fitted_.write_cost *
                           (1 + fitted_.narrow_write_loss * kLineBytes / tile_.columns);
     // In a last wave that is not full, too few blocks are left to keep the memory busy.
     const double tail = 1 + fitted_.imbalance * (1 - busy_blocks_ / blocks_);

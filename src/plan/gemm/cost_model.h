@@ -43,29 +43,32 @@ struct CostConstants {
   double turn_gap = 0.2937;
   double split_rate = 3.09e+04;
 
-  // For scaled tiles.
-  double promotion = 0.8217;
-  double overlapped_promotion = 1.123;
-  double scaled_stage = 0.09796;
-  double scaled_tile = 0.3226;
-  double scaled_split = 0.1787;
-  double scaled_consumer = 0.6176;
-  double scaled_store = 0.3615;
+  // Only scaled tiles use these.
+  double promotion = 1.05;
+  double overlapped_promotion = 1.15;
+  double tile_start = 0.2;
+  double split_latency = 0.15;
 
-  // For swapped tiles.
-  double swapped_launch = 0.3;
-  double swapped_stage = 0.02;
+  // And only swapped ones these.
   double widen_to_fp8 = 7e-6;
   double widen_to_half = 1.2e-5;
   double widen_fp8 = 1e-5;
   double promote = 5e-6;
+  double strip_stage = 0.02;
   double few_consumers = 1;
-  double swapped_tile = 0.7;
-  double swapped_group = 0.1;
+  double consumer_start = 0.05;
+  double row_group = 0.1;
   double swapped_split = 0.05;
 };
 
+// The defaults are the dense family's. The others' fits start from those, and are kept near them.
+const CostConstants& fitted_constants(Family family);
+
 double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu,
-                             const CostConstants& constants = {});
+                             const CostConstants& constants);
+
+inline double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
+  return estimate_microseconds(shape, config, gpu, fitted_constants(shape.family));
+}
 
 }  // namespace ridgeline

@@ -105,7 +105,6 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
     shape.family = Family::kSwapped;
     shape.weight_form = routes.swapped;
     shape.store_type = problem.out.dtype;
-    shape.b_scale_run = scale_run(problem.b, problem.b_up);
     shape.b_scale_words = scale_words(problem.b, problem.k, routes.swapped);
   } else if (problem.quantized()) {
     plan_scales(problem, plan);

@@ -61,12 +61,6 @@ int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
   return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize * kFloatBytes;
 }
 
-int scale_table_bytes(const HopperShape& shape, const Tile& tile) {
-  if (!tile.swapped()) return 0;
-  const int runs = stage_depth(shape.dtype, shape.weight_form) / scale_depth(shape.weight_form);
-  return tile.consumer_warps() * runs * kScaleTablePitch * kFloatBytes;
-}
-
 int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes) {
   config.stages = kMinStages;
   const SharedLayout layout = shared_layout(shape, config);
@@ -164,14 +158,11 @@ ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
 
 WordLayout word_layout(const HopperShape& shape, const Tile& tile) {
   if (!shape.swapped()) return {};
-  const int a_runs =
-      is_float8(shape.dtype) ? stage_depth(shape.dtype, shape.weight_form) / kFp8StageDepth : 0;
-  const int entry_rows =
-      !is_fp4(shape.weight_form) && shape.b_scale_run >= kRowsPerSharedEntry ? kRowsPerSharedEntry : 1;
-  // A strip's 16 entries then start in the other half of the banks for each word.
-  const int pitch = round_up(tile.columns / entry_rows, kWarpSize) + kWarpRows;
-  return {a_runs * tile.rows, shape.b_scale_words, pitch, std::countr_zero(static_cast<unsigned>(entry_rows)),
-          a_runs * tile.rows + shape.b_scale_words * pitch};
+  const int depth = stage_depth(shape.dtype, shape.weight_form);
+  const int b_words = round_up(int{shape.b_scale_words}, kWarpSize / kWarpRows);
+  return {is_float8(shape.dtype) ? depth / kFp8StageDepth * tile.rows : 0, b_words,
+          depth / scale_depth(shape.weight_form) * kScaleTablePitch +
+              scale_lookahead(shape.weight_form) * b_words * kWarpRows};
 }
 
 SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config) {
@@ -184,9 +175,10 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
   layout.scales = layout.bias + kBiasStages * tile.columns * kFloatBytes;
   const ScaleLayout scales = scale_layout(shape, config);
-  layout.scale_tables = layout.scales + scales.chunks * scales.chunk_bytes() +
-                        config.stages * word_layout(shape, tile).per_stage * kFloatBytes;
-  layout.ring_barriers = layout.scale_tables + scale_table_bytes(shape, tile);
+  const WordLayout words = word_layout(shape, tile);
+  layout.scale_tables =
+      layout.scales + scales.chunks * scales.chunk_bytes() + config.stages * words.per_stage * kFloatBytes;
+  layout.ring_barriers = layout.scale_tables + tile.consumer_warps() * words.per_warp * kFloatBytes;
   layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
   layout.scale_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
   layout.warp_barriers = layout.scale_barriers + 2 * scales.chunks * kBarrierBytes;

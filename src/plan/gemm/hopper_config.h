@@ -81,17 +81,12 @@ struct ScaleLayout {
   RL_HOST_DEVICE int chunk_bytes() const { return kChunkStages * pitch * static_cast<int>(sizeof(float)); }
 };
 
-// A swapped stage's scales, in 4-byte words as they are stored. First come A's, run by run; then, for each of
-// `b_words`, one from every entry of B.
+// A swapped tile's scales, in 4-byte words.
 struct WordLayout {
-  int b_first;
-  int b_words;
-  int b_pitch;
-  int entry_shift;  // An entry serves two to this power of B's rows.
-  int per_stage;
+  int per_stage;  // A's.
+  int b_words;    // For one row and stage.
+  int per_warp;   // B's: a table, and then the slots that they are copied into.
 };
-
-inline constexpr int kRowsPerSharedEntry = 8;
 
 struct HopperConfig {
   int tile = 0;  // Index into kTiles.

@@ -64,6 +64,9 @@ RL_HOST_DEVICE constexpr int scale_depth(WeightForm form) {
 // Of the table in which a swapped tile's warp keeps its scales, padded to spread it over the banks.
 inline constexpr int kScaleTablePitch = kWarpRows + 8;
 
+// For how many of its stages such a warp has scales on their way. FP8's stages are the quicker.
+RL_HOST_DEVICE constexpr int scale_lookahead(WeightForm form) { return is_fp4(form) ? 4 : 8; }
+
 struct Tile {
   Family family = Family::kDense;
   int rows;

@@ -4,7 +4,6 @@
 #include <limits>
 #include <numeric>
 
-#include "plan/gemm/hopper_config.h"
 #include "plan/gemm/tma_layout.h"
 
 namespace ridgeline {
@@ -22,6 +21,14 @@ bool scales_suit(const Operand& operand, int64_t k, int depth) {
   // Steps are 32-bit, and so is the offset of a scale in its row.
   constexpr int64_t kLimit = std::numeric_limits<int>::max() / 2 / kWordBytes;
   return std::abs(scales.row_stride) < kLimit && std::abs(scales.column_stride) < kLimit / ceil_div(k, depth);
+}
+
+// FP4's kernels step through a row's scales by whole words.
+bool stages_take_whole_words(const Operand& b, int64_t k, WeightForm form) {
+  const int64_t depth = stage_depth(b.values.dtype, form);
+  return !is_fp4(form) || b.block_columns >= k ||
+         (depth % b.block_columns == 0 &&
+          depth / b.block_columns * scale_bytes(b.scales.dtype) % kWordBytes == 0);
 }
 
 // What B's values and scales would allow.
@@ -55,9 +62,8 @@ WeightForm weight_form(const GemmProblem& problem) {
   if (form == WeightForm::kNone) return form;
   const bool a_suits = half || (a.values.dtype == Dtype::kFloat8E4m3 && a.scales.dtype == Dtype::kFloat32 &&
                                 !a.global_scale.present() && scales_suit(a, problem.k, kFp8StageDepth));
-  const bool b_suits =
-      b.scales.dtype != Dtype::kFloat16 && scales_suit(b, problem.k, scale_depth(form)) &&
-      (b.block_rows == 1 || b.scales.row_stride == 0 || scale_run(b, problem.b_up) >= kRowsPerSharedEntry);
+  const bool b_suits = b.scales.dtype != Dtype::kFloat16 && scales_suit(b, problem.k, scale_depth(form)) &&
+                       stages_take_whole_words(b, problem.k, form);
   return a_suits && b_suits ? form : WeightForm::kNone;
 }
 
@@ -73,13 +79,10 @@ uint8_t scale_run(const Operand& b, const Operand& b_up) {
 
 uint8_t scale_words(const Operand& b, int64_t k, WeightForm form) {
   const int depth = stage_depth(Dtype::kFloat8E4m3, form);
-  const int size = scale_bytes(b.scales.dtype);
-  if (b.block_columns >= k || b.block_columns % depth == 0) return 1;
-  const bool even = depth % b.block_columns == 0;
-  const auto bytes =
-      static_cast<int>(even ? depth / b.block_columns : (depth - 1) / b.block_columns + 2) * size;
-  // A stage's first scale lies at a multiple of this.
-  const int64_t starts = reinterpret_cast<intptr_t>(b.scales.data) | (even ? bytes : size) |
+  if (b.block_columns >= k || !is_fp4(form)) return 1;
+  const auto bytes = static_cast<int>(depth / b.block_columns) * scale_bytes(b.scales.dtype);
+  // A row's first scale lies at a multiple of this.
+  const int64_t starts = reinterpret_cast<intptr_t>(b.scales.data) |
                          (b.scales.row_stride | b.scales.batch_strides.outer | b.scales.batch_strides.inner) *
                              size_of(b.scales.dtype);
   return static_cast<uint8_t>(
