@@ -48,6 +48,7 @@ struct GemmParams {
   bool tma_store;
   bool plain_store;  // Through TMA, with no activation or residual.
   bool stores_runs;  // Plain, and out_map's boxes are runs of the tile's.
+  bool streams_out;  // The result cannot stay in L2, so it should not push the operands out.
   BatchAxes residual_batch_axes;
   Epilogue epilogue;
   Matrix out;

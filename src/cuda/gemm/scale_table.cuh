@@ -22,10 +22,11 @@ class ScaleTable {
                        unsigned lane, int k, float* memory)
       : source_(params.scales[1]), layout_(params.words), lane_(lane), table_(memory) {
     const int h = lane % 2;
-    const int column = work.column + min(strip.column(lane % kWarpRows / 2, h), work.valid_columns - 1);
-    const std::byte* row = source_.row(work.batch(), params.b_row(strip.is_up(h), column));
+    const int column = strip.column(lane % kWarpRows / 2, h);
+    const std::byte* row = source_.row(work.batch(), params.b_row(strip.is_up(h), work.column + column));
     skew_ = ptx::keep(reinterpret_cast<uintptr_t>(row) % sizeof(uint32_t));
     row_ = row - skew_;
+    end_ = column < work.valid_columns ? skew_ + source_.row_bytes : 0;
     if constexpr (Traits::kFp4) {
       next_word_ = source_.offset_of_run(k * kRuns) / 4 + lane / kWarpRows;
       words_per_turn_ = source_.offset_of_run(kRuns) / 4 * Traits::kWays;
@@ -108,8 +109,7 @@ class ScaleTable {
 
   // Past the end of the row nothing is read, and the scales are finite.
   RL_DEVICE void copy(int word, uint32_t* destination) const {
-    ptx::copy_word(destination, row_ + int64_t{word} * source_.word_step,
-                   min(max(skew_ + source_.row_bytes - 4 * word, 0), 4));
+    ptx::copy_word(destination, row_ + int64_t{word} * source_.word_step, min(max(end_ - 4 * word, 0), 4));
   }
 
   // Bits above the scale's own are ignored.
@@ -128,6 +128,7 @@ class ScaleTable {
   float* table_;          // The slots follow it.
   const std::byte* row_;  // Its first word.
   int skew_;              // Where in that word it starts.
+  int end_;               // And where it ends. A row past the edge is empty.
   int next_word_ = 0;
   int words_per_turn_ = 0;
   uint32_t own_words_[kOwnRuns];

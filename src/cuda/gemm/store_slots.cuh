@@ -67,7 +67,7 @@ class StoreSlots {
     if (!place.inside()) return;
     ptx::tma_store_run(params_.out_map,
                        {place.column / kBoxColumns, place.row, work.batch_inner, work.batch_outer},
-                       box(slot, 0));
+                       box(slot, 0), params_.streams_out ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone);
   }
   RL_DEVICE bool sends_runs() const { return Traits::kStoreRunColumns > 0 && params_.stores_runs; }
 

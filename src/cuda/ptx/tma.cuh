@@ -60,9 +60,13 @@ RL_DEVICE void tma_store(const CUtensorMap& map, BoxCorner at, const void* sourc
 }
 
 // For a map from encode_run_map, whose x counts boxes.
-RL_DEVICE void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* source) {
-  const int32_t corner[] = {0, at.y, at.x, at.z, at.w};
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, corner, source);
+RL_DEVICE void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* source, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], "
+      "[%6], %7;" ::"l"(&map),
+      "r"(0), "r"(at.y), "r"(at.x), "r"(at.z), "r"(at.w), "r"(shared_address(source)),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
 }
 
 }  // namespace ridgeline::ptx
