@@ -87,14 +87,18 @@ SMALL_SCALES = [
 def test_scales_of_any_type_and_strides(hopper, schemes, layout):
     layouts = {"a_scales": layout, "b_scales": layout}
     assert run_all(hopper, pair(schemes, 12, 140, 1440, layouts=layouts), TILES[0], num_sms=6)
-    case = pair(schemes, 12, 144, 1440, activation="geglu", gate_layout="interleaved", integers=False, layouts=layouts)
+    case = pair(
+        schemes, 12, 144, 1440, activation="geglu", gate_layout="interleaved", integers=False, layouts=layouts
+    )
     Trial(hopper, case).run()
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_feature_once(hopper, tile):
-    cases = [pair((ROWS, MXFP4), tile.rows + 5, 2 * tile.columns - 8, 1312, residual=True)] * (tile.rows < 64 or tile.columns < 256)
+    cases = []
+    if (tile.rows, tile.columns) != (64, 256):  # That one only transposes.
+        cases.append(pair((ROWS, MXFP4), tile.rows + 5, 2 * tile.columns - 8, 1312, residual=True))
     if tile in TRANSPOSING_TILES:
         cases.append(pair((ROWS, BLOCKS), 3, tile.columns + 16, 656, layouts=TRANSPOSED))
     for case, (num_sms, feature) in product(cases, [(1, ""), (0, "split-k 2")]):

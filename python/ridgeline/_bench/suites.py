@@ -15,9 +15,7 @@ from ridgeline._devices import Device
 LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
 _LAYOUTS = ("nt", "nn", "tn", "tt")
-LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [
-    (4096, n, k) for n, k in LLAMA[:1] + LLAMA[2:]
-]
+LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [(4096, n, k) for n, k in LLAMA[:1] + LLAMA[2:]]
 DECODE = [(m, n, k) for m in (1, 16, 128) for n, k in LLAMA]
 _DIFFUSION = [
     (8192, 320, 320),

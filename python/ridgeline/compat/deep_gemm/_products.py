@@ -92,18 +92,19 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
         disable_ue8m0_cast: bool = False,
     ) -> None:
         """`d = a @ b + c`, where a and b are `(data, scales)` in FP8 or FP4."""
-        if recipe is recipe_a is recipe_b is None and type(a) is type(b) is tuple and len(a) == len(b) == 2:
+        try:
             (a_data, a_scales), (b_data, b_scales) = a, b
-            try:
-                usual = a_data.dtype is b_data.dtype is _E4M3 and b_scales.dtype is not _PACKED
-            except AttributeError:
-                usual = False
-            if usual:
-                left: Parts = (a_data, a_scales, None, "fp8_e4m3", a_rows, a_columns)
-                return _multiply(name, layout, left, (b_data, b_scales, None, "fp8_e4m3", 128, 128), d, c)
-        of_a, of_b = granularities(name, recipe, recipe_a, recipe_b)
-        left = operand_parts(name, "a", a, of_a, a_k_first)
-        _multiply(name, layout, left, operand_parts(name, "b", b, of_b, b_k_first), d, c)
+            usual = a_data.dtype is b_data.dtype is _E4M3 and b_scales.dtype is not _PACKED
+        except (AttributeError, TypeError, ValueError):
+            usual = False
+        if usual and recipe is recipe_a is recipe_b is None and type(a) is type(b) is tuple:
+            left: Parts = (a_data, a_scales, None, "fp8_e4m3", a_rows, a_columns)
+            right: Parts = (b_data, b_scales, None, "fp8_e4m3", 128, 128)
+        else:
+            of_a, of_b = granularities(name, recipe, recipe_a, recipe_b)
+            left = operand_parts(name, "a", a, of_a, a_k_first)
+            right = operand_parts(name, "b", b, of_b, b_k_first)
+        _multiply(name, layout, left, right, d, c)
 
     return _named(product, name)
 
