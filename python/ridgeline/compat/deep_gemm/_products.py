@@ -135,20 +135,6 @@ cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
 )
 
 
-def _pieces(
-    matrix: Array, axis: int, first: int, width: int, heads: tuple[int, int], halves: tuple[int, int]
-) -> Array:
-    """A batch of slices along an axis, `width` wide from `first` on. `heads` and `halves` are the two batch
-    axes, each as a count and a step."""
-    if first:
-        matrix = matrix.narrow(axis, first, matrix.shape[axis] - first)
-    strides = matrix.stride()
-    shape = (matrix.shape[0], width) if axis else (width, matrix.shape[1])
-    return matrix.as_strided(
-        (heads[0], halves[0], *shape), (heads[1] * strides[axis], halves[1] * strides[axis], *strides)
-    )
-
-
 def fp8_gemm_nt_skip_head_mid(
     a: Pair,
     b: Pair,
@@ -164,31 +150,42 @@ def fp8_gemm_nt_skip_head_mid(
     of_a, of_b = granularities(name, recipe, None, None)
     x = operand_parts(name, "a", a, of_a, k_first=False)
     data, scales, _, format, rows, depth = operand_parts(name, "b", b, of_b, k_first=False)
-    for label, tensor in (("a's data", x[0]), ("b's data", data), ("d", d)):
-        check_tensor(name, label, tensor, (2,))
-    n, head = data.shape[0], left + right
+    try:
+        (m, _), (n, data_columns), (scale_rows, scale_columns) = x[0].shape, data.shape, scales.shape
+        data_down, data_across = data.stride()
+        scales_down, scales_across = scales.stride()
+        d_down, d_across = d.stride()
+    except (AttributeError, ValueError):
+        for label, tensor in (("a's data", x[0]), ("b's data", data), ("b's scales", scales), ("d", d)):
+            check_tensor(name, label, tensor, (2,))
+        raise
+    head = left + right
     if head == 0 or n == 0 or n % head:
         raise ValueError(f"{name}: b has {n} rows, but needs one or more whole heads of {left} + {right}")
     heads = n // head
-    if list(d.shape) != (needed := [x[0].shape[0], n + heads * mid]):
-        raise ValueError(f"{name}: d has shape {list(d.shape)}, but must be {needed} for {heads} heads")
-    check_scale_rows(name, "b", scales, n, rows, 0)
-    if left % rows or right % rows:
+    if d.shape != (needed := (m, n + heads * mid)):
+        raise ValueError(f"{name}: d has shape {list(d.shape)}, but must be {list(needed)} for {heads} heads")
+    if left % rows or right % rows or scale_rows * rows != n:
+        check_scale_rows(name, "b", scales, n, rows, 0)
         scales, rows = scales_by_row(scales, n, rows, 0), 1
+        scales_down, scales_across = scales.stride()
 
-    # Equal halves are one batched product, and so one launch.
+    # Each head is a matrix of a batch. Equal halves are a second batch axis, and so one launch.
     halves = 2 if left == right else 1
-    for source, target, width in ((0, 0, left), (left, left + mid, right))[: 2 // halves]:
-        if width:
-            weight = (
-                _pieces(data, 0, source, width, (heads, head), (halves, left)),
-                _pieces(
-                    scales, 0, source // rows, width // rows, (heads, head // rows), (halves, left // rows)
-                ),
-                None,
-                format,
-                rows,
-                depth,
-            )
-            out = _pieces(d, 1, target, width, (heads, head + mid), (halves, left + mid))
-            _multiply(name, "nt", x, weight, out, None)
+    data_strides = (head * data_down, left * data_down, data_down, data_across)
+    scale_strides = (head // rows * scales_down, left // rows * scales_down, scales_down, scales_across)
+    d_strides = ((head + mid) * d_across, (left + mid) * d_across, d_down, d_across)
+    for half, width in enumerate((left,) if halves == 2 else (left, right)):
+        if width == 0:
+            continue
+        if half == 1:
+            data, scales, d = data[left:], scales[left // rows :], d[:, left + mid :]
+        weight = (
+            data.as_strided((heads, halves, width, data_columns), data_strides),
+            scales.as_strided((heads, halves, width // rows, scale_columns), scale_strides),
+            None,
+            format,
+            rows,
+            depth,
+        )
+        _multiply(name, "nt", x, weight, d.as_strided((heads, halves, m, width), d_strides), None)
