@@ -44,6 +44,11 @@ check_cxx_compiler_flag(-mstringop-strategy=libcall has_stringop_strategy)
 if(has_stringop_strategy)
   target_compile_options(ridgeline_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-mstringop-strategy=libcall>)
 endif()
+# A call from Python makes dozens of small calls back into the interpreter.
+check_cxx_compiler_flag(-fno-plt has_no_plt)
+if(has_no_plt)
+  target_compile_options(ridgeline_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fno-plt>)
+endif()
 
 add_library(ridgeline_plan STATIC
   src/plan/gemm/cost_model.cpp
@@ -109,6 +114,7 @@ add_library(ridgeline_ops STATIC
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
 if(with_cuda)
+  target_sources(ridgeline_ops PRIVATE ${cuda_host_sources})
   target_compile_definitions(ridgeline_ops PRIVATE RIDGELINE_WITH_CUDA)
   target_link_libraries(ridgeline_ops PUBLIC CUDA::cudart_static)
 endif()

@@ -1,4 +1,5 @@
-# The CUDA back end, as the object libraries ridgeline_cuda (any GPU) and ridgeline_hopper (sm_90a).
+# The CUDA back end. Its kernels are the object libraries ridgeline_cuda (any GPU) and ridgeline_hopper (sm_90a). Its
+# host code, cuda_host_sources, is optimised together with the operations.
 include(GenerateWgmma)
 find_package(CUDAToolkit 12.5 REQUIRED)
 
@@ -25,21 +26,23 @@ set_target_properties(ridgeline_hopper PROPERTIES
   CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${CMAKE_CURRENT_LIST_DIR}/CheckPtxas.cmake;--")
 target_compile_options(ridgeline_hopper PRIVATE -Xptxas=-v)
 
-add_library(ridgeline_cuda OBJECT
+set(cuda_host_sources
   src/cuda/backend.cpp
-  src/cuda/fill/fill.cu
-  src/cuda/gemm/fallback.cu
   src/cuda/gemm/launch.cpp
-  src/cuda/gemm/repack.cu
   src/cuda/gemm/scale_feed.cpp
-  src/cuda/gemm/transpose.cu
-  src/cuda/quantize/dequantize.cu
-  src/cuda/quantize/quantize.cu
-  src/cuda/runtime/cluster_probe.cu
   src/cuda/runtime/device.cpp
   src/cuda/runtime/driver.cpp
   src/cuda/runtime/launch.cpp
   src/cuda/runtime/tensor_map.cpp)
+
+add_library(ridgeline_cuda OBJECT
+  src/cuda/fill/fill.cu
+  src/cuda/gemm/fallback.cu
+  src/cuda/gemm/repack.cu
+  src/cuda/gemm/transpose.cu
+  src/cuda/quantize/dequantize.cu
+  src/cuda/quantize/quantize.cu
+  src/cuda/runtime/cluster_probe.cu)
 set_target_properties(ridgeline_cuda PROPERTIES CUDA_ARCHITECTURES "80;90-real")
 
 foreach(target ridgeline_cuda ridgeline_hopper)
