@@ -110,6 +110,7 @@ add_library(ridgeline_ops STATIC
   src/ops/program.cpp
   src/ops/quantize.cpp
   src/ops/quantized.cpp
+  src/ops/replay.cpp
   src/ops/schema.cpp)
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
@@ -135,6 +136,7 @@ if(RIDGELINE_PYTHON)
     bindings/python/exported.cpp
     bindings/python/module.cpp
     bindings/python/pytorch.cpp
+    bindings/python/signature.cpp
     bindings/xla/handler.cpp)
   target_include_directories(_native PRIVATE bindings)
   target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")

@@ -97,26 +97,27 @@ Object make_quantized(PyObject* parts, const Scheme& scheme) {
 
 // Most calls pass the very tuple that the last one did. That is kept alive, so its address cannot be reused,
 // and it is remembered only if it holds nothing mutable. The GIL guards this.
-void Call::read_attributes(PyObject* values) {
+Attributes read_attributes(PyObject* const* slots) {
+  const Operation& operation = operation_at(slots[kOperationSlot]);
+  PyObject* values = slots[kAttributesSlot];
   static struct {
     const Operation* operation = nullptr;
     PyObject* values = nullptr;
-    decltype(Arguments::attributes) parsed;
+    Attributes parsed;
   } last;
-  if (values == last.values && &operation() == last.operation) {
-    attributes() = last.parsed;
-    return;
-  }
+  if (values == last.values && &operation == last.operation) return last.parsed;
+  Attributes parsed{};
   bool immutable = true;
-  for (size_t i = 0; i < operation().attributes.size(); ++i) {
+  for (size_t i = 0; i < operation.attributes.size(); ++i) {
     PyObject* value = item(values, i);
-    attributes()[i] = read_attribute(operation().attributes[i], value);
+    parsed[i] = read_attribute(operation.attributes[i], value);
     immutable = immutable && (PyFloat_CheckExact(value) || PyUnicode_CheckExact(value));
   }
   if (immutable) {
     const Object previous(last.values);
-    last = {&operation(), Py_NewRef(values), attributes()};
+    last = {&operation, Py_NewRef(values), parsed};
   }
+  return parsed;
 }
 
 Options read_options(PyObject* options) {

@@ -36,12 +36,19 @@ Scheme read_scheme(PyObject* quantized);
 // `parts` is a tuple of the arrays that part_specs asks for.
 Object make_quantized(PyObject* parts, const Scheme& scheme);
 
+Attributes read_attributes(PyObject* const* slots);
+
 // The arrays are only borrowed: the Python objects must outlive the call.
 class Call : public ArgumentStore {
  public:
   // `read(name, object, tensor)` describes an array.
   template <class Read>
-  Call(PyObject* const* slots, Read&& read) : ArgumentStore(operation_at(slots[kOperationSlot])) {
+  Call(PyObject* const* slots, Read&& read) : Call(slots, read_attributes(slots), read) {}
+
+  template <class Read>
+  Call(PyObject* const* slots, const Attributes& values, Read&& read)
+      : ArgumentStore(operation_at(slots[kOperationSlot])) {
+    attributes() = values;
     for (size_t i = 0; i < operation().inputs.size(); ++i) {
       PyObject* given = item(slots[kInputsSlot], i);
       PyObject* array = unprepared(given);
@@ -49,7 +56,6 @@ class Call : public ArgumentStore {
       if (array != given) declare_constant(i);
     }
     add(kOut, slots[kOutSlot], read);
-    read_attributes(slots[kAttributesSlot]);
   }
 
   template <class Read>
@@ -62,9 +68,6 @@ class Call : public ArgumentStore {
         slot, read_scheme(fields), item(fields, 2) != Py_None,
         [&](int part, const ArrayName& name, Tensor& tensor) { read(name, item(fields, part), tensor); });
   }
-
- private:
-  void read_attributes(PyObject* values);
 };
 
 Options read_options(PyObject* options);

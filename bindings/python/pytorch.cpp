@@ -1,8 +1,11 @@
 #include "python/pytorch.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "ops/dlpack.h"
 #include "python/call.h"
+#include "python/signature.h"
 
 namespace ridgeline::python {
 namespace {
@@ -79,18 +82,15 @@ DLTensor view_of(PyObject* tensor) {
   return view;
 }
 
-void read_tensor(const ArrayName& name, PyObject* object, Tensor& tensor) {
-  read_dlpack(name, view_of(object), tensor);
-}
-
-void read_plain_tensor(const ArrayName& name, PyObject* object, Tensor& tensor) {
-  try {
-    read_tensor(name, object, tensor);
-  } catch (const PythonError&) {
+DLTensor view_of_plain(PyObject* tensor) {
+  DLTensor view;
+  if (torch.exchange->dltensor_from_py_object_no_sync(tensor, &view) != 0) {
     PyErr_Clear();
     throw NoPlainMemory();
   }
-  if (tensor.data == nullptr && !tensor.empty()) throw NoPlainMemory();
+  if (view.data == nullptr && std::find(view.shape, view.shape + view.ndim, 0) == view.shape + view.ndim)
+    throw NoPlainMemory();
+  return view;
 }
 
 // Through PyTorch's own factories, so that the result is an ordinary tensor from the current stream's pool.
@@ -117,20 +117,20 @@ PyObject* first_array(PyObject* object) {
   return fields != nullptr ? item(fields, 0) : object;
 }
 
-Object allocate_result(Call& call, PyObject* neighbour, const ResultSpec& spec) {
-  DLTensor view;
-  if (!spec.quantized) {
-    Object result = allocate(neighbour, spec.device, spec.shape, spec.dtype, view);
-    call.add_plain(Call::kOut,
-                   [&](const ArrayName& name, Tensor& tensor) { read_dlpack(name, view, tensor); });
-    return result;
-  }
-  const Object parts = tuple_of(part_specs("out", spec.shape, *spec.quantized), [&](const PartSpec& part) {
-    return allocate(neighbour, spec.device, part.shape, part.dtype, view);
-  });
-  Object result = make_quantized(parts.get(), spec.quantized->scheme);
-  call.add(Call::kOut, result.get(), read_tensor);
-  return result;
+// Calls `note(view)` for the result, or for each of its parts.
+template <class Note>
+Object allocate_result(PyObject* const* slots, const ResultSpec& spec, Note&& note) {
+  PyObject* neighbour = first_array(unprepared(item(slots[kInputsSlot], 0)));
+  const auto allocate_part = [&](const Dims& shape, Dtype dtype) {
+    DLTensor view;
+    Object part = allocate(neighbour, spec.device, shape, dtype, view);
+    note(view);
+    return part;
+  };
+  if (!spec.quantized) return allocate_part(spec.shape, spec.dtype);
+  const Object parts = tuple_of(part_specs("out", spec.shape, *spec.quantized),
+                                [&](const PartSpec& part) { return allocate_part(part.shape, part.dtype); });
+  return make_quantized(parts.get(), spec.quantized->scheme);
 }
 
 // So that autograd notices if it had saved the old values.
@@ -142,32 +142,66 @@ void mark_written(PyObject* out) {
   own(PyObject_CallFunctionObjArgs(torch.increment_version, arrays.get(), nullptr));
 }
 
-Object run(Call& call, PyObject* const* slots) {
+// What a launch needs from PyTorch. The workspace is freed as soon as the launch is queued, which is safe:
+// PyTorch's allocator reuses a block only on the stream that it came from.
+struct Resources {
+  Resources(PyObject* const* slots, PyObject* result, Device device, size_t workspace_bytes) {
+    if (workspace_bytes > 0) {
+      DLTensor view;
+      owner =
+          allocate(first_array(result), device, {static_cast<int64_t>(workspace_bytes)}, Dtype::kUint8, view);
+      workspace = view.data;
+    }
+    if (device.kind == DeviceKind::kCuda &&
+        torch.exchange->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
+      throw PythonError();
+    }
+    if (slots[kOutSlot] != Py_None) mark_written(result);
+  }
+
+  Object owner;
+  void* workspace = nullptr;
+  void* stream = nullptr;
+};
+
+// Null, with nothing written, if the arrays do not lie as they did.
+Object run_again(const KnownCall& known, PyObject* const* slots, Addresses addresses) {
+  Object result = slots[kOutSlot] != Py_None
+                      ? share(slots[kOutSlot])
+                      : allocate_result(slots, known.result,
+                                        [&](const DLTensor& view) { addresses.push_back(address_of(view)); });
+  if (!known.replay.suits(addresses)) return nullptr;
+  const Resources resources(slots, result.get(), known.result.device, known.replay.workspace_bytes());
+  const WithoutGil unlocked;
+  known.replay.launch(addresses, resources.stream, resources.workspace);
+  return result;
+}
+
+using ViewOf = DLTensor (*)(PyObject*);
+
+[[gnu::noinline]] Object run_anew(PyObject* const* slots, ViewOf view, const Signature& signature) {
+  const auto read = [&](const ArrayName& name, PyObject* object, Tensor& tensor) {
+    read_dlpack(name, view(object), tensor);
+  };
+  Call call(slots, signature.attributes(), read);
   const ResultSpec spec = check_shapes(call.operation(), call.arguments());
   const bool given_out = slots[kOutSlot] != Py_None;
-  Object result = given_out
-                      ? share(slots[kOutSlot])
-                      : allocate_result(call, first_array(unprepared(item(slots[kInputsSlot], 0))), spec);
+  Object result = given_out ? share(slots[kOutSlot]) : allocate_result(slots, spec, [](const DLTensor&) {});
+  if (!given_out) call.add(Call::kOut, result.get(), read);
   check_memory(call.operation(), call.arguments());
   const Program program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
-
-  DLTensor view{};
-  // Freed on return, which is safe: PyTorch's allocator reuses a block only on the stream that it came from.
-  Object workspace;
-  if (const auto bytes = static_cast<int64_t>(program.workspace_bytes()); bytes > 0) {
-    workspace = allocate(first_array(result.get()), spec.device, {bytes}, Dtype::kUint8, view);
-  }
-  void* address = workspace ? view.data : nullptr;
-  void* stream = nullptr;
-  if (spec.device.kind == DeviceKind::kCuda &&
-      torch.exchange->current_work_stream(kDLCUDA, spec.device.index, &stream) != 0) {
-    throw PythonError();
-  }
-  if (given_out) mark_written(result.get());
-
+  const Resources resources(slots, result.get(), spec.device, program.workspace_bytes());
+  signature.remember(spec, program, resources.workspace);
   const WithoutGil unlocked;
-  program.launch(stream, address);
+  program.launch(resources.stream, resources.workspace);
   return result;
+}
+
+Object run(PyObject* const* slots, ViewOf view, const Signature& signature) {
+  if (const auto known = signature.recall()) {
+    if (Object result = run_again(*known, slots, signature.addresses())) return result;
+  }
+  return run_anew(slots, view, signature);
 }
 
 bool is_untracked_tensor(PyObject* array) {
@@ -210,6 +244,17 @@ bool may_bypass_dispatcher(PyObject* const* slots) {
   return integer_of(own(PyObject_GetAttr(torch.forward_ad, torch.dual_level_name)).get()) < 0;
 }
 
+Object try_directly(PyObject* const* slots, bool formats_are_guessed) {
+  if (!may_bypass_dispatcher(slots)) return share(Py_NotImplemented);
+  try {
+    const Signature signature(slots, view_of_plain);
+    if (formats_are_guessed && !signature.has_evident_formats()) return share(Py_NotImplemented);
+    return run(slots, view_of_plain, signature);
+  } catch (const NoPlainMemory&) {
+    return share(Py_NotImplemented);
+  }
+}
+
 }  // namespace
 
 PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
@@ -245,18 +290,11 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
 
 Object run_torch(PyObject* const* slots) {
   if (torch.exchange == nullptr) fail(Failure::kUnsupportedDevice, "PyTorch has not been bound");
-  Call call(slots, read_tensor);
-  return run(call, slots);
+  return run(slots, view_of, Signature(slots, view_of));
 }
 
-Object try_torch(PyObject* const* slots) {
-  if (!may_bypass_dispatcher(slots)) return share(Py_NotImplemented);
-  try {
-    Call call(slots, read_plain_tensor);
-    return run(call, slots);
-  } catch (const NoPlainMemory&) {
-    return share(Py_NotImplemented);
-  }
-}
+Object try_torch(PyObject* const* slots) { return try_directly(slots, false); }
+
+Object try_torch_guessing(PyObject* const* slots) { return try_directly(slots, true); }
 
 }  // namespace ridgeline::python

@@ -18,4 +18,8 @@ Object run_torch(PyObject* const* slots);
 // nothing but call run_torch.
 Object try_torch(PyObject* const* slots);
 
+// For a caller that has not looked at its quantised arrays' types. It also gives NotImplemented unless their
+// data has the format's own type and their scales are fp32.
+Object try_torch_guessing(PyObject* const* slots);
+
 }  // namespace ridgeline::python

@@ -48,3 +48,6 @@ def run_torch(
 def try_torch(
     operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, options: _Options, /
 ) -> Any: ...
+def try_torch_guessing(
+    operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, options: _Options, /
+) -> Any: ...

@@ -76,13 +76,14 @@ class CpuBackend final : public Backend {
 
   Plan plan(const Problem& problem, int /*device*/, const Options& options) const override {
     const auto* product = std::get_if<GemmProblem>(&problem);
-    return Plan(CpuChoice{choose_microkernel(product != nullptr ? options.kernel : ""),
-                          options.num_threads > 0 ? options.num_threads : available_threads()});
+    return Plan(CpuChoice{choose_microkernel(product != nullptr ? options.kernel : ""), options.num_threads});
   }
 
   void launch(const Problem& problem, const Plan& plan, int /*device*/, void* /*stream*/,
               std::byte* /*workspace*/) const override {
-    const auto choice = plan.choice<CpuChoice>();
+    auto choice = plan.choice<CpuChoice>();
+    // The affinity may have changed since the plan was made.
+    if (choice.threads == 0) choice.threads = available_threads();
     std::visit(Overloaded{[&](const GemmProblem& it) { gemm(it, *choice.kernel, choice.threads); },
                           [&](const FillProblem& it) { fill(it, choice.threads); },
                           [&](const QuantizeProblem& it) { quantize(it, choice.threads); },

@@ -47,7 +47,7 @@ void read_dlpack(const ArrayName& name, const DLTensor& source, Tensor& tensor) 
   }
   if (source.ndim > 0 && source.shape == nullptr)
     fail(Failure::kInvalidValue, name, " has axes but no shape");
-  tensor.data = source.data == nullptr ? nullptr : static_cast<std::byte*>(source.data) + source.byte_offset;
+  tensor.data = address_of(source);
   tensor.dtype = dtype_from_dlpack(name, source.dtype);
   tensor.device = device_from_dlpack(name, source.device);
   for (int axis = 0; axis < source.ndim; ++axis) {

@@ -20,6 +20,10 @@ inline constexpr std::array<DLDataType, kDtypeNames.size()> kDlpackDtypes = {{{k
                                                                               {kDLUInt, 8, 1},
                                                                               {kDLInt, 8, 1}}};
 
+inline std::byte* address_of(const DLTensor& view) {
+  return view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
+}
+
 // These throw, naming the argument, for what no operation takes.
 Device device_from_dlpack(const ArrayName& name, DLDevice device);
 void read_dlpack(const ArrayName& name, const DLTensor& source, Tensor& tensor);

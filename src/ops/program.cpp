@@ -17,6 +17,11 @@ const Backend* backend_for(DeviceKind kind) {
   return kind == DeviceKind::kCpu ? &cpu::backend() : nullptr;
 }
 
+std::byte* aligned_workspace(void* workspace) {
+  const auto address = reinterpret_cast<uintptr_t>(workspace);
+  return static_cast<std::byte*>(workspace) + (round_up(address, kWorkspaceAlignment) - address);
+}
+
 Program::Program(const Operation& operation, const Arguments& arguments, const Options& options,
                  std::byte* temporaries)
     : operation_(operation),
@@ -59,12 +64,9 @@ Tensor Program::temporary(const Dims& shape, const QuantizedSpec& spec, Quantize
 }
 
 void Program::launch(void* stream, void* workspace) const {
-  const auto address = reinterpret_cast<uintptr_t>(workspace);
-  std::byte* aligned =
-      static_cast<std::byte*>(workspace) + (round_up(address, kWorkspaceAlignment) - address);
-  if (temporary_bytes_ == 0) return launch_steps(stream, aligned);
-  // Problems hold addresses, and those of the temporaries are known only now.
-  Program(operation_, arguments_, options_, aligned).launch_steps(stream, aligned + temporary_bytes_);
+  std::byte* scratch = aligned_workspace(workspace) + temporary_bytes_;
+  if (temporary_bytes_ == 0) return launch_steps(stream, scratch);
+  placed_in(workspace).launch_steps(stream, scratch);
 }
 
 void Program::launch_steps(void* stream, std::byte* scratch) const {

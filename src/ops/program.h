@@ -12,6 +12,9 @@ namespace ridgeline {
 // Null if this build has none for that kind of device.
 const Backend* backend_for(DeviceKind kind);
 
+// Where the temporaries start in a workspace of any alignment.
+std::byte* aligned_workspace(void* workspace);
+
 class Program {
  public:
   // The arguments, `out` included, must have passed check_shapes, and must outlive this. Writes nothing.
@@ -39,8 +42,14 @@ class Program {
   std::vector<KernelEstimate> kernels() const;
 
  private:
+  friend class Replay;
+
   Program(const Operation& operation, const Arguments& arguments, const Options& options,
           std::byte* temporaries);
+  // Problems hold addresses, and those of the temporaries are known only once there is a workspace.
+  Program placed_in(void* workspace) const {
+    return {operation_, arguments_, options_, aligned_workspace(workspace)};
+  }
   void launch_steps(void* stream, std::byte* scratch) const;
 
   // Built in place, since a problem is most of a kilobyte.

@@ -40,10 +40,12 @@ inline constexpr int kMaxInputs = 8;
 inline constexpr int kMaxQuantized = 3;  // In one call, with the result.
 inline constexpr int kMaxAttributes = 12;
 
+using Attributes = std::array<AttributeValue, kMaxAttributes>;
+
 // In the schema's order. An absent input is null, and so is `out` until the result has been allocated.
 struct Arguments {
   std::array<const Tensor*, kMaxInputs> inputs{};
-  std::array<AttributeValue, kMaxAttributes> attributes{};
+  Attributes attributes{};
   const Tensor* out = nullptr;
 };
 

@@ -29,8 +29,10 @@ Overloaded(Functions...) -> Overloaded<Functions...>;
 
 inline constexpr size_t kWorkspaceAlignment = 256;
 
-// For an array that has no memory yet. Planning looks only at an address's alignment, and at whether it is
-// null.
+// Planning looks only at whether an address is null, and at its remainder by this.
+inline constexpr int kPlannedAlignment = 16;
+
+// For an array that has no memory yet.
 inline std::byte* placeholder_address() {
   alignas(kWorkspaceAlignment) static constinit std::byte placeholder{};
   return &placeholder;
@@ -86,7 +88,7 @@ class Backend {
   virtual std::vector<KernelEstimate> kernels(const Problem& problem, int device,
                                               const Options& options) const = 0;
 
-  // Depends on shapes, strides and alignment; reads no data.
+  // Depends only on the options, shapes, strides and alignment, so it can be used again; reads no data.
   virtual Plan plan(const Problem& problem, int device, const Options& options) const = 0;
 
   // The workspace is aligned to kWorkspaceAlignment and holds garbage.

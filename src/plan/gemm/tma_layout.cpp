@@ -8,6 +8,7 @@ namespace ridgeline {
 namespace {
 
 constexpr int kTmaAlignment = 16;
+static_assert(kPlannedAlignment % kTmaAlignment == 0);
 constexpr int64_t kTmaStrideLimit = int64_t{1} << 40;
 
 // wgmma transposes 16-bit types only.

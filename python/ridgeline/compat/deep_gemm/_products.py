@@ -6,16 +6,15 @@ Engines make hundreds of these calls in a forward pass, so the usual ones build 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 # Lets the extension take PyTorch's tensors directly from the first call on.
 import ridgeline._torch.operators  # noqa: F401
 from ridgeline._dispatch import call_through_framework
-from ridgeline._native import try_torch
+from ridgeline._native import try_torch, try_torch_guessing
 from ridgeline._options import state
 from ridgeline._quantized import wrapped
-from ridgeline._schema import INDEX_OF, Array, Parts
+from ridgeline._schema import INDEX_OF, Array
 from ridgeline.compat.deep_gemm._arguments import check_tensor, checked_sizes
 from ridgeline.compat.deep_gemm._operands import (
     check_scale_rows,
@@ -49,7 +48,7 @@ Pair = Sequence[Array]
 Recipe = Sequence[int] | None
 
 _MATMUL, _ADDMM = INDEX_OF["matmul"], INDEX_OF["addmm"]
-_E4M3, _PACKED = torch.float8_e4m3fn, torch.int32
+_PAIR = 2
 _LAYOUTS = ("nt", "nn", "tn", "tt")
 # The extension skips parsing a tuple of attributes that is the very one it saw last.
 _MATMUL_ATTRIBUTES = {layout: ("auto", layout) for layout in _LAYOUTS}
@@ -79,6 +78,7 @@ def _named(function: Callable[..., None], name: str) -> Callable[..., None]:
 def _scaled_product(family: str, layout: str) -> Callable[..., None]:
     name, a_k_first, b_k_first = f"{family}_{layout}", layout[0] == "t", layout[1] == "n"
     a_rows, a_columns = (128, 1) if a_k_first else (1, 128)
+    attributes = _MATMUL_ATTRIBUTES[layout]
 
     def product(
         a: Pair,
@@ -92,18 +92,25 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
         disable_ue8m0_cast: bool = False,
     ) -> None:
         """`d = a @ b + c`, where a and b are `(data, scales)` in FP8 or FP4."""
-        try:
-            (a_data, a_scales), (b_data, b_scales) = a, b
-            usual = a_data.dtype is b_data.dtype is _E4M3 and b_scales.dtype is not _PACKED
-        except (AttributeError, TypeError, ValueError):
-            usual = False
-        if usual and recipe is recipe_a is recipe_b is None and type(a) is type(b) is tuple:
-            left: Parts = (a_data, a_scales, None, "fp8_e4m3", a_rows, a_columns)
-            right: Parts = (b_data, b_scales, None, "fp8_e4m3", 128, 128)
-        else:
-            of_a, of_b = granularities(name, recipe, recipe_a, recipe_b)
-            left = operand_parts(name, "a", a, of_a, a_k_first)
-            right = operand_parts(name, "b", b, of_b, b_k_first)
+        # The usual call, spelt out here since each Python call or look at a dtype adds 1% to its host time.
+        if (
+            c is recipe is recipe_a is recipe_b is None
+            and type(a) is type(b) is tuple
+            and len(a) == len(b) == _PAIR
+            and d is not None
+            and not is_dynamo_compiling()
+        ):
+            guessed = (
+                (a[0], a[1], None, "fp8_e4m3", a_rows, a_columns),
+                (b[0], b[1], None, "fp8_e4m3", 128, 128),
+            )
+            _, allow_tf32, num_sms, num_threads, kernel = state.values
+            options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
+            if try_torch_guessing(_MATMUL, guessed, d, attributes, options) is not NotImplemented:
+                return
+        of_a, of_b = granularities(name, recipe, recipe_a, recipe_b)
+        left = operand_parts(name, "a", a, of_a, a_k_first)
+        right = operand_parts(name, "b", b, of_b, b_k_first)
         _multiply(name, layout, left, right, d, c)
 
     return _named(product, name)

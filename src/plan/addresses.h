@@ -1,0 +1,42 @@
+// Every address that a problem holds, null ones included. The structured bindings stop compiling when a field
+// is added, so that none can be left out unnoticed.
+#pragma once
+
+#include "plan/backend.h"
+
+namespace ridgeline {
+
+template <class Visit>
+void for_each_address(Operand& operand, Visit&& visit) {
+  auto& [values, scales, global_scale, block_rows, block_columns, packs_rows, settled, first_row, row_step] =
+      operand;
+  for (Matrix* matrix : {&values, &scales, &global_scale}) visit(matrix->data);
+}
+
+template <class Visit>
+void for_each_address(GemmProblem& problem, Visit&& visit) {
+  auto& [m, n, k, batch_sizes, a, b, b_up, out, epilogue] = problem;
+  auto& [alpha, bias_scale, residual_scale, activation, bias, bias_up, residual] = epilogue;
+  for (Operand* operand : {&a, &b, &b_up}) for_each_address(*operand, visit);
+  for (Matrix* matrix : {&out, &bias, &bias_up, &residual}) visit(matrix->data);
+}
+
+template <class Visit>
+void for_each_address(FillProblem& problem, Visit&& visit) {
+  auto& [data, dtype, bits, run_length, rank, sizes, strides] = problem;
+  visit(data);
+}
+
+template <class Visit>
+void for_each_address(Conversion& problem, Visit&& visit) {
+  auto& [rows, columns, batch_sizes, plain, quantized] = problem;
+  visit(plain.data);
+  for_each_address(quantized, visit);
+}
+
+template <class Visit>
+void for_each_address(Problem& problem, Visit&& visit) {
+  std::visit([&](auto& kind) { for_each_address(kind, visit); }, problem);
+}
+
+}  // namespace ridgeline
