@@ -39,6 +39,27 @@ class Predicate {
   PyObject* module_ = nullptr;
 };
 
+// The same for a function of one argument.
+class Function {
+ public:
+  Function() = default;
+  explicit Function(PyObject* callable) : callable_(callable) {
+    if (!PyCFunction_Check(callable) || PyCFunction_GetFlags(callable) != METH_O) return;
+    function_ = PyCFunction_GetFunction(callable);
+    module_ = PyCFunction_GetSelf(callable);
+  }
+
+  void operator()(PyObject* argument) const {
+    own(function_ != nullptr ? function_(module_, argument)
+                             : PyObject_CallFunctionObjArgs(callable_, argument, nullptr));
+  }
+
+ private:
+  PyObject* callable_ = nullptr;
+  PyCFunction function_ = nullptr;
+  PyObject* module_ = nullptr;
+};
+
 // Set once, under the GIL, and never released.
 struct Torch {
   const DLPackExchangeAPI* exchange = nullptr;
@@ -50,7 +71,7 @@ struct Torch {
   Predicate is_autocast_enabled;
   Predicate is_grad_enabled;
   Predicate is_neg;  // Found on the first tensor that comes by.
-  PyObject* increment_version = nullptr;
+  Function increment_version;
   PyObject* forward_ad = nullptr;
   PyObject* new_empty = nullptr;
   PyObject* requires_grad = nullptr;  // A descriptor, and its getter.
@@ -139,7 +160,7 @@ void mark_written(PyObject* out) {
   const Object arrays =
       own(fields != nullptr ? PyTuple_GetSlice(fields, 0, item(fields, 2) == Py_None ? 2 : 3)
                             : PyTuple_Pack(1, out));
-  own(PyObject_CallFunctionObjArgs(torch.increment_version, arrays.get(), nullptr));
+  torch.increment_version(arrays.get());
 }
 
 // What a launch needs from PyTorch. The workspace is freed as soon as the launch is queued, which is safe:
@@ -263,9 +284,10 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
     PyObject* interceptors = nullptr;
     PyObject* autocast = nullptr;
     PyObject* grad = nullptr;
+    PyObject* increment_version = nullptr;
     if (PyArg_ParseTuple(arguments, "(OO)O!O!O!OOOO", &found.tensor_type, &found.parameter_type,
                          &PyTuple_Type, &found.dtypes, &PyTuple_Type, &found.strided_factories, &PyTuple_Type,
-                         &interceptors, &autocast, &grad, &found.increment_version, &found.forward_ad) == 0) {
+                         &interceptors, &autocast, &grad, &increment_version, &found.forward_ad) == 0) {
       return nullptr;
     }
     found.exchange = find_exchange_api(found.tensor_type);
@@ -273,6 +295,7 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
       found.interceptors[i] = Predicate(item(interceptors, i));
     found.is_autocast_enabled = Predicate(autocast);
     found.is_grad_enabled = Predicate(grad);
+    found.increment_version = Function(increment_version);
     found.new_empty = attribute(found.tensor_type, "new_empty").release();
     found.requires_grad = attribute(found.tensor_type, "requires_grad").release();
     found.get_requires_grad =

@@ -48,7 +48,6 @@ Pair = Sequence[Array]
 Recipe = Sequence[int] | None
 
 _MATMUL, _ADDMM = INDEX_OF["matmul"], INDEX_OF["addmm"]
-_PAIR = 2
 _LAYOUTS = ("nt", "nn", "tn", "tt")
 # The extension skips parsing a tuple of attributes that is the very one it saw last.
 _MATMUL_ATTRIBUTES = {layout: ("auto", layout) for layout in _LAYOUTS}
@@ -93,16 +92,16 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
     ) -> None:
         """`d = a @ b + c`, where a and b are `(data, scales)` in FP8 or FP4."""
         # The usual call, spelt out here since each Python call or look at a dtype adds 1% to its host time.
-        if (
-            c is recipe is recipe_a is recipe_b is None
-            and type(a) is type(b) is tuple
-            and len(a) == len(b) == _PAIR
-            and d is not None
-            and not is_dynamo_compiling()
-        ):
+        usual = c is recipe is recipe_a is recipe_b is None and type(a) is type(b) is tuple and d is not None
+        try:
+            if usual:
+                (a_data, a_scales), (b_data, b_scales) = a, b
+        except ValueError:
+            usual = False
+        if usual and not is_dynamo_compiling():
             guessed = (
-                (a[0], a[1], None, "fp8_e4m3", a_rows, a_columns),
-                (b[0], b[1], None, "fp8_e4m3", 128, 128),
+                (a_data, a_scales, None, "fp8_e4m3", a_rows, a_columns),
+                (b_data, b_scales, None, "fp8_e4m3", 128, 128),
             )
             _, allow_tf32, num_sms, num_threads, kernel = state.values
             options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
