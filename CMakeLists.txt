@@ -97,14 +97,21 @@ add_library(ridgeline_ops STATIC
   src/cpu/backend.cpp
   src/cpu/fill.cpp
   src/cpu/gemm.cpp
+  src/cpu/groups.cpp
+  src/cpu/moe.cpp
   src/cpu/pack.cpp
   src/cpu/quantize.cpp
   src/cpu/thread_pool.cpp
   src/ops/check.cpp
   src/ops/dlpack.cpp
   src/ops/fill.cpp
+  src/ops/grouped_linear.cpp
+  src/ops/grouped_matmul.cpp
+  src/ops/grouped_product.cpp
+  src/ops/layer.cpp
   src/ops/linear.cpp
   src/ops/matmul.cpp
+  src/ops/moe.cpp
   src/ops/overlap.cpp
   src/ops/product.cpp
   src/ops/program.cpp
@@ -145,7 +152,7 @@ if(RIDGELINE_PYTHON)
   install(TARGETS _native DESTINATION ridgeline COMPONENT python)
 endif()
 
-add_library(ridgeline SHARED src/ops/c_api.cpp)
+add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_call.cpp)
 target_include_directories(ridgeline PUBLIC include)
 target_link_libraries(ridgeline PUBLIC ridgeline_dlpack PRIVATE ridgeline_ops)
 add_library(ridgeline::ridgeline ALIAS ridgeline)

@@ -40,6 +40,7 @@ add_library(ridgeline_cuda OBJECT
   src/cuda/gemm/fallback.cu
   src/cuda/gemm/repack.cu
   src/cuda/gemm/transpose.cu
+  src/cuda/moe/moe.cu
   src/cuda/quantize/dequantize.cu
   src/cuda/quantize/quantize.cu
   src/cuda/runtime/cluster_probe.cu)

@@ -11,7 +11,10 @@ namespace {
 Object schemas() {
   return tuple_of(all_operations(), [](const Operation* operation) {
     const Object inputs = tuple_of(operation->inputs, [](const InputSpec& input) {
-      return own(PyTuple_Pack(2, make_string(input.name).get(), input.optional ? Py_True : Py_False));
+      const auto flag = [](bool value) { return value ? Py_True : Py_False; };
+      const bool operand = input.kind == InputKind::kOperand || input.kind == InputKind::kOperandOrBareFp8;
+      return own(PyTuple_Pack(4, make_string(input.name).get(), flag(input.optional), flag(operand),
+                              flag(input.kind == InputKind::kIndices)));
     });
     const Object attributes = tuple_of(operation->attributes, [](const AttributeSpec& attribute) {
       return own(

@@ -32,6 +32,7 @@ Dtype dtype_of(const ArrayName& name, ffi::DataType type) {
     case ffi::DataType::F8E8M0FNU: return Dtype::kFloat8E8m0;
     case ffi::DataType::U8: return Dtype::kUint8;
     case ffi::DataType::S8: return Dtype::kInt8;
+    case ffi::DataType::S64: return Dtype::kInt64;
     default: refuse_dtype(name, concatenate(type));
   }
 }

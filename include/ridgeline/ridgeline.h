@@ -104,6 +104,24 @@ typedef struct {
   int64_t constant_weight;
 } rl_linear_options;
 
+typedef struct {
+  size_t struct_size;
+  const DLTensor* b_gate_up;
+  const DLTensor* b_down;
+  const DLTensor* residual; /* May be exactly `out`. */
+  /* As in rl_linear_options. Most models want RL_ACTIVATION_SWIGLU. */
+  int32_t activation;
+  int32_t gate_layout;
+  double swiglu_alpha;
+  double swiglu_limit;
+  double swiglu_up_offset;
+  const rl_quantization* x_quantization;
+  const rl_quantization* w_gate_up_quantization;
+  const rl_quantization* w_down_quantization;
+  int64_t quantize_input;   /* An rl_format, to which a plain x and the hidden layer are quantised. */
+  int64_t constant_weights; /* As rl_linear_options.constant_weight, for both. */
+} rl_moe_options;
+
 RL_API const char* rl_version(void);
 
 /* The text of this thread's last failure, valid until its next one. */
@@ -117,6 +135,27 @@ RL_API rl_status rl_linear(const rl_context* context, const DLTensor* out, const
 RL_API rl_status rl_linear_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
                                           const DLTensor* weight, const rl_linear_options* options,
                                           size_t* size);
+
+/* rl_linear with weight[g] and bias[g] for rows offsets[g] to offsets[g + 1] of x. Other rows get the
+ * residual, or 0. The offsets are int32 or int64. One that decreases or leaves x fails on the CPU, and is
+ * clamped on a GPU. */
+RL_API rl_status rl_grouped_linear(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                   const DLTensor* weight, const DLTensor* offsets,
+                                   const rl_linear_options* options);
+RL_API rl_status rl_grouped_linear_workspace_size(const rl_context* context, const DLTensor* out,
+                                                  const DLTensor* x, const DLTensor* weight,
+                                                  const DLTensor* offsets, const rl_linear_options* options,
+                                                  size_t* size);
+
+/* out[t] = residual[t] + the sum over j of expert_weights[t, j] x what expert expert_ids[t, j] makes of x[t].
+ * An id of -1 adds nothing. Any other that is no expert's fails on the CPU, and counts as -1 on a GPU. */
+RL_API rl_status rl_moe(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                        const DLTensor* w_gate_up, const DLTensor* w_down, const DLTensor* expert_ids,
+                        const DLTensor* expert_weights, const rl_moe_options* options);
+RL_API rl_status rl_moe_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                       const DLTensor* w_gate_up, const DLTensor* w_down,
+                                       const DLTensor* expert_ids, const DLTensor* expert_weights,
+                                       const rl_moe_options* options, size_t* size);
 
 /* out = a @ b, with NumPy's broadcasting */
 RL_API rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a,

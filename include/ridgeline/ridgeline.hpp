@@ -31,6 +31,10 @@ struct MatmulOptions : rl_matmul_options {
   MatmulOptions() : rl_matmul_options{} { struct_size = sizeof(rl_matmul_options); }
 };
 
+struct MoeOptions : rl_moe_options {
+  MoeOptions() : rl_moe_options{} { struct_size = sizeof(rl_moe_options); }
+};
+
 struct Quantization : rl_quantization {
   Quantization() : rl_quantization{} { struct_size = sizeof(rl_quantization); }
 };
@@ -50,6 +54,38 @@ inline size_t linear_workspace_size(const Context& context, const DLTensor& out,
                                     const DLTensor& weight, const LinearOptions& options = {}) {
   size_t size = 0;
   detail::throw_unless_ok(rl_linear_workspace_size(&context, &out, &x, &weight, &options, &size));
+  return size;
+}
+
+inline void grouped_linear(const Context& context, const DLTensor& out, const DLTensor& x,
+                           const DLTensor& weight, const DLTensor& offsets,
+                           const LinearOptions& options = {}) {
+  detail::throw_unless_ok(rl_grouped_linear(&context, &out, &x, &weight, &offsets, &options));
+}
+
+inline size_t grouped_linear_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                            const DLTensor& weight, const DLTensor& offsets,
+                                            const LinearOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(
+      rl_grouped_linear_workspace_size(&context, &out, &x, &weight, &offsets, &options, &size));
+  return size;
+}
+
+inline void moe(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& w_gate_up,
+                const DLTensor& w_down, const DLTensor& expert_ids, const DLTensor& expert_weights,
+                const MoeOptions& options = {}) {
+  detail::throw_unless_ok(
+      rl_moe(&context, &out, &x, &w_gate_up, &w_down, &expert_ids, &expert_weights, &options));
+}
+
+inline size_t moe_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                 const DLTensor& w_gate_up, const DLTensor& w_down,
+                                 const DLTensor& expert_ids, const DLTensor& expert_weights,
+                                 const MoeOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_moe_workspace_size(&context, &out, &x, &w_gate_up, &w_down, &expert_ids,
+                                                &expert_weights, &options, &size));
   return size;
 }
 

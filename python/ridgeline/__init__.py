@@ -1,6 +1,7 @@
 """Kernels for neural-network inference, for PyTorch, JAX, NumPy and CuPy arrays."""
 
 from ridgeline import _native
+from ridgeline._grouped import grouped_linear, moe
 from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, quantize
 from ridgeline._options import options
 from ridgeline._prepare import prepare
@@ -14,8 +15,10 @@ __all__ = [
     "addmm",
     "dequantize",
     "fill",
+    "grouped_linear",
     "linear",
     "matmul",
+    "moe",
     "options",
     "prepare",
     "quantize",

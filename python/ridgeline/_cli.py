@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument(
         "--compat-path",
         action="store_true",
-        help="print only the folder that, on PYTHONPATH, makes `import deep_gemm` get ridgeline's",
+        help="print only the folder that, on PYTHONPATH, makes `deep_gemm` and `hpc` ridgeline's",
     )
     info.set_defaults(run=_show_info)
 

@@ -33,6 +33,8 @@ def call(
                 if "." in name
                 else "but must be float16, bfloat16 or float32"
             )
+            if any(spec.holds_indices and spec.name == name for spec in schema.inputs):
+                need = "but must be int32 or int64"
             raise TypeError(f"{schema.name}: {name} is {array.dtype}, {need}")
         if isinstance(array, np.generic) and name.startswith("out"):
             raise TypeError(f"{schema.name}: {name} is a NumPy scalar, but must be a writable array")

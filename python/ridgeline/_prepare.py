@@ -6,12 +6,20 @@ from typing import Any
 
 from ridgeline import _native
 from ridgeline._dispatch import framework_of
+from ridgeline._grouped import grouped_linear, moe
 from ridgeline._operations import addmm, fill, linear, matmul
 from ridgeline._prepared import Prepared, standing_for, unprepared
 from ridgeline._quantized import Quantized, from_parts, map_arrays
 from ridgeline._schema import INDEX_OF, Array, describe, dtype_name
 
-_OPERATIONS = (linear, matmul, addmm)
+# How each takes its weight, and the least and the most axes of that.
+_WEIGHTS: dict[Any, tuple[str, int, float]] = {
+    linear: ("[N, K]", 1, 2),
+    matmul: ("[..., K, N]", 1, math.inf),
+    addmm: ("[..., K, N]", 1, math.inf),
+    grouped_linear: ("[groups, N, K]", 3, 3),
+    moe: ("[experts, N, K]", 3, 3),
+}
 # A row that starts inside a cache line takes about three times as long to load.
 _LINE_BYTES = 128
 
@@ -23,32 +31,32 @@ def prepare(weight: Array, op: Any) -> Prepared:
     while the result is in use.
 
     Args:
-        weight: an array or a `Quantized`, as `op` takes it: `[N, K]` for `linear`, and `[..., K, N]` else.
-        op: `linear`, `matmul` or `addmm`, or the name of one.
+        weight: an array or a `Quantized`, as `op` takes it. For `moe`, either of its two.
+        op: `linear`, `matmul`, `addmm`, `grouped_linear` or `moe`, or the name of one.
     """
-    function = next((known for known in _OPERATIONS if op is known or op == known.__name__), None)
+    function = next((known for known in _WEIGHTS if op is known or op == known.__name__), None)
     if function is None:
-        raise ValueError(f"prepare: op is {op!r}, but must be 'linear', 'matmul' or 'addmm'")
+        names = ", ".join(repr(known.__name__) for known in _WEIGHTS)
+        raise ValueError(f"prepare: op is {op!r}, but must be one of {names}")
     weight = unprepared(weight)
     data = weight.data if isinstance(weight, Quantized) else weight
     if (framework := framework_of(data)) is None:
         raise TypeError(
             f"prepare: weight is of type {type(data).__name__}, but must be a torch, NumPy, CuPy or JAX array"
         )
-    _check(weight, function is linear)
+    _check(weight, *_WEIGHTS[function])
     if framework == "jax":  # Its arrays have one layout.
         return standing_for(weight)
 
     if weight.ndim > 1:
-        weight = _with_whole_lines(weight, framework, k_is_last=function is linear)
+        weight = _with_whole_lines(weight, framework, k_is_last=function not in (matmul, addmm))
     # No later kernel can overlap the one before this, which may still be writing the weight.
     fill(_empty(data, framework, (1,), sys.modules[framework].float32), 0)
     return standing_for(weight)
 
 
-def _check(weight: Array, for_linear: bool) -> None:
-    if weight.ndim == 0 or (for_linear and weight.ndim > 2):
-        needed = "[N, K]" if for_linear else "[..., K, N]"
+def _check(weight: Array, needed: str, least_axes: int, most_axes: float) -> None:
+    if not least_axes <= weight.ndim <= most_axes:
         raise ValueError(f"prepare: weight has shape {list(weight.shape)}, but must be {needed}")
     described = map_arrays(lambda array: describe(tuple(array.shape), dtype_name(array.dtype)), weight)
     try:

@@ -23,6 +23,8 @@ DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 class InputSpec(NamedTuple):
     name: str
     optional: bool
+    is_operand: bool  # Of a product, and so it may be quantised.
+    holds_indices: bool
 
 
 @dataclass(frozen=True)

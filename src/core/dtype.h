@@ -17,7 +17,7 @@
 namespace ridgeline {
 
 // The first three are plain: any array may have them, and this file's conversions know only those. The others
-// hold the parts of a quantised array.
+// hold the parts of a quantised array, or indices.
 enum class Dtype : uint8_t {
   kFloat16,
   kBfloat16,
@@ -28,12 +28,13 @@ enum class Dtype : uint8_t {
   kFloat8E8m0,
   kFloat4Pair,
   kUint8,
-  kInt8
+  kInt8,
+  kInt64
 };
 
-inline constexpr std::array<std::string_view, 10> kDtypeNames = {
-    "float16",     "bfloat16",       "float32",          "int32", "float8_e4m3fn",
-    "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8", "int8"};
+inline constexpr std::array<std::string_view, 11> kDtypeNames = {
+    "float16",        "bfloat16",         "float32", "int32", "float8_e4m3fn", "float8_e5m2",
+    "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8",   "int8",  "int64"};
 
 constexpr std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
 
@@ -43,6 +44,9 @@ RL_HOST_DEVICE constexpr bool is_float8(Dtype dtype) {
 }
 
 RL_HOST_DEVICE constexpr int size_of(Dtype dtype) {
+#ifndef __CUDA_ARCH__  // Kernels read int64 only as Indices.
+  if (dtype == Dtype::kInt64) return 8;
+#endif
   if (dtype > Dtype::kInt32) return 1;
   return dtype >= Dtype::kFloat32 ? 4 : 2;
 }

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "cpu/fill.h"
 #include "cpu/gemm.h"
+#include "cpu/moe.h"
 #include "cpu/quantize.h"
 #include "cpu/thread_pool.h"
 
@@ -87,7 +88,10 @@ class CpuBackend final : public Backend {
     std::visit(Overloaded{[&](const GemmProblem& it) { gemm(it, *choice.kernel, choice.threads); },
                           [&](const FillProblem& it) { fill(it, choice.threads); },
                           [&](const QuantizeProblem& it) { quantize(it, choice.threads); },
-                          [&](const DequantizeProblem& it) { dequantize(it, choice.threads); }},
+                          [&](const DequantizeProblem& it) { dequantize(it, choice.threads); },
+                          [](const RouteProblem& it) { route(it); },
+                          [&](const CombineProblem& it) { combine(it, choice.threads); },
+                          [](const NarrowProblem& it) { narrow(it); }},
                problem);
   }
 };

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "core/arithmetic.h"
+#include "cpu/groups.h"
 #include "cpu/pack.h"
 #include "cpu/thread_pool.h"
 
@@ -40,14 +42,15 @@ struct Blocking {
 };
 
 // Even blocks, halved until every thread can have one.
-Blocking choose_blocking(const GemmProblem& problem, const Microkernel& kernel, int threads) {
-  int64_t row_blocks = ceil_div(problem.m, kBlockRows);
+Blocking choose_blocking(const GemmProblem& problem, int64_t m, int64_t matrices, const Microkernel& kernel,
+                         int threads) {
+  int64_t row_blocks = ceil_div(m, kBlockRows);
   int64_t column_blocks = ceil_div(problem.n, problem.gated() ? kBlockColumns / 2 : kBlockColumns);
   while (true) {
-    const Blocking blocking{static_cast<int>(round_up(ceil_div(problem.m, row_blocks), kernel.max_rows)),
+    const Blocking blocking{static_cast<int>(round_up(ceil_div(m, row_blocks), kernel.max_rows)),
                             static_cast<int>(round_up(ceil_div(problem.n, column_blocks), kernel.columns))};
     const bool smallest = blocking.rows == kernel.max_rows && blocking.columns == kernel.columns;
-    if (smallest || row_blocks * column_blocks * problem.batch_count() >= threads) return blocking;
+    if (smallest || row_blocks * column_blocks * matrices >= threads) return blocking;
     const bool split_rows = blocking.columns == kernel.columns || blocking.rows > blocking.columns;
     (split_rows ? row_blocks : column_blocks) *= 2;
   }
@@ -91,7 +94,16 @@ void finish_row(const GemmProblem& problem, const Block& row, float* values, flo
   store_row(problem.out, row, values);
 }
 
-void compute_block(const GemmProblem& problem, const Block& result, const Microkernel& kernel) {
+void pack_a(const Operand& a, const Groups& groups, const Block& block, float* packed) {
+  if (!groups.sources.present()) return pack_rows(a, block, packed, kPackedStride);
+  for (int64_t row = 0; row < block.rows; ++row) {
+    pack_rows(a, {block.batch, groups.sources[block.first_row + row], block.first_column, 1, block.columns},
+              packed + row * kPackedStride, kPackedStride);
+  }
+}
+
+void compute_block(const GemmProblem& problem, const Operand& a, const Block& result,
+                   const Microkernel& kernel) {
   Scratch& scratch = thread_scratch();
   float* sums = scratch.sums.data();
   const int width = round_up(result.columns, kernel.columns);
@@ -101,8 +113,8 @@ void compute_block(const GemmProblem& problem, const Block& result, const Microk
 
   for (int64_t first_k = 0; first_k < problem.k; first_k += kBlockDepth) {
     const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, problem.k - first_k));
-    pack_rows(problem.a, {result.batch, result.first_row, first_k, result.rows, depth}, scratch.a.data(),
-              kPackedStride);
+    pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, depth},
+           scratch.a.data());
     accumulate(problem.b, result, first_k, depth, kernel, scratch, sums);
     if (problem.gated()) accumulate(problem.b_up, result, first_k, depth, kernel, scratch, sums + up_offset);
   }
@@ -113,23 +125,71 @@ void compute_block(const GemmProblem& problem, const Block& result, const Microk
   }
 }
 
+void fill_gap(const GemmProblem& problem, const Block& gap) {
+  for (int64_t index = 0; index < gap.rows; ++index) {
+    const Block row{{}, gap.first_row + index, gap.first_column, 1, gap.columns};
+    std::array<float, kBlockColumns> values{};
+    add_scaled(problem.epilogue.residual, problem.epilogue.residual_scale, row, values.data());
+    store_row(problem.out, row, values.data());
+  }
+}
+
+int useful_threads(const GemmProblem& problem, int64_t all_rows, int64_t matrices, int threads) {
+  // Packing B costs about what multiplying it by 16 rows does.
+  const double work = static_cast<double>(all_rows + 16 * matrices) * static_cast<double>(problem.n) *
+                      static_cast<double>(problem.k + 16);
+  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+}
+
+int part_of(int64_t size, int64_t first, int most) {
+  return static_cast<int>(std::min<int64_t>(most, size - first));
+}
+
+void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int threads) {
+  check_groups(problem.groups, problem.m);
+  std::vector<Segment> parts;
+  int64_t all_rows = 0;
+  problem.groups.for_each_segment(problem.m, [&](Segment segment) {
+    const auto height = static_cast<int>(ceil_div(segment.rows, ceil_div(segment.rows, kBlockRows)));
+    for (int64_t row = 0; row < segment.rows; row += height) {
+      parts.push_back(
+          {segment.group, segment.first_row + row, part_of(segment.rows, row, height), segment.scale_shift});
+    }
+    all_rows += segment.rows;
+  });
+  if (parts.empty()) return;
+  threads = useful_threads(problem, all_rows, std::ssize(parts), threads);
+  const int width = choose_blocking(problem, 1, std::ssize(parts), kernel, threads).columns;
+  const int64_t column_blocks = ceil_div(problem.n, width);
+  parallel_for(std::ssize(parts) * column_blocks, threads, [&](int64_t task) {
+    const Segment& part = parts[task / column_blocks];
+    const int64_t column = task % column_blocks * width;
+    const Block result{{0, part.group},
+                       part.first_row,
+                       column,
+                       static_cast<int>(part.rows),
+                       part_of(problem.n, column, width)};
+    if (part.group == Segment::kNoGroup) return fill_gap(problem, result);
+    Operand a = problem.a;
+    a.first_row = part.scale_shift;
+    compute_block(problem, a, result, kernel);
+  });
+}
+
 }  // namespace
 
 void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads) {
-  // Packing B costs about what multiplying it by 16 rows does.
-  const double work = static_cast<double>(problem.batch_count() * (problem.m + 16)) *
-                      static_cast<double>(problem.n) * static_cast<double>(problem.k + 16);
-  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
-  const Blocking blocking = choose_blocking(problem, kernel, threads);
+  if (problem.groups.present()) return grouped_gemm(problem, kernel, threads);
+  threads = useful_threads(problem, problem.batch_count() * problem.m, problem.batch_count(), threads);
+  const Blocking blocking = choose_blocking(problem, problem.m, problem.batch_count(), kernel, threads);
   const int64_t row_blocks = ceil_div(problem.m, blocking.rows);
   const int64_t column_blocks = ceil_div(problem.n, blocking.columns);
   parallel_for(problem.batch_count() * row_blocks * column_blocks, threads, [&](int64_t task) {
     const int64_t row = task % row_blocks * blocking.rows;
     const int64_t column = task / row_blocks % column_blocks * blocking.columns;
-    compute_block(problem,
+    compute_block(problem, problem.a,
                   {problem.batch_sizes.at(task / row_blocks / column_blocks), row, column,
-                   static_cast<int>(std::min<int64_t>(blocking.rows, problem.m - row)),
-                   static_cast<int>(std::min<int64_t>(blocking.columns, problem.n - column))},
+                   part_of(problem.m, row, blocking.rows), part_of(problem.n, column, blocking.columns)},
                   kernel);
   });
 }

@@ -107,7 +107,7 @@ void pack_rows(const Matrix& matrix, const Block& block, float* packed, int64_t 
 }
 
 void pack_rows(const Operand& operand, const Block& block, float* packed, int64_t packed_stride) {
-  if (!operand.quantized()) return pack_rows(operand.values, block, packed, packed_stride);
+  if (is_plain(operand.values.dtype)) return pack_rows(operand.values, block, packed, packed_stride);
   for (int row = 0; row < block.rows; ++row) {
     dequantize_row(operand, {block.batch, block.first_row + row, block.first_column, 1, block.columns},
                    packed + row * packed_stride);
@@ -124,7 +124,7 @@ void pack_panels(const Operand& operand, const Block& block, int width, float* p
     const Block panel{block.batch, block.first_row + row, block.first_column,
                       std::min(width, block.rows - row), block.columns};
     if (panel.rows < width) std::fill_n(packed, panel_size, 0.0F);
-    if (!operand.quantized() && operand.values.row_stride == 1) {
+    if (is_plain(operand.values.dtype) && operand.values.row_stride == 1) {
       pack_rows(operand.values.transposed(),
                 {panel.batch, panel.first_column, panel.first_row, panel.columns, panel.rows}, packed, width);
     } else {

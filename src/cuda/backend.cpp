@@ -2,6 +2,7 @@
 
 #include "cuda/fill/fill.h"
 #include "cuda/gemm/launch.h"
+#include "cuda/moe/moe.h"
 #include "cuda/quantize/dequantize.h"
 #include "cuda/quantize/quantize.h"
 #include "cuda/runtime/device.h"
@@ -21,7 +22,8 @@ class CudaBackend final : public Backend {
                                  },
                                  [](const FillProblem&) { return Kernels{{"fill"}}; },
                                  [](const QuantizeProblem&) { return Kernels{{"quantize"}}; },
-                                 [](const DequantizeProblem&) { return Kernels{{"dequantize"}}; }},
+                                 [](const DequantizeProblem&) { return Kernels{{"dequantize"}}; },
+                                 [](const auto& /*step of moe*/) { return Kernels{{"moe"}}; }},
                       problem);
   }
 
@@ -43,17 +45,20 @@ class CudaBackend final : public Backend {
               std::byte* workspace) const override {
     const DeviceScope scope(device);
     const Queue queue{device, properties(device), static_cast<cudaStream_t>(stream)};
-    std::visit(Overloaded{[&](const GemmProblem& gemm) {
-                            launch_gemm(queue, gemm, plan.choice<GpuGemmPlan>(), workspace);
-                          },
-                          [&](const FillProblem& fill) { launch_fill(queue, fill, plan.choice<int>()); },
-                          [&](const QuantizeProblem& quantize) {
-                            launch_quantize(queue, quantize, plan.choice<GpuQuantizePlan>(), workspace);
-                          },
-                          [&](const DequantizeProblem& dequantize) {
-                            launch_dequantize(queue, dequantize, plan.choice<int>());
-                          }},
-               problem);
+    std::visit(
+        Overloaded{
+            [&](const GemmProblem& gemm) { launch_gemm(queue, gemm, plan.choice<GpuGemmPlan>(), workspace); },
+            [&](const FillProblem& fill) { launch_fill(queue, fill, plan.choice<int>()); },
+            [&](const QuantizeProblem& quantize) {
+              launch_quantize(queue, quantize, plan.choice<GpuQuantizePlan>(), workspace);
+            },
+            [&](const DequantizeProblem& dequantize) {
+              launch_dequantize(queue, dequantize, plan.choice<int>());
+            },
+            [&](const RouteProblem& route) { launch_route(queue, route, plan.choice<int>()); },
+            [&](const CombineProblem& combine) { launch_combine(queue, combine, plan.choice<int>()); },
+            [&](const NarrowProblem& narrow) { launch_narrow(queue, narrow, plan.choice<int>()); }},
+        problem);
   }
 };
 

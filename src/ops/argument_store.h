@@ -26,7 +26,8 @@ class ArgumentStore {
   // `read(name, tensor)` describes the array.
   template <class Read>
   void add_plain(size_t slot, Read&& read) {
-    read(ArrayName{name(slot)}, add(slot));
+    const bool holds_indices = slot != kOut && operation_.inputs[slot].kind == InputKind::kIndices;
+    read(ArrayName{name(slot), {}, holds_indices}, add(slot));
   }
 
   // `read(part, name, tensor)` describes the data, the scales and any global scale, in that order.

@@ -9,6 +9,7 @@ namespace ridgeline {
 struct ArrayName {
   std::string_view argument;
   std::string_view part = {};
+  bool holds_indices = false;
 };
 
 inline std::ostream& operator<<(std::ostream& text, const ArrayName& name) {

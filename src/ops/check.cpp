@@ -7,10 +7,16 @@
 namespace ridgeline {
 namespace {
 
-void check_kind(std::string_view name, const Tensor& tensor, bool may_be_quantized) {
+bool takes(InputKind kind, Dtype dtype) {
+  if (kind == InputKind::kIndices) return dtype == Dtype::kInt32 || dtype == Dtype::kInt64;
+  return is_plain(dtype) || (kind == InputKind::kOperandOrBareFp8 && is_float8(dtype));
+}
+
+void check_kind(std::string_view name, const Tensor& tensor, InputKind kind) {
   if (tensor.parts == nullptr) {
-    if (!is_plain(tensor.dtype)) refuse_dtype({name}, name_of(tensor.dtype));
-  } else if (!may_be_quantized) {
+    if (!takes(kind, tensor.dtype))
+      refuse_dtype({name, {}, kind == InputKind::kIndices}, name_of(tensor.dtype));
+  } else if (kind == InputKind::kPlain || kind == InputKind::kIndices) {
     fail(Failure::kInvalidType, name, " is a Quantized, but must be a plain array");
   }
 }
@@ -43,7 +49,7 @@ void check_out(const Tensor& out, const ResultSpec& result) {
   }
   if (out.parts != nullptr && !result.quantized)
     fail(Failure::kInvalidType, "out is a Quantized, but the result is plain, since no format was asked for");
-  check_kind("out", out, true);
+  check_kind("out", out, InputKind::kOperand);
   if (out.shape != result.shape) {
     fail(Failure::kInvalidValue, "out has shape ", out.shape, ", but the result has shape ", result.shape);
   }
@@ -90,7 +96,7 @@ ResultSpec check_shapes(const Operation& operation, const Arguments& arguments) 
       if (!spec.optional) fail(Failure::kInvalidType, spec.name, " is missing, but must be an array");
       continue;
     }
-    check_kind(spec.name, *input, spec.quantizable);
+    check_kind(spec.name, *input, spec.kind);
     if (input->device != arguments.inputs[0]->device) {
       fail(Failure::kInvalidValue, spec.name, " is on ", input->device, ", but must be on ",
            arguments.inputs[0]->device, " like ", operation.inputs[0].name);

@@ -29,6 +29,7 @@ Dtype dtype_from_dlpack(const ArrayName& name, DLDataType dtype) {
 }  // namespace
 
 void refuse_dtype(const ArrayName& name, std::string_view dtype) {
+  if (name.holds_indices) fail(Failure::kInvalidType, name, " is ", dtype, ", but must be int32 or int64");
   fail(Failure::kInvalidType, name, " is ", dtype,
        name.part.empty() ? ", but must be float16, bfloat16 or float32" : ", which no quantised format uses");
 }

@@ -7,8 +7,8 @@ namespace {
 
 // addmm's lists extend matmul's.
 enum Input : uint8_t { kA, kB, kC };
-constexpr InputSpec kInputs[] = {{.name = "a", .quantizable = true},
-                                 {.name = "b", .quantizable = true},
+constexpr InputSpec kInputs[] = {{.name = "a", .kind = InputKind::kOperand},
+                                 {.name = "b", .kind = InputKind::kOperand},
                                  {.name = "c", .may_be_out = true}};
 
 // As BLAS names them: "t" marks an operand that is given transposed, which spares the caller a view.

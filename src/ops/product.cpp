@@ -72,18 +72,6 @@ void orient(GemmProblem& problem) {
   }
 }
 
-void split_gate(GemmProblem& problem, const GateRows& rows) {
-  problem.b_up = problem.b.rows(rows.first_up, rows.step);
-  problem.b = problem.b.rows(rows.first_gate, rows.step);
-  Matrix& bias = problem.epilogue.bias;
-  if (!bias.present()) return;
-  std::byte* up = bias.address({}, 0, rows.first_up);
-  bias.data = bias.address({}, 0, rows.first_gate);
-  bias.column_stride *= rows.step;
-  problem.epilogue.bias_up = bias;
-  problem.epilogue.bias_up.data = up;
-}
-
 GemmProblem make_problem(const Product& product, const Operand& a, const ProductAxis& rows,
                          const Batch<kArrays>& batch) {
   GemmProblem problem{.m = rows.size,
@@ -120,15 +108,31 @@ Dtype product_dtype(std::string_view a_name, const Tensor& a, std::string_view b
        a_name);
 }
 
-void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims& result_shape) {
-  bool fits = tensor.rank() <= result_shape.size();
+bool broadcasts_to(const Tensor& tensor, const Dims& shape) {
+  bool fits = tensor.rank() <= shape.size();
   for (int axis = 0; fits && axis < tensor.rank(); ++axis) {
     const int64_t size = tensor.size_from_end(axis);
-    fits = size == 1 || size == result_shape[result_shape.size() - 1 - axis];
+    fits = size == 1 || size == shape[shape.size() - 1 - axis];
   }
-  if (fits) return;
+  return fits;
+}
+
+void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims& result_shape) {
+  if (broadcasts_to(tensor, result_shape)) return;
   fail(Failure::kInvalidValue, name, " has shape ", tensor.shape,
        ", but must broadcast to the result's shape ", result_shape);
+}
+
+void split_gate(GemmProblem& problem, const GateRows& rows) {
+  problem.b_up = problem.b.rows(rows.first_up, rows.step);
+  problem.b = problem.b.rows(rows.first_gate, rows.step);
+  Matrix& bias = problem.epilogue.bias;
+  if (!bias.present()) return;
+  std::byte* up = bias.address({}, 0, rows.first_up);
+  bias.data = bias.address({}, 0, rows.first_gate);
+  bias.column_stride *= rows.step;
+  problem.epilogue.bias_up = bias;
+  problem.epilogue.bias_up.data = up;
 }
 
 void lower_product(Product& product, Program& program) {

@@ -1,8 +1,8 @@
 // What linear, matmul and addmm share: their checks, and their lowering to GemmProblem.
 #pragma once
 
-#include "core/epilogue.h"
 #include "ops/schema.h"
+#include "plan/gemm/problem.h"
 
 namespace ridgeline {
 
@@ -22,6 +22,7 @@ struct Factor {
 // operands must agree.
 Dtype product_dtype(std::string_view a_name, const Tensor& a, std::string_view b_name, const Tensor& b);
 
+bool broadcasts_to(const Tensor& tensor, const Dims& shape);
 void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims& result_shape);
 
 // Which of a gated weight's 2N rows are the gate's, and which the up projection's.
@@ -30,6 +31,9 @@ struct GateRows {
   int64_t first_up = 0;
   int64_t step = 1;
 };
+
+// Makes b and the bias, which have both halves, the gate's, and adds the up projection's.
+void split_gate(GemmProblem& problem, const GateRows& rows);
 
 // Checked arguments. Leading axes broadcast.
 struct Product {

@@ -11,7 +11,7 @@ namespace ridgeline {
 namespace {
 
 constexpr InputSpec kPlainInput[] = {{.name = "x"}};
-constexpr InputSpec kQuantizedInput[] = {{.name = "q", .quantizable = true}};
+constexpr InputSpec kQuantizedInput[] = {{.name = "q", .kind = InputKind::kOperand}};
 
 // In the order of ScaleFormat.
 constexpr std::array<std::string_view, 6> kScaleFormats = {"auto",         "float32",       "ue8m0",

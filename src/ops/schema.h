@@ -14,11 +14,18 @@ namespace ridgeline {
 
 class Program;
 
+enum class InputKind : uint8_t {
+  kPlain,
+  kOperand,           // Plain or quantised.
+  kOperandOrBareFp8,  // Or FP8 values with no scales.
+  kIndices,
+};
+
 struct InputSpec {
   std::string_view name;
+  InputKind kind = InputKind::kPlain;
   bool optional = false;
   bool may_be_out = false;  // `out` may be exactly this array.
-  bool quantizable = false;
 };
 
 // A number, or one of a list of names.
@@ -36,7 +43,7 @@ struct AttributeValue {
   int choice = 0;
 };
 
-inline constexpr int kMaxInputs = 8;
+inline constexpr int kMaxInputs = 9;
 inline constexpr int kMaxQuantized = 3;  // In one call, with the result.
 inline constexpr int kMaxAttributes = 12;
 
@@ -79,6 +86,9 @@ extern const Operation kAddmm;
 extern const Operation kFill;
 extern const Operation kQuantize;
 extern const Operation kDequantize;
+extern const Operation kGroupedLinear;
+extern const Operation kGroupedMatmul;
+extern const Operation kMoe;
 
 std::span<const Operation* const> all_operations();
 

@@ -15,10 +15,12 @@ void for_each_address(Operand& operand, Visit&& visit) {
 
 template <class Visit>
 void for_each_address(GemmProblem& problem, Visit&& visit) {
-  auto& [m, n, k, batch_sizes, a, b, b_up, out, epilogue] = problem;
+  auto& [m, n, k, batch_sizes, a, b, b_up, out, epilogue, groups] = problem;
   auto& [alpha, bias_scale, residual_scale, activation, bias, bias_up, residual] = epilogue;
   for (Operand* operand : {&a, &b, &b_up}) for_each_address(*operand, visit);
   for (Matrix* matrix : {&out, &bias, &bias_up, &residual}) visit(matrix->data);
+  auto& [layout, fills_gaps, count, alignment, indices, sizes, sources, padded_scale_rows] = groups;
+  for (Indices* array : {&indices, &sizes, &sources}) visit(array->data);
 }
 
 template <class Visit>
@@ -32,6 +34,32 @@ void for_each_address(Conversion& problem, Visit&& visit) {
   auto& [rows, columns, batch_sizes, plain, quantized] = problem;
   visit(plain.data);
   for_each_address(quantized, visit);
+}
+
+template <class Visit>
+void for_each_address(Routing& routing, Visit&& visit) {
+  auto& [tokens, top_k, experts, first_expert, all_experts, ids, positions] = routing;
+  for (Indices* array : {&ids, &positions}) visit(array->data);
+}
+
+template <class Visit>
+void for_each_address(RouteProblem& problem, Visit&& visit) {
+  auto& [routing, offsets, sources] = problem;
+  for_each_address(routing, visit);
+  for (Indices* array : {&offsets, &sources}) visit(array->data);
+}
+
+template <class Visit>
+void for_each_address(CombineProblem& problem, Visit&& visit) {
+  auto& [routing, columns, weights, rows, residual, out] = problem;
+  for_each_address(routing, visit);
+  for (Matrix* matrix : {&weights, &rows, &residual, &out}) visit(matrix->data);
+}
+
+template <class Visit>
+void for_each_address(NarrowProblem& problem, Visit&& visit) {
+  auto& [count, factor, values, codes] = problem;
+  for (std::byte** address : {&factor.data, &values, &codes}) visit(*address);
 }
 
 template <class Visit>

@@ -12,12 +12,14 @@
 #include "core/tensor.h"
 #include "plan/fill/problem.h"
 #include "plan/gemm/problem.h"
+#include "plan/moe/problem.h"
 #include "plan/options.h"
 #include "plan/quantize/problem.h"
 
 namespace ridgeline {
 
-using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem>;
+using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
+                             CombineProblem, NarrowProblem>;
 
 // For std::visit, from one function for each kind of problem.
 template <class... Functions>

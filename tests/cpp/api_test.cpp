@@ -44,6 +44,31 @@ TEST_F(Api, RunsEachOperation) {
             0U);
 }
 
+TEST_F(Api, GroupsAndExperts) {
+  Values weights{1, 0, 0, 1, 0, 2, 2, 0};
+  const Array weight{weights.data(), {2, 2, 2}};
+  std::vector<int64_t> bounds{0, 3, 2};
+  const Array offsets{bounds.data(), {3}, {kDLInt, 64, 1}};
+  expect_failure(rl_grouped_linear(&context, &out, &a, &weight, &offsets, nullptr), RL_INVALID_VALUE,
+                 "grouped_linear: offsets[1] is 3, but must be from 0 to 2");
+  bounds[1] = 1;
+  EXPECT_EQ(ridgeline::grouped_linear_workspace_size(context, out, a, weight, offsets), 0U);
+  ridgeline::grouped_linear(context, out, a, weight, offsets);
+  EXPECT_EQ(result, (Values{1, 2, 8, 6}));
+
+  std::vector<int32_t> choices{1, -1, 0, 1};
+  const Array ids{choices.data(), {2, 2}, {kDLInt, 32, 1}};
+  ridgeline::MoeOptions options;
+  options.b_down = &a;
+  options.residual = &out;
+  std::vector<std::byte> workspace(
+      ridgeline::moe_workspace_size(context, out, a, weight, weight, ids, b, options));
+  context.workspace = workspace.data();
+  context.workspace_size = workspace.size();
+  ridgeline::moe(context, out, a, weight, weight, ids, b, options);
+  EXPECT_EQ(result, (Values{1 + 5 * 7, 2 + 5 * 12, 8 + 7 * 4 + 8 * 15, 6 + 7 * 6 + 8 * 20}));
+}
+
 TEST_F(Api, GateParametersArriveInOrder) {
   ridgeline::LinearOptions options;
   options.activation = RL_ACTIVATION_CLAMPED_SWIGLU;

@@ -53,6 +53,16 @@ CALLS = {
         (new(M, K), rl.quantize(new(N, K), "mxfp4")),
         {"quantize_input": "fp8_e4m3", "out_format": "fp8_e4m3"},
     ),
+    "groups": lambda new: (
+        rl.grouped_linear,
+        (new(M, K), new(2, N, K), new(3).abs().long().cumsum(0), new(2, N)),
+        {"residual": new(M, N)},
+    ),
+    "experts": lambda new: (
+        rl.moe,
+        (new(M, K), new(4, 2 * N, K), new(4, K, N), new(M, 2).abs().int(), new(M, 2)),
+        {"quantize_input": "fp8_e4m3", "residual": new(M, K)},
+    ),
     "quantize": lambda new: (rl.quantize, (new(M, K), "nvfp4"), {}),
     "dequantize": lambda new: (rl.dequantize, (rl.quantize(new(M, K), "fp8_e5m2"),), {}),
     "fill": lambda new: (rl.fill, (new(M, K)[:, ::2], 0.5), {}),

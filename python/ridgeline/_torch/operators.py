@@ -15,8 +15,8 @@ from ridgeline._torch.gradients import GRADIENTS, Backward
 from ridgeline._torch.registration import check_if_concrete, define, library, scalar_parameters
 from ridgeline._torch.shapes import empty_result
 
-# The operands of every product are its first two inputs.
-_OPERAND_COUNT = 2
+# These have no gradient, and so only the operators that also take quantised arguments.
+_GROUPED = ("grouped_linear", "moe")
 
 
 def _split(schema: Schema, arguments: tuple[Any, ...]) -> tuple[Inputs, Attributes, Any]:
@@ -29,7 +29,7 @@ def _split(schema: Schema, arguments: tuple[Any, ...]) -> tuple[Inputs, Attribut
 
 
 def _parameters(schema: Schema) -> str:
-    inputs = [f"Tensor{'?' if optional else ''} {name}" for name, optional in schema.inputs]
+    inputs = [f"Tensor{'?' if spec.optional else ''} {spec.name}" for spec in schema.inputs]
     return ", ".join([*inputs, scalar_parameters(schema)])
 
 
@@ -79,7 +79,11 @@ def _register_gradient(schema: Schema) -> None:
     torch.library.register_autograd(f"ridgeline::{schema.name}", backward, setup_context=save, lib=library)
 
 
-_OUT = tuple(_define_out(index, schema) for index, schema in enumerate(SCHEMAS))
+_OUT = {
+    index: _define_out(index, schema)
+    for index, schema in enumerate(SCHEMAS)
+    if schema.name in GRADIENTS or not schema.inputs
+}
 _FUNCTIONAL = {
     index: _define_functional(index, schema)
     for index, schema in enumerate(SCHEMAS)
@@ -104,9 +108,11 @@ _native.bind_torch(
 
 def _check_arguments(schema: Schema, inputs: Inputs, out: Array | None, attributes: Attributes) -> None:
     """What PyTorch's argument parser would otherwise refuse in its own words, or let through."""
-    for (name, optional), array in zip(schema.inputs, inputs, strict=True):
-        if array is None and not optional:
-            raise TypeError(f"{schema.name}: {name} is missing, but must be an array")
+    for spec, array in zip(schema.inputs, inputs, strict=True):
+        if array is None and not spec.optional:
+            raise TypeError(f"{schema.name}: {spec.name} is missing, but must be an array")
+        if isinstance(array, Quantized) and not spec.is_operand:
+            raise TypeError(f"{schema.name}: {spec.name} is a Quantized, but must be a plain array")
     if not inputs and (out is None or isinstance(out, Quantized)):
         raise TypeError(
             f"{schema.name}: out is {'missing' if out is None else 'a Quantized'}, but must be a plain array"
@@ -163,8 +169,9 @@ def call(
     is_product = operation in _FUNCTIONAL
     # As in PyTorch, autocast leaves a call with out alone. A bias or residual is added in fp32 whatever its
     # type, so casting it would only lose time and bits.
-    if is_product and out is None:
-        inputs = (*(_autocast(operand) for operand in inputs[:_OPERAND_COUNT]), *inputs[_OPERAND_COUNT:])
+    if (is_product or schema.name in _GROUPED) and out is None:
+        given = zip(schema.inputs, inputs, strict=True)
+        inputs = tuple([_autocast(array) if spec.is_operand else array for spec, array in given])
     quantized = any(isinstance(argument, Quantized) for argument in (*inputs, out))
     if quantized or (inputs and not is_product) or _quantizes(schema, attributes):
         return quantized_operators.call(operation, inputs, out, attributes, options)

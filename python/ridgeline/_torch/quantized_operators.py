@@ -1,9 +1,8 @@
-"""Registers `torch.ops.ridgeline.NAME_quantized` and `NAME_quantized_out`, for quantised calls.
+"""Registers `torch.ops.ridgeline.NAME_quantized` and `NAME_quantized_out`, for calls with no gradient.
 
-An operator takes only tensors and scalars, so each such argument is spread over six parameters.
+An operator takes only tensors and scalars, so each operand, and `out`, is spread over six parameters.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ridgeline import _native
 from ridgeline._options import OptionValues
 from ridgeline._quantized import Quantized, from_parts
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs, Schema
+from ridgeline._torch.gradients import GRADIENTS
 from ridgeline._torch.registration import check_if_concrete, define, library, scalar_parameters
 from ridgeline._torch.shapes import empty_result, result_scheme
 
@@ -22,10 +22,8 @@ def _spread(argument: Any) -> tuple[Any, ...]:
     return argument._parts if isinstance(argument, Quantized) else (argument, None, None, "", 0, 0)
 
 
-def _gather(arguments: tuple[Any, ...], count: int) -> Iterator[Any]:
-    for first in range(0, count * _SPREAD, _SPREAD):
-        parts = arguments[first : first + _SPREAD]
-        yield parts[0] if parts[1] is None else from_parts(parts)
+def _gather(parts: tuple[Any, ...]) -> Any:
+    return parts[0] if parts[1] is None else from_parts(parts[:_SPREAD])
 
 
 def _spread_parameters(name: str, written: bool = False) -> str:
@@ -37,18 +35,17 @@ def _spread_parameters(name: str, written: bool = False) -> str:
 
 
 def _define(operation: int, schema: Schema) -> tuple[Any, Any]:
-    count = len(schema.inputs)
-    parameters = ", ".join(
-        [*(_spread_parameters(spec.name) for spec in schema.inputs), scalar_parameters(schema)]
-    )
+    arrays = [
+        _spread_parameters(spec.name) if spec.is_operand else f"Tensor? {spec.name}" for spec in schema.inputs
+    ]
+    parameters = ", ".join([*arrays, scalar_parameters(schema)])
 
     def split(arguments: tuple[Any, ...]) -> tuple[Inputs, Attributes, Any]:
-        scalars = arguments[count * _SPREAD :]
-        return (
-            tuple(_gather(arguments, count)),
-            scalars[: len(schema.attributes)],
-            scalars[len(schema.attributes) :],
-        )
+        inputs = []
+        for spec in schema.inputs:
+            inputs.append(_gather(arguments) if spec.is_operand else arguments[0])
+            arguments = arguments[_SPREAD if spec.is_operand else 1 :]
+        return tuple(inputs), arguments[: len(schema.attributes)], arguments[len(schema.attributes) :]
 
     def run(*arguments: Any) -> list[Array]:
         inputs, attributes, options = split(arguments)
@@ -62,14 +59,15 @@ def _define(operation: int, schema: Schema) -> tuple[Any, Any]:
 
     def run_out(*arguments: Any) -> None:
         inputs, attributes, options = split(arguments[_SPREAD:])
-        _native.run_torch(operation, inputs, next(_gather(arguments, 1)), attributes, options)
+        _native.run_torch(operation, inputs, _gather(arguments), attributes, options)
 
     def fake_out(*arguments: Any) -> None:
         inputs, attributes, _ = split(arguments[_SPREAD:])
-        check_if_concrete(operation, inputs, next(_gather(arguments, 1)), attributes)
+        check_if_concrete(operation, inputs, _gather(arguments), attributes)
 
     def refuse(*_: Any) -> None:
-        raise RuntimeError(f"{schema.name}: a call with a quantised argument or result has no gradient")
+        which = "a call with a quantised argument or result" if schema.name in GRADIENTS else "this operation"
+        raise RuntimeError(f"{schema.name}: {which} has no gradient")
 
     name = f"{schema.name}_quantized"
     functional = define(name, f"({parameters}) -> Tensor[]", run, fake)
@@ -89,7 +87,10 @@ def call(
     operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
 ) -> Array:
     functional, with_out = _OPERATORS[operation]
-    arguments = [*(part for argument in inputs for part in _spread(argument)), *attributes, *options]
+    arguments: list[Any] = []
+    for spec, argument in zip(SCHEMAS[operation].inputs, inputs, strict=True):
+        arguments += _spread(argument) if spec.is_operand else (argument,)
+    arguments += (*attributes, *options)
     if out is not None:
         with_out(*_spread(out), *arguments)
         return out

@@ -7,7 +7,17 @@ import torch
 
 from ridgeline import _native
 from ridgeline._quantized import Quantized
-from ridgeline._schema import BLOCK_COLUMNS, INDEX_OF, Array, Attributes, Inputs, Schema, describe
+from ridgeline._schema import (
+    BLOCK_COLUMNS,
+    DTYPES,
+    INDEX_OF,
+    Array,
+    Attributes,
+    Inputs,
+    Schema,
+    describe,
+    dtype_name,
+)
 
 GATED = ("swiglu", "geglu", "clamped_swiglu")
 
@@ -30,13 +40,26 @@ def _matmul(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
     )
 
 
+def _grouped(inputs: Inputs, attributes: dict[str, Any]) -> Result:
+    x: Array = inputs[0]
+    weight: Array = inputs[1]
+    halves = 2 if attributes.get("activation") in GATED else 1
+    return [*x.shape[:-1], weight.shape[-2] // halves], _product_dtype(x)
+
+
+def _moe(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
+    x: Array = inputs[0]
+    return list(x.shape), _product_dtype(x)
+
+
 def _conversion(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
     source: Array = inputs[0]
     return list(source.shape), torch.float32
 
 
 def _product_dtype(*operands: Array) -> Any:
-    return next((operand.dtype for operand in operands if not isinstance(operand, Quantized)), torch.bfloat16)
+    dtypes = (operand.dtype for operand in operands if not isinstance(operand, Quantized))
+    return next((dtype for dtype in dtypes if dtype_name(dtype) in DTYPES), torch.bfloat16)
 
 
 _RULES: dict[str, Callable[[Inputs, dict[str, Any]], Result]] = {
@@ -45,6 +68,9 @@ _RULES: dict[str, Callable[[Inputs, dict[str, Any]], Result]] = {
     "addmm": _matmul,
     "quantize": _conversion,
     "dequantize": _conversion,
+    "grouped_linear": _grouped,
+    "grouped_matmul": _grouped,
+    "moe": _moe,
 }
 
 

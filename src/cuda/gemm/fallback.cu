@@ -1,7 +1,5 @@
 #include "cuda/gemm/fallback.h"
 
-#include <cstdlib>
-
 #include "core/arithmetic.h"
 #include "cuda/ptx/execution.cuh"
 
@@ -15,6 +13,7 @@ constexpr int kDepth = 32;
 constexpr int kPerThread = 4;
 constexpr int kThreadsPerSide = kSide / kPerThread;
 constexpr int kThreads = kThreadsPerSide * kThreadsPerSide;
+constexpr int kBlocksPerSm = 2;
 constexpr int kLoadsPerThread = kSide * kDepth / kThreads;
 
 // The padding spreads a column over the banks and keeps rows aligned for vector loads.
@@ -39,13 +38,16 @@ struct PanelSource {
   const Operand& operand;
   const Operand* up;
   int64_t first_row;
-  int64_t rows;
+  int64_t rows;                    // Where they end.
+  const Groups* groups = nullptr;  // For a grouped product's left-hand panel.
+  int64_t scale_shift = 0;
 };
 
 // Not inlined: it is long, and wanted in 32 places.
 __device__ __noinline__ uint32_t real_bits(const Operand& operand, BatchIndex batch, int64_t row,
-                                           int64_t column) {
-  return same_bits<uint32_t>(operand.load(batch, row, column));
+                                           int64_t column, int64_t scale_shift) {
+  return same_bits<uint32_t>(operand.stored_value(batch, row, column) *
+                             operand.scale(batch, row + scale_shift, column) * operand.global(batch, row));
 }
 
 // Plain values stay as they are stored until they are published, so that nothing waits for the loads here.
@@ -66,10 +68,15 @@ RL_DEVICE void fetch(const PanelSource& source, BatchIndex batch, int64_t first_
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i, address += step) {
     const bool inside = i * row_step < source.rows - row && i * share.depth_step < k - depth;
+    bits[i] = 0;
+    if (!inside) continue;
+    const int64_t own_row = row + i * row_step;
+    const int64_t source_row = source.groups != nullptr ? source.groups->source_of(own_row) : own_row;
     if constexpr (kQuantized) {
-      bits[i] = inside ? real_bits(operand, batch, row + i * row_step, depth + i * share.depth_step) : 0;
+      bits[i] = real_bits(operand, batch, source_row, depth + i * share.depth_step, source.scale_shift);
     } else {
-      bits[i] = inside ? load_bits(address, matrix.dtype) : 0;
+      bits[i] = load_bits(address + (source_row - own_row) * matrix.row_stride * size_of(matrix.dtype),
+                          matrix.dtype);
     }
   }
 }
@@ -103,54 +110,95 @@ RL_HOST_DEVICE int64_t tile_count(const GemmProblem& problem) {
 }
 
 template <bool kQuantized>
-__global__ void __launch_bounds__(kThreads, 2) fallback_gemm(const __grid_constant__ GemmProblem problem) {
+RL_DEVICE void compute_tile(const GemmProblem& problem, BatchIndex batch, const PanelSource& a,
+                            int64_t first_column) {
   __shared__ __align__(16) Panel a_panel;
   __shared__ __align__(16) Panel b_panel;
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   const int own_row = static_cast<int>(threadIdx.x) / kThreadsPerSide * kPerThread;
   const int own_column = static_cast<int>(threadIdx.x) % kThreadsPerSide * kPerThread;
-  const int64_t row_tiles = ceil_div(problem.m, kSide);
-  const int64_t column_tiles = ceil_div(problem.n, tile_columns(problem));
-
-  for (int64_t tile = blockIdx.x; tile < tile_count(problem); tile += gridDim.x) {
-    const BatchIndex batch = problem.batch_sizes.at(tile / column_tiles / row_tiles);
-    const PanelSource a{problem.a, nullptr, tile / column_tiles % row_tiles * kSide, problem.m};
-    const PanelSource b{problem.b, problem.gated() ? &problem.b_up : nullptr,
-                        tile % column_tiles * tile_columns(problem), problem.n};
-    float sums[kPerThread][kPerThread] = {};
-    uint32_t a_bits[kLoadsPerThread];
-    uint32_t b_bits[kLoadsPerThread];
-    fetch<kQuantized>(a, batch, 0, problem.k, a_bits);
-    fetch<kQuantized>(b, batch, 0, problem.k, b_bits);
-    for (int64_t first_k = 0; first_k < problem.k; first_k += kDepth) {
-      __syncthreads();
-      publish<kQuantized>(a.operand.values, a_bits, a_panel);
-      publish<kQuantized>(b.operand.values, b_bits, b_panel);
-      __syncthreads();
-      fetch<kQuantized>(a, batch, first_k + kDepth, problem.k, a_bits);
-      fetch<kQuantized>(b, batch, first_k + kDepth, problem.k, b_bits);
-      multiply(a_panel, b_panel, own_row, own_column, sums);
-    }
+  const PanelSource b{problem.b, problem.gated() ? &problem.b_up : nullptr, first_column, problem.n};
+  float sums[kPerThread][kPerThread] = {};
+  uint32_t a_bits[kLoadsPerThread];
+  uint32_t b_bits[kLoadsPerThread];
+  fetch<kQuantized>(a, batch, 0, problem.k, a_bits);
+  fetch<kQuantized>(b, batch, 0, problem.k, b_bits);
+  for (int64_t first_k = 0; first_k < problem.k; first_k += kDepth) {
+    __syncthreads();
+    publish<kQuantized>(a.operand.values, a_bits, a_panel);
+    publish<kQuantized>(b.operand.values, b_bits, b_panel);
+    __syncthreads();
+    fetch<kQuantized>(a, batch, first_k + kDepth, problem.k, a_bits);
+    fetch<kQuantized>(b, batch, first_k + kDepth, problem.k, b_bits);
+    multiply(a_panel, b_panel, own_row, own_column, sums);
+  }
 
 #pragma unroll
-    for (int i = 0; i < kPerThread * kPerThread; ++i) {
-      const int j = i % kPerThread;
-      const int64_t row = a.first_row + own_row + i / kPerThread;
-      const int64_t column = b.first_row + (problem.gated() ? (own_column + j) / 2 : own_column + j);
-      if (row >= problem.m || column >= problem.n || (problem.gated() && j % 2 == 1)) continue;
-      const float* own = sums[i / kPerThread];
-      problem.out.store(batch, row, column, problem.epilogue.apply(batch, row, column, own[j], own[j | 1]));
+  for (int i = 0; i < kPerThread * kPerThread; ++i) {
+    const int j = i % kPerThread;
+    const int64_t row = a.first_row + own_row + i / kPerThread;
+    const int64_t column = first_column + (problem.gated() ? (own_column + j) / 2 : own_column + j);
+    if (row >= a.rows || column >= problem.n || (problem.gated() && j % 2 == 1)) continue;
+    const float* own = sums[i / kPerThread];
+    problem.out.store(batch, row, column, problem.epilogue.apply(batch, row, column, own[j], own[j | 1]));
+  }
+}
+
+template <bool kQuantized>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    fallback_gemm(const __grid_constant__ GemmProblem problem) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const int64_t row_tiles = ceil_div(problem.m, kSide);
+  const int64_t column_tiles = ceil_div(problem.n, tile_columns(problem));
+  for (int64_t tile = blockIdx.x; tile < tile_count(problem); tile += gridDim.x) {
+    compute_tile<kQuantized>(problem, problem.batch_sizes.at(tile / column_tiles / row_tiles),
+                             {problem.a, nullptr, tile / column_tiles % row_tiles * kSide, problem.m},
+                             tile % column_tiles * tile_columns(problem));
+  }
+}
+
+RL_DEVICE void fill_gap(const GemmProblem& problem, const Segment& gap) {
+  const Epilogue& epilogue = problem.epilogue;
+  for (int64_t row = gap.first_row + blockIdx.x; row < gap.first_row + gap.rows; row += gridDim.x) {
+    for (int64_t column = threadIdx.x; column < problem.n; column += kThreads) {
+      const float residual = epilogue.residual.present() ? epilogue.residual.load({}, row, column) : 0.0F;
+      problem.out.store({}, row, column, epilogue.residual_scale * residual);
     }
   }
+}
+
+// Every block walks all the groups, and the tiles are dealt out in turn across them.
+template <bool kQuantized>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    grouped_fallback_gemm(const __grid_constant__ GemmProblem problem) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const int64_t column_tiles = ceil_div(problem.n, tile_columns(problem));
+  int64_t tile = blockIdx.x;
+  problem.groups.for_each_segment(problem.m, [&](const Segment& segment) {
+    if (segment.group == Segment::kNoGroup) return fill_gap(problem, segment);
+    const int64_t tiles = ceil_div(segment.rows, kSide) * column_tiles;
+    for (; tile < tiles; tile += gridDim.x) {
+      compute_tile<kQuantized>(problem, {0, segment.group},
+                               {problem.a, nullptr, segment.first_row + tile / column_tiles * kSide,
+                                segment.first_row + segment.rows, &problem.groups, segment.scale_shift},
+                               tile % column_tiles * tile_columns(problem));
+    }
+    tile -= tiles;
+  });
 }
 
 }  // namespace
 
 void launch_fallback(const Queue& queue, const GemmProblem& problem, int sm_limit) {
-  const auto kernel = problem.quantized() ? &fallback_gemm<true> : &fallback_gemm<false>;
-  launch(queue, reinterpret_cast<const void*>(kernel),
-         {looping_grid(tile_count(problem), queue.gpu, sm_limit), kThreads}, &problem);
+  auto kernel = problem.quantized() ? &fallback_gemm<true> : &fallback_gemm<false>;
+  int64_t blocks = tile_count(problem);
+  if (problem.groups.present()) {
+    kernel = problem.quantized() ? &grouped_fallback_gemm<true> : &grouped_fallback_gemm<false>;
+    blocks = int64_t{kBlocksPerSm} * queue.gpu.sm_count;
+  }
+  launch(queue, reinterpret_cast<const void*>(kernel), {looping_grid(blocks, queue.gpu, sm_limit), kThreads},
+         &problem);
 }
 
 }  // namespace ridgeline::gpu

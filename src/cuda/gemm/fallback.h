@@ -1,5 +1,5 @@
 // The product for everything that the tensor cores do not take: true fp32, odd blocks of scales, other GPUs,
-// and K = 0.
+// groups, and K = 0.
 #pragma once
 
 #include "cuda/runtime/launch.h"

@@ -75,7 +75,7 @@ struct Routes {
 };
 
 Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  if (!gpu.hopper || problem.k == 0 || !fits_32_bits(problem)) return {};
+  if (!gpu.hopper || problem.k == 0 || problem.groups.present() || !fits_32_bits(problem)) return {};
   const WeightForm form = problem.b.quantized() ? weight_form(problem) : WeightForm::kNone;
   // The routes round differently, unless all that B needs is transposing.
   if (options.batch_invariant && form != WeightForm::kNone && form != WeightForm::kFp8Transposed)

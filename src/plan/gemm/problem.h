@@ -5,12 +5,14 @@
 
 #include "core/epilogue.h"
 #include "core/operand.h"
+#include "plan/gemm/groups.h"
 
 namespace ridgeline {
 
 // out[m, n] = epilogue(a[m, k] x b[n, k]^T), for every batch index. `m` and `n` are never 0.
 // A gated product has a second right-hand factor, `b_up`, which differs from b only in its first row:
 // all gate layouts come down to that pair of views. Both are broadcast along the outer batch axis.
+// With groups, the inner batch index is the group, and only that group's rows are computed.
 struct GemmProblem {
   int64_t m = 0;
   int64_t n = 0;
@@ -21,9 +23,10 @@ struct GemmProblem {
   Operand b_up;
   Matrix out;
   Epilogue epilogue;
+  Groups groups;
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
-  RL_HOST_DEVICE bool quantized() const { return a.quantized() || b.quantized(); }
+  RL_HOST_DEVICE bool quantized() const { return !is_plain(a.values.dtype) || !is_plain(b.values.dtype); }
   RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
 };
 

@@ -1,0 +1,184 @@
+// moe: each token through its experts' two layers, and the weighted sum of what they give.
+#include <algorithm>
+
+#include "core/error.h"
+#include "ops/grouped_product.h"
+#include "ops/layer.h"
+
+namespace ridgeline {
+namespace {
+
+// With `hidden_factor`, the hidden values are multiplied by it and rounded to E4M3 with no scale, and x may
+// be bare FP8 too. That, and the last two attributes, are private to the compatibility layers.
+enum Input : uint8_t { kX, kGateUp, kDown, kIds, kWeights, kGateUpBias, kDownBias, kResidual, kHiddenFactor };
+constexpr InputSpec kInputs[] = {{.name = "x", .kind = InputKind::kOperandOrBareFp8},
+                                 {.name = "w_gate_up", .kind = InputKind::kOperand},
+                                 {.name = "w_down", .kind = InputKind::kOperand},
+                                 {.name = "expert_ids", .kind = InputKind::kIndices},
+                                 {.name = "expert_weights"},
+                                 {.name = "b_gate_up", .optional = true},
+                                 {.name = "b_down", .optional = true},
+                                 {.name = "residual", .optional = true, .may_be_out = true},
+                                 {.name = "hidden_factor", .optional = true}};
+
+// A layer's, up to out_format. `all_experts` is 0 if every expert is here.
+enum Attribute : uint8_t { kFirstExpert = layer::kOutFormat, kAllExperts };
+constexpr auto kAttributes = [] {
+  std::array<AttributeSpec, kAllExperts + 1> specs;
+  std::copy_n(layer::kAttributes, kFirstExpert, specs.begin());
+  specs[kFirstExpert] = {"first_expert"};
+  specs[kAllExperts] = {"all_experts"};
+  return specs;
+}();
+
+std::optional<QuantizedSpec> input_spec(const Arguments& arguments) {
+  return optional_spec(arguments.attributes[layer::kQuantizeInput].choice);
+}
+
+bool is_plain(const Tensor& tensor) { return ridgeline::is_plain(tensor.dtype); }
+
+Dims hidden_shape(const Arguments& arguments) {
+  const Tensor& ids = *arguments.inputs[kIds];
+  return {ids.shape[0] * ids.shape[1], arguments.inputs[kDown]->shape[2]};
+}
+
+void check_experts(const Arguments& arguments) {
+  const int64_t width = arguments.inputs[kX]->shape[1];
+  const Tensor& gate_up = *arguments.inputs[kGateUp];
+  const Tensor& down = *arguments.inputs[kDown];
+  check_grouped_weight("w_gate_up", gate_up, width);
+  check_shape("w_down", down,
+              {gate_up.shape[0], width, layer::result_columns(arguments, "w_gate_up", gate_up)});
+  check_grouped_bias("b_gate_up", arguments.inputs[kGateUpBias], gate_up);
+  check_grouped_bias("b_down", arguments.inputs[kDownBias], down);
+}
+
+void check_routing(const Arguments& arguments) {
+  const int64_t tokens = arguments.inputs[kX]->shape[0];
+  const Tensor& ids = *arguments.inputs[kIds];
+  if (ids.rank() != 2 || ids.shape[0] != tokens)
+    fail(Failure::kInvalidValue, "expert_ids has shape ", ids.shape, ", but must be [", tokens, ", top_k]");
+  if (tokens > 0 && ids.shape[1] > INT32_MAX / tokens)
+    fail(Failure::kInvalidValue, "expert_ids has shape ", ids.shape,
+         ", but must have fewer than 2^31 elements");
+  check_shape("expert_weights", *arguments.inputs[kWeights], ids.shape);
+
+  const auto experts = static_cast<double>(arguments.inputs[kDown]->shape[0]);
+  const double first = arguments.attributes[kFirstExpert].number;
+  const double all = arguments.attributes[kAllExperts].number;
+  if (!(first >= 0 && all <= INT32_MAX && first + experts <= (all == 0 ? experts : all))) {
+    fail(Failure::kInvalidValue, "this device has ", experts, " experts from ", first,
+         " on, but the layer has ", all);
+  }
+}
+
+void check_types(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  if (const Tensor* factor = arguments.inputs[kHiddenFactor]) {
+    check_broadcasts_to("hidden_factor", *factor, {1});
+  } else if (!is_plain(x) && x.parts == nullptr) {
+    fail(Failure::kInvalidType, "x is ", name_of(x.dtype), ", but must be a Quantized, with its scales");
+  }
+  if (const auto spec = input_spec(arguments)) {
+    if (is_plain(x)) part_specs("x", x.shape, *spec);
+    part_specs("the hidden layer", hidden_shape(arguments), *spec);
+  } else if (is_plain(x)) {
+    product_dtype("x", x, "w_gate_up", *arguments.inputs[kGateUp]);
+    product_dtype("x", x, "w_down", *arguments.inputs[kDown]);
+  }
+}
+
+Dtype usual_dtype(const Tensor& x) { return is_plain(x) ? x.dtype : Dtype::kBfloat16; }
+
+ResultSpec infer(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  if (x.rank() != 2) fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [tokens, H]");
+  check_experts(arguments);
+  check_routing(arguments);
+  check_types(arguments);
+  if (const Tensor* residual = arguments.inputs[kResidual])
+    check_broadcasts_to("residual", *residual, x.shape);
+  return {x.shape, result_dtype(arguments, arguments.attributes[layer::kOutDtype].choice, usual_dtype(x)),
+          x.device};
+}
+
+RouteProblem route_problem(const Arguments& arguments, Program& program) {
+  const Tensor& ids = *arguments.inputs[kIds];
+  const int64_t experts = arguments.inputs[kDown]->shape[0];
+  const auto number = [&](Attribute which) {
+    return static_cast<int64_t>(arguments.attributes[which].number);
+  };
+  const auto indices = [&](int64_t count) { return indices_of(program.temporary({{count}, Dtype::kInt32})); };
+  const int64_t slots = ids.shape[0] * ids.shape[1];
+  return {.routing = {.tokens = ids.shape[0],
+                      .top_k = ids.shape[1],
+                      .experts = experts,
+                      .first_expert = number(kFirstExpert),
+                      .all_experts = std::max(number(kAllExperts), experts),
+                      .ids = indices_of(ids),
+                      .positions = indices(slots)},
+          .offsets = indices(experts + 1),
+          .sources = indices(slots)};
+}
+
+void add_first_product(const Arguments& arguments, const Groups& groups, const Tensor& hidden,
+                       Program& program) {
+  const Tensor& x = *arguments.inputs[kX];
+  const auto spec = input_spec(arguments);
+  Quantized parts;
+  program.add(problem_of({.x = spec && is_plain(x) ? layer::quantized_copy(x, *spec, parts, program) : x,
+                          .weight = *arguments.inputs[kGateUp],
+                          .out = hidden,
+                          .groups = groups,
+                          .bias = arguments.inputs[kGateUpBias],
+                          .activation = layer::activation_of(arguments),
+                          .gate_rows = layer::gate_rows(arguments, hidden.shape[1])}));
+}
+
+// As the second product takes it.
+Tensor hidden_layer(const Arguments& arguments, const RouteProblem& route, Quantized& parts,
+                    Program& program) {
+  const Tensor& down = *arguments.inputs[kDown];
+  const Tensor* factor = arguments.inputs[kHiddenFactor];
+  const auto spec = input_spec(arguments);
+  Dtype dtype = is_plain(down) ? down.dtype : usual_dtype(*arguments.inputs[kX]);
+  if (spec || factor != nullptr) dtype = Dtype::kFloat32;
+  Tensor hidden = program.temporary({hidden_shape(arguments), dtype});
+  if (hidden.empty()) return hidden;
+  // A global scale would otherwise depend on whatever the unused rows held.
+  add_first_product(arguments,
+                    {.layout = GroupLayout::kOffsets,
+                     .fills_gaps = spec && spec->has_global_scale,
+                     .indices = route.offsets,
+                     .sources = route.sources},
+                    hidden, program);
+  if (factor == nullptr) return spec ? layer::quantized_copy(hidden, *spec, parts, program) : hidden;
+  Tensor codes = program.temporary({hidden.shape, Dtype::kFloat8E4m3});
+  program.add(NarrowProblem{hidden.shape[0] * hidden.shape[1], matrix_of(*factor), hidden.data, codes.data});
+  return codes;
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  const Tensor& out = *arguments.out;
+  const RouteProblem route = route_problem(arguments, program);
+  const Tensor rows = program.temporary({{route.routing.slots(), out.shape[1]}, out.dtype});
+  if (!rows.empty()) {
+    program.add(route);
+    Quantized parts;
+    program.add(problem_of({.x = hidden_layer(arguments, route, parts, program),
+                            .weight = *arguments.inputs[kDown],
+                            .out = rows,
+                            .groups = {.layout = GroupLayout::kOffsets, .indices = route.offsets},
+                            .bias = arguments.inputs[kDownBias]}));
+  }
+  const Tensor* residual = arguments.inputs[kResidual];
+  program.add(CombineProblem{route.routing, out.shape[1], matrix_of(*arguments.inputs[kWeights]),
+                             matrix_of(rows), residual != nullptr ? matrix_of(*residual) : Matrix{},
+                             matrix_of(out)});
+}
+
+}  // namespace
+
+constinit const Operation kMoe{"moe", kInputs, kAttributes, infer, lower};
+
+}  // namespace ridgeline

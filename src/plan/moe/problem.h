@@ -1,0 +1,64 @@
+// The steps of a mixture-of-experts layer other than its two products.
+#pragma once
+
+#include "core/indices.h"
+#include "core/matrix.h"
+#include "core/narrow.h"
+
+namespace ridgeline {
+
+// A slot is one token's choice of one expert. They are numbered token by token.
+struct Routing {
+  static constexpr int64_t kElsewhere = -1;
+
+  int64_t tokens = 0;
+  int64_t top_k = 0;
+  // This device has `experts` of the layer's `all_experts`, from `first_expert` on.
+  int64_t experts = 0;
+  int64_t first_expert = 0;
+  int64_t all_experts = 0;
+  Indices ids;
+  Indices positions;  // Of each slot whose expert is here: its row in the products.
+
+  RL_HOST_DEVICE int64_t slots() const { return tokens * top_k; }
+
+  // Counted from this device's first.
+  RL_HOST_DEVICE int64_t expert_of(int64_t token, int64_t choice) const {
+    const int64_t id = ids.at(token, choice);
+    return id >= first_expert && id < first_expert + experts ? id - first_expert : kElsewhere;
+  }
+};
+
+// Sorts the slots by expert, keeping their order otherwise, and writes the positions and these.
+struct RouteProblem {
+  Routing routing;
+  Indices offsets;
+  Indices sources;  // Each row's token.
+};
+
+// out[token] = the sum, in order of choice, of weight x the slot's row, and then the residual.
+struct CombineProblem {
+  Routing routing;
+  int64_t columns = 0;
+  Matrix weights;
+  Matrix rows;
+  Matrix residual;
+  Matrix out;
+};
+
+// Dense fp32 values times one factor, rounded to E4M3. What is too large becomes the largest finite value.
+struct NarrowProblem {
+  int64_t count = 0;
+  Matrix factor;
+  std::byte* values = nullptr;
+  std::byte* codes = nullptr;
+
+  RL_HOST_DEVICE void narrow(int64_t index) const {
+    constexpr uint32_t kNan = 0x7f;
+    const float value = read_at<float>(values + index * int64_t{sizeof(float)}) * factor.load({}, 0, 0);
+    const bool is_nan = (same_bits<uint32_t>(value) & kFloatMagnitude) > kFloatExponent;
+    write_at(codes + index, static_cast<uint8_t>(is_nan ? kNan : E4m3::round(value)));
+  }
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,41 @@
+"""Placed arguments together with their real values, for tests of the grouped operations."""
+
+import numpy as np
+
+from harness import quantized, reference
+from harness.placement import Placed
+
+
+class Operands:
+    """With `integers`, all sums are exact."""
+
+    def __init__(self, backend, integers=False):
+        self.backend, self.integers = backend, integers
+        self.random = np.random.default_rng(0)
+        self._inputs = []
+
+    def draw(self, shape, storage, layout="dense", scale=1.0):
+        """`storage` is a dtype or a Scheme. Gives the framework's array, and the real values."""
+        if isinstance(storage, quantized.Scheme):
+            parts, real = quantized.draw(self.random, shape, storage, self.integers, scale)
+            self._inputs.append(quantized.PlacedQuantized(self.backend, storage, parts, layout))
+            return self._inputs[-1].array, real
+        drawn = (
+            self.random.integers(-3, 4, shape) if self.integers else self.random.normal(size=shape) * scale
+        )
+        real = reference.rounded(drawn, storage)
+        return self.place(real, storage, layout), real
+
+    def place(self, values, dtype, layout="dense"):
+        values = np.asarray(values)
+        self._inputs.append(Placed(self.backend, values.shape, dtype, layout, values))
+        return self._inputs[-1].array
+
+    def result_of(self, call, shape, dtype, layout="dense"):
+        """What call(out) writes, once it is sure that nothing else changed."""
+        out = Placed(self.backend, shape, dtype, layout)
+        with self.backend.watch_allocations():
+            assert call(out.array) is out.array
+        for placed in self._inputs:
+            placed.assert_unchanged()
+        return out.values_after_writing(out.download())
