@@ -167,19 +167,23 @@ def test_rows_do_not_depend_on_the_batch(device):
     assert torch.equal(alone, whole[:1])
 
 
-def test_settings_reach_the_extension(monkeypatch):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_settings_reach_the_extension(monkeypatch, scaled):
     seen = []
-    monkeypatch.setattr(deep_gemm._products, "try_torch", lambda *call: seen.append(call[-1][:4]))
-    arguments = integers(M, K), integers(N, K), unwritten(M, N)
+    for module, entry in ((deep_gemm._launch, "try_torch"), (deep_gemm._products, "try_torch_guessing")):
+        monkeypatch.setattr(module, entry, lambda *call: seen.append(call[-1][:4]))
+    product = deep_gemm.fp8_gemm_nt if scaled else deep_gemm.bf16_gemm_nt
+    operands = (fp8(M)[0], fp8(N, (128, 128))[0]) if scaled else (integers(M, K), integers(N, K))
+    arguments = (*operands, unwritten(M, N))
     everything = deep_gemm.get_num_sms()
-    deep_gemm.bf16_gemm_nt(*arguments)
+    product(*arguments)
     deep_gemm.set_num_sms(3)
     deep_gemm.set_batch_invariant(False)
     assert (deep_gemm.get_num_sms(), deep_gemm.get_batch_invariant()) == (3, False)
     with rl.options(num_sms=9, num_threads=1):
-        deep_gemm.bf16_gemm_nt(*arguments)
+        product(*arguments)
         deep_gemm.set_num_sms(0)
-        deep_gemm.bf16_gemm_nt(*arguments)
+        product(*arguments)
     assert seen == [(True, False, 0, 0), (False, False, 3, 1), (False, False, 9, 1)]
     assert deep_gemm.get_num_sms() == everything > 0
 
@@ -223,7 +227,7 @@ def test_remembered_settings(name, initial, other):
         (lambda a, b, d: deep_gemm.set_num_sms(-1), ValueError, "num_sms is -1"),
         (lambda a, b, d: deep_gemm.set_tc_util(101), ValueError, "from 0 to 100"),
         (lambda a, b, d: deep_gemm.fp8_mqa_logits(a, b), NotImplementedError, "logits is not covered"),
-        (lambda a, b, d: deep_gemm.fp8_einsum("", a, b, d), NotImplementedError, "einsum is not covered"),
+        (lambda a, b, d: deep_gemm.fp8_einsum("", a, b, d), ValueError, "expr is '', but must be one of"),
         (lambda a, b, d: deep_gemm.legacy, AttributeError, "legacy is not covered"),
     ],
 )

@@ -1,13 +1,16 @@
 """Turns DeepGEMM's `(data, scales)` pairs and recipes into the parts of quantised arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ridgeline._schema import Array, Parts, dtype_name
-from ridgeline.compat.deep_gemm._arguments import check_tensor, checked_sizes
+from ridgeline.compat._arguments import check_tensor, checked_sizes
 from ridgeline.compat.deep_gemm.utils.math import ceil_div, transpose_packed_fp4
 
+Pair = Sequence[Array]
+Recipe = Sequence[int] | None
 # What one scale covers: rows of the operand, then values along K.
 Granularity = tuple[int, ...]
 
@@ -32,6 +35,12 @@ def granularities(
     return checked_sizes(function, "recipe_a", recipe_a, 2), checked_sizes(function, "recipe_b", recipe_b, 2)
 
 
+def checked_pair(function: str, name: str, pair: Any) -> Pair:
+    if isinstance(pair, tuple | list) and len(pair) == 2:
+        return pair
+    raise TypeError(f"{function}: {name} must be a pair of tensors, (data, scales)")
+
+
 def operand_parts(function: str, name: str, pair: Any, granularity: Granularity, k_first: bool) -> Parts:
     """`k_first` says that the data is `[K, rows]`."""
     try:
@@ -51,6 +60,13 @@ def operand_parts(function: str, name: str, pair: Any, granularity: Granularity,
     return (data, scales, None, format, depth, rows) if k_first else (data, scales, None, format, rows, depth)
 
 
+def transposed_parts(function: str, name: str, parts: Parts) -> Parts:
+    data, scales, _, format, rows, columns = parts
+    check_tensor(function, f"{name}'s data", data, (3,))
+    check_tensor(function, f"{name}'s scales", scales, (3,))
+    return data.mT, scales.mT, None, format, columns, rows
+
+
 def _fp4_along_k(
     function: str, name: str, data: Array, scales: Array, rows: int, k_first: bool
 ) -> tuple[Array, Array]:
@@ -60,23 +76,27 @@ def _fp4_along_k(
             f"{function}: {name}'s data is {dtype_name(data.dtype)}, "
             "but must be float8_e4m3fn, float8_e5m2, or int8 for FP4"
         )
-    check_tensor(function, f"{name}'s data", data, (2,))
-    k_axis, row_axis = (0, 1) if k_first else (1, 0)
+    check_tensor(function, f"{name}'s data", data, (2, 3))
+    k_axis, row_axis = (-2, -1) if k_first else (-1, -2)
     strides = data.stride()
     if strides[k_axis] != 1 and strides[row_axis] == 1:
-        data = transpose_packed_fp4(data).T if k_first else transpose_packed_fp4(data.T)
+        data = _transpose_fp4(data).mT if k_first else _transpose_fp4(data.mT)
     if rows != 1:
         check_scale_rows(function, name, scales, data.shape[row_axis], rows, row_axis)
         scales = scales_by_row(scales, data.shape[row_axis], rows, row_axis)
     return data, scales
 
 
+def _transpose_fp4(data: Array) -> Array:
+    return transpose_packed_fp4(data) if data.ndim == 2 else torch.stack([*map(transpose_packed_fp4, data)])
+
+
 def check_scale_rows(function: str, name: str, scales: Array, size: int, rows: int, axis: int) -> None:
-    check_tensor(function, f"{name}'s scales", scales, (2,))
+    check_tensor(function, f"{name}'s scales", scales, (2, 3))
     if scales.shape[axis] != ceil_div(size, rows):
         raise ValueError(
             f"{function}: {name}'s scales have shape {list(scales.shape)}, but need {ceil_div(size, rows)} "
-            f"on axis {axis} for {size} rows in blocks of {rows}"
+            f"on axis {axis % scales.ndim} for {size} rows in blocks of {rows}"
         )
 
 

@@ -4,19 +4,17 @@ Engines make hundreds of these calls in a forward pass, so the usual ones build 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-# Lets the extension take PyTorch's tensors directly from the first call on.
-import ridgeline._torch.operators  # noqa: F401
-from ridgeline._dispatch import call_through_framework
-from ridgeline._native import try_torch, try_torch_guessing
+from ridgeline._native import try_torch_guessing
 from ridgeline._options import state
-from ridgeline._quantized import wrapped
-from ridgeline._schema import INDEX_OF, Array
-from ridgeline.compat.deep_gemm._arguments import check_tensor, checked_sizes
+from ridgeline._schema import Array
+from ridgeline.compat._arguments import check_tensor, checked_sizes
+from ridgeline.compat.deep_gemm._launch import LAYOUTS, MATMUL, MATMUL_ATTRIBUTES, multiply
 from ridgeline.compat.deep_gemm._operands import (
+    Pair,
+    Recipe,
     check_scale_rows,
     granularities,
     operand_parts,
@@ -44,30 +42,6 @@ __all__ = [
     "fp8_gemm_tt",
 ]
 
-Pair = Sequence[Array]
-Recipe = Sequence[int] | None
-
-_MATMUL, _ADDMM = INDEX_OF["matmul"], INDEX_OF["addmm"]
-_LAYOUTS = ("nt", "nn", "tn", "tt")
-# The extension skips parsing a tuple of attributes that is the very one it saw last.
-_MATMUL_ATTRIBUTES = {layout: ("auto", layout) for layout in _LAYOUTS}
-_ADDMM_ATTRIBUTES = {layout: ("auto", layout, 1.0, 1.0) for layout in _LAYOUTS}
-
-
-def _multiply(function: str, layout: str, a: Any, b: Any, d: Array, c: Array | None) -> None:
-    if d is None:
-        raise TypeError(f"{function}: d is None, but must be a tensor")
-    _, allow_tf32, num_sms, num_threads, kernel = state.values
-    options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
-    inputs: tuple[Any, ...]
-    attributes: tuple[Any, ...]
-    if c is None:
-        operation, inputs, attributes = _MATMUL, (a, b), _MATMUL_ATTRIBUTES[layout]
-    else:
-        operation, inputs, attributes = _ADDMM, (a, b, c), _ADDMM_ATTRIBUTES[layout]
-    if is_dynamo_compiling() or try_torch(operation, inputs, d, attributes, options) is NotImplemented:
-        call_through_framework(operation, tuple(map(wrapped, inputs)), d, attributes, options)
-
 
 def _named(function: Callable[..., None], name: str) -> Callable[..., None]:
     function.__name__ = function.__qualname__ = name
@@ -77,7 +51,7 @@ def _named(function: Callable[..., None], name: str) -> Callable[..., None]:
 def _scaled_product(family: str, layout: str) -> Callable[..., None]:
     name, a_k_first, b_k_first = f"{family}_{layout}", layout[0] == "t", layout[1] == "n"
     a_rows, a_columns = (128, 1) if a_k_first else (1, 128)
-    attributes = _MATMUL_ATTRIBUTES[layout]
+    attributes = MATMUL_ATTRIBUTES[layout]
 
     def product(
         a: Pair,
@@ -105,12 +79,12 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
             )
             _, allow_tf32, num_sms, num_threads, kernel = state.values
             options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
-            if try_torch_guessing(_MATMUL, guessed, d, attributes, options) is not NotImplemented:
+            if try_torch_guessing(MATMUL, guessed, d, attributes, options) is not NotImplemented:
                 return
         of_a, of_b = granularities(name, recipe, recipe_a, recipe_b)
         left = operand_parts(name, "a", a, of_a, a_k_first)
         right = operand_parts(name, "b", b, of_b, b_k_first)
-        _multiply(name, layout, left, right, d, c)
+        multiply(name, layout, left, right, d, c)
 
     return _named(product, name)
 
@@ -122,22 +96,22 @@ def _plain_product(family: str, layout: str) -> Callable[..., None]:
         """`d = a @ b + c`."""
         if type(a) is tuple or type(b) is tuple:
             raise TypeError(f"{name}: a and b must be plain tensors; fp8_gemm_{layout} takes (data, scales)")
-        _multiply(name, layout, a, b, d, c)
+        multiply(name, layout, a, b, d, c)
 
     return _named(product, name)
 
 
 fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = (
-    _scaled_product("fp8_gemm", layout) for layout in _LAYOUTS
+    _scaled_product("fp8_gemm", layout) for layout in LAYOUTS
 )
 fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = (
-    _scaled_product("fp8_fp4_gemm", layout) for layout in _LAYOUTS
+    _scaled_product("fp8_fp4_gemm", layout) for layout in LAYOUTS
 )
 bf16_gemm_nt, bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt = (
-    _plain_product("bf16_gemm", layout) for layout in _LAYOUTS
+    _plain_product("bf16_gemm", layout) for layout in LAYOUTS
 )
 cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
-    _plain_product("cublaslt_gemm", layout) for layout in _LAYOUTS
+    _plain_product("cublaslt_gemm", layout) for layout in LAYOUTS
 )
 
 
@@ -194,4 +168,4 @@ def fp8_gemm_nt_skip_head_mid(
             rows,
             depth,
         )
-        _multiply(name, "nt", x, weight, d.as_strided((heads, halves, m, width), d_strides), None)
+        multiply(name, "nt", x, weight, d.as_strided((heads, halves, m, width), d_strides), None)

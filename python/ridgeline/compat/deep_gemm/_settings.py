@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ridgeline._devices import find_device
-from ridgeline.compat.deep_gemm._arguments import checked_integer, checked_sizes
+from ridgeline.compat._arguments import checked_integer, checked_sizes
 
 __all__ = [
     "get_batch_invariant",

@@ -14,7 +14,7 @@ def module_getattr(module: str, functions: Collection[str] = ()) -> Callable[[st
             raise AttributeError(message)
 
         def refuse(*_arguments: object, **_keywords: object) -> NoReturn:
-            raise NotImplementedError(f"{message}, which has only DeepGEMM's dense products")
+            raise NotImplementedError(f"{message}, which has only DeepGEMM's matrix products")
 
         return refuse
 

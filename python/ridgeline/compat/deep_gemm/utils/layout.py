@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import torch
 
 from ridgeline._schema import Array
+from ridgeline.compat._arguments import check_tensor, checked_integer, checked_sizes
 from ridgeline.compat.deep_gemm import _uncovered
-from ridgeline.compat.deep_gemm._arguments import check_tensor, checked_integer, checked_sizes
 from ridgeline.compat.deep_gemm._packing import SCALES_PER_WORD, pack_exponents
 from ridgeline.compat.deep_gemm._settings import HOPPER_GROUP_ALIGNMENT, settings
 from ridgeline.compat.deep_gemm.utils.math import align, ceil_div
 
 __all__ = [
     "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_packed_ue8m0_tensor",
@@ -55,6 +56,31 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Array, psum_layout: Array |
     return _column_major(pack_exponents(sf, padding=0.0))
 
 
+def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: Array,
+    grouped_layout: Array,
+    ks_cpu: Sequence[int],
+    gran_k: int,
+    k_alignment: int,
+    use_psum_layout: bool = False,
+) -> Array:
+    """Of scales `[sum of K / gran_k, MN]`: each group's exponents, packed along K from a fresh word."""
+    name = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"
+    if use_psum_layout:
+        raise NotImplementedError(f"{name}: use_psum_layout, which is for Blackwell, is not covered")
+    check_tensor(name, "sf", sf, (2,), (torch.float32,))
+    check_tensor(name, "grouped_layout", grouped_layout, (1,))
+    depths = checked_sizes(name, "ks_cpu", ks_cpu, len(grouped_layout), least=0)
+    blocks = [ceil_div(depth, checked_integer(name, "gran_k", gran_k, 1)) for depth in depths]
+    if not blocks or sum(blocks) != len(sf):
+        raise ValueError(
+            f"{name}: sf has {len(sf)} rows, but ks_cpu needs {sum(blocks)}, in one group or more"
+        )
+    return torch.cat(
+        [pack_exponents(group.T, padding=0.0).T for group in sf.split(blocks) if len(group)] or [sf.int()]
+    )
+
+
 def transform_sf_into_required_layout(
     sf: Array,
     mn: int,
@@ -85,7 +111,7 @@ def transform_sf_into_required_layout(
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
-    """Only remembered: no dense product depends on it."""
+    """The multiple at which each group starts, in the contiguous layouts."""
     settings.group_alignment = checked_integer(
         "set_mk_alignment_for_contiguous_layout", "alignment", alignment, 1
     )
@@ -102,6 +128,4 @@ def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = 
 get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 
-__getattr__ = _uncovered.module_getattr(
-    "deep_gemm.utils.layout", ("get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",)
-)
+__getattr__ = _uncovered.module_getattr("deep_gemm.utils.layout")

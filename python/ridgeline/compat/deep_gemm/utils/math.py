@@ -10,7 +10,7 @@ from ridgeline._dispatch import call
 from ridgeline._operations import dequantize
 from ridgeline._quantized import Block, Quantized
 from ridgeline._schema import INDEX_OF, Array
-from ridgeline.compat.deep_gemm._arguments import check_tensor, checked_integer
+from ridgeline.compat._arguments import check_tensor, checked_integer
 from ridgeline.compat.deep_gemm._packing import (
     FRACTION_BITS,
     SCALES_PER_WORD,

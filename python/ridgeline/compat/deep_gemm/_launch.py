@@ -1,0 +1,37 @@
+"""Runs an operation under DeepGEMM's settings."""
+
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+# Lets the extension take PyTorch's tensors directly from the first call on.
+import ridgeline._torch.operators  # noqa: F401
+from ridgeline._dispatch import call_through_framework
+from ridgeline._native import try_torch
+from ridgeline._options import state
+from ridgeline._quantized import wrapped
+from ridgeline._schema import INDEX_OF, Array, Attributes
+from ridgeline.compat.deep_gemm._settings import settings
+
+MATMUL, _ADDMM = INDEX_OF["matmul"], INDEX_OF["addmm"]
+LAYOUTS = ("nt", "nn", "tn", "tt")
+# The extension skips parsing a tuple of attributes that is the very one it saw last.
+MATMUL_ATTRIBUTES = {layout: ("auto", layout) for layout in LAYOUTS}
+_ADDMM_ATTRIBUTES = {layout: ("auto", layout, 1.0, 1.0) for layout in LAYOUTS}
+
+
+def launch(function: str, operation: int, inputs: tuple[Any, ...], d: Array, attributes: Attributes) -> None:
+    """A quantised input is the tuple of its parts."""
+    if d is None:
+        raise TypeError(f"{function}: d is None, but must be a tensor")
+    _, allow_tf32, num_sms, num_threads, kernel = state.values
+    options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
+    if is_dynamo_compiling() or try_torch(operation, inputs, d, attributes, options) is NotImplemented:
+        call_through_framework(operation, tuple(map(wrapped, inputs)), d, attributes, options)
+
+
+def multiply(function: str, layout: str, a: Any, b: Any, d: Array, c: Array | None) -> None:
+    if c is None:
+        launch(function, MATMUL, (a, b), d, MATMUL_ATTRIBUTES[layout])
+    else:
+        launch(function, _ADDMM, (a, b, c), d, _ADDMM_ATTRIBUTES[layout])

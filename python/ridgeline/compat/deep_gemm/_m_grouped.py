@@ -1,0 +1,152 @@
+"""DeepGEMM's products whose rows come in groups. Rows of `d` in no group keep their values, or, beside a
+group's own in one aligned block, get whatever their rows of `a` make."""
+
+from typing import Any
+
+import torch
+
+from ridgeline._schema import INDEX_OF, Array
+from ridgeline.compat._arguments import check_tensor
+from ridgeline.compat.deep_gemm._launch import launch
+from ridgeline.compat.deep_gemm._operands import Pair, Recipe, granularities, operand_parts, transposed_parts
+from ridgeline.compat.deep_gemm._settings import settings
+
+__all__ = [
+    "bf16_m_grouped_gemm_nt_masked",
+    "fp8_m_grouped_gemm_nt_masked",
+    "m_grouped_bf16_gemm_nn_contiguous",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nn_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nn_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+]
+
+_GROUPED_MATMUL = INDEX_OF["grouped_matmul"]
+_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _contiguous(function: str, a: Any, b: Any, d: Array, groups: Array, use_psum_layout: bool) -> None:
+    attributes = ("auto", "aligned_ends" if use_psum_layout else "row_ids", settings.group_alignment)
+    launch(function, _GROUPED_MATMUL, (a, b, groups, None, None), d, attributes)
+
+
+def _masked(function: str, a: Any, b: Any, d: Array, masked_m: Array) -> None:
+    launch(function, _GROUPED_MATMUL, (a, b, masked_m, None, None), d, ("auto", "sizes", 1.0))
+
+
+def _scaled(function: str, a: Pair, b: Pair, recipes: tuple[Recipe, ...], b_k_first: bool) -> tuple[Any, Any]:
+    of_a, of_b = granularities(function, *recipes)
+    right = operand_parts(function, "b", b, of_b, b_k_first)
+    return (
+        operand_parts(function, "a", a, of_a, k_first=False),
+        transposed_parts(function, "b", right) if b_k_first else right,
+    )
+
+
+def _plain(function: str, a: Array, b: Array) -> tuple[Array, Array]:
+    check_tensor(function, "a", a, dtypes=_PLAIN_DTYPES)
+    check_tensor(function, "b", b, (3,))
+    return a, b
+
+
+def m_grouped_fp8_fp4_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Array,
+    grouped_layout: Array,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`d[rows] = a[rows] @ b[g].T`. `grouped_layout` has each row's group, or else where each group ends."""
+    name = "m_grouped_fp8_fp4_gemm_nt_contiguous"
+    _contiguous(
+        name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False), d, grouped_layout, use_psum_layout
+    )
+
+
+def m_grouped_fp8_fp4_gemm_nn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Array,
+    grouped_layout: Array,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    """The same with b as `[groups, K, N]`."""
+    name = "m_grouped_fp8_fp4_gemm_nn_contiguous"
+    _contiguous(
+        name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), True), d, grouped_layout, use_psum_layout
+    )
+
+
+def m_grouped_fp8_fp4_gemm_nt_masked(
+    a: Pair,
+    b: Pair,
+    d: Array,
+    masked_m: Array,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d[g, :m] = a[g, :m] @ b[g].T`, where m is `masked_m[g]`."""
+    name = "m_grouped_fp8_fp4_gemm_nt_masked"
+    _masked(name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False), d, masked_m)
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Array,
+    b: Array,
+    d: Array,
+    grouped_layout: Array,
+    compiled_dims: str = "",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    name = "m_grouped_bf16_gemm_nt_contiguous"
+    _contiguous(name, *_plain(name, a, b), d, grouped_layout, use_psum_layout)
+
+
+def m_grouped_bf16_gemm_nn_contiguous(
+    a: Array,
+    b: Array,
+    d: Array,
+    grouped_layout: Array,
+    compiled_dims: str = "",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    name = "m_grouped_bf16_gemm_nn_contiguous"
+    _plain(name, a, b)
+    _contiguous(name, a, b.mT, d, grouped_layout, use_psum_layout)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: Array, b: Array, d: Array, masked_m: Array, expected_m: int, compiled_dims: str = ""
+) -> None:
+    name = "m_grouped_bf16_gemm_nt_masked"
+    _masked(name, *_plain(name, a, b), d, masked_m)
+
+
+m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
+m_grouped_fp8_gemm_nn_contiguous = m_grouped_fp8_fp4_gemm_nn_contiguous
+m_grouped_fp8_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
