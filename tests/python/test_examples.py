@@ -48,7 +48,15 @@ def test_quantized_checkpoint_that_ridgeline_did_not_write(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/operations.md", "docs/quantization.md", "docs/deep_gemm.md"]
+    "page",
+    [
+        "README.md",
+        "docs/operations.md",
+        "docs/quantization.md",
+        "docs/deep_gemm.md",
+        "docs/experts.md",
+        "docs/hpc.md",
+    ],
 )
 def test_python_in_the_docs_runs(page):
     pytest.importorskip("torch")
