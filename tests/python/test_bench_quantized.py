@@ -1,4 +1,4 @@
-"""The `fp8` and `fp4` suites, and the DeepGEMM rows of `dispatch`."""
+"""The `fp8`, `fp4` and `grouped` suites, and the DeepGEMM rows of `dispatch`."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ import pytest
 
 from ridgeline._bench import floor, libraries, runner, suites, timing
 from ridgeline._bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
+from ridgeline._bench.grouped import GroupedProduct
 from ridgeline._bench.quantized import Quantize, QuantizedProduct
 from ridgeline._bench.workload import OURS
 from ridgeline._cli import main
@@ -66,6 +67,7 @@ def peer_calls(monkeypatch):
         ("fp8", " tn", "device", "nt"),
         ("fp8", "quantize", "device", None),
         ("fp4", "1x1024x4096", "device", "torch"),
+        ("grouped", "skewed", "device", "torch"),
         ("dispatch", "calls", "host", None),
         ("dispatch", "x fp8_gemm_tt", "eager", None),
         ("dispatch", "new shape", "first", None),
@@ -93,6 +95,7 @@ def test_without_torch_only_the_deep_gemm_rows_are_left_out(bench, monkeypatch):
         DeepGemmCall("bf16_gemm_tn", 5, 130, 256),
         DeepGemmCall(SKIP_HEAD_MID, 5, 512, 256),
         ForwardPass("nn", 5, 130, 256, calls=3),
+        GroupedProduct(3, 5, 130, 256, skewed=True),
     ],
     ids=lambda workload: workload.name,
 )
@@ -103,6 +106,22 @@ def test_check_notices_one_bad_element(library, workload, damage):
     assert workload.is_right(library, operands, result)
     (result[-1] if isinstance(result, list) else result)[-1, -1] += damage
     assert not workload.is_right(library, operands, result)
+
+
+@pytest.mark.usefixtures("peer_calls")
+def test_grouped_peers_get_the_same_product(library, monkeypatch):
+    hpc = types.ModuleType("hpc")
+    hpc.group_gemm_blockwise_fp8 = pytest.importorskip("ridgeline.compat.hpc").group_gemm_blockwise_fp8
+    monkeypatch.setitem(sys.modules, "hpc", hpc)
+    workload = GroupedProduct(3, 100, 128, 384, skewed=True)
+    assert workload.sizes == [164, 81, 55]
+    calls = workload.contenders(library, HOPPER, workload.operands(library))
+    results = {name: call().clone().flatten(0, -2) for name, call in calls.items()}
+    starts = {"deep_gemm": (0, 256, 384), "deep_gemm masked": (0, 256, 512), "hpc": (0, 164, 245)}
+    for name, firsts in starts.items():
+        rows = [results[name][first:][:size] for first, size in zip(firsts, workload.sizes, strict=True)]
+        assert library.xp.cat(rows).equal(results[OURS])
+    assert len(suites.SUITES["grouped-sweep"](HOPPER, 0)) == 168
 
 
 def test_quantize_check_notices_one_bad_scale(library):

@@ -27,6 +27,7 @@ class Library(Protocol):
 
     def normal(self, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> Array: ...
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+    def integers(self, values: Sequence[int]) -> Array: ...
     def float64(self, array: Array) -> Array: ...
     def erf(self, array: Array) -> Array: ...
     def synchronize(self) -> None: ...
@@ -51,6 +52,9 @@ class TorchLibrary:
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return self.xp.empty(shape, dtype=getattr(self.xp, dtype), device=self._device)
+
+    def integers(self, values: Sequence[int]) -> Array:
+        return self.xp.tensor(values, dtype=self.xp.int32, device=self._device)
 
     def float64(self, array: Array) -> Array:
         return array.double()
@@ -100,6 +104,9 @@ class NumpyLibrary:
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return self.xp.empty(shape, NUMPY_DTYPES[dtype])
+
+    def integers(self, values: Sequence[int]) -> Array:
+        return self.xp.array(values, np.int32)
 
     def float64(self, array: Array) -> Array:
         return array.astype(np.float64)

@@ -1,5 +1,6 @@
 """The cases of each suite, as data. Products are M x N x K."""
 
+import itertools
 import random
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 from ridgeline._bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._bench.fill import Fill
+from ridgeline._bench.grouped import GroupedProduct
 from ridgeline._bench.linear import PLAIN, Linear
 from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._bench.workload import Case
@@ -14,6 +16,7 @@ from ridgeline._devices import Device
 
 LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+_EXPERTS = [(4096, 7168), (7168, 2048)]
 _LAYOUTS = ("nt", "nn", "tn", "tt")
 LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [(4096, n, k) for n, k in LLAMA[:1] + LLAMA[2:]]
 DECODE = [(m, n, k) for m in (1, 16, 128) for n, k in LLAMA]
@@ -138,6 +141,40 @@ def _fp4(device: Device, _seed: int) -> list[Case]:
     ]
 
 
+def _grouped(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return [
+            Case("decode", GroupedProduct(8, 4, 512, 1024)),
+            Case("ragged", GroupedProduct(8, 48, 512, 1024, skewed=True), quick=True),
+        ]
+    sample = itertools.product((1, 8, 16), (128, 1024, 4096), ((1024, 4096), (4096, 8192)))
+    return [
+        *(
+            Case(
+                "sweep",
+                GroupedProduct(groups, rows, *sizes),
+                quick=(groups, rows, sizes[0]) == (8, 128, 1024),
+            )
+            for groups, rows, sizes in sample
+        ),
+        Case("sweep", GroupedProduct(4, 16384, 8192, 4096)),
+        *(Case("decode", GroupedProduct(32, rows, n, k)) for rows in (4, 16, 64) for n, k in _EXPERTS),
+        *(
+            Case("ragged", GroupedProduct(32, 192, n, k, skewed))
+            for skewed in (False, True)
+            for n, k in _EXPERTS
+        ),
+    ]
+
+
+def _grouped_sweep(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return []
+    rows = (128, 1024, 2048, 4096, 8192, 12288, 16384)
+    shapes = itertools.product((1, 4, 8, 16), rows, (1024, 4096, 8192), (4096, 8192))
+    return [Case("sweep", GroupedProduct(*shape)) for shape in shapes]
+
+
 def _deep_gemm(device: Device, seed: int) -> list[Case]:
     on_cpu = device.kind == "cpu"
     m, n, k = (1, 8, 128) if on_cpu else (128, 4096, 7168)
@@ -185,4 +222,6 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "dispatch": _dispatch,
     "fp8": _fp8,
     "fp4": _fp4,
+    "grouped": _grouped,
+    "grouped-sweep": _grouped_sweep,
 }
