@@ -54,6 +54,7 @@ add_library(ridgeline_plan STATIC
   src/plan/gemm/cost_model.cpp
   src/plan/gemm/fitted_constants.cpp
   src/plan/gemm/gpu_plan.cpp
+  src/plan/gemm/grouped_route.cpp
   src/plan/gemm/hopper_config.cpp
   src/plan/gemm/staging.cpp
   src/plan/gemm/tma_layout.cpp

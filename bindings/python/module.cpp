@@ -50,8 +50,8 @@ Object devices() {
 
 Object tiles() {
   return tuple_of(kTiles, [](const Tile& tile) {
-    return own(Py_BuildValue("(NiiO)", make_string(name_of(tile.family)).release(), tile.rows, tile.columns,
-                             tile.ping_pong ? Py_True : Py_False));
+    return own(Py_BuildValue("(NiiO)", make_string(name_of(tile.family, tile.role)).release(), tile.rows,
+                             tile.columns, tile.ping_pong ? Py_True : Py_False));
   });
 }
 

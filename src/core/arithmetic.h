@@ -17,6 +17,16 @@ RL_HOST_DEVICE constexpr T round_up(T value, U multiple) {
   return static_cast<T>(ceil_div(value, multiple) * multiple);
 }
 
+// Device code cannot call std::min and std::max.
+template <class T>
+RL_HOST_DEVICE constexpr T smaller(T first, T second) {
+  return second < first ? second : first;
+}
+template <class T>
+RL_HOST_DEVICE constexpr T larger(T first, T second) {
+  return first < second ? second : first;
+}
+
 // Division by a number known before launch, as a multiplication and a shift: the GPU has no integer divider.
 // Exact for dividends in [0, 2^31).
 class FastDivisor {

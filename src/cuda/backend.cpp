@@ -41,6 +41,10 @@ class CudaBackend final : public Backend {
     return Plan(sm_limit);
   }
 
+  bool quantizes_result(const GemmProblem& problem, int device, const Options& options) const override {
+    return gpu_gemm_quantizes_result(problem, properties(device), options);
+  }
+
   void launch(const Problem& problem, const Plan& plan, int device, void* stream,
               std::byte* workspace) const override {
     const DeviceScope scope(device);

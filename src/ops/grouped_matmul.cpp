@@ -1,5 +1,7 @@
 // grouped_matmul: a[rows of group g] @ b[g].T, with the groups and scales as other libraries lay them out. It
 // is private to the compatibility layers, and leaves rows in no group as they were.
+#include <algorithm>
+
 #include "core/error.h"
 #include "ops/grouped_product.h"
 #include "ops/program.h"
@@ -18,9 +20,10 @@ constexpr InputSpec kInputs[] = {{.name = "a", .kind = InputKind::kOperandOrBare
 // In the order of GroupLayout, from kStarts on.
 constexpr std::array<std::string_view, 4> kLayouts = {"starts", "aligned_ends", "row_ids", "sizes"};
 
-enum Attribute : uint8_t { kOutDtype, kLayout, kAlignment };
+// `expected_rows` is for one group, and 0 if unknown.
+enum Attribute : uint8_t { kOutDtype, kLayout, kAlignment, kExpectedRows };
 constexpr AttributeSpec kAttributes[] = {
-    {"out_dtype", kOutDtypeChoices}, {"layout", kLayouts}, {"alignment"}};
+    {"out_dtype", kOutDtypeChoices}, {"layout", kLayouts}, {"alignment"}, {"expected_rows"}};
 
 constexpr int64_t kScaleDepth = 128;
 
@@ -77,6 +80,9 @@ void lower(const Arguments& arguments, Program& program) {
                   .groups = {.layout = layout_of(arguments),
                              .alignment = static_cast<int64_t>(arguments.attributes[kAlignment].number),
                              .indices = indices_of(*arguments.inputs[kIndices])}});
+  if (const double expected = arguments.attributes[kExpectedRows].number;
+      expected >= 1 && expected <= INT32_MAX)
+    problem.groups.expected_rows = std::min(static_cast<int64_t>(expected), problem.m) * problem.groups.count;
   if (const Tensor* sizes = arguments.inputs[kSizes]) problem.groups.sizes = indices_of(*sizes);
   if (const Tensor* scales = arguments.inputs[kPaddedScales]) {
     problem.a.scales = matrix_of(*scales).transposed();

@@ -121,41 +121,71 @@ RouteProblem route_problem(const Arguments& arguments, Program& program) {
           .sources = indices(slots)};
 }
 
-void add_first_product(const Arguments& arguments, const Groups& groups, const Tensor& hidden,
-                       Program& program) {
+// Under even routing, this device gets its share of the slots.
+Groups groups_of(const RouteProblem& route) {
+  const Routing& routing = route.routing;
+  return {.layout = GroupLayout::kOffsets,
+          .indices = route.offsets,
+          .expected_rows = routing.slots() * routing.experts / std::max<int64_t>(routing.all_experts, 1)};
+}
+
+// Its result is left to be filled in.
+GemmProblem first_product(const Arguments& arguments, const RouteProblem& route, Program& program) {
   const Tensor& x = *arguments.inputs[kX];
   const auto spec = input_spec(arguments);
+  Groups groups = groups_of(route);
+  // A global scale would otherwise depend on whatever the unused rows held.
+  groups.fills_gaps = spec && spec->has_global_scale;
+  groups.sources = route.sources;
+  groups.source_rows = x.shape[0];
+  const Dims shape = hidden_shape(arguments);
   Quantized parts;
-  program.add(problem_of({.x = spec && is_plain(x) ? layer::quantized_copy(x, *spec, parts, program) : x,
-                          .weight = *arguments.inputs[kGateUp],
-                          .out = hidden,
-                          .groups = groups,
-                          .bias = arguments.inputs[kGateUpBias],
-                          .activation = layer::activation_of(arguments),
-                          .gate_rows = layer::gate_rows(arguments, hidden.shape[1])}));
+  return problem_of({.x = spec && is_plain(x) ? layer::quantized_copy(x, *spec, parts, program) : x,
+                     .weight = *arguments.inputs[kGateUp],
+                     .out = {.shape = shape, .strides = contiguous_strides(shape)},
+                     .groups = groups,
+                     .bias = arguments.inputs[kGateUpBias],
+                     .activation = layer::activation_of(arguments),
+                     .gate_rows = layer::gate_rows(arguments, shape[1])});
+}
+
+Tensor add_into_temporary(GemmProblem product, Dtype dtype, Program& program) {
+  Tensor result = program.temporary({{product.m, product.n}, dtype});
+  product.out = matrix_of(result);
+  program.add(product);
+  return result;
+}
+
+Tensor add_and_quantize(const GemmProblem& product, const QuantizedSpec& spec, Quantized& parts,
+                        Program& program) {
+  Tensor result = program.temporary({product.m, product.n}, spec, parts);
+  GemmProblem fused = product;
+  fused.out = operand_of(result).values;
+  fused.out_scales = operand_of(result).scales;
+  if (spec.scheme.format == Format::kFp8E4m3 && program.quantizes_result(fused)) {
+    program.add(fused);
+  } else {
+    lower_quantize(add_into_temporary(product, Dtype::kFloat32, program), result, {}, program);
+  }
+  return result;
 }
 
 // As the second product takes it.
 Tensor hidden_layer(const Arguments& arguments, const RouteProblem& route, Quantized& parts,
                     Program& program) {
   const Tensor& down = *arguments.inputs[kDown];
-  const Tensor* factor = arguments.inputs[kHiddenFactor];
+  const Dtype dtype = is_plain(down) ? down.dtype : usual_dtype(*arguments.inputs[kX]);
+  if (down.shape[2] == 0) return program.temporary({hidden_shape(arguments), dtype});
+  const GemmProblem product = first_product(arguments, route, program);
+  if (const Tensor* factor = arguments.inputs[kHiddenFactor]) {
+    const Tensor hidden = add_into_temporary(product, Dtype::kFloat32, program);
+    Tensor codes = program.temporary({hidden.shape, Dtype::kFloat8E4m3});
+    program.add(NarrowProblem{product.m * product.n, matrix_of(*factor), hidden.data, codes.data});
+    return codes;
+  }
   const auto spec = input_spec(arguments);
-  Dtype dtype = is_plain(down) ? down.dtype : usual_dtype(*arguments.inputs[kX]);
-  if (spec || factor != nullptr) dtype = Dtype::kFloat32;
-  Tensor hidden = program.temporary({hidden_shape(arguments), dtype});
-  if (hidden.empty()) return hidden;
-  // A global scale would otherwise depend on whatever the unused rows held.
-  add_first_product(arguments,
-                    {.layout = GroupLayout::kOffsets,
-                     .fills_gaps = spec && spec->has_global_scale,
-                     .indices = route.offsets,
-                     .sources = route.sources},
-                    hidden, program);
-  if (factor == nullptr) return spec ? layer::quantized_copy(hidden, *spec, parts, program) : hidden;
-  Tensor codes = program.temporary({hidden.shape, Dtype::kFloat8E4m3});
-  program.add(NarrowProblem{hidden.shape[0] * hidden.shape[1], matrix_of(*factor), hidden.data, codes.data});
-  return codes;
+  return spec ? add_and_quantize(product, *spec, parts, program)
+              : add_into_temporary(product, dtype, program);
 }
 
 void lower(const Arguments& arguments, Program& program) {
@@ -168,7 +198,7 @@ void lower(const Arguments& arguments, Program& program) {
     program.add(problem_of({.x = hidden_layer(arguments, route, parts, program),
                             .weight = *arguments.inputs[kDown],
                             .out = rows,
-                            .groups = {.layout = GroupLayout::kOffsets, .indices = route.offsets},
+                            .groups = groups_of(route),
                             .bias = arguments.inputs[kDownBias]}));
   }
   const Tensor* residual = arguments.inputs[kResidual];

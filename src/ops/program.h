@@ -27,6 +27,10 @@ class Program {
     scratch_bytes_ = std::max(scratch_bytes_, step.plan.workspace_bytes());
   }
 
+  bool quantizes_result(const GemmProblem& problem) const {
+    return backend_->quantizes_result(problem, device_.index, options_);
+  }
+
   // Dense arrays in the workspace, through which one problem hands its result to a later one.
   Tensor temporary(const PartSpec& spec);
   Tensor temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts);

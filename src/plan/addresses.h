@@ -15,11 +15,12 @@ void for_each_address(Operand& operand, Visit&& visit) {
 
 template <class Visit>
 void for_each_address(GemmProblem& problem, Visit&& visit) {
-  auto& [m, n, k, batch_sizes, a, b, b_up, out, epilogue, groups] = problem;
+  auto& [m, n, k, batch_sizes, a, b, b_up, out, out_scales, epilogue, groups] = problem;
   auto& [alpha, bias_scale, residual_scale, activation, bias, bias_up, residual] = epilogue;
   for (Operand* operand : {&a, &b, &b_up}) for_each_address(*operand, visit);
-  for (Matrix* matrix : {&out, &bias, &bias_up, &residual}) visit(matrix->data);
-  auto& [layout, fills_gaps, count, alignment, indices, sizes, sources, padded_scale_rows] = groups;
+  for (Matrix* matrix : {&out, &out_scales, &bias, &bias_up, &residual}) visit(matrix->data);
+  auto& [layout, fills_gaps, count, alignment, indices, sizes, sources, source_rows, padded_scale_rows,
+         expected_rows] = groups;
   for (Indices* array : {&indices, &sizes, &sources}) visit(array->data);
 }
 

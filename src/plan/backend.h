@@ -93,6 +93,12 @@ class Backend {
   // Depends only on the options, shapes, strides and alignment, so it can be used again; reads no data.
   virtual Plan plan(const Problem& problem, int device, const Options& options) const = 0;
 
+  // Whether the product should be given `out_scales`, as this one is. Otherwise a later problem quantises.
+  virtual bool quantizes_result(const GemmProblem& /*problem*/, int /*device*/,
+                                const Options& /*options*/) const {
+    return false;
+  }
+
   // The workspace is aligned to kWorkspaceAlignment and holds garbage.
   virtual void launch(const Problem& problem, const Plan& plan, int device, void* stream,
                       std::byte* workspace) const = 0;

@@ -62,7 +62,7 @@ def _group_gemm(
     check_tensor(function, "x", operands[0], (2,), _FP8)
     check_tensor(function, "cu_seqlens", cu_seqlens, (1,), _INDICES)
     inputs = (*operands, cu_seqlens[:-1], seqlens, x_scale)
-    return call(_GROUPED_MATMUL, inputs, output, ("auto", "starts", tile_height))
+    return call(_GROUPED_MATMUL, inputs, output, ("auto", "starts", tile_height, 0))
 
 
 def group_gemm_pertensor_fp8(

@@ -40,6 +40,7 @@ class TileEpilogue {
   }
 
   RL_DEVICE void skip() { bias_.skip(); }
+  RL_DEVICE void sit_out() { bias_.sit_out(); }
 
   // Chores are spread over the mainloop: all of a wave's residual at once would hold up its operands.
   RL_DEVICE int chore_count() const {

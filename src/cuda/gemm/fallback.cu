@@ -1,6 +1,7 @@
 #include "cuda/gemm/fallback.h"
 
 #include "core/arithmetic.h"
+#include "cuda/gemm/gap.cuh"
 #include "cuda/ptx/execution.cuh"
 
 namespace ridgeline::gpu {
@@ -157,16 +158,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 }
 
-RL_DEVICE void fill_gap(const GemmProblem& problem, const Segment& gap) {
-  const Epilogue& epilogue = problem.epilogue;
-  for (int64_t row = gap.first_row + blockIdx.x; row < gap.first_row + gap.rows; row += gridDim.x) {
-    for (int64_t column = threadIdx.x; column < problem.n; column += kThreads) {
-      const float residual = epilogue.residual.present() ? epilogue.residual.load({}, row, column) : 0.0F;
-      problem.out.store({}, row, column, epilogue.residual_scale * residual);
-    }
-  }
-}
-
 // Every block walks all the groups, and the tiles are dealt out in turn across them.
 template <bool kQuantized>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
@@ -176,12 +167,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int64_t column_tiles = ceil_div(problem.n, tile_columns(problem));
   int64_t tile = blockIdx.x;
   problem.groups.for_each_segment(problem.m, [&](const Segment& segment) {
-    if (segment.group == Segment::kNoGroup) return fill_gap(problem, segment);
+    if (segment.group == Segment::kNoGroup) {
+      return fill_gap(problem.out, problem.epilogue, segment.first_row, segment.end(), problem.n, false,
+                      {blockIdx.x, gridDim.x}, {threadIdx.x, kThreads});
+    }
     const int64_t tiles = ceil_div(segment.rows, kSide) * column_tiles;
     for (; tile < tiles; tile += gridDim.x) {
       compute_tile<kQuantized>(problem, {0, segment.group},
                                {problem.a, nullptr, segment.first_row + tile / column_tiles * kSide,
-                                segment.first_row + segment.rows, &problem.groups, segment.scale_shift},
+                                segment.end(), &problem.groups, segment.scale_shift},
                                tile % column_tiles * tile_columns(problem));
     }
     tile -= tiles;

@@ -1,8 +1,14 @@
 // The skeleton's parts for each family of tiles, and the types for which they are compiled.
 #pragma once
 
+#include <type_traits>
+
+#include "cuda/gemm/dense_work.cuh"
 #include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/grouped_loader.cuh"
+#include "cuda/gemm/grouped_work.cuh"
 #include "cuda/gemm/mainloop.cuh"
+#include "cuda/gemm/quantizing_epilogue.cuh"
 #include "cuda/gemm/scale_loader.cuh"
 #include "cuda/gemm/scaled_mainloop.cuh"
 #include "cuda/gemm/skeleton.cuh"
@@ -13,31 +19,36 @@
 
 namespace ridgeline::gpu {
 
+// The parts that depend on whether a tile is grouped.
+template <class TileTraits, class FamilyParams>
+struct Scheduled {
+  using Traits = TileTraits;
+  using Params = std::conditional_t<Traits::kGrouped, WithGroups<FamilyParams>, FamilyParams>;
+  using Work = std::conditional_t<Traits::kGrouped, GroupedWork<Traits>, DenseWork>;
+  using Loader = std::conditional_t<Traits::kGrouped, GroupedLoader<Traits>, TmaLoader<Traits>>;
+};
+
 template <int kTile, Dtype kDtype>
-struct Dense {
-  using Params = GemmParams;
-  using Traits = GemmTraits<kTile, kDtype, kDtype>;
-  using Loader = TmaLoader<Traits>;
+struct Dense : Scheduled<GemmTraits<kTile, kDtype, kDtype>, GemmParams> {
+  using Traits = typename Dense::Scheduled::Traits;
   using SideLoader = BiasLoader<Traits>;
   using Mainloop = gpu::Mainloop<Traits>;
   using Epilogue = TileEpilogue<Traits>;
 };
 
 template <int kTile, Dtype kDtype, Dtype kStoreType>
-struct Scaled {
-  using Params = ScaledGemmParams;
-  using Traits = GemmTraits<kTile, kDtype, kStoreType>;
-  using Loader = TmaLoader<Traits>;
+struct Scaled : Scheduled<GemmTraits<kTile, kDtype, kStoreType>, ScaledGemmParams> {
+  using Traits = typename Scaled::Scheduled::Traits;
   using SideLoader = ScaleLoader<Traits>;
   using Mainloop = ScaledMainloop<Traits>;
-  using Epilogue = TileEpilogue<Traits>;
+  using Epilogue = std::conditional_t<kTiles[kTile].role == Role::kQuantizing, QuantizingEpilogue<Traits>,
+                                      TileEpilogue<Traits>>;
 };
 
 template <int kTile, Dtype kDtype, WeightForm kForm>
-struct Swapped {
-  using Params = SwappedGemmParams;
-  using Traits = SwappedTraits<kTile, kDtype, kForm>;
-  using Loader = SwappedLoader<Traits>;
+struct Swapped : Scheduled<SwappedTraits<kTile, kDtype, kForm>, SwappedGemmParams> {
+  using Traits = typename Swapped::Scheduled::Traits;
+  using Loader = SwappedLoader<Traits, typename Swapped::Scheduled::Loader>;
   using SideLoader = NoSideLoader;
   using Mainloop = SwappedMainloop<Traits>;
   using Epilogue = SwappedEpilogue<Traits>;
@@ -85,7 +96,9 @@ template <int kTile>
 const void* hopper_gemm_kernel(const HopperShape& shape) {
   if (const void* kernel = kernel_for<kTile, Dtype::kBfloat16>(shape)) return kernel;
 #ifndef RIDGELINE_BFLOAT16_ONLY
-  if (const void* kernel = kernel_for<kTile, Dtype::kFloat16>(shape)) return kernel;
+  if constexpr (kTiles[kTile].role != Role::kQuantizing) {
+    if (const void* kernel = kernel_for<kTile, Dtype::kFloat16>(shape)) return kernel;
+  }
   if constexpr (kTiles[kTile].all_types && kTiles[kTile].family == Family::kDense)
     return kernel_for<kTile, Dtype::kFloat32>(shape);
 #endif

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <type_traits>
 #include <utility>
 
 #include "cuda/gemm/fallback.h"
@@ -83,15 +84,41 @@ OperandFeed prepare_feed(OperandMaps& maps, const GemmProblem& problem, Matrix o
   return feed;
 }
 
+// A's feed in a grouped tile, which has tensor maps of its own or none.
+OperandFeed prepare_groups(GroupFeed& feed, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  const Tile& tile = kTiles[plan.config.tile];
+  const ClusterShape cluster = plan.config.cluster;
+  const Matrix& a = problem.a.values;
+  const int box_rows = tile.rows / cluster.columns;
+  TileGrid grid = tile_grid(plan.shape, tile);
+  grid.m = static_cast<int>(problem.m);
+  feed.scheduler = GroupedScheduler(problem.groups, grid, cluster, plan.config.band_height);
+  feed.boxes = {std::min(box_rows, grid.m)};
+  feed.entry_bytes = work_entry_bytes(plan.shape, tile);
+  feed.first_row = a.data;
+  feed.pitch = a.row_stride * size_of(a.dtype);
+  feed.row_bytes = plan.shape.k * size_of(a.dtype);
+  feed.out_scales = problem.out_scales;
+  for (int level = 0; level < feed.boxes.levels() && !plan.shape.gathers; ++level) {
+    encode_tensor_map(feed.row_maps[level], a, {problem.m, problem.k}, problem.batch_sizes,
+                      {feed.boxes.height(level), kStageDepthBytes / size_of(a.dtype)});
+  }
+  return {.box_rows = box_rows,
+          .boxes = cluster.columns,
+          .first_up_box = cluster.columns,
+          .major = Major::kK,
+          .batch_axes = batch_axes(a)};
+}
+
 // Where the last wave would not be full, fewer clusters take as many steps each, and share the memory and the
 // power among fewer. It gains FP8 and FP4 up to 2%, and dense products nothing.
 int launched_clusters(const HopperShape& shape, const HopperConfig& config, int steps) {
-  if (shape.family == Family::kDense || config.resident_b) return config.clusters;
+  if (shape.family == Family::kDense || shape.grouped() || config.resident_b) return config.clusters;
   return ceil_div(steps, ceil_div(steps, config.clusters));
 }
 
-// `params` is the whole of the kernel's argument, or its first part.
-void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& problem,
+// `params` is the whole of the kernel's argument, or its first part. `groups` is in it too, if there are any.
+void launch_with(GemmParams& params, GroupFeed* groups, const Queue& queue, const GemmProblem& problem,
                  const GpuGemmPlan& plan) {
   const HopperShape& shape = plan.shape;
   const HopperConfig& config = plan.config;
@@ -101,21 +128,25 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
   params.scheduler = DenseScheduler(tile_grid(shape, tile), cluster, config.band_height);
   params.layout = shared_layout(shape, config);
   params.stages = FastDivisor(config.stages);
-  params.feeds[0] = prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
-                                 {shape.a_major, loaded_a_rows(shape, tile, cluster), cluster.columns});
+  params.feeds[0] = groups != nullptr
+                        ? prepare_groups(*groups, problem, plan)
+                        : prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
+                                       {shape.a_major, loaded_a_rows(shape, tile, cluster), cluster.columns});
   params.feeds[1] = prepare_feed(params.operand_maps[1], problem, problem.b.values, problem.b_up.values,
                                  problem.n, {shape.b_major, tile.columns, cluster.rows});
   params.feeds[1].settled = problem.b.settled;
   params.feeds[1].resident = config.resident_b;
   params.feeds[1].streamed = streams_b(shape, config, queue.gpu);
+  params.gathers = shape.gathers;
   params.tma_store = plan.tma_store;
   params.plain_store =
       plan.tma_store && problem.epilogue.activation.kind == ActivationKind::kNone && !shape.residual;
   // A run's boxes lie a whole warp's rows apart.
-  params.stores_runs = params.plain_store && tile.store_run_columns() > 0 && shape.m >= kWarpRows &&
+  params.stores_runs = params.plain_store && tile.store_run_columns() > 0 && problem.m >= kWarpRows &&
                        shape.n % tile.store_box_columns() == 0;
   params.streams_out =
-      problem.m * problem.n * problem.batch_count() * size_of(problem.out.dtype) > queue.gpu.l2_bytes;
+      int64_t{shape.m} * shape.n * shape.batch_outer * shape.batch_inner * size_of(problem.out.dtype) >
+      queue.gpu.l2_bytes;
   params.residual_batch_axes = batch_axes(problem.epilogue.residual);
   params.epilogue = problem.epilogue;
   params.out = problem.out;
@@ -127,7 +158,7 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
                    tile.store_run_columns() / columns);
   } else if (plan.tma_store) {
     encode_tensor_map(params.out_map, problem.out, size, problem.batch_sizes,
-                      {std::min(shape.m, kWarpRows), columns});
+                      {std::min<int64_t>(problem.m, kWarpRows), columns});
     if (shape.residual) {
       encode_tensor_map(params.residual_map, problem.epilogue.residual, size, problem.batch_sizes,
                         {kWarpRows, columns});
@@ -139,22 +170,23 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
          &params);
 }
 
-// Maps that are not encoded are never read, so the parameters are not cleared.
-void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
-  if (plan.shape.swapped()) {
-    SwappedGemmParams params;
+// Maps that are not encoded are never read, so the parameters are not cleared. A kernel without groups takes
+// only the part before them.
+template <class Params>
+void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  WithGroups<Params> params;
+  if constexpr (std::is_same_v<Params, SwappedGemmParams>) {
     params.stores_pairs = size_of(problem.out.dtype) == 2 && problem.n % 2 == 0 &&
                           tma_addressable(problem.out, problem.m, problem.n);
-    describe_scales(params, problem, plan);
-    return launch_with(params, queue, problem, plan);
   }
-  if (plan.shape.scaled()) {
-    ScaledGemmParams params;
-    describe_scales(params, problem, plan);
-    return launch_with(params, queue, problem, plan);
-  }
-  GemmParams params;
-  launch_with(params, queue, problem, plan);
+  if constexpr (!std::is_same_v<Params, GemmParams>) describe_scales(params, problem, plan);
+  launch_with(params, plan.shape.grouped() ? &params.grouped : nullptr, queue, problem, plan);
+}
+
+void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  if (plan.shape.swapped()) return launch_family<SwappedGemmParams>(queue, problem, plan);
+  if (plan.shape.scaled()) return launch_family<ScaledGemmParams>(queue, problem, plan);
+  launch_family<GemmParams>(queue, problem, plan);
 }
 
 }  // namespace
@@ -166,9 +198,10 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
     return launch_hopper(queue, problem, plan);
 
   GemmProblem staged = problem;
-  const auto stage = [&](Operand& operand, int64_t rows, Staging staging) {
+  const auto stage = [&](Operand& operand, const StagedShape& shape, Staging staging) {
     if (staging == Staging::kInPlace) return;
-    Repacked copy = staged_layout(operand, staging, staged_shape(plan.shape, rows));
+    const int64_t rows = shape.rows;
+    Repacked copy = staged_layout(operand, staging, shape);
     copy.matrix.data = std::exchange(workspace, workspace + copy.bytes);
     if (staging == Staging::kRepack) {
       launch_repack(queue, operand.values, copy, rows, problem.k, plan.shape.sm_limit);
@@ -180,9 +213,9 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
     operand = left_to_the_kernel(operand, staging);
     operand.values = copy.matrix;
   };
-  stage(staged.a, problem.m, plan.a_staging);
-  stage(staged.b, problem.n, plan.b_staging);
-  if (problem.gated()) stage(staged.b_up, problem.n, plan.b_staging);
+  stage(staged.a, staged_a_shape(problem, plan.shape), plan.a_staging);
+  stage(staged.b, staged_b_shape(problem, plan.shape), plan.b_staging);
+  if (problem.gated()) stage(staged.b_up, staged_b_shape(problem, plan.shape), plan.b_staging);
   staged.b.settled = plan.b_staging == Staging::kInPlace;
   launch_hopper(queue, staged, plan);
 }

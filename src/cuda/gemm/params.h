@@ -5,6 +5,7 @@
 
 #include "core/epilogue.h"
 #include "core/operand.h"
+#include "plan/gemm/grouped_scheduler.h"
 #include "plan/gemm/hopper_config.h"
 
 namespace ridgeline::gpu {
@@ -41,7 +42,7 @@ struct GemmParams {
   OperandMaps operand_maps[2];  // A, then B.
   CUtensorMap out_map;
   CUtensorMap residual_map;
-  DenseScheduler scheduler;
+  DenseScheduler scheduler;  // With groups, it only describes the cluster.
   SharedLayout layout;
   FastDivisor stages;
   OperandFeed feeds[2];
@@ -49,6 +50,7 @@ struct GemmParams {
   bool plain_store;  // Through TMA, with no activation or residual.
   bool stores_runs;  // Plain, and out_map's boxes are runs of the tile's.
   bool streams_out;  // The result cannot stay in L2, so it should not push the operands out.
+  bool gathers;      // A's rows, by a grouped tile.
   BatchAxes residual_batch_axes;
   Epilogue epilogue;
   Matrix out;
@@ -105,6 +107,23 @@ struct SwappedGemmParams : GemmParams {
   RL_HOST_DEVICE int b_row(bool up, int column) const {
     return (up ? first_up_row : first_row) + column * row_step;
   }
+};
+
+struct GroupFeed {
+  CUtensorMap row_maps[RowBoxes::kLevels];  // Of A, unless its rows are gathered.
+  RowBoxes boxes;
+  GroupedScheduler scheduler;
+  int entry_bytes;  // In the ring of work items.
+  // A, for a gather. All in bytes.
+  const std::byte* first_row;
+  int64_t pitch;
+  int row_bytes;
+  Matrix out_scales;
+};
+
+template <class Base>
+struct WithGroups : Base {
+  GroupFeed grouped;
 };
 
 // The compiled kernel for a tile of kTiles and a shape that it suits. One generated source file for each tile

@@ -36,6 +36,7 @@ class PieceWriter {
       slots_.round(&values[column / 2], fragment);
       slots_.write(slot, column, fragment);
     }
+    slots_.store_group_end(slot, work, place);
     slots_.send_group([&] { slots_.send(slot, work, place); });
     if (has_residual && piece + kSlots < Pieces<Traits>::kCount) {
       slots_.template wait_for_stores<0>();

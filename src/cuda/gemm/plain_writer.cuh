@@ -79,6 +79,13 @@ class PlainWriter {
       produce(piece, column, fragment);
       slots_.write(piece - first, column, fragment);
     });
+    if constexpr (Traits::kGrouped) {
+      if (work.valid_rows < Traits::kRows) [[unlikely]] {
+#pragma unroll 1
+        for (int slot = 0; slot < min(kSlots, Parts::kCount - first); ++slot)
+          slots_.store_group_end(slot, work, Parts::place(work, warp_, first + slot));
+      }
+    }
     slots_.send_group([&] {
       if (slots_.sends_runs()) {
 #pragma unroll

@@ -12,8 +12,9 @@ FastDivisor divisor(int64_t size) {
   return FastDivisor(static_cast<int>(std::min<int64_t>(size, std::numeric_limits<int>::max())));
 }
 
-// Returns whether the scales can be copied. The tile has `tile_rows` of this operand's rows.
-bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows) {
+// Returns whether the scales can be copied. The tile has `tile_rows` of this operand's rows, from a multiple
+// of that number on if it is `aligned`.
+bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows, bool aligned) {
   Operand& operand = feed.operand;
   if (!operand.quantized()) {
     // A global scale is then the only one, for each of the rows that the kernel counts.
@@ -27,7 +28,7 @@ bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows) {
 
   const bool one_for_each_lane = feed.entry_rows > 1;
   const bool one_for_the_tile =
-      operand.scales.row_stride == 0 || (operand.block_rows % tile_rows == 0 && !shape.gated);
+      operand.scales.row_stride == 0 || (aligned && operand.block_rows % tile_rows == 0 && !shape.gated);
   return operand.scales.dtype == Dtype::kFloat32 && !operand.global_scale.present() &&
          (operand.block_rows == 1 || one_for_each_lane || one_for_the_tile);
 }
@@ -56,8 +57,8 @@ void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const
   b = {.operand = problem.b,
        .first_up_row = static_cast<int>(problem.b_up.first_row),
        .entry_rows = tile.columns / params.scale_layout.b_entries};
-  const bool copies_a = describe(a, plan.shape, tile.rows);
-  params.copies_scales = describe(b, plan.shape, tile.columns) && copies_a;
+  const bool copies_a = describe(a, plan.shape, tile.rows, !tile.grouped());
+  params.copies_scales = describe(b, plan.shape, tile.columns, true) && copies_a;
 }
 
 void describe_scales(SwappedGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {

@@ -37,7 +37,7 @@ class ScaleLoader {
     } else {
       fill_chunks<false>(work, [&](int stage, float* entries) {
 #pragma unroll 1
-        for (int strip = kA; strip <= kUp; ++strip) convert(strip_of(work, strip), stage, entries);
+        for (int strip = kA; strip <= kUp; ++strip) convert(work, strip, stage, entries);
       });
     }
     if (BiasLoader<Traits>::needed(params_)) bias_.load(work);
@@ -77,7 +77,8 @@ class ScaleLoader {
         work.batch(),
         first + own * feed.entry_rows,
         first + (exists ? rows : 0),
-        strip == kUp ? feed.first_up_row : static_cast<int>(feed.operand.first_row),
+        (strip == kUp ? feed.first_up_row : static_cast<int>(feed.operand.first_row)) +
+            (strip == kA ? work.scale_shift : 0),
         own + (strip == kA ? 0 : Traits::kRows) + (strip == kUp ? params_.scale_layout.b_entries / 2 : 0)};
   }
 
@@ -109,10 +110,10 @@ class ScaleLoader {
     int rows_left;
   };
 
-  RL_DEVICE static Source source_of(const Strip& strip) {
+  RL_DEVICE static Source source_of(const Strip& strip, bool gathered = false) {
     const Matrix& scales = strip.feed.operand.scales;
-    const auto* first =
-        reinterpret_cast<const float*>(scales.address(strip.batch, strip.block_row(strip.row), 0));
+    const auto* first = reinterpret_cast<const float*>(
+        scales.address(strip.batch, gathered ? 0 : strip.block_row(strip.row), 0));
     return {scales.present() ? first : &kUnitScale, strip.end - strip.row};
   }
 
@@ -127,12 +128,36 @@ class ScaleLoader {
     }
   }
 
+  // For A, whose rows each have a scale or all share one.
+  RL_DEVICE static void gather_strip(const WorkItem& work, const Strip& strip, const Source& source,
+                                     int stage, float* entries) {
+    constexpr int kInFlight = 4;
+    const Matrix& scales = strip.feed.operand.scales;
+    const float* column = source.first + strip.block_column(stage) * scales.column_stride;
+#pragma unroll 1
+    for (int first = strip.entry; first < work.valid_rows; first += kInFlight * kScalesAtOnce) {
+      int rows[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) rows[i] = work.sources[first + i * kScalesAtOnce];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * kScalesAtOnce < work.valid_rows)
+          ptx::copy_word(entries + first + i * kScalesAtOnce, column + rows[i] * scales.row_stride);
+      }
+    }
+  }
+
   RL_DEVICE void copy(const WorkItem& work) {
     static_assert(Traits::kColumns / Traits::kScaleGroup <= kScalesAtOnce);
     const Strip strips[] = {strip_of(work, kA), strip_of(work, kB), strip_of(work, kUp)};
-    const Source sources[] = {source_of(strips[kA]), source_of(strips[kB]), source_of(strips[kUp])};
+    const Source sources[] = {source_of(strips[kA], work.gathered), source_of(strips[kB]),
+                              source_of(strips[kUp])};
     fill_chunks<true>(work, [&](int stage, float* entries) {
-      copy_strip<Traits::kRows / kScalesAtOnce>(strips[kA], sources[kA], stage, entries);
+      if (work.gathered) {
+        gather_strip(work, strips[kA], sources[kA], stage, entries);
+      } else {
+        copy_strip<Traits::kRows / kScalesAtOnce>(strips[kA], sources[kA], stage, entries);
+      }
       if (strips[kB].feed.entry_rows > 1) [[likely]] {
         copy_strip<1>(strips[kB], sources[kB], stage, entries);
         copy_strip<Traits::kAllowsGate ? 1 : 0>(strips[kUp], sources[kUp], stage, entries);
@@ -145,8 +170,12 @@ class ScaleLoader {
   }
 
   // Waits for its loads, so it has a few in flight at once.
-  RL_DEVICE static void convert(const Strip& strip, int stage, float* entries) {
+  RL_DEVICE void convert(const WorkItem& work, int which, int stage, float* entries) const {
     constexpr int kInFlight = 4;
+    const Strip strip = strip_of(work, which);
+    const auto source = [&](int row) {
+      return work.gathered && which == kA ? work.sources[row - work.row] : row;
+    };
     const Operand& operand = strip.feed.operand;
     const int step = strip.step();
     float* entry = entries + strip.entry;
@@ -156,14 +185,14 @@ class ScaleLoader {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (operand.quantized() && row + i * step < strip.end)
-          bits[i] =
-              operand.scale_bits(strip.batch, strip.block_row(row + i * step), strip.block_column(stage));
+          bits[i] = operand.scale_bits(strip.batch, strip.block_row(source(row + i * step)),
+                                       strip.block_column(stage));
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (row + i * step >= strip.end) break;
         entry[i * kScalesAtOnce] = (operand.quantized() ? operand.widen_scale(bits[i]) : 1.0F) *
-                                   operand.global(strip.batch, row + i * step);
+                                   operand.global(strip.batch, source(row + i * step));
       }
     }
   }

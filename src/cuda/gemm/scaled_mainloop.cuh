@@ -43,6 +43,18 @@ class ScaledMainloop : public StageReader<Traits> {
     __syncwarp();
   }
 
+  RL_DEVICE void sit_out(const WorkItem& work) {
+#pragma unroll 1
+    for (int stage = 0; stage < work.k_end - work.k_begin; ++stage) {
+      if (stage % kChunkStages == 0) {
+        chunks_.wait_until_full();
+        chunks_.empty(chunks_.stage()).arrive();
+        chunks_.advance();
+      }
+      this->sit_out_stage();
+    }
+  }
+
  private:
   // A stage is multiplied in passes, each of 64 rows by this many columns.
   static constexpr int kPassColumns = Traits::kPassColumns;

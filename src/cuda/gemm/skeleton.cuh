@@ -1,7 +1,7 @@
 // The Hopper GEMM: a persistent, warp-specialised kernel that every tensor-core product is an instance of. It
 // owns the roles and their hand-offs; what is loaded, multiplied and written belongs to its parts:
 //
-//   Params::scheduler  yields work items
+//   Work               yields work items
 //   Loader             fills the ring for a work item, one thread or warp for each operand
 //   SideLoader         a whole warp, which brings whatever else a work item needs
 //   Mainloop           turns the ring's stages into sums
@@ -24,23 +24,14 @@ struct NoSideLoader {
   RL_DEVICE static void drain() {}
 };
 
-// The grid is (cluster size, clusters, 1), so a block's x is its rank. Calls visit(work, is last).
-template <class Scheduler, class Visit>
-RL_DEVICE void for_each_work_item(const Scheduler& scheduler, ClusterPosition position, Visit&& visit) {
-  const auto stride = static_cast<int>(gridDim.y);
-#pragma unroll 1
-  for (auto step = static_cast<int>(blockIdx.y); step < scheduler.step_count(); step += stride) {
-    visit(scheduler.work_at(step, position), step + stride >= scheduler.step_count());
-  }
-}
-
-template <class Kernel>
+template <class Kernel, bool kWholeWarp>
 RL_DEVICE void produce(const typename Kernel::Params& params, int producer, ClusterPosition position,
                        Ring ring) {
   typename Kernel::Loader loader(params, producer, position, ring);
-  for_each_work_item(params.scheduler, position, [&](const WorkItem& work, bool /*last*/) {
+  typename Kernel::Work items(params, position, ring.first_stage());
+  items.template for_each<kWholeWarp>([&](const WorkItem& work, bool /*last*/) {
     // As late as possible; after the first tile it returns at once.
-    if (!params.feeds[producer].settled) {
+    if (!Kernel::Traits::kGrouped && !params.feeds[producer].settled) {
       ptx::wait_for_previous_kernel();
       ptx::allow_next_kernel();
     }
@@ -66,7 +57,16 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
   typename Kernel::Epilogue epilogue(params, warp, position, shared);
 
   int tiles_seen = 0;
-  for_each_work_item(params.scheduler, position, [&](const WorkItem& work, bool last) {
+  typename Kernel::Work items(params, position, shared);
+  items.template for_each<true>([&](const WorkItem& work, bool last) {
+    // So a tile is as tall as its group needs, to the nearest consumer.
+    if constexpr (Traits::kGrouped && Traits::kConsumerRows > 0) {
+      if (consumer_row >= work.valid_rows || work.valid_columns <= 0) {
+        mainloop.sit_out(work);
+        epilogue.sit_out();
+        return;
+      }
+    }
     if constexpr (Traits::kPingPong) {
       const int tile = tiles_seen++;
       if (tile % 2 != consumer) {
@@ -90,6 +90,7 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
     epilogue.after_mainloop(work, sums);
   });
   epilogue.before_exit();
+  items.finish(warp);
 }
 
 template <class Kernel>
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   using Loader = typename Kernel::Loader;
   using SideLoader = typename Kernel::SideLoader;
   static_assert(Loader::kProducers + 1 == kProducerWarps);
-  extern __shared__ __align__(1024) std::byte shared[];
+  std::byte* const shared = ptx::dynamic_shared_memory();
 
   const int warp = ptx::warp_index();
   const int producer = warp - Traits::kConsumerWarps;
@@ -115,8 +116,13 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
     } else if (producer == Loader::kProducers) {
       SideLoader(params, shared).initialise_barriers();
       Kernel::Epilogue::prefetch_maps(params);
+    } else if constexpr (Traits::kGrouped) {
+      // All consumers, A's warp, B's thread and any side loader.
+      typename Kernel::Work(params, position, shared)
+          .initialise_barriers(
+              (Traits::kConsumerWarps + 1 + (SideLoader::needed(params) ? 1 : 0)) * kWarpSize + 1);
     }
-    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::kArrivals,
+    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::arrivals(params),
                     Kernel::Mainloop::releases_per_stage(cluster));
   }
   __syncwarp();
@@ -129,15 +135,17 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
     if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
     if (producer < Loader::kProducers) {
       if (Loader::kTakesWarpForA && producer == 0) {
-        produce<Kernel>(params, 0, position, ring);
+        produce<Kernel, true>(params, 0, position, ring);
       } else if (ptx::elect_one()) {
-        produce<Kernel>(params, Loader::kTakesWarpForA ? 1 : producer, position, ring);
+        produce<Kernel, false>(params, Loader::kTakesWarpForA ? 1 : producer, position, ring);
       }
     } else if (producer == Loader::kProducers && SideLoader::needed(params)) {
       SideLoader loader(params, shared);
-      for_each_work_item(params.scheduler, position,
-                         [&](const WorkItem& work, bool /*last*/) { loader.load(work); });
+      typename Kernel::Work items(params, position, shared);
+      items.template for_each<true>([&](const WorkItem& work, bool /*last*/) { loader.load(work); });
       SideLoader::drain();
+    } else if constexpr (Traits::kGrouped) {
+      if (producer == kProducerWarps) typename Kernel::Work(params, position, shared).schedule();
     }
   }
 }

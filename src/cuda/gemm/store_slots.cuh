@@ -41,6 +41,22 @@ class StoreSlots {
     ptx::load_matrices(fragment_address(slot, column), fragment);
   }
 
+  // A box would overwrite the next group's rows, so the warp itself stores a piece that a group ends in, and
+  // `send` leaves it out. The whole warp calls this before send_group.
+  RL_DEVICE void store_group_end(int slot, const WorkItem& work, const PiecePlace& place) const {
+    if (!place.inside() || !ends_group(place)) return;
+    constexpr int kUnitsInRow = kPieceColumns / kUnitColumns;
+    const int column = lane_ % kUnitsInRow * kUnitColumns;
+    __syncwarp();
+#pragma unroll 1
+    for (int row = lane_ / kUnitsInRow; row < place.rows && column < place.columns;
+         row += kWarpSize / kUnitsInRow) {
+      write_at(params_.out.address(work.batch(), place.row + row, place.column + column),
+               ptx::load_16_bytes(unit_address(slot, row, column, 0)));
+    }
+    __syncwarp();
+  }
+
   // Runs `send` in one lane, once the copy engine can see what the warp wrote. Its stores form one group.
   template <class Send>
   RL_DEVICE static void send_group(Send&& send) {
@@ -56,17 +72,17 @@ class StoreSlots {
   RL_DEVICE void send(int slot, const WorkItem& work, const PiecePlace& place) const {
 #pragma unroll
     for (int column = 0; column < Pieces<Traits>::kWidth; column += kBoxColumns) {
-      if (place.rows <= 0 || column >= place.columns) break;
-      ptx::tma_store(params_.out_map, {place.column + column, place.row, work.batch_inner, work.batch_outer},
+      if (place.rows <= 0 || column >= place.columns || ends_group(place)) break;
+      ptx::tma_store(params_.out_map, {place.column + column, place.row, matrix_of(work), work.batch_outer},
                      box(slot, column));
     }
   }
 
   // The slots from this one on, as far as a run goes.
   RL_DEVICE void send_run(int slot, const WorkItem& work, const PiecePlace& place) const {
-    if (!place.inside()) return;
+    if (!place.inside() || ends_group(place)) return;
     ptx::tma_store_run(params_.out_map,
-                       {place.column / kBoxColumns, place.row, work.batch_inner, work.batch_outer},
+                       {place.column / kBoxColumns, place.row, matrix_of(work), work.batch_outer},
                        box(slot, 0), params_.streams_out ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone);
   }
   RL_DEVICE bool sends_runs() const { return Traits::kStoreRunColumns > 0 && params_.stores_runs; }
@@ -79,11 +95,26 @@ class StoreSlots {
   }
 
  private:
-  // This lane's row of the fragment at `column`, under the swizzle whose span is one row of a box.
+  static constexpr int kUnitColumns = 8;  // In 16 bytes.
+
+  RL_DEVICE static bool ends_group(const PiecePlace& place) {
+    return Traits::kGrouped && place.rows < kWarpRows;
+  }
+  // Most layouts have all groups in one matrix.
+  RL_DEVICE int matrix_of(const WorkItem& work) const {
+    return Traits::kGrouped && params_.out.batch_strides.inner == 0 ? 0 : work.batch_inner;
+  }
+
+  // Of the unit so many after the one at `column`, under the swizzle whose span is one row of a box.
+  RL_DEVICE uint32_t unit_address(int slot, int row, int column, int later) const {
+    const int row_start = row * kBoxColumns * 2;
+    const int unit =
+        (column % kBoxColumns / kUnitColumns + later) ^ (row_start / 128 % (kBoxColumns / kUnitColumns));
+    return ptx::shared_address(box(slot, column)) + row_start + unit * 16;
+  }
+  // This lane's row of the fragment at `column`.
   RL_DEVICE uint32_t fragment_address(int slot, int column) const {
-    const int row_start = lane_ % 16 * kBoxColumns * 2;
-    const int chunk = (column % kBoxColumns / 8 + lane_ / 16) ^ (row_start / 128 % (kBoxColumns / 8));
-    return ptx::shared_address(box(slot, column)) + row_start + chunk * 16;
+    return unit_address(slot, lane_ % 16, column, lane_ / 16);
   }
 
   const GemmParams& params_;

@@ -2,26 +2,30 @@
 // stage.
 #pragma once
 
+#include "cuda/gemm/params.h"
 #include "cuda/gemm/swapped_traits.cuh"
-#include "cuda/gemm/tma_loader.cuh"
+#include "cuda/pipeline/ring.cuh"
 
 namespace ridgeline::gpu {
 
-template <class Traits>
-class SwappedLoader : public TmaLoader<Traits> {
+// `Base` loads the values.
+template <class Traits, class Base>
+class SwappedLoader : public Base {
  public:
-  static constexpr bool kTakesWarpForA = Traits::kScalesA;
-  static constexpr int kArrivals = TmaLoader<Traits>::kArrivals + (kTakesWarpForA ? kWarpSize : 0);
+  static constexpr bool kTakesWarpForA = Traits::kScalesA || Base::kTakesWarpForA;
 
-  RL_DEVICE SwappedLoader(const SwappedGemmParams& params, bool loads_b, ClusterPosition position, Ring ring)
-      : TmaLoader<Traits>(params, loads_b, position, ring),
+  RL_DEVICE static int arrivals(const GemmParams& params) { return Base::arrivals(params, Traits::kScalesA); }
+
+  template <class Params>
+  RL_DEVICE SwappedLoader(const Params& params, bool loads_b, ClusterPosition position, Ring ring)
+      : Base(params, loads_b, position, ring),
         source_(params.scales[0]),
-        copies_scales_(kTakesWarpForA && !loads_b),
+        copies_scales_(Traits::kScalesA && !loads_b),
         scales_(reinterpret_cast<float*>(ring.first_stage() + params.layout.scales)) {}
 
   // The scales are fp32. Past the end of K the values are zeros, and the last scale serves them.
   RL_DEVICE void load(const WorkItem& work) {
-    if (!copies_scales_) return TmaLoader<Traits>::load(work);
+    if (!copies_scales_) return Base::load(work);
     constexpr int kRuns = Traits::kStageDepth / kFp8StageDepth;
     constexpr int kRowsAtOnce = kWarpSize / kRuns;
     constexpr int kPasses = ceil_div(Traits::kRows, kRowsAtOnce);
@@ -29,7 +33,8 @@ class SwappedLoader : public TmaLoader<Traits> {
     const int row = ptx::lane_index() / kRuns;
     const std::byte* rows[kPasses];
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) rows[i] = source_.row(work.batch(), work.row + row + i * kRowsAtOnce);
+    for (int i = 0; i < kPasses; ++i)
+      rows[i] = source_.row(work.batch(), work.source_of(row + i * kRowsAtOnce) + work.scale_shift);
     this->load_with_warp(work, [&](int k, int stage, Barrier& full) {
       const unsigned offset = min(source_.offset_of_run(k * kRuns + run), source_.row_bytes - 4);
 #pragma unroll

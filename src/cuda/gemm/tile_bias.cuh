@@ -89,6 +89,10 @@ class TileBias {
     if (has_column_bias(epilogue_)) ring_.empty(ring_.stage()).arrive();
     ring_.advance();
   }
+  RL_DEVICE void sit_out() {
+    acquire();
+    release();
+  }
   // For a tile that the other consumer takes.
   RL_DEVICE void skip() { ring_.advance(); }
 

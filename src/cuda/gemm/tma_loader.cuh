@@ -15,8 +15,12 @@ class TmaLoader {
  public:
   // A and B have a thread each: with narrow tiles one thread could not issue copies as fast as they arrive.
   static constexpr int kProducers = 2;
-  static constexpr int kArrivals = kProducers;  // On a stage's full barrier.
   static constexpr bool kTakesWarpForA = false;
+
+  // On a stage's full barrier, if each of A's lanes arrives too or not.
+  RL_DEVICE static int arrivals(const GemmParams& /*params*/, bool lanes_arrive = false) {
+    return kProducers + (lanes_arrive ? kWarpSize : 0);
+  }
 
   RL_DEVICE TmaLoader(const GemmParams& params, bool loads_b, ClusterPosition position, Ring ring)
       : ring_(ring),
@@ -58,39 +62,47 @@ class TmaLoader {
   RL_DEVICE static void before_exit() {}
 
  protected:
-  // For an operand of one box. The whole warp calls this, and also(k, stage, full) once each stage is free.
-  template <class Also>
-  RL_DEVICE void load_with_warp(const WorkItem& work, Also&& also) {
-    const Box box = box_at(work, 0);
-    const int bytes = stage_bytes(work);
-#pragma unroll 1
-    for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
-      ring_.wait_until_empty();
-      Barrier& full = ring_.full(ring_.stage());
-      if (ptx::elect_one()) {
-        full.arrive_expecting(bytes);
-        copy(box, k, full);
-      }
-      __syncwarp();
-      also(k, ring_.stage(), full);
-    }
-  }
-
- private:
   struct Box {
     const CUtensorMap* map;
     bool inside;
+    bool streamed;
     int offset;  // In its stage.
     int row;
     int batch_inner;
     int batch_outer;
   };
 
-  RL_DEVICE bool k_major() const { return feed_.major == Major::kK; }
-  RL_DEVICE int slabs() const { return loads_b_ ? 1 : Traits::kASlabs; }
-  RL_DEVICE bool gated() const { return feed_.first_up_box < feed_.boxes; }
-  RL_DEVICE int valid_rows(const WorkItem& work) const {
-    return max(0, loads_b_ ? work.valid_columns : work.valid_rows);
+  RL_DEVICE bool loads_b() const { return loads_b_; }
+  RL_DEVICE const OperandFeed& feed() const { return feed_; }
+  RL_DEVICE int first_box() const { return first_box_; }
+
+  // For an operand of one box. The whole warp calls this, and also(k, stage, full) once each stage is free.
+  template <class Also>
+  RL_DEVICE void load_with_warp(const WorkItem& work, Also&& also) {
+    copy_with_warp(work, box_at(work, 0), stage_bytes(work), also);
+  }
+
+  template <class Also>
+  RL_DEVICE void copy_with_warp(const WorkItem& work, const Box& box, int bytes, Also& also) {
+    const auto fill = [&](int k, std::byte* /*stage*/, Barrier& full) {
+      if (ptx::elect_one()) {
+        full.arrive_expecting(bytes);
+        copy(box, k, full);
+      }
+      __syncwarp();
+    };
+    fill_stages_with_warp(work, fill, also);
+  }
+
+  template <class Fill, class Also>
+  RL_DEVICE void fill_stages_with_warp(const WorkItem& work, Fill&& fill, Also& also) {
+#pragma unroll 1
+    for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
+      ring_.wait_until_empty();
+      Barrier& full = ring_.full(ring_.stage());
+      fill(k, ring_.data(), full);
+      also(k, ring_.stage(), full);
+    }
   }
 
   RL_DEVICE Box box_at(const WorkItem& work, int index) const {
@@ -99,10 +111,19 @@ class TmaLoader {
     const int outer = gated() ? int{up != feed_.up_comes_first} : work.batch_outer;
     return {.map = k_major() && row + feed_.box_rows > valid_rows(work) ? &maps_.edge : &maps_.whole,
             .inside = row < valid_rows(work),
+            .streamed = feed_.streamed && !work.b_is_read_again,
             .offset = offset_ + index * feed_.box_rows * kStageDepthBytes,
             .row = (loads_b_ ? work.column : work.row) + row,
             .batch_inner = feed_.batch_axes.inner ? work.batch_inner : 0,
             .batch_outer = feed_.batch_axes.outer ? outer : 0};
+  }
+
+ private:
+  RL_DEVICE bool k_major() const { return feed_.major == Major::kK; }
+  RL_DEVICE int slabs() const { return loads_b_ ? 1 : Traits::kASlabs; }
+  RL_DEVICE bool gated() const { return feed_.first_up_box < feed_.boxes; }
+  RL_DEVICE int valid_rows(const WorkItem& work) const {
+    return max(0, loads_b_ ? work.valid_columns : work.valid_rows);
   }
 
   // Counts the boxes that other blocks send here too.
@@ -144,7 +165,7 @@ class TmaLoader {
   RL_DEVICE void copy_slab(const Box& box, int depth, std::byte* destination, Barrier& full) const {
     const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner,
                                 box.batch_outer};
-    const ptx::L2Policy policy = feed_.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;
+    const ptx::L2Policy policy = box.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;
     if (Traits::kMulticasts && sharers_ > 1) {
       ptx::tma_multicast(destination, *box.map, corner, full.word(), policy,
                          static_cast<uint16_t>(sharer_mask_));

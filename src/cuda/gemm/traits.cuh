@@ -14,6 +14,7 @@ struct BlockTraits {
   static constexpr int kConsumers = kTiles[kTile].consumers;
   static constexpr int kConsumerWarps = kTiles[kTile].consumer_warps();
   static constexpr bool kMulticasts = !kTiles[kTile].swapped();
+  static constexpr bool kGrouped = kTiles[kTile].grouped();
   static constexpr bool kPingPong = kTiles[kTile].ping_pong;
   static constexpr int kThreads = kTiles[kTile].threads();
   static constexpr int kBlocksPerSm = kTiles[kTile].light() ? 2 : 1;
@@ -43,8 +44,8 @@ struct GemmTraits : BlockTraits<kTile> {
   static constexpr bool kOverlapsPromotion = kTiles[kTile].overlaps_promotion();
 
   static constexpr bool kAllowsTmaStore = size_of(kStoreType) == 2;
-  static constexpr bool kAllowsMnMajorA = size_of(kDtype) == 2;
-  static constexpr bool kAllowsMnMajorB = kAllowsMnMajorA && kTiles[kTile].allows_mn_major_b(false);
+  static constexpr bool kAllowsMnMajorA = size_of(kDtype) == 2 && !kTiles[kTile].grouped();
+  static constexpr bool kAllowsMnMajorB = size_of(kDtype) == 2 && kTiles[kTile].allows_mn_major_b(false);
 
   // Of a stage, in the elements of each operand's tensor map.
   static constexpr int kStageDepth = kStageDepthBytes / size_of(kDtype);

@@ -1,11 +1,17 @@
 // Shared memory: addresses, other blocks' memory, and fragments of matrices.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/host_device.h"
 
 namespace ridgeline::ptx {
+
+RL_DEVICE std::byte* dynamic_shared_memory() {
+  extern __shared__ __align__(1024) std::byte bytes[];
+  return bytes;
+}
 
 RL_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -54,6 +60,12 @@ RL_DEVICE void copy_word(void* destination, const void* source) {
 RL_DEVICE void copy_word(void* destination, const void* source, int bytes) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
                "l"(source), "r"(bytes)
+               : "memory");
+}
+// The same for an aligned unit of 16, which does not pass through L1.
+RL_DEVICE void copy_16_bytes(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
                : "memory");
 }
 // Arrives on the barrier once this thread's copies so far have landed.

@@ -111,12 +111,18 @@ class Model {
            fitted_.swapped_split * (config_.cluster.splits - 1) * std::sqrt(tile_.rows / 8.0);
   }
 
+  // In a grouped tile, a consumer that has no rows sits the tile out.
+  int multiplied_rows() const {
+    if (!tile_.grouped()) return tile_.rows;
+    return std::min(tile_.rows, round_up(ceil_div(shape_.m, counts_.rows), kMmaRows));
+  }
+
   double stage_time() const {
     const double l2 = l2_time();
     // The chip runs at its power limit, and moving data takes part of that power.
-    const double tensor =
-        tile_.rows * tile_.columns * kStageDepth16 / kMultiplyAddsPerCycle * fitted_.cycle * promotion() +
-        fitted_.l2_power * l2;
+    const double tensor = multiplied_rows() * tile_.columns * kStageDepth16 / kMultiplyAddsPerCycle *
+                              fitted_.cycle * promotion() +
+                          fitted_.l2_power * l2;
     // With one consumer at work, nothing fills the gap between its stages.
     const double gap = tile_.consumers_per_tile() == 1 ? fitted_.lone_consumer_gap : 0;
     // SMs come in pairs with one port.
@@ -132,12 +138,14 @@ class Model {
                     fitted_.stage_issue);
   }
 
+  int band_height() const { return std::min(config_.band_height, counts_.rows); }
+
   // The chip merges plain requests that nearby SMs make for one line at about one time, which spares the
   // operand that stays fixed along a run of tiles. Single blocks land side by side; clusters are dealt out
   // over the chip, so only a long run brings two of them together.
   double l2_time() const {
-    const bool runs_along_rows = config_.band_height == 1;
-    const int run = runs_along_rows ? counts_.columns : config_.band_height;
+    const bool runs_along_rows = band_height() == 1;
+    const int run = runs_along_rows ? counts_.columns : band_height();
     const double fixed_saving = config_.cluster.size() == 1
                                     ? (run > 1 ? fitted_.neighbour_saving : 0)
                                     : fitted_.long_run_saving * (run - 1) / (run + fitted_.long_run);

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "plan/gemm/cost_model.h"
+#include "plan/gemm/grouped_route.h"
 #include "plan/gemm/tma_layout.h"
 #include "plan/gemm/weight_form.h"
 
@@ -48,16 +49,17 @@ struct Feed {
 };
 
 // Leaves the operand in place if TMA can read it there, and otherwise makes room for a copy.
-Feed plan_feed(const Operand& operand, const Matrix& up, int64_t rows, Staging& staging, GpuGemmPlan& plan) {
-  const HopperShape& shape = plan.shape;
+Feed plan_feed(const Operand& operand, const Matrix& up, const StagedShape& shape, Staging& staging,
+               GpuGemmPlan& plan) {
+  const int64_t rows = shape.rows;
   if (staging == Staging::kInPlace) {
     const auto major = tma_major(operand.values, rows, shape.k);
-    if (major && (major == Major::kK || shape.family == Family::kDense) &&
+    if (major && (major == Major::kK || shape.allows_mn_major) &&
         (!up.present() || tma_major(up, rows, shape.k) == major))
       return {*major, alignment_of(operand.values)};
     staging = Staging::kRepack;
   }
-  const Repacked copy = staged_layout(operand, staging, staged_shape(shape, rows));
+  const Repacked copy = staged_layout(operand, staging, shape);
   plan.workspace_bytes += (up.present() ? 2 : 1) * copy.bytes;
   return {copy.major, kLineBytes};
 }
@@ -75,8 +77,14 @@ struct Routes {
 };
 
 Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  if (!gpu.hopper || problem.k == 0 || problem.groups.present() || !fits_32_bits(problem)) return {};
+  const bool grouped = problem.groups.present();
+  if (!gpu.hopper || problem.k == 0 || !(grouped ? fits_grouped_scheduler(problem) : fits_32_bits(problem)))
+    return {};
   const WeightForm form = problem.b.quantized() ? weight_form(problem) : WeightForm::kNone;
+  if (grouped) {
+    const auto arithmetic = choose_arithmetic(problem, options);
+    return {form, arithmetic && suits_groups(problem, *arithmetic) ? arithmetic : std::nullopt};
+  }
   // The routes round differently, unless all that B needs is transposing.
   if (options.batch_invariant && form != WeightForm::kNone && form != WeightForm::kFp8Transposed)
     return {form};
@@ -100,6 +108,7 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
   shape.k = static_cast<int>(problem.k);
   shape.batch_outer = static_cast<int>(problem.batch_sizes.outer);
   shape.batch_inner = static_cast<int>(problem.batch_sizes.inner);
+  if (problem.groups.present()) assume_groups(problem, shape);
   shape.dtype = shape.store_type = arithmetic->dtype;
   if (swapped) {
     shape.family = Family::kSwapped;
@@ -110,10 +119,11 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
     plan_scales(problem, plan);
   }
 
-  const Feed a = plan_feed(problem.a, {}, problem.m, plan.a_staging, plan);
+  const Feed a = plan_feed(problem.a, {}, staged_a_shape(problem, shape), plan.a_staging, plan);
   const Feed b = swapped ? Feed{routes.swapped == WeightForm::kFp8Transposed ? Major::kMn : Major::kK,
                                 alignment_of(problem.b.values)}
-                         : plan_feed(problem.b, problem.b_up.values, problem.n, plan.b_staging, plan);
+                         : plan_feed(problem.b, problem.b_up.values, staged_b_shape(problem, shape),
+                                     plan.b_staging, plan);
   shape.a_major = a.major;
   shape.b_major = b.major;
   shape.a_alignment = a.alignment;
@@ -173,11 +183,18 @@ HopperConfig best_config(const HopperShape& shape, const Gpu& gpu) {
   return remembered.emplace(key, ranked_configs(shape, gpu).at(0).config).first->second;
 }
 
+bool forces_quantizing(const Options& options) {
+  return options.kernel.starts_with(name_of(Family::kScaled, Role::kQuantizing));
+}
+
 }  // namespace
 
 GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  if (options.kernel.empty() || options.kernel == kFallbackName) {
-    const Routes routes = options.kernel.empty() ? routes_for(problem, gpu, options) : Routes{};
+  // A quantising kernel is forced only on the one product of a layer that it can run.
+  const bool chooses = options.kernel.empty() || (problem.groups.present() && !problem.out_scales.present() &&
+                                                  forces_quantizing(options));
+  if (chooses || options.kernel == kFallbackName) {
+    const Routes routes = chooses ? routes_for(problem, gpu, options) : Routes{};
     GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, routes.prefers_swapped(problem.m));
     if (plan.tensor_cores) plan.config = best_config(plan.shape, gpu);
     return plan;
@@ -201,6 +218,24 @@ std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& g
     }
   }
   return plans;
+}
+
+bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+  const auto arithmetic = routes_for(problem, gpu, options).staged;
+  if (!arithmetic || !suits_quantizing_tile(problem, *arithmetic)) return false;
+  if (!options.kernel.empty()) return forces_quantizing(options);
+
+  const auto time_of = [&](const GemmProblem& product) {
+    const GpuGemmPlan plan = plan_gpu_gemm(product, gpu, options);
+    return estimate_microseconds(plan.shape, plan.config, gpu);
+  };
+  GemmProblem unrounded = problem;
+  unrounded.out.dtype = Dtype::kFloat32;
+  unrounded.out_scales = {};
+  // The fp32 values are written and read again.
+  const double bytes = 2.0 * static_cast<double>(problem.m * problem.n) * sizeof(float);
+  const double pass = fitted_constants(Family::kScaled).launch + 1e6 * bytes / gpu.bytes_per_second;
+  return time_of(problem) <= time_of(unrounded) + pass;
 }
 
 std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,

@@ -20,14 +20,23 @@ struct GpuGemmPlan {
   size_t workspace_bytes = 0;
 };
 
-inline StagedShape staged_shape(const HopperShape& shape, int64_t rows) {
-  return {rows, shape.k, {shape.batch_outer, shape.batch_inner}, shape.dtype, shape.family == Family::kDense};
+inline StagedShape staged_b_shape(const GemmProblem& problem, const HopperShape& shape) {
+  return {problem.n, problem.k, problem.batch_sizes, shape.dtype, shape.family == Family::kDense};
+}
+
+// A group starts at any row, so its rows must not lie along the axis that TMA takes in 16-byte units.
+inline StagedShape staged_a_shape(const GemmProblem& problem, const HopperShape& shape) {
+  return {problem.a_rows(), problem.k, problem.batch_sizes, shape.dtype,
+          shape.family == Family::kDense && !shape.grouped()};
 }
 
 GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options);
 
 // Every way to run the product on tensor cores, the planned one first.
 std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& gpu, const Options& options);
+
+// Whether a problem with `out_scales` can run, and sooner than an fp32 product and a pass that quantises it.
+bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const Options& options);
 
 std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,
                                              const Options& options);

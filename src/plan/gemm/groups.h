@@ -16,14 +16,32 @@ enum class GroupLayout : uint8_t {
   kSizes,        // Each group's rows, which are the first of a matrix of its own.
 };
 
-// Consecutive rows of one group.
-struct Segment {
-  static constexpr int64_t kNoGroup = -1;
+// Consecutive rows of one group. The Hopper kernel counts them in 32 bits.
+template <class Int>
+struct SegmentOf {
+  static constexpr Int kNoGroup = -1;
 
-  int64_t group;
-  int64_t first_row;
-  int64_t rows;
-  int64_t scale_shift = 0;  // From a row to the row of its scales.
+  Int group;
+  Int first_row;
+  Int rows;
+  Int scale_shift = 0;  // From a row to the row of its scales.
+
+  RL_HOST_DEVICE Int end() const { return first_row + rows; }
+};
+using Segment = SegmentOf<int64_t>;
+
+// Where the segments so far end.
+template <class Int>
+struct GroupCursor {
+  Int row = 0;
+  Int scale_row = 0;
+};
+
+// What the indices say of one segment, brought into range.
+template <class Int>
+struct GroupEntry {
+  Int value = 0;
+  Int size = 0;
 };
 
 struct Groups {
@@ -34,71 +52,81 @@ struct Groups {
   int64_t alignment = 1;
   Indices indices;
   Indices sizes;
-  Indices sources;  // If present, the row of a that stands in each row. ridgeline wrote these itself.
+  Indices sources;          // If present, the row of a that stands in each row. ridgeline wrote these itself.
+  int64_t source_rows = 0;  // That a then has.
   // If positive, a's scales have so many rows, of which each group has the next multiple of the alignment.
   // For kStarts.
   int64_t padded_scale_rows = 0;
+  // In all groups together, if the caller expects other than the product's m. It only guides the plan.
+  int64_t expected_rows = 0;
 
   RL_HOST_DEVICE bool present() const { return layout != GroupLayout::kNone; }
   RL_HOST_DEVICE int64_t source_of(int64_t row) const { return sources.present() ? sources[row] : row; }
 
-  // No more can come of a product with `m` rows.
-  RL_HOST_DEVICE int64_t most_segments(int64_t m) const {
-    return layout == GroupLayout::kRowIds ? ceil_div(m, alignment) : count + 2;
+  // Of a product with `m` rows.
+  RL_HOST_DEVICE int64_t segment_count(int64_t m) const {
+    return layout == GroupLayout::kRowIds ? ceil_div(m, alignment) : count;
   }
 
   // Visits those that have rows, in order. Whatever the indices hold, no two share a row and none leaves the
   // arrays: each bound is clamped to lie between the one before it and the end.
   template <class Visit>
   RL_HOST_DEVICE void for_each_segment(int64_t m, Visit&& visit) const {
-    Cursor cursor;
-    for (int64_t index = 0; index < most_segments(m); ++index) {
-      const Segment segment = next(index, m, cursor);
+    GroupCursor<int64_t> cursor{first_row(m)};
+    // The first and the last are the gaps.
+    for (int64_t index = -1; index <= segment_count(m); ++index) {
+      Segment segment{Segment::kNoGroup, index < 0 ? 0 : cursor.row, index < 0 ? cursor.row : m - cursor.row};
+      if (index >= 0 && index < segment_count(m)) {
+        segment = segment_at(index, entry_at(index, m), m, cursor);
+        cursor = {segment.end(), cursor.scale_row + scale_rows(segment)};
+      }
       if (segment.rows > 0 && (segment.group != Segment::kNoGroup || fills_gaps)) visit(segment);
     }
   }
 
- private:
-  struct Cursor {
-    int64_t row = 0;
-    int64_t scale_row = 0;
-  };
-
-  RL_HOST_DEVICE static int64_t clamp(int64_t value, int64_t least, int64_t most) {
-    if (value < least) return least;
-    return value > most ? most : value;
+  // The steps of that walk. Only the first two read memory.
+  template <class Int>
+  RL_HOST_DEVICE Int first_row(Int m) const {
+    return layout == GroupLayout::kOffsets ? row_at(indices, 0, m) : 0;
   }
 
-  RL_HOST_DEVICE Segment next(int64_t index, int64_t m, Cursor& cursor) const {
-    Segment segment{Segment::kNoGroup, cursor.row, 0};
-    if (layout == GroupLayout::kOffsets) {
-      // The first and the last are the gaps.
-      if (index > 0 && index <= count) segment.group = index - 1;
-      segment.rows = (index <= count ? clamp(indices[index], cursor.row, m) : m) - cursor.row;
-    } else if (layout == GroupLayout::kRowIds) {
-      if (const int64_t id = indices[cursor.row]; id >= 0 && id < count) segment.group = id;
-      segment.rows = clamp(alignment, 0, m - cursor.row);
-    } else if (index < count) {
-      segment = of_group(index, m, cursor);
+  template <class Int>
+  RL_HOST_DEVICE GroupEntry<Int> entry_at(Int index, Int m) const {
+    if (layout == GroupLayout::kRowIds) {
+      const int64_t id = indices[index * alignment];
+      return {id >= 0 && id < count ? static_cast<Int>(id) : SegmentOf<Int>::kNoGroup};
     }
-    cursor.row = segment.first_row + segment.rows;
-    return segment;
+    return {row_at(indices, layout == GroupLayout::kOffsets ? index + 1 : index, m),
+            layout == GroupLayout::kStarts ? row_at(sizes, index, m) : 0};
   }
 
-  RL_HOST_DEVICE Segment of_group(int64_t group, int64_t m, Cursor& cursor) const {
-    if (layout == GroupLayout::kSizes) return {group, 0, clamp(indices[group], 0, m)};
+  template <class Int>
+  RL_HOST_DEVICE SegmentOf<Int> segment_at(Int index, GroupEntry<Int> entry, Int m,
+                                           GroupCursor<Int> cursor) const {
+    const auto step = static_cast<Int>(alignment);
+    if (layout == GroupLayout::kOffsets) return {index, cursor.row, larger(entry.value - cursor.row, Int{0})};
+    if (layout == GroupLayout::kRowIds) return {entry.value, index * step, smaller(step, m - index * step)};
+    if (layout == GroupLayout::kSizes) return {index, 0, entry.value};
     if (layout == GroupLayout::kAlignedEnds) {
-      const int64_t first = clamp(round_up(cursor.row, alignment), 0, m);
-      return {group, first, clamp(indices[group], first, m) - first};
+      const Int first = smaller(round_up(cursor.row, step), m);
+      return {index, first, larger(entry.value - first, Int{0})};
     }
-    const int64_t first = clamp(indices[group], cursor.row, m);
-    Segment segment{group, first, clamp(sizes[group], 0, m - first)};
-    if (padded_scale_rows > 0) {
-      segment.rows = clamp(padded_scale_rows - cursor.scale_row, 0, segment.rows);
-      segment.scale_shift = cursor.scale_row - first;
-      cursor.scale_row += round_up(segment.rows, alignment);
-    }
-    return segment;
+    const Int first = larger(entry.value, cursor.row);
+    const Int rows = smaller(entry.size, m - first);
+    if (padded_scale_rows == 0) return {index, first, rows};
+    const Int scales_left = larger(static_cast<Int>(padded_scale_rows) - cursor.scale_row, Int{0});
+    return {index, first, smaller(rows, scales_left), cursor.scale_row - first};
+  }
+
+  template <class Int>
+  RL_HOST_DEVICE Int scale_rows(const SegmentOf<Int>& segment) const {
+    return padded_scale_rows > 0 ? round_up(segment.rows, static_cast<Int>(alignment)) : 0;
+  }
+
+ private:
+  template <class Int>
+  RL_HOST_DEVICE static Int row_at(const Indices& array, int64_t index, Int m) {
+    return static_cast<Int>(smaller(larger(array[index], int64_t{0}), int64_t{m}));
   }
 };
 

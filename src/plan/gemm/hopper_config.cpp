@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kBarrierBytes = 8;
 constexpr int kFloatBytes = 4;
+constexpr int kVectorBytes = 16;
 constexpr int kSwizzleRows = 8;
 constexpr int kMinStages = 3;
 
@@ -24,7 +25,7 @@ enum class TileOrder : uint8_t {
 };
 
 bool tile_suits(const HopperShape& shape, const Tile& tile) {
-  if (shape.family != tile.family) return false;
+  if (shape.family != tile.family || shape.role != tile.role) return false;
   if (tile.swapped()) {
     // How many consumers share a row's K decides its bits. With one, they are a scaled tile's.
     const int invariant_ways = shape.weight_form == WeightForm::kFp8Transposed ? 1 : 2;
@@ -39,6 +40,10 @@ bool tile_suits(const HopperShape& shape, const Tile& tile) {
 bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
   if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
   if (tile.swapped() && cluster.tiles() > 1) return false;
+  // A split needs the number of steps, and only TMA can multicast.
+  if (shape.grouped() &&
+      (cluster.splits > 1 || cluster.tiles() > 2 || (shape.gathers && cluster.columns > 1)))
+    return false;
   if (grid.m <= grid.tile_rows * (cluster.rows - 1)) return false;
   if (grid.n <= grid.tile_columns * (cluster.columns - 1)) return false;
   if (tile.columns % (kSwizzleRows * cluster.rows) != 0) return false;
@@ -89,7 +94,7 @@ int band_height(const Tile& tile, const HopperConfig& config, ClusterCounts coun
       static_cast<double>(tile.columns * config.cluster.columns) / (tile.rows * config.cluster.rows);
   const auto square =
       static_cast<int>(std::bit_floor(1 + static_cast<unsigned>(std::sqrt(2 * config.clusters * aspect))));
-  return 2 * counts.rows <= 3 * square ? counts.rows : square;
+  return 2 * counts.rows <= 3 * square && !tile.grouped() ? counts.rows : square;
 }
 
 bool keep_b_resident(const HopperShape& shape, ClusterCounts counts, HopperConfig& config) {
@@ -116,6 +121,12 @@ std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu
   HopperConfig config{.tile = tile_index, .cluster = cluster, .clusters = std::min(counts.steps, resident)};
   config.stages = most_stages(shape, config, kHopperSharedBytes);
   if (config.stages == 0) return std::nullopt;
+  if (shape.grouped()) {
+    // Any group may turn out to be large.
+    config.clusters = resident;
+    config.band_height = band_height(tile, config, counts);
+    return order == TileOrder::kBands ? std::optional(config) : std::nullopt;
+  }
   if (order == TileOrder::kResidentB)
     return !tile.swapped() && keep_b_resident(shape, counts, config) ? std::optional(config) : std::nullopt;
 
@@ -142,9 +153,15 @@ TileGrid tile_grid(const HopperShape& shape, const Tile& tile) {
 }
 
 int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster) {
-  if (tile.swapped()) return tile.rows;
+  if (tile.swapped() || tile.grouped()) return tile.rows;
   const int granule = shape.a_major == Major::kMn ? kMmaRows : kSwizzleRows * cluster.columns;
   return round_up(std::min(shape.m, tile.rows), granule);
+}
+
+int work_entry_bytes(const HopperShape& shape, const Tile& tile) {
+  // Sources are read sixteen at a time.
+  return kWorkEntryBytes +
+         (shape.gathers ? round_up(tile.rows, kWarpRows) * static_cast<int>(sizeof(int)) : 0);
 }
 
 ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
@@ -182,13 +199,19 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
   layout.scale_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;
   layout.warp_barriers = layout.scale_barriers + 2 * scales.chunks * kBarrierBytes;
-  const int end = layout.warp_barriers + tile.consumer_warps() * (tile.store_slots + 1) * kBarrierBytes;
+  layout.work_barriers =
+      layout.warp_barriers + tile.consumer_warps() * (tile.store_slots + 1) * kBarrierBytes;
+  layout.work_entries = round_up(layout.work_barriers + 2 * kWorkStages * kBarrierBytes, kVectorBytes);
+  const int end = tile.grouped() ? layout.work_entries + kWorkStages * work_entry_bytes(shape, tile)
+                                 : layout.work_barriers;
   const int end_of_last_a = layout.store_slots - layout.stage_bytes + tile.rows * kStageDepthBytes;
   layout.total = std::max(end, end_of_last_a);
   return layout;
 }
 
 bool streams_b(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
+  // There each work item says whether its part is read again.
+  if (shape.grouped()) return 4 * shape.b_bytes() * shape.batch_inner > static_cast<double>(gpu.l2_bytes);
   const bool one_pass = shape.m <= kTiles[config.tile].rows * config.cluster.rows && shape.batch_outer == 1 &&
                         shape.batch_inner == 1;
   return one_pass && 4 * shape.b_bytes() > static_cast<double>(gpu.l2_bytes);
@@ -211,7 +234,7 @@ std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu
 
 std::string name_of(const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
-  std::string name = concatenate(name_of(tile.family), ' ', tile.rows, 'x', tile.columns);
+  std::string name = concatenate(name_of(tile.family, tile.role), ' ', tile.rows, 'x', tile.columns);
   if (tile.ping_pong) name += " ping-pong";
   if (tile.ways() > 1) name += concatenate(' ', tile.ways(), "-way");
   if (config.cluster.tiles() > 1)

@@ -19,7 +19,8 @@ constexpr uint8_t pitch_alignment(int64_t pitch, Dtype dtype) {
   return static_cast<uint8_t>(std::gcd(pitch * size_of(dtype), int64_t{kLineBytes}));
 }
 
-// Everything about a product that the choice of configuration depends on.
+// Everything about a product that the choice of configuration depends on. With groups, `m` and `batch_inner`
+// are only a guess: the rows of a group, and how many groups have any.
 struct HopperShape {
   int m = 0;
   int n = 0;
@@ -31,6 +32,8 @@ struct HopperShape {
   // Of a result that leaves through TMA. Other than `dtype` only if that is FP8.
   Dtype store_type = Dtype::kBfloat16;
   Family family = Family::kDense;
+  Role role = Role::kWhole;
+  bool gathers = false;  // A's rows, through indices.
   WeightForm weight_form = WeightForm::kNone;
   // The largest power of two, up to the default, such that each aligned run of so many of B's rows has one
   // scale.
@@ -49,6 +52,7 @@ struct HopperShape {
 
   bool scaled() const { return family == Family::kScaled; }
   bool swapped() const { return family == Family::kSwapped; }
+  bool grouped() const { return role != Role::kWhole; }
   int k_stages() const { return ceil_div(k, stage_depth(dtype, weight_form)); }
   // A's part of a stage is this many slabs, each kStageDepthBytes deep.
   int a_slabs() const { return stage_depth(dtype, weight_form) * size_of(dtype) / kStageDepthBytes; }
@@ -69,6 +73,8 @@ struct SharedLayout {
   int bias_barriers;   // The same for the bias.
   int scale_barriers;  // And for the scales.
   int warp_barriers;   // For each consumer warp: one for each store slot, then one for partial sums.
+  int work_barriers;
+  int work_entries;
   int total;
 };
 
@@ -102,6 +108,9 @@ TileGrid tile_grid(const HopperShape& shape, const Tile& tile);
 // Rows of A that a stage holds. With few rows, wgmma multiplies whatever follows them in shared memory, into
 // rows that are not stored.
 int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster);
+
+// Of an entry in a grouped tile's ring of work items, which may end in the sources of its rows.
+int work_entry_bytes(const HopperShape& shape, const Tile& tile);
 
 ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config);
 WordLayout word_layout(const HopperShape& shape, const Tile& tile);

@@ -22,11 +22,15 @@ struct GemmProblem {
   Operand b;
   Operand b_up;
   Matrix out;
+  // If present, `out` is E4M3, and these are its fp32 scales, as `quantize` makes them by default. Only for a
+  // back end that has said that it `quantizes_result`.
+  Matrix out_scales;
   Epilogue epilogue;
   Groups groups;
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
   RL_HOST_DEVICE bool quantized() const { return !is_plain(a.values.dtype) || !is_plain(b.values.dtype); }
+  int64_t a_rows() const { return groups.sources.present() ? groups.source_rows : m; }
   RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
 };
 

@@ -38,7 +38,18 @@ struct WorkItem {
   int k_begin;
   int k_end;
 
+  // The rest is for grouped products.
+  int scale_shift = 0;           // From a row of A to the row of its scales.
+  bool b_is_read_again = false;  // By other rows of the group.
+  bool gathered = false;
+  const int* sources = nullptr;  // If so, the row of A that stands in each of the tile's.
+
   RL_HOST_DEVICE BatchIndex batch() const { return {batch_outer, batch_inner}; }
+  // The row of A that stands in this row of the tile.
+  RL_HOST_DEVICE int source_of(int in_tile) const {
+    if (!gathered) return row + in_tile;
+    return in_tile < valid_rows ? sources[in_tile] : 0;
+  }
 };
 
 // A product's size, and the share of it that one tile covers.

@@ -17,7 +17,7 @@ bool scales_apply_exactly(const Operand& operand, Dtype half) {
 }
 
 std::optional<Staging> staging_as(Dtype half, const Operand& operand, int64_t k) {
-  if (!operand.quantized()) return Staging::kInPlace;
+  if (is_plain(operand.values.dtype)) return Staging::kInPlace;
   if (scales_apply_exactly(operand, half)) return Staging::kApplyScales;
   if (scales_follow_stages(operand, k, half)) return Staging::kWiden;
   return std::nullopt;

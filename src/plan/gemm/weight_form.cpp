@@ -60,8 +60,9 @@ WeightForm weight_form(const GemmProblem& problem) {
   const bool half = size_of(a.values.dtype) == 2;
   const WeightForm form = form_of_b(problem, half);
   if (form == WeightForm::kNone) return form;
-  const bool a_suits = half || (a.values.dtype == Dtype::kFloat8E4m3 && a.scales.dtype == Dtype::kFloat32 &&
-                                !a.global_scale.present() && scales_suit(a, problem.k, kFp8StageDepth));
+  const bool a_suits =
+      half || (a.values.dtype == Dtype::kFloat8E4m3 && a.quantized() && a.scales.dtype == Dtype::kFloat32 &&
+               !a.global_scale.present() && scales_suit(a, problem.k, kFp8StageDepth));
   const bool b_suits = b.scales.dtype != Dtype::kFloat16 && scales_suit(b, problem.k, scale_depth(form)) &&
                        stages_take_whole_words(b, problem.k, form);
   return a_suits && b_suits ? form : WeightForm::kNone;

@@ -29,13 +29,22 @@ _GROUPED_MATMUL = INDEX_OF["grouped_matmul"]
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def _contiguous(function: str, a: Any, b: Any, d: Array, groups: Array, use_psum_layout: bool) -> None:
-    attributes = ("auto", "aligned_ends" if use_psum_layout else "row_ids", settings.group_alignment)
+def _contiguous(
+    function: str,
+    a: Any,
+    b: Any,
+    d: Array,
+    groups: Array,
+    use_psum_layout: bool,
+    expected_m: int | None = None,
+) -> None:
+    layout = "aligned_ends" if use_psum_layout else "row_ids"
+    attributes = ("auto", layout, settings.group_alignment, expected_m or 0)
     launch(function, _GROUPED_MATMUL, (a, b, groups, None, None), d, attributes)
 
 
-def _masked(function: str, a: Any, b: Any, d: Array, masked_m: Array) -> None:
-    launch(function, _GROUPED_MATMUL, (a, b, masked_m, None, None), d, ("auto", "sizes", 1.0))
+def _masked(function: str, a: Any, b: Any, d: Array, masked_m: Array, expected_m: int) -> None:
+    launch(function, _GROUPED_MATMUL, (a, b, masked_m, None, None), d, ("auto", "sizes", 1, expected_m))
 
 
 def _scaled(function: str, a: Pair, b: Pair, recipes: tuple[Recipe, ...], b_k_first: bool) -> tuple[Any, Any]:
@@ -70,7 +79,12 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     """`d[rows] = a[rows] @ b[g].T`. `grouped_layout` has each row's group, or else where each group ends."""
     name = "m_grouped_fp8_fp4_gemm_nt_contiguous"
     _contiguous(
-        name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False), d, grouped_layout, use_psum_layout
+        name,
+        *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False),
+        d,
+        grouped_layout,
+        use_psum_layout,
+        expected_m_for_psum_layout,
     )
 
 
@@ -108,7 +122,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
 ) -> None:
     """`d[g, :m] = a[g, :m] @ b[g].T`, where m is `masked_m[g]`."""
     name = "m_grouped_fp8_fp4_gemm_nt_masked"
-    _masked(name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False), d, masked_m)
+    _masked(name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False), d, masked_m, expected_m)
 
 
 def m_grouped_bf16_gemm_nt_contiguous(
@@ -122,7 +136,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
     name = "m_grouped_bf16_gemm_nt_contiguous"
-    _contiguous(name, *_plain(name, a, b), d, grouped_layout, use_psum_layout)
+    _contiguous(name, *_plain(name, a, b), d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
 
 
 def m_grouped_bf16_gemm_nn_contiguous(
@@ -143,7 +157,7 @@ def m_grouped_bf16_gemm_nt_masked(
     a: Array, b: Array, d: Array, masked_m: Array, expected_m: int, compiled_dims: str = ""
 ) -> None:
     name = "m_grouped_bf16_gemm_nt_masked"
-    _masked(name, *_plain(name, a, b), d, masked_m)
+    _masked(name, *_plain(name, a, b), d, masked_m, expected_m)
 
 
 m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous

@@ -1,0 +1,131 @@
+// Work items that depend on indices in device memory. One warp finds them, several tiles ahead, and the other
+// roles take them from a ring: while the operands keep the memory busy, any load takes microseconds.
+#pragma once
+
+#include "cuda/gemm/gap.cuh"
+#include "cuda/gemm/params.h"
+#include "cuda/gemm/traits.cuh"
+#include "cuda/pipeline/ring.cuh"
+
+namespace ridgeline::gpu {
+
+// As GroupedScheduler needs it.
+struct SchedulingWarp {
+  static constexpr int kLanes = kWarpSize;
+  static constexpr uint32_t kAll = 0xffffffffU;
+
+  RL_DEVICE static int lane() { return ptx::lane_index(); }
+  RL_DEVICE static int read(int value, int from) { return __shfl_sync(kAll, value, from); }
+  RL_DEVICE static int count(bool flag) { return __popc(__ballot_sync(kAll, flag)); }
+  RL_DEVICE static int next_with(bool flag) {
+    const uint32_t later = __ballot_sync(kAll, flag) & (kAll << 1 << lane());
+    return later == 0 ? kLanes : __ffs(static_cast<int>(later)) - 1;
+  }
+};
+
+// An entry is a WorkItem, and then any sources of its rows. The last is of no group, and spans the rows that
+// are in one.
+template <class Traits>
+class GroupedWork {
+ public:
+  template <class Base>
+  RL_DEVICE GroupedWork(const WithGroups<Base>& params, ClusterPosition position, std::byte* shared)
+      : params_(params),
+        feed_(params.grouped),
+        position_(position),
+        ring_(shared + params.layout.work_entries, feed_.entry_bytes,
+              reinterpret_cast<Barrier*>(shared + params.layout.work_barriers), kStages) {}
+
+  // By one thread. `readers` is how many threads call for_each.
+  RL_DEVICE void initialise_barriers(int readers) { ring_.initialise(0, 1, kWarpSize, readers); }
+
+  // By a whole warp that does nothing else. No other role starts before this one, so none overtakes the
+  // previous kernel.
+  RL_DEVICE void schedule() {
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    const GroupedRows rows = feed_.scheduler.for_each_work_item(
+        SchedulingWarp{}, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y), position_,
+        [&](const WorkItem& work) { publish(work, params_.gathers); });
+    publish({.batch_inner = kEnd, .row = rows.first, .valid_rows = rows.end - rows.first}, false);
+  }
+
+  // Calls visit(work, false): which item is the last shows only after it.
+  template <bool kWholeWarp, class Visit>
+  RL_DEVICE void for_each(Visit&& visit) {
+    // Lets ptxas see that the loop does not diverge, so that a mainloop keeps its uniform registers.
+    const auto shared_by_lanes = [](int value) {
+      return kWholeWarp ? static_cast<int>(ptx::keep_uniform(value)) : value;
+    };
+#pragma unroll 1
+    for (;; ring_.advance()) {
+      ring_.wait_until_full();
+      const WorkItem& found = entry();
+      const int group = shared_by_lanes(found.batch_inner);
+      if (group == kEnd) return;
+      visit(WorkItem{.batch_outer = 0,
+                     .batch_inner = group,
+                     .row = shared_by_lanes(found.row),
+                     .column = shared_by_lanes(found.column),
+                     .valid_rows = shared_by_lanes(found.valid_rows),
+                     .valid_columns = shared_by_lanes(found.valid_columns),
+                     .k_begin = 0,
+                     .k_end = feed_.scheduler.grid().k_stages,
+                     .scale_shift = found.scale_shift,
+                     .b_is_read_again = found.b_is_read_again,
+                     .gathered = params_.gathers,
+                     .sources = sources()},
+            false);
+      ring_.empty(ring_.stage()).arrive();
+      if constexpr (kWholeWarp) __syncwarp();
+    }
+  }
+
+  // By each consumer warp, after for_each.
+  RL_DEVICE void finish(const ConsumerWarp& warp) const {
+    if (!feed_.scheduler.groups().fills_gaps) return;
+    const TileGrid& grid = feed_.scheduler.grid();
+    const int64_t blocks = int64_t{gridDim.x} * gridDim.y;
+    const Share rows{warp.index * blocks + int64_t{blockIdx.y} * gridDim.x + blockIdx.x,
+                     Traits::kConsumerWarps * blocks};
+    const WorkItem& in_groups = entry();
+#pragma unroll 1
+    for (int trailing = 0; trailing < 2; ++trailing) {
+      fill_gap(params_.out, params_.epilogue, trailing != 0 ? in_groups.row + in_groups.valid_rows : 0,
+               trailing != 0 ? grid.m : in_groups.row, grid.n, params_.tma_store, rows,
+               {warp.lane, kWarpSize});
+    }
+  }
+
+ private:
+  static_assert(sizeof(WorkItem) == kWorkEntryBytes);
+  static constexpr FastDivisor kStages{kWorkStages};
+  static constexpr int kEnd = SegmentOf<int>::kNoGroup;
+
+  RL_DEVICE WorkItem& entry() const { return *reinterpret_cast<WorkItem*>(ring_.data()); }
+  RL_DEVICE int* sources() const { return reinterpret_cast<int*>(ring_.data() + kWorkEntryBytes); }
+
+  RL_DEVICE void publish(const WorkItem& work, bool gathers) {
+    const int lane = ptx::lane_index();
+    ring_.wait_until_empty();
+    if (lane == 0) entry() = work;
+    if (gathers) {
+      // These are int32, and copies need no registers to wait in.
+      const Indices& all = feed_.scheduler.groups().sources;
+#pragma unroll 1
+      for (int row = lane; row < work.valid_rows; row += kWarpSize)
+        ptx::copy_word(sources() + row, all.data + (work.row + row) * all.column_step);
+      ptx::wait_for_copied_words();
+    }
+    ring_.full(ring_.stage()).arrive();
+    ring_.advance();
+    __syncwarp();
+  }
+
+  const GemmParams& params_;
+  const GroupFeed& feed_;
+  const ClusterPosition position_;
+  Ring ring_;
+};
+
+}  // namespace ridgeline::gpu
