@@ -1,35 +1,11 @@
 """grouped_linear against float64, group by group."""
 
-import itertools
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 
 import ridgeline as rl
-from harness import reference
-from harness.operands import Operands
+from harness.grouped import Case, run
 from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
-
-RAGGED = (0, 1, 1, 64, 128, 193, 193, 500)
-
-
-@dataclass(frozen=True)
-class Case:
-    offsets: tuple = RAGGED
-    rows: int = 500
-    n: int = 72
-    k: int = 160
-    x: object = "bfloat16"
-    weight: object = "bfloat16"
-    out: str = "bfloat16"
-    bias: tuple | None = None  # Whether it has each of its two axes in full.
-    activation: object = None
-    gate_layout: str = "first"
-    residual: bool = False
-    layout: str = "dense"
-    index_dtype: str = "int32"
-
 
 CASES = {
     "ragged": Case(),
@@ -56,38 +32,6 @@ CASES = {
     "mxfp4": Case(weight=MXFP4, activation=rl.SwiGLU(), gate_layout="interleaved", bias=(True, True)),
     "nvfp4": Case(x=ROWS, weight=NVFP4),
 }
-
-
-def run(backend, case, integers, offsets=None):
-    """With `offsets` given in place of the case's, which the result must still follow."""
-    operands = Operands(backend, integers)
-    groups, weight_rows = len(case.offsets) - 1, case.n * (2 if reference.is_gated(case.activation) else 1)
-    x, real_x = operands.draw((case.rows, case.k), case.x, case.layout)
-    weight, real_weight = operands.draw((groups, weight_rows, case.k), case.weight, case.layout, 0.1)
-    bias, real_bias, residual, real_residual = None, 0.0, None, 0.0
-    if case.bias:
-        bias, real_bias = operands.draw(
-            (groups if case.bias[0] else 1, weight_rows if case.bias[1] else 1), "float32"
-        )
-    if case.residual:
-        residual, real_residual = operands.draw((case.rows, case.n), case.out, case.layout)
-    bounds = operands.place(offsets or case.offsets, case.index_dtype, "strided")
-    keywords = {"activation": case.activation, "gate_layout": case.gate_layout, "residual": residual}
-    got = operands.result_of(
-        lambda out: rl.grouped_linear(x, weight, bounds, bias, out=out, **keywords),
-        (case.rows, case.n),
-        case.out,
-        case.layout,
-    )
-
-    expected = reference.Bounded(np.zeros(got.shape), np.zeros(got.shape))
-    for group, (first, end) in enumerate(itertools.pairwise(case.offsets)):
-        sums = reference.product(real_x[first:end], real_weight[group].T)
-        sums = sums.plus(np.broadcast_to(real_bias, (groups, weight_rows))[group])
-        part = reference.activate(sums, case.activation, case.gate_layout)
-        expected.value[first:end], expected.error[first:end] = part.value, part.error
-    exact = integers and case.activation in (None, "relu")
-    reference.assert_matches(got, expected.plus(real_residual), case.out, exact)
 
 
 @pytest.mark.parametrize("integers", [pytest.param(True, marks=pytest.mark.sanitize), False])

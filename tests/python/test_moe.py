@@ -1,34 +1,12 @@
 """moe against float64, slot by slot."""
 
-from dataclasses import dataclass
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import ridgeline as rl
-from harness import reference
-from harness.operands import Operands
+from harness.experts import Case, run
 from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS
-from ridgeline._ndarray import NUMPY_DTYPES
-
-
-@dataclass(frozen=True)
-class Case:
-    tokens: int = 70
-    top_k: int = 3
-    experts: int = 5
-    width: int = 64
-    hidden: int = 96
-    x: object = "bfloat16"
-    weights: object = "bfloat16"
-    out: str = "bfloat16"
-    activation: object = "swiglu"
-    gate_layout: str = "first"
-    extras: bool = False  # Biases and a residual.
-    ids: tuple = ()  # What they are drawn from; by default the experts and -1.
-    layout: str = "dense"
-    index_dtype: str = "int32"
 
 
 FP32 = {"x": "float32", "weights": "float32", "out": "float32"}
@@ -56,62 +34,6 @@ CASES = {
 }
 
 
-def rounded(bounded, dtype):
-    limits = ml_dtypes.finfo(NUMPY_DTYPES[dtype])
-    step = float(limits.eps) / 2 * (np.abs(bounded.value) + bounded.error) + float(limits.smallest_subnormal)
-    return reference.Bounded(bounded.value, bounded.error + step)
-
-
-def run(backend, case):
-    operands = Operands(backend)
-    rows = case.hidden * (2 if reference.is_gated(case.activation) else 1)
-    x, real_x = operands.draw((case.tokens, case.width), case.x, case.layout)
-    first, real_first = operands.draw((case.experts, rows, case.width), case.weights, case.layout, 0.1)
-    second, real_second = operands.draw(
-        (case.experts, case.width, case.hidden), case.weights, case.layout, 0.1
-    )
-    shapes = {
-        "b_gate_up": (case.experts, rows),
-        "b_down": (case.experts, case.width),
-        "residual": real_x.shape,
-    }
-    keywords, real = {}, {name: np.zeros(shape) for name, shape in shapes.items()}
-    for name, shape in shapes.items() if case.extras else ():
-        keywords[name], real[name] = operands.draw(shape, case.out, case.layout)
-    real_ids = operands.random.choice(case.ids or range(-1, case.experts), (case.tokens, case.top_k))
-    ids = operands.place(real_ids, case.index_dtype, case.layout)
-    # The weight of a slot that is not here must not be read.
-    real_weights = np.where(
-        np.isin(real_ids, range(case.experts)), operands.random.random(real_ids.shape), np.nan
-    )
-    weights = operands.place(real_weights, "float32", case.layout)
-    keywords |= {"activation": case.activation, "gate_layout": case.gate_layout}
-    got = operands.result_of(
-        lambda out: rl.moe(x, first, second, ids, weights, out=out, **keywords),
-        real_x.shape,
-        case.out,
-        case.layout,
-    )
-
-    expected = reference.Bounded(np.zeros(got.shape), np.zeros(got.shape))
-    for expert in range(case.experts):
-        tokens, choices = np.nonzero(real_ids == expert)
-        sums = reference.product(real_x[tokens], real_first[expert].T).plus(real["b_gate_up"][expert])
-        hidden = reference.activate(sums, case.activation, case.gate_layout)
-        hidden = rounded(hidden, case.x if isinstance(case.x, str) else "bfloat16")
-        answer = reference.product(hidden.value, real_second[expert].T).plus(real["b_down"][expert])
-        answer.error += hidden.error @ np.abs(real_second[expert].T)
-        answer, weight = rounded(answer, case.out), real_weights[tokens, choices, None]
-        np.add.at(expected.value, tokens, weight * answer.value)
-        np.add.at(
-            expected.error,
-            tokens,
-            weight * (answer.error + case.top_k * reference.FP32_ULP * abs(answer.value)),
-        )
-    reference.assert_matches(got, expected.plus(real["residual"]), case.out)
-    return got
-
-
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", CASES)
 def test_matches_float64(backend, name):
@@ -120,8 +42,8 @@ def test_matches_float64(backend, name):
 
 def test_processors_change_no_bit(backend):
     with rl.options(num_sms=2, num_threads=1):
-        few = run(backend, CASES["many slots"])
-    assert np.array_equal(few, run(backend, CASES["many slots"]))
+        few = run(backend, CASES["many slots"])[""]
+    assert np.array_equal(few, run(backend, CASES["many slots"])[""])
 
 
 @pytest.mark.sanitize

@@ -35,6 +35,10 @@ class NumpyBackend:
         return contextlib.nullcontext()
 
 
+class EmulatedBackend(NumpyBackend):
+    on_gpu = True
+
+
 class TorchBackend:
     negative_strides = False
     has_float8 = True
@@ -95,6 +99,12 @@ class CupyBackend(NumpyBackend):
         for block in map(self.download, blocks):
             assert (block[:GUARD_BYTES] == POISON).all(), "wrote before the workspace"
             assert (block[-GUARD_BYTES:] == POISON).all(), "wrote past the workspace"
+
+
+@functools.cache
+def emulated():
+    """Whether this build runs the GPU kernels in tests/emulator, which lists no device."""
+    return not devices()
 
 
 @functools.cache

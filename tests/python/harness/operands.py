@@ -1,9 +1,26 @@
 """Placed arguments together with their real values, for tests of the grouped operations."""
 
+import contextlib
+
 import numpy as np
 
 from harness import quantized, reference
 from harness.placement import Placed
+from ridgeline import _native
+from ridgeline._options import forced_kernel, state
+from ridgeline._quantized import map_arrays
+from ridgeline._schema import INDEX_OF
+
+
+@contextlib.contextmanager
+def forcing(kernel):
+    """A failure then names the kernel."""
+    try:
+        with forced_kernel(kernel):
+            yield
+    except (AssertionError, RuntimeError) as error:
+        error.add_note(f"with kernel '{kernel}'")
+        raise
 
 
 class Operands:
@@ -30,6 +47,13 @@ class Operands:
         values = np.asarray(values)
         self._inputs.append(Placed(self.backend, values.shape, dtype, layout, values))
         return self._inputs[-1].array
+
+    def kernels_of(self, tile, operation, inputs, shape, dtype, attributes):
+        """Those of this tile that can run the operation's first product."""
+        exported = tuple(map_arrays(self.backend.export, array) for array in inputs)
+        out = self.backend.export(Placed(self.backend, shape, dtype).array)
+        kernels = _native.kernels(INDEX_OF[operation], exported, out, attributes, state.values)
+        return [name for name, _ in kernels if tile.runs(name)]
 
     def result_of(self, call, shape, dtype, layout="dense"):
         """What call(out) writes, once it is sure that nothing else changed."""

@@ -60,6 +60,11 @@ MXFP4 = Scheme("mxfp4", (1, 32), "uint8")
 NVFP4 = Scheme("nvfp4", (1, 16), E4M3, global_scale=True)
 
 
+def multiplies_in_fp8(*storages):
+    """FP8 tensor cores multiply FP8 by FP8 or by FP4."""
+    return all(isinstance(one, Scheme) for one in storages) and not all(one.fp4 for one in storages)
+
+
 def _pack(codes, axis, per_element, padding=0):
     codes = np.moveaxis(codes, axis, -1)
     codes = np.pad(

@@ -3,7 +3,10 @@
 import re
 from typing import NamedTuple
 
+import pytest
+
 import ridgeline as rl
+from harness.backends import emulated
 from harness.trial import Trial
 from ridgeline import _native
 
@@ -17,13 +20,16 @@ class Tile(NamedTuple):
     def __str__(self):
         return f"{self.family} {self.rows}x{self.columns}{' ping-pong' if self.ping_pong else ''}"
 
+    def runs(self, kernel):
+        return re.match(f"{self}( (?!ping)|$)", kernel) is not None
+
 
 def tiles_of(family):
     return [Tile(*tile) for tile in _native.tiles() if tile[0] == family]
 
 
 def kernels_of(trial, tile):
-    return [name for name in trial.kernels() if re.match(f"{tile}( (?!ping)|$)", name)]
+    return [name for name in trial.kernels() if tile.runs(name)]
 
 
 def run_all(backend, case, tile, num_sms=0):
@@ -37,6 +43,8 @@ def run_all(backend, case, tile, num_sms=0):
 
 def assert_repeatable(backend, case, feature):
     """A thousand unsynchronised calls of the best kernel with `feature` in its name give the same bits."""
+    if emulated():
+        pytest.skip("the emulator repeats itself")
     torch = backend.torch
     trial = Trial(backend, case)
     name = next(name for name in trial.kernels() if feature in name)

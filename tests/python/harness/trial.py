@@ -62,10 +62,7 @@ class Trial:
         term_dtype = case.term_dtype or case.dtype
         a = self._draw("a", case.a, case.dtype)
         b = self._draw("b", case.b, case.dtype, scale=max(case.a[-1], 1) ** -0.5)
-        # FP8 tensor cores multiply FP8 by FP8 or by FP4.
-        schemes = (case.a_scheme, case.b_scheme)
-        in_fp8 = all(schemes) and not all(scheme.fp4 for scheme in schemes)
-        short_sums = tf32 or (in_fp8 and backend.on_gpu)
+        short_sums = tf32 or (backend.on_gpu and quantized.multiplies_in_fp8(case.a_scheme, case.b_scheme))
         expected = reference.product(a, b.T if case.operation == "linear" else b, case.alpha, short_sums)
         if case.bias is not None:
             expected = expected.plus(self._draw("bias", case.bias, term_dtype))

@@ -1,0 +1,13 @@
+// Switching between stacks, on x86-64. swapcontext would make a system call each time.
+#pragma once
+
+#include <cstddef>
+
+extern "C" void ridgeline_switch_stack(void** from, void* to);
+
+namespace ridgeline::emulator {
+
+// A stack on which switching starts `entry`, which must not return. The same index gives the same memory.
+void* fresh_stack(size_t index, void (*entry)());
+
+}  // namespace ridgeline::emulator

@@ -1,0 +1,222 @@
+// Stands in for every header of src/cuda/ptx, and for <cuda/ptx>. Those say what each function does.
+#pragma once
+
+#include <cstring>
+
+#include "core/activation.h"
+#include "core/narrow.h"
+#include "emulator/builtins.h"
+#include "emulator/copies.h"
+#include "emulator/tensor_core.h"
+
+namespace ridgeline::ptx {
+
+// execution.cuh
+inline int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+inline int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
+inline bool elect_one() {
+  emulator::exchange("elect", 0);
+  return lane_index() == 0;
+}
+inline uint32_t keep(uint32_t value) { return __shfl_sync(~0U, value, lane_index()); }
+inline uint32_t keep_uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
+inline uint32_t keep_constant(uint32_t value) { return keep(value); }
+inline float opaque_copy(float value) { return value; }
+inline void named_barrier_sync(int id, int threads) { emulator::block_barrier(id, threads, true); }
+inline void named_barrier_arrive(int id, int threads) { emulator::block_barrier(id, threads, false); }
+template <int kRegisters>
+void shrink_registers() {}
+template <int kRegisters>
+void grow_registers() {}
+inline void wait_for_previous_kernel() {}
+inline void allow_next_kernel() {}
+
+// fp8.cuh, global_memory.cuh and math.cuh
+template <Dtype kDtype>
+uint16_t round_fp8_pair(float low, float high) {
+  using Format = std::conditional_t<kDtype == Dtype::kFloat8E4m3, E4m3, E5m2>;
+  return Format::round(low) | Format::round(high) << 8;
+}
+inline uint32_t widen_e4m3_pair_to_float16(uint16_t pair) {
+  return round_to_float16(E4m3::widen(pair % 256)) | round_to_float16(E4m3::widen(pair / 256)) << 16;
+}
+inline void prefetch(const void* /*address*/) {}
+using FastMath = LibraryMath;
+inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i) {
+    if ((selector >> 4 * i & 8) == 0) continue;
+    bytes = (bytes >> 8 * i & 0x80) != 0 ? bytes | 0xffU << 8 * i : bytes & ~(0xffU << 8 * i);
+  }
+  return bytes;
+}
+template <Dtype kDtype>
+uint32_t round_pair(float low, float high) {
+  return round_to(low, kDtype) | round_to(high, kDtype) << 16;
+}
+inline uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {
+  return round_pair<Dtype::kBfloat16>(widen_bfloat16(x) + widen_bfloat16(y),
+                                      widen_bfloat16(x >> 16) + widen_bfloat16(y >> 16));
+}
+
+// shared_memory.cuh
+inline std::byte* dynamic_shared_memory() { return emulator::own_shared_memory(); }
+inline uint32_t shared_address(const void* pointer) { return emulator::shared_address_of(pointer); }
+inline uint32_t address_in_block(const void* pointer, int rank) {
+  return emulator::in_block(shared_address(pointer), rank);
+}
+inline std::byte* aligned_at(uint32_t address, size_t bytes) {
+  emulator::require(address % bytes == 0, "an address in shared memory is misaligned");
+  return emulator::shared_at(address, bytes);
+}
+inline void arrive_remotely(uint32_t barrier) { emulator::update_barrier(barrier, 1, 0); }
+inline void send(uint32_t address, uint32_t barrier, float x, float y, float z, float w) {
+  emulator::defer([=] {
+    write_at(aligned_at(address, sizeof(float4)), float4{x, y, z, w});
+    emulator::update_barrier(barrier, 0, -int{sizeof(float4)});
+  });
+}
+inline uint32_t load_16_bits(uint32_t address) { return read_at<uint16_t>(aligned_at(address, 2)); }
+inline uint4 load_16_bytes(uint32_t address) { return read_at<uint4>(aligned_at(address, 16)); }
+inline void copy_word(void* destination, const void* source, int bytes = 4) {
+  emulator::copy_async(shared_address(destination), source, 4, bytes);
+}
+inline void copy_16_bytes(uint32_t destination, const void* source, int bytes) {
+  emulator::copy_async(destination, source, 16, bytes);
+}
+inline void arrive_after_copied_words(uint64_t* barrier) {
+  emulator::arrive_after_copies(shared_address(barrier));
+}
+inline void commit_copied_words() { emulator::commit_copies(); }
+template <int kGroupsStillPending>
+void wait_for_copied_words() {
+  emulator::wait_for_copies(kGroupsStillPending);
+}
+inline void wait_for_copied_words() {
+  commit_copied_words();
+  wait_for_copied_words<0>();
+}
+
+// Calls move(matrix, at), where at(row, column) is the place of one of its values.
+template <class Move>
+void move_matrices(uint32_t address, Move&& move) {
+  const emulator::LaneValues& rows = emulator::exchange("ldmatrix or stmatrix", address);
+  for (int matrix = 0; matrix < 4; ++matrix)
+    move(matrix, [&](int row, int column) { return aligned_at(rows[8 * matrix + row], 16) + 2 * column; });
+  emulator::exchange("ldmatrix or stmatrix", 0);
+}
+inline void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {
+  const int lane = lane_index();
+  move_matrices(address, [&](int i, auto at) { write_at(at(lane / 4, lane % 4 * 2), pairs[i]); });
+}
+inline void load_matrices(uint32_t address, uint32_t (&pairs)[4]) {
+  const int lane = lane_index();
+  move_matrices(address, [&](int i, auto at) { pairs[i] = read_at<uint32_t>(at(lane / 4, lane % 4 * 2)); });
+}
+inline void load_matrices_transposed(uint32_t address, uint32_t (&pairs)[4]) {
+  const int lane = lane_index();
+  move_matrices(address, [&](int i, auto at) {
+    pairs[i] = read_at<uint16_t>(at(lane % 4 * 2, lane / 4)) |
+               uint32_t{read_at<uint16_t>(at(lane % 4 * 2 + 1, lane / 4))} << 16;
+  });
+}
+
+// tma.cuh
+struct BoxCorner {
+  int x;
+  int y;
+  int z;
+  int w;
+};
+enum class L2Policy : uint8_t { kNone, kEvictFirst };
+inline void prefetch_tensor_map(const CUtensorMap& /*map*/) {}
+inline void tma_prefetch(const CUtensorMap& /*map*/, BoxCorner /*at*/) {}
+inline void tma_multicast(void* destination, const CUtensorMap& map, BoxCorner at, uint64_t* barrier,
+                          L2Policy /*policy*/, uint16_t blocks) {
+  for (int rank = 0; blocks >> rank != 0; ++rank) {
+    if ((blocks >> rank & 1) == 0) continue;
+    emulator::load_box(address_in_block(destination, rank), map, {at.x, at.y, at.z, at.w},
+                       address_in_block(barrier, rank));
+  }
+}
+inline void tma_load(void* destination, const CUtensorMap& map, BoxCorner at, uint64_t* barrier,
+                     L2Policy policy = L2Policy::kNone) {
+  tma_multicast(destination, map, at, barrier, policy, 1 << emulator::place().rank);
+}
+inline void tma_store(const CUtensorMap& map, BoxCorner at, const void* source) {
+  emulator::store_box(map, {at.x, at.y, at.z, at.w}, shared_address(source));
+}
+inline void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* source, L2Policy /*policy*/) {
+  emulator::store_box(map, {0, at.y, at.x, at.z, at.w}, shared_address(source));
+}
+
+// wgmma.cuh
+template <Dtype kDtype, int kWidth>
+struct Wgmma {
+  template <bool kTransposeA, bool kTransposeB>
+  static void issue(float (&d)[kWidth / 2], uint64_t a, uint64_t b, bool accumulate) {
+    constexpr bool kCanTranspose = size_of(kDtype) == 2;
+    emulator::issue_mma({kDtype,
+                         kWidth,
+                         d,
+                         {a, kCanTranspose && kTransposeA},
+                         {b, kCanTranspose && kTransposeB},
+                         accumulate});
+  }
+};
+template <Dtype kDtype, int kWidth>
+struct RegisterWgmma {
+  static void issue(float (&d)[kWidth / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+    emulator::issue_mma({kDtype, kWidth, d, {.registers = {a[0], a[1], a[2], a[3]}}, {b}, accumulate});
+  }
+};
+inline uint32_t tile_origin(uint32_t shared_address, uint32_t slab_bytes) {
+  return (slab_bytes / 16 << 16) | (shared_address % (1 << 18) / 16);
+}
+inline uint32_t advanced(uint32_t origin, uint32_t bytes) { return origin + bytes / 16; }
+inline uint64_t swizzled_descriptor(uint32_t origin) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | origin;
+}
+inline void wgmma_fence() {}
+inline void wgmma_commit() { emulator::commit_mmas(); }
+template <int kStillPending>
+void wgmma_wait() {
+  emulator::wait_for_mmas(kStillPending);
+}
+template <class T, int kCount>
+void pin_registers(T (& /*values*/)[kCount]) {}
+template <class T, int kCount>
+void discard_registers(T (&values)[kCount]) {
+  std::memset(values, 0xff, sizeof(values));
+}
+
+}  // namespace ridgeline::ptx
+
+// NOLINTBEGIN(readability-identifier-naming)
+namespace cuda::ptx {
+
+// Memory is sequentially consistent here, so scopes and fences mean nothing.
+enum Qualifier : uint8_t { sem_relaxed, sem_release, scope_cta, scope_cluster, space_shared };
+template <int kValue>
+using n32_t = std::integral_constant<int, kValue>;
+
+inline void mbarrier_init(uint64_t* barrier, int arrivals) {
+  ridgeline::emulator::initialise_barrier(ridgeline::ptx::shared_address(barrier), arrivals);
+}
+inline void mbarrier_arrive_expect_tx(Qualifier, Qualifier, Qualifier, uint64_t* barrier, uint32_t bytes) {
+  ridgeline::emulator::update_barrier(ridgeline::ptx::shared_address(barrier), 1, static_cast<int>(bytes));
+}
+inline void mbarrier_arrive(uint64_t* barrier) { mbarrier_arrive_expect_tx({}, {}, {}, barrier, 0); }
+inline bool mbarrier_try_wait_parity(uint64_t* barrier, uint32_t parity) {
+  ridgeline::emulator::wait_for_barrier(ridgeline::ptx::shared_address(barrier), parity);
+  return true;
+}
+inline void fence_mbarrier_init(Qualifier, Qualifier) {}
+inline void fence_proxy_async(Qualifier) {}
+inline void barrier_cluster_arrive(Qualifier) {}
+inline void barrier_cluster_wait() { ridgeline::emulator::cluster_barrier(); }
+inline void cp_async_bulk_commit_group() { ridgeline::emulator::commit_stores(); }
+inline void cp_async_bulk_wait_group_read(int groups) { ridgeline::emulator::wait_for_stores(groups); }
+
+}  // namespace cuda::ptx
+// NOLINTEND(readability-identifier-naming)

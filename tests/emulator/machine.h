@@ -1,0 +1,63 @@
+// Runs a kernel's threads on the CPU, one cluster at a time. Warps take turns in a seeded random order, and
+// each runs until it must wait, so that a missing wait shows as a wrong result or a deadlock.
+#pragma once
+
+#include <vector_types.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace ridgeline::emulator {
+
+inline constexpr int kLanes = 32;
+
+struct Launch {
+  dim3 grid;
+  int threads;
+  int cluster_size;
+  int shared_bytes;
+  std::function<void()> body;
+};
+
+// Returns what went wrong, or nothing.
+std::string run(const Launch& launch);
+
+// The rest is for a kernel's threads.
+struct Place {
+  uint3 thread;
+  uint3 block;
+  dim3 grid;
+  int rank;        // In the cluster.
+  int in_cluster;  // Of the thread.
+};
+const Place& place();
+
+// Ends the launch with an error.
+void require(bool condition, const char* violation);
+
+void wait_until(const char* what, const std::function<bool()>& ready);
+
+// Work that hardware does in the background. It happens at some later time, in any order.
+void defer(std::function<void()> work);
+
+// Waits for all lanes of the warp, which must all be at the same kind of instruction.
+using LaneValues = std::array<uint64_t, kLanes>;
+const LaneValues& exchange(const char* instruction, uint64_t value);
+
+// With no `threads`, the barrier counts all that have not exited.
+void block_barrier(int id, int threads, bool waits);
+void cluster_barrier();
+
+// An address in shared memory names its block too. All of these check their bounds.
+uint32_t shared_address_of(const void* pointer);
+uint32_t in_block(uint32_t address, int rank);
+std::byte* shared_at(uint32_t address, size_t bytes);
+std::byte* own_shared_memory();
+
+// Runs when the calling thread exits.
+void at_exit(std::function<void()> action);
+
+}  // namespace ridgeline::emulator

@@ -1,0 +1,145 @@
+// As much of the CUDA runtime and driver as the back end calls, for one H100 whose memory is the host's.
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <mutex>
+#include <string_view>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "cuda/runtime/cluster_probe.h"
+#include "emulator/copies.h"
+#include "emulator/machine.h"
+#include "plan/gpu.h"
+
+namespace ridgeline::emulator {
+namespace {
+
+constexpr int kBusBits = 5120;
+
+thread_local std::string last_error;
+
+CUresult failed(std::string_view why) {
+  last_error = why;
+  return CUDA_ERROR_UNKNOWN;
+}
+
+CUresult error_string(CUresult /*status*/, const char** text) {
+  *text = last_error.c_str();
+  return CUDA_SUCCESS;
+}
+
+CUresult do_nothing() { return CUDA_SUCCESS; }
+
+CUresult replace_address(CUtensorMap* map, void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % 16 != 0) return failed("a tensor map's address is misaligned");
+  reinterpret_cast<TensorMap*>(map)->data = static_cast<std::byte*>(address);
+  return CUDA_SUCCESS;
+}
+
+CUresult encode(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                const cuuint32_t* /*steps*/, CUtensorMapInterleave /*interleave*/,
+                CUtensorMapSwizzle swizzle) {
+  const bool tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  TensorMap map{.sizes = {1, 1, 1, 1, 1},
+                .strides = {type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1U : (tf32 ? 4U : 2U)},
+                .box = {1, 1, 1, 1, 1},
+                .swizzle_bytes = 16U << swizzle,
+                .rounds_to_tf32 = tf32};
+  for (uint32_t axis = 0; axis < rank; ++axis) {
+    if (sizes[axis] == 0 || sizes[axis] > UINT32_MAX || box[axis] == 0 || box[axis] > 256)
+      return failed("a tensor map's size or box is out of range");
+    if (axis > 0 && (strides[axis - 1] % 16 != 0 || strides[axis - 1] >> 40 != 0))
+      return failed("a tensor map's stride is invalid");
+    map.sizes[axis] = sizes[axis];
+    map.box[axis] = box[axis];
+    if (axis > 0) map.strides[axis] = strides[axis - 1];
+  }
+  if (map.box[0] * map.strides[0] != map.swizzle_bytes)
+    return failed("a box's row is not its swizzle's span");
+  std::memcpy(encoded, &map, sizeof(map));
+  return replace_address(encoded, address);
+}
+
+// A kernel's one argument is a struct of unknown size, which x86-64 passes on the stack. A larger one that
+// starts with the same bytes serves as well.
+struct alignas(alignof(CUtensorMap)) Argument {
+  static constexpr size_t kPageBytes = 4096;
+  std::byte bytes[kPageBytes];
+
+  explicit Argument(std::byte* source) {
+    const size_t in_first_page = kPageBytes - reinterpret_cast<uintptr_t>(source) % kPageBytes;
+    const bool next_is_mapped = msync(source + in_first_page, kPageBytes, MS_ASYNC) == 0;
+    std::memcpy(bytes, source, next_is_mapped ? kPageBytes : in_first_page);
+  }
+};
+
+CUresult launch_kernel(const CUlaunchConfig* config, void (*kernel)(Argument), void** arguments) {
+  static std::mutex one_at_a_time;
+  const std::scoped_lock lock(one_at_a_time);
+  const Argument argument(static_cast<std::byte*>(arguments[0]));
+  Launch launch{.grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
+                .threads = static_cast<int>(config->blockDimX),
+                .cluster_size = 1,
+                .shared_bytes = static_cast<int>(config->sharedMemBytes),
+                .body = [&] { kernel(argument); }};
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      launch.cluster_size = static_cast<int>(config->attrs[i].value.clusterDim.x);
+  }
+  const std::string error = run(launch);
+  return error.empty() ? CUDA_SUCCESS : failed(error);
+}
+
+void* driver_function(std::string_view name) {
+  if (name == "cuGetErrorString") return reinterpret_cast<void*>(&error_string);
+  if (name == "cuTensorMapEncodeTiled") return reinterpret_cast<void*>(&encode);
+  if (name == "cuTensorMapReplaceAddress") return reinterpret_cast<void*>(&replace_address);
+  if (name == "cuLaunchKernelEx") return reinterpret_cast<void*>(&launch_kernel);
+  return reinterpret_cast<void*>(&do_nothing);
+}
+
+}  // namespace
+}  // namespace ridgeline::emulator
+
+// Arrays on the host go to the emulated GPU.
+const ridgeline::Backend& ridgeline::cpu::backend() { return gpu::backend(); }
+
+int ridgeline::gpu::count_resident_clusters(int cluster_size) {
+  return kH100.resident_clusters[cluster_size];
+}
+
+// It is not listed, so that no framework looks for it.
+cudaError_t cudaGetDeviceCount(int* /*count*/) { return cudaErrorNoDevice; }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
+const char* cudaGetErrorString(cudaError_t /*error*/) { return "the GPU is emulated"; }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int /*device*/) {
+  card->major = 9;
+  card->multiProcessorCount = ridgeline::kH100.sm_count;
+  card->l2CacheSize = ridgeline::kH100.l2_bytes;
+  card->memoryBusWidth = ridgeline::emulator::kBusBits;
+  return cudaSuccess;
+}
+
+// Only the memory's clock is asked for.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*which*/, int /*device*/) {
+  *value = static_cast<int>(ridgeline::kH100.bytes_per_second * 8 / ridgeline::emulator::kBusBits / 2e3);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetKernel(cudaKernel_t* handle, const void* kernel) {
+  *handle = static_cast<cudaKernel_t>(const_cast<void*>(kernel));
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned /*version*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*status*/) {
+  *address = ridgeline::emulator::driver_function(name);
+  return cudaSuccess;
+}

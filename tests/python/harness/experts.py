@@ -1,0 +1,106 @@
+"""A moe as data, and judging it against float64, slot by slot."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+import ridgeline as rl
+from harness import reference
+from harness.operands import Operands, forcing
+from harness.quantized import multiplies_in_fp8
+from ridgeline._grouped import moe_attributes
+from ridgeline._ndarray import NUMPY_DTYPES
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: int = 70
+    top_k: int = 3
+    experts: int = 5
+    width: int = 64
+    hidden: int = 96
+    x: object = "bfloat16"
+    weights: object = "bfloat16"
+    out: str = "bfloat16"
+    activation: object = "swiglu"
+    gate_layout: str = "first"
+    extras: bool = False  # Biases and a residual.
+    ids: tuple = ()  # What they are drawn from; by default the experts and -1.
+    layout: str = "dense"
+    index_dtype: str = "int32"
+    quantize_input: str | None = None  # Only FP8, and with a quantised x.
+
+
+def rounded(bounded, dtype):
+    limits = ml_dtypes.finfo(NUMPY_DTYPES[dtype])
+    step = float(limits.eps) / 2 * (np.abs(bounded.value) + bounded.error) + float(limits.smallest_subnormal)
+    return reference.Bounded(bounded.value, bounded.error + step)
+
+
+def rounded_to_fp8(bounded):
+    """Under a scale that takes some block of the row to 448."""
+    reach = np.abs(bounded.value) + bounded.error
+    subnormal_step = 2.0**-9 / 448 * reach.max(axis=1, keepdims=True, initial=0)
+    return reference.Bounded(bounded.value, bounded.error + 2.0**-4 * reach + subnormal_step)
+
+
+def run(backend, case, kernel="", tile=None):
+    """Returns each result by its forced kernel: the one given, or every configuration of `tile`."""
+    operands = Operands(backend)
+    rows = case.hidden * (2 if reference.is_gated(case.activation) else 1)
+    x, real_x = operands.draw((case.tokens, case.width), case.x, case.layout)
+    first, real_first = operands.draw((case.experts, rows, case.width), case.weights, case.layout, 0.1)
+    second, real_second = operands.draw(
+        (case.experts, case.width, case.hidden), case.weights, case.layout, 0.1
+    )
+    shapes = {
+        "b_gate_up": (case.experts, rows),
+        "b_down": (case.experts, case.width),
+        "residual": real_x.shape,
+    }
+    keywords, real = {}, {name: np.zeros(shape) for name, shape in shapes.items()}
+    for name, shape in shapes.items() if case.extras else ():
+        keywords[name], real[name] = operands.draw(shape, case.out, case.layout)
+    real_ids = operands.random.choice(case.ids or range(-1, case.experts), (case.tokens, case.top_k))
+    ids = operands.place(real_ids, case.index_dtype, case.layout)
+    # The weight of a slot that is not here must not be read.
+    real_weights = np.where(
+        np.isin(real_ids, range(case.experts)), operands.random.random(real_ids.shape), np.nan
+    )
+    weights = operands.place(real_weights, "float32", case.layout)
+    inputs = (x, first, second, ids, weights, *map(keywords.get, shapes), None)
+    keywords |= {name: getattr(case, name) for name in ("activation", "gate_layout", "quantize_input")}
+
+    expected = reference.Bounded(np.zeros(real_x.shape), np.zeros(real_x.shape))
+    short = backend.on_gpu and multiplies_in_fp8(case.x, case.weights)
+    for expert in range(case.experts):
+        tokens, choices = np.nonzero(real_ids == expert)
+        sums = reference.product(real_x[tokens], real_first[expert].T, short=short)
+        hidden = reference.activate(sums.plus(real["b_gate_up"][expert]), case.activation, case.gate_layout)
+        if case.quantize_input:
+            hidden = rounded_to_fp8(hidden)
+        else:
+            hidden = rounded(hidden, case.x if isinstance(case.x, str) else "bfloat16")
+        answer = reference.product(hidden.value, real_second[expert].T, short=short and case.quantize_input)
+        answer = answer.plus(real["b_down"][expert])
+        answer.error += hidden.error @ np.abs(real_second[expert].T)
+        answer, weight = rounded(answer, case.out), real_weights[tokens, choices, None]
+        np.add.at(expected.value, tokens, weight * answer.value)
+        np.add.at(
+            expected.error,
+            tokens,
+            weight * (answer.error + case.top_k * reference.FP32_ULP * abs(answer.value)),
+        )
+    expected = expected.plus(real["residual"])
+
+    attributes = moe_attributes(case.activation, case.gate_layout, None, case.quantize_input)
+    names = operands.kernels_of(tile, "moe", inputs, real_x.shape, case.out, attributes) if tile else [kernel]
+    results = {}
+    for name in names:
+        with forcing(name):
+            results[name] = operands.result_of(
+                lambda out: rl.moe(*inputs[:5], out=out, **keywords), real_x.shape, case.out, case.layout
+            )
+            reference.assert_matches(results[name], expected, case.out)
+    return results
