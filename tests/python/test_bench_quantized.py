@@ -1,4 +1,4 @@
-"""The `fp8`, `fp4` and `grouped` suites, and the DeepGEMM rows of `dispatch`."""
+"""The `fp8`, `fp4`, `grouped` and `moe` suites, and the DeepGEMM rows of `dispatch`."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ import pytest
 from ridgeline._bench import floor, libraries, runner, suites, timing
 from ridgeline._bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._bench.grouped import GroupedProduct
+from ridgeline._bench.moe import Moe
 from ridgeline._bench.quantized import Quantize, QuantizedProduct
 from ridgeline._bench.workload import OURS
 from ridgeline._cli import main
@@ -68,6 +69,7 @@ def peer_calls(monkeypatch):
         ("fp8", "quantize", "device", None),
         ("fp4", "1x1024x4096", "device", "torch"),
         ("grouped", "skewed", "device", "torch"),
+        ("moe", "top-2", "device", None),
         ("dispatch", "calls", "host", None),
         ("dispatch", "x fp8_gemm_tt", "eager", None),
         ("dispatch", "new shape", "first", None),
@@ -96,6 +98,8 @@ def test_without_torch_only_the_deep_gemm_rows_are_left_out(bench, monkeypatch):
         DeepGemmCall(SKIP_HEAD_MID, 5, 512, 256),
         ForwardPass("nn", 5, 130, 256, calls=3),
         GroupedProduct(3, 5, 130, 256, skewed=True),
+        Moe(5, 8, 128, 128, 8),
+        Moe(5, 4, 96, 64, 2, "mxfp4"),
     ],
     ids=lambda workload: workload.name,
 )
@@ -122,6 +126,22 @@ def test_grouped_peers_get_the_same_product(library, monkeypatch):
         rows = [results[name][first:][:size] for first, size in zip(firsts, workload.sizes, strict=True)]
         assert library.xp.cat(rows).equal(results[OURS])
     assert len(suites.SUITES["grouped-sweep"](HOPPER, 0)) == 168
+
+
+@pytest.mark.usefixtures("peer_calls")
+def test_deep_gemm_s_layer_is_the_same_layer(library, monkeypatch):
+    monkeypatch.setattr(library.xp, "compile", lambda function, **_: function)
+    workload = Moe(150, 3, 256, 128, 2)
+    operands = workload.operands(library)
+    calls = workload.contenders(library, HOPPER, operands)
+    assert list(calls) == [OURS, "deep_gemm", "deep_gemm masked"]
+    for call in calls.values():
+        assert workload.is_right(library, operands, call())
+
+
+def test_a_layer_s_floor_counts_only_the_experts_touched():
+    one_expert = 3 * 2048 * 768
+    assert Moe(1, 128, 2048, 768, 8).cost.bytes_read == pytest.approx(8 * one_expert, rel=1e-3)
 
 
 def test_quantize_check_notices_one_bad_scale(library):

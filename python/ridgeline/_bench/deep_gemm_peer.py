@@ -7,7 +7,7 @@ from typing import Any
 from ridgeline._bench.libraries import Library, installed
 from ridgeline._devices import Device
 
-DEEP_GEMM = "deep_gemm"
+DEEP_GEMM, DEEP_GEMM_MASKED = "deep_gemm", "deep_gemm masked"
 
 
 def installed_deep_gemm(library: Library, device: Device) -> Any:

@@ -6,16 +6,23 @@ from typing import Any
 
 import ridgeline
 from ridgeline import Quantized, _native
-from ridgeline._bench.deep_gemm_peer import DEEP_GEMM, installed_deep_gemm
+from ridgeline._bench.deep_gemm_peer import DEEP_GEMM, DEEP_GEMM_MASKED, installed_deep_gemm
 from ridgeline._bench.libraries import Call, Library, installed
-from ridgeline._bench.quantized import QuantizedProduct, is_product, random_input
+from ridgeline._bench.quantized import (
+    INPUT_BLOCKS,
+    QuantizedProduct,
+    described,
+    is_product,
+    random_input,
+    random_weights,
+)
 from ridgeline._bench.workload import OURS, Cost, Operands
 from ridgeline._devices import Device
 from ridgeline._operations import linear_attributes
 from ridgeline._options import state
 from ridgeline._schema import INDEX_OF, Array, describe
 
-DEEP_GEMM_MASKED, HPC = "deep_gemm masked", "hpc"
+HPC = "hpc"
 
 _BLOCK = 128  # Of the scales, and the multiple to which DeepGEMM pads each group.
 
@@ -61,10 +68,9 @@ class GroupedProduct:
         )
 
     def operands(self, library: Library) -> Operands:
-        weight = library.normal((self.groups, self.n, self.k), "bfloat16", self.k**-0.5)
         return {
             "x": random_input(library, self.groups * self.rows, self.k, "fp8_e4m3"),
-            "weight": ridgeline.quantize(weight, "fp8_e4m3", block=(_BLOCK, _BLOCK)),
+            "weight": random_weights(library, self.groups, self.n, self.k, "fp8_e4m3"),
             "offsets": library.integers(self.offsets),
             "out": library.empty((self.groups * self.rows, self.n), "bfloat16"),
         }
@@ -161,22 +167,16 @@ class GroupedProduct:
         )
 
     def kernel(self, device: Device) -> str:
-        def described(dtype: str, *shape: int) -> Array:
-            return describe(shape, dtype, device.kind, device.index)
-
-        def quantized(block_rows: int, *shape: int) -> Array:
-            scales = (*shape[:-2], -(-shape[-2] // block_rows), -(-self.k // _BLOCK))
-            return (
-                described("uint8", *shape),
-                described("float32", *scales),
-                None,
-                "fp8_e4m3",
-                block_rows,
-                _BLOCK,
-            )
-
         rows = self.groups * self.rows
-        operands = (quantized(1, rows, self.k), quantized(_BLOCK, self.groups, self.n, self.k))
-        inputs = (*operands, described("int32", self.groups + 1), None, None)
-        out, attributes = described("bfloat16", rows, self.n), linear_attributes(None, "first", None)
+        inputs = (
+            described(device, (rows, self.k), "fp8_e4m3", INPUT_BLOCKS),
+            described(device, (self.groups, self.n, self.k), "fp8_e4m3"),
+            describe((self.groups + 1,), "int32", device.kind, device.index),
+            None,
+            None,
+        )
+        out, attributes = (
+            described(device, (rows, self.n), "bfloat16"),
+            linear_attributes(None, "first", None),
+        )
         return _native.kernels(INDEX_OF["grouped_linear"], inputs, out, attributes, state.values)[0][0]

@@ -20,25 +20,46 @@ NT, FP8, INVARIANT, PREPARED = "nt", "fp8", "invariant", "prepared"
 
 Storage = Literal["bfloat16", "fp8_e4m3", "mxfp4"]
 
-_INPUT_BLOCKS: dict[str, Block] = {"fp8_e4m3": (1, 128)}
+INPUT_BLOCKS: dict[str, Block] = {"fp8_e4m3": (1, 128)}
 _WEIGHT_BLOCKS: dict[str, Block] = {"fp8_e4m3": (128, 128), "mxfp4": (1, 32)}
 _INPUT_BYTES = {"bfloat16": 2, "fp8_e4m3": 1 + 4 / 128}
-_WEIGHT_BYTES = {"bfloat16": 2, "fp8_e4m3": 1 + 4 / 128**2, "mxfp4": 1 / 2 + 1 / 32}
+WEIGHT_BYTES = {"bfloat16": 2, "fp8_e4m3": 1 + 4 / 128**2, "mxfp4": 1 / 2 + 1 / 32}
 _MOST_DECODE_ROWS = 128
 _CHECKED_AT_ONCE = 1 << 25
 
 
 def random_input(library: Library, m: int, k: int, storage: Storage, transposed: bool = False) -> Array:
-    return _stored(library, (m, k), 1.0, storage, _INPUT_BLOCKS, transposed)
+    return _stored(library, (m, k), 1.0, storage, INPUT_BLOCKS, transposed)
 
 
 def random_weight(library: Library, n: int, k: int, storage: Storage, transposed: bool = False) -> Array:
     return _stored(library, (n, k), k**-0.5, storage, _WEIGHT_BLOCKS, transposed)
 
 
+def random_weights(library: Library, groups: int, n: int, k: int, storage: Storage) -> Array:
+    return _stored(library, (groups, n, k), k**-0.5, storage, _WEIGHT_BLOCKS, False)
+
+
+def described(
+    device: Device,
+    shape: tuple[int, ...],
+    storage: Storage,
+    blocks: dict[str, Block] = _WEIGHT_BLOCKS,
+    transposed: bool = False,
+) -> Array:
+    """What the planner needs to know of such an operand, as it lies in memory."""
+    order, place = -1 if transposed else 1, (device.kind, device.index)
+    plain = describe(shape[::order], "bfloat16", *place)
+    if storage == "bfloat16":
+        return plain
+    attributes: Attributes = (storage, *blocks[storage][::order], "auto", 0.0)
+    data, scales, *rest = _native.check(INDEX_OF["quantize"], (plain,), None, attributes)
+    return (describe(data[0], data[1], *place), describe(scales[0], scales[1], *place), *rest)
+
+
 def _stored(
     library: Library,
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     scale: float,
     storage: Storage,
     blocks: dict[str, Block],
@@ -95,7 +116,7 @@ class QuantizedProduct:
 
     @property
     def cost(self) -> Cost:
-        read = self.k * (self.m * _INPUT_BYTES[self.input] + self.n * _WEIGHT_BYTES[self.weight])
+        read = self.k * (self.m * _INPUT_BYTES[self.input] + self.n * WEIGHT_BYTES[self.weight])
         return Cost(
             2.0 * self.m * self.n * self.k, round(read), 2 * self.m * self.n, fp8=self.input != "bfloat16"
         )
@@ -148,22 +169,11 @@ class QuantizedProduct:
         return is_product(library, operands["x"], operands["weight"], result)
 
     def kernel(self, device: Device) -> str:
-        place = (device.kind, device.index)
-
-        def described(rows: int, storage: str, blocks: dict[str, Block], transposed: bool) -> Array:
-            order = -1 if transposed else 1
-            plain = describe((rows, self.k)[::order], "bfloat16", *place)
-            if storage == "bfloat16":
-                return plain
-            attributes: Attributes = (storage, *blocks[storage][::order], "auto", 0.0)
-            data, scales, *rest = _native.check(INDEX_OF["quantize"], (plain,), None, attributes)
-            return (describe(data[0], data[1], *place), describe(scales[0], scales[1], *place), *rest)
-
         inputs = (
-            described(self.m, self.input, _INPUT_BLOCKS, self.layout[0] == "t"),
-            described(self.n, self.weight, _WEIGHT_BLOCKS, self.layout[1] == "n"),
+            described(device, (self.m, self.k), self.input, INPUT_BLOCKS, self.layout[0] == "t"),
+            described(device, (self.n, self.k), self.weight, transposed=self.layout[1] == "n"),
         )
-        out = describe((self.m, self.n), "bfloat16", *place)
+        out = described(device, (self.m, self.n), "bfloat16")
         return _native.kernels(INDEX_OF["matmul"], inputs, out, ("auto", self.layout), state.values)[0][0]
 
 

@@ -10,6 +10,7 @@ from ridgeline._bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._bench.fill import Fill
 from ridgeline._bench.grouped import GroupedProduct
 from ridgeline._bench.linear import PLAIN, Linear
+from ridgeline._bench.moe import Moe
 from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._bench.workload import Case
 from ridgeline._devices import Device
@@ -175,6 +176,20 @@ def _grouped_sweep(device: Device, _seed: int) -> list[Case]:
     return [Case("sweep", GroupedProduct(*shape)) for shape in shapes]
 
 
+def _moe(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return [Case("layer", Moe(64, 8, 512, 256, 2)), Case("gpt-oss", Moe(4, 8, 480, 480, 2, "mxfp4"))]
+    return [
+        *(
+            Case("layer", Moe(tokens, *sizes, top_k=8))
+            for sizes in ((32, 7168, 2048), (16, 4096, 1536))
+            for tokens in (8, 64, 512, 4096)
+        ),
+        *(Case("qwen3", Moe(tokens, 128, 2048, 768, 8)) for tokens in (1, 16, 64)),
+        *(Case("gpt-oss", Moe(tokens, 128, 2880, 2880, 4, "mxfp4")) for tokens in (1, 16, 64)),
+    ]
+
+
 def _deep_gemm(device: Device, seed: int) -> list[Case]:
     on_cpu = device.kind == "cpu"
     m, n, k = (1, 8, 128) if on_cpu else (128, 4096, 7168)
@@ -224,4 +239,5 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "fp4": _fp4,
     "grouped": _grouped,
     "grouped-sweep": _grouped_sweep,
+    "moe": _moe,
 }
