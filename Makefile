@@ -4,7 +4,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test lint format sanitize wheel clean
+.PHONY: run test emulate lint format sanitize wheel clean
 
 # The GPU kernels take minutes to compile, so a machine with no GPU does without them here.
 run: CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
@@ -20,6 +20,13 @@ test: $(VENV)/.test
 	cmake --build build/checked
 	ctest --test-dir build/checked --output-on-failure --progress
 	pytest -q
+
+# The GPU kernels' own tests, on the CPU. It installs beside the environment, which keeps the real build.
+TESTS ?=
+emulate: $(VENV)/.test
+	CMAKE_ARGS=-DRIDGELINE_CUDA=EMULATED $(PIP) install --verbose --no-build-isolation --no-deps --upgrade \
+	  --target build/emulated/site -Cbuild-dir=build/emulated .
+	PYTHONPATH=build/emulated/site pytest -q $(TESTS)
 
 SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 

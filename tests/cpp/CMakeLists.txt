@@ -10,6 +10,15 @@ add_executable(ridgeline_unit_tests core_test.cpp groups_test.cpp overlap_test.c
 target_link_libraries(ridgeline_unit_tests PRIVATE ridgeline_ops GTest::gtest_main)
 add_test(NAME unit COMMAND ridgeline_unit_tests)
 
+if(with_cuda AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  if(NOT TARGET ridgeline_emulator)
+    add_subdirectory(../emulator emulator)
+  endif()
+  add_executable(ridgeline_emulated_tests emulator_test.cpp grouped_scheduler_test.cpp)
+  target_link_libraries(ridgeline_emulated_tests PRIVATE ridgeline_emulator GTest::gtest_main)
+  add_test(NAME emulated COMMAND ridgeline_emulated_tests)
+endif()
+
 # These see only the public headers and the shared library.
 add_executable(ridgeline_api_tests api_test.cpp)
 target_link_libraries(ridgeline_api_tests PRIVATE ridgeline::ridgeline GTest::gtest_main)

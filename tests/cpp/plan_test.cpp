@@ -105,10 +105,20 @@ void expect_legal(const HopperShape& shape, const HopperConfig& config) {
   ASSERT_TRUE(std::isfinite(estimate) && estimate > 0) << estimate;
 }
 
+// As far as grouped_route.h lets a product have groups.
+void give_groups(HopperShape& shape, std::mt19937& random) {
+  if (shape.dtype == Dtype::kFloat32 || shape.weight_form == WeightForm::kFp8Transposed) return;
+  const bool can_quantize = shape.scaled() && shape.gated && shape.dtype == Dtype::kFloat8E4m3;
+  shape.role = can_quantize && random() % 2 == 0 ? Role::kQuantizing : Role::kGrouped;
+  shape.a_major = Major::kK;
+  shape.gathers = random() % 2 == 0;
+}
+
 TEST(Configs, EveryShapeHasSomeAndAllAreLegal) {
   std::mt19937 random(2);
-  for (int trial = 0; trial < 5000; ++trial) {
-    const HopperShape shape = draw_shape(random, 200000);
+  for (int trial = 0; trial < 10000; ++trial) {
+    HopperShape shape = draw_shape(random, 200000);
+    if (trial % 2 == 1) give_groups(shape, random);
     std::set<std::string> names;
     for (const HopperConfig& config : legal_configs(shape, kH100)) {
       ASSERT_NO_FATAL_FAILURE(expect_legal(shape, config)) << trial << ": " << name_of(config);
@@ -202,6 +212,34 @@ TEST(Plan, ReadsNarrowWeightsInPlaceForFewRowsAndWheneverNoCopyWouldBeExact) {
   EXPECT_EQ(form(4096, bf16, mxfp4), kNone);
   EXPECT_EQ(form(4096, bf16, mxfp4, {.batch_invariant = true}), kFp4);
   EXPECT_EQ(form(4096, fp8, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 32)), kFp4);
+}
+
+GemmProblem grouped_problem(int64_t groups, int64_t rows_each, const Operand& a, const Operand& b) {
+  GemmProblem problem = dense_problem(groups * rows_each, 4096, 1024);
+  problem.a = a;
+  problem.b = b;
+  problem.b.values.batch_strides.inner = problem.n * problem.k;
+  problem.batch_sizes.inner = groups;
+  problem.groups = {.layout = GroupLayout::kOffsets, .count = groups};
+  return problem;
+}
+
+TEST(Plan, GroupsTakeATileThatFitsTheirRowsAndNeverACopyOfTheWeights) {
+  const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
+  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
+  const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
+  const auto tile = [](int64_t rows_each, const Operand& a, const Operand& b) {
+    const GpuGemmPlan plan = plan_gpu_gemm(grouped_problem(32, rows_each, a, b), kH100, {});
+    EXPECT_TRUE(plan.tensor_cores && plan.shape.grouped() && plan.workspace_bytes == 0);
+    return kTiles[plan.config.tile];
+  };
+  EXPECT_EQ(tile(4096, fp8, fp8).rows, 128);
+  EXPECT_GE(tile(4096, bf16, bf16).accumulators(), 128);
+  EXPECT_LE(tile(4, bf16, mxfp4).rows, 16);
+  EXPECT_TRUE(tile(4096, bf16, mxfp4).swapped());
+  Operand misaligned = bf16;
+  misaligned.values.data += 2;
+  EXPECT_FALSE(plan_gpu_gemm(grouped_problem(32, 4, bf16, misaligned), kH100, {}).tensor_cores);
 }
 
 TEST(Plan, ARepackedOperandIsAddressable) {
