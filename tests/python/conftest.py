@@ -1,12 +1,23 @@
+import re
+
 import pytest
 
 from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu
 
 GPU = pytest.mark.gpu
+KERNEL_TESTS = re.compile(
+    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|hpc|deep_gemm_grouped)"
+)
+
+
+def pytest_ignore_collect(collection_path):
+    if emulated() and collection_path.match("test_*.py") and not KERNEL_TESTS.fullmatch(collection_path.stem):
+        return True
+    return None
 
 
 def pytest_collection_modifyitems(items):
-    # The others test the CPU back end, which an emulated build lacks, or the frameworks.
+    # The others test the CPU back end, which an emulated build lacks.
     if emulated():
         items[:] = [item for item in items if {"backend", "hopper", "device"} & set(item.fixturenames)]
 
