@@ -18,6 +18,7 @@ endforeach()
 set(cuda_sources
   src/cuda/fill/fill.cu
   src/cuda/gemm/fallback.cu
+  src/cuda/gemm/gather_rows.cu
   src/cuda/gemm/repack.cu
   src/cuda/gemm/transpose.cu
   src/cuda/moe/moe.cu

@@ -20,6 +20,13 @@ struct Indices {
   }
   RL_HOST_DEVICE int64_t operator[](int64_t index) const { return at(0, index); }
 
+  // Past any cache of this processor's own, which may hold what was there before another wrote.
+  RL_HOST_DEVICE int64_t latest(int64_t index) const {
+    const std::byte* address = data + index * column_step;
+    if (wide) return *reinterpret_cast<const volatile int64_t*>(address);
+    return *reinterpret_cast<const volatile int32_t*>(address);
+  }
+
   // For int32.
   RL_HOST_DEVICE void set(int64_t index, int64_t value) const {
     write_at(data + index * column_step, static_cast<int32_t>(value));

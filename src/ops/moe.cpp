@@ -122,31 +122,40 @@ RouteProblem route_problem(const Arguments& arguments, Program& program) {
 }
 
 // Under even routing, this device gets its share of the slots.
-Groups groups_of(const RouteProblem& route) {
+Groups groups_of(const RouteProblem& route, bool follows_route) {
   const Routing& routing = route.routing;
   return {.layout = GroupLayout::kOffsets,
+          .settled = !follows_route,
           .indices = route.offsets,
           .expected_rows = routing.slots() * routing.experts / std::max<int64_t>(routing.all_experts, 1)};
+}
+
+// What the caller wrote was finished before the routing began, so the weights can be read at once.
+GemmProblem after_route(const GroupedProduct& product) {
+  GemmProblem problem = problem_of(product);
+  problem.b.settled = true;
+  return problem;
 }
 
 // Its result is left to be filled in.
 GemmProblem first_product(const Arguments& arguments, const RouteProblem& route, Program& program) {
   const Tensor& x = *arguments.inputs[kX];
   const auto spec = input_spec(arguments);
-  Groups groups = groups_of(route);
+  const bool quantizes = spec && is_plain(x);
+  Groups groups = groups_of(route, !quantizes);
   // A global scale would otherwise depend on whatever the unused rows held.
   groups.fills_gaps = spec && spec->has_global_scale;
   groups.sources = route.sources;
   groups.source_rows = x.shape[0];
   const Dims shape = hidden_shape(arguments);
   Quantized parts;
-  return problem_of({.x = spec && is_plain(x) ? layer::quantized_copy(x, *spec, parts, program) : x,
-                     .weight = *arguments.inputs[kGateUp],
-                     .out = {.shape = shape, .strides = contiguous_strides(shape)},
-                     .groups = groups,
-                     .bias = arguments.inputs[kGateUpBias],
-                     .activation = layer::activation_of(arguments),
-                     .gate_rows = layer::gate_rows(arguments, shape[1])});
+  return after_route({.x = quantizes ? layer::quantized_copy(x, *spec, parts, program) : x,
+                      .weight = *arguments.inputs[kGateUp],
+                      .out = {.shape = shape, .strides = contiguous_strides(shape)},
+                      .groups = groups,
+                      .bias = arguments.inputs[kGateUpBias],
+                      .activation = layer::activation_of(arguments),
+                      .gate_rows = layer::gate_rows(arguments, shape[1])});
 }
 
 Tensor add_into_temporary(GemmProblem product, Dtype dtype, Program& program) {
@@ -195,11 +204,11 @@ void lower(const Arguments& arguments, Program& program) {
   if (!rows.empty()) {
     program.add(route);
     Quantized parts;
-    program.add(problem_of({.x = hidden_layer(arguments, route, parts, program),
-                            .weight = *arguments.inputs[kDown],
-                            .out = rows,
-                            .groups = groups_of(route),
-                            .bias = arguments.inputs[kDownBias]}));
+    program.add(after_route({.x = hidden_layer(arguments, route, parts, program),
+                             .weight = *arguments.inputs[kDown],
+                             .out = rows,
+                             .groups = groups_of(route, arguments.inputs[kDown]->shape[2] == 0),
+                             .bias = arguments.inputs[kDownBias]}));
   }
   const Tensor* residual = arguments.inputs[kResidual];
   program.add(CombineProblem{route.routing, out.shape[1], matrix_of(*arguments.inputs[kWeights]),

@@ -19,6 +19,9 @@ struct Warp {
   static int read(int value, int from) {
     return static_cast<int>(emulator::exchange("read", value).at(from));
   }
+  static int earlier(int value, int distance) {
+    return read(value, lane() < distance ? lane() : lane() - distance);
+  }
   static int count(bool flag) { return std::ranges::count(emulator::exchange("count", flag), 1); }
   static int next_with(bool flag) {
     const emulator::LaneValues& flags = emulator::exchange("next", flag);
@@ -31,16 +34,18 @@ using Strip = std::array<int64_t, 4>;
 
 std::vector<Strip> scheduled(const Groups& groups, const TileGrid& grid, ClusterShape cluster,
                              int band_height, int clusters) {
-  const GroupedScheduler scheduler(groups, grid, cluster, band_height);
+  const GroupedScheduler scheduler(groups, grid, cluster, band_height, 1 + clusters % 3);
   const DenseScheduler positions(grid, cluster, 1);
   std::vector<Strip> strips;
   const auto note = [&](const WorkItem& work) {
     for (int row = 0; row < work.valid_rows && work.valid_columns > 0 && Warp::lane() == 0; ++row)
       strips.push_back({work.batch_inner, work.row + row, work.column, work.scale_shift});
+    return true;
   };
   const auto block = [&] {
     const uint3 index = emulator::place().block;
-    scheduler.for_each_work_item(Warp{}, index.y, clusters, positions.position_of(index.x), note);
+    scheduler.for_each_work_item(Warp{}, scheduler.open(Warp::lane()), index.y, clusters,
+                                 positions.position_of(index.x), note);
   };
   EXPECT_EQ(emulator::run({dim3(cluster.size(), clusters), Warp::kLanes, 1, 0, block}), "");
   std::ranges::sort(strips);

@@ -111,7 +111,7 @@ void give_groups(HopperShape& shape, std::mt19937& random) {
   const bool can_quantize = shape.scaled() && shape.gated && shape.dtype == Dtype::kFloat8E4m3;
   shape.role = can_quantize && random() % 2 == 0 ? Role::kQuantizing : Role::kGrouped;
   shape.a_major = Major::kK;
-  shape.gathers = random() % 2 == 0;
+  shape.rows = static_cast<RowSource>(random() % 3);
 }
 
 TEST(Configs, EveryShapeHasSomeAndAllAreLegal) {

@@ -54,6 +54,11 @@ T __shfl_sync(unsigned mask, T value, int lane) {
   return std::bit_cast<T>(static_cast<uint32_t>(values[lane & 31]));
 }
 template <class T>
+T __shfl_up_sync(unsigned mask, T value, int distance) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
+}
+template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, static_cast<int>(threadIdx.x) ^ distance);
 }

@@ -21,7 +21,9 @@ inline bool elect_one() {
 inline uint32_t keep(uint32_t value) { return __shfl_sync(~0U, value, lane_index()); }
 inline uint32_t keep_uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
 inline uint32_t keep_constant(uint32_t value) { return keep(value); }
+inline uint32_t zero_from(uint32_t /*value*/) { return 0; }
 inline float opaque_copy(float value) { return value; }
+inline const std::byte* opaque_copy(const std::byte* address) { return address; }
 inline void named_barrier_sync(int id, int threads) { emulator::block_barrier(id, threads, true); }
 inline void named_barrier_arrive(int id, int threads) { emulator::block_barrier(id, threads, false); }
 template <int kRegisters>
@@ -81,7 +83,7 @@ inline uint4 load_16_bytes(uint32_t address) { return read_at<uint4>(aligned_at(
 inline void copy_word(void* destination, const void* source, int bytes = 4) {
   emulator::copy_async(shared_address(destination), source, 4, bytes);
 }
-inline void copy_16_bytes(uint32_t destination, const void* source, int bytes) {
+inline void copy_16_bytes(uint32_t destination, const void* source, int bytes = 16) {
   emulator::copy_async(destination, source, 16, bytes);
 }
 inline void arrive_after_copied_words(uint64_t* barrier) {

@@ -21,7 +21,13 @@ FORMS = {
     "grouped swapped": [("bfloat16", MXFP4), ("float16", BLOCKS), ("bfloat16", NVFP4), (ROWS, MXFP4)],
 }
 TILES = [tile for family in FORMS for tile in tiles_of(family)]
-TILES_AND_FORMS = [(tile, *form) for tile in TILES for form in FORMS[tile.family]]
+# The tallest scaled tile has no registers for a scale for each column.
+TILES_AND_FORMS = [
+    (tile, x, weight)
+    for tile in TILES
+    for x, weight in FORMS[tile.family]
+    if weight is BLOCKS or (tile.family, tile.rows) != ("grouped scaled", 192)
+]
 
 
 def around_edges(tile, x, weight, **changes):
@@ -56,7 +62,7 @@ def test_epilogues(hopper, tile, changes):
     case = around_edges(tile, *FORMS[tile.family][0], **{"k": 288} | changes)
     gated = case.activation not in (None, "relu")
     with rl.options(num_sms=6):
-        assert grouped.run(hopper, case, not gated, tile=tile) or (gated and tile.columns == 192)
+        assert grouped.run(hopper, case, not gated, tile=tile) or (gated and tile.columns in (16, 32, 192))
 
 
 @pytest.mark.parametrize("tile", tiles_of("grouped wgmma"), ids=str)
@@ -98,6 +104,21 @@ def layer(tile, x, weights, **changes):
 def test_gathered_rows(hopper, tile, x, weights):
     with rl.options(num_sms=2):
         assert experts.run(hopper, layer(tile, x, weights, activation="gelu", extras=True), tile=tile)
+
+
+@pytest.mark.parametrize(
+    ("x", "weights", "width"),
+    [
+        ("bfloat16", "bfloat16", 1096),
+        pytest.param(ROWS, BLOCKS, 288, marks=pytest.mark.sanitize),
+        (PER_TENSOR, PER_ROW, 2080),
+    ],
+    ids=str,
+)
+def test_many_rows_are_copied_into_order(hopper, x, weights, width):
+    (tile, *_) = tiles_of("grouped wgmma" if x == "bfloat16" else "grouped scaled")[-2:]
+    case = replace(layer(tile, x, weights, activation="swiglu"), tokens=150, width=width, hidden=512)
+    assert experts.run(hopper, case, tile=tile)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class GroupedLoader : public TmaLoader<Traits> {
 
   template <class Params>
   RL_DEVICE GroupedLoader(const Params& params, bool loads_b, ClusterPosition position, Ring ring)
-      : Base(params, loads_b, position, ring), rows_(params.grouped) {}
+      : Base(params, loads_b, position, ring), rows_(params.grouped), gathers_(params.gathers) {}
 
   template <class Params>
   RL_DEVICE static void prefetch_maps(const Params& params, bool loads_b) {
@@ -32,9 +32,9 @@ class GroupedLoader : public TmaLoader<Traits> {
 
   RL_DEVICE void load(const WorkItem& work) {
     if (this->loads_b()) return Base::load(work);
-    load_with_warp(work, [&](int /*k*/, int /*stage*/, Barrier& full) {
-      if (work.gathered) ptx::arrive_after_copied_words(full.word());
-    });
+    if (!gathers_) return this->copy_by_one_lane(work, own_box(work), box_bytes(work));
+    gather_stages(
+        work, [](int /*k*/, int /*stage*/, Barrier& full) { ptx::arrive_after_copied_words(full.word()); });
   }
 
   RL_DEVICE static void before_exit() { ptx::wait_for_copied_words(); }
@@ -43,21 +43,8 @@ class GroupedLoader : public TmaLoader<Traits> {
   // As TmaLoader's. For gathered rows, `also` must make each lane arrive after its copies.
   template <class Also>
   RL_DEVICE void load_with_warp(const WorkItem& work, Also&& also) {
-    if (work.gathered) {
-      return this->fill_stages_with_warp(
-          work, [&](int k, std::byte* stage, Barrier& /*full*/) { gather(work, k, stage); }, also);
-    }
-    // Two blocks that share A have a box each.
-    const int box_rows = this->feed().box_rows;
-    const int first_rows = min(work.valid_rows, box_rows);
-    const int second_rows = work.valid_rows - box_rows;
-    const auto height = [&](int rows) {
-      return rows > 0 ? rows_.boxes.height(RowBoxes::level_for(rows)) : 0;
-    };
-    typename Base::Box box = this->box_at(work, this->first_box());
-    box.map = &rows_.row_maps[RowBoxes::level_for(this->first_box() == 0 ? first_rows : second_rows)];
-    this->copy_with_warp(
-        work, box, (height(first_rows) + height(second_rows)) * Traits::kASlabs * kStageDepthBytes, also);
+    if (gathers_) return gather_stages(work, also);
+    this->copy_with_warp(work, own_box(work), box_bytes(work), also);
   }
 
  private:
@@ -66,37 +53,96 @@ class GroupedLoader : public TmaLoader<Traits> {
   static constexpr int kOwnRows = 4;  // Whose sources come in one load.
   static constexpr int kRowsAtOnce = kOwnRows * kWarpSize / kUnitsInRow;
 
-  // Eight lanes copy a row's 128 bytes, into the places where TMA's swizzle would put them. Past the end of K
-  // they write zeros.
+  static constexpr int kStageBytesInRow = Traits::kASlabs * kStageDepthBytes;
+  static constexpr int kASlabBytes = Traits::kRows * kStageDepthBytes;
+  static_assert(kRowsAtOnce == kWarpRows);
+
+  // Two blocks that share A have a box each.
+  RL_DEVICE int rows_in_box(const WorkItem& work, int index) const {
+    return min(work.valid_rows - index * this->feed().box_rows, this->feed().box_rows);
+  }
+
+  RL_DEVICE typename Base::Box own_box(const WorkItem& work) const {
+    typename Base::Box box = this->box_at(work, this->first_box());
+    box.map = &rows_.row_maps[RowBoxes::level_for(rows_in_box(work, this->first_box()))];
+    return box;
+  }
+
+  // Of both boxes.
+  RL_DEVICE int box_bytes(const WorkItem& work) const {
+    const auto height = [&](int rows) {
+      return rows > 0 ? rows_.boxes.height(RowBoxes::level_for(rows)) : 0;
+    };
+    return (height(rows_in_box(work, 0)) + height(rows_in_box(work, 1))) * kStageBytesInRow;
+  }
+
+  template <class Also>
+  RL_DEVICE void gather_stages(const WorkItem& work, Also&& also) {
+    this->fill_stages_with_warp(
+        work, [&](int k, std::byte* stage, Barrier& /*full*/) { gather(work, k, stage); }, also);
+  }
+
+  // Eight lanes copy a row's 128 bytes, into the places where TMA's swizzle would put them. A lane arrives
+  // only once its copies are in shared memory, so wgmma needs no fence to see them.
   RL_DEVICE void gather(const WorkItem& work, int k, std::byte* stage) const {
     const int unit = ptx::lane_index() % kUnitsInRow;
     const int first_row = ptx::lane_index() / kUnitsInRow * kOwnRows;
-#pragma unroll 1
-    for (int slab = 0; slab < Traits::kASlabs; ++slab) {
-      const int depth = (k * Traits::kASlabs + slab) * kStageDepthBytes + unit * kUnitBytes;
-      const int bytes = min(max(rows_.row_bytes - depth, 0), kUnitBytes);
-      const std::byte* column = rows_.first_row + depth;
-      uint32_t destination = ptx::shared_address(stage) +
-                             (slab * Traits::kRows + first_row) * kStageDepthBytes +
-                             (unit ^ (first_row % 8)) * kUnitBytes;
-#pragma unroll 2
-      for (int row = first_row; row < work.valid_rows;
-           row += kRowsAtOnce, destination += kRowsAtOnce * kStageDepthBytes) {
-        const uint4 packed = *reinterpret_cast<const uint4*>(work.sources + row);
-        const uint32_t sources[] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) {
-          if (row + i < work.valid_rows) {
-            ptx::copy_16_bytes((destination ^ (i * kUnitBytes)) + i * kStageDepthBytes,
-                               column + uint64_t{sources[i]} * rows_.pitch, bytes);
-          }
-        }
+    const int depth = k * kStageBytesInRow + unit * kUnitBytes;
+    const uint32_t destination =
+        ptx::shared_address(stage) + first_row * kStageDepthBytes + (unit ^ (first_row % 8)) * kUnitBytes;
+    if (Traits::kRows >= kRowsAtOnce || first_row < Traits::kRows) {
+      if ((k + 1) * kStageBytesInRow <= rows_.row_bytes) [[likely]] {
+        gather_whole(work, work.sources + first_row, depth, destination);
+      } else {
+        gather_end(work, work.sources + first_row, depth, destination);
       }
     }
     __syncwarp();
   }
 
+  RL_DEVICE static uint32_t place_of(uint32_t destination, int row, int slab) {
+    return (destination ^ (row % kOwnRows * kUnitBytes)) + row * kStageDepthBytes + slab * kASlabBytes;
+  }
+
+  // One warp must keep up with the tensor cores, so a copy takes little more than two instructions.
+  RL_DEVICE void gather_whole(const WorkItem& work, const int* sources, int depth,
+                              uint32_t destination) const {
+    const std::byte* column = ptx::opaque_copy(rows_.first_row + depth);
+    uint4 next = *reinterpret_cast<const uint4*>(sources);
+#pragma unroll
+    for (int row = 0; row < Traits::kRows; row += kRowsAtOnce) {
+      if (row >= work.valid_rows) break;
+      const uint32_t own[] = {next.x, next.y, next.z, next.w};
+      if (row + kRowsAtOnce < Traits::kRows)
+        next = *reinterpret_cast<const uint4*>(sources + row + kRowsAtOnce);
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        const std::byte* source = column + uint64_t{own[i]} * rows_.pitch;
+#pragma unroll
+        for (int slab = 0; slab < Traits::kASlabs; ++slab)
+          ptx::copy_16_bytes(place_of(destination, row + i, slab), source + slab * kStageDepthBytes);
+      }
+    }
+  }
+
+  // Past the end of K it writes zeros.
+  RL_DEVICE void gather_end(const WorkItem& work, const int* sources, int depth, uint32_t destination) const {
+#pragma unroll 1
+    for (int row = 0; row < work.valid_rows; row += kRowsAtOnce) {
+#pragma unroll 1
+      for (int i = row; i < row + kOwnRows; ++i) {
+        const std::byte* source = rows_.first_row + depth + uint64_t{rows_.pitch} * sources[i];
+#pragma unroll
+        for (int slab = 0; slab < Traits::kASlabs; ++slab) {
+          ptx::copy_16_bytes(place_of(destination, i, slab), source + slab * kStageDepthBytes,
+                             min(max(rows_.row_bytes - depth - slab * kStageDepthBytes, 0), kUnitBytes));
+        }
+      }
+    }
+  }
+
   const GroupFeed& rows_;
+  const bool& gathers_;
 };
 
 }  // namespace ridgeline::gpu

@@ -16,6 +16,7 @@ struct SchedulingWarp {
 
   RL_DEVICE static int lane() { return ptx::lane_index(); }
   RL_DEVICE static int read(int value, int from) { return __shfl_sync(kAll, value, from); }
+  RL_DEVICE static int earlier(int value, int distance) { return __shfl_up_sync(kAll, value, distance); }
   RL_DEVICE static int count(bool flag) { return __popc(__ballot_sync(kAll, flag)); }
   RL_DEVICE static int next_with(bool flag) {
     const uint32_t later = __ballot_sync(kAll, flag) & (kAll << 1 << lane());
@@ -36,18 +37,45 @@ class GroupedWork {
         ring_(shared + params.layout.work_entries, feed_.entry_bytes,
               reinterpret_cast<Barrier*>(shared + params.layout.work_barriers), kStages) {}
 
-  // By one thread. `readers` is how many threads call for_each.
-  RL_DEVICE void initialise_barriers(int readers) { ring_.initialise(0, 1, kWarpSize, readers); }
+  // By one thread of each consumer warp. `readers` is how many threads call for_each.
+  RL_DEVICE void initialise_barriers(int warp, int readers) {
+    ring_.initialise(warp, Traits::kConsumerWarps, kWarpSize, readers);
+  }
 
-  // By a whole warp that does nothing else. No other role starts before this one, so none overtakes the
-  // previous kernel.
+  // By a whole warp that does nothing else. Indices are seldom written by the very last kernel, so while that
+  // ends, the first item is worked out from what they hold now. If they then
+  // turn out to have changed, it starts again.
   RL_DEVICE void schedule() {
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
-    const GroupedRows rows = feed_.scheduler.for_each_work_item(
-        SchedulingWarp{}, static_cast<int>(blockIdx.y), static_cast<int>(gridDim.y), position_,
-        [&](const WorkItem& work) { publish(work, params_.gathers); });
+    const GroupedScheduler& scheduler = feed_.scheduler;
+    bool guesses = kHasRegistersToGuess && !scheduler.groups().settled && scheduler.segments() <= kWarpSize;
+    if (!scheduler.groups().settled && !guesses) follow_previous_kernel();
+    const uint32_t ahead = guesses ? 0 : touch_later_indices();
+    GroupedScheduler::Opening opening = scheduler.open(ptx::lane_index());
+    opening.first_row += static_cast<int>(ptx::zero_from(ahead));
+
+    GroupedRows rows{};
+    bool right = false;
+    const auto confirm = [&] {
+      follow_previous_kernel();
+      const GroupedScheduler::Opening guess = opening;
+      opening = scheduler.open(ptx::lane_index());
+      guesses = false;
+      right = SchedulingWarp::count(!opening.same_as(guess)) == 0;
+    };
+#pragma unroll 1
+    while (!right) {
+      right = true;
+      rows = scheduler.for_each_work_item(SchedulingWarp{}, opening, static_cast<int>(blockIdx.y),
+                                          static_cast<int>(gridDim.y), position_, [&](const WorkItem& work) {
+                                            if (guesses) confirm();
+                                            if (right) publish(work, params_.has_sources);
+                                            return right;
+                                          });
+      if (guesses) confirm();
+    }
     publish({.batch_inner = kEnd, .row = rows.first, .valid_rows = rows.end - rows.first}, false);
+    // Even with no work, this kernel must not end before the previous one.
+    if (blockIdx.y == 0) ptx::wait_for_previous_kernel();
   }
 
   // Calls visit(work, false): which item is the last shows only after it.
@@ -72,8 +100,7 @@ class GroupedWork {
                      .k_begin = 0,
                      .k_end = feed_.scheduler.grid().k_stages,
                      .scale_shift = found.scale_shift,
-                     .b_is_read_again = found.b_is_read_again,
-                     .gathered = params_.gathers,
+                     .gathered = params_.has_sources,
                      .sources = sources()},
             false);
       ring_.empty(ring_.stage()).arrive();
@@ -81,9 +108,24 @@ class GroupedWork {
     }
   }
 
+  // The item being visited, read anew where a mainloop has no registers to keep it in.
+  RL_DEVICE WorkItem recalled(const WorkItem& work) const {
+    if constexpr (!Traits::kShortOfRegisters) return work;
+    const WorkItem& found = entry();
+    return {.batch_outer = 0,
+            .batch_inner = found.batch_inner,
+            .row = found.row,
+            .column = found.column,
+            .valid_rows = found.valid_rows,
+            .valid_columns = found.valid_columns,
+            .k_begin = 0,
+            .k_end = work.k_end};
+  }
+
   // By each consumer warp, after for_each.
   RL_DEVICE void finish(const ConsumerWarp& warp) const {
     if (!feed_.scheduler.groups().fills_gaps) return;
+    ptx::wait_for_previous_kernel();
     const TileGrid& grid = feed_.scheduler.grid();
     const int64_t blocks = int64_t{gridDim.x} * gridDim.y;
     const Share rows{warp.index * blocks + int64_t{blockIdx.y} * gridDim.x + blockIdx.x,
@@ -99,22 +141,36 @@ class GroupedWork {
 
  private:
   static_assert(sizeof(WorkItem) == kWorkEntryBytes);
+  static constexpr bool kHasRegistersToGuess = Traits::kConsumers <= 2;
   static constexpr FastDivisor kStages{kWorkStages};
   static constexpr int kEnd = SegmentOf<int>::kNoGroup;
 
   RL_DEVICE WorkItem& entry() const { return *reinterpret_cast<WorkItem*>(ring_.data()); }
   RL_DEVICE int* sources() const { return reinterpret_cast<int*>(ring_.data() + kWorkEntryBytes); }
 
+  RL_DEVICE static void follow_previous_kernel() {
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+  }
+
+  // Brings the next few hundred into L1, a sector to a lane.
+  RL_DEVICE uint32_t touch_later_indices() const {
+    const Indices& indices = feed_.scheduler.groups().indices;
+    const int index = min(kWarpSize + 8 * ptx::lane_index(), feed_.scheduler.segments() - 1);
+    return read_at<uint32_t>(indices.data + index * indices.column_step);
+  }
+
   RL_DEVICE void publish(const WorkItem& work, bool gathers) {
     const int lane = ptx::lane_index();
     ring_.wait_until_empty();
     if (lane == 0) entry() = work;
     if (gathers) {
-      // These are int32, and copies need no registers to wait in.
+      // These are int32, and copies need no registers to wait in. The last fills up its sixteen.
       const Indices& all = feed_.scheduler.groups().sources;
 #pragma unroll 1
-      for (int row = lane; row < work.valid_rows; row += kWarpSize)
-        ptx::copy_word(sources() + row, all.data + (work.row + row) * all.column_step);
+      for (int row = lane; row < round_up(work.valid_rows, kWarpRows); row += kWarpSize)
+        ptx::copy_word(sources() + row,
+                       all.data + (work.row + min(row, work.valid_rows - 1)) * all.column_step);
       ptx::wait_for_copied_words();
     }
     ring_.full(ring_.stage()).arrive();

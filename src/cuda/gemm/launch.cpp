@@ -8,12 +8,14 @@
 #include <utility>
 
 #include "cuda/gemm/fallback.h"
+#include "cuda/gemm/gather_rows.h"
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/repack.h"
 #include "cuda/gemm/scale_feed.h"
 #include "cuda/quantize/dequantize.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/tensor_map.h"
+#include "plan/gemm/grouped_route.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -92,14 +94,15 @@ OperandFeed prepare_groups(GroupFeed& feed, const GemmProblem& problem, const Gp
   const int box_rows = tile.rows / cluster.columns;
   TileGrid grid = tile_grid(plan.shape, tile);
   grid.m = static_cast<int>(problem.m);
-  feed.scheduler = GroupedScheduler(problem.groups, grid, cluster, plan.config.band_height);
+  feed.scheduler =
+      GroupedScheduler(problem.groups, grid, cluster, plan.config.band_height, teams_for(plan.shape));
   feed.boxes = {std::min(box_rows, grid.m)};
   feed.entry_bytes = work_entry_bytes(plan.shape, tile);
   feed.first_row = a.data;
-  feed.pitch = a.row_stride * size_of(a.dtype);
+  feed.pitch = static_cast<uint32_t>(a.row_stride * size_of(a.dtype));
   feed.row_bytes = plan.shape.k * size_of(a.dtype);
   feed.out_scales = problem.out_scales;
-  for (int level = 0; level < feed.boxes.levels() && !plan.shape.gathers; ++level) {
+  for (int level = 0; level < feed.boxes.levels() && plan.shape.rows != RowSource::kGathered; ++level) {
     encode_tensor_map(feed.row_maps[level], a, {problem.m, problem.k}, problem.batch_sizes,
                       {feed.boxes.height(level), kStageDepthBytes / size_of(a.dtype)});
   }
@@ -137,7 +140,8 @@ void launch_with(GemmParams& params, GroupFeed* groups, const Queue& queue, cons
   params.feeds[1].settled = problem.b.settled;
   params.feeds[1].resident = config.resident_b;
   params.feeds[1].streamed = streams_b(shape, config, queue.gpu);
-  params.gathers = shape.gathers;
+  params.has_sources = shape.rows != RowSource::kInOrder;
+  params.gathers = shape.rows == RowSource::kGathered;
   params.tma_store = plan.tma_store;
   params.plain_store =
       plan.tma_store && problem.epilogue.activation.kind == ActivationKind::kNone && !shape.residual;
@@ -194,8 +198,7 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
 void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan,
                  std::byte* workspace) {
   if (!plan.tensor_cores) return launch_fallback(queue, problem, plan.shape.sm_limit);
-  if (plan.a_staging == Staging::kInPlace && plan.b_staging == Staging::kInPlace)
-    return launch_hopper(queue, problem, plan);
+  if (plan.workspace_bytes == 0) return launch_hopper(queue, problem, plan);
 
   GemmProblem staged = problem;
   const auto stage = [&](Operand& operand, const StagedShape& shape, Staging staging) {
@@ -216,6 +219,13 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
   stage(staged.a, staged_a_shape(problem, plan.shape), plan.a_staging);
   stage(staged.b, staged_b_shape(problem, plan.shape), plan.b_staging);
   if (problem.gated()) stage(staged.b_up, staged_b_shape(problem, plan.shape), plan.b_staging);
+  if (plan.shape.rows == RowSource::kCopied) {
+    Matrix copy = ordered_rows_layout(problem, plan.shape).matrix;
+    copy.data = workspace;
+    launch_gather_rows(queue, staged, copy, plan.shape.sm_limit);
+    staged.a.values = copy;
+  }
+  staged.groups.settled = true;
   staged.b.settled = plan.b_staging == Staging::kInPlace;
   launch_hopper(queue, staged, plan);
 }

@@ -50,32 +50,14 @@ struct GemmParams {
   bool plain_store;  // Through TMA, with no activation or residual.
   bool stores_runs;  // Plain, and out_map's boxes are runs of the tile's.
   bool streams_out;  // The result cannot stay in L2, so it should not push the operands out.
-  bool gathers;      // A's rows, by a grouped tile.
+  bool has_sources;  // For A's rows, in a grouped tile. Their scales are then gathered.
   BatchAxes residual_batch_axes;
+  bool gathers;  // And so are their values, which otherwise have been copied into order.
   Epilogue epilogue;
   Matrix out;
 };
 
-// Where one operand's scales are.
-struct ScaleFeed {
-  Operand operand;
-  FastDivisor block_rows;
-  FastDivisor block_stages;
-  int first_up_row;
-  int entry_rows;       // Rows that share an entry of the ScaleLayout.
-  int64_t copy_stride;  // From one of a lane's scales to the next, if they are copied.
-};
-
-struct ScaledGemmParams : GemmParams {
-  ScaleLayout scale_layout;
-  FastDivisor scale_chunks;
-  ScaleFeed scale_feeds[2];
-  // Each entry is one fp32 in memory, and a lane's are evenly spaced. Otherwise they are worked out one by
-  // one.
-  bool copies_scales;
-};
-
-// One operand's scales, as a swapped tile copies them: in aligned 4-byte words, with one scale for each run
+// One operand's scales, as a tile copies them: in aligned 4-byte words, with one scale for each run
 // of values along K. Smaller scales lie side by side in a word.
 struct ScaleSource {
   const std::byte* data;
@@ -92,6 +74,26 @@ struct ScaleSource {
            int64_t{block_rows.divide(index).quotient} * block_row_step;
   }
   RL_HOST_DEVICE int offset_of_run(int run) const { return block_runs.divide(run).quotient * scale_bytes; }
+};
+
+// Where one operand's scales are.
+struct ScaleFeed {
+  ScaleSource source;  // A run is a stage.
+  int first_row;
+  int first_up_row;
+  int row_step;
+  int entry_rows;  // Rows that share an entry of the ScaleLayout.
+  int copy_step;   // From one of a lane's scales to the next, in bytes, if they are copied.
+  Operand operand;
+};
+
+struct ScaledGemmParams : GemmParams {
+  ScaleLayout scale_layout;
+  FastDivisor scale_chunks;
+  ScaleFeed scale_feeds[2];
+  // Each entry is one fp32 in memory, and a lane's are evenly spaced. Otherwise they are worked out one by
+  // one.
+  bool copies_scales;
 };
 
 struct SwappedGemmParams : GemmParams {
@@ -116,7 +118,7 @@ struct GroupFeed {
   int entry_bytes;  // In the ring of work items.
   // A, for a gather. All in bytes.
   const std::byte* first_row;
-  int64_t pitch;
+  uint32_t pitch;
   int row_bytes;
   Matrix out_scales;
 };

@@ -1,6 +1,7 @@
 #include "cuda/gemm/scale_feed.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
 
 #include "plan/gemm/weight_form.h"
@@ -10,27 +11,6 @@ namespace {
 
 FastDivisor divisor(int64_t size) {
   return FastDivisor(static_cast<int>(std::min<int64_t>(size, std::numeric_limits<int>::max())));
-}
-
-// Returns whether the scales can be copied. The tile has `tile_rows` of this operand's rows, from a multiple
-// of that number on if it is `aligned`.
-bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows, bool aligned) {
-  Operand& operand = feed.operand;
-  if (!operand.quantized()) {
-    // A global scale is then the only one, for each of the rows that the kernel counts.
-    operand = {.scales = operand.global_scale, .block_columns = kWholeAxis};
-    feed.first_up_row = 0;
-  }
-  feed.block_rows = divisor(operand.block_rows);
-  feed.block_stages = divisor(ceil_div(operand.block_columns, kStageDepthBytes / size_of(shape.dtype)));
-  feed.copy_stride =
-      operand.block_rows == 1 ? kScalesAtOnce * operand.row_step * operand.scales.row_stride : 0;
-
-  const bool one_for_each_lane = feed.entry_rows > 1;
-  const bool one_for_the_tile =
-      operand.scales.row_stride == 0 || (aligned && operand.block_rows % tile_rows == 0 && !shape.gated);
-  return operand.scales.dtype == Dtype::kFloat32 && !operand.global_scale.present() &&
-         (operand.block_rows == 1 || one_for_each_lane || one_for_the_tile);
 }
 
 ScaleSource scale_source(const Operand& operand, int k, int run_depth) {
@@ -46,6 +26,30 @@ ScaleSource scale_source(const Operand& operand, int k, int run_depth) {
           .row_bytes = static_cast<int>((k - 1) / operand.block_columns + 1) * scale_bytes(scales.dtype)};
 }
 
+// Returns whether the scales can be copied. The tile has `tile_rows` of this operand's rows, from a multiple
+// of that number on if it is `aligned`.
+bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows, bool aligned) {
+  Operand& operand = feed.operand;
+  if (!operand.quantized()) {
+    // A global scale is then the only one, for each of the rows that the kernel counts.
+    operand = {.scales = operand.global_scale, .block_columns = kWholeAxis};
+    feed.first_up_row = 0;
+  }
+  feed.source = scale_source(operand, shape.k, kStageDepthBytes / size_of(shape.dtype));
+  feed.first_row = static_cast<int>(operand.first_row);
+  feed.row_step = static_cast<int>(operand.row_step);
+  const int64_t copy_stride = kScalesAtOnce * operand.row_step * operand.scales.row_stride;
+  feed.copy_step = operand.block_rows == 1 ? static_cast<int>(copy_stride * sizeof(float)) : 0;
+  const bool steps_fit = std::max(std::abs(copy_stride), std::abs(operand.scales.column_stride)) <=
+                         std::numeric_limits<int>::max() / int64_t{sizeof(float)};
+
+  const bool one_for_each_lane = feed.entry_rows > 1;
+  const bool one_for_the_tile =
+      operand.scales.row_stride == 0 || (aligned && operand.block_rows % tile_rows == 0 && !shape.gated);
+  return operand.scales.dtype == Dtype::kFloat32 && !operand.global_scale.present() && steps_fit &&
+         (operand.block_rows == 1 || one_for_each_lane || one_for_the_tile);
+}
+
 }  // namespace
 
 void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
@@ -53,10 +57,10 @@ void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const
   params.scale_layout = scale_layout(plan.shape, plan.config);
   params.scale_chunks = FastDivisor(params.scale_layout.chunks);
   auto& [a, b] = params.scale_feeds;
-  a = {.operand = problem.a, .entry_rows = 1};
-  b = {.operand = problem.b,
-       .first_up_row = static_cast<int>(problem.b_up.first_row),
-       .entry_rows = tile.columns / params.scale_layout.b_entries};
+  a = {.entry_rows = 1, .operand = problem.a};
+  b = {.first_up_row = static_cast<int>(problem.b_up.first_row),
+       .entry_rows = tile.columns / params.scale_layout.b_entries,
+       .operand = problem.b};
   const bool copies_a = describe(a, plan.shape, tile.rows, !tile.grouped());
   params.copies_scales = describe(b, plan.shape, tile.columns, true) && copies_a;
 }

@@ -59,11 +59,14 @@ class ScaleLoader {
     int entry;
 
     RL_DEVICE int step() const { return kScalesAtOnce * feed.entry_rows; }
+    RL_DEVICE int in_whole(int of_row) const { return first_row_of_whole + of_row * feed.row_step; }
     RL_DEVICE int block_row(int of_row) const {
-      return feed.block_rows.divide(first_row_of_whole + of_row * static_cast<int>(feed.operand.row_step))
-          .quotient;
+      return feed.source.block_rows.divide(in_whole(of_row)).quotient;
     }
-    RL_DEVICE int block_column(int stage) const { return feed.block_stages.divide(stage).quotient; }
+    RL_DEVICE int block_column(int stage) const { return feed.source.block_runs.divide(stage).quotient; }
+    RL_DEVICE const std::byte* at_stage(const std::byte* first, int stage) const {
+      return ptx::opaque_copy(first + int64_t{block_column(stage)} * feed.source.word_step);
+    }
   };
 
   RL_DEVICE Strip strip_of(const WorkItem& work, int strip) const {
@@ -75,10 +78,9 @@ class ScaleLoader {
     return {
         feed,
         work.batch(),
-        first + own * feed.entry_rows,
+        first + own * (strip == kA ? 1 : feed.entry_rows),
         first + (exists ? rows : 0),
-        (strip == kUp ? feed.first_up_row : static_cast<int>(feed.operand.first_row)) +
-            (strip == kA ? work.scale_shift : 0),
+        (strip == kUp ? feed.first_up_row : feed.first_row) + (strip == kA ? work.scale_shift : 0),
         own + (strip == kA ? 0 : Traits::kRows) + (strip == kUp ? params_.scale_layout.b_entries / 2 : 0)};
   }
 
@@ -106,45 +108,54 @@ class ScaleLoader {
   // A lone warp runs an instruction every few cycles, so whatever is the same for a whole tile is worked out
   // before its chunks.
   struct Source {
-    const float* first;
+    const std::byte* first;
     int rows_left;
   };
 
   RL_DEVICE static Source source_of(const Strip& strip, bool gathered = false) {
-    const Matrix& scales = strip.feed.operand.scales;
-    const auto* first = reinterpret_cast<const float*>(
-        scales.address(strip.batch, gathered ? 0 : strip.block_row(strip.row), 0));
-    return {scales.present() ? first : &kUnitScale, strip.end - strip.row};
+    const ScaleSource& scales = strip.feed.source;
+    const std::byte* first = scales.row(strip.batch, gathered ? 0 : strip.in_whole(strip.row));
+    return {scales.data != nullptr ? first : reinterpret_cast<const std::byte*>(&kUnitScale),
+            strip.end - strip.row};
   }
 
   // With kMost above 1, each row has an entry.
   template <int kMost>
   RL_DEVICE static void copy_strip(const Strip& strip, const Source& source, int stage, float* entries) {
-    const float* scale = source.first + strip.block_column(stage) * strip.feed.operand.scales.column_stride;
+    if (kMost == 0) return;
+    const std::byte* scale = strip.at_stage(source.first, stage);
+    float* entry = entries + strip.entry;
+    // Under a predicate, each copy would load the step anew.
+    if (source.rows_left > (kMost - 1) * kScalesAtOnce) {
 #pragma unroll
-    for (int i = 0; i < kMost; ++i, scale += strip.feed.copy_stride) {
-      if (i * kScalesAtOnce < source.rows_left)
-        ptx::copy_word(entries + strip.entry + i * kScalesAtOnce, scale);
+      for (int i = 0; i < kMost; ++i, scale += strip.feed.copy_step)
+        ptx::copy_word(entry + i * kScalesAtOnce, scale);
+    } else if constexpr (kMost > 1) {
+#pragma unroll 1
+      for (int row = 0; row < source.rows_left; row += kScalesAtOnce, scale += strip.feed.copy_step)
+        ptx::copy_word(entry + row, scale);
     }
   }
 
   // For A, whose rows each have a scale or all share one.
   RL_DEVICE static void gather_strip(const WorkItem& work, const Strip& strip, const Source& source,
                                      int stage, float* entries) {
-    constexpr int kInFlight = 4;
-    const Matrix& scales = strip.feed.operand.scales;
-    const float* column = source.first + strip.block_column(stage) * scales.column_stride;
-#pragma unroll 1
-    for (int first = strip.entry; first < work.valid_rows; first += kInFlight * kScalesAtOnce) {
-      int rows[kInFlight];
+    const std::byte* column = strip.at_stage(source.first, stage);
+    const auto copy_rows = [&]<int kCopies>(int first) {
+      int rows[kCopies];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) rows[i] = work.sources[first + i * kScalesAtOnce];
+      for (int i = 0; i < kCopies; ++i) rows[i] = work.sources[strip.entry + first + i * kScalesAtOnce];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kScalesAtOnce < work.valid_rows)
-          ptx::copy_word(entries + first + i * kScalesAtOnce, column + rows[i] * scales.row_stride);
+      for (int i = 0; i < kCopies; ++i) {
+        ptx::copy_word(entries + strip.entry + first + i * kScalesAtOnce,
+                       column + int64_t{rows[i]} * strip.feed.source.block_row_step);
       }
-    }
+    };
+    // Sources come in whole sixteens.
+    int row = 0;
+#pragma unroll 1
+    for (; row + kWarpRows < work.valid_rows; row += 2 * kWarpRows) copy_rows.template operator()<4>(row);
+    if (row < work.valid_rows) copy_rows.template operator()<2>(row);
   }
 
   RL_DEVICE void copy(const WorkItem& work) {
@@ -171,7 +182,7 @@ class ScaleLoader {
 
   // Waits for its loads, so it has a few in flight at once.
   RL_DEVICE void convert(const WorkItem& work, int which, int stage, float* entries) const {
-    constexpr int kInFlight = 4;
+    constexpr int kInFlight = Traits::kShortOfRegisters ? 1 : 4;
     const Strip strip = strip_of(work, which);
     const auto source = [&](int row) {
       return work.gathered && which == kA ? work.sources[row - work.row] : row;

@@ -32,7 +32,7 @@ class ScaledMainloop : public StageReader<Traits> {
       for (float& sum : block) sum = 0.0F;
     }
     const int stages = work.k_end - work.k_begin;
-    if (params_.scale_feeds[1].entry_rows == 1) [[unlikely]] {
+    if (!Traits::kShortOfRegisters && params_.scale_feeds[1].entry_rows == 1) [[unlikely]] {
       multiply_in_turn<ColumnFactors>(sums, stages, chores, do_chore);
     } else if constexpr (Traits::kOverlapsPromotion) {
       multiply_overlapped(sums, stages, chores, do_chore);
@@ -117,7 +117,9 @@ class ScaledMainloop : public StageReader<Traits> {
   // loops turn while a stage's first pass is in flight.
   template <class Factors, class DoChore>
   RL_DEVICE void multiply_in_turn(Sums& sums, int stages, int chores, DoChore& do_chore) {
-    constexpr int kUnrolled = std::is_same_v<Factors, GroupFactors> ? kChunkStages : 1;
+    // Three consumers have the time to turn a loop, and no registers to unroll it.
+    constexpr int kUnrolled =
+        std::is_same_v<Factors, GroupFactors> && Traits::kConsumers < 3 ? kChunkStages : 1;
     Partial partial = {};
     Stage stage;
     const auto start = [&] {

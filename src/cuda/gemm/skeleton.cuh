@@ -12,6 +12,7 @@
 #include "cuda/gemm/traits.cuh"
 #include "cuda/pipeline/ring.cuh"
 #include "cuda/ptx/execution.cuh"
+#include "cuda/ptx/global_memory.cuh"
 #include "plan/gemm/scheduler.h"
 
 namespace ridgeline::gpu {
@@ -31,7 +32,7 @@ RL_DEVICE void produce(const typename Kernel::Params& params, int producer, Clus
   typename Kernel::Work items(params, position, ring.first_stage());
   items.template for_each<kWholeWarp>([&](const WorkItem& work, bool /*last*/) {
     // As late as possible; after the first tile it returns at once.
-    if (!Kernel::Traits::kGrouped && !params.feeds[producer].settled) {
+    if (!params.feeds[producer].settled) {
       ptx::wait_for_previous_kernel();
       ptx::allow_next_kernel();
     }
@@ -81,13 +82,14 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
     // A full stage shows that the previous kernel has ended; before that, a consumer must wait for itself.
     typename Traits::Sums sums;
     mainloop.multiply(
-        work, sums, epilogue.chore_count(), [&](int chore) { epilogue.do_chore(work, chore); },
+        work, sums, epilogue.chore_count(),
+        [&](int chore) { epilogue.do_chore(items.recalled(work), chore); },
         [&] {
           if (Traits::kPingPong && !last)
             ptx::named_barrier_arrive(kFirstTurnBarrier + (consumer ^ 1), 2 * kWarpgroupSize);
           epilogue.during_last_stage();
         });
-    epilogue.after_mainloop(work, sums);
+    epilogue.after_mainloop(items.recalled(work), sums);
   });
   epilogue.before_exit();
   items.finish(warp);
@@ -111,19 +113,24 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   if (ptx::elect_one()) {
     if (producer < 0) {
       Kernel::Epilogue::initialise_barriers(params, warp, shared);
+      if constexpr (Traits::kGrouped) {
+        // All consumers, A's warp, B's thread and any side loader.
+        typename Kernel::Work(params, position, shared)
+            .initialise_barriers(
+                warp, (Traits::kConsumerWarps + 1 + (SideLoader::needed(params) ? 1 : 0)) * kWarpSize + 1);
+      }
     } else if (producer < Loader::kProducers) {
       Loader::prefetch_maps(params, producer);
     } else if (producer == Loader::kProducers) {
       SideLoader(params, shared).initialise_barriers();
       Kernel::Epilogue::prefetch_maps(params);
     } else if constexpr (Traits::kGrouped) {
-      // All consumers, A's warp, B's thread and any side loader.
-      typename Kernel::Work(params, position, shared)
-          .initialise_barriers(
-              (Traits::kConsumerWarps + 1 + (SideLoader::needed(params) ? 1 : 0)) * kWarpSize + 1);
+      ptx::prefetch(params.grouped.scheduler.groups().indices.data);
     }
-    ring.initialise(warp, Traits::kThreads / kWarpSize, Loader::arrivals(params),
-                    Kernel::Mainloop::releases_per_stage(cluster));
+    // A grouped tile's producers have more than enough to do.
+    const int sharing = Traits::kGrouped ? Traits::kConsumerWarps : Traits::kThreads / kWarpSize;
+    if (!Traits::kGrouped || producer < 0)
+      ring.initialise(warp, sharing, Loader::arrivals(params), Kernel::Mainloop::releases_per_stage(cluster));
   }
   __syncwarp();
   publish_barriers(cluster.size() > 1);

@@ -23,7 +23,7 @@ class StageReader {
  public:
   RL_DEVICE StageReader(const GemmParams& params, const ConsumerWarp& warp, ClusterPosition position,
                         Ring ring)
-      : ring_(ring), gathered_(Traits::kGrouped && params.gathers) {
+      : ring_(ring) {
     const uint32_t stage = ptx::shared_address(ring.first_stage());
     first_a_ = ptx::keep_uniform(ptx::tile_origin(stage + warp.consumer_row * kStageDepthBytes, kSlabBytes));
     first_b_ = ptx::keep_uniform(ptx::tile_origin(stage + params.layout.a_bytes, kSlabBytes));
@@ -59,8 +59,6 @@ class StageReader {
     const Stage stage{ring_.stage(), ptx::advanced(first_a_, ring_.offset()),
                       ptx::advanced(first_b_, ring_.offset())};
     ring_.wait_until_full();
-    // Gathered rows are ordinary writes, and wgmma reads as the copy engine does.
-    if (gathered_) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     return stage;
   }
   RL_DEVICE int stage_index() const { return ring_.stage(); }
@@ -75,7 +73,6 @@ class StageReader {
 
  private:
   Ring ring_;
-  const bool gathered_;
   uint32_t first_a_;  // Origins in the first stage.
   uint32_t first_b_;
   uint32_t first_release_;  // The first stage's barrier in the block that this lane signals, or 0.

@@ -82,6 +82,23 @@ class TmaLoader {
     copy_with_warp(work, box_at(work, 0), stage_bytes(work), also);
   }
 
+  // With nothing else to do, the other lanes would only slow the loop.
+  RL_DEVICE void copy_by_one_lane(const WorkItem& work, const Box& box, int bytes) {
+    const Ring start = ring_;
+    if (ptx::elect_one()) {
+#pragma unroll 1
+      for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
+        ring_.wait_until_empty();
+        Barrier& full = ring_.full(ring_.stage());
+        full.arrive_expecting(bytes);
+        copy(box, k, full);
+      }
+    }
+    __syncwarp();
+    ring_ = start;
+    ring_.skip(work.k_end - work.k_begin);
+  }
+
   template <class Also>
   RL_DEVICE void copy_with_warp(const WorkItem& work, const Box& box, int bytes, Also& also) {
     const auto fill = [&](int k, std::byte* /*stage*/, Barrier& full) {
@@ -111,7 +128,7 @@ class TmaLoader {
     const int outer = gated() ? int{up != feed_.up_comes_first} : work.batch_outer;
     return {.map = k_major() && row + feed_.box_rows > valid_rows(work) ? &maps_.edge : &maps_.whole,
             .inside = row < valid_rows(work),
-            .streamed = feed_.streamed && !work.b_is_read_again,
+            .streamed = feed_.streamed,
             .offset = offset_ + index * feed_.box_rows * kStageDepthBytes,
             .row = (loads_b_ ? work.column : work.row) + row,
             .batch_inner = feed_.batch_axes.inner ? work.batch_inner : 0,

@@ -20,6 +20,8 @@ struct BlockTraits {
   static constexpr int kBlocksPerSm = kTiles[kTile].light() ? 2 : 1;
   static constexpr bool kMovesRegisters = kTiles[kTile].moves_registers();
 
+  static constexpr bool kShortOfRegisters = kTiles[kTile].short_of_registers();
+
   // An SM has 512 registers for each thread of a warpgroup. A launch gives every warpgroup the same multiple
   // of 8, and only those can be shared out again.
   static constexpr int kProducerRegisters = kConsumers > 2 ? 32 : 40;

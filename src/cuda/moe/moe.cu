@@ -1,5 +1,7 @@
 #include "cuda/moe/moe.h"
 
+#include <algorithm>
+
 #include "core/arithmetic.h"
 #include "cuda/ptx/execution.cuh"
 #include "cuda/quantize/run.cuh"
@@ -9,36 +11,60 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRouteThreads = 1024;  // Each block reads every slot.
-constexpr int kInFlight = 4;         // Loads that a thread issues before it waits for any.
+constexpr int kInFlight = 8;         // Loads that a thread issues before it waits for any.
 constexpr int kLanes = 32;
 constexpr int kWarps = kRouteThreads / kLanes;
 constexpr unsigned kAllLanes = ~0U;
+constexpr unsigned kNoExpert = ~0U;
+
+struct RouteParams : RouteProblem {
+  FastDivisor top_k;
+  bool dense;  // The ids lie side by side.
+};
 
 // Each warp has a consecutive share of the slots. Calls visit(slot, its expert) in all lanes together.
-template <class Visit>
-RL_DEVICE void scan_own_slots(const Routing& routing, Visit&& visit) {
+template <class Id, class Visit>
+RL_DEVICE void scan_own_slots(const RouteParams& problem, Visit&& visit) {
+  const Routing& routing = problem.routing;
   const auto slots = static_cast<unsigned>(routing.slots());
-  const auto top_k = static_cast<unsigned>(routing.top_k);
   const unsigned share = round_up(ceil_div(slots, kWarps), kLanes);
   const unsigned first = threadIdx.x / kLanes * share;
   const unsigned end = smaller(first + share, slots);
+  const auto expert_of = [&](Id id) {
+    // An id below this device's first wraps round.
+    const Id own = id - static_cast<Id>(routing.first_expert);
+    return own < static_cast<Id>(routing.experts) ? static_cast<unsigned>(own) : kNoExpert;
+  };
+#pragma unroll 1
   for (unsigned step = first; step < end; step += kInFlight * kLanes) {
     const auto slot_of = [&](int i) { return step + i * kLanes + threadIdx.x % kLanes; };
-    int64_t experts[kInFlight];
+    Id ids[kInFlight];
+    if (problem.dense && step + kInFlight * kLanes <= end) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const unsigned slot = smaller(slot_of(i), end - 1);
-      experts[i] = routing.expert_of(slot / top_k, slot % top_k);
+      for (int i = 0; i < kInFlight; ++i)
+        ids[i] = (reinterpret_cast<const Id*>(routing.ids.data) + slot_of(0))[i * kLanes];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) visit(slot_of(i), expert_of(ids[i]));
+      continue;
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      visit(slot_of(i), slot_of(i) < end ? experts[i] : Routing::kElsewhere);
+    for (int i = 0; i < kInFlight; ++i) {
+      const auto [token, choice] = problem.top_k.divide(static_cast<int>(smaller(slot_of(i), end - 1)));
+      ids[i] = read_at<Id>(routing.ids.data + static_cast<unsigned>(token) * routing.ids.row_step +
+                           static_cast<unsigned>(choice) * routing.ids.column_step);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (step + i * kLanes >= end) break;
+      visit(slot_of(i), slot_of(i) < end ? expert_of(ids[i]) : kNoExpert);
+    }
   }
 }
 
 // A block places one expert's slots, and counts for itself those that come before them. So no block waits for
 // another, and no counter has to be cleared. One more, past the last expert, writes the last offset.
-__global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ RouteProblem problem) {
+template <class Id>
+__global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ RouteParams problem) {
   __shared__ int earlier_by_warp[kWarps];
   __shared__ int own_by_warp[kWarps];
   ptx::wait_for_previous_kernel();
@@ -46,11 +72,11 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ R
   const Routing& routing = problem.routing;
   const unsigned warp = threadIdx.x / kLanes;
   const unsigned lane = threadIdx.x % kLanes;
-  for (int64_t expert = blockIdx.x; expert <= routing.experts; expert += gridDim.x) {
+  for (unsigned expert = blockIdx.x; expert <= routing.experts; expert += gridDim.x) {
     int earlier = 0;
     int own = 0;
-    scan_own_slots(routing, [&](unsigned /*slot*/, int64_t chosen) {
-      earlier += chosen != Routing::kElsewhere && chosen < expert ? 1 : 0;
+    scan_own_slots<Id>(problem, [&](unsigned /*slot*/, unsigned chosen) {
+      earlier += chosen < expert ? 1 : 0;
       own += chosen == expert ? 1 : 0;
     });
     earlier = __reduce_add_sync(kAllLanes, earlier);
@@ -62,15 +88,17 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ R
     }
     __syncthreads();
     static_assert(kWarps == kLanes);
-    int row = __reduce_add_sync(kAllLanes, earlier_by_warp[lane] + (lane < warp ? own_by_warp[lane] : 0));
+    int row = __reduce_add_sync(kAllLanes, (lane * kLanes < routing.slots() ? earlier_by_warp[lane] : 0) +
+                                               (lane < warp ? own_by_warp[lane] : 0));
     if (threadIdx.x == 0) problem.offsets.set(expert, row);
     if (own == 0) continue;
-    scan_own_slots(routing, [&](unsigned slot, int64_t chosen) {
+    scan_own_slots<Id>(problem, [&](unsigned slot, unsigned chosen) {
       const unsigned takers = __ballot_sync(kAllLanes, chosen == expert);
       if (chosen == expert) {
         const int position = row + __popc(takers & ((1U << lane) - 1));
-        routing.positions.set(slot, position);
-        problem.sources.set(position, slot / static_cast<unsigned>(routing.top_k));
+        reinterpret_cast<int*>(routing.positions.data)[slot] = position;
+        reinterpret_cast<int*>(problem.sources.data)[position] =
+            problem.top_k.divide(static_cast<int>(slot)).quotient;
       }
       row += __popc(takers);
     });
@@ -79,56 +107,79 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ R
 
 constexpr int kRunLength = 8;
 
-RL_HOST_DEVICE int64_t blocks_in_row(const CombineProblem& problem) {
-  return ceil_div(problem.columns, kThreads * kRunLength);
-}
-
-// For kInFlight choices from `first` on.
+// For kInFlight choices from `first` on, which as many lanes look up. The whole warp calls this.
+template <Dtype kDtype>
 RL_DEVICE void add_choices(const CombineProblem& problem, const Run& run, int64_t first,
                            float (&sums)[kRunLength]) {
   const Routing& routing = problem.routing;
-  bool here[kInFlight];
-  int64_t positions[kInFlight];
-  float weights[kInFlight];
-#pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    const int64_t choice = smaller(first + i, routing.top_k - 1);
-    here[i] = routing.expert_of(run.row, choice) != Routing::kElsewhere && choice == first + i;
-    positions[i] = routing.positions[run.row * routing.top_k + choice];
-    weights[i] = problem.weights.load({}, run.row, choice);
-  }
-  float values[kInFlight][kRunLength];
-#pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    if (here[i]) load_run(problem.rows, {{}, positions[i], run.column, run.length}, values[i]);
-  }
-#pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    if (!here[i]) continue;
-#pragma unroll
-    for (int j = 0; j < kRunLength; ++j) sums[j] += weights[i] * values[i][j];
-  }
-}
+  const int64_t wanted = first + threadIdx.x % kInFlight;
+  const int64_t choice = smaller(wanted, routing.top_k - 1);
+  const auto position =
+      read_at<int>(routing.positions.data + (run.row * routing.top_k + choice) * sizeof(int));
+  const float weight = problem.weights.load({}, run.row, choice);
+  const bool here = routing.expert_of(run.row, choice) != Routing::kElsewhere && choice == wanted;
 
-__global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ CombineProblem problem) {
+  // All but the rows were written before the second product began.
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const int64_t blocks = blocks_in_row(problem);
-  for (int64_t block = blockIdx.x; block < problem.routing.tokens * blocks; block += gridDim.x) {
-    const int64_t column = (block % blocks * kThreads + threadIdx.x) * kRunLength;
-    if (column >= problem.columns) continue;
-    const Run run{
-        {}, block / blocks, column, static_cast<int>(smaller<int64_t>(problem.columns - column, kRunLength))};
-    float sums[kRunLength] = {};
-    for (int64_t first = 0; first < problem.routing.top_k; first += kInFlight)
-      add_choices(problem, run, first, sums);
-    if (problem.residual.present()) {
-      float residual[kRunLength];
-      load_run(problem.residual, run, residual);
+  constexpr int kSize = size_of(kDtype);
+  using Vector = Words<kRunLength * kSize>;
+  const std::byte* column = problem.rows.data + run.column * kSize;
+  const auto add = [&](int i, int row, auto&& value_at) {
+    const auto factor = same_bits<float>(__shfl_sync(kAllLanes, same_bits<uint32_t>(weight), i));
 #pragma unroll
-      for (int j = 0; j < kRunLength; ++j) sums[j] += residual[j];
+    for (int j = 0; j < kRunLength; ++j) {
+      if (row >= 0 && j < run.length) sums[j] += factor * widen(value_at(j), kDtype);
     }
-    store_run(problem.out, run, sums);
+  };
+  const auto row_of = [&](int i) { return __shfl_sync(kAllLanes, here ? position : -1, i); };
+  const auto address = [&](int row) { return column + row * problem.columns * kSize; };
+  if (problem.columns % kRunLength != 0) {
+#pragma unroll 1
+    for (int i = 0; i < kInFlight; ++i) {
+      const int row = row_of(i);
+      add(i, row, [&](int j) { return load_bits(address(row) + j * kSize, kDtype); });
+    }
+    return;
+  }
+  int rows[kInFlight];
+  Vector vectors[kInFlight] = {};
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    rows[i] = row_of(i);
+    if (rows[i] >= 0 && run.length > 0) vectors[i] = read_at<Vector>(address(rows[i]));
+  }
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i)
+    add(i, rows[i], [&](int j) { return vectors[i].words[j * kSize / 4] >> j * kSize % 4 * 8; });
+}
+
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ CombineProblem problem) {
+  constexpr int64_t kBlockColumns = int64_t{kThreads} * kRunLength;
+  if (problem.routing.top_k == 0) ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (int64_t token = blockIdx.y; token < problem.routing.tokens; token += gridDim.y) {
+#pragma unroll 1
+    for (int64_t start = blockIdx.x * kBlockColumns; start < problem.columns;
+         start += gridDim.x * kBlockColumns) {
+      const int64_t column = start + threadIdx.x * kRunLength;
+      const Run run{
+          {}, token, column, static_cast<int>(smaller<int64_t>(problem.columns - column, kRunLength))};
+      float sums[kRunLength] = {};
+#pragma unroll 1
+      for (int64_t first = 0; first < problem.routing.top_k; first += kInFlight)
+        add_choices<kDtype>(problem, run, first, sums);
+      if (problem.residual.present()) {
+        float residual[kRunLength];
+        load_run(problem.residual, run, residual);
+#pragma unroll
+        for (int j = 0; j < kRunLength; ++j) sums[j] += residual[j];
+      }
+      Matrix out = problem.out;
+      out.dtype = kDtype;
+      store_run(out, run, sums);
+    }
   }
 }
 
@@ -151,11 +202,27 @@ void launch_blocks(const Queue& queue, void (*kernel)(Problem), const Problem& p
 }  // namespace
 
 void launch_route(const Queue& queue, const RouteProblem& problem, int sm_limit) {
-  launch_blocks(queue, &route, problem, problem.routing.experts + 1, sm_limit, kRouteThreads);
+  const Routing& routing = problem.routing;
+  const int64_t size = routing.ids.wide ? sizeof(int64_t) : sizeof(int32_t);
+  const bool dense =
+      routing.ids.row_step == routing.top_k * size && (routing.top_k == 1 || routing.ids.column_step == size);
+  // A warp's share is at least one slot a lane.
+  const auto threads = static_cast<int>(round_up(std::min<int64_t>(routing.slots(), kRouteThreads), kLanes));
+  launch_blocks(queue, routing.ids.wide ? &route<uint64_t> : &route<uint32_t>,
+                RouteParams{problem, FastDivisor(static_cast<int>(routing.top_k)), dense},
+                routing.experts + 1, sm_limit, threads);
 }
 
 void launch_combine(const Queue& queue, const CombineProblem& problem, int sm_limit) {
-  launch_blocks(queue, &combine, problem, problem.routing.tokens * blocks_in_row(problem), sm_limit);
+  constexpr int64_t kMostInGrid = 65535;
+  const int64_t across = std::min(ceil_div(problem.columns, kThreads * kRunLength), kMostInGrid);
+  const int64_t down = std::min(problem.routing.tokens, kMostInGrid);
+  const unsigned allowed = looping_grid(across * down, queue.gpu, sm_limit);
+  const dim3 grid = allowed < across * down ? dim3(1, std::min<int64_t>(allowed, down)) : dim3(across, down);
+  visit_dtype(problem.out.dtype, [&](auto dtype) {
+    launch(queue, reinterpret_cast<const void*>(&combine<decltype(dtype)::kValue>), {grid, kThreads},
+           &problem);
+  });
 }
 
 void launch_narrow(const Queue& queue, const NarrowProblem& problem, int sm_limit) {

@@ -1,6 +1,7 @@
 // Control of warps, blocks and grids.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/host_device.h"
@@ -24,12 +25,20 @@ RL_DEVICE uint32_t keep(uint32_t value) { return __shfl_sync(0xffffffffU, value,
 RL_DEVICE uint32_t keep_uniform(uint32_t value) { return __shfl_sync(0xffffffffU, value, 0); }
 // It sees through a shuffle of a constant, but not through an addend that is zero in every launch.
 RL_DEVICE uint32_t keep_constant(uint32_t value) { return keep(value + threadIdx.z); }
+// Always 0, but the load of `value` cannot be optimised away.
+RL_DEVICE uint32_t zero_from(uint32_t value) { return value & threadIdx.z; }
 
 // Keeps the compiler from merging branches that differ only in which register they read into an indexed load,
 // which would put the whole array in local memory.
 RL_DEVICE float opaque_copy(float value) {
   asm volatile("" : "+f"(value));
   return value;
+}
+
+// And from taking a sum apart, to add its terms to every address that is made from it.
+RL_DEVICE const std::byte* opaque_copy(const std::byte* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 RL_DEVICE void named_barrier_sync(int id, int threads) {

@@ -63,6 +63,10 @@ RL_DEVICE void copy_word(void* destination, const void* source, int bytes) {
                : "memory");
 }
 // The same for an aligned unit of 16, which does not pass through L1.
+RL_DEVICE void copy_16_bytes(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
 RL_DEVICE void copy_16_bytes(uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                "r"(bytes)

@@ -18,6 +18,9 @@ constexpr double kResidualEpilogue = 2.5;
 // What a scale for each column, and not for each group, multiplies the tensor cores' time by. An estimate.
 constexpr double kColumnPromotion = 1.5;
 
+// And what promoting does to a consumer whose partners sit the tile out, and so cannot fill its gaps.
+constexpr double kLonePromotion = 2.0;
+
 // Limits that overlap imperfectly: the largest, and more when others come close to it.
 template <class... Times>
 double soft_max(Times... times) {
@@ -90,7 +93,8 @@ class Model {
   double promotion() const {
     if (!shape_.scaled()) return 1;
     if (shape_.b_scale_run < tile_.scale_group()) return kColumnPromotion;
-    return tile_.overlaps_promotion() ? fitted_.overlapped_promotion : fitted_.promotion;
+    if (tile_.overlaps_promotion()) return fitted_.overlapped_promotion;
+    return multiplied_rows() == kMmaRows ? kLonePromotion : fitted_.promotion;
   }
 
   // A swapped tile's pace is set by its consumers' instructions, and more of them hide more latency.

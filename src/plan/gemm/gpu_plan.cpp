@@ -124,6 +124,8 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
                                 alignment_of(problem.b.values)}
                          : plan_feed(problem.b, problem.b_up.values, staged_b_shape(problem, shape),
                                      plan.b_staging, plan);
+  shape.rows = row_source(problem, shape);
+  if (shape.rows == RowSource::kCopied) plan.workspace_bytes += ordered_rows_layout(problem, shape).bytes;
   shape.a_major = a.major;
   shape.b_major = b.major;
   shape.a_alignment = a.alignment;

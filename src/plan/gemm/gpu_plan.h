@@ -11,7 +11,7 @@ namespace ridgeline {
 
 struct GpuGemmPlan {
   bool tensor_cores = false;  // Otherwise the fallback kernel, which reads only shape.sm_limit.
-  // Copies lie in the workspace in the order a, b, b_up.
+  // Copies lie in the workspace in the order a, b, b_up, and then any of a's rows in order.
   Staging a_staging = Staging::kInPlace;
   Staging b_staging = Staging::kInPlace;
   bool tma_store = false;  // The result, and any residual, move through TMA.
@@ -28,6 +28,10 @@ inline StagedShape staged_b_shape(const GemmProblem& problem, const HopperShape&
 inline StagedShape staged_a_shape(const GemmProblem& problem, const HopperShape& shape) {
   return {problem.a_rows(), problem.k, problem.batch_sizes, shape.dtype,
           shape.family == Family::kDense && !shape.grouped()};
+}
+
+inline Repacked ordered_rows_layout(const GemmProblem& problem, const HopperShape& shape) {
+  return repacked_layout({.dtype = shape.dtype}, problem.m, problem.k, problem.batch_sizes);
 }
 
 GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options);

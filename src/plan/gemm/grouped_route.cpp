@@ -1,6 +1,7 @@
 #include "plan/gemm/grouped_route.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "plan/gemm/grouped_scheduler.h"
 
@@ -19,8 +20,10 @@ bool fits_grouped_scheduler(const GemmProblem& problem) {
   if (groups.count == 0 || std::max({problem.m, problem.n, problem.k, groups.count, groups.alignment,
                                      groups.padded_scale_rows, problem.a_rows()}) > kLongest)
     return false;
+  // A gather counts bytes from one row to the next in 32 bits.
+  if (groups.sources.present() && problem.a.values.row_stride > kLongest) return false;
   constexpr int kLowestTile = 8;
-  constexpr int kNarrowestTile = 32;
+  constexpr int kNarrowestTile = 16;
   const int64_t row_tiles = most_rows(problem) / kLowestTile + groups.segment_count(problem.m);
   return row_tiles < GroupedScheduler::kMostSteps / ceil_div(problem.n, kNarrowestTile);
 }
@@ -46,8 +49,33 @@ void assume_groups(const GemmProblem& problem, HopperShape& shape) {
       groups.expected_rows > 0 ? std::min(groups.expected_rows, most_rows(problem)) : most_rows(problem);
   shape.batch_inner = static_cast<int>(std::min(rows, groups.count));
   shape.m = static_cast<int>(ceil_div(rows, shape.batch_inner));
+  if (groups.expected_rows > 0) {
+    // Rows then come by chance. Some groups get none, and a tile should have room for more than the mean.
+    const auto count = static_cast<double>(groups.count);
+    const double touched = std::ceil(count * (1 - std::exp(-static_cast<double>(rows) / count)));
+    const double mean = static_cast<double>(rows) / touched;
+    shape.batch_inner = static_cast<int>(touched);
+    shape.m = static_cast<int>(std::min<double>(std::round(mean + std::sqrt(mean - mean / touched)),
+                                                static_cast<double>(problem.m)));
+  }
   shape.role = problem.out_scales.present() ? Role::kQuantizing : Role::kGrouped;
-  shape.gathers = groups.sources.present();
+}
+
+RowSource row_source(const GemmProblem& problem, const HopperShape& shape) {
+  if (!problem.groups.sources.present()) return RowSource::kInOrder;
+  // Gathered rows take several times as long as TMA's to enter shared memory, which slows a tall tile by a
+  // quarter. A copy costs as much as that does in four tiles.
+  constexpr int kTallRows = 96;
+  constexpr int kWideColumns = 1024;
+  const bool pays =
+      !shape.swapped() && shape.m >= kTallRows && problem.n * (problem.gated() ? 2 : 1) >= kWideColumns;
+  return pays && problem.k * size_of(shape.dtype) % 16 == 0 ? RowSource::kCopied : RowSource::kGathered;
+}
+
+int teams_for(const HopperShape& shape) {
+  constexpr int kFewestRows = 96;
+  constexpr int kMostRows = 512;
+  return shape.batch_inner > 1 && shape.m >= kFewestRows && shape.m < kMostRows ? 2 : 1;
 }
 
 }  // namespace ridgeline

@@ -18,4 +18,10 @@ bool suits_quantizing_tile(const GemmProblem& problem, const Arithmetic& arithme
 // The sizes are on the device, so the rows are taken to be spread evenly.
 void assume_groups(const GemmProblem& problem, HopperShape& shape);
 
+RowSource row_source(const GemmProblem& problem, const HopperShape& shape);
+
+// As GroupedScheduler takes them. Several pay where a group may be bound by either memory or arithmetic, and
+// elsewhere would only spread the tiles in flight over more of L2.
+int teams_for(const HopperShape& shape);
+
 }  // namespace ridgeline

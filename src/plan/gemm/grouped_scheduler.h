@@ -18,6 +18,7 @@ struct GroupedRows {
 //
 // `Warp` has kLanes, lane(), and these, which all lanes call together:
 //   read(value, lane)   that lane's value
+//   earlier(value, n)   that of the lane n before this one, or this one's if there is none
 //   count(flag)         how many lanes' flags are set
 //   next_with(flag)     the first later lane whose flag is set, or kLanes
 class GroupedScheduler {
@@ -25,43 +26,60 @@ class GroupedScheduler {
   GroupedScheduler() = default;
 
   // `grid.m` is the product's. K is never split, and a cluster's tiles are all in one group.
-  GroupedScheduler(const Groups& groups, const TileGrid& grid, ClusterShape cluster, int band_height)
+  GroupedScheduler(const Groups& groups, const TileGrid& grid, ClusterShape cluster, int band_height,
+                   int teams)
       : groups_(groups),
         grid_(grid),
         cluster_(cluster),
         segments_(static_cast<int>(groups.segment_count(grid.m))),
         columns_(ceil_div(grid.n, grid.tile_columns * cluster.columns)),
         band_height_(band_height),
+        teams_(teams),
         cluster_height_(grid.tile_rows * cluster.rows),
         band_steps_(band_height * columns_) {}
 
   RL_HOST_DEVICE const Groups& groups() const { return groups_; }
   RL_HOST_DEVICE const TileGrid& grid() const { return grid_; }
 
-  // Steps are numbered through the groups, and within each as a DenseScheduler does. Calls visit(work) in all
-  // lanes for `step`, step + stride, ...
-  template <class Warp, class Visit>
-  RL_HOST_DEVICE GroupedRows for_each_work_item(const Warp& warp, int step, int stride,
-                                                ClusterPosition position, Visit&& visit) const {
-    GroupEntry<int> entry = entry_at(warp.lane());
-    const int first_row = groups_.first_row(grid_.m);
-    GroupCursor<int> cursor{first_row};
-    for (int first = 0; first < segments_; first += Warp::kLanes) {
-      const GroupEntry<int> next_entry = entry_at(first + Warp::kLanes + warp.lane());
-      Rows own = settle(warp, first, entry, cursor);
-      if (groups_.layout == GroupLayout::kRowIds) join_neighbours(warp, own);
-      const int steps = own.group == Rows::kNoGroup ? 0 : cluster_rows(own) * columns_;
-      const int end = running_sum(warp, steps, kMostSteps);
-      for (; step < warp.read(end, Warp::kLanes - 1); step += stride) {
-        const int owner = warp.count(end <= step);
-        const Rows rows{warp.read(own.group, owner), warp.read(own.first_row, owner),
-                        warp.read(own.rows, owner), warp.read(own.scale_shift, owner)};
-        visit(work_at(rows, step - warp.read(end, owner) + cluster_rows(rows) * columns_, position));
-      }
-      step -= warp.read(end, Warp::kLanes - 1);
-      entry = next_entry;
+  // What a lane reads first. With no more segments than lanes, it reads nothing else.
+  struct Opening {
+    GroupEntry<int> entry;
+    int first_row = 0;
+
+    RL_HOST_DEVICE bool same_as(const Opening& other) const {
+      return entry.value == other.entry.value && entry.size == other.entry.size &&
+             first_row == other.first_row;
     }
-    return {first_row, cursor.row};
+  };
+  RL_HOST_DEVICE Opening open(int lane) const {
+    // Both loads are on their way before either is waited for.
+    const int64_t head = groups_.indices.latest(0);
+    const auto latest = [](const Indices& array, int64_t index) { return array.latest(index); };
+    return {groups_.entry_at(smaller(lane, segments_ - 1), grid_.m, latest),
+            groups_.first_row(grid_.m, [&](const Indices& /*array*/, int64_t /*index*/) { return head; })};
+  }
+  RL_HOST_DEVICE int segments() const { return segments_; }
+
+  // Steps are numbered through the groups, and within each as a DenseScheduler does. Calls visit(work) in all
+  // lanes for `step`, step + stride, ..., until it returns false. Each team of blocks starts at another
+  // point of that list and wraps round, so that large groups, which keep the tensor cores busy, run beside
+  // small ones, which keep the memory busy.
+  template <class Warp, class Visit>
+  RL_HOST_DEVICE GroupedRows for_each_work_item(const Warp& warp, Opening opening, int step, int stride,
+                                                ClusterPosition position, Visit&& visit) const {
+    // A later team first walks past all steps, to count them.
+    int begin = step * teams_ < stride ? step : kMostSteps;
+    int limit = kMostSteps;
+    while (true) {
+      const Walk walked = walk(warp, opening, {begin, limit, stride}, position, visit);
+      if (begin == step || walked.stopped) return {opening.first_row, walked.end_row};
+      if (begin == kMostSteps) {
+        begin = step + (walked.steps + stride - 1) / stride * (step * teams_ / stride) / teams_ * stride;
+      } else {
+        limit = begin;
+        begin = step;
+      }
+    }
   }
 
   // No count of rows or steps may reach this, so that the sum of two fits an int.
@@ -70,8 +88,42 @@ class GroupedScheduler {
  private:
   using Rows = SegmentOf<int>;
 
+  struct Steps {
+    int next;
+    int limit;
+    int stride;
+  };
+  struct Walk {
+    bool stopped;
+    int steps;
+    int end_row;
+  };
+
+  template <class Warp, class Visit>
+  RL_HOST_DEVICE Walk walk(const Warp& warp, Opening opening, Steps steps, ClusterPosition position,
+                           Visit& visit) const {
+    GroupEntry<int> entry = opening.entry;
+    GroupCursor<int> cursor{opening.first_row};
+    for (int first = 0, passed = 0;; entry = entry_at(first + warp.lane())) {
+      const Rows own = segment_of_lane(warp, first, entry, cursor);
+      const int end = passed + running_sum(warp, cluster_rows(own) * columns_, kMostSteps);
+      passed = warp.read(end, Warp::kLanes - 1);
+      for (; steps.next < smaller(passed, steps.limit); steps.next += steps.stride) {
+        const int owner = warp.count(end <= steps.next);
+        const Rows rows{warp.read(own.group, owner), warp.read(own.first_row, owner),
+                        warp.read(own.rows, owner), warp.read(own.scale_shift, owner)};
+        if (!visit(
+                work_at(rows, steps.next - warp.read(end, owner) + cluster_rows(rows) * columns_, position)))
+          return {true, 0, 0};
+      }
+      first += Warp::kLanes;
+      if (first >= segments_) return {false, passed, cursor.row};
+    }
+  }
+
+  // Lanes past the last segment repeat it.
   RL_HOST_DEVICE GroupEntry<int> entry_at(int index) const {
-    return index < segments_ ? groups_.entry_at(index, grid_.m) : GroupEntry<int>{};
+    return groups_.entry_at(smaller(index, segments_ - 1), grid_.m);
   }
 
   RL_HOST_DEVICE int cluster_rows(const Rows& segment) const {
@@ -82,15 +134,30 @@ class GroupedScheduler {
   template <class Warp>
   RL_HOST_DEVICE static int running_sum(const Warp& warp, int value, int limit) {
     for (int distance = 1; distance < Warp::kLanes; distance *= 2) {
-      const int earlier = warp.read(value, larger(warp.lane() - distance, 0));
+      const int earlier = warp.earlier(value, distance);
       if (warp.lane() >= distance) value = smaller(value + earlier, limit);
     }
     return value;
   }
 
-  // Returns this lane's segment, and moves the cursor past the last lane's. A segment is clamped by the one
-  // before it, so lanes take their neighbours' ends until none changes. Each round settles at least one more
-  // lane, and valid indices take two rounds.
+  // Moves the cursor past the last lane's segment. One that is of no group has no rows.
+  template <class Warp>
+  RL_HOST_DEVICE Rows segment_of_lane(const Warp& warp, int first, GroupEntry<int> entry,
+                                      GroupCursor<int>& cursor) const {
+    // The first copy waits for this, so offsets that do not decrease take a short cut.
+    const int before = warp.earlier(entry.value, 1);
+    const int start = warp.lane() == 0 ? cursor.row : before;
+    if (warp.count(entry.value < start || groups_.layout != GroupLayout::kOffsets) == 0) [[likely]] {
+      cursor.row = warp.read(entry.value, Warp::kLanes - 1);
+      return {first + warp.lane(), start, entry.value - start};
+    }
+    Rows own = settle(warp, first, entry, cursor);
+    if (groups_.layout == GroupLayout::kRowIds) join_neighbours(warp, own);
+    return own;
+  }
+
+  // A segment is clamped by the one before it, so lanes take their neighbours' ends until none changes. Each
+  // round settles at least one more lane, and valid indices take two rounds.
   template <class Warp>
   RL_HOST_DEVICE Rows settle(const Warp& warp, int first, GroupEntry<int> entry,
                              GroupCursor<int>& cursor) const {
@@ -106,8 +173,7 @@ class GroupedScheduler {
         const int taken = smaller(groups_.scale_rows(own), scale_limit);
         scale_end = smaller(cursor.scale_row + running_sum(warp, taken, scale_limit), scale_limit);
       }
-      const int previous = larger(lane - 1, 0);
-      const GroupCursor<int> found{warp.read(own.end(), previous), warp.read(scale_end, previous)};
+      const GroupCursor<int> found{warp.earlier(own.end(), 1), warp.earlier(scale_end, 1)};
       const bool moved =
           lane > 0 && lane <= last_lane && (found.row != before.row || found.scale_row != before.scale_row);
       if (moved) before = found;
@@ -120,7 +186,7 @@ class GroupedScheduler {
   // Row ids give short segments. Those of one group become one, so that tiles can be taller and form bands.
   template <class Warp>
   RL_HOST_DEVICE static void join_neighbours(const Warp& warp, Rows& own) {
-    const bool leads = warp.read(own.group, larger(warp.lane() - 1, 0)) != own.group || warp.lane() == 0;
+    const bool leads = warp.earlier(own.group, 1) != own.group || warp.lane() == 0;
     own.rows = warp.read(own.end(), warp.next_with(leads) - 1) - own.first_row;
     if (!leads || own.group == Rows::kNoGroup) own.rows = 0;
   }
@@ -141,8 +207,7 @@ class GroupedScheduler {
             .valid_columns = smaller(grid_.n - column, grid_.tile_columns),
             .k_begin = 0,
             .k_end = grid_.k_stages,
-            .scale_shift = segment.scale_shift,
-            .b_is_read_again = segment.rows > cluster_height_.divisor()};
+            .scale_shift = segment.scale_shift};
   }
 
   Groups groups_;
@@ -151,6 +216,7 @@ class GroupedScheduler {
   int segments_ = 0;
   int columns_ = 0;  // Of clusters.
   int band_height_ = 1;
+  int teams_ = 1;
   FastDivisor cluster_height_;
   FastDivisor band_steps_;
 };

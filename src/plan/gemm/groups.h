@@ -44,10 +44,16 @@ struct GroupEntry {
   Int size = 0;
 };
 
+struct ReadIndex {
+  RL_HOST_DEVICE int64_t operator()(const Indices& array, int64_t index) const { return array[index]; }
+};
+
 struct Groups {
   GroupLayout layout = GroupLayout::kNone;
   // Rows in no group get the residual or 0, and are not left as they were. For kOffsets.
   bool fills_gaps = false;
+  // The kernel just before this product writes neither the indices nor the sources.
+  bool settled = false;
   int64_t count = 0;
   int64_t alignment = 1;
   Indices indices;
@@ -84,20 +90,20 @@ struct Groups {
     }
   }
 
-  // The steps of that walk. Only the first two read memory.
-  template <class Int>
-  RL_HOST_DEVICE Int first_row(Int m) const {
-    return layout == GroupLayout::kOffsets ? row_at(indices, 0, m) : 0;
+  // The steps of that walk. Only the first two read memory, which they do through read(array, index).
+  template <class Int, class Read = ReadIndex>
+  RL_HOST_DEVICE Int first_row(Int m, Read read = {}) const {
+    return layout == GroupLayout::kOffsets ? clamped(read(indices, 0), m) : 0;
   }
 
-  template <class Int>
-  RL_HOST_DEVICE GroupEntry<Int> entry_at(Int index, Int m) const {
-    if (layout == GroupLayout::kRowIds) {
-      const int64_t id = indices[index * alignment];
-      return {id >= 0 && id < count ? static_cast<Int>(id) : SegmentOf<Int>::kNoGroup};
-    }
-    return {row_at(indices, layout == GroupLayout::kOffsets ? index + 1 : index, m),
-            layout == GroupLayout::kStarts ? row_at(sizes, index, m) : 0};
+  template <class Int, class Read = ReadIndex>
+  RL_HOST_DEVICE GroupEntry<Int> entry_at(Int index, Int m, Read read = {}) const {
+    const int64_t value =
+        read(indices, layout == GroupLayout::kRowIds ? index * static_cast<Int>(alignment)
+                                                     : index + (layout == GroupLayout::kOffsets ? 1 : 0));
+    if (layout == GroupLayout::kRowIds)
+      return {value >= 0 && value < count ? static_cast<Int>(value) : SegmentOf<Int>::kNoGroup};
+    return {clamped(value, m), layout == GroupLayout::kStarts ? clamped(read(sizes, index), m) : 0};
   }
 
   template <class Int>
@@ -125,8 +131,8 @@ struct Groups {
 
  private:
   template <class Int>
-  RL_HOST_DEVICE static Int row_at(const Indices& array, int64_t index, Int m) {
-    return static_cast<Int>(smaller(larger(array[index], int64_t{0}), int64_t{m}));
+  RL_HOST_DEVICE static Int clamped(int64_t row, Int m) {
+    return static_cast<Int>(smaller(larger(row, int64_t{0}), int64_t{m}));
   }
 };
 

@@ -34,6 +34,7 @@ bool tile_suits(const HopperShape& shape, const Tile& tile) {
   }
   if (size_of(shape.dtype) != (shape.scaled() ? 1 : 2) && !tile.all_types) return false;
   if (shape.gated && !tile.allows_gate()) return false;
+  if (tile.short_of_registers() && shape.b_scale_run < tile.scale_group()) return false;
   return shape.b_major == Major::kK || tile.allows_mn_major_b(shape.gated);
 }
 
@@ -41,8 +42,8 @@ bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& g
   if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
   if (tile.swapped() && cluster.tiles() > 1) return false;
   // A split needs the number of steps, and only TMA can multicast.
-  if (shape.grouped() &&
-      (cluster.splits > 1 || cluster.tiles() > 2 || (shape.gathers && cluster.columns > 1)))
+  if (shape.grouped() && (cluster.splits > 1 || cluster.tiles() > 2 ||
+                          (shape.rows == RowSource::kGathered && cluster.columns > 1)))
     return false;
   if (grid.m <= grid.tile_rows * (cluster.rows - 1)) return false;
   if (grid.n <= grid.tile_columns * (cluster.columns - 1)) return false;
@@ -81,7 +82,7 @@ int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes)
 // tiles.
 int streaming_stages(const HopperShape& shape, const HopperConfig& config, int64_t loads) {
   const Tile& tile = kTiles[config.tile];
-  const int deep_enough = tile.swapped() ? 6 : 9;
+  const int deep_enough = tile.swapped() ? 6 : (tile.grouped() ? 8 : 9);
   const int in_half = tile.light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
   const int64_t stages = std::clamp<int64_t>(loads, 2, in_half >= deep_enough ? in_half : config.stages);
   return round_up(static_cast<int>(stages), tile.ways());
@@ -124,6 +125,7 @@ std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu
   if (shape.grouped()) {
     // Any group may turn out to be large.
     config.clusters = resident;
+    config.stages = streaming_stages(shape, config, kMaxStages);
     config.band_height = band_height(tile, config, counts);
     return order == TileOrder::kBands ? std::optional(config) : std::nullopt;
   }
@@ -160,8 +162,9 @@ int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape clust
 
 int work_entry_bytes(const HopperShape& shape, const Tile& tile) {
   // Sources are read sixteen at a time.
-  return kWorkEntryBytes +
-         (shape.gathers ? round_up(tile.rows, kWarpRows) * static_cast<int>(sizeof(int)) : 0);
+  return kWorkEntryBytes + (shape.rows != RowSource::kInOrder
+                                ? round_up(tile.rows, kWarpRows) * static_cast<int>(sizeof(int))
+                                : 0);
 }
 
 ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
@@ -210,8 +213,15 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
 }
 
 bool streams_b(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
-  // There each work item says whether its part is read again.
-  if (shape.grouped()) return 4 * shape.b_bytes() * shape.batch_inner > static_cast<double>(gpu.l2_bytes);
+  if (shape.grouped()) {
+    // TMA fetches a row's next stage too. Where results fill L2, or stages are slow, such a line goes before
+    // its turn comes, which costs up to 12%.
+    const double others =
+        1.0 * shape.batch_inner * shape.m * (shape.k * size_of(shape.dtype) + 4.0 * shape.n);
+    const double weights = shape.b_bytes() * shape.batch_inner;
+    const auto l2 = static_cast<double>(gpu.l2_bytes);
+    return shape.m <= kMmaRows && 3 * others < l2 && 4 * weights > l2 && (!shape.swapped() || weights < l2);
+  }
   const bool one_pass = shape.m <= kTiles[config.tile].rows * config.cluster.rows && shape.batch_outer == 1 &&
                         shape.batch_inner == 1;
   return one_pass && 4 * shape.b_bytes() > static_cast<double>(gpu.l2_bytes);

@@ -19,6 +19,13 @@ constexpr uint8_t pitch_alignment(int64_t pitch, Dtype dtype) {
   return static_cast<uint8_t>(std::gcd(pitch * size_of(dtype), int64_t{kLineBytes}));
 }
 
+// How a grouped tile comes by A's rows.
+enum class RowSource : uint8_t {
+  kInOrder,
+  kGathered,  // Through indices.
+  kCopied,    // A pass before it puts their values in order, and only their scales are gathered.
+};
+
 // Everything about a product that the choice of configuration depends on. With groups, `m` and `batch_inner`
 // are only a guess: the rows of a group, and how many groups have any.
 struct HopperShape {
@@ -33,7 +40,7 @@ struct HopperShape {
   Dtype store_type = Dtype::kBfloat16;
   Family family = Family::kDense;
   Role role = Role::kWhole;
-  bool gathers = false;  // A's rows, through indices.
+  RowSource rows = RowSource::kInOrder;
   WeightForm weight_form = WeightForm::kNone;
   // The largest power of two, up to the default, such that each aligned run of so many of B's rows has one
   // scale.

@@ -39,8 +39,7 @@ struct WorkItem {
   int k_end;
 
   // The rest is for grouped products.
-  int scale_shift = 0;           // From a row of A to the row of its scales.
-  bool b_is_read_again = false;  // By other rows of the group.
+  int scale_shift = 0;  // From a row of A to the row of its scales.
   bool gathered = false;
   const int* sources = nullptr;  // If so, the row of A that stands in each of the tile's.
 

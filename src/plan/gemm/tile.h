@@ -113,6 +113,9 @@ struct Tile {
     return std::gcd(allows_gate() ? columns / 2 : columns, kLongestScaleRun);
   }
 
+  // Such a tile has none left for a scale for each column.
+  constexpr bool short_of_registers() const { return grouped() && scaled() && consumers > 2; }
+
   // Large tiles need the producers' registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
     if (swapped()) return consumers == 4 || rows == 64;
@@ -125,7 +128,7 @@ struct Tile {
   }
   // Two blocks fit an SM's registers, so the next launch can set itself up while this one runs.
   constexpr bool light() const {
-    if (grouped()) return false;
+    if (grouped()) return scaled() && columns <= 32;
     return swapped() ? consumers == 2 && rows <= 16 : consumers == 1 && columns <= 80;
   }
 

@@ -29,7 +29,8 @@ struct Routing {
   }
 };
 
-// Sorts the slots by expert, keeping their order otherwise, and writes the positions and these.
+// Sorts the slots by expert, keeping their order otherwise, and writes the positions and these, as dense
+// int32.
 struct RouteProblem {
   Routing routing;
   Indices offsets;
@@ -41,7 +42,7 @@ struct CombineProblem {
   Routing routing;
   int64_t columns = 0;
   Matrix weights;
-  Matrix rows;
+  Matrix rows;  // Dense, aligned, and of the result's type.
   Matrix residual;
   Matrix out;
 };
