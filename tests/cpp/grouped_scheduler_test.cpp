@@ -34,7 +34,8 @@ using Strip = std::array<int64_t, 4>;
 
 std::vector<Strip> scheduled(const Groups& groups, const TileGrid& grid, ClusterShape cluster,
                              int band_height, int clusters) {
-  const GroupedScheduler scheduler(groups, grid, cluster, band_height, 1 + clusters % 3);
+  const GroupedScheduler scheduler(groups, grid, cluster, band_height,
+                                   band_height % 2 == 0 ? GroupedScheduler::kMostSteps : 20);
   const DenseScheduler positions(grid, cluster, 1);
   std::vector<Strip> strips;
   const auto note = [&](const WorkItem& work) {

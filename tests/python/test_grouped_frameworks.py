@@ -142,6 +142,39 @@ def test_a_graph_replays_with_new_routing():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("quantize_input", [None, "fp8_e4m3"])
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 128), (3, 8), (300, 8)])
+def test_kernels_that_overlap_never_see_an_earlier_routing(tokens, experts, quantize_input):
+    x = torch.randn(tokens, 256, dtype=torch.bfloat16, device="cuda")
+    matrices = [torch.randn(experts, *shape, device="cuda").bfloat16() for shape in ((1024, 256), (256, 512))]
+    if quantize_input:
+        matrices = [rl.quantize(matrix, "fp8_e4m3", block=(128, 128)) for matrix in matrices]
+    routings = torch.randint(-1, experts, (200, tokens, 4), device="cuda")
+    weights = torch.rand(tokens, 4, device="cuda")
+
+    def call(ids):
+        return rl.moe(x, *matrices, ids, weights, quantize_input=quantize_input)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [call(ids) for ids in routings]
+    graph.replay()
+    for result, ids in zip(results, routings, strict=True):
+        assert torch.equal(result, call(ids))
+
+
+@pytest.mark.gpu
+def test_large_groups_mixed_with_small_ones():
+    sizes = [700, 0, 3, *[70] * 13]
+    x, weight = integers("cuda", sum(sizes), 1024), integers("cuda", len(sizes), 4096, 1024)
+    offsets = torch.tensor([0, *sizes], device="cuda").cumsum(0)
+    expected = torch.cat(
+        [rows.float() @ matrix.float().T for rows, matrix in zip(x.split(sizes), weight, strict=True)]
+    )
+    assert torch.equal(rl.grouped_linear(x, weight, offsets, out_dtype="float32"), expected)
+
+
+@pytest.mark.gpu
 def test_a_thousand_repeats_give_the_same_bits():
     arguments = layer("cuda")
     results = torch.stack([rl.moe(*arguments, quantize_input="fp8_e4m3") for _ in range(1000)])

@@ -52,6 +52,7 @@ def test_edges_and_the_persistent_loop(hopper, tile, x, weight):
         {"bias": (True, False), "n": 256, "k": 128},
         {"out": "float32", "residual": True},
         {"n": 77, "bias": (False, True)},
+        {"out": "float32", "activation": "swiglu", "n": 272},
         {"activation": "swiglu", "bias": (True, True), "n": 256},
         {"activation": rl.SwiGLU(), "gate_layout": "interleaved", "residual": True},
     ],
@@ -62,7 +63,7 @@ def test_epilogues(hopper, tile, changes):
     case = around_edges(tile, *FORMS[tile.family][0], **{"k": 288} | changes)
     gated = case.activation not in (None, "relu")
     with rl.options(num_sms=6):
-        assert grouped.run(hopper, case, not gated, tile=tile) or (gated and tile.columns in (16, 32, 192))
+        assert grouped.run(hopper, case, not gated, tile=tile) or (gated and tile.columns == 192)
 
 
 @pytest.mark.parametrize("tile", tiles_of("grouped wgmma"), ids=str)
@@ -116,7 +117,7 @@ def test_gathered_rows(hopper, tile, x, weights):
     ids=str,
 )
 def test_many_rows_are_copied_into_order(hopper, x, weights, width):
-    (tile, *_) = tiles_of("grouped wgmma" if x == "bfloat16" else "grouped scaled")[-2:]
+    tile = tiles_of("grouped wgmma" if x == "bfloat16" else "grouped scaled")[-2]
     case = replace(layer(tile, x, weights, activation="swiglu"), tokens=150, width=width, hidden=512)
     assert experts.run(hopper, case, tile=tile)
 

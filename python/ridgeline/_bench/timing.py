@@ -13,11 +13,13 @@ Samples = dict[str, list[float]]
 _HOST_CALLS = 200
 _HOST_SAMPLES = 25
 _GPU_SAMPLES = 17
+_FEWEST_GPU_SAMPLES = 5
 _EAGER_SAMPLES = 17
 _CPU_SAMPLES = 5
 _MOST_OPERAND_SETS = 1000
 # Long enough to bury the start of a graph, short enough that the card keeps its clock.
 _GPU_SAMPLE_SECONDS = 1e-3
+_GPU_SECONDS = 0.04  # Of all of a contender's samples, at the floor.
 _EAGER_REST_SECONDS = 0.02
 # BLAS and OpenMP threads spin for a while after a call, on the cores that the next contender needs.
 _CPU_REST_SECONDS = 0.1
@@ -115,4 +117,5 @@ def gpu_microseconds(library: Library, sets: Sequence[Mapping[str, Call]], floor
 
         return sample
 
-    return _alternate({name: sampler(name) for name in sets[0]}, _GPU_SAMPLES)
+    rounds = min(_GPU_SAMPLES, max(_FEWEST_GPU_SAMPLES, int(_GPU_SECONDS / (launches * floor_seconds))))
+    return _alternate({name: sampler(name) for name in sets[0]}, rounds)

@@ -116,6 +116,10 @@ class TileEpilogue {
     typename Parts::Values values = {};
     if constexpr (!Traits::kScaled) ptx::discard_registers(values);
     if (place.inside()) activate(piece, sums, values);
+    if constexpr (Traits::kGrouped && Traits::kScaled) {
+      if (params_.stores_float_pairs)
+        return write_float_pairs<Traits>(params_.out, work.batch(), place, warp_.lane, values);
+    }
     if constexpr (Traits::kAllowsTmaStore) {
       if (uses_tma()) return piece_writer_.write(work, piece, place, values);
     }

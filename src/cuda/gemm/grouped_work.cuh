@@ -43,8 +43,8 @@ class GroupedWork {
   }
 
   // By a whole warp that does nothing else. Indices are seldom written by the very last kernel, so while that
-  // ends, the first item is worked out from what they hold now. If they then
-  // turn out to have changed, it starts again.
+  // ends, the first item is worked out from what they hold now. If they turn out to have changed, it
+  // starts again.
   RL_DEVICE void schedule() {
     const GroupedScheduler& scheduler = feed_.scheduler;
     bool guesses = kHasRegistersToGuess && !scheduler.groups().settled && scheduler.segments() <= kWarpSize;
@@ -62,15 +62,16 @@ class GroupedWork {
       guesses = false;
       right = SchedulingWarp::count(!opening.same_as(guess)) == 0;
     };
+    const auto pass_on = [&](const WorkItem& work) {
+      if (guesses) confirm();
+      if (right) publish(work, params_.has_sources);
+      return right;
+    };
 #pragma unroll 1
     while (!right) {
       right = true;
       rows = scheduler.for_each_work_item(SchedulingWarp{}, opening, static_cast<int>(blockIdx.y),
-                                          static_cast<int>(gridDim.y), position_, [&](const WorkItem& work) {
-                                            if (guesses) confirm();
-                                            if (right) publish(work, params_.has_sources);
-                                            return right;
-                                          });
+                                          static_cast<int>(gridDim.y), position_, pass_on);
       if (guesses) confirm();
     }
     publish({.batch_inner = kEnd, .row = rows.first, .valid_rows = rows.end - rows.first}, false);
@@ -160,11 +161,11 @@ class GroupedWork {
     return read_at<uint32_t>(indices.data + index * indices.column_step);
   }
 
-  RL_DEVICE void publish(const WorkItem& work, bool gathers) {
+  RL_DEVICE void publish(const WorkItem& work, bool has_sources) {
     const int lane = ptx::lane_index();
     ring_.wait_until_empty();
     if (lane == 0) entry() = work;
-    if (gathers) {
+    if (has_sources) {
       // These are int32, and copies need no registers to wait in. The last fills up its sixteen.
       const Indices& all = feed_.scheduler.groups().sources;
 #pragma unroll 1

@@ -95,7 +95,7 @@ OperandFeed prepare_groups(GroupFeed& feed, const GemmProblem& problem, const Gp
   TileGrid grid = tile_grid(plan.shape, tile);
   grid.m = static_cast<int>(problem.m);
   feed.scheduler =
-      GroupedScheduler(problem.groups, grid, cluster, plan.config.band_height, teams_for(plan.shape));
+      GroupedScheduler(problem.groups, grid, cluster, plan.config.band_height, large_group_rows(plan.shape));
   feed.boxes = {std::min(box_rows, grid.m)};
   feed.entry_bytes = work_entry_bytes(plan.shape, tile);
   feed.first_row = a.data;
@@ -151,6 +151,8 @@ void launch_with(GemmParams& params, GroupFeed* groups, const Queue& queue, cons
   params.streams_out =
       int64_t{shape.m} * shape.n * shape.batch_outer * shape.batch_inner * size_of(problem.out.dtype) >
       queue.gpu.l2_bytes;
+  params.stores_float_pairs = problem.out.dtype == Dtype::kFloat32 && !shape.residual && shape.n % 8 == 0 &&
+                              tma_addressable(problem.out, problem.m, problem.n);
   params.residual_batch_axes = batch_axes(problem.epilogue.residual);
   params.epilogue = problem.epilogue;
   params.out = problem.out;

@@ -52,7 +52,8 @@ struct GemmParams {
   bool streams_out;  // The result cannot stay in L2, so it should not push the operands out.
   bool has_sources;  // For A's rows, in a grouped tile. Their scales are then gathered.
   BatchAxes residual_batch_axes;
-  bool gathers;  // And so are their values, which otherwise have been copied into order.
+  bool gathers;             // And so are their values, which otherwise have been copied into order.
+  bool stores_float_pairs;  // The result is fp32, in aligned runs of eight, with no residual.
   Epilogue epilogue;
   Matrix out;
 };

@@ -41,6 +41,22 @@ RL_DEVICE void write_column(const GemmParams& params, BatchIndex batch, const Pi
   }
 }
 
+// Four lanes fill a sector of an fp32 result, so that needs no turning.
+template <class Traits>
+RL_DEVICE void write_float_pairs(const Matrix& out, BatchIndex batch, const PiecePlace& place, int lane,
+                                 const typename Pieces<Traits>::Values& values) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = lane / 4 + 8 * half;
+    if (row >= place.rows) break;
+    auto* pairs = reinterpret_cast<float2*>(out.address(batch, place.row + row, place.column)) + lane % 4;
+#pragma unroll
+    for (int j = 0; j < Pieces<Traits>::kWidth / 8; ++j) {
+      if (8 * j < place.columns) pairs[4 * j] = {values[4 * j + 2 * half], values[4 * j + 2 * half + 1]};
+    }
+  }
+}
+
 // Turns 32 columns at a time through shared memory, so that a lane has a column and each store is a row.
 template <class Traits>
 RL_DEVICE void write_strided(const GemmParams& params, BatchIndex batch, const PiecePlace& place,

@@ -23,7 +23,7 @@ bool fits_grouped_scheduler(const GemmProblem& problem) {
   // A gather counts bytes from one row to the next in 32 bits.
   if (groups.sources.present() && problem.a.values.row_stride > kLongest) return false;
   constexpr int kLowestTile = 8;
-  constexpr int kNarrowestTile = 16;
+  constexpr int kNarrowestTile = 32;
   const int64_t row_tiles = most_rows(problem) / kLowestTile + groups.segment_count(problem.m);
   return row_tiles < GroupedScheduler::kMostSteps / ceil_div(problem.n, kNarrowestTile);
 }
@@ -72,10 +72,13 @@ RowSource row_source(const GemmProblem& problem, const HopperShape& shape) {
   return pays && problem.k * size_of(shape.dtype) % 16 == 0 ? RowSource::kCopied : RowSource::kGathered;
 }
 
-int teams_for(const HopperShape& shape) {
+int large_group_rows(const HopperShape& shape) {
   constexpr int kFewestRows = 96;
   constexpr int kMostRows = 512;
-  return shape.batch_inner > 1 && shape.m >= kFewestRows && shape.m < kMostRows ? 2 : 1;
+  constexpr double kLeastMixedBytes = 1e8;  // Of weights. With fewer, a block has too few steps.
+  const bool mixes = shape.batch_inner > 2 && shape.m >= kFewestRows && shape.m < kMostRows &&
+                     shape.b_bytes() * shape.batch_inner > kLeastMixedBytes;
+  return mixes ? 2 * shape.m : GroupedScheduler::kMostSteps;
 }
 
 }  // namespace ridgeline

@@ -20,8 +20,8 @@ void assume_groups(const GemmProblem& problem, HopperShape& shape);
 
 RowSource row_source(const GemmProblem& problem, const HopperShape& shape);
 
-// As GroupedScheduler takes them. Several pay where a group may be bound by either memory or arithmetic, and
+// As GroupedScheduler takes it. Mixing pays where a group may be bound by either memory or arithmetic, and
 // elsewhere would only spread the tiles in flight over more of L2.
-int teams_for(const HopperShape& shape);
+int large_group_rows(const HopperShape& shape);
 
 }  // namespace ridgeline

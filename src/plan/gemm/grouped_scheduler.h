@@ -27,14 +27,14 @@ class GroupedScheduler {
 
   // `grid.m` is the product's. K is never split, and a cluster's tiles are all in one group.
   GroupedScheduler(const Groups& groups, const TileGrid& grid, ClusterShape cluster, int band_height,
-                   int teams)
+                   int large_rows)
       : groups_(groups),
         grid_(grid),
         cluster_(cluster),
         segments_(static_cast<int>(groups.segment_count(grid.m))),
         columns_(ceil_div(grid.n, grid.tile_columns * cluster.columns)),
         band_height_(band_height),
-        teams_(teams),
+        large_rows_(large_rows),
         cluster_height_(grid.tile_rows * cluster.rows),
         band_steps_(band_height * columns_) {}
 
@@ -61,20 +61,20 @@ class GroupedScheduler {
   RL_HOST_DEVICE int segments() const { return segments_; }
 
   // Steps are numbered through the groups, and within each as a DenseScheduler does. Calls visit(work) in all
-  // lanes for `step`, step + stride, ..., until it returns false. Each team of blocks starts at another
-  // point of that list and wraps round, so that large groups, which keep the tensor cores busy, run beside
-  // small ones, which keep the memory busy.
+  // lanes for `step`, step + stride, ..., until it returns false. If any group has more than
+  // `large_rows`, half of the blocks start halfway through their steps and wrap round. Large groups, which
+  // keep the tensor cores busy, then run beside small ones, which keep the memory busy.
   template <class Warp, class Visit>
   RL_HOST_DEVICE GroupedRows for_each_work_item(const Warp& warp, Opening opening, int step, int stride,
                                                 ClusterPosition position, Visit&& visit) const {
-    // A later team first walks past all steps, to count them.
-    int begin = step * teams_ < stride ? step : kMostSteps;
+    // Those first walk past all steps, to count them.
+    int begin = large_rows_ == kMostSteps || 2 * step < stride ? step : kMostSteps;
     int limit = kMostSteps;
     while (true) {
       const Walk walked = walk(warp, opening, {begin, limit, stride}, position, visit);
       if (begin == step || walked.stopped) return {opening.first_row, walked.end_row};
       if (begin == kMostSteps) {
-        begin = step + (walked.steps + stride - 1) / stride * (step * teams_ / stride) / teams_ * stride;
+        begin = step + (walked.has_large_group ? (walked.steps + stride - 1) / (2 * stride) * stride : 0);
       } else {
         limit = begin;
         begin = step;
@@ -95,6 +95,7 @@ class GroupedScheduler {
   };
   struct Walk {
     bool stopped;
+    bool has_large_group;
     int steps;
     int end_row;
   };
@@ -104,8 +105,10 @@ class GroupedScheduler {
                            Visit& visit) const {
     GroupEntry<int> entry = opening.entry;
     GroupCursor<int> cursor{opening.first_row};
+    bool large = false;
     for (int first = 0, passed = 0;; entry = entry_at(first + warp.lane())) {
       const Rows own = segment_of_lane(warp, first, entry, cursor);
+      large |= own.rows > large_rows_;
       const int end = passed + running_sum(warp, cluster_rows(own) * columns_, kMostSteps);
       passed = warp.read(end, Warp::kLanes - 1);
       for (; steps.next < smaller(passed, steps.limit); steps.next += steps.stride) {
@@ -114,10 +117,10 @@ class GroupedScheduler {
                         warp.read(own.rows, owner), warp.read(own.scale_shift, owner)};
         if (!visit(
                 work_at(rows, steps.next - warp.read(end, owner) + cluster_rows(rows) * columns_, position)))
-          return {true, 0, 0};
+          return {true, false, 0, 0};
       }
       first += Warp::kLanes;
-      if (first >= segments_) return {false, passed, cursor.row};
+      if (first >= segments_) return {false, warp.count(large) > 0, passed, cursor.row};
     }
   }
 
@@ -216,7 +219,7 @@ class GroupedScheduler {
   int segments_ = 0;
   int columns_ = 0;  // Of clusters.
   int band_height_ = 1;
-  int teams_ = 1;
+  int large_rows_ = kMostSteps;
   FastDivisor cluster_height_;
   FastDivisor band_steps_;
 };

@@ -82,7 +82,7 @@ int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes)
 // tiles.
 int streaming_stages(const HopperShape& shape, const HopperConfig& config, int64_t loads) {
   const Tile& tile = kTiles[config.tile];
-  const int deep_enough = tile.swapped() ? 6 : (tile.grouped() ? 8 : 9);
+  const int deep_enough = tile.swapped() ? 6 : 9;
   const int in_half = tile.light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
   const int64_t stages = std::clamp<int64_t>(loads, 2, in_half >= deep_enough ? in_half : config.stages);
   return round_up(static_cast<int>(stages), tile.ways());
@@ -107,6 +107,15 @@ bool keep_b_resident(const HopperShape& shape, ClusterCounts counts, HopperConfi
          ceil_div(counts.steps, config.clusters) > config.stages / shape.k_stages();
 }
 
+// TMA fetches a row's next stage too. Where results fill L2, or stages are slow, a streamed line goes before
+// its turn comes, which costs up to 12%.
+bool streams_grouped_b(const HopperShape& shape, double l2_bytes) {
+  const double row_bytes = shape.k * size_of(shape.dtype) + 1.0 * shape.n * kFloatBytes;
+  const double weights = shape.b_bytes() * shape.batch_inner;
+  return shape.m <= kMmaRows && 3 * row_bytes * shape.m * shape.batch_inner < l2_bytes &&
+         8 * weights > l2_bytes && (!shape.swapped() || weights < l2_bytes);
+}
+
 // Completes a configuration, if it is legal and differs from those of the orders before it.
 std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu, int tile_index,
                                         ClusterShape cluster, TileOrder order) {
@@ -125,7 +134,6 @@ std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu
   if (shape.grouped()) {
     // Any group may turn out to be large.
     config.clusters = resident;
-    config.stages = streaming_stages(shape, config, kMaxStages);
     config.band_height = band_height(tile, config, counts);
     return order == TileOrder::kBands ? std::optional(config) : std::nullopt;
   }
@@ -213,15 +221,7 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
 }
 
 bool streams_b(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
-  if (shape.grouped()) {
-    // TMA fetches a row's next stage too. Where results fill L2, or stages are slow, such a line goes before
-    // its turn comes, which costs up to 12%.
-    const double others =
-        1.0 * shape.batch_inner * shape.m * (shape.k * size_of(shape.dtype) + 4.0 * shape.n);
-    const double weights = shape.b_bytes() * shape.batch_inner;
-    const auto l2 = static_cast<double>(gpu.l2_bytes);
-    return shape.m <= kMmaRows && 3 * others < l2 && 4 * weights > l2 && (!shape.swapped() || weights < l2);
-  }
+  if (shape.grouped()) return streams_grouped_b(shape, static_cast<double>(gpu.l2_bytes));
   const bool one_pass = shape.m <= kTiles[config.tile].rows * config.cluster.rows && shape.batch_outer == 1 &&
                         shape.batch_inner == 1;
   return one_pass && 4 * shape.b_bytes() > static_cast<double>(gpu.l2_bytes);

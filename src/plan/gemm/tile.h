@@ -128,7 +128,7 @@ struct Tile {
   }
   // Two blocks fit an SM's registers, so the next launch can set itself up while this one runs.
   constexpr bool light() const {
-    if (grouped()) return scaled() && columns <= 32;
+    if (grouped()) return false;
     return swapped() ? consumers == 2 && rows <= 16 : consumers == 1 && columns <= 80;
   }
 
