@@ -182,13 +182,16 @@ class ScaleLoader {
 
   // Waits for its loads, so it has a few in flight at once.
   RL_DEVICE void convert(const WorkItem& work, int which, int stage, float* entries) const {
-    constexpr int kInFlight = Traits::kShortOfRegisters ? 1 : 4;
+    // As the producers' registers allow. With more, ptxas spills in the consumers too.
+    constexpr int kInFlight =
+        !Traits::kMovesRegisters ? 4 : (Traits::kConsumers == 2 ? 3 : (Traits::kGrouped ? 1 : 2));
     const Strip strip = strip_of(work, which);
     const auto source = [&](int row) {
       return work.gathered && which == kA ? work.sources[row - work.row] : row;
     };
     const Operand& operand = strip.feed.operand;
     const int step = strip.step();
+    const int column = strip.block_column(stage);
     float* entry = entries + strip.entry;
 #pragma unroll 1
     for (int row = strip.row; row < strip.end; row += kInFlight * step, entry += kInFlight * kScalesAtOnce) {
@@ -196,8 +199,7 @@ class ScaleLoader {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (operand.quantized() && row + i * step < strip.end)
-          bits[i] = operand.scale_bits(strip.batch, strip.block_row(source(row + i * step)),
-                                       strip.block_column(stage));
+          bits[i] = operand.scale_bits(strip.batch, strip.block_row(source(row + i * step)), column);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {

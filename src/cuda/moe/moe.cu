@@ -219,10 +219,10 @@ void launch_combine(const Queue& queue, const CombineProblem& problem, int sm_li
   const int64_t down = std::min(problem.routing.tokens, kMostInGrid);
   const unsigned allowed = looping_grid(across * down, queue.gpu, sm_limit);
   const dim3 grid = allowed < across * down ? dim3(1, std::min<int64_t>(allowed, down)) : dim3(across, down);
-  visit_dtype(problem.out.dtype, [&](auto dtype) {
-    launch(queue, reinterpret_cast<const void*>(&combine<decltype(dtype)::kValue>), {grid, kThreads},
-           &problem);
-  });
+  auto kernel = &combine<Dtype::kBfloat16>;
+  if (problem.out.dtype == Dtype::kFloat16) kernel = &combine<Dtype::kFloat16>;
+  if (problem.out.dtype == Dtype::kFloat32) kernel = &combine<Dtype::kFloat32>;
+  launch(queue, reinterpret_cast<const void*>(kernel), {grid, kThreads}, &problem);
 }
 
 void launch_narrow(const Queue& queue, const NarrowProblem& problem, int sm_limit) {
