@@ -20,8 +20,12 @@ def values_of(placed):
     return placed.values_after_writing(placed.download())
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("case", cases.CASES, ids=str)
+def marked(case):
+    # Racecheck takes minutes over tens of thousands of blocks.
+    return pytest.param(case, marks=() if case.a[0] >= 70000 else pytest.mark.sanitize)
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in cases.CASES], ids=str)
 def test_case(backend, case):
     Trial(backend, case).run()
 
