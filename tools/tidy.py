@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # The tiles are instances of the same templates, which a cooperative, a ping-pong, a scaled, a quantising
 # and a grouped swapped one cover.
-CHECKED_TILES = ("tile_17.cu", "tile_25.cu", "tile_30.cu", "tile_65.cu", "tile_66.cu")
+CHECKED_TILES = ("tile_17.cu", "tile_25.cu", "tile_30.cu", "tile_67.cu", "tile_68.cu")
 
 
 def cuda_flags(build: Path) -> list[str]:

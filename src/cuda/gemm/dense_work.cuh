@@ -21,7 +21,7 @@ class DenseWork {
     }
   }
 
-  RL_DEVICE static const WorkItem& recalled(const WorkItem& work) { return work; }
+  RL_DEVICE static WorkItem recalled(const WorkItem& work) { return work; }
   RL_DEVICE static void finish(const ConsumerWarp& /*warp*/) {}
 
  private:
