@@ -63,8 +63,8 @@ void assume_groups(const GemmProblem& problem, HopperShape& shape) {
 
 RowSource row_source(const GemmProblem& problem, const HopperShape& shape) {
   if (!problem.groups.sources.present()) return RowSource::kInOrder;
-  // Gathered rows take several times as long as TMA's to enter shared memory, which slows a tall tile by a
-  // quarter. A copy costs as much as that does in four tiles.
+  // Gathering slows a tall tile by about a quarter. Copying the rows once costs about as much as gathering
+  // them for four tiles.
   constexpr int kTallRows = 96;
   constexpr int kWideColumns = 1024;
   const bool pays =
