@@ -20,12 +20,17 @@ struct Indices {
   }
   RL_HOST_DEVICE int64_t operator[](int64_t index) const { return at(0, index); }
 
+  // An element as it is loaded. A GPU waits for a load only at its first use, and widening it would be one.
+  struct Words {
+    int32_t low = 0;
+    int32_t high = 0;
+  };
   // Past any cache of this processor's own, which may hold what was there before another wrote.
-  RL_HOST_DEVICE int64_t latest(int64_t index) const {
-    const std::byte* address = data + index * column_step;
-    if (wide) return *reinterpret_cast<const volatile int64_t*>(address);
-    return *reinterpret_cast<const volatile int32_t*>(address);
+  RL_HOST_DEVICE Words latest(int64_t index) const {
+    const auto* words = reinterpret_cast<const volatile int32_t*>(data + index * column_step);
+    return {words[0], wide ? words[1] : 0};
   }
+  RL_HOST_DEVICE int64_t value_of(Words words) const { return wide ? same_bits<int64_t>(words) : words.low; }
 
   // For int32.
   RL_HOST_DEVICE void set(int64_t index, int64_t value) const {

@@ -80,6 +80,8 @@ class CpuBackend final : public Backend {
     return Plan(CpuChoice{choose_microkernel(product != nullptr ? options.kernel : ""), options.num_threads});
   }
 
+  bool checks_indices() const override { return true; }
+
   void launch(const Problem& problem, const Plan& plan, int /*device*/, void* /*stream*/,
               std::byte* /*workspace*/) const override {
     auto choice = plan.choice<CpuChoice>();

@@ -95,9 +95,9 @@ void finish_row(const GemmProblem& problem, const Block& row, float* values, flo
 }
 
 void pack_a(const Operand& a, const Groups& groups, const Block& block, float* packed) {
-  if (!groups.sources.present()) return pack_rows(a, block, packed, kPackedStride);
+  if (!groups.gathers()) return pack_rows(a, block, packed, kPackedStride);
   for (int64_t row = 0; row < block.rows; ++row) {
-    pack_rows(a, {block.batch, groups.sources[block.first_row + row], block.first_column, 1, block.columns},
+    pack_rows(a, {block.batch, groups.source_of(block.first_row + row), block.first_column, 1, block.columns},
               packed + row * kPackedStride, kPackedStride);
   }
 }

@@ -35,8 +35,7 @@ void combine_run(const CombineProblem& problem, const Block& run) {
   };
   for (int64_t choice = 0; choice < routing.top_k; ++choice) {
     if (routing.expert_of(token, choice) == Routing::kElsewhere) continue;
-    add(problem.rows, routing.positions[token * routing.top_k + choice],
-        problem.weights.load({}, token, choice));
+    add(problem.rows, routing.row_of(token, choice), problem.weights.load({}, token, choice));
   }
   if (problem.residual.present()) add(problem.residual, token, 1);
   store_row(problem.out, run, sums.data());

@@ -102,60 +102,71 @@ ResultSpec infer(const Arguments& arguments) {
           x.device};
 }
 
-RouteProblem route_problem(const Arguments& arguments, Program& program) {
+Routing routing_of(const Arguments& arguments) {
   const Tensor& ids = *arguments.inputs[kIds];
   const int64_t experts = arguments.inputs[kDown]->shape[0];
   const auto number = [&](Attribute which) {
     return static_cast<int64_t>(arguments.attributes[which].number);
   };
+  return {.tokens = ids.shape[0],
+          .top_k = ids.shape[1],
+          .experts = experts,
+          .first_expert = number(kFirstExpert),
+          .all_experts = std::max(number(kAllExperts), experts),
+          .ids = indices_of(ids)};
+}
+
+// A few slots seldom share an expert, so each can be a group of its own, with no launch to sort them.
+bool can_stay_unsorted(const Arguments& arguments, const Routing& routing) {
+  constexpr int64_t kMostSlots = 32;
+  const auto spec = input_spec(arguments);
+  const bool few =
+      routing.slots() <= kMostSlots && (routing.tokens == 1 || 4 * routing.slots() <= routing.experts);
+  const bool in_one_run =
+      routing.tokens == 1 || routing.ids.row_step == routing.top_k * routing.ids.column_step;
+  return few && in_one_run && routing.first_expert == 0 && arguments.inputs[kDown]->shape[2] > 0 &&
+         !(spec && spec->has_global_scale);
+}
+
+Groups unsorted_slots(const Routing& routing) {
+  return {.layout = GroupLayout::kRowIds, .indices = routing.ids, .source_repeats = routing.top_k};
+}
+
+Groups add_sort(Routing& routing, Program& program) {
   const auto indices = [&](int64_t count) { return indices_of(program.temporary({{count}, Dtype::kInt32})); };
-  const int64_t slots = ids.shape[0] * ids.shape[1];
-  return {.routing = {.tokens = ids.shape[0],
-                      .top_k = ids.shape[1],
-                      .experts = experts,
-                      .first_expert = number(kFirstExpert),
-                      .all_experts = std::max(number(kAllExperts), experts),
-                      .ids = indices_of(ids),
-                      .positions = indices(slots)},
-          .offsets = indices(experts + 1),
-          .sources = indices(slots)};
+  routing.positions = indices(routing.slots());
+  const RouteProblem route{routing, indices(routing.experts + 1), indices(routing.slots())};
+  program.add(route);
+  return {.layout = GroupLayout::kOffsets, .indices = route.offsets, .sources = route.sources};
 }
 
-// Under even routing, this device gets its share of the slots.
-Groups groups_of(const RouteProblem& route, bool follows_route) {
-  const Routing& routing = route.routing;
-  return {.layout = GroupLayout::kOffsets,
-          .settled = !follows_route,
-          .indices = route.offsets,
-          .expected_rows = routing.slots() * routing.experts / std::max<int64_t>(routing.all_experts, 1)};
-}
-
-// What the caller wrote was finished before the routing began, so the weights can be read at once.
-GemmProblem after_route(const GroupedProduct& product) {
+// What the caller wrote was finished before the call's first launch began, so later ones can read the weights
+// at once.
+GemmProblem with_weights_settled(const GroupedProduct& product, bool settled) {
   GemmProblem problem = problem_of(product);
-  problem.b.settled = true;
+  problem.b.settled |= settled;
   return problem;
 }
 
 // Its result is left to be filled in.
-GemmProblem first_product(const Arguments& arguments, const RouteProblem& route, Program& program) {
+GemmProblem first_product(const Arguments& arguments, Groups groups, Program& program) {
   const Tensor& x = *arguments.inputs[kX];
   const auto spec = input_spec(arguments);
   const bool quantizes = spec && is_plain(x);
-  Groups groups = groups_of(route, !quantizes);
+  groups.settled = quantizes;
   // A global scale would otherwise depend on whatever the unused rows held.
   groups.fills_gaps = spec && spec->has_global_scale;
-  groups.sources = route.sources;
   groups.source_rows = x.shape[0];
   const Dims shape = hidden_shape(arguments);
   Quantized parts;
-  return after_route({.x = quantizes ? layer::quantized_copy(x, *spec, parts, program) : x,
-                      .weight = *arguments.inputs[kGateUp],
-                      .out = {.shape = shape, .strides = contiguous_strides(shape)},
-                      .groups = groups,
-                      .bias = arguments.inputs[kGateUpBias],
-                      .activation = layer::activation_of(arguments),
-                      .gate_rows = layer::gate_rows(arguments, shape[1])});
+  return with_weights_settled({.x = quantizes ? layer::quantized_copy(x, *spec, parts, program) : x,
+                               .weight = *arguments.inputs[kGateUp],
+                               .out = {.shape = shape, .strides = contiguous_strides(shape)},
+                               .groups = groups,
+                               .bias = arguments.inputs[kGateUpBias],
+                               .activation = layer::activation_of(arguments),
+                               .gate_rows = layer::gate_rows(arguments, shape[1])},
+                              quantizes || groups.layout == GroupLayout::kOffsets);
 }
 
 Tensor add_into_temporary(GemmProblem product, Dtype dtype, Program& program) {
@@ -180,12 +191,11 @@ Tensor add_and_quantize(const GemmProblem& product, const QuantizedSpec& spec, Q
 }
 
 // As the second product takes it.
-Tensor hidden_layer(const Arguments& arguments, const RouteProblem& route, Quantized& parts,
-                    Program& program) {
+Tensor hidden_layer(const Arguments& arguments, const Groups& groups, Quantized& parts, Program& program) {
   const Tensor& down = *arguments.inputs[kDown];
   const Dtype dtype = is_plain(down) ? down.dtype : usual_dtype(*arguments.inputs[kX]);
   if (down.shape[2] == 0) return program.temporary({hidden_shape(arguments), dtype});
-  const GemmProblem product = first_product(arguments, route, program);
+  const GemmProblem product = first_product(arguments, groups, program);
   if (const Tensor* factor = arguments.inputs[kHiddenFactor]) {
     const Tensor hidden = add_into_temporary(product, Dtype::kFloat32, program);
     Tensor codes = program.temporary({hidden.shape, Dtype::kFloat8E4m3});
@@ -197,23 +207,33 @@ Tensor hidden_layer(const Arguments& arguments, const RouteProblem& route, Quant
               : add_into_temporary(product, dtype, program);
 }
 
+void add_products(const Arguments& arguments, Routing& routing, const Tensor& rows, Program& program) {
+  // The CPU checks the ids as it sorts them.
+  const bool sorts = program.checks_indices() || !can_stay_unsorted(arguments, routing);
+  Groups groups = sorts ? add_sort(routing, program) : unsorted_slots(routing);
+  // Under even routing, this device gets its share of the slots.
+  groups.expected_rows = routing.slots() * routing.experts / std::max<int64_t>(routing.all_experts, 1);
+  Quantized parts;
+  const Tensor hidden = hidden_layer(arguments, groups, parts, program);
+  program.add(with_weights_settled({.x = hidden,
+                                    .weight = *arguments.inputs[kDown],
+                                    .out = rows,
+                                    .groups = {.layout = groups.layout,
+                                               .settled = hidden.shape[1] > 0,
+                                               .indices = groups.indices,
+                                               .expected_rows = groups.expected_rows},
+                                    .bias = arguments.inputs[kDownBias]},
+                                   true));
+}
+
 void lower(const Arguments& arguments, Program& program) {
   const Tensor& out = *arguments.out;
-  const RouteProblem route = route_problem(arguments, program);
-  const Tensor rows = program.temporary({{route.routing.slots(), out.shape[1]}, out.dtype});
-  if (!rows.empty()) {
-    program.add(route);
-    Quantized parts;
-    program.add(after_route({.x = hidden_layer(arguments, route, parts, program),
-                             .weight = *arguments.inputs[kDown],
-                             .out = rows,
-                             .groups = groups_of(route, arguments.inputs[kDown]->shape[2] == 0),
-                             .bias = arguments.inputs[kDownBias]}));
-  }
+  Routing routing = routing_of(arguments);
+  const Tensor rows = program.temporary({{routing.slots(), out.shape[1]}, out.dtype});
+  if (!rows.empty()) add_products(arguments, routing, rows, program);
   const Tensor* residual = arguments.inputs[kResidual];
-  program.add(CombineProblem{route.routing, out.shape[1], matrix_of(*arguments.inputs[kWeights]),
-                             matrix_of(rows), residual != nullptr ? matrix_of(*residual) : Matrix{},
-                             matrix_of(out)});
+  program.add(CombineProblem{routing, out.shape[1], matrix_of(*arguments.inputs[kWeights]), matrix_of(rows),
+                             residual != nullptr ? matrix_of(*residual) : Matrix{}, matrix_of(out)});
 }
 
 }  // namespace

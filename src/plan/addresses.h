@@ -19,7 +19,7 @@ void for_each_address(GemmProblem& problem, Visit&& visit) {
   auto& [alpha, bias_scale, residual_scale, activation, bias, bias_up, residual] = epilogue;
   for (Operand* operand : {&a, &b, &b_up}) for_each_address(*operand, visit);
   for (Matrix* matrix : {&out, &out_scales, &bias, &bias_up, &residual}) visit(matrix->data);
-  auto& [layout, fills_gaps, settled, count, alignment, indices, sizes, sources, source_rows,
+  auto& [layout, fills_gaps, settled, count, alignment, indices, sizes, sources, source_repeats, source_rows,
          padded_scale_rows, expected_rows] = groups;
   for (Indices* array : {&indices, &sizes, &sources}) visit(array->data);
 }

@@ -99,6 +99,9 @@ class Backend {
     return false;
   }
 
+  // Whether indices out of range raise an error. Otherwise they are clamped or passed over.
+  virtual bool checks_indices() const { return false; }
+
   // The workspace is aligned to kWorkspaceAlignment and holds garbage.
   virtual void launch(const Problem& problem, const Plan& plan, int device, void* stream,
                       std::byte* workspace) const = 0;

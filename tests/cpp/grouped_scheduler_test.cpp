@@ -45,7 +45,7 @@ std::vector<Strip> scheduled(const Groups& groups, const TileGrid& grid, Cluster
   };
   const auto block = [&] {
     const uint3 index = emulator::place().block;
-    scheduler.for_each_work_item(Warp{}, scheduler.open(Warp::lane()), index.y, clusters,
+    scheduler.for_each_work_item(Warp{}, scheduler.open(scheduler.read(Warp::lane())), index.y, clusters,
                                  positions.position_of(index.x), note);
   };
   EXPECT_EQ(emulator::run({dim3(cluster.size(), clusters), Warp::kLanes, 1, 0, block}), "");

@@ -90,16 +90,16 @@ void expect_legal(const HopperShape& shape, const HopperConfig& config) {
   ASSERT_EQ(config.stages % kTiles[config.tile].ways(), 0) << "each consumer keeps to its own stages";
   if (shape.scaled()) {
     const ScaleLayout scales = scale_layout(shape, config);
-    ASSERT_GE(scales.pitch, kTiles[config.tile].rows + scales.b_entries);
+    ASSERT_GE(scales.b_pitch, scales.b_entries);
     ASSERT_GT(scales.chunks * kChunkStages, config.stages);
-    ASSERT_TRUE(layout.scales % 8 == 0 && scales.pitch % 2 == 0);
+    ASSERT_TRUE(layout.scales % 16 == 0 && scales.chunk_bytes % 16 == 0 && scales.b_pitch % 2 == 0);
   }
   ASSERT_GE(config.stages, 2) << "a stage is released only after the next has been issued";
   ASSERT_TRUE(config.clusters >= 1 && config.clusters * config.cluster.size() <= shape.sm_limit);
   ASSERT_TRUE(!config.resident_b || config.stages % shape.k_stages() == 0);
   if (config.cluster.splits > 1) {
     ASSERT_FALSE(shape.batch_invariant);
-    ASSERT_EQ(count_clusters(tile_grid(shape, kTiles[config.tile]), config.cluster).steps, config.clusters);
+    ASSERT_LE(count_clusters(tile_grid(shape, kTiles[config.tile]), config.cluster).steps, config.clusters);
   }
   const double estimate = estimate_microseconds(shape, config, kH100);
   ASSERT_TRUE(std::isfinite(estimate) && estimate > 0) << estimate;

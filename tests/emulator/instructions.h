@@ -56,6 +56,10 @@ template <Dtype kDtype>
 uint32_t round_pair(float low, float high) {
   return round_to(low, kDtype) | round_to(high, kDtype) << 16;
 }
+inline uint32_t add_byte_products(uint32_t x, uint32_t y, uint32_t addend) {
+  for (int shift = 0; shift < 32; shift += 8) addend += (x >> shift & 0xff) * (y >> shift & 0xff);
+  return addend;
+}
 inline uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {
   return round_pair<Dtype::kBfloat16>(widen_bfloat16(x) + widen_bfloat16(y),
                                       widen_bfloat16(x >> 16) + widen_bfloat16(y >> 16));
@@ -79,6 +83,7 @@ inline void send(uint32_t address, uint32_t barrier, float x, float y, float z, 
   });
 }
 inline uint32_t load_16_bits(uint32_t address) { return read_at<uint16_t>(aligned_at(address, 2)); }
+inline uint32_t load_word(uint32_t address) { return read_at<uint32_t>(aligned_at(address, 4)); }
 inline uint4 load_16_bytes(uint32_t address) { return read_at<uint4>(aligned_at(address, 16)); }
 inline void copy_word(void* destination, const void* source, int bytes = 4) {
   emulator::copy_async(shared_address(destination), source, 4, bytes);

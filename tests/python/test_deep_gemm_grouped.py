@@ -2,6 +2,10 @@
 
 import pytest
 
+import ridgeline as rl
+from harness.backends import emulated
+from harness.operands import forcing
+
 torch = pytest.importorskip("torch")
 deep_gemm = pytest.importorskip("ridgeline.compat.deep_gemm")
 
@@ -102,6 +106,22 @@ def test_masked(device, draw, kind, capacity):
         a = a[0], deep_gemm.get_mn_major_tma_aligned_tensor(a[1])
     d = torch.full((4, capacity, N), 7.0, dtype=torch.bfloat16, device=device)
     function(kind, "nt_masked")(a, b, d, sizes.to(device, torch.int32), capacity, **recipes)
+    assert torch.equal(d.cpu(), (real_a @ real_b.mT).masked_fill(unused[..., None], 7).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("splits", [2, 3])
+@pytest.mark.parametrize(("kind", "tile"), [("bf16", "wgmma 64x64"), ("fp8", "scaled 128x128")])
+def test_a_split_k_meets_more_rows_than_expected(hopper, device, draw, kind, tile, splits):
+    if (device == "cpu") != emulated():
+        pytest.skip("only the GPU and its emulator have this kernel")
+    sizes = torch.tensor([590, 130])
+    a, b, real_a, real_b, _ = operands(draw, kind, (2, 600), 2)
+    d = torch.full((2, 600, N), 7.0, dtype=torch.bfloat16, device=device)
+    with rl.options(num_sms=6 * splits), forcing(f"grouped {tile} split-k {splits} banded"):
+        function(kind, "nt_masked")(a, b, d, sizes.to(d.device, torch.int32), 1)
+    unused = torch.arange(600) >= sizes[:, None]
     assert torch.equal(d.cpu(), (real_a @ real_b.mT).masked_fill(unused[..., None], 7).bfloat16())
 
 

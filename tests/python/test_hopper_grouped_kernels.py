@@ -21,6 +21,9 @@ FORMS = {
     "grouped swapped": [("bfloat16", MXFP4), ("float16", BLOCKS), ("bfloat16", NVFP4), (ROWS, MXFP4)],
 }
 TILES = [tile for family in FORMS for tile in tiles_of(family)]
+SPLITTING_TILES = [
+    tile for tile in TILES if "swapped" not in tile.family and tile.rows * tile.columns <= 128 * 128
+]
 # The tallest scaled tile has no registers for a scale for each column.
 TILES_AND_FORMS = [
     (tile, x, weight)
@@ -50,6 +53,8 @@ def test_edges_and_the_persistent_loop(hopper, tile, x, weight):
     [
         {"bias": (True, True), "activation": "relu", "residual": True},
         {"bias": (True, False), "n": 256, "k": 128},
+        {"k": 1024},
+        {"k": 512, "activation": "swiglu", "gate_layout": "interleaved"},
         {"out": "float32", "residual": True},
         {"n": 77, "bias": (False, True)},
         {"out": "float32"},
@@ -65,6 +70,15 @@ def test_epilogues(hopper, tile, changes):
     gated = case.activation not in (None, "relu")
     with rl.options(num_sms=6):
         assert grouped.run(hopper, case, not gated, tile=tile) or (gated and tile.columns == 192)
+
+
+@pytest.mark.parametrize("changes", [{}, {"residual": True, "bias": (True, True)}], ids=str)
+@pytest.mark.parametrize("tile", SPLITTING_TILES, ids=str)
+def test_split_k(hopper, tile, changes):
+    case = grouped.Case(
+        (2, 19, tile.rows + 40), tile.rows + 45, tile.columns + 8, 1168, *FORMS[tile.family][0]
+    )
+    assert any("split-k 3" in name for name in grouped.run(hopper, replace(case, **changes), True, tile=tile))
 
 
 @pytest.mark.parametrize("tile", tiles_of("grouped wgmma"), ids=str)

@@ -29,7 +29,7 @@ def test_edges(hopper, tile):
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_persistent_loop(hopper, tile):
     names = run_all(hopper, pair(FP8, 9 * tile.rows - 3, 2 * tile.columns - 8, 112), tile, num_sms=2)
-    for schemes, k, num_sms in [(FP8, 2704, 5), ((PER_ROW, PER_ROW), 528, 4)]:
+    for schemes, k, num_sms in [(FP8, 2704, 5), (FP8, 1536, 2), ((PER_ROW, PER_ROW), 528, 4)]:
         case = pair(schemes, 3 * tile.rows + 20, 3 * tile.columns + 8, k, activation="relu", residual=True)
         names += run_all(hopper, case, tile, num_sms)
     for feature in ("resident-b", "banded", "multicast 2x1", "multicast 1x2", "multicast 2x2"):
@@ -38,8 +38,13 @@ def test_persistent_loop(hopper, tile):
 
 @pytest.mark.parametrize("tile", [tile for tile in TILES if tile.columns in (64, 128, 256)], ids=str)
 def test_gates(hopper, tile):
-    for n, gate_layout in [(256, "first"), (200, "second"), (200, "interleaved")]:
-        case = pair(FP8, 70, n, 656, activation="swiglu", gate_layout=gate_layout, integers=False)
+    for n, k, gate_layout in [
+        (256, 656, "first"),
+        (384, 512, "second"),
+        (200, 656, "second"),
+        (200, 656, "interleaved"),
+    ]:
+        case = pair(FP8, 70, n, k, activation="swiglu", gate_layout=gate_layout, integers=False)
         assert run_all(hopper, case, tile, num_sms=8)
 
 

@@ -21,6 +21,11 @@ CASES = {
     "transposed": Case(**FP32, layout="transposed", extras=True),
     "strided": Case(layout="strided", extras=True),
     "one token": Case(tokens=1),
+    "one token, strided": Case(tokens=1, layout="strided", extras=True),
+    "few slots": Case(tokens=4, top_k=4, experts=70, ids=(-1, 3, 3, 69, 20), index_dtype="int64"),
+    "few slots in fp32": Case(**FP32, tokens=4, top_k=4, experts=70, ids=(-1, 3, 3, 69, 20)),
+    "few slots in fp8": Case(x=ROWS, weights=BLOCKS, tokens=4, top_k=8, experts=130, width=160, hidden=64),
+    "few slots of gpt-oss": Case(weights=MXFP4, tokens=3, experts=60, activation=rl.SwiGLU(), extras=True),
     "one expert twice": Case(**FP32, top_k=2, ids=(3,)),
     "all elsewhere": Case(ids=(-1,)),
     "all elsewhere, with a residual": Case(ids=(-1,), extras=True),
@@ -49,12 +54,13 @@ def test_processors_change_no_bit(backend):
 @pytest.mark.parametrize(
     ("bad", "dtype"), [(5, "int32"), (-2, "int32"), (2**32 + 1, "int64"), (-(2**63), "int64")]
 )
-def test_ids_out_of_range(backend, bad, dtype):
-    case = Case(ids=(0, 4, bad), index_dtype=dtype)
+@pytest.mark.parametrize("changes", [{}, {"tokens": 1, "top_k": 12}], ids=str)
+def test_ids_out_of_range(backend, bad, dtype, changes):
+    case = Case(**changes, ids=(0, 4, bad), index_dtype=dtype)
     if backend.on_gpu:
         run(backend, case)
         return
-    with pytest.raises(ValueError, match=rf"moe: expert_ids\[\d+, \d\] is {bad}, but must be from -1 to 4"):
+    with pytest.raises(ValueError, match=rf"moe: expert_ids\[\d+, \d+\] is {bad}, but must be from -1 to 4"):
         run(backend, case)
 
 

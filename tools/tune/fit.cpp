@@ -39,16 +39,17 @@ struct Measured {
 std::vector<Measured> read_timings(const char* path, double weight) {
   std::ifstream input(path);
   if (!input) throw std::runtime_error(std::string("cannot read ") + path);
-  std::map<std::array<std::string, 4>, std::map<std::string, double>> rows;
+  std::map<std::array<std::string, 5>, std::map<std::string, double>> rows;
   for (std::string line; std::getline(input, line);) {
     std::istringstream fields(line);
-    std::array<std::string, 6> field;
+    std::array<std::string, 7> field;
     for (std::string& text : field) std::getline(fields, text, ',');
-    rows[{field[0], field[1], field[2], field[3]}][field[4]] = std::stod(field[5]);
+    rows[{field[0], field[1], field[2], field[3], field[4]}][field[5]] = std::stod(field[6]);
   }
   std::vector<Measured> shapes;
   for (const auto& [key, times] : rows) {
-    const TunedProduct product{product_kind(key[0]), std::stoi(key[1]), std::stoi(key[2]), std::stoi(key[3])};
+    const TunedProduct product{product_kind(key[0]), std::stoi(key[1]), std::stoi(key[2]), std::stoi(key[3]),
+                               std::stoi(key[4])};
     Measured measured{.weight = weight};
     for (const GpuGemmPlan& plan : product.plans(kH100)) {
       measured.shape = plan.shape;
@@ -154,7 +155,7 @@ int main(int argc, char** argv) {
       (++index % 5 == 0 ? held_out : fitted).push_back(measured);
     }
     const Values values =
-        fit(fitted, same_bits<Values>(fitted_constants(common.at(0).shape.family)), std::stoi(argv[1]));
+        fit(fitted, same_bits<Values>(fitted_constants(common.at(0).shape)), std::stoi(argv[1]));
     report("common", common, values);
     report("fitted", fitted, values);
     report("held out", held_out, values);

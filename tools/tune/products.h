@@ -39,19 +39,23 @@ struct Pools {
   std::byte* narrow = placeholder_address();
   std::byte* fp32_scales = placeholder_address();
   std::byte* ue8m0_scales = placeholder_address();
+  std::byte* offsets = placeholder_address();  // Of the groups, as int32.
 };
 
 struct TunedProduct {
   ProductKind kind;
-  int64_t m;
+  int64_t groups;  // 0 for a whole product.
+  int64_t m;       // Of each group.
   int64_t n;
   int64_t k;
 
-  int64_t a_bytes() const { return round_up(m * k * size_of(kind.input), 1024); }
-  int64_t b_bytes() const { return round_up(n * k * bits_of(kind.weight) / 8, 1024); }
+  int64_t matrices() const { return std::max<int64_t>(groups, 1); }
+  int64_t rows() const { return matrices() * m; }
+  int64_t a_bytes() const { return round_up(rows() * k * size_of(kind.input), 1024); }
+  int64_t b_bytes() const { return round_up(matrices() * n * k * bits_of(kind.weight) / 8, 1024); }
   int64_t input_bytes() const { return a_bytes() + b_bytes() + round_up(2 * n, 1024); }
 
-  // With a bias, into bf16.
+  // Into bf16, with a bias unless it has groups.
   GemmProblem problem(const Pools& pools = {}, int64_t offset = 0,
                       std::byte* out = placeholder_address()) const {
     const auto operand = [&](Dtype dtype, int64_t at, int64_t block_rows) -> Operand {
@@ -68,13 +72,21 @@ struct TunedProduct {
               block_rows,
               128};
     };
-    GemmProblem product{.m = m,
+    GemmProblem product{.m = rows(),
                         .n = n,
                         .k = k,
                         .a = operand(kind.input, offset, 1),
                         .b = operand(kind.weight, offset + a_bytes(), 128),
                         .out = {out, Dtype::kBfloat16, n, 1}};
     if (kind.transposed_weight) product.b.values = {product.b.values.data, kind.weight, 1, n};
+    if (groups > 0) {
+      product.batch_sizes.inner = groups;
+      product.b.values.batch_strides.inner = n * product.b.values.row_stride;
+      product.b.scales.batch_strides.inner = ceil_div(n, product.b.block_rows) * product.b.scales.row_stride;
+      product.groups = {
+          .layout = GroupLayout::kOffsets, .count = groups, .indices = {pools.offsets, 0, sizeof(int32_t)}};
+      return product;
+    }
     product.epilogue.bias = {pools.bf16 + offset + a_bytes() + b_bytes(), Dtype::kBfloat16, 0, 1};
     return product;
   }

@@ -1,14 +1,20 @@
 """Prints the products that the cost model is fitted to, for ridgeline_sweep.
 
-shapes.py dense|scaled|swapped common|drawn
+shapes.py dense|scaled|swapped|grouped common|drawn
 """
 
+import itertools
+import math
 import random
 import sys
 
 from ridgeline._bench.suites import DECODE, DEEPSEEK, LARGE, LLAMA, SHORT, drawn_shapes
 
 Product = tuple[str, int, int, int]
+Grouped = tuple[int, int, int, int]
+
+MOST_MULTIPLY_ADDS = 5e11
+MOST_WEIGHTS = 1e9
 
 WIDTHS = (512, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 8192, 11008, 14336)
 NARROW_WEIGHTS = ("fp8-fp4", "bf16-fp4", "bf16-fp8")
@@ -38,5 +44,27 @@ PRODUCTS: dict[str, list[Product]] = {
     "swapped drawn": drawn((*NARROW_WEIGHTS, "fp8-nn"), (1, 4, 8, 16, 24, 32, 64, 96, 128, 256), 100),
 }
 
-for product in PRODUCTS[" ".join(sys.argv[1:])]:
-    print(*product)
+
+def drawn_groups(count: int) -> list[Grouped]:
+    draw = random.Random(6)
+    groups, rows = (1, 2, 4, 8, 16, 32, 64), (1, 4, 16, 32, 64, 96, 128, 192, 256, 384, 777, 2048)
+    return [
+        (draw.choice(groups), draw.choice(rows), draw.choice(WIDTHS), draw.choice(WIDTHS))
+        for _ in range(count)
+    ]
+
+
+GROUPED: dict[str, list[Grouped]] = {
+    "grouped common": [
+        *itertools.product((1, 4, 16), (128, 1024, 2048, 12288), (1024, 4096, 8192), (4096, 8192)),
+        *((32, m, n, k) for m in (4, 64, 192) for n, k in ((4096, 7168), (7168, 2048))),
+    ],
+    "grouped drawn": drawn_groups(120),
+}
+
+name = " ".join(sys.argv[1:])
+for kind, *sizes in PRODUCTS.get(name, []):
+    print(kind, 0, *sizes)
+for shape in GROUPED.get(name, []):
+    if math.prod(shape) <= MOST_MULTIPLY_ADDS and math.prod(shape) // shape[1] <= MOST_WEIGHTS:
+        print("fp8", *shape)

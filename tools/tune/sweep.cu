@@ -2,8 +2,8 @@
 //
 //   ridgeline_sweep [SLACK [MOST]] < shapes > times.csv
 //
-// Each input line is "KIND M N K", with a kind from products.h. Up to MOST configurations predicted within
-// SLACK times the best are run, and each result is compared with the fallback kernel's.
+// Each input line is "KIND GROUPS M N K", with a kind from products.h. Up to MOST configurations predicted
+// within SLACK times the best are run, and each result is compared with the fallback kernel's.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -63,7 +63,7 @@ class Sweep {
  public:
   Sweep() : gpu_(properties(0)) {
     for (std::byte** pool : {&pools_.bf16, &pools_.narrow, &pools_.fp32_scales, &pools_.ue8m0_scales,
-                             &outputs_, &expected_, &workspace_})
+                             &pools_.offsets, &outputs_, &expected_, &workspace_})
       check(cudaMalloc(pool, kPoolBytes), "allocating");
     check(cudaMalloc(&mismatches_, sizeof(int)), "allocating");
     check(cudaStreamCreate(&stream_), "creating a stream");
@@ -79,6 +79,12 @@ class Sweep {
 
   void run(const TunedProduct& product, double slack, size_t most) {
     product_ = product;
+    std::vector<int32_t> offsets;
+    for (int64_t group = 0; group <= product.groups; ++group)
+      offsets.push_back(static_cast<int32_t>(group * product.m));
+    check(
+        cudaMemcpy(pools_.offsets, offsets.data(), offsets.size() * sizeof(int32_t), cudaMemcpyHostToDevice),
+        "copying");
     launch_fallback(queue(), problem(0, expected_), gpu_.sm_count);
     const auto predict = [&](const GpuGemmPlan& plan) {
       return estimate_microseconds(plan.shape, plan.config, gpu_);
@@ -88,8 +94,8 @@ class Sweep {
     const double best = predict(plans[0]);
     for (const GpuGemmPlan& plan : plans) {
       if (predict(plan) > slack * best) break;
-      const std::string row = concatenate(product.kind.name, ',', product.m, ',', product.n, ',', product.k,
-                                          ',', name_of(plan.config));
+      const std::string row = concatenate(product.kind.name, ',', product.groups, ',', product.m, ',',
+                                          product.n, ',', product.k, ',', name_of(plan.config));
       const double time = microseconds(plan, best);
       if (mismatches(plan) != 0) fail(Failure::kDevice, "wrong result: ", row);
       std::cout << row << ',' << time << '\n';
@@ -133,7 +139,7 @@ class Sweep {
   }
 
   int mismatches(const GpuGemmPlan& plan) {
-    const int64_t results = product_.m * product_.n;
+    const int64_t results = product_.rows() * product_.n;
     check(cudaMemsetAsync(outputs_, 0xff, results * sizeof(uint16_t), stream_), "poisoning");
     check(cudaMemsetAsync(mismatches_, 0, sizeof(int), stream_), "clearing");
     launch_gemm(queue(), problem(0, outputs_), plan, workspace_);
@@ -166,8 +172,8 @@ int main(int argc, char** argv) {
     const size_t most = argc > 2 ? std::stoul(argv[2]) : 40;
     ridgeline::gpu::Sweep sweep;
     std::string kind;
-    for (int64_t m = 0, n = 0, k = 0; std::cin >> kind >> m >> n >> k;)
-      sweep.run({ridgeline::product_kind(kind), m, n, k}, slack, most);
+    for (int64_t groups = 0, m = 0, n = 0, k = 0; std::cin >> kind >> groups >> m >> n >> k;)
+      sweep.run({ridgeline::product_kind(kind), groups, m, n, k}, slack, most);
   } catch (const std::exception& error) {
     std::cerr << "ridgeline_sweep: " << error.what() << '\n';
     return 1;

@@ -17,16 +17,15 @@ class TileEpilogue {
                          std::byte* shared)
       : params_(params),
         warp_(warp),
-        position_(position),
-        shared_(shared),
         bias_(params, warp, shared),
         slots_(params, warp, shared),
         plain_writer_(warp, slots_),
-        piece_writer_(params, warp, slots_, barriers(params, warp.index, shared)) {}
+        piece_writer_(params, warp, slots_, barriers(params, warp.index, shared)),
+        split_(params, warp, position, shared, barriers(params, warp.index, shared)[Traits::kStoreSlots]) {}
 
   // Called by one thread of each consumer warp.
   RL_DEVICE static void initialise_barriers(const GemmParams& params, int warp, std::byte* shared) {
-    if (params.scheduler.cluster().splits > 1)
+    if (Traits::kAllowsSplit && params.scheduler.cluster().splits > 1)
       barriers(params, warp, shared)[Traits::kStoreSlots].initialise(1);
     if (!params.epilogue.residual.present()) return;
 #pragma unroll
@@ -65,16 +64,10 @@ class TileEpilogue {
     if constexpr (Traits::kAllowsTmaStore && Traits::kScaled) {
       // The commonest case has code of its own, since each jump over another's is a miss in the instruction
       // cache.
-      if (has_sums && params_.plain_store && !is_split() && bias_.is_simple()) [[likely]] {
-        bias_.add_to_columns(sums);
-        bias_.release();
+      if (has_sums && params_.only_rounds) [[likely]]
         return plain_writer_.write(work, sums);
-      }
     }
-    if (has_sums && is_split()) {
-      Barrier& arrived = barriers(params_, warp_.index, shared_)[Traits::kStoreSlots];
-      has_sums = gather_split_sums<Traits>(params_, warp_, position_, shared_, arrived, sums);
-    }
+    if (has_sums && is_split()) has_sums = split_.gather(sums);
     if (!has_sums) return bias_.release();
     bias_.apply(work, sums);
     bias_.release();
@@ -94,6 +87,7 @@ class TileEpilogue {
       if (plain_writer_.holding()) plain_writer_.send_held();
       slots_.template wait_for_stores<0>();
     }
+    if (is_split()) split_.before_exit();
   }
 
  private:
@@ -105,10 +99,8 @@ class TileEpilogue {
   }
 
   RL_DEVICE bool uses_tma() const { return Traits::kAllowsTmaStore && params_.tma_store; }
-  RL_DEVICE bool is_split() const { return !Traits::kPingPong && params_.scheduler.cluster().splits > 1; }
-  RL_DEVICE bool owns_rows() const {
-    return !is_split() || params_.scheduler.splits().divide(warp_.index).remainder == position_.split;
-  }
+  RL_DEVICE bool is_split() const { return Traits::kAllowsSplit && params_.scheduler.cluster().splits > 1; }
+  RL_DEVICE bool owns_rows() const { return !is_split() || split_.owns_rows(); }
 
   RL_DEVICE void finish_piece(const WorkItem& work, int piece, const typename Traits::Sums& sums) {
     const PiecePlace place = Parts::place(work, warp_, piece);
@@ -144,12 +136,11 @@ class TileEpilogue {
 
   const GemmParams& params_;
   const ConsumerWarp& warp_;
-  const ClusterPosition position_;
-  std::byte* shared_;
   TileBias<Traits> bias_;
   const StoreSlots<Traits> slots_;
   PlainWriter<Traits> plain_writer_;
   PieceWriter<Traits> piece_writer_;
+  SplitSums<Traits> split_;
 };
 
 }  // namespace ridgeline::gpu

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows(const __grid_constant__ 
   for (int64_t block = blockIdx.x; block < params.blocks(); block += gridDim.x) {
     const int64_t slab = block / params.blocks_in_slab();
     const int64_t row = (block - slab * params.blocks_in_slab()) * kWarps + threadIdx.x / kWarpSize;
-    const int64_t source_row = groups.sources[smaller(row, params.rows - 1)];
+    const int64_t source_row = groups.source_of(smaller(row, params.rows - 1));
     // Rows in no group have no source.
     if (row >= groups.indices[groups.count]) continue;
     const int64_t first = slab * kSlabBytes + ptx::lane_index() * int64_t{sizeof(uint4)};

@@ -1,5 +1,5 @@
-// A grouped tile's producers. B comes as in any tile. A's producer is a whole warp, since its rows may have
-// to be gathered, which Hopper's TMA cannot do.
+// A grouped tile's producers. B comes as in any tile. A's producer is a whole warp if its rows have to be
+// gathered, which Hopper's TMA cannot do.
 #pragma once
 
 #include "cuda/gemm/tma_loader.cuh"
@@ -11,7 +11,7 @@ class GroupedLoader : public TmaLoader<Traits> {
   using Base = TmaLoader<Traits>;
 
  public:
-  static constexpr bool kTakesWarpForA = true;
+  static constexpr bool kCanTakeWarp = true;
 
   RL_DEVICE static int arrivals(const GemmParams& params, bool lanes_arrive = false) {
     return params.gathers ? 1 + kWarpSize : Base::arrivals(params, lanes_arrive);
@@ -30,9 +30,15 @@ class GroupedLoader : public TmaLoader<Traits> {
       ptx::prefetch_tensor_map(params.grouped.row_maps[level]);
   }
 
+  RL_DEVICE static bool takes_warp_for_a(const GemmParams& params) { return params.gathers; }
+
   RL_DEVICE void load(const WorkItem& work) {
-    if (this->loads_b()) return Base::load(work);
-    if (!gathers_) return this->copy_by_one_lane(work, own_box(work), box_bytes(work));
+    const bool b = this->loads_b();
+    Base::load(work, b ? this->box_at(work, this->first_box()) : own_box(work),
+               b ? this->stage_bytes(work) : box_bytes(work));
+  }
+
+  RL_DEVICE void load_a_by_warp(const WorkItem& work) {
     gather_stages(
         work, [](int /*k*/, int /*stage*/, Barrier& full) { ptx::arrive_after_copied_words(full.word()); });
   }

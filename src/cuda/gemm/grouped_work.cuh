@@ -42,23 +42,31 @@ class GroupedWork {
     ring_.initialise(warp, Traits::kConsumerWarps, kWarpSize, readers);
   }
 
-  // By a whole warp that does nothing else. Indices are seldom written by the very last kernel, so while that
-  // ends, the first item is worked out from what they hold now. If they turn out to have changed, it
-  // starts again.
-  RL_DEVICE void schedule() {
+  // By a whole warp that does nothing else. `early` was read as the block began, perhaps before the previous
+  // kernel had written it. That is seldom so, and the first item is worked out from it while the indices are
+  // read again. If they turn out to have changed, it starts again.
+  RL_DEVICE void schedule(const GroupedScheduler::Reading& early) {
     const GroupedScheduler& scheduler = feed_.scheduler;
-    bool guesses = kHasRegistersToGuess && !scheduler.groups().settled && scheduler.segments() <= kWarpSize;
-    if (!scheduler.groups().settled && !guesses) follow_previous_kernel();
-    const uint32_t ahead = guesses ? 0 : touch_later_indices();
-    GroupedScheduler::Opening opening = scheduler.open(ptx::lane_index());
-    opening.first_row += static_cast<int>(ptx::zero_from(ahead));
+    const bool settled = scheduler.groups().settled;
+    const bool reads_on = scheduler.segments() > kWarpSize;
+    bool guesses = kHasRegistersToGuess && !settled && !reads_on;
+    GroupedScheduler::Opening opening = scheduler.open(early);
+    GroupedScheduler::Reading latest = early;
+    if (!settled) {
+      follow_previous_kernel();
+      latest = scheduler.read(ptx::lane_index());
+    }
+    if (!guesses) {
+      const uint32_t ahead = reads_on ? touch_later_indices() : 0;
+      opening = scheduler.open(latest);
+      opening.first_row += static_cast<int>(ptx::zero_from(ahead));
+    }
 
     GroupedRows rows{};
     bool right = false;
     const auto confirm = [&] {
-      follow_previous_kernel();
       const GroupedScheduler::Opening guess = opening;
-      opening = scheduler.open(ptx::lane_index());
+      opening = scheduler.open(first_used_here(latest));
       guesses = false;
       right = SchedulingWarp::count(!opening.same_as(guess)) == 0;
     };
@@ -89,21 +97,22 @@ class GroupedWork {
 #pragma unroll 1
     for (;; ring_.advance()) {
       ring_.wait_until_full();
-      const WorkItem& found = entry();
-      const int group = shared_by_lanes(found.batch_inner);
-      if (group == kEnd) return;
-      visit(WorkItem{.batch_outer = 0,
-                     .batch_inner = group,
-                     .row = shared_by_lanes(found.row),
-                     .column = shared_by_lanes(found.column),
-                     .valid_rows = shared_by_lanes(found.valid_rows),
-                     .valid_columns = shared_by_lanes(found.valid_columns),
-                     .k_begin = 0,
-                     .k_end = feed_.scheduler.grid().k_stages,
-                     .scale_shift = found.scale_shift,
-                     .gathered = params_.has_sources,
-                     .sources = sources()},
-            false);
+      // All of it is on its way before the first branch.
+      const WorkItem found = entry();
+      const WorkItem work{.batch_outer = 0,
+                          .batch_inner = shared_by_lanes(found.batch_inner),
+                          .row = shared_by_lanes(found.row),
+                          .column = shared_by_lanes(found.column),
+                          .valid_rows = shared_by_lanes(found.valid_rows),
+                          .valid_columns = shared_by_lanes(found.valid_columns),
+                          .k_begin = first_stage_of(position_.split),
+                          .k_end = Traits::kAllowsSplit ? first_stage_of(position_.split + 1)
+                                                        : feed_.scheduler.grid().k_stages,
+                          .scale_shift = found.scale_shift,
+                          .gathered = params_.has_sources,
+                          .sources = sources()};
+      if (work.batch_inner == kEnd) return;
+      visit(work, false);
       ring_.empty(ring_.stage()).arrive();
       if constexpr (kWholeWarp) __syncwarp();
     }
@@ -119,7 +128,7 @@ class GroupedWork {
             .column = found.column,
             .valid_rows = found.valid_rows,
             .valid_columns = found.valid_columns,
-            .k_begin = 0,
+            .k_begin = work.k_begin,
             .k_end = work.k_end};
   }
 
@@ -142,9 +151,13 @@ class GroupedWork {
 
  private:
   static_assert(sizeof(WorkItem) == kWorkEntryBytes);
-  static constexpr bool kHasRegistersToGuess = Traits::kConsumers <= 2;
+  static constexpr bool kHasRegistersToGuess = !Traits::kMovesRegisters;
   static constexpr FastDivisor kStages{kWorkStages};
   static constexpr int kEnd = SegmentOf<int>::kNoGroup;
+
+  RL_DEVICE int first_stage_of(int split) const {
+    return Traits::kAllowsSplit ? params_.scheduler.first_stage_of(split) : 0;
+  }
 
   RL_DEVICE WorkItem& entry() const { return *reinterpret_cast<WorkItem*>(ring_.data()); }
   RL_DEVICE int* sources() const { return reinterpret_cast<int*>(ring_.data() + kWorkEntryBytes); }
@@ -152,6 +165,14 @@ class GroupedWork {
   RL_DEVICE static void follow_previous_kernel() {
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
+  }
+
+  // The compiler would otherwise start on a reading, and so wait for it, ahead of the walk.
+  RL_DEVICE static GroupedScheduler::Reading first_used_here(const GroupedScheduler::Reading& reading) {
+    const auto kept = [](Indices::Words words) {
+      return Indices::Words{static_cast<int>(ptx::keep(words.low)), static_cast<int>(ptx::keep(words.high))};
+    };
+    return {kept(reading.value), kept(reading.size_or_head)};
   }
 
   // Brings the next few hundred into L1, a sector to a lane.
@@ -169,9 +190,14 @@ class GroupedWork {
       // These are int32, and copies need no registers to wait in. The last fills up its sixteen.
       const Indices& all = feed_.scheduler.groups().sources;
 #pragma unroll 1
-      for (int row = lane; row < round_up(work.valid_rows, kWarpRows); row += kWarpSize)
-        ptx::copy_word(sources() + row,
-                       all.data + (work.row + min(row, work.valid_rows - 1)) * all.column_step);
+      for (int row = lane; row < round_up(work.valid_rows, kWarpRows); row += kWarpSize) {
+        const int in_whole = work.row + min(row, work.valid_rows - 1);
+        if (all.present()) {
+          ptx::copy_word(sources() + row, all.data + in_whole * all.column_step);
+        } else {
+          sources()[row] = feed_.source_repeats.divide(in_whole).quotient;
+        }
+      }
       ptx::wait_for_copied_words();
     }
     ring_.full(ring_.stage()).arrive();

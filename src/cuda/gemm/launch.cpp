@@ -97,6 +97,7 @@ OperandFeed prepare_groups(GroupFeed& feed, const GemmProblem& problem, const Gp
   feed.scheduler =
       GroupedScheduler(problem.groups, grid, cluster, plan.config.band_height, large_group_rows(plan.shape));
   feed.boxes = {std::min(box_rows, grid.m)};
+  feed.source_repeats = FastDivisor(std::max(1, static_cast<int>(problem.groups.source_repeats)));
   feed.entry_bytes = work_entry_bytes(plan.shape, tile);
   feed.first_row = a.data;
   feed.pitch = static_cast<uint32_t>(a.row_stride * size_of(a.dtype));
@@ -145,6 +146,8 @@ void launch_with(GemmParams& params, GroupFeed* groups, const Queue& queue, cons
   params.tma_store = plan.tma_store;
   params.plain_store =
       plan.tma_store && problem.epilogue.activation.kind == ActivationKind::kNone && !shape.residual;
+  params.only_rounds = params.plain_store && !problem.epilogue.bias.present() &&
+                       problem.epilogue.alpha == 1 && cluster.splits == 1;
   // A run's boxes lie a whole warp's rows apart.
   params.stores_runs = params.plain_store && tile.store_run_columns() > 0 && problem.m >= kWarpRows &&
                        shape.n % tile.store_box_columns() == 0;
@@ -182,6 +185,9 @@ template <class Params>
 void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
   WithGroups<Params> params;
   if constexpr (std::is_same_v<Params, SwappedGemmParams>) {
+    const int depth = stage_depth(plan.shape.dtype, plan.shape.weight_form);
+    params.short_depth = plan.shape.k % depth;
+    params.short_stage = 2 * params.short_depth <= depth ? plan.shape.k / depth : -1;
     params.stores_pairs = size_of(problem.out.dtype) == 2 && problem.n % 2 == 0 &&
                           tma_addressable(problem.out, problem.m, problem.n);
   }

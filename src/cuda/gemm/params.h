@@ -48,6 +48,7 @@ struct GemmParams {
   OperandFeed feeds[2];
   bool tma_store;
   bool plain_store;  // Through TMA, with no activation or residual.
+  bool only_rounds;  // Plain, with no bias, factor or split of K either.
   bool stores_runs;  // Plain, and out_map's boxes are runs of the tile's.
   bool streams_out;  // The result cannot stay in L2, so it should not push the operands out.
   bool has_sources;  // For A's rows, in a grouped tile. Their scales are then gathered.
@@ -95,6 +96,7 @@ struct ScaledGemmParams : GemmParams {
   // Each entry is one fp32 in memory, and a lane's are evenly spaced. Otherwise they are worked out one by
   // one.
   bool copies_scales;
+  bool copies_scale_units;  // And a row's of A for a whole chunk are an aligned unit of 16 bytes.
 };
 
 struct SwappedGemmParams : GemmParams {
@@ -104,6 +106,8 @@ struct SwappedGemmParams : GemmParams {
   int first_row;
   int first_up_row;
   int row_step;
+  int short_stage;  // The one in whose first half K ends, or -1.
+  int short_depth;
   bool stores_pairs;  // Of neighbouring 16-bit columns, which are aligned.
 
   // Of the whole weight.
@@ -116,6 +120,7 @@ struct GroupFeed {
   CUtensorMap row_maps[RowBoxes::kLevels];  // Of A, unless its rows are gathered.
   RowBoxes boxes;
   GroupedScheduler scheduler;
+  FastDivisor source_repeats;
   int entry_bytes;  // In the ring of work items.
   // A, for a gather. All in bytes.
   const std::byte* first_row;

@@ -50,6 +50,22 @@ bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows, bool ali
          (operand.block_rows == 1 || one_for_each_lane || one_for_the_tile);
 }
 
+// Whether each operand has a scale for every stage, A's in whole aligned chunks, and B's for groups of
+// columns.
+bool lie_in_units(const ScaleFeed& a, const ScaleFeed& b, const GpuGemmPlan& plan) {
+  constexpr int kUnitBytes = kChunkStages * sizeof(float);
+  const auto for_each_stage = [](const ScaleFeed& feed) {
+    return feed.source.data != nullptr && feed.source.block_runs.divisor() == 1;
+  };
+  const ScaleSource& rows = a.source;
+  const int64_t offsets = static_cast<int64_t>(reinterpret_cast<uintptr_t>(rows.data)) | rows.block_row_step |
+                          rows.batch_steps.inner | rows.batch_steps.outer;
+  return for_each_stage(a) && for_each_stage(b) && b.entry_rows > 1 && a.operand.block_rows == 1 &&
+         a.first_row == 0 && a.row_step == 1 && rows.word_step == sizeof(float) &&
+         offsets % kUnitBytes == 0 && plan.shape.rows == RowSource::kInOrder &&
+         plan.shape.k_stages() % (kChunkStages * plan.config.cluster.splits) == 0;
+}
+
 }  // namespace
 
 void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
@@ -63,6 +79,7 @@ void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const
        .operand = problem.b};
   const bool copies_a = describe(a, plan.shape, tile.rows, !tile.grouped());
   params.copies_scales = describe(b, plan.shape, tile.columns, true) && copies_a;
+  params.copies_scale_units = params.copies_scales && lie_in_units(a, b, plan);
 }
 
 void describe_scales(SwappedGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {

@@ -8,9 +8,9 @@ namespace ridgeline::gpu {
 // What is copied for an operand that has no scales.
 static __device__ const float kUnitScale = 1.0F;
 
-// An entry of this ring is a chunk: for each of kChunkStages stages, one row of ScaleLayout.
+// An entry of this ring is a chunk: the scales of kChunkStages stages, in a ScaleLayout.
 RL_DEVICE Ring scale_ring(const ScaledGemmParams& params, std::byte* shared) {
-  return {shared + params.layout.scales, params.scale_layout.chunk_bytes(),
+  return {shared + params.layout.scales, params.scale_layout.chunk_bytes,
           reinterpret_cast<Barrier*>(shared + params.layout.scale_barriers), params.scale_chunks};
 }
 
@@ -30,23 +30,38 @@ class ScaleLoader {
     bias_.initialise_barriers();
   }
 
-  // By the whole warp.
-  RL_DEVICE void load(const WorkItem& work) {
-    if (params_.copies_scales) [[likely]] {
-      copy(work);
+  // By the whole warp. In one loop, what each way keeps from tile to tile would not fit its registers.
+  template <class Work>
+  RL_DEVICE void serve(Work& items) {
+    if (Traits::kCopiesScaleUnits && params_.copies_scale_units) {
+      serve(items, [&](const WorkItem& work) { copy_in_units(work); });
     } else {
-      fill_chunks<false>(work, [&](int stage, float* entries) {
-#pragma unroll 1
-        for (int strip = kA; strip <= kUp; ++strip) convert(work, strip, stage, entries);
-      });
+      serve(items, [&](const WorkItem& work) { load_any(work); });
     }
-    if (BiasLoader<Traits>::needed(params_)) bias_.load(work);
+    ptx::wait_for_copied_words();
   }
-
-  RL_DEVICE static void drain() { ptx::wait_for_copied_words(); }
 
  private:
   enum : uint8_t { kA, kB, kUp };
+  static constexpr int kGroups = Traits::kColumns / Traits::kScaleGroup;
+  static_assert(kGroups <= kScalesAtOnce);
+
+  template <class Work, class Load>
+  RL_DEVICE void serve(Work& items, Load&& load) {
+    items.template for_each<true>([&](const WorkItem& work, bool /*last*/) {
+      load(work);
+      if (BiasLoader<Traits>::needed(params_)) bias_.load(work);
+    });
+  }
+
+  RL_DEVICE void load_any(const WorkItem& work) {
+    if (params_.copies_scales) [[likely]]
+      return copy(work);
+    fill_chunks<false>(work, [&](int stage, float* entries) {
+#pragma unroll 1
+      for (int strip = kA; strip <= kUp; ++strip) convert(work, strip, stage, entries);
+    });
+  }
 
   // This lane's share of the scales of one operand's rows in a tile: those of `row`, row + step, ... below
   // `end`.
@@ -56,7 +71,8 @@ class ScaleLoader {
     int row;
     int end;
     int first_row_of_whole;  // Where row 0 lies among the blocks.
-    int entry;
+    int entry;               // In a chunk.
+    int entry_step;
 
     RL_DEVICE int step() const { return kScalesAtOnce * feed.entry_rows; }
     RL_DEVICE int in_whole(int of_row) const { return first_row_of_whole + of_row * feed.row_step; }
@@ -69,32 +85,34 @@ class ScaleLoader {
     }
   };
 
+  RL_DEVICE static int own_stage() { return ptx::lane_index() % kChunkStages; }
+  RL_DEVICE static int own_row() { return ptx::lane_index() / kChunkStages; }
+
   RL_DEVICE Strip strip_of(const WorkItem& work, int strip) const {
     const ScaleFeed& feed = params_.scale_feeds[strip != kA];
-    const int own = ptx::lane_index() / kChunkStages;
+    const int own = own_row();
+    const ScaleLayout& layout = params_.scale_layout;
+    const int b_entry = kChunkStages * Traits::kRows + own_stage() * layout.b_pitch + own;
     const int first = strip == kA ? work.row : work.column;
     const bool exists = strip != kUp || (Traits::kAllowsGate && params_.epilogue.activation.gated());
     const int rows = strip == kA ? work.valid_rows : work.valid_columns;
-    return {
-        feed,
-        work.batch(),
-        first + own * (strip == kA ? 1 : feed.entry_rows),
-        first + (exists ? rows : 0),
-        (strip == kUp ? feed.first_up_row : feed.first_row) + (strip == kA ? work.scale_shift : 0),
-        own + (strip == kA ? 0 : Traits::kRows) + (strip == kUp ? params_.scale_layout.b_entries / 2 : 0)};
+    return {feed,
+            work.batch(),
+            first + own * (strip == kA ? 1 : feed.entry_rows),
+            first + (exists ? rows : 0),
+            (strip == kUp ? feed.first_up_row : feed.first_row) + (strip == kA ? work.scale_shift : 0),
+            strip == kA ? ptx::lane_index() : b_entry + (strip == kUp ? layout.b_entries / 2 : 0),
+            strip == kA ? kWarpSize : kScalesAtOnce};
   }
 
-  // Calls fill(stage, its entries) for this lane's stage of each chunk.
+  // Calls fill(stage, the chunk) for this lane's stage of each chunk.
   template <bool kCopies, class Fill>
   RL_DEVICE void fill_chunks(const WorkItem& work, Fill&& fill) {
-    const int own_stage = ptx::lane_index() % kChunkStages;
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (int first = work.k_begin; first < work.k_end; first += kChunkStages, ring_.advance()) {
       ring_.wait_until_empty();
-      if (first + own_stage < work.k_end)
-        fill(first + own_stage,
-             reinterpret_cast<float*>(ring_.data()) + own_stage * params_.scale_layout.pitch);
+      if (first + own_stage() < work.k_end) fill(first + own_stage(), reinterpret_cast<float*>(ring_.data()));
       Barrier& full = ring_.full(ring_.stage());
       if constexpr (kCopies) {
         ptx::arrive_after_copied_words(full.word());
@@ -115,8 +133,10 @@ class ScaleLoader {
   RL_DEVICE static Source source_of(const Strip& strip, bool gathered = false) {
     const ScaleSource& scales = strip.feed.source;
     const std::byte* first = scales.row(strip.batch, gathered ? 0 : strip.in_whole(strip.row));
-    return {scales.data != nullptr ? first : reinterpret_cast<const std::byte*>(&kUnitScale),
-            strip.end - strip.row};
+    // A branch, because fetching that address misses the constant cache in every launch.
+    if (scales.data == nullptr) [[unlikely]]
+      first = ptx::opaque_copy(reinterpret_cast<const std::byte*>(&kUnitScale));
+    return {first, strip.end - strip.row};
   }
 
   // With kMost above 1, each row has an entry.
@@ -129,11 +149,11 @@ class ScaleLoader {
     if (source.rows_left > (kMost - 1) * kScalesAtOnce) {
 #pragma unroll
       for (int i = 0; i < kMost; ++i, scale += strip.feed.copy_step)
-        ptx::copy_word(entry + i * kScalesAtOnce, scale);
+        ptx::copy_word(entry + i * strip.entry_step, scale);
     } else if constexpr (kMost > 1) {
 #pragma unroll 1
       for (int row = 0; row < source.rows_left; row += kScalesAtOnce, scale += strip.feed.copy_step)
-        ptx::copy_word(entry + row, scale);
+        ptx::copy_word(entry + row * (strip.entry_step / kScalesAtOnce), scale);
     }
   }
 
@@ -144,10 +164,10 @@ class ScaleLoader {
     const auto copy_rows = [&]<int kCopies>(int first) {
       int rows[kCopies];
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) rows[i] = work.sources[strip.entry + first + i * kScalesAtOnce];
+      for (int i = 0; i < kCopies; ++i) rows[i] = work.sources[own_row() + first + i * kScalesAtOnce];
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        ptx::copy_word(entries + strip.entry + first + i * kScalesAtOnce,
+        ptx::copy_word(entries + strip.entry + (first + i * kScalesAtOnce) * kChunkStages,
                        column + int64_t{rows[i]} * strip.feed.source.block_row_step);
       }
     };
@@ -158,8 +178,45 @@ class ScaleLoader {
     if (row < work.valid_rows) copy_rows.template operator()<2>(row);
   }
 
+  // The commonest layout, in few instructions. A row's scales for the whole chunk come by one copy, and each
+  // lane has at most one of B's.
+  RL_DEVICE void copy_in_units(const WorkItem& work) {
+    const ScaleSource& a = params_.scale_feeds[0].source;
+    const ScaleFeed& b = params_.scale_feeds[1];
+    const ScaleLayout& layout = params_.scale_layout;
+    const int lane = ptx::lane_index();
+    const bool gated = Traits::kAllowsGate && params_.epilogue.activation.gated();
+    const int in_half = gated ? kGroups / 2 : kGroups;
+    const bool up = gated && own_row() >= in_half;
+    const int column = (own_row() - (up ? in_half : 0)) * Traits::kScaleGroup;
+    const int b_row = (up ? b.first_up_row : b.first_row) + (work.column + column) * b.row_step;
+    const std::byte* a_scale = a.row(work.batch(), 0) +
+                               int64_t{work.row + work.scale_shift + lane} * a.block_row_step +
+                               work.k_begin * sizeof(float);
+    const std::byte* b_scale =
+        b.source.row(work.batch(), b_row) + int64_t{work.k_begin + own_stage()} * b.source.word_step;
+    const int b_entry = kChunkStages * Traits::kRows + own_stage() * layout.b_pitch + own_row();
+    ptx::wait_for_previous_kernel();
+#pragma unroll 1
+    for (int left = work.k_end - work.k_begin; left > 0; left -= kChunkStages, ring_.advance()) {
+      ring_.wait_until_empty();
+      auto* entries = reinterpret_cast<float*>(ring_.data());
+      const std::byte* in_row = a_scale;
+#pragma unroll
+      for (int row = 0; row < Traits::kRows;
+           row += kWarpSize, in_row += int64_t{kWarpSize} * a.block_row_step) {
+        if (row + lane < work.valid_rows)
+          ptx::copy_16_bytes(ptx::shared_address(entries + (row + lane) * kChunkStages), in_row);
+      }
+      if (column < work.valid_columns) ptx::copy_word(entries + b_entry, b_scale);
+      ptx::arrive_after_copied_words(ring_.full(ring_.stage()).word());
+      a_scale += sizeof(float4);
+      b_scale += int64_t{kChunkStages} * b.source.word_step;
+      __syncwarp();
+    }
+  }
+
   RL_DEVICE void copy(const WorkItem& work) {
-    static_assert(Traits::kColumns / Traits::kScaleGroup <= kScalesAtOnce);
     const Strip strips[] = {strip_of(work, kA), strip_of(work, kB), strip_of(work, kUp)};
     const Source sources[] = {source_of(strips[kA], work.gathered), source_of(strips[kB]),
                               source_of(strips[kUp])};
@@ -194,7 +251,8 @@ class ScaleLoader {
     const int column = strip.block_column(stage);
     float* entry = entries + strip.entry;
 #pragma unroll 1
-    for (int row = strip.row; row < strip.end; row += kInFlight * step, entry += kInFlight * kScalesAtOnce) {
+    for (int row = strip.row; row < strip.end;
+         row += kInFlight * step, entry += kInFlight * strip.entry_step) {
       uint32_t bits[kInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -204,8 +262,8 @@ class ScaleLoader {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (row + i * step >= strip.end) break;
-        entry[i * kScalesAtOnce] = (operand.quantized() ? operand.widen_scale(bits[i]) : 1.0F) *
-                                   operand.global(strip.batch, source(row + i * step));
+        entry[i * strip.entry_step] = (operand.quantized() ? operand.widen_scale(bits[i]) : 1.0F) *
+                                      operand.global(strip.batch, source(row + i * step));
       }
     }
   }

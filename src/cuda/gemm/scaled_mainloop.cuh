@@ -63,6 +63,13 @@ class ScaledMainloop : public StageReader<Traits> {
   static constexpr int kGroupsPerPass = kPassColumns / Traits::kScaleGroup;
   using Partial = float[kPassColumns / 2];
 
+  // Those of one stage.
+  struct Scales {
+    const float* a;
+    const float* b;
+  };
+  static constexpr int kNextRowScale = 8 * kChunkStages;  // From that of a thread's first row.
+
   // What a pass's partial sums are multiplied by, where groups of columns share a scale.
   struct GroupFactors {
     float factors[2][kGroupsPerPass];
@@ -71,7 +78,8 @@ class ScaledMainloop : public StageReader<Traits> {
     RL_DEVICE GroupFactors(const float* row_scales, const float* b_scales, int first_column, int /*lane*/) {
 #pragma unroll
       for (int i = 0; i < 2 * kGroupsPerPass; ++i)
-        factors[i % 2][i / 2] = row_scales[i % 2 * 8] * b_scales[first_column / Traits::kScaleGroup + i / 2];
+        factors[i % 2][i / 2] =
+            row_scales[i % 2 * kNextRowScale] * b_scales[first_column / Traits::kScaleGroup + i / 2];
     }
     RL_DEVICE float operator[](int i) const { return factors[i / 2 % 2][2 * i / Traits::kScaleGroup]; }
   };
@@ -82,7 +90,7 @@ class ScaledMainloop : public StageReader<Traits> {
 
     ColumnFactors() = default;
     RL_DEVICE ColumnFactors(const float* row_scales, const float* b_scales, int first_column, int lane)
-        : by_row{row_scales[0], row_scales[8]},
+        : by_row{row_scales[0], row_scales[kNextRowScale]},
           pairs(reinterpret_cast<const float2*>(b_scales + first_column) + lane % 4) {}
     RL_DEVICE float operator[](int i) const {
       const float2 pair = pairs[i / 4 * 4];
@@ -97,7 +105,8 @@ class ScaledMainloop : public StageReader<Traits> {
                                 LastChunk&& last_chunk) {
     const auto take_chunk = [&](auto&& multiply) {
       chunks_.wait_until_full();
-      multiply(reinterpret_cast<const float*>(chunks_.data()));
+      const auto* chunk = reinterpret_cast<const float*>(chunks_.data());
+      multiply(Scales{chunk, chunk + kChunkStages * Traits::kRows});
       chunks_.empty(chunks_.stage()).arrive();
       chunks_.advance();
     };
@@ -110,7 +119,7 @@ class ScaledMainloop : public StageReader<Traits> {
     }
 #pragma unroll 1
     for (; chore < chores; ++chore) do_chore(chore);
-    take_chunk([&](const float* scales) { last_chunk(scales, stages); });
+    take_chunk([&](Scales scales) { last_chunk(scales, stages); });
   }
 
   // While this consumer promotes, the tensor cores work for the other. That leaves no time to spare, so the
@@ -127,10 +136,10 @@ class ScaledMainloop : public StageReader<Traits> {
       issue(stage, 0, partial);
     };
     Factors factors[kPasses];
-    const auto read = [&](const float*& scales) {
+    const auto read = [&](Scales& scales) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) factors[pass] = factors_of<Factors>(scales, pass);
-      scales += params_.scale_layout.pitch;
+      scales = {scales.a + 1, scales.b + params_.scale_layout.b_pitch};
     };
     const auto finish = [&] {
       this->advance();
@@ -143,7 +152,7 @@ class ScaledMainloop : public StageReader<Traits> {
       }
     };
     // Read any later, the scales would be waited for between two wgmmas.
-    const auto step = [&](const float*& scales) {
+    const auto step = [&](Scales& scales) {
       finish();
       read(scales);
       start();
@@ -151,14 +160,14 @@ class ScaledMainloop : public StageReader<Traits> {
     start();
     for_each_chunk(
         stages, chores, do_chore,
-        [&](const float* scales) {
+        [&](Scales scales) {
           read(scales);
 #pragma unroll kUnrolled
           for (int i = 1; i < kChunkStages; ++i) step(scales);
           finish();
           start();
         },
-        [&](const float* scales, int left) {
+        [&](Scales scales, int left) {
           read(scales);
 #pragma unroll 1
           for (; left > 1; --left) step(scales);
@@ -180,9 +189,9 @@ class ScaledMainloop : public StageReader<Traits> {
       in_flight[slot] = stage.index;
       this->advance();
     };
-    const auto finish = [&](int slot, const float*& scales, bool last) {
+    const auto finish = [&](int slot, Scales& scales, bool last) {
       const auto factors = factors_of<GroupFactors>(scales, 0);
-      scales += params_.scale_layout.pitch;
+      scales = {scales.a + 1, scales.b + params_.scale_layout.b_pitch};
       if (last) {
         ptx::wgmma_wait<0>();
       } else {
@@ -195,11 +204,11 @@ class ScaledMainloop : public StageReader<Traits> {
     start(0);
     for_each_chunk(
         stages, chores, do_chore,
-        [&](const float* scales) {
+        [&](Scales scales) {
 #pragma unroll
           for (int i = 0; i < kChunkStages; ++i) finish(i % 2, scales, false);
         },
-        [&](const float* scales, int left) {
+        [&](Scales scales, int left) {
           static_assert(kChunkStages == 4);
           if (left > 2) {
             finish(0, scales, false);
@@ -228,9 +237,9 @@ class ScaledMainloop : public StageReader<Traits> {
   }
 
   template <class Factors>
-  RL_DEVICE Factors factors_of(const float* scales, int pass) const {
-    return {scales + warp_.row + pass / kPassesPerBlock * kMmaRows + warp_.lane / 4, scales + Traits::kRows,
-            first_column(pass), warp_.lane};
+  RL_DEVICE Factors factors_of(Scales scales, int pass) const {
+    return {scales.a + (warp_.row + pass / kPassesPerBlock * kMmaRows + warp_.lane / 4) * kChunkStages,
+            scales.b, first_column(pass), warp_.lane};
   }
 
   template <class Factors>

@@ -21,8 +21,8 @@ struct NoSideLoader {
   RL_DEVICE NoSideLoader(const GemmParams& /*params*/, std::byte* /*shared*/) {}
   RL_DEVICE static bool needed(const GemmParams& /*params*/) { return false; }
   RL_DEVICE static void initialise_barriers() {}
-  RL_DEVICE static void load(const WorkItem& /*work*/) {}
-  RL_DEVICE static void drain() {}
+  template <class Work>
+  RL_DEVICE static void serve(Work& /*items*/) {}
 };
 
 template <class Kernel, bool kWholeWarp>
@@ -36,7 +36,11 @@ RL_DEVICE void produce(const typename Kernel::Params& params, int producer, Clus
       ptx::wait_for_previous_kernel();
       ptx::allow_next_kernel();
     }
-    loader.load(work);
+    if constexpr (kWholeWarp) {
+      loader.load_a_by_warp(work);
+    } else {
+      loader.load(work);
+    }
   });
   if (producer == 0 && params.scheduler.cluster().tiles() > 1) loader.drain();
   loader.before_exit();
@@ -59,7 +63,8 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
 
   int tiles_seen = 0;
   typename Kernel::Work items(params, position, shared);
-  items.template for_each<true>([&](const WorkItem& work, bool last) {
+  // Left to itself, nvcc makes a function of the largest of these, and wgmma cannot cross a call.
+  items.template for_each<true>([&](const WorkItem& work, bool last) __attribute__((always_inline)) {
     // So a tile is as tall as its group needs, to the nearest consumer.
     if constexpr (Traits::kGrouped && Traits::kConsumerRows > 0) {
       if (consumer_row >= work.valid_rows || work.valid_columns <= 0) {
@@ -110,22 +115,24 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   const ClusterPosition position = params.scheduler.position_of(static_cast<int>(blockIdx.x));
   Ring ring(shared, params.layout.stage_bytes,
             reinterpret_cast<Barrier*>(shared + params.layout.ring_barriers), params.stages);
+  GroupedScheduler::Reading early_indices;
+  if constexpr (Traits::kGrouped) {
+    if (producer == kProducerWarps) early_indices = params.grouped.scheduler.read(ptx::lane_index());
+  }
   if (ptx::elect_one()) {
     if (producer < 0) {
       Kernel::Epilogue::initialise_barriers(params, warp, shared);
       if constexpr (Traits::kGrouped) {
-        // All consumers, A's warp, B's thread and any side loader.
+        const int a_threads = Loader::takes_warp_for_a(params) ? kWarpSize : 1;
+        const int whole_warps = Traits::kConsumerWarps + (SideLoader::needed(params) ? 1 : 0);
         typename Kernel::Work(params, position, shared)
-            .initialise_barriers(
-                warp, (Traits::kConsumerWarps + 1 + (SideLoader::needed(params) ? 1 : 0)) * kWarpSize + 1);
+            .initialise_barriers(warp, whole_warps * kWarpSize + a_threads + 1);
       }
     } else if (producer < Loader::kProducers) {
       Loader::prefetch_maps(params, producer);
     } else if (producer == Loader::kProducers) {
       SideLoader(params, shared).initialise_barriers();
       Kernel::Epilogue::prefetch_maps(params);
-    } else if constexpr (Traits::kGrouped) {
-      ptx::prefetch(params.grouped.scheduler.groups().indices.data);
     }
     // A grouped tile's producers have more than enough to do.
     const int sharing = Traits::kGrouped ? Traits::kConsumerWarps : Traits::kThreads / kWarpSize;
@@ -141,18 +148,17 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   } else {
     if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
     if (producer < Loader::kProducers) {
-      if (Loader::kTakesWarpForA && producer == 0) {
-        produce<Kernel, true>(params, 0, position, ring);
+      if (producer == 0 && Loader::takes_warp_for_a(params)) {
+        if constexpr (Loader::kCanTakeWarp) produce<Kernel, true>(params, 0, position, ring);
       } else if (ptx::elect_one()) {
-        produce<Kernel, false>(params, Loader::kTakesWarpForA ? 1 : producer, position, ring);
+        produce<Kernel, false>(params, producer, position, ring);
       }
     } else if (producer == Loader::kProducers && SideLoader::needed(params)) {
       SideLoader loader(params, shared);
       typename Kernel::Work items(params, position, shared);
-      items.template for_each<true>([&](const WorkItem& work, bool /*last*/) { loader.load(work); });
-      SideLoader::drain();
+      loader.serve(items);
     } else if constexpr (Traits::kGrouped) {
-      if (producer == kProducerWarps) typename Kernel::Work(params, position, shared).schedule();
+      if (producer == kProducerWarps) typename Kernel::Work(params, position, shared).schedule(early_indices);
     }
   }
 }

@@ -12,7 +12,7 @@ namespace ridgeline::gpu {
 template <class Traits, class Base>
 class SwappedLoader : public Base {
  public:
-  static constexpr bool kTakesWarpForA = Traits::kScalesA || Base::kTakesWarpForA;
+  static constexpr bool kCanTakeWarp = Traits::kScalesA || Base::kCanTakeWarp;
 
   RL_DEVICE static int arrivals(const GemmParams& params) { return Base::arrivals(params, Traits::kScalesA); }
 
@@ -20,12 +20,25 @@ class SwappedLoader : public Base {
   RL_DEVICE SwappedLoader(const Params& params, bool loads_b, ClusterPosition position, Ring ring)
       : Base(params, loads_b, position, ring),
         source_(params.scales[0]),
-        copies_scales_(Traits::kScalesA && !loads_b),
         scales_(reinterpret_cast<float*>(ring.first_stage() + params.layout.scales)) {}
 
+  RL_DEVICE static bool takes_warp_for_a(const GemmParams& params) {
+    return Traits::kScalesA || Base::takes_warp_for_a(params);
+  }
+
+  RL_DEVICE void load_a_by_warp(const WorkItem& work) {
+    if constexpr (Traits::kScalesA) {
+      load_a_and_scales(work);
+    } else {
+      Base::load_a_by_warp(work);
+    }
+  }
+
+  RL_DEVICE static void before_exit() { ptx::wait_for_copied_words(); }
+
+ private:
   // The scales are fp32. Past the end of K the values are zeros, and the last scale serves them.
-  RL_DEVICE void load(const WorkItem& work) {
-    if (!copies_scales_) return Base::load(work);
+  RL_DEVICE void load_a_and_scales(const WorkItem& work) {
     constexpr int kRuns = Traits::kStageDepth / kFp8StageDepth;
     constexpr int kRowsAtOnce = kWarpSize / kRuns;
     constexpr int kPasses = ceil_div(Traits::kRows, kRowsAtOnce);
@@ -48,11 +61,7 @@ class SwappedLoader : public Base {
     });
   }
 
-  RL_DEVICE static void before_exit() { ptx::wait_for_copied_words(); }
-
- private:
   const ScaleSource& source_;
-  const bool copies_scales_;
   float* scales_;
 };
 

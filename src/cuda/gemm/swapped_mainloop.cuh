@@ -22,7 +22,7 @@ class SwappedMainloop : public StageReader<Traits> {
         params_(params),
         lane_(warp.lane),
         strip_(warp.index, params.epilogue),
-        weights_(strip_, warp.lane),
+        weights_(strip_, warp.lane, {ring.first_stage() + params.layout.pair_table, warp}),
         a_scales_(reinterpret_cast<const float*>(ring.first_stage() + params.layout.scales)),
         b_scale_memory_(reinterpret_cast<float*>(ring.first_stage() + params.layout.scale_tables) +
                         warp.index * params.words.per_warp) {}
@@ -49,7 +49,13 @@ class SwappedMainloop : public StageReader<Traits> {
       b_scales.fill(k);
       b_scales.request(k + BScales::kAhead * Traits::kWays);
       const auto origins = weights_.origins(ptx::shared_address(this->stage_data()) + params_.layout.a_bytes);
-      multiply_stage(this->wait_for_stage(), origins, b_scales, sums);
+      const Stage stage = this->wait_for_stage();
+      if (kSkipsEnd && k == params_.short_stage) [[unlikely]] {
+        multiply_short_stage(stage, origins, b_scales, sums);
+      } else {
+        multiply_stage(stage, origins, b_scales, sums);
+      }
+      this->release_by_lane(stage.index);
       this->skip(min(Traits::kWays, work.k_end - k));
       __syncwarp();
     }
@@ -66,6 +72,7 @@ class SwappedMainloop : public StageReader<Traits> {
   static constexpr int kBatchDepth =
       !Traits::kFp4 ? Traits::kStageDepth : (Traits::kRows <= 16 ? 2 * Traits::kScaleDepth : kBlockDepth);
   static constexpr int kBatches = Traits::kStageDepth / kBatchDepth;
+  static constexpr bool kSkipsEnd = Traits::kHasPairTable;
   static constexpr int kRunsPerBatch = kBatchDepth / Traits::kScaleDepth;
   static constexpr int kMmaDepth = kBlockDepth / Weights::kSteps;
   // An FP8 wgmma spans two of NVFP4's runs, so it is issued for each with the other's weights zero.
@@ -84,17 +91,35 @@ class SwappedMainloop : public StageReader<Traits> {
     for (int batch = 0; batch < kBatches; ++batch) {
       issue(stage, batch, batches[batch % 2], partials);
       if (batch + 1 < kBatches) widen(b, batch + 1, batches[(batch + 1) % 2]);
-      float2 b_pairs[kRunsPerBatch];
-#pragma unroll
-      for (int i = 0; i < kRunsPerBatch; ++i) b_pairs[i] = b_scales.pair(batch * kRunsPerBatch + i);
-      ptx::wgmma_wait<0>();
-#pragma unroll
-      for (int i = 0; i < kRunsPerBatch; ++i) {
-        ptx::pin_registers(partials[i]);
-        promote(batch * kRunsPerBatch + i, partials[i], a_pairs, b_pairs[i], under_a_scale, sums);
-      }
+      finish_batch(batch, partials, a_pairs, b_scales, under_a_scale, sums);
     }
-    this->release_by_lane(stage.index);
+  }
+
+  // The last, if K ends in its first half.
+  RL_DEVICE void multiply_short_stage(const Stage& stage, const Origins& b, const BScales& b_scales,
+                                      Sums& sums) const {
+    Batch fragments;
+    Sums partials[kRunsPerBatch] = {};
+    Sums unused;
+#pragma unroll 1
+    for (int batch = 0; batch * kBatchDepth < params_.short_depth; ++batch) {
+      widen(b, batch, fragments);
+      issue(stage, batch, fragments, partials);
+      finish_batch(batch, partials, nullptr, b_scales, unused, sums);
+    }
+  }
+
+  RL_DEVICE void finish_batch(int batch, Sums (&partials)[kRunsPerBatch], const float2* a_pairs,
+                              const BScales& b_scales, Sums& under_a_scale, Sums& sums) const {
+    float2 b_pairs[kRunsPerBatch];
+#pragma unroll
+    for (int i = 0; i < kRunsPerBatch; ++i) b_pairs[i] = b_scales.pair(batch * kRunsPerBatch + i);
+    ptx::wgmma_wait<0>();
+#pragma unroll
+    for (int i = 0; i < kRunsPerBatch; ++i) {
+      ptx::pin_registers(partials[i]);
+      promote(batch * kRunsPerBatch + i, partials[i], a_pairs, b_pairs[i], under_a_scale, sums);
+    }
   }
 
   RL_DEVICE void widen(const Origins& b, int batch, Batch& fragments) const {

@@ -14,6 +14,7 @@ struct SwappedTraits : BlockTraits<kTile> {
   static constexpr WeightForm kForm = kWeightForm;
   static constexpr bool kFp4 = is_fp4(kForm);
   static constexpr bool kScalesA = is_float8(kDtype);
+  static constexpr bool kHasPairTable = has_pair_table(kTiles[kTile], kDtype, kForm);
   static constexpr int kWays = kTiles[kTile].ways();
   static constexpr int kStrips = kTiles[kTile].columns / kWarpRows;
   static constexpr int kWarpsPerTile = kStrips;

@@ -34,6 +34,11 @@ class BiasLoader {
   }
 
   // By the whole warp.
+  template <class Work>
+  RL_DEVICE void serve(Work& items) {
+    items.template for_each<true>([&](const WorkItem& work, bool /*last*/) { load(work); });
+  }
+
   RL_DEVICE void load(const WorkItem& work) {
     const Matrix& bias = epilogue_.bias;
     const int lane = ptx::lane_index();
@@ -65,8 +70,6 @@ class BiasLoader {
     ring_.advance();
   }
 
-  RL_DEVICE static void drain() {}
-
  private:
   static constexpr int kPerLane = ceil_div(Traits::kColumns, kWarpSize);
 
@@ -95,9 +98,6 @@ class TileBias {
   }
   // For a tile that the other consumer takes.
   RL_DEVICE void skip() { ring_.advance(); }
-
-  // Whether add_to_columns is all that apply would do.
-  RL_DEVICE bool is_simple() const { return epilogue_.alpha == 1.0F && !has_row_bias(); }
 
   RL_DEVICE void add_to_columns(typename Traits::Sums& sums) const {
     if (!has_column_bias(epilogue_)) return;

@@ -15,7 +15,7 @@ class TmaLoader {
  public:
   // A and B have a thread each: with narrow tiles one thread could not issue copies as fast as they arrive.
   static constexpr int kProducers = 2;
-  static constexpr bool kTakesWarpForA = false;
+  static constexpr bool kCanTakeWarp = false;
 
   // On a stage's full barrier, if each of A's lanes arrives too or not.
   RL_DEVICE static int arrivals(const GemmParams& /*params*/, bool lanes_arrive = false) {
@@ -28,6 +28,7 @@ class TmaLoader {
         maps_(params.operand_maps[loads_b]),
         loads_b_(loads_b),
         offset_(loads_b ? params.layout.a_bytes : 0) {
+    if constexpr (!Traits::kMulticasts) return;
     // Blocks in one row of the cluster share A; those in one column share B.
     const ClusterShape cluster = params.scheduler.cluster();
     sharers_ = loads_b ? cluster.rows : cluster.columns;
@@ -44,19 +45,9 @@ class TmaLoader {
     if (params.feeds[loads_b].has_edge_box) ptx::prefetch_tensor_map(params.operand_maps[loads_b].edge);
   }
 
-  RL_DEVICE void load(const WorkItem& work) {
-    // Nearly always a block issues one box a stage. With narrow tiles this loop sets the pace, so that case
-    // gets one with nothing else in it.
-    if (feed_.boxes == sharers_) {
-      const Box box = box_at(work, first_box_);
-      fill_stages(work, [&](int k, Barrier& full) { copy(box, k, full); });
-    } else {
-      fill_stages(work, [&](int k, Barrier& full) {
-#pragma unroll 1
-        for (int box = first_box_; box < feed_.boxes; box += sharers_) copy<1>(box_at(work, box), k, full);
-      });
-    }
-  }
+  RL_DEVICE static bool takes_warp_for_a(const GemmParams& /*params*/) { return false; }
+
+  RL_DEVICE void load(const WorkItem& work) { load(work, box_at(work, first_box_), stage_bytes(work)); }
 
   RL_DEVICE void drain() { ring_.drain(); }
   RL_DEVICE static void before_exit() {}
@@ -65,7 +56,6 @@ class TmaLoader {
   struct Box {
     const CUtensorMap* map;
     bool inside;
-    bool streamed;
     int offset;  // In its stage.
     int row;
     int batch_inner;
@@ -82,21 +72,30 @@ class TmaLoader {
     copy_with_warp(work, box_at(work, 0), stage_bytes(work), also);
   }
 
-  // With nothing else to do, the other lanes would only slow the loop.
-  RL_DEVICE void copy_by_one_lane(const WorkItem& work, const Box& box, int bytes) {
-    const Ring start = ring_;
-    if (ptx::elect_one()) {
+  // Nearly always a block issues one box a stage, or a gate's two. Those have loops with nothing else in
+  // them: with narrow tiles the loop sets the pace, and with wide ones its instructions delay a consumer's.
+  RL_DEVICE void load(const WorkItem& work, const Box& first, int bytes) {
+    const bool usual = first.inside && !feed_.resident;
+    if (usual && feed_.boxes == sharers_) {
+      if (sharers_ > 1) return stream<true>(work, {first}, bytes);
+      return stream<false>(work, {first}, bytes);
+    }
+    if (usual && gated() && feed_.boxes == 2) return stream<false>(work, {first, box_at(work, 1)}, bytes);
 #pragma unroll 1
-      for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
-        ring_.wait_until_empty();
-        Barrier& full = ring_.full(ring_.stage());
-        full.arrive_expecting(bytes);
-        copy(box, k, full);
+    for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
+      ring_.wait_until_empty();
+      Barrier& full = ring_.full(ring_.stage());
+      if (feed_.resident && ring_.has_lapped()) {
+        full.arrive();
+        continue;
+      }
+      full.arrive_expecting(bytes);
+#pragma unroll 1
+      for (int index = first_box_; index < feed_.boxes; index += sharers_) {
+        if (const Box box = box_at(work, index); box.inside)
+          copy<1>(box, corner_of(box, k), full, sharers_ > 1);
       }
     }
-    __syncwarp();
-    ring_ = start;
-    ring_.skip(work.k_end - work.k_begin);
   }
 
   template <class Also>
@@ -104,7 +103,7 @@ class TmaLoader {
     const auto fill = [&](int k, std::byte* /*stage*/, Barrier& full) {
       if (ptx::elect_one()) {
         full.arrive_expecting(bytes);
-        copy(box, k, full);
+        copy(box, corner_of(box, k), full, false);
       }
       __syncwarp();
     };
@@ -128,11 +127,16 @@ class TmaLoader {
     const int outer = gated() ? int{up != feed_.up_comes_first} : work.batch_outer;
     return {.map = k_major() && row + feed_.box_rows > valid_rows(work) ? &maps_.edge : &maps_.whole,
             .inside = row < valid_rows(work),
-            .streamed = feed_.streamed,
             .offset = offset_ + index * feed_.box_rows * kStageDepthBytes,
             .row = (loads_b_ ? work.column : work.row) + row,
             .batch_inner = feed_.batch_axes.inner ? work.batch_inner : 0,
             .batch_outer = feed_.batch_axes.outer ? outer : 0};
+  }
+
+  // Counts the boxes that other blocks send here too.
+  RL_DEVICE int stage_bytes(const WorkItem& work) const {
+    const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), Traits::kMnMajorRows);
+    return (gated() ? 2 : 1) * slabs() * rows * kStageDepthBytes;
   }
 
  private:
@@ -143,51 +147,47 @@ class TmaLoader {
     return max(0, loads_b_ ? work.valid_columns : work.valid_rows);
   }
 
-  // Counts the boxes that other blocks send here too.
-  RL_DEVICE int stage_bytes(const WorkItem& work) const {
-    const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), Traits::kMnMajorRows);
-    return (gated() ? 2 : 1) * slabs() * rows * kStageDepthBytes;
+  RL_DEVICE int stage_depth() const { return loads_b_ ? Traits::kBStageDepth : Traits::kStageDepth; }
+  RL_DEVICE ptx::BoxCorner corner_of(const Box& box, int k) const {
+    const int depth = k * stage_depth();
+    return {k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner, box.batch_outer};
   }
 
-  template <class Copy>
-  RL_DEVICE void fill_stages(const WorkItem& work, Copy&& copy_boxes) {
-    const int bytes = stage_bytes(work);
+  // The boxes differ only in their matrices and their places in the stage.
+  template <bool kMulticasts, int kBoxes>
+  RL_DEVICE void stream(const WorkItem& work, const Box (&boxes)[kBoxes], int bytes) {
+    ptx::BoxCorner corner = corner_of(boxes[0], work.k_begin);
+    const int x_step = k_major() ? stage_depth() : 0;
+    const int y_step = stage_depth() - x_step;
 #pragma unroll 1
-    for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
+    for (int left = work.k_end - work.k_begin; left > 0; --left, ring_.advance()) {
       ring_.wait_until_empty();
       Barrier& full = ring_.full(ring_.stage());
-      if (feed_.resident && ring_.has_lapped()) {
-        full.arrive();
-      } else {
-        full.arrive_expecting(bytes);
-        copy_boxes(k, full);
-      }
-    }
-  }
-
-  // An operand that has several slabs has one box.
-  template <int kMostSlabs = Traits::kASlabs>
-  RL_DEVICE void copy(const Box& box, int k, Barrier& full) const {
-    if (!box.inside) return;
-    const int depth = k * (loads_b_ ? Traits::kBStageDepth : Traits::kStageDepth);
+      full.arrive_expecting(bytes);
 #pragma unroll
-    for (int slab = 0; slab < kMostSlabs; ++slab) {
-      if (slab < slabs()) {
-        copy_slab(box, depth + slab * Traits::kStageDepth / Traits::kASlabs,
-                  ring_.data() + box.offset + slab * Traits::kRows * kStageDepthBytes, full);
+      for (const Box& box : boxes) {
+        copy<kBoxes == 1 ? Traits::kASlabs : 1>(box, {corner.x, corner.y, corner.z, box.batch_outer}, full,
+                                                kMulticasts);
       }
+      corner.x += x_step;
+      corner.y += y_step;
     }
   }
 
-  RL_DEVICE void copy_slab(const Box& box, int depth, std::byte* destination, Barrier& full) const {
-    const ptx::BoxCorner corner{k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner,
-                                box.batch_outer};
-    const ptx::L2Policy policy = box.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;
-    if (Traits::kMulticasts && sharers_ > 1) {
-      ptx::tma_multicast(destination, *box.map, corner, full.word(), policy,
-                         static_cast<uint16_t>(sharer_mask_));
-    } else {
-      ptx::tma_load(destination, *box.map, corner, full.word(), policy);
+  // An operand that has several slabs is K-major, and has one box.
+  template <int kMostSlabs = Traits::kASlabs>
+  RL_DEVICE void copy(const Box& box, ptx::BoxCorner corner, Barrier& full, bool multicasts) const {
+    const ptx::L2Policy policy = feed_.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;
+#pragma unroll 1
+    for (int slab = 0; slab < (kMostSlabs == 1 ? 1 : slabs());
+         ++slab, corner.x += Traits::kStageDepth / Traits::kASlabs) {
+      std::byte* destination = ring_.data() + box.offset + slab * Traits::kRows * kStageDepthBytes;
+      if (multicasts) {
+        ptx::tma_multicast(destination, *box.map, corner, full.word(), policy,
+                           static_cast<uint16_t>(sharer_mask_));
+      } else {
+        ptx::tma_load(destination, *box.map, corner, full.word(), policy);
+      }
     }
   }
 

@@ -16,6 +16,7 @@ struct BlockTraits {
   static constexpr bool kMulticasts = !kTiles[kTile].swapped();
   static constexpr bool kGrouped = kTiles[kTile].grouped();
   static constexpr bool kPingPong = kTiles[kTile].ping_pong;
+  static constexpr bool kAllowsSplit = kTiles[kTile].allows_split();
   static constexpr int kThreads = kTiles[kTile].threads();
   static constexpr int kBlocksPerSm = kTiles[kTile].light() ? 2 : 1;
   static constexpr bool kMovesRegisters = kTiles[kTile].moves_registers();
@@ -43,6 +44,7 @@ struct GemmTraits : BlockTraits<kTile> {
   static constexpr bool kScaled = kTiles[kTile].scaled();
   static constexpr int kPassColumns = kTiles[kTile].pass_columns();
   static constexpr int kScaleGroup = kTiles[kTile].scale_group();
+  static constexpr bool kCopiesScaleUnits = kTiles[kTile].copies_scale_units();
   static constexpr bool kOverlapsPromotion = kTiles[kTile].overlaps_promotion();
 
   static constexpr bool kAllowsTmaStore = size_of(kStoreType) == 2;

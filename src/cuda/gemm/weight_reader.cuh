@@ -2,6 +2,7 @@
 // type. Every value is exact, and no scale is applied.
 #pragma once
 
+#include "cuda/gemm/pair_table.cuh"
 #include "cuda/gemm/swapped_traits.cuh"
 #include "cuda/ptx/fp8.cuh"
 #include "cuda/ptx/math.cuh"
@@ -48,7 +49,8 @@ class WeightReader {
   static constexpr int kSteps = size_of(Traits::kDtype);
   using Block = uint32_t[kSteps][4];
 
-  RL_DEVICE WeightReader(const Strip<Traits>& strip, unsigned lane) : place_(lane % 4) {
+  RL_DEVICE WeightReader(const Strip<Traits>& strip, unsigned lane, PairTable<Traits> pairs)
+      : pairs_(pairs), place_(lane % 4) {
     if constexpr (Traits::kForm == WeightForm::kFp8Transposed) {
       // Matrices 0 and 1 bring a thread the first and last two of its four values. Half of the threads take
       // them the other way round, which keeps a matrix's rows off one another's banks.
@@ -80,7 +82,12 @@ class WeightReader {
       for (int h = 0; h < 2; ++h) {
         const auto unit = [&](int index) { return origins.of_row[h] + (offset_ ^ (index * kUnitBytes)); };
         if constexpr (kReadsWholeUnits) {
-          widen_fp4(ptx::load_16_bytes(unit(block)), h, fragments);
+          const uint4 codes = ptx::load_16_bytes(unit(block));
+          if constexpr (Traits::kHasPairTable) {
+            look_up(codes, h, fragments);
+          } else {
+            widen_fp4(codes, h, fragments);
+          }
         } else {
 #pragma unroll
           for (int i = 0; i < 2 * kSteps; ++i) {
@@ -100,6 +107,12 @@ class WeightReader {
 
   RL_DEVICE static int swizzled(unsigned row, int unit) {
     return row * kStageDepthBytes + (unit ^ (row % 8)) * kUnitBytes;
+  }
+
+  RL_DEVICE void look_up(uint4 codes, int h, Block& fragments) const {
+    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) fragments[i / 2][i % 2 * 2 + h] = pairs_(words[i]);
   }
 
   // The four threads of a row all read its 32 codes, and each picks its own.
@@ -141,6 +154,7 @@ class WeightReader {
   }
 
   const Fp4Table table_ = Fp4Table::of<Traits::kDtype>();
+  const PairTable<Traits> pairs_;
   int place_;  // Among the four threads of a row.
   uint32_t offset_;
   int half_step_ = 0;

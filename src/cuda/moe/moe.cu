@@ -114,8 +114,7 @@ RL_DEVICE void add_choices(const CombineProblem& problem, const Run& run, int64_
   const Routing& routing = problem.routing;
   const int64_t wanted = first + threadIdx.x % kInFlight;
   const int64_t choice = smaller(wanted, routing.top_k - 1);
-  const auto position =
-      read_at<int>(routing.positions.data + (run.row * routing.top_k + choice) * sizeof(int));
+  const int position = routing.row_of(run.row, choice);
   const float weight = problem.weights.load({}, run.row, choice);
   const bool here = routing.expert_of(run.row, choice) != Routing::kElsewhere && choice == wanted;
 

@@ -38,6 +38,9 @@ RL_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   return bytes;
 }
 
+// The sum of `addend` and the products of x's and y's bytes, which are unsigned.
+RL_DEVICE uint32_t add_byte_products(uint32_t x, uint32_t y, uint32_t addend) { return __dp4a(x, y, addend); }
+
 RL_DEVICE uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {
   asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
   return x;

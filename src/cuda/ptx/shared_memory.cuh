@@ -43,6 +43,11 @@ RL_DEVICE uint32_t load_16_bits(uint32_t address) {
   asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
   return bits;
 }
+RL_DEVICE uint32_t load_word(uint32_t address) {
+  uint32_t word = 0;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
+}
 RL_DEVICE uint4 load_16_bytes(uint32_t address) {
   uint4 words;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -101,9 +101,10 @@ class Model {
   double widening_time() const {
     const WeightForm form = shape_.weight_form;
     const bool to_fp8 = is_float8(shape_.dtype);
-    const double widen = to_fp8         ? fitted_.widen_to_fp8
-                         : is_fp4(form) ? fitted_.widen_to_half
-                                        : fitted_.widen_fp8;
+    const double widen = to_fp8                                      ? fitted_.widen_to_fp8
+                         : has_pair_table(tile_, shape_.dtype, form) ? fitted_.look_up
+                         : is_fp4(form)                              ? fitted_.widen_to_half
+                                                                     : fitted_.widen_fp8;
     const double each = widen + fitted_.promote * tile_.rows / scale_depth(form);
     return (each * stage_depth(shape_.dtype, form) + fitted_.strip_stage / kMmaRows) * tile_.columns *
            (1 + fitted_.few_consumers / tile_.consumers);
@@ -119,6 +120,13 @@ class Model {
   int multiplied_rows() const {
     if (!tile_.grouped()) return tile_.rows;
     return std::min(tile_.rows, round_up(ceil_div(shape_.m, counts_.rows), kMmaRows));
+  }
+
+  // Each wgmma reads both of its operands from shared memory, and the copies write there.
+  double shared_time() const {
+    const int mmas = multiplied_rows() / kMmaRows * (tile_.columns / tile_.pass_columns());
+    const double read = 1.0 * mmas * (kMmaRows + tile_.pass_columns()) * kStageDepthBytes;
+    return (read + a_bytes() + b_bytes()) / fitted_.shared_rate;
   }
 
   double stage_time() const {
@@ -139,7 +147,7 @@ class Model {
     // Every cluster in a row of tiles wants the same lines of A at once.
     const double hot_lines = fitted_.hot_line * std::min(counts_.columns, config_.clusters);
     return soft_max(tile_.swapped() ? widening_time() : tensor + gap, l2, intake, latency, hot_lines,
-                    fitted_.stage_issue);
+                    fitted_.stage_issue, tile_.scaled() ? shared_time() : 0.0);
   }
 
   int band_height() const { return std::min(config_.band_height, counts_.rows); }

@@ -48,10 +48,12 @@ struct CostConstants {
   double overlapped_promotion = 1.15;
   double tile_start = 0.2;
   double split_latency = 0.15;
+  double shared_rate = 2.3e5;
 
   // And only swapped ones these.
   double widen_to_fp8 = 7e-6;
   double widen_to_half = 1.2e-5;
+  double look_up = 1e-5;
   double widen_fp8 = 1e-5;
   double promote = 5e-6;
   double strip_stage = 0.02;
@@ -62,13 +64,13 @@ struct CostConstants {
 };
 
 // The defaults are the dense family's. The others' fits start from those, and are kept near them.
-const CostConstants& fitted_constants(Family family);
+const CostConstants& fitted_constants(const HopperShape& shape);
 
 double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu,
                              const CostConstants& constants);
 
 inline double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
-  return estimate_microseconds(shape, config, gpu, fitted_constants(shape.family));
+  return estimate_microseconds(shape, config, gpu, fitted_constants(shape));
 }
 
 }  // namespace ridgeline

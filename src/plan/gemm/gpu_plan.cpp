@@ -236,7 +236,8 @@ bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const
   unrounded.out_scales = {};
   // The fp32 values are written and read again.
   const double bytes = 2.0 * static_cast<double>(problem.m * problem.n) * sizeof(float);
-  const double pass = fitted_constants(Family::kScaled).launch + 1e6 * bytes / gpu.bytes_per_second;
+  const double pass =
+      fitted_constants({.family = Family::kScaled}).launch + 1e6 * bytes / gpu.bytes_per_second;
   return time_of(problem) <= time_of(unrounded) + pass;
 }
 

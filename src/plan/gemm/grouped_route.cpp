@@ -21,7 +21,7 @@ bool fits_grouped_scheduler(const GemmProblem& problem) {
                                      groups.padded_scale_rows, problem.a_rows()}) > kLongest)
     return false;
   // A gather counts bytes from one row to the next in 32 bits.
-  if (groups.sources.present() && problem.a.values.row_stride > kLongest) return false;
+  if (groups.gathers() && problem.a.values.row_stride > kLongest) return false;
   constexpr int kLowestTile = 8;
   constexpr int kNarrowestTile = 32;
   const int64_t row_tiles = most_rows(problem) / kLowestTile + groups.segment_count(problem.m);
@@ -62,7 +62,7 @@ void assume_groups(const GemmProblem& problem, HopperShape& shape) {
 }
 
 RowSource row_source(const GemmProblem& problem, const HopperShape& shape) {
-  if (!problem.groups.sources.present()) return RowSource::kInOrder;
+  if (!problem.groups.gathers()) return RowSource::kInOrder;
   // Gathering slows a tall tile by about a quarter. Copying the rows once costs about as much as gathering
   // them for four tiles.
   constexpr int kTallRows = 96;

@@ -25,7 +25,7 @@ class GroupedScheduler {
  public:
   GroupedScheduler() = default;
 
-  // `grid.m` is the product's. K is never split, and a cluster's tiles are all in one group.
+  // `grid.m` is the product's. A cluster's tiles are all in one group, and work items span all of K.
   GroupedScheduler(const Groups& groups, const TileGrid& grid, ClusterShape cluster, int band_height,
                    int large_rows)
       : groups_(groups),
@@ -42,6 +42,17 @@ class GroupedScheduler {
   RL_HOST_DEVICE const TileGrid& grid() const { return grid_; }
 
   // What a lane reads first. With no more segments than lanes, it reads nothing else.
+  struct Reading {
+    Indices::Words value;
+    Indices::Words size_or_head;  // No layout needs both.
+  };
+  RL_HOST_DEVICE Reading read(int lane) const {
+    const int index = smaller(lane, segments_ - 1);
+    return {groups_.indices.latest(groups_.place_of_entry(index)),
+            groups_.layout == GroupLayout::kStarts ? groups_.sizes.latest(index) : groups_.indices.latest(0)};
+  }
+
+  // And what that says.
   struct Opening {
     GroupEntry<int> entry;
     int first_row = 0;
@@ -51,12 +62,11 @@ class GroupedScheduler {
              first_row == other.first_row;
     }
   };
-  RL_HOST_DEVICE Opening open(int lane) const {
-    // Both loads are on their way before either is waited for.
-    const int64_t head = groups_.indices.latest(0);
-    const auto latest = [](const Indices& array, int64_t index) { return array.latest(index); };
-    return {groups_.entry_at(smaller(lane, segments_ - 1), grid_.m, latest),
-            groups_.first_row(grid_.m, [&](const Indices& /*array*/, int64_t /*index*/) { return head; })};
+  RL_HOST_DEVICE Opening open(const Reading& reading) const {
+    const Indices& indices = groups_.indices;
+    return {groups_.entry_from(indices.value_of(reading.value), groups_.sizes.value_of(reading.size_or_head),
+                               grid_.m),
+            groups_.first_row(indices.value_of(reading.size_or_head), grid_.m)};
   }
   RL_HOST_DEVICE int segments() const { return segments_; }
 

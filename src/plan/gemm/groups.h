@@ -44,10 +44,6 @@ struct GroupEntry {
   Int size = 0;
 };
 
-struct ReadIndex {
-  RL_HOST_DEVICE int64_t operator()(const Indices& array, int64_t index) const { return array[index]; }
-};
-
 struct Groups {
   GroupLayout layout = GroupLayout::kNone;
   // Rows in no group get the residual or 0, and are not left as they were. For kOffsets.
@@ -58,8 +54,10 @@ struct Groups {
   int64_t alignment = 1;
   Indices indices;
   Indices sizes;
-  Indices sources;          // If present, the row of a that stands in each row. ridgeline wrote these itself.
-  int64_t source_rows = 0;  // That a then has.
+  Indices sources;  // If present, the row of a that stands in each row. ridgeline wrote these itself.
+  int64_t source_repeats =
+      0;  // If positive, each row of a stands in so many in turn, and there are no `sources`.
+  int64_t source_rows = 0;  // That a has, in either case.
   // If positive, a's scales have so many rows, of which each group has the next multiple of the alignment.
   // For kStarts.
   int64_t padded_scale_rows = 0;
@@ -67,7 +65,11 @@ struct Groups {
   int64_t expected_rows = 0;
 
   RL_HOST_DEVICE bool present() const { return layout != GroupLayout::kNone; }
-  RL_HOST_DEVICE int64_t source_of(int64_t row) const { return sources.present() ? sources[row] : row; }
+  RL_HOST_DEVICE bool gathers() const { return sources.present() || source_repeats > 0; }
+  RL_HOST_DEVICE int64_t source_of(int64_t row) const {
+    if (source_repeats > 0) return static_cast<uint32_t>(row) / static_cast<uint32_t>(source_repeats);
+    return sources.present() ? sources[row] : row;
+  }
 
   // Of a product with `m` rows.
   RL_HOST_DEVICE int64_t segment_count(int64_t m) const {
@@ -78,7 +80,7 @@ struct Groups {
   // arrays: each bound is clamped to lie between the one before it and the end.
   template <class Visit>
   RL_HOST_DEVICE void for_each_segment(int64_t m, Visit&& visit) const {
-    GroupCursor<int64_t> cursor{first_row(m)};
+    GroupCursor<int64_t> cursor{first_row(layout == GroupLayout::kOffsets ? indices[0] : 0, m)};
     // The first and the last are the gaps.
     for (int64_t index = -1; index <= segment_count(m); ++index) {
       Segment segment{Segment::kNoGroup, index < 0 ? 0 : cursor.row, index < 0 ? cursor.row : m - cursor.row};
@@ -90,20 +92,29 @@ struct Groups {
     }
   }
 
-  // The steps of that walk. Only the first two read memory, which they do through read(array, index).
-  template <class Int, class Read = ReadIndex>
-  RL_HOST_DEVICE Int first_row(Int m, Read read = {}) const {
-    return layout == GroupLayout::kOffsets ? clamped(read(indices, 0), m) : 0;
+  // The steps of that walk. `head` is the first of the indices.
+  template <class Int>
+  RL_HOST_DEVICE Int first_row(int64_t head, Int m) const {
+    return layout == GroupLayout::kOffsets ? clamped(head, m) : 0;
   }
 
-  template <class Int, class Read = ReadIndex>
-  RL_HOST_DEVICE GroupEntry<Int> entry_at(Int index, Int m, Read read = {}) const {
-    const int64_t value =
-        read(indices, layout == GroupLayout::kRowIds ? index * static_cast<Int>(alignment)
-                                                     : index + (layout == GroupLayout::kOffsets ? 1 : 0));
+  // Among the indices.
+  template <class Int>
+  RL_HOST_DEVICE Int place_of_entry(Int index) const {
+    if (layout == GroupLayout::kRowIds) return index * static_cast<Int>(alignment);
+    return index + (layout == GroupLayout::kOffsets ? 1 : 0);
+  }
+
+  template <class Int>
+  RL_HOST_DEVICE GroupEntry<Int> entry_from(int64_t value, int64_t size, Int m) const {
     if (layout == GroupLayout::kRowIds)
       return {value >= 0 && value < count ? static_cast<Int>(value) : SegmentOf<Int>::kNoGroup};
-    return {clamped(value, m), layout == GroupLayout::kStarts ? clamped(read(sizes, index), m) : 0};
+    return {clamped(value, m), layout == GroupLayout::kStarts ? clamped(size, m) : 0};
+  }
+
+  template <class Int>
+  RL_HOST_DEVICE GroupEntry<Int> entry_at(Int index, Int m) const {
+    return entry_from(indices[place_of_entry(index)], layout == GroupLayout::kStarts ? sizes[index] : 0, m);
   }
 
   template <class Int>

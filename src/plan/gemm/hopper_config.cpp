@@ -41,16 +41,15 @@ bool tile_suits(const HopperShape& shape, const Tile& tile) {
 bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
   if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
   if (tile.swapped() && cluster.tiles() > 1) return false;
-  // A split needs the number of steps, and only TMA can multicast.
-  if (shape.grouped() && (cluster.splits > 1 || cluster.tiles() > 2 ||
-                          (shape.rows == RowSource::kGathered && cluster.columns > 1)))
+  // Only TMA can multicast.
+  if (shape.grouped() && (cluster.tiles() > 2 || (shape.rows == RowSource::kGathered && cluster.columns > 1)))
     return false;
   if (grid.m <= grid.tile_rows * (cluster.rows - 1)) return false;
   if (grid.n <= grid.tile_columns * (cluster.columns - 1)) return false;
   if (tile.columns % (kSwizzleRows * cluster.rows) != 0) return false;
   // Splitting K reorders a row's sum, and whether it pays depends on the number of rows.
   return cluster.splits == 1 ||
-         (!shape.batch_invariant && !tile.ping_pong && cluster.splits <= grid.k_stages);
+         (!shape.batch_invariant && tile.allows_split() && cluster.splits <= grid.k_stages);
 }
 
 // Each consumer warp's rows are summed by one block of the split, which receives the others' parts.
@@ -60,8 +59,9 @@ int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
     return round_up(tile.columns / kWarpRows, splits) * tile.ways() * kWarpRows * tile.rows * kFloatBytes;
   }
   const int warps_per_consumer = kMmaRows / kWarpRows;
-  const int whole_consumers = std::min(shape.m, tile.rows) / tile.consumer_rows();
-  const int rest = std::min(shape.m, tile.rows) % tile.consumer_rows();
+  const int rows = tile.grouped() ? tile.rows : std::min(shape.m, tile.rows);
+  const int whole_consumers = rows / tile.consumer_rows();
+  const int rest = rows % tile.consumer_rows();
   const int warps =
       whole_consumers * warps_per_consumer + std::min(ceil_div(rest, kWarpRows), warps_per_consumer);
   return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize * kFloatBytes;
@@ -86,6 +86,14 @@ int streaming_stages(const HopperShape& shape, const HopperConfig& config, int64
   const int in_half = tile.light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
   const int64_t stages = std::clamp<int64_t>(loads, 2, in_half >= deep_enough ? in_half : config.stages);
   return round_up(static_cast<int>(stages), tile.ways());
+}
+
+// With a few rows a group, more weights on their way only lengthen the queue in which rows and scales wait.
+int grouped_stages(const HopperShape& shape, const HopperConfig& config) {
+  constexpr int kEnoughBytes = 64 << 10;
+  if (!shape.scaled() || shape.m > kWarpRows) return config.stages;
+  return std::min(config.stages,
+                  std::max(kMinStages, kEnoughBytes / (kTiles[config.tile].columns * kStageDepthBytes)));
 }
 
 // The tiles in flight read least when their patch is square, and a power of two lines up with the chip's
@@ -125,7 +133,8 @@ std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu
 
   const ClusterCounts counts = count_clusters(grid, cluster);
   const int resident = std::min(gpu.resident_clusters[cluster.size()], shape.sm_limit / cluster.size());
-  // The partial sums have one buffer, so a split cluster takes one step.
+  // The partial sums have one buffer, so a split cluster takes one step, unless groups prove larger than the
+  // guess.
   if (resident == 0 || (cluster.splits > 1 && counts.steps > resident)) return std::nullopt;
 
   HopperConfig config{.tile = tile_index, .cluster = cluster, .clusters = std::min(counts.steps, resident)};
@@ -134,6 +143,7 @@ std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu
   if (shape.grouped()) {
     // Any group may turn out to be large.
     config.clusters = resident;
+    config.stages = grouped_stages(shape, config);
     config.band_height = band_height(tile, config, counts);
     return order == TileOrder::kBands ? std::optional(config) : std::nullopt;
   }
@@ -180,8 +190,9 @@ ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   const int b_entries = tile.columns / (shape.b_scale_run >= tile.scale_group() ? tile.scale_group() : 1);
   // Each stage of a chunk starts in another quarter of the banks.
-  return {b_entries, tile.rows + round_up(b_entries - kScalesAtOnce, kWarpSize) + kScalesAtOnce,
-          ceil_div(config.stages, kChunkStages) + 1};
+  const int b_pitch = round_up(b_entries - kScalesAtOnce, kWarpSize) + kScalesAtOnce;
+  return {b_entries, b_pitch, kChunkStages * (tile.rows + b_pitch) * kFloatBytes,
+          ceil_div(config.stages, kChunkStages) + (config.stages < kChunkStages ? 2 : 1)};
 }
 
 WordLayout word_layout(const HopperShape& shape, const Tile& tile) {
@@ -199,13 +210,15 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   layout.a_bytes = loaded_a_rows(shape, tile, config.cluster) * shape.a_slabs() * kStageDepthBytes;
   layout.stage_bytes = layout.a_bytes + tile.columns * kStageDepthBytes;
   layout.store_slots = config.stages * layout.stage_bytes;
-  layout.partial_sums = layout.store_slots + tile.consumer_warps() * tile.store_slots * kPieceBytes;
+  layout.pair_table = layout.store_slots + tile.consumer_warps() * tile.store_slots * kPieceBytes;
+  layout.partial_sums =
+      layout.pair_table + (has_pair_table(tile, shape.dtype, shape.weight_form) ? kPairTableBytes : 0);
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
   layout.scales = layout.bias + kBiasStages * tile.columns * kFloatBytes;
   const ScaleLayout scales = scale_layout(shape, config);
   const WordLayout words = word_layout(shape, tile);
   layout.scale_tables =
-      layout.scales + scales.chunks * scales.chunk_bytes() + config.stages * words.per_stage * kFloatBytes;
+      layout.scales + scales.chunks * scales.chunk_bytes + config.stages * words.per_stage * kFloatBytes;
   layout.ring_barriers = layout.scale_tables + tile.consumer_warps() * words.per_warp * kFloatBytes;
   layout.bias_barriers = layout.ring_barriers + 2 * config.stages * kBarrierBytes;
   layout.scale_barriers = layout.bias_barriers + 2 * kBiasStages * kBarrierBytes;

@@ -72,6 +72,7 @@ struct SharedLayout {
   int a_bytes;
   int stage_bytes;
   int store_slots;
+  int pair_table;
   int partial_sums;
   int bias;
   int scales;
@@ -85,13 +86,12 @@ struct SharedLayout {
   int total;
 };
 
-// A stage's scales, as floats: one for each of the tile's rows, then B's.
+// A chunk's scales, as floats: A's row by row, and then B's stage by stage.
 struct ScaleLayout {
-  int b_entries;  // One for each column, or for each group of them.
-  int pitch;
+  int b_entries;  // For a stage: one for each column, or for each group of them.
+  int b_pitch;
+  int chunk_bytes;
   int chunks;
-
-  RL_HOST_DEVICE int chunk_bytes() const { return kChunkStages * pitch * static_cast<int>(sizeof(float)); }
 };
 
 // A swapped tile's scales, in 4-byte words.

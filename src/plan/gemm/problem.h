@@ -30,7 +30,7 @@ struct GemmProblem {
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
   RL_HOST_DEVICE bool quantized() const { return !is_plain(a.values.dtype) || !is_plain(b.values.dtype); }
-  int64_t a_rows() const { return groups.sources.present() ? groups.source_rows : m; }
+  int64_t a_rows() const { return groups.gathers() ? groups.source_rows : m; }
   RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
 };
 

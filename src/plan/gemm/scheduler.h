@@ -108,6 +108,10 @@ class DenseScheduler {
     return {row, column, split};
   }
 
+  RL_HOST_DEVICE int first_stage_of(int split) const {
+    return splits_.divide(grid_.k_stages * split).quotient;
+  }
+
   RL_HOST_DEVICE WorkItem work_at(int step, ClusterPosition position) const {
     const auto [batch, in_matrix] = matrix_steps_.divide(step);
     const auto [outer, inner] = batch_inner_.divide(batch);
@@ -123,8 +127,8 @@ class DenseScheduler {
             .column = column,
             .valid_rows = grid_.m - row < grid_.tile_rows ? grid_.m - row : grid_.tile_rows,
             .valid_columns = grid_.n - column < grid_.tile_columns ? grid_.n - column : grid_.tile_columns,
-            .k_begin = splits_.divide(grid_.k_stages * position.split).quotient,
-            .k_end = splits_.divide(grid_.k_stages * (position.split + 1)).quotient};
+            .k_begin = first_stage_of(position.split),
+            .k_end = first_stage_of(position.split + 1)};
   }
 
  private:

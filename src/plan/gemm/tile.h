@@ -75,6 +75,8 @@ inline constexpr int kScaleTablePitch = kWarpRows + 8;
 // For how many of its stages such a warp has scales on their way. FP8's stages are the quicker.
 RL_HOST_DEVICE constexpr int scale_lookahead(WeightForm form) { return is_fp4(form) ? 4 : 8; }
 
+inline constexpr int kPairTableBytes = 256 * kWarpSize * 4;
+
 struct Tile {
   Family family = Family::kDense;
   Role role = Role::kWhole;
@@ -108,6 +110,9 @@ struct Tile {
   constexpr int partial_sums() const {
     return scaled() ? pass_columns() / (overlaps_promotion() ? 1 : 2) : 0;
   }
+  // Its producers' instructions and copies then delay its consumers. A smaller one waits for L2 instead, and
+  // loses by scales that do not pass through L1.
+  constexpr bool copies_scale_units() const { return scaled() && rows * columns > 128 * 128; }
   // Aligned runs of this many columns, in either half of a gate too, can share one of B's scales.
   constexpr int scale_group() const {
     return std::gcd(allows_gate() ? columns / 2 : columns, kLongestScaleRun);
@@ -152,6 +157,10 @@ struct Tile {
     if (run <= store_box_columns() || columns % run != 0) return 0;
     return store_slots % ceil_div(run, kPieceColumns) == 0 ? run : 0;
   }
+  // Few tiles are the reason to split K, and a large grouped one would rather be smaller.
+  constexpr bool allows_split() const {
+    return grouped() ? !swapped() && rows * columns <= 128 * 128 : !ping_pong;
+  }
   // Halves of 96 columns would double a scaled tile's groups.
   constexpr bool allows_gate() const { return columns % 64 == 0 && !(scaled() && columns == 192); }
   // An MN-major operand is loaded in slabs of 64 rows.
@@ -160,6 +169,11 @@ struct Tile {
     return !scaled() && columns % (gated ? 128 : 64) == 0;
   }
 };
+
+// Whether a swapped tile widens FP4 through a table in shared memory. Only a low one has the room.
+constexpr bool has_pair_table(const Tile& tile, Dtype dtype, WeightForm form) {
+  return is_fp4(form) && !is_float8(dtype) && !tile.light() && tile.rows <= 16;
+}
 
 // Whether a swapped tile is compiled for A of this type and B of this form.
 constexpr bool has_swapped_kernel(const Tile& tile, Dtype dtype, WeightForm form) {

@@ -18,9 +18,16 @@ struct Routing {
   int64_t first_expert = 0;
   int64_t all_experts = 0;
   Indices ids;
-  Indices positions;  // Of each slot whose expert is here: its row in the products.
+  Indices positions;  // Dense int32, if the slots are sorted.
 
   RL_HOST_DEVICE int64_t slots() const { return tokens * top_k; }
+
+  // The row in the products of a slot whose expert is here.
+  RL_HOST_DEVICE int row_of(int64_t token, int64_t choice) const {
+    const int64_t slot = token * top_k + choice;
+    return positions.present() ? read_at<int>(positions.data + slot * int64_t{sizeof(int)})
+                               : static_cast<int>(slot);
+  }
 
   // Counted from this device's first.
   RL_HOST_DEVICE int64_t expert_of(int64_t token, int64_t choice) const {
