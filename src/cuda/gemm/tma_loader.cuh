@@ -142,7 +142,7 @@ class TmaLoader {
  private:
   RL_DEVICE bool k_major() const { return feed_.major == Major::kK; }
   RL_DEVICE int slabs() const { return loads_b_ ? 1 : Traits::kASlabs; }
-  RL_DEVICE bool gated() const { return feed_.first_up_box < feed_.boxes; }
+  RL_DEVICE bool gated() const { return Traits::kAllowsGate && feed_.first_up_box < feed_.boxes; }
   RL_DEVICE int valid_rows(const WorkItem& work) const {
     return max(0, loads_b_ ? work.valid_columns : work.valid_rows);
   }

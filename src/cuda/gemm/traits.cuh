@@ -16,6 +16,7 @@ struct BlockTraits {
   static constexpr bool kMulticasts = !kTiles[kTile].swapped();
   static constexpr bool kGrouped = kTiles[kTile].grouped();
   static constexpr bool kPingPong = kTiles[kTile].ping_pong;
+  static constexpr bool kAllowsGate = kTiles[kTile].allows_gate();
   static constexpr bool kAllowsSplit = kTiles[kTile].allows_split();
   static constexpr int kThreads = kTiles[kTile].threads();
   static constexpr int kBlocksPerSm = kTiles[kTile].light() ? 2 : 1;
@@ -40,7 +41,6 @@ struct GemmTraits : BlockTraits<kTile> {
   static constexpr bool kHoldsLastRound = kTiles[kTile].holds_last_round();
   static constexpr int kStoreBoxColumns = kTiles[kTile].store_box_columns();
   static constexpr int kStoreRunColumns = kTiles[kTile].store_run_columns();
-  static constexpr bool kAllowsGate = kTiles[kTile].allows_gate();
   static constexpr bool kScaled = kTiles[kTile].scaled();
   static constexpr int kPassColumns = kTiles[kTile].pass_columns();
   static constexpr int kScaleGroup = kTiles[kTile].scale_group();
