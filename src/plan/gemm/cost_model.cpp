@@ -21,6 +21,13 @@ constexpr double kColumnPromotion = 1.5;
 // And what promoting does to a consumer whose partners sit the tile out, and so cannot fill its gaps.
 constexpr double kLonePromotion = 2.0;
 
+// What a warp takes to gather a stage's rows, which the fit's products never do. From timelines.
+constexpr double kGatherIssue = 0.25;
+
+// With a few rows a group, memory sets the pace of every tile, but one whose consumers sit out takes longer
+// to begin and to end.
+constexpr double kIdleConsumer = 1.03;
+
 // Limits that overlap imperfectly: the largest, and more when others come close to it.
 template <class... Times>
 double soft_max(Times... times) {
@@ -146,8 +153,10 @@ class Model {
     const double latency = refilled * round_trip / (config_.stages - 1);
     // Every cluster in a row of tiles wants the same lines of A at once.
     const double hot_lines = fitted_.hot_line * std::min(counts_.columns, config_.clusters);
-    return soft_max(tile_.swapped() ? widening_time() : tensor + gap, l2, intake, latency, hot_lines,
-                    fitted_.stage_issue, tile_.scaled() ? shared_time() : 0.0);
+    const double issue =
+        shape_.rows == RowSource::kGathered && tile_.scaled() ? kGatherIssue : fitted_.stage_issue;
+    return soft_max(tile_.swapped() ? widening_time() : tensor + gap, l2, intake, latency, hot_lines, issue,
+                    tile_.scaled() ? shared_time() : 0.0);
   }
 
   int band_height() const { return std::min(config_.band_height, counts_.rows); }
@@ -239,7 +248,9 @@ class Model {
 
 double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu,
                              const CostConstants& constants) {
-  return Model(shape, config, gpu, constants).total();
+  const bool idles =
+      shape.grouped() && shape.scaled() && shape.m <= kWarpRows && kTiles[config.tile].rows > kMmaRows;
+  return Model(shape, config, gpu, constants).total() * (idles ? kIdleConsumer : 1);
 }
 
 }  // namespace ridgeline

@@ -191,8 +191,10 @@ ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
   const int b_entries = tile.columns / (shape.b_scale_run >= tile.scale_group() ? tile.scale_group() : 1);
   // Each stage of a chunk starts in another quarter of the banks.
   const int b_pitch = round_up(b_entries - kScalesAtOnce, kWarpSize) + kScalesAtOnce;
+  // Such a short ring leaves room for one, unless each column has a scale.
+  const bool spares_a_chunk = config.stages < kChunkStages && b_entries < tile.columns;
   return {b_entries, b_pitch, kChunkStages * (tile.rows + b_pitch) * kFloatBytes,
-          ceil_div(config.stages, kChunkStages) + (config.stages < kChunkStages ? 2 : 1)};
+          ceil_div(config.stages, kChunkStages) + (spares_a_chunk ? 2 : 1)};
 }
 
 WordLayout word_layout(const HopperShape& shape, const Tile& tile) {
