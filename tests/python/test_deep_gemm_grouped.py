@@ -113,9 +113,10 @@ def test_masked(device, draw, kind, capacity):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("splits", [2, 3])
 @pytest.mark.parametrize(("kind", "tile"), [("bf16", "wgmma 64x64"), ("fp8", "scaled 128x128")])
-def test_a_split_k_meets_more_rows_than_expected(hopper, device, draw, kind, tile, splits):
+def test_a_split_k_meets_more_rows_than_expected(hopper, device, draw, monkeypatch, kind, tile, splits):
     if (device == "cpu") != emulated():
         pytest.skip("only the GPU and its emulator have this kernel")
+    monkeypatch.setattr(deep_gemm._settings.settings, "batch_invariant", False)
     sizes = torch.tensor([590, 130])
     a, b, real_a, real_b, _ = operands(draw, kind, (2, 600), 2)
     d = torch.full((2, 600, N), 7.0, dtype=torch.bfloat16, device=device)
