@@ -24,11 +24,11 @@ class Barrier {
   RL_DEVICE void wait(uint32_t parity) {
 #ifdef RIDGELINE_CHECKED
     // A protocol error then ends in a launch failure, not in a hung card.
-    constexpr int64_t kDeadlineCycles = int64_t{1} << 33;
+    constexpr uint32_t kDeadline = 2;  // In units of 2^32 cycles, so that the start takes one register.
     if (cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) return;
-    const int64_t start = clock64();
+    const uint32_t start = cuda::ptx::get_sreg_clock_hi();
     while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
-      if (clock64() - start > kDeadlineCycles) ptx::fault();
+      if (cuda::ptx::get_sreg_clock_hi() - start > kDeadline) ptx::fault();
     }
 #else
     while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
