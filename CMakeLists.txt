@@ -51,6 +51,8 @@ if(has_no_plt)
 endif()
 
 add_library(ridgeline_plan STATIC
+  src/plan/attention/cost_model.cpp
+  src/plan/attention/gpu_plan.cpp
   src/plan/gemm/cost_model.cpp
   src/plan/gemm/fitted_constants.cpp
   src/plan/gemm/gpu_plan.cpp
@@ -99,6 +101,7 @@ endif()
 find_package(Threads REQUIRED)
 add_library(ridgeline_ops STATIC
   ${backend_objects}
+  src/cpu/attention.cpp
   src/cpu/backend.cpp
   src/cpu/fill.cpp
   src/cpu/gemm.cpp
@@ -106,7 +109,10 @@ add_library(ridgeline_ops STATIC
   src/cpu/moe.cpp
   src/cpu/pack.cpp
   src/cpu/quantize.cpp
+  src/cpu/sequences.cpp
   src/cpu/thread_pool.cpp
+  src/ops/attention.cpp
+  src/ops/attention_rules.cpp
   src/ops/check.cpp
   src/ops/dlpack.cpp
   src/ops/fill.cpp
@@ -122,6 +128,7 @@ add_library(ridgeline_ops STATIC
   src/ops/program.cpp
   src/ops/quantize.cpp
   src/ops/quantized.cpp
+  src/ops/ragged_attention.cpp
   src/ops/replay.cpp
   src/ops/schema.cpp)
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
@@ -157,7 +164,7 @@ if(RIDGELINE_PYTHON)
   install(TARGETS _native DESTINATION ridgeline COMPONENT python)
 endif()
 
-add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_call.cpp)
+add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_attention.cpp src/ops/c_call.cpp)
 target_include_directories(ridgeline PUBLIC include)
 target_link_libraries(ridgeline PUBLIC ridgeline_dlpack PRIVATE ridgeline_ops)
 add_library(ridgeline::ridgeline ALIAS ridgeline)

@@ -1,21 +1,32 @@
 # The CUDA back end's sources: hopper_sources, cuda_sources (any GPU) and cuda_host_sources.
 set(generated "${PROJECT_BINARY_DIR}/generated")
 
-# One source file for each row of the tile table, so that they compile in parallel.
-set(tile_table "${PROJECT_SOURCE_DIR}/src/plan/gemm/tiles.h")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${tile_table}")
-file(STRINGS "${tile_table}" tile_rows REGEX "^ +Tile{")
-list(LENGTH tile_rows tile_count)
-math(EXPR last_tile "${tile_count} - 1")
+# One source file for each row of a table of tiles, so that they compile in parallel. In `instance`, TILE stands for
+# the row's index.
+function(add_tile_sources prefix table row_type header instance)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/${table}")
+  file(STRINGS "${PROJECT_SOURCE_DIR}/src/${table}" rows REGEX "^ +${row_type}{")
+  list(LENGTH rows count)
+  math(EXPR last "${count} - 1")
+  foreach(tile RANGE ${last})
+    string(REPLACE TILE ${tile} function "${instance}")
+    file(CONFIGURE OUTPUT "${generated}/${prefix}_${tile}.cu"
+      CONTENT "#include \"${header}\"\ntemplate const void* ridgeline::gpu::${function};\n")
+    list(APPEND hopper_sources "${generated}/${prefix}_${tile}.cu")
+  endforeach()
+  set(hopper_sources ${hopper_sources} PARENT_SCOPE)
+endfunction()
+
 set(hopper_sources "")
-foreach(tile RANGE ${last_tile})
-  file(CONFIGURE OUTPUT "${generated}/tile_${tile}.cu" CONTENT "#include \"cuda/gemm/kernels.cuh\"
-template const void* ridgeline::gpu::hopper_gemm_kernel<${tile}>(const ridgeline::HopperShape&);
-")
-  list(APPEND hopper_sources "${generated}/tile_${tile}.cu")
-endforeach()
+add_tile_sources(tile plan/gemm/tiles.h Tile cuda/gemm/kernels.cuh
+  "hopper_gemm_kernel<TILE>(const ridgeline::HopperShape&)")
+add_tile_sources(attention plan/attention/tiles.h AttentionTile cuda/attention/kernel.cuh
+  "attention_kernel<TILE>(ridgeline::Dtype)")
 
 set(cuda_sources
+  src/cuda/attention/bounds.cu
+  src/cuda/attention/fallback.cu
+  src/cuda/attention/merge.cu
   src/cuda/fill/fill.cu
   src/cuda/gemm/fallback.cu
   src/cuda/gemm/gather_rows.cu
@@ -26,6 +37,7 @@ set(cuda_sources
   src/cuda/quantize/quantize.cu)
 
 set(cuda_host_sources
+  src/cuda/attention/launch.cpp
   src/cuda/backend.cpp
   src/cuda/gemm/launch.cpp
   src/cuda/gemm/scale_feed.cpp

@@ -15,11 +15,11 @@ function(ridgeline_generate_wgmma output)
     list(JOIN operands ", " operands)
     set(next ${count})
     # In the order of each wrapper's inputs.
-    foreach(name b accumulate a transpose_a transpose_b last_input)
+    foreach(name b accumulate a transpose_a transpose_b last_of_fragment last_input)
       set(${name} "%${next}")
       math(EXPR next "${next} + 1")
     endforeach()
-    set(fragment "${a}, ${transpose_a}, ${transpose_b}, ${last_input}")
+    set(fragment "${a}, ${transpose_a}, ${transpose_b}, ${last_of_fragment}")
 
     foreach(dtype Float16 Bfloat16 Float32 Float8E4m3)
       set(transposes ", ${transpose_a}, ${transpose_b}")
@@ -47,22 +47,20 @@ struct Wgmma<Dtype::k${dtype}, ${width}> {
   }
 };
 ")
-      if(width GREATER 128)
-        continue()
-      endif()
-      set(b_as_it_lies "")
+      set(register_transposes "")
       if(transposes)
-        set(b_as_it_lies ", 0")
+        set(register_transposes ", ${last_input}")
       endif()
       string(APPEND text "
 template <>
 struct RegisterWgmma<Dtype::k${dtype}, ${width}> {
+  template <bool kTransposeB = false>
   RL_DEVICE static void issue(float (&d)[${count}], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
     asm volatile(
         \"{ .reg .pred p; setp.ne.b32 p, ${accumulate}, 0;\"
-        \"wgmma.mma_async.sync.aligned.m64n${width}${suffix} {${registers}}, {${fragment}}, ${b}, p, 1, 1${b_as_it_lies}; }\"
+        \"wgmma.mma_async.sync.aligned.m64n${width}${suffix} {${registers}}, {${fragment}}, ${b}, p, 1, 1${register_transposes}; }\"
         : ${operands}
-        : \"l\"(b), \"r\"(int{accumulate}), \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]));
+        : \"l\"(b), \"r\"(int{accumulate}), \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"n\"(int{kTransposeB}));
   }
 };
 ")

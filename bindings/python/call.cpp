@@ -95,6 +95,14 @@ Object make_quantized(PyObject* parts, const Scheme& scheme) {
                            static_cast<long long>(scheme.block_columns)));
 }
 
+Object make_results(PyObject* first, PyObject* second) { return own(Py_BuildValue("[OO]", first, second)); }
+
+PyObject* list_item(PyObject* list, Py_ssize_t index) {
+  PyObject* found = PyList_GetItem(list, index);
+  if (found == nullptr) throw PythonError();
+  return found;
+}
+
 // Most calls pass the very tuple that the last one did. That is kept alive, so its address cannot be reused,
 // and it is remembered only if it holds nothing mutable. The GIL guards this.
 Attributes read_attributes(PyObject* const* slots) {

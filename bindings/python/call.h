@@ -6,6 +6,8 @@
 // Options. An input or `out` is None, an array, or a quantised array as the tuple
 //
 //   (data, scales, global scale or None, format, block rows, block columns)
+//
+// Where there is a second result, it and the first come in a list.
 #pragma once
 
 #include "ops/argument_store.h"
@@ -36,6 +38,14 @@ Scheme read_scheme(PyObject* quantized);
 // `parts` is a tuple of the arrays that part_specs asks for.
 Object make_quantized(PyObject* parts, const Scheme& scheme);
 
+Object make_results(PyObject* first, PyObject* second);
+
+// Borrowed.
+PyObject* list_item(PyObject* list, Py_ssize_t index);
+inline PyObject* first_result(PyObject* results) {
+  return PyList_CheckExact(results) ? list_item(results, 0) : results;
+}
+
 Attributes read_attributes(PyObject* const* slots);
 
 // The arrays are only borrowed: the Python objects must outlive the call.
@@ -55,7 +65,13 @@ class Call : public ArgumentStore {
       add(i, array, read);
       if (array != given) declare_constant(i);
     }
-    add(kOut, slots[kOutSlot], read);
+    add_results(slots[kOutSlot], read);
+  }
+
+  template <class Read>
+  void add_results(PyObject* results, Read&& read) {
+    add(kOut, first_result(results), read);
+    if (PyList_CheckExact(results)) add(kSecond, list_item(results, 1), read);
   }
 
   template <class Read>

@@ -71,9 +71,15 @@ Object check_exported(PyObject* const* slots) {
   const auto describe = [](const PartSpec& part) {
     return own(PyTuple_Pack(2, make_shape(part.shape).get(), make_string(name_of(part.dtype)).get()));
   };
-  if (!result.quantized) return describe({result.shape, result.dtype});
-  return make_quantized(tuple_of(part_specs("out", result.shape, *result.quantized), describe).get(),
-                        result.quantized->scheme);
+  if (result.quantized) {
+    return make_quantized(tuple_of(part_specs("out", result.shape, *result.quantized), describe).get(),
+                          result.quantized->scheme);
+  }
+  Object first = describe({result.shape, result.dtype});
+  if (!result.strides.empty())
+    first =
+        own(PyTuple_Pack(3, item(first.get(), 0), item(first.get(), 1), make_shape(result.strides).get()));
+  return result.second ? make_results(first.get(), describe(*result.second).get()) : std::move(first);
 }
 
 Object list_kernels(PyObject* const* slots) {

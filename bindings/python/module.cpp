@@ -1,4 +1,5 @@
 // ridgeline._native: the table of entries, and those that only describe the library.
+#include "plan/attention/tiles.h"
 #include "plan/gemm/tiles.h"
 #include "python/call.h"
 #include "python/exported.h"
@@ -13,14 +14,15 @@ Object schemas() {
     const Object inputs = tuple_of(operation->inputs, [](const InputSpec& input) {
       const auto flag = [](bool value) { return value ? Py_True : Py_False; };
       const bool operand = input.kind == InputKind::kOperand || input.kind == InputKind::kOperandOrBareFp8;
-      return own(PyTuple_Pack(4, make_string(input.name).get(), flag(input.optional), flag(operand),
-                              flag(input.kind == InputKind::kIndices)));
+      return own(PyTuple_Pack(5, make_string(input.name).get(), flag(input.optional), flag(operand),
+                              flag(input.kind == InputKind::kIndices), flag(input.kind == InputKind::kMask)));
     });
     const Object attributes = tuple_of(operation->attributes, [](const AttributeSpec& attribute) {
       return own(
           PyTuple_Pack(2, make_string(attribute.name).get(), tuple_of(attribute.choices, make_string).get()));
     });
-    return own(PyTuple_Pack(3, make_string(operation->name).get(), inputs.get(), attributes.get()));
+    return own(PyTuple_Pack(4, make_string(operation->name).get(), inputs.get(), attributes.get(),
+                            make_string(operation->second_name).get()));
   });
 }
 
@@ -52,6 +54,12 @@ Object tiles() {
   return tuple_of(kTiles, [](const Tile& tile) {
     return own(Py_BuildValue("(NiiO)", make_string(name_of(tile.family, tile.role)).release(), tile.rows,
                              tile.columns, tile.ping_pong ? Py_True : Py_False));
+  });
+}
+
+Object attention_tiles() {
+  return tuple_of(kAttentionTiles, [](const AttentionTile& tile) {
+    return own(Py_BuildValue("(iii)", tile.depth, tile.value_depth, tile.keys));
   });
 }
 
@@ -87,6 +95,7 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          query<formats>("formats"),
                          query<devices>("devices"),
                          query<tiles>("tiles"),
+                         query<attention_tiles>("attention_tiles"),
                          query<built_with_cuda>("built_with_cuda"),
                          query<version>("version"),
                          query<xla_handler>("xla_handler"),

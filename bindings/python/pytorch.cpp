@@ -115,40 +115,49 @@ DLTensor view_of_plain(PyObject* tensor) {
 }
 
 // Through PyTorch's own factories, so that the result is an ordinary tensor from the current stream's pool.
-Object allocate(PyObject* neighbour, Device device, const Dims& shape, Dtype type, DLTensor& view) {
+Object allocate(PyObject* neighbour, Device device, const Dims& shape, Dtype type, DLTensor& view,
+                const Dims& strides = {}) {
   const auto dtype = static_cast<size_t>(type);
   const Object sizes = make_shape(shape);
+  const Object steps = make_shape(strides.empty() ? contiguous_strides(shape) : strides);
   // Inductor's takes a third of new_empty's time, but allocates only on the current device.
   if (PyObject* factory = item(torch.strided_factories, static_cast<size_t>(device.kind));
       factory != Py_None) {
-    Object tensor =
-        own(PyObject_CallFunctionObjArgs(factory, sizes.get(), make_shape(contiguous_strides(shape)).get(),
-                                         item(torch.dtypes, dtype), nullptr));
+    Object tensor = own(
+        PyObject_CallFunctionObjArgs(factory, sizes.get(), steps.get(), item(torch.dtypes, dtype), nullptr));
     view = view_of(tensor.get());
     if (device_from_dlpack({"out"}, view.device) == device) return tensor;
   }
-  Object tensor = own(PyObject_Call(torch.new_empty, own(PyTuple_Pack(2, neighbour, sizes.get())).get(),
-                                    own(Py_BuildValue("{sO}", "dtype", item(torch.dtypes, dtype))).get()));
+  Object tensor =
+      own(PyObject_Call(torch.new_empty, own(PyTuple_Pack(3, neighbour, sizes.get(), steps.get())).get(),
+                        own(Py_BuildValue("{sO}", "dtype", item(torch.dtypes, dtype))).get()));
   view = view_of(tensor.get());
   return tensor;
 }
 
 PyObject* first_array(PyObject* object) {
+  object = first_result(object);
   PyObject* fields = quantized_fields(object);
   return fields != nullptr ? item(fields, 0) : object;
 }
 
-// Calls `note(view)` for the result, or for each of its parts.
+// Those that the caller did not give. Calls `note(view)` for each new array.
 template <class Note>
-Object allocate_result(PyObject* const* slots, const ResultSpec& spec, Note&& note) {
+Object allocate_results(PyObject* const* slots, const ResultSpec& spec, Note&& note) {
+  if (slots[kOutSlot] != Py_None && !spec.second) return share(slots[kOutSlot]);
   PyObject* neighbour = first_array(unprepared(item(slots[kInputsSlot], 0)));
-  const auto allocate_part = [&](const Dims& shape, Dtype dtype) {
+  const auto allocate_part = [&](const Dims& shape, Dtype dtype, const Dims& strides = {}) {
     DLTensor view;
-    Object part = allocate(neighbour, spec.device, shape, dtype, view);
+    Object part = allocate(neighbour, spec.device, shape, dtype, view, strides);
     note(view);
     return part;
   };
-  if (!spec.quantized) return allocate_part(spec.shape, spec.dtype);
+  if (!spec.quantized) {
+    Object first = slots[kOutSlot] != Py_None ? share(slots[kOutSlot])
+                                              : allocate_part(spec.shape, spec.dtype, spec.strides);
+    if (!spec.second) return first;
+    return make_results(first.get(), allocate_part(spec.second->shape, spec.second->dtype).get());
+  }
   const Object parts = tuple_of(part_specs("out", spec.shape, *spec.quantized),
                                 [&](const PartSpec& part) { return allocate_part(part.shape, part.dtype); });
   return make_quantized(parts.get(), spec.quantized->scheme);
@@ -177,7 +186,7 @@ struct Resources {
         torch.exchange->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
       throw PythonError();
     }
-    if (slots[kOutSlot] != Py_None) mark_written(result);
+    if (slots[kOutSlot] != Py_None) mark_written(slots[kOutSlot]);
   }
 
   Object owner;
@@ -187,10 +196,8 @@ struct Resources {
 
 // Null, with nothing written, if the arrays do not lie as they did.
 Object run_again(const KnownCall& known, PyObject* const* slots, Addresses addresses) {
-  Object result = slots[kOutSlot] != Py_None
-                      ? share(slots[kOutSlot])
-                      : allocate_result(slots, known.result,
-                                        [&](const DLTensor& view) { addresses.push_back(address_of(view)); });
+  Object result = allocate_results(slots, known.result,
+                                   [&](const DLTensor& view) { addresses.push_back(address_of(view)); });
   if (!known.replay.suits(addresses)) return nullptr;
   const Resources resources(slots, result.get(), known.result.device, known.replay.workspace_bytes());
   const WithoutGil unlocked;
@@ -206,9 +213,9 @@ using ViewOf = DLTensor (*)(PyObject*);
   };
   Call call(slots, signature.attributes(), read);
   const ResultSpec spec = check_shapes(call.operation(), call.arguments());
-  const bool given_out = slots[kOutSlot] != Py_None;
-  Object result = given_out ? share(slots[kOutSlot]) : allocate_result(slots, spec, [](const DLTensor&) {});
-  if (!given_out) call.add(Call::kOut, result.get(), read);
+  Object result = allocate_results(slots, spec, [](const DLTensor&) {});
+  if (slots[kOutSlot] == Py_None) call.add(Call::kOut, first_result(result.get()), read);
+  if (spec.second) call.add(Call::kSecond, list_item(result.get(), 1), read);
   check_memory(call.operation(), call.arguments());
   const Program program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
   const Resources resources(slots, result.get(), spec.device, program.workspace_bytes());
@@ -296,7 +303,7 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
     found.is_autocast_enabled = Predicate(autocast);
     found.is_grad_enabled = Predicate(grad);
     found.increment_version = Function(increment_version);
-    found.new_empty = attribute(found.tensor_type, "new_empty").release();
+    found.new_empty = attribute(found.tensor_type, "new_empty_strided").release();
     found.requires_grad = attribute(found.tensor_type, "requires_grad").release();
     found.get_requires_grad =
         reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(found.requires_grad), Py_tp_descr_get));

@@ -33,6 +33,7 @@ Dtype dtype_of(const ArrayName& name, ffi::DataType type) {
     case ffi::DataType::U8: return Dtype::kUint8;
     case ffi::DataType::S8: return Dtype::kInt8;
     case ffi::DataType::S64: return Dtype::kInt64;
+    case ffi::DataType::PRED: return Dtype::kBool;
     default: refuse_dtype(name, concatenate(type));
   }
 }
@@ -68,6 +69,11 @@ void run(const Operation& operation, const ffi::RemainingArgs& buffers, const ff
   next = 0;
   add_argument(store, ArgumentStore::kOut, attributes,
                [&] { return *value_of(results.get<ffi::AnyBuffer>(next++)); });
+  if (next < results.size()) {
+    store.add_plain(ArgumentStore::kSecond, [&](const ArrayName& name, Tensor& tensor) {
+      read_buffer(name, *value_of(results.get<ffi::AnyBuffer>(next)), tensor);
+    });
+  }
   for (size_t i = 0; i < operation.attributes.size(); ++i) {
     const AttributeSpec& spec = operation.attributes[i];
     if (spec.is_choice()) {

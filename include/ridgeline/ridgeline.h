@@ -122,6 +122,19 @@ typedef struct {
   int64_t constant_weights; /* As rl_linear_options.constant_weight, for both. */
 } rl_moe_options;
 
+typedef struct {
+  size_t struct_size;
+  const DLTensor* lse;   /* If given, gets the log-sum-exp: float32, in out's shape without its last axis. */
+  const DLTensor* sinks; /* One more score for each head, which has no value. */
+  int64_t is_causal;
+  int32_t has_scale;  /* Otherwise it is 1 / sqrt(size). */
+  int32_t has_window; /* A query sees so many keys before its position and after it. -1 is no limit. */
+  double scale;
+  int64_t window_left;
+  int64_t window_right;
+  double softcap; /* If not 0, a scaled product x becomes softcap * tanh(x / softcap). */
+} rl_attention_options;
+
 RL_API const char* rl_version(void);
 
 /* The text of this thread's last failure, valid until its next one. */
@@ -156,6 +169,42 @@ RL_API rl_status rl_moe_workspace_size(const rl_context* context, const DLTensor
                                        const DLTensor* w_gate_up, const DLTensor* w_down,
                                        const DLTensor* expert_ids, const DLTensor* expert_weights,
                                        const rl_moe_options* options, size_t* size);
+
+/* out = softmax(scale * q @ k.T + mask) @ v, on [..., heads, length, size]. `mask` may be null. It is bool,
+ * where true lets a query see a key, or is added to the scores. The first query's position is that of the
+ * first key. */
+RL_API rl_status rl_attention(const rl_context* context, const DLTensor* out, const DLTensor* q,
+                              const DLTensor* k, const DLTensor* v, const DLTensor* mask,
+                              const rl_attention_options* options);
+RL_API rl_status rl_attention_workspace_size(const rl_context* context, const DLTensor* out,
+                                             const DLTensor* q, const DLTensor* k, const DLTensor* v,
+                                             const DLTensor* mask, const rl_attention_options* options,
+                                             size_t* size);
+
+/* The same on [tokens, heads, size], where sequence s has rows cu_seqlens[s] to cu_seqlens[s + 1]. Its last
+ * query's position is that of its last key. Bounds that decrease or leave the arrays fail on the CPU, and are
+ * clamped on a GPU. */
+RL_API rl_status rl_attention_varlen(const rl_context* context, const DLTensor* out, const DLTensor* q,
+                                     const DLTensor* k, const DLTensor* v, const DLTensor* cu_seqlens_q,
+                                     const DLTensor* cu_seqlens_k, const rl_attention_options* options);
+RL_API rl_status rl_attention_varlen_workspace_size(const rl_context* context, const DLTensor* out,
+                                                    const DLTensor* q, const DLTensor* k, const DLTensor* v,
+                                                    const DLTensor* cu_seqlens_q,
+                                                    const DLTensor* cu_seqlens_k,
+                                                    const rl_attention_options* options, size_t* size);
+
+/* The same with caches of [pages, page_size, kv_heads, size]. If cu_seqlens_q is null, q is [batch, heads,
+ * length, size] or [batch, heads, size]. Pages and lengths out of range fail on the CPU, and are clamped on a
+ * GPU. */
+RL_API rl_status rl_attention_paged(const rl_context* context, const DLTensor* out, const DLTensor* q,
+                                    const DLTensor* k_cache, const DLTensor* v_cache,
+                                    const DLTensor* page_table, const DLTensor* kv_lengths,
+                                    const DLTensor* cu_seqlens_q, const rl_attention_options* options);
+RL_API rl_status rl_attention_paged_workspace_size(const rl_context* context, const DLTensor* out,
+                                                   const DLTensor* q, const DLTensor* k_cache,
+                                                   const DLTensor* v_cache, const DLTensor* page_table,
+                                                   const DLTensor* kv_lengths, const DLTensor* cu_seqlens_q,
+                                                   const rl_attention_options* options, size_t* size);
 
 /* out = a @ b, with NumPy's broadcasting */
 RL_API rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a,

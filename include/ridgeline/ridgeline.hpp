@@ -35,6 +35,10 @@ struct MoeOptions : rl_moe_options {
   MoeOptions() : rl_moe_options{} { struct_size = sizeof(rl_moe_options); }
 };
 
+struct AttentionOptions : rl_attention_options {
+  AttentionOptions() : rl_attention_options{} { struct_size = sizeof(rl_attention_options); }
+};
+
 struct Quantization : rl_quantization {
   Quantization() : rl_quantization{} { struct_size = sizeof(rl_quantization); }
 };
@@ -111,6 +115,56 @@ inline size_t addmm_workspace_size(const Context& context, const DLTensor& out, 
                                    const MatmulOptions& options = {}) {
   size_t size = 0;
   detail::throw_unless_ok(rl_addmm_workspace_size(&context, &out, &c, &a, &b, alpha, beta, &options, &size));
+  return size;
+}
+
+inline void attention(const Context& context, const DLTensor& out, const DLTensor& q, const DLTensor& k,
+                      const DLTensor& v, const DLTensor* mask = nullptr,
+                      const AttentionOptions& options = {}) {
+  detail::throw_unless_ok(rl_attention(&context, &out, &q, &k, &v, mask, &options));
+}
+
+inline size_t attention_workspace_size(const Context& context, const DLTensor& out, const DLTensor& q,
+                                       const DLTensor& k, const DLTensor& v, const DLTensor* mask = nullptr,
+                                       const AttentionOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_attention_workspace_size(&context, &out, &q, &k, &v, mask, &options, &size));
+  return size;
+}
+
+inline void attention_varlen(const Context& context, const DLTensor& out, const DLTensor& q,
+                             const DLTensor& k, const DLTensor& v, const DLTensor& cu_seqlens_q,
+                             const DLTensor& cu_seqlens_k, const AttentionOptions& options = {}) {
+  detail::throw_unless_ok(
+      rl_attention_varlen(&context, &out, &q, &k, &v, &cu_seqlens_q, &cu_seqlens_k, &options));
+}
+
+inline size_t attention_varlen_workspace_size(const Context& context, const DLTensor& out, const DLTensor& q,
+                                              const DLTensor& k, const DLTensor& v,
+                                              const DLTensor& cu_seqlens_q, const DLTensor& cu_seqlens_k,
+                                              const AttentionOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_attention_varlen_workspace_size(&context, &out, &q, &k, &v, &cu_seqlens_q,
+                                                             &cu_seqlens_k, &options, &size));
+  return size;
+}
+
+inline void attention_paged(const Context& context, const DLTensor& out, const DLTensor& q,
+                            const DLTensor& k_cache, const DLTensor& v_cache, const DLTensor& page_table,
+                            const DLTensor& kv_lengths, const DLTensor* cu_seqlens_q = nullptr,
+                            const AttentionOptions& options = {}) {
+  detail::throw_unless_ok(rl_attention_paged(&context, &out, &q, &k_cache, &v_cache, &page_table, &kv_lengths,
+                                             cu_seqlens_q, &options));
+}
+
+inline size_t attention_paged_workspace_size(const Context& context, const DLTensor& out, const DLTensor& q,
+                                             const DLTensor& k_cache, const DLTensor& v_cache,
+                                             const DLTensor& page_table, const DLTensor& kv_lengths,
+                                             const DLTensor* cu_seqlens_q = nullptr,
+                                             const AttentionOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_attention_paged_workspace_size(
+      &context, &out, &q, &k_cache, &v_cache, &page_table, &kv_lengths, cu_seqlens_q, &options, &size));
   return size;
 }
 

@@ -1,6 +1,7 @@
 """Kernels for neural-network inference, for PyTorch, JAX, NumPy and CuPy arrays."""
 
-from ridgeline import _native
+from ridgeline import _native, _transformers_hook
+from ridgeline._attention import attention, attention_paged, attention_varlen
 from ridgeline._grouped import grouped_linear, moe
 from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, quantize
 from ridgeline._options import options
@@ -13,6 +14,9 @@ __all__ = [
     "Quantized",
     "SwiGLU",
     "addmm",
+    "attention",
+    "attention_paged",
+    "attention_varlen",
     "dequantize",
     "fill",
     "grouped_linear",
@@ -24,3 +28,5 @@ __all__ = [
     "quantize",
 ]
 __version__: str = _native.version()
+
+_transformers_hook.install()

@@ -38,19 +38,24 @@ def call(
         map_arrays(lambda array: describe(array.shape, array.dtype.name), array) for array in inputs
     )
     result = _native.check(operation, described, None, attributes)
-    plain = isinstance(result[1], str)
+    results = result if type(result) is list else [result]
+    plain = isinstance(results[0][1], str)
     named = {
         name: value if isinstance(value, str) else np.float64(value)
         for name, value in schema.named_attributes(attributes).items()
     }
     named |= {spec.name: _layout(argument) for spec, argument in zip(schema.inputs, described, strict=True)}
     _, _, _, num_threads, _ = options  # The others change nothing on the CPU.
-    parts = [jax.ShapeDtypeStruct(*part) for part in ([result] if plain else result[:3]) if part is not None]
+    parts = [
+        jax.ShapeDtypeStruct(*part[:2]) for part in (results if plain else result[:3]) if part is not None
+    ]
     arrays = jax.ffi.ffi_call(_TARGET, parts, vmap_method="sequential")(
         *(array for _, array in schema.arrays(inputs, None)),
         operation=np.int64(operation),
         num_threads=np.int64(num_threads),
-        out=_layout(result),
+        out=_layout(results[0]),
         **named,
     )
-    return arrays[0] if plain else (*(*arrays, None)[:3], *result[3:])
+    if plain:
+        return list(arrays) if len(results) > 1 else arrays[0]
+    return (*(*arrays, None)[:3], *result[3:])

@@ -35,6 +35,8 @@ def call(
             )
             if any(spec.holds_indices and spec.name == name for spec in schema.inputs):
                 need = "but must be int32 or int64"
+            if any(spec.is_mask and spec.name == name for spec in schema.inputs):
+                need = "but must be bool, float16, bfloat16 or float32"
             raise TypeError(f"{schema.name}: {name} is {array.dtype}, {need}")
         if isinstance(array, np.generic) and name.startswith("out"):
             raise TypeError(f"{schema.name}: {name} is a NumPy scalar, but must be a writable array")
@@ -42,10 +44,11 @@ def call(
         return _call_cupy(operation, inputs, out, attributes, options, arrays[0][1].device)
 
     exported = tuple(map_arrays(lambda array: export(_expressible(array)), argument) for argument in inputs)
-    if out is None:
+    if out is None or schema.second_name:
         out = _allocate(
             _native.check(operation, exported, None, attributes),
             lambda shape, dtype: np.empty(shape, NUMPY_DTYPES[dtype]),
+            out,
         )
     targets: list[tuple[Array, Array]] = []
 
@@ -53,7 +56,9 @@ def call(
         targets.append((array, _expressible(array)))
         return export(targets[-1][1])
 
-    _native.run(operation, exported, map_arrays(export_target, out), attributes, options, 0, _host_workspace)
+    _native.run(
+        operation, exported, _map_results(export_target, out), attributes, options, 0, _host_workspace
+    )
     for array, target in targets:
         if target is not array:
             np.copyto(array, target)
@@ -71,10 +76,23 @@ def export(array: Array) -> tuple[object, str | None]:
     return array.__dlpack__(stream=-1), extension
 
 
-def _allocate(result: tuple[Any, ...], empty: Callable[[tuple[int, ...], str], Array]) -> Array:
-    if isinstance(result[1], str):
+def _map_results(function: Callable[[Array], Any], results: Any) -> Any:
+    return [function(array) for array in results] if type(results) is list else map_arrays(function, results)
+
+
+def _allocate(result: Any, empty: Callable[[tuple[int, ...], str], Array], out: Array | None) -> Any:
+    """What `check` describes, but for an `out` that was given."""
+    if type(result) is list:
+        return [_allocate(result[0], empty, out), empty(*result[1])]
+    if out is not None:
+        return out
+    if not isinstance(result[1], str):
+        return from_parts((*(None if part is None else empty(*part) for part in result[:3]), *result[3:]))
+    if len(result) == 2:
         return empty(*result)
-    return from_parts((*(None if part is None else empty(*part) for part in result[:3]), *result[3:]))
+    shape, dtype, strides = result
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    return empty(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order).tolist())
 
 
 def _host_workspace(size: int) -> tuple[object, int]:
@@ -113,13 +131,13 @@ def _call_cupy(
     # CuPy's own Device objects are shared between arrays, and entering one is not thread-safe.
     with cupy.cuda.Device(device.id):
         exported = tuple(map_arrays(export, argument) for argument in inputs)
-        if out is None:
+        if out is None or SCHEMAS[operation].second_name:
             result = _native.check(operation, exported, None, attributes)
             if result[1][1] == "float8_e4m3fn":
                 raise TypeError(
                     f"{SCHEMAS[operation].name}: the scales would be E4M3, but CuPy has no such dtype"
                 )
-            out = _allocate(result, empty)
+            out = _allocate(result, empty, out)
         stream = cupy.cuda.get_current_stream().ptr
-        _native.run(operation, exported, map_arrays(export, out), attributes, options, stream, allocate)
+        _native.run(operation, exported, _map_results(export, out), attributes, options, stream, allocate)
     return out

@@ -25,6 +25,7 @@ class InputSpec(NamedTuple):
     optional: bool
     is_operand: bool  # Of a product, and so it may be quantised.
     holds_indices: bool
+    is_mask: bool
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Schema:
     name: str
     inputs: tuple[InputSpec, ...]
     attributes: tuple[tuple[str, tuple[str, ...]], ...]  # Name, and its choices unless it is a number.
+    second_name: str  # Of a second result, if there can be one. The two then come in a list.
 
     def arrays(self, inputs: Inputs, out: Array | None) -> list[tuple[str, Array]]:
         """The arrays that a call was given, by name. A quantised argument counts as its parts."""
@@ -52,8 +54,8 @@ class Schema:
 
 # An operation is passed around as its index here.
 SCHEMAS = tuple(
-    Schema(name, tuple(InputSpec(*spec) for spec in inputs), attributes)
-    for name, inputs, attributes in _native.schemas()
+    Schema(name, tuple(InputSpec(*spec) for spec in inputs), attributes, second_name)
+    for name, inputs, attributes, second_name in _native.schemas()
 )
 INDEX_OF = {schema.name: index for index, schema in enumerate(SCHEMAS)}
 

@@ -27,6 +27,7 @@ struct Activation {
 // `at_least` and `at_most` let a NaN through, which fmaxf and fminf would not.
 struct LibraryMath {
   RL_HOST_DEVICE static float exp2(float x) { return exp2f(x); }
+  RL_HOST_DEVICE static float log2(float x) { return log2f(x); }
   RL_HOST_DEVICE static float reciprocal(float x) { return 1.0F / x; }
   RL_HOST_DEVICE static float at_least(float x, float bound) { return x < bound ? bound : x; }
   RL_HOST_DEVICE static float at_most(float x, float bound) { return x > bound ? bound : x; }

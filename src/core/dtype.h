@@ -17,7 +17,7 @@
 namespace ridgeline {
 
 // The first three are plain: any array may have them, and this file's conversions know only those. The others
-// hold the parts of a quantised array, or indices.
+// hold the parts of a quantised array, indices, or a mask.
 enum class Dtype : uint8_t {
   kFloat16,
   kBfloat16,
@@ -29,12 +29,13 @@ enum class Dtype : uint8_t {
   kFloat4Pair,
   kUint8,
   kInt8,
-  kInt64
+  kInt64,
+  kBool
 };
 
-inline constexpr std::array<std::string_view, 11> kDtypeNames = {
+inline constexpr std::array<std::string_view, 12> kDtypeNames = {
     "float16",        "bfloat16",         "float32", "int32", "float8_e4m3fn", "float8_e5m2",
-    "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8",   "int8",  "int64"};
+    "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8",   "int8",  "int64",         "bool"};
 
 constexpr std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
 

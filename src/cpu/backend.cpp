@@ -6,10 +6,12 @@
 #include <fstream>
 
 #include "core/error.h"
+#include "cpu/attention.h"
 #include "cpu/fill.h"
 #include "cpu/gemm.h"
 #include "cpu/moe.h"
 #include "cpu/quantize.h"
+#include "cpu/sequences.h"
 #include "cpu/thread_pool.h"
 
 namespace ridgeline::cpu {
@@ -69,15 +71,15 @@ class CpuBackend final : public Backend {
 
   std::vector<KernelEstimate> kernels(const Problem& problem, int /*device*/,
                                       const Options& /*options*/) const override {
-    if (!std::holds_alternative<GemmProblem>(problem)) return {{"stream"}};
+    if (!has_choice_of_kernels(problem)) return {{"stream"}};
     std::vector<KernelEstimate> names;
     for (const Microkernel* kernel : microkernels()) names.push_back({kernel->name});
     return names;
   }
 
   Plan plan(const Problem& problem, int /*device*/, const Options& options) const override {
-    const auto* product = std::get_if<GemmProblem>(&problem);
-    return Plan(CpuChoice{choose_microkernel(product != nullptr ? options.kernel : ""), options.num_threads});
+    return Plan(CpuChoice{choose_microkernel(has_choice_of_kernels(problem) ? options.kernel : ""),
+                          options.num_threads});
   }
 
   bool checks_indices() const override { return true; }
@@ -93,7 +95,9 @@ class CpuBackend final : public Backend {
                           [&](const DequantizeProblem& it) { dequantize(it, choice.threads); },
                           [](const RouteProblem& it) { route(it); },
                           [&](const CombineProblem& it) { combine(it, choice.threads); },
-                          [](const NarrowProblem& it) { narrow(it); }},
+                          [](const NarrowProblem& it) { narrow(it); },
+                          [&](const AttentionProblem& it) { attention(it, *choice.kernel, choice.threads); },
+                          [](const BoundsProblem& it) { check_and_copy_bounds(it); }},
                problem);
   }
 };

@@ -1,4 +1,4 @@
-// The one inner loop of the CPU back end, compiled once for each instruction set.
+// The inner loops of the CPU back end, compiled once for each instruction set.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,12 @@ struct Microkernel {
   int columns;
   void (*multiply)(int rows, int depth, const float* a, int64_t a_stride, const float* b, float* c,
                    int64_t c_stride);
+
+  // For a softmax, on a multiple of `columns` scores. `largest` passes over NaN. `exponentiate` turns each
+  // into exp(score - pivot), where none is above the pivot, and returns their sum. Scores of -inf at the end
+  // change no bit of either.
+  float (*largest)(const float* scores, int count);
+  float (*exponentiate)(float* scores, int count, float pivot);
 };
 
 // One namespace for each instruction set, so that the linker cannot mix their code.

@@ -1,5 +1,7 @@
 #include "cuda/backend.h"
 
+#include "cuda/attention/bounds.h"
+#include "cuda/attention/launch.h"
 #include "cuda/fill/fill.h"
 #include "cuda/gemm/launch.h"
 #include "cuda/moe/moe.h"
@@ -20,6 +22,9 @@ class CudaBackend final : public Backend {
     return std::visit(Overloaded{[&](const GemmProblem& gemm) {
                                    return gpu_gemm_kernels(gemm, properties(device), options);
                                  },
+                                 [&](const AttentionProblem& attention) {
+                                   return gpu_attention_kernels(attention, properties(device), options);
+                                 },
                                  [](const FillProblem&) { return Kernels{{"fill"}}; },
                                  [](const QuantizeProblem&) { return Kernels{{"quantize"}}; },
                                  [](const DequantizeProblem&) { return Kernels{{"dequantize"}}; },
@@ -31,6 +36,10 @@ class CudaBackend final : public Backend {
     const Gpu& gpu = properties(device);
     if (const auto* gemm = std::get_if<GemmProblem>(&problem)) {
       const GpuGemmPlan plan = plan_gpu_gemm(*gemm, gpu, options);
+      return Plan(plan, plan.workspace_bytes);
+    }
+    if (const auto* attention = std::get_if<AttentionProblem>(&problem)) {
+      const GpuAttentionPlan plan = plan_gpu_attention(*attention, gpu, options);
       return Plan(plan, plan.workspace_bytes);
     }
     const int sm_limit = usable_sms(gpu, options.num_sms);
@@ -61,7 +70,11 @@ class CudaBackend final : public Backend {
             },
             [&](const RouteProblem& route) { launch_route(queue, route, plan.choice<int>()); },
             [&](const CombineProblem& combine) { launch_combine(queue, combine, plan.choice<int>()); },
-            [&](const NarrowProblem& narrow) { launch_narrow(queue, narrow, plan.choice<int>()); }},
+            [&](const NarrowProblem& narrow) { launch_narrow(queue, narrow, plan.choice<int>()); },
+            [&](const AttentionProblem& attention) {
+              launch_attention(queue, attention, plan.choice<GpuAttentionPlan>(), workspace);
+            },
+            [&](const BoundsProblem& bounds) { launch_clamp_bounds(queue, bounds); }},
         problem);
   }
 };

@@ -12,6 +12,7 @@ class ArgumentStore {
  public:
   // In place of an input's index.
   static constexpr size_t kOut = kMaxInputs;
+  static constexpr size_t kSecond = kOut + 1;
 
   explicit ArgumentStore(const Operation& operation) : operation_(operation) {}
   ArgumentStore(const ArgumentStore&) = delete;
@@ -21,13 +22,15 @@ class ArgumentStore {
   const Operation& operation() const { return operation_; }
   const Arguments& arguments() const { return arguments_; }
   auto& attributes() { return arguments_.attributes; }
-  std::string_view name(size_t slot) const { return slot == kOut ? "out" : operation_.inputs[slot].name; }
+  std::string_view name(size_t slot) const {
+    if (slot == kSecond) return operation_.second_name;
+    return slot == kOut ? "out" : operation_.inputs[slot].name;
+  }
 
   // `read(name, tensor)` describes the array.
   template <class Read>
   void add_plain(size_t slot, Read&& read) {
-    const bool holds_indices = slot != kOut && operation_.inputs[slot].kind == InputKind::kIndices;
-    read(ArrayName{name(slot), {}, holds_indices}, add(slot));
+    read(name_of(name(slot), slot < kOut ? operation_.inputs[slot].kind : InputKind::kPlain), add(slot));
   }
 
   // `read(part, name, tensor)` describes the data, the scales and any global scale, in that order.
@@ -46,7 +49,8 @@ class ArgumentStore {
 
  private:
   Tensor& add(size_t slot) {
-    (slot == kOut ? arguments_.out : arguments_.inputs[slot]) = &tensors_[slot];
+    const Tensor*& result = slot == kOut ? arguments_.out : arguments_.second;
+    (slot < kOut ? arguments_.inputs[slot] : result) = &tensors_[slot];
     return tensors_[slot];
   }
   [[noreturn]] void refuse_quantized(size_t slot) const {
@@ -55,7 +59,7 @@ class ArgumentStore {
 
   const Operation& operation_;
   Arguments arguments_;
-  std::array<Tensor, kMaxInputs + 1> tensors_;
+  std::array<Tensor, kSecond + 1> tensors_;
   std::array<Quantized, kMaxQuantized> quantized_;  // GCC would clear every byte of an optional.
   int quantized_count_ = 0;
 };

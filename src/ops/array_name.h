@@ -10,6 +10,7 @@ struct ArrayName {
   std::string_view argument;
   std::string_view part = {};
   bool holds_indices = false;
+  bool is_mask = false;
 };
 
 inline std::ostream& operator<<(std::ostream& text, const ArrayName& name) {

@@ -53,7 +53,7 @@ rl_quantization read_quantization(const rl_quantization* given) {
 }
 
 void execute(const Operation& operation, const Request& request, const Given& out,
-             std::initializer_list<Given> inputs, const Attributes& attributes) {
+             std::initializer_list<Given> inputs, const Attributes& attributes, const DLTensor* second) {
   const rl_context context = read_versioned("context", request.context, kFirstContextSize);
   if (out.array == nullptr) fail(Failure::kInvalidType, "out is missing, but must be an array");
   if (!request.run && request.workspace_size == nullptr) fail(Failure::kInvalidValue, "size is null");
@@ -73,6 +73,7 @@ void execute(const Operation& operation, const Request& request, const Given& ou
     store.attributes()[i] = value;
   }
   add_array(store, ArgumentStore::kOut, out);
+  add_array(store, ArgumentStore::kSecond, {second});
 
   const Arguments& arguments = store.arguments();
   const ResultSpec result = check_shapes(operation, arguments);

@@ -47,7 +47,8 @@ struct Request {
 
 // The inputs and attributes are in the schema's order.
 void execute(const Operation& operation, const Request& request, const Given& out,
-             std::initializer_list<Given> inputs, const Attributes& attributes);
+             std::initializer_list<Given> inputs, const Attributes& attributes,
+             const DLTensor* second = nullptr);
 
 // Keeps the text of the exception being handled for last_error.
 rl_status report_current_exception(const Operation& operation) noexcept;

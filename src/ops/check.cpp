@@ -1,5 +1,7 @@
 #include "ops/check.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "ops/dlpack.h"
 #include "ops/overlap.h"
@@ -9,14 +11,14 @@ namespace {
 
 bool takes(InputKind kind, Dtype dtype) {
   if (kind == InputKind::kIndices) return dtype == Dtype::kInt32 || dtype == Dtype::kInt64;
+  if (kind == InputKind::kMask && dtype == Dtype::kBool) return true;
   return is_plain(dtype) || (kind == InputKind::kOperandOrBareFp8 && is_float8(dtype));
 }
 
 void check_kind(std::string_view name, const Tensor& tensor, InputKind kind) {
   if (tensor.parts == nullptr) {
-    if (!takes(kind, tensor.dtype))
-      refuse_dtype({name, {}, kind == InputKind::kIndices}, name_of(tensor.dtype));
-  } else if (kind == InputKind::kPlain || kind == InputKind::kIndices) {
+    if (!takes(kind, tensor.dtype)) refuse_dtype(name_of(name, kind), name_of(tensor.dtype));
+  } else if (kind != InputKind::kOperand && kind != InputKind::kOperandOrBareFp8) {
     fail(Failure::kInvalidType, name, " is a Quantized, but must be a plain array");
   }
 }
@@ -43,7 +45,7 @@ void check_quantized_out(const Tensor& out, const QuantizedSpec& spec) {
   });
 }
 
-void check_out(const Tensor& out, const ResultSpec& result) {
+void check_out(const Operation& operation, const Tensor& out, const ResultSpec& result) {
   if (out.device != result.device) {
     fail(Failure::kInvalidValue, "out is on ", out.device, ", but must be on ", result.device);
   }
@@ -55,8 +57,22 @@ void check_out(const Tensor& out, const ResultSpec& result) {
   }
   if (result.quantized) return check_quantized_out(out, *result.quantized);
   if (out.dtype != result.dtype) {
-    fail(Failure::kInvalidType, "out is ", name_of(out.dtype), ", but out_dtype is ", name_of(result.dtype));
+    const bool has_out_dtype =
+        std::ranges::count(operation.attributes, "out_dtype", &AttributeSpec::name) > 0;
+    fail(Failure::kInvalidType, "out is ", name_of(out.dtype),
+         has_out_dtype ? ", but out_dtype is " : ", but must be ", name_of(result.dtype));
   }
+}
+
+void check_second(std::string_view name, const Tensor& second, const ResultSpec& result) {
+  if (!result.second) fail(Failure::kInvalidValue, name, " was given, but not asked for");
+  if (second.device != result.device)
+    fail(Failure::kInvalidValue, name, " is on ", second.device, ", but must be on ", result.device);
+  if (second.shape != result.second->shape)
+    fail(Failure::kInvalidValue, name, " has shape ", second.shape, ", but must be ", result.second->shape);
+  if (second.dtype != result.second->dtype)
+    fail(Failure::kInvalidType, name, " is ", name_of(second.dtype), ", but must be ",
+         name_of(result.second->dtype));
 }
 
 void check_address(const ArrayName& name, const Tensor& tensor) {
@@ -103,7 +119,8 @@ ResultSpec check_shapes(const Operation& operation, const Arguments& arguments) 
     }
   }
   const ResultSpec result = operation.infer(arguments);
-  if (arguments.out != nullptr) check_out(*arguments.out, result);
+  if (arguments.out != nullptr) check_out(operation, *arguments.out, result);
+  if (arguments.second != nullptr) check_second(operation.second_name, *arguments.second, result);
   return result;
 }
 
@@ -113,12 +130,20 @@ void check_memory(const Operation& operation, const Arguments& arguments) {
     check_writable(name, part);
     if (out.parts != nullptr) check_apart(out, name, part, false);
   });
+  const Tensor* second = arguments.second;
+  if (second != nullptr) {
+    check_writable({operation.second_name}, *second);
+    check_apart(out, {operation.second_name}, *second, false);
+  }
   const Span out_span = span_of(out);
   for (size_t i = 0; i < operation.inputs.size(); ++i) {
     const InputSpec& spec = operation.inputs[i];
     if (arguments.inputs[i] == nullptr) continue;
     for_each_part(spec.name, *arguments.inputs[i], [&](const ArrayName& name, const Tensor& part) {
       check_address(name, part);
+      if (second != nullptr && overlap(*second, part))
+        fail(Failure::kInvalidValue, operation.second_name, " overlaps ", name,
+             ", but must be apart from it");
       if (out.parts == nullptr && !out_span.meets(span_of(part))) return;
       check_apart(out, name, part, spec.may_be_out && out.parts == nullptr);
     });

@@ -12,7 +12,7 @@ std::string describe(DLDataType dtype) {
     case kDLInt: return concatenate("int", bits, lanes);
     case kDLUInt: return concatenate("uint", bits, lanes);
     case kDLComplex: return concatenate("complex", bits, lanes);
-    case kDLBool: return "bool";
+    case kDLBool: return concatenate("bool", bits, lanes);
     default: return concatenate("float", bits, lanes);
   }
 }
@@ -30,6 +30,8 @@ Dtype dtype_from_dlpack(const ArrayName& name, DLDataType dtype) {
 
 void refuse_dtype(const ArrayName& name, std::string_view dtype) {
   if (name.holds_indices) fail(Failure::kInvalidType, name, " is ", dtype, ", but must be int32 or int64");
+  if (name.is_mask)
+    fail(Failure::kInvalidType, name, " is ", dtype, ", but must be bool, float16, bfloat16 or float32");
   fail(Failure::kInvalidType, name, " is ", dtype,
        name.part.empty() ? ", but must be float16, bfloat16 or float32" : ", which no quantised format uses");
 }

@@ -19,7 +19,8 @@ inline constexpr std::array<DLDataType, kDtypeNames.size()> kDlpackDtypes = {{{k
                                                                               {kDLFloat4_e2m1fn, 4, 2},
                                                                               {kDLUInt, 8, 1},
                                                                               {kDLInt, 8, 1},
-                                                                              {kDLInt, 64, 1}}};
+                                                                              {kDLInt, 64, 1},
+                                                                              {kDLBool, 8, 1}}};
 
 inline std::byte* address_of(const DLTensor& view) {
   return view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;

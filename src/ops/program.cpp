@@ -38,7 +38,9 @@ Program::Program(const Operation& operation, const Arguments& arguments, const O
     fail(Failure::kUnsupportedDevice, "the arrays are on ", device_,
          ", but this build has no GPU kernels; reinstall with nvcc on the PATH");
   }
-  if (!arguments.out->empty() || arguments.out->parts != nullptr) operation.lower(arguments, *this);
+  const bool has_second = arguments.second != nullptr && !arguments.second->empty();
+  if (!arguments.out->empty() || arguments.out->parts != nullptr || has_second)
+    operation.lower(arguments, *this);
 }
 
 Tensor Program::temporary(const PartSpec& spec) {
@@ -75,8 +77,8 @@ void Program::launch_steps(void* stream, std::byte* scratch) const {
 
 std::vector<KernelEstimate> Program::kernels() const {
   if (steps_.empty()) return {};
-  const auto product = std::ranges::find_if(
-      steps_, [](const Step& step) { return std::holds_alternative<GemmProblem>(step.problem); });
+  const auto product =
+      std::ranges::find_if(steps_, [](const Step& step) { return has_choice_of_kernels(step.problem); });
   return backend_->kernels((product != steps_.end() ? *product : steps_.front()).problem, device_.index,
                            options_);
 }

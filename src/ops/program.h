@@ -44,7 +44,7 @@ class Program {
   }
   void launch(void* stream, void* workspace) const;
 
-  // The candidates for the first product, or else the first problem, the planned one first.
+  // The candidates for the first problem that has several, or else the very first, the planned one first.
   std::vector<KernelEstimate> kernels() const;
 
  private:

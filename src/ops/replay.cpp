@@ -21,6 +21,7 @@ Replay::Replay(const Program& program, void* workspace)
   for (const Tensor* input : program.arguments_.inputs) add_arrays(input);
   const auto first_written = static_cast<int>(arrays_.size());
   add_arrays(program.arguments_.out);
+  add_arrays(program.arguments_.second);
   relate_arrays(first_written);
   const int64_t temporaries = number_of(aligned_workspace(workspace));
   arrays_.push_back({temporaries, {temporaries, temporaries + static_cast<int64_t>(temporary_bytes_)}});

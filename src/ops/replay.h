@@ -9,9 +9,9 @@
 
 namespace ridgeline {
 
-inline constexpr int kMaxArrays = kMaxInputs + 1 + 2 * kMaxQuantized;
+inline constexpr int kMaxArrays = kMaxInputs + 2 + 2 * kMaxQuantized;
 
-// Of the inputs that are present and then of `out`, each part by part.
+// Of the inputs that are present and then of the results, each part by part.
 using Addresses = SmallVector<std::byte*, kMaxArrays>;
 
 class Replay {

@@ -21,8 +21,9 @@ Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype usual
 }
 
 std::span<const Operation* const> all_operations() {
-  static constexpr std::array kOperations = {
-      &kLinear, &kMatmul, &kAddmm, &kFill, &kQuantize, &kDequantize, &kGroupedLinear, &kGroupedMatmul, &kMoe};
+  static constexpr std::array kOperations = {&kLinear,   &kMatmul,     &kAddmm,           &kFill,
+                                             &kQuantize, &kDequantize, &kGroupedLinear,   &kGroupedMatmul,
+                                             &kMoe,      &kAttention,  &kAttentionVarlen, &kAttentionPaged};
   return kOperations;
 }
 

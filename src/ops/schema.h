@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "ops/array_name.h"
 #include "ops/quantized.h"
 
 namespace ridgeline {
@@ -19,6 +20,7 @@ enum class InputKind : uint8_t {
   kOperand,           // Plain or quantised.
   kOperandOrBareFp8,  // Or FP8 values with no scales.
   kIndices,
+  kMask,  // Plain or bool.
 };
 
 struct InputSpec {
@@ -27,6 +29,10 @@ struct InputSpec {
   bool optional = false;
   bool may_be_out = false;  // `out` may be exactly this array.
 };
+
+inline ArrayName name_of(std::string_view argument, InputKind kind) {
+  return {argument, {}, kind == InputKind::kIndices, kind == InputKind::kMask};
+}
 
 // A number, or one of a list of names.
 struct AttributeSpec {
@@ -49,11 +55,12 @@ inline constexpr int kMaxAttributes = 12;
 
 using Attributes = std::array<AttributeValue, kMaxAttributes>;
 
-// In the schema's order. An absent input is null, and so is `out` until the result has been allocated.
+// In the schema's order. An absent input is null, and so is a result until it has been allocated.
 struct Arguments {
   std::array<const Tensor*, kMaxInputs> inputs{};
   Attributes attributes{};
   const Tensor* out = nullptr;
+  const Tensor* second = nullptr;
 };
 
 struct ResultSpec {
@@ -61,6 +68,8 @@ struct ResultSpec {
   Dtype dtype = Dtype::kFloat32;
   Device device;
   std::optional<QuantizedSpec> quantized = {};
+  Dims strides = {};                    // For a new plain result, if not row-major.
+  std::optional<PartSpec> second = {};  // Another result, which is always new and row-major in Python.
 };
 
 // "auto" is out's type if there is one, and otherwise the usual one. The others follow the order of Dtype.
@@ -75,9 +84,10 @@ struct Operation {
   std::span<const AttributeSpec> attributes;
   // Checks the shapes and types of the inputs, and gives the result's.
   ResultSpec (*infer)(const Arguments& arguments);
-  // Adds the problems that compute a checked result. It is empty only if it is quantised, and may then have
-  // scales.
+  // Adds the problems that compute a checked result. It is empty only if it has scales or a second result
+  // beside it.
   void (*lower)(const Arguments& arguments, Program& program);
+  std::string_view second_name = {};
 };
 
 extern const Operation kLinear;
@@ -89,6 +99,9 @@ extern const Operation kDequantize;
 extern const Operation kGroupedLinear;
 extern const Operation kGroupedMatmul;
 extern const Operation kMoe;
+extern const Operation kAttention;
+extern const Operation kAttentionVarlen;
+extern const Operation kAttentionPaged;
 
 std::span<const Operation* const> all_operations();
 

@@ -64,6 +64,24 @@ void for_each_address(NarrowProblem& problem, Visit&& visit) {
 }
 
 template <class Visit>
+void for_each_address(AttentionProblem& problem, Visit&& visit) {
+  auto& [sequences, heads, kv_heads, queries, keys, depth, value_depth, left, right, aligns_ends, scale,
+         softcap, q, k, v, out, log_sum_exp, mask, sinks, query_starts, key_starts, paging] = problem;
+  for (Matrix* matrix : {&q, &k, &v, &out, &log_sum_exp, &mask, &sinks}) visit(matrix->data);
+  auto& [table, lengths, page_count, page_shift, in_use] = paging;
+  for (Indices* array : {&query_starts, &key_starts, &table, &lengths}) visit(array->data);
+}
+
+template <class Visit>
+void for_each_address(BoundsProblem& problem, Visit&& visit) {
+  auto& [count, queries, keys] = problem;
+  for (BoundsProblem::Side* side : {&queries, &keys}) {
+    auto& [given, starts, rows] = *side;
+    for (Indices* array : {&given, &starts}) visit(array->data);
+  }
+}
+
+template <class Visit>
 void for_each_address(Problem& problem, Visit&& visit) {
   std::visit([&](auto& kind) { for_each_address(kind, visit); }, problem);
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "plan/attention/problem.h"
 #include "plan/fill/problem.h"
 #include "plan/gemm/problem.h"
 #include "plan/moe/problem.h"
@@ -19,7 +20,11 @@
 namespace ridgeline {
 
 using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
-                             CombineProblem, NarrowProblem>;
+                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem>;
+
+inline bool has_choice_of_kernels(const Problem& problem) {
+  return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem);
+}
 
 // For std::visit, from one function for each kind of problem.
 template <class... Functions>

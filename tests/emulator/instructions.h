@@ -18,6 +18,7 @@ inline bool elect_one() {
   emulator::exchange("elect", 0);
   return lane_index() == 0;
 }
+inline bool any_lane(bool flag) { return __ballot_sync(~0U, flag) != 0; }
 inline uint32_t keep(uint32_t value) { return __shfl_sync(~0U, value, lane_index()); }
 inline uint32_t keep_uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
 inline uint32_t keep_constant(uint32_t value) { return keep(value); }
@@ -173,8 +174,10 @@ struct Wgmma {
 };
 template <Dtype kDtype, int kWidth>
 struct RegisterWgmma {
+  template <bool kTransposeB = false>
   static void issue(float (&d)[kWidth / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-    emulator::issue_mma({kDtype, kWidth, d, {.registers = {a[0], a[1], a[2], a[3]}}, {b}, accumulate});
+    emulator::issue_mma(
+        {kDtype, kWidth, d, {.registers = {a[0], a[1], a[2], a[3]}}, {b, kTransposeB}, accumulate});
   }
 };
 inline uint32_t tile_origin(uint32_t shared_address, uint32_t slab_bytes) {

@@ -172,6 +172,9 @@ def call(
     if (is_product or schema.name in _GROUPED) and out is None:
         given = zip(schema.inputs, inputs, strict=True)
         inputs = tuple([_autocast(array) if spec.is_operand else array for spec, array in given])
+    if schema.name.startswith("attention") and out is None:
+        # PyTorch's casts an additive mask too. In fp32 it loses nothing, and needs no pass.
+        inputs = (*[_autocast(array) for array in inputs[:3]], *inputs[3:])
     quantized = any(isinstance(argument, Quantized) for argument in (*inputs, out))
     if quantized or (inputs and not is_product) or _quantizes(schema, attributes):
         return quantized_operators.call(operation, inputs, out, attributes, options)

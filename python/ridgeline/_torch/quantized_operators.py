@@ -50,6 +50,8 @@ def _define(operation: int, schema: Schema) -> tuple[Any, Any]:
     def run(*arguments: Any) -> list[Array]:
         inputs, attributes, options = split(arguments)
         result = _native.run_torch(operation, inputs, None, attributes, options)
+        if type(result) is list:
+            return result
         return [part for part in result[:3] if part is not None] if type(result) is tuple else [result]
 
     def fake(*arguments: Any) -> list[Array]:
@@ -91,6 +93,12 @@ def call(
     for spec, argument in zip(SCHEMAS[operation].inputs, inputs, strict=True):
         arguments += _spread(argument) if spec.is_operand else (argument,)
     arguments += (*attributes, *options)
+    # An operator that writes an argument cannot return a list too.
+    if SCHEMAS[operation].named_attributes(attributes).get("return_lse"):
+        first, second = functional(*arguments)
+        if out is not None:
+            check_if_concrete(operation, inputs, out, attributes)
+        return [first if out is None else out.copy_(first), second]
     if out is not None:
         with_out(*_spread(out), *arguments)
         return out

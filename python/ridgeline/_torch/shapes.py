@@ -1,5 +1,6 @@
 """Result shapes for symbolic sizes. C++ has the same rules for concrete ones, and does the checking."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -103,9 +104,29 @@ def _parts(shape: list[Any], scheme: tuple[str, int, int], scale_format: str) ->
     ]
 
 
+def _attention_results(schema: Schema, inputs: Inputs, returns_lse: bool) -> list[Array]:
+    arrays: Any = inputs
+    q, k, v = arrays[:3]
+    rows = list(q.shape[:-1])
+    if schema.name == "attention" and max(q.ndim, k.ndim, v.ndim) > 2:
+        rows = [*torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3]), *[1, *rows][-2:]]
+    # Axes take the order of q's strides, and those that q broadcasts keep their places.
+    strides = [0] * (len(rows) + 1 - q.ndim) + [
+        0 if size == 1 else step for size, step in zip(q.shape, q.stride(), strict=True)
+    ]
+    order = list(range(len(rows) + 1))
+    for first, second in itertools.combinations(range(len(rows)), 2):
+        if strides[order[first]] != 0 and strides[order[second]] > strides[order[first]]:
+            order[first], order[second] = order[second], order[first]
+    out = torch.empty_permuted([*rows, v.shape[-1]], order, dtype=q.dtype, device=q.device)
+    return [out, q.new_empty(rows, dtype=torch.float32)] if returns_lse else [out]
+
+
 def empty_result(schema: Schema, inputs: Inputs, attributes: Attributes) -> list[Array]:
-    """The result, or its parts if it is quantised."""
+    """The results, or the parts of one that is quantised."""
     named = schema.named_attributes(attributes)
+    if "return_lse" in named:
+        return _attention_results(schema, inputs, bool(named["return_lse"]))
     shape, dtype = _RULES[schema.name](inputs, named)
     like = schema.arrays(inputs, None)[0][1]
     if (scheme := result_scheme(schema, attributes)) is not None:

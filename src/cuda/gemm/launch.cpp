@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdlib>
 #include <type_traits>
 #include <utility>
@@ -31,16 +30,12 @@ const void* ready_kernel(int device, int tile, const HopperShape& shape) {
   // Two things choose among a tile's kernels: the operands' type, and the result's or the weights' form.
   constexpr size_t kTypes = static_cast<size_t>(Dtype::kFloat8E4m3) + 1;
   static_assert(static_cast<size_t>(WeightForm::kFp8Transposed) < kTypes);
-  static std::atomic<uint64_t> opted_in_devices[kTileCount][kTypes][kTypes];
+  static SharedMemoryGrant grants[kTileCount][kTypes][kTypes];
 
   const void* kernel = kKernels[tile](shape);
   const auto variant =
       shape.swapped() ? static_cast<size_t>(shape.weight_form) : static_cast<size_t>(shape.store_type);
-  std::atomic<uint64_t>& opted_in = opted_in_devices[tile][static_cast<size_t>(shape.dtype)][variant];
-  if (const uint64_t bit = uint64_t{1} << device; (opted_in.load(std::memory_order_acquire) & bit) == 0) {
-    reserve_shared_memory(kernel, device, kHopperSharedBytes);
-    opted_in.fetch_or(bit, std::memory_order_release);
-  }
+  grants[tile][static_cast<size_t>(shape.dtype)][variant].ensure(kernel, device);
   return kernel;
 }
 

@@ -15,6 +15,8 @@ RL_DEVICE bool elect_one() {
   return elected != 0;
 }
 
+RL_DEVICE bool any_lane(bool flag) { return __any_sync(0xffffffffU, flag) != 0; }
+
 // Through a shuffle, so that the compiler knows that the value is the same across the warp.
 RL_DEVICE int warp_index() { return __shfl_sync(0xffffffffU, static_cast<int>(threadIdx.x / 32), 0); }
 RL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }

@@ -15,6 +15,11 @@ struct FastMath {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
   }
+  RL_DEVICE static float log2(float x) {
+    float result = 0;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+  }
   RL_DEVICE static float reciprocal(float x) {
     float result = 0;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <cstdint>
 
 #include "plan/gpu.h"
@@ -28,6 +29,20 @@ void launch(const Queue& queue, const void* kernel, const LaunchShape& shape, co
 
 // Needed once for each device before a launch with more than 48 KB.
 void reserve_shared_memory(const void* kernel, int device, int bytes);
+
+// Remembers on which devices one kernel may already have all of a Hopper SM's shared memory.
+class SharedMemoryGrant {
+ public:
+  void ensure(const void* kernel, int device) {
+    if (const uint64_t bit = uint64_t{1} << device; (devices_.load(std::memory_order_acquire) & bit) == 0) {
+      reserve_shared_memory(kernel, device, kHopperSharedBytes);
+      devices_.fetch_or(bit, std::memory_order_release);
+    }
+  }
+
+ private:
+  std::atomic<uint64_t> devices_ = 0;
+};
 
 // The grid of a kernel that loops over `blocks` blocks' worth of work. Under an SM limit it has one block for
 // each SM, which is the only way to keep it off the others.

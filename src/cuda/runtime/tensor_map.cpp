@@ -93,4 +93,13 @@ void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIn
           {batch_sizes.outer, matrix.batch_strides.outer}});
 }
 
+void encode_interleaved_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
+                            Extent box, int matrices) {
+  encode(map, matrix,
+         {{size.columns, 1, box.columns},
+          {batch_sizes.inner, matrix.batch_strides.inner, matrices},
+          {size.rows, matrix.row_stride, box.rows},
+          {batch_sizes.outer, matrix.batch_strides.outer}});
+}
+
 }  // namespace ridgeline::gpu

@@ -22,4 +22,9 @@ void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, Batc
 void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,
                     int run);
 
+// As the first, but a box takes each row from so many matrices along the inner batch axis in turn. That axis
+// comes before the rows in a box's corner.
+void encode_interleaved_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
+                            Extent box, int matrices);
+
 }  // namespace ridgeline::gpu

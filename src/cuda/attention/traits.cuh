@@ -1,0 +1,81 @@
+// A row of the table of tiles, as compile-time constants, and the rings in its shared memory.
+#pragma once
+
+#include "cuda/attention/params.h"
+#include "cuda/pipeline/ring.cuh"
+
+namespace ridgeline::gpu {
+
+template <int kTile, Dtype kValueType>
+struct AttentionTraits {
+  static constexpr Dtype kDtype = kValueType;
+  static constexpr int kDepth = kAttentionTiles[kTile].depth;
+  static constexpr int kValueDepth = kAttentionTiles[kTile].value_depth;
+  static constexpr int kKeys = kAttentionTiles[kTile].keys;
+  static constexpr bool kHoldsQueries = kAttentionTiles[kTile].holds_queries;
+  static constexpr int kQuerySlabBytes = kAttentionRows * kStageDepthBytes;
+  static constexpr int kKeySlabBytes = kKeys * kStageDepthBytes;
+
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = 232;
+
+  // As wgmma lays them out: [4j + 2h + c] is column 8j + 2 (lane % 4) + c of the thread's row h.
+  using Scores = float[kKeys / 2];
+  using Sums = float[kValueDepth / 2];
+
+  RL_DEVICE static Ring work_ring() {
+    return ring<kAttentionWorkStages>(kWorkOffset, sizeof(AttentionWork), 0);
+  }
+  RL_DEVICE static Ring query_ring() { return ring<kQueryStages>(0, kQueryBytes, kAttentionWorkStages); }
+  RL_DEVICE static Ring key_ring() {
+    return ring<kStages>(kKeyOffset, kKeyBytes, kAttentionWorkStages + kQueryStages);
+  }
+  RL_DEVICE static Ring value_ring() {
+    return ring<kStages>(kValueOffset, kValueBytes, kAttentionWorkStages + kQueryStages + kStages);
+  }
+  RL_DEVICE static const std::byte** row_table(bool of_values) {
+    return reinterpret_cast<const std::byte**>(ptx::dynamic_shared_memory() + kTableOffset) +
+           (of_values ? kKeys : 0);
+  }
+
+ private:
+  static constexpr int kStages = kAttentionTiles[kTile].stages;
+  static constexpr int kQueryStages = kAttentionTiles[kTile].query_stages;
+  static constexpr int kQueryBytes = kAttentionTiles[kTile].query_bytes();
+  static constexpr int kKeyBytes = kAttentionTiles[kTile].key_bytes();
+  static constexpr int kValueBytes = kAttentionTiles[kTile].value_bytes();
+  static constexpr int kKeyOffset = kAttentionTiles[kTile].layout().keys;
+  static constexpr int kValueOffset = kAttentionTiles[kTile].layout().values;
+  static constexpr int kTableOffset = kAttentionTiles[kTile].layout().row_tables;
+  static constexpr int kWorkOffset = kAttentionTiles[kTile].layout().work;
+  static constexpr int kBarrierOffset = kAttentionTiles[kTile].layout().barriers;
+  static_assert(kAttentionTiles[kTile].layout().total <= kHopperSharedBytes);
+
+  template <int kCount>
+  RL_DEVICE static Ring ring(int offset, int stage_bytes, int earlier_stages) {
+    constexpr FastDivisor kDivisor(kCount);
+    std::byte* shared = ptx::dynamic_shared_memory();
+    return {shared + offset, stage_bytes,
+            reinterpret_cast<Barrier*>(shared + kBarrierOffset) + 2 * earlier_stages, kDivisor};
+  }
+};
+
+// Where a consumer thread stands in its tile.
+struct ThreadPlace {
+  int consumer;
+  int warp_row;  // The first of its warp's sixteen.
+  int lane;
+
+  // For code that seldom runs, so that nothing is worked out for it ahead of the loop and kept in registers. The
+  // whole warp calls this.
+  RL_DEVICE ThreadPlace anew() const { return {consumer, warp_row, static_cast<int>(ptx::keep(lane))}; }
+
+  RL_DEVICE int row(int h) const { return warp_row + lane / 4 + 8 * h; }
+  RL_DEVICE int first_column() const { return lane % 4 * 2; }
+};
+
+// Of element i of a thread's Scores or Sums.
+RL_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
+RL_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+}  // namespace ridgeline::gpu
