@@ -92,16 +92,9 @@ RL_DEVICE void consume_attention(const AttentionParams& params, const ThreadPlac
       ptx::wgmma_wait<1>();
       pin(scores);
       score_product.release(block + 1 == block_end);
-      if (block == block_begin) [[unlikely]] {
-        ptx::wgmma_wait<0>();
-        pin(sums);
-        if (has_sums) {
-          ResultWriter<Traits>(params, place.anew()).write(summed.item(), softmax, sums);
-          summed.release();
-        }
-        clear(sums);
+      const RowTotals before = softmax.totals();
+      if (block == block_begin) [[unlikely]]
         softmax.restart();
-      }
       if (params.adjusts_scores) [[unlikely]]
         ScoreRules<Traits>(params, place.anew()).scale_cap_and_mask(work, block, scores);
       if (block < clear_begin || block >= clear_end) [[unlikely]]
@@ -112,9 +105,16 @@ RL_DEVICE void consume_attention(const AttentionParams& params, const ThreadPlac
       ptx::wgmma_wait<0>();
       pin(sums);
       value_product.release();
-      softmax.shrink(sums);
+      value_product.take(scores, block == block_begin);
+      if (block == block_begin) [[unlikely]] {
+        if (has_sums) {
+          ResultWriter<Traits>(params, place.anew()).write(summed.item(), before, sums);
+          summed.release();
+        }
+      } else {
+        softmax.shrink(sums);
+      }
       pin(sums);
-      value_product.take(scores);
     } while (++block < block_end);
     has_sums = true;
     scored.skip();
@@ -126,7 +126,7 @@ RL_DEVICE void consume_attention(const AttentionParams& params, const ThreadPlac
   value_product.issue(sums);
   ptx::wgmma_wait<0>();
   pin(sums);
-  ResultWriter<Traits>(params, place.anew()).write(summed.item(), softmax, sums);
+  ResultWriter<Traits>(params, place.anew()).write(summed.item(), softmax.totals(), sums);
   turns.finish();
 }
 

@@ -52,6 +52,12 @@ void describe_operands(AttentionParams& params, const AttentionTiling& tiling) {
                     {tiling.keys, kSlabColumns});
 }
 
+bool has_aligned_pairs(const Matrix& mask) {
+  const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(mask.data) / size_of(mask.dtype));
+  return mask.column_stride == 1 &&
+         (first | mask.row_stride | mask.batch_strides.inner | mask.batch_strides.outer) % 2 == 0;
+}
+
 }  // namespace
 
 void launch_attention(const Queue& queue, const AttentionProblem& problem, const GpuAttentionPlan& plan,
@@ -66,6 +72,7 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   params.scheduler = AttentionScheduler(problem, plan.tiling);
   // The largest product has the largest score only under a positive scale.
   params.adjusts_scores = problem.mask.present() || problem.softcap > 0 || problem.scale <= 0;
+  params.mask_has_pairs = has_aligned_pairs(problem.mask);
   params.score_unit = params.adjusts_scores ? 1 : problem.scale;
   params.exponent_unit = params.score_unit * kLog2E;
   if (plan.merges) {

@@ -6,6 +6,19 @@
 
 namespace ridgeline::gpu {
 
+// In the scores' own unit, and with only this lane's share of the sums.
+struct RowTotals {
+  SoftmaxTotal rows[2];
+
+  // The whole warp calls this.
+  RL_DEVICE SoftmaxTotal whole(int h, float score_unit) const {
+    float sum = rows[h].sum;
+#pragma unroll
+    for (int distance = 1; distance < 4; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+    return {rows[h].most * score_unit, sum};
+  }
+};
+
 template <class Traits>
 class OnlineSoftmax {
  public:
@@ -45,13 +58,7 @@ class OnlineSoftmax {
     for (int i = 0; i < Traits::kValueDepth / 2; ++i) sums[i] *= shrinks_[half_of(i)];
   }
 
-  // The whole warp calls this.
-  RL_DEVICE SoftmaxTotal total(int h) const {
-    float sum = rows_[h].sum;
-#pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
-    return {rows_[h].most * params_.score_unit, sum};
-  }
+  RL_DEVICE RowTotals totals() const { return {{rows_[0], rows_[1]}}; }
 
  private:
   // An offset is rounded, and its error goes into every weight. This one's is 2^-17.
@@ -85,7 +92,7 @@ class OnlineSoftmax {
   }
 
   const AttentionParams& params_;
-  SoftmaxTotal rows_[2];  // In the scores' own unit, and with only this lane's share of the sum.
+  SoftmaxTotal rows_[2];
   float shrinks_[2] = {};
 };
 

@@ -29,6 +29,7 @@ struct AttentionParams {
   // The scores are scaled, capped and masked before the softmax. Otherwise they stay bare products, and the
   // scale goes into the exponent.
   bool adjusts_scores;
+  bool mask_has_pairs;  // Each even key's entry and the next can be read as one.
   float score_unit;
   float exponent_unit;  // The same times log2(e).
   AttentionProblem problem;

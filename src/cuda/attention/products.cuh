@@ -84,7 +84,8 @@ class ValueProduct {
   RL_DEVICE explicit ValueProduct(const ThreadPlace& place) : place_(place) {}
 
   // The layout of wgmma's result is that of its first operand, so rounding is all that it takes.
-  RL_DEVICE void take(const typename Traits::Scores& weights) {
+  RL_DEVICE void take(const typename Traits::Scores& weights, bool begins_tile) {
+    adds_ = !begins_tile;
 #pragma unroll
     for (int i = 0; i < Traits::kKeys / 4; ++i)
       weights_[i / 4][i % 4] = ptx::round_pair<Traits::kDtype>(weights[2 * i], weights[2 * i + 1]);
@@ -100,7 +101,8 @@ class ValueProduct {
     for (int step = 0; step < kSteps; ++step) {
       ptx::RegisterWgmma<Traits::kDtype, Traits::kValueDepth>::template issue<true>(
           sums, weights_[step],
-          ptx::swizzled_descriptor(ptx::advanced(values, step * kMmaDepth16 * kStageDepthBytes)), true);
+          ptx::swizzled_descriptor(ptx::advanced(values, step * kMmaDepth16 * kStageDepthBytes)),
+          step > 0 || adds_);
     }
     ptx::wgmma_commit();
   }
@@ -113,6 +115,7 @@ class ValueProduct {
   const ThreadPlace& place_;
   Ring values_ = Traits::value_ring();
   uint32_t weights_[kSteps][4] = {};
+  bool adds_ = false;
 };
 
 }  // namespace ridgeline::gpu

@@ -14,11 +14,11 @@ class ResultWriter {
       : params_(params), problem_(params.problem), place_(place) {}
 
   // The whole warp calls this.
-  RL_DEVICE void write(const AttentionWork& work, const OnlineSoftmax<Traits>& softmax,
-                       const Sums& sums) const {
+  RL_DEVICE void write(const AttentionWork& work, const RowTotals& totals, const Sums& sums) const {
     const auto row = [&](int h) {
       const auto [query, head] = params_.scheduler.row_of(work, place_.row(h));
-      return Row{work.batch, head, work.first_query + query, query < work.queries, softmax.total(h)};
+      return Row{work.batch, head, work.first_query + query, query < work.queries,
+                 totals.whole(h, params_.score_unit)};
     };
     if (params_.partial.sums != nullptr) {
 #pragma unroll

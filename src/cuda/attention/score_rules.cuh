@@ -22,13 +22,15 @@ class ScoreRules {
 #pragma unroll
       for (float& score : scores) score *= problem_.scale;
     }
-    if (!problem_.mask.present()) return;
-    if (problem_.mask.dtype == Dtype::kBool) {
-      mask<uint8_t>(work, block, scores, [](uint32_t sees) { return sees != 0 ? 0.0F : kNoScore; });
-    } else if (problem_.mask.dtype == Dtype::kFloat32) {
-      mask<float>(work, block, scores, [](float added) { return added; });
-    } else {
-      mask<uint16_t>(work, block, scores, [](uint32_t bits) { return widen(bits, Traits::kDtype); });
+    if constexpr (Traits::kTakesMask) {
+      if (!problem_.mask.present()) return;
+      if (problem_.mask.dtype == Dtype::kBool) {
+        mask<uint8_t>(work, block, scores, [](uint32_t sees) { return sees != 0 ? 0.0F : kNoScore; });
+      } else if (problem_.mask.dtype == Dtype::kFloat32) {
+        mask<float>(work, block, scores, [](float added) { return added; });
+      } else {
+        mask<uint16_t>(work, block, scores, [](uint32_t bits) { return widen(bits, Traits::kDtype); });
+      }
     }
   }
 
@@ -59,24 +61,38 @@ class ScoreRules {
       score = fmaf(-2 * cap, ptx::FastMath::reciprocal(1 + ptx::FastMath::exp2(score * factor)), cap);
   }
 
-  // Rows and keys past the end read the last.
+  // Rows past the end read the last.
   template <class Stored, class Widen>
   RL_DEVICE void mask(const AttentionWork& work, int block, Scores& scores, Widen&& widen_mask) const {
-    const auto step = static_cast<int>(problem_.mask.column_stride * sizeof(Stored));
+    struct alignas(2 * sizeof(Stored)) Pair {
+      Stored values[2];
+    };
+    const int first = first_key(block);
+    const Stored* rows[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const auto [query, head] = params_.scheduler.row_of(work, place_.row(h));
-      const std::byte* row =
-          problem_.mask.address({work.batch, head}, work.first_query + min(query, work.queries - 1), 0);
-      // Or both rows' places would be kept.
-      const auto first = static_cast<int>(ptx::keep(first_key(block)));
+      rows[h] = reinterpret_cast<const Stored*>(
+          problem_.mask.address({work.batch, head}, work.first_query + min(query, work.queries - 1), first));
+    }
+    const auto add = [&](int i, Stored stored) {
+      const float added = widen_mask(stored);
+      scores[i] = added == kNoScore ? kNoScore : scores[i] + added;
+    };
+    if (params_.mask_has_pairs && (block + 1) * Traits::kKeys <= problem_.keys) {
 #pragma unroll
-      for (int i = 0; i < Traits::kKeys / 2; ++i) {
-        if (half_of(i) != h) continue;
-        const float added =
-            widen_mask(read_at<Stored>(row + int64_t{min(first + column_of(i), problem_.keys - 1)} * step));
-        scores[i] = added == kNoScore ? kNoScore : scores[i] + added;
+      for (int i = 0; i < Traits::kKeys / 2; i += 2) {
+        const Pair pair = *reinterpret_cast<const Pair*>(rows[half_of(i)] + column_of(i));
+        add(i, pair.values[0]);
+        add(i + 1, pair.values[1]);
       }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Traits::kKeys / 2; ++i) {
+      const Stored*& next = rows[half_of(i)];
+      add(i, column_of(i) < problem_.keys - first ? *next : Stored{});
+      next += (i % 2 == 0 ? 1 : 7) * problem_.mask.column_stride;
     }
   }
 

@@ -13,6 +13,7 @@ struct AttentionTraits {
   static constexpr int kValueDepth = kAttentionTiles[kTile].value_depth;
   static constexpr int kKeys = kAttentionTiles[kTile].keys;
   static constexpr bool kHoldsQueries = kAttentionTiles[kTile].holds_queries;
+  static constexpr bool kTakesMask = kAttentionTiles[kTile].takes_mask;
   static constexpr int kQuerySlabBytes = kAttentionRows * kStageDepthBytes;
   static constexpr int kKeySlabBytes = kKeys * kStageDepthBytes;
 
@@ -66,8 +67,8 @@ struct ThreadPlace {
   int warp_row;  // The first of its warp's sixteen.
   int lane;
 
-  // For code that seldom runs, so that nothing is worked out for it ahead of the loop and kept in registers. The
-  // whole warp calls this.
+  // For code that seldom runs, so that nothing is worked out for it ahead of the loop and kept in registers.
+  // The whole warp calls this.
   RL_DEVICE ThreadPlace anew() const { return {consumer, warp_row, static_cast<int>(ptx::keep(lane))}; }
 
   RL_DEVICE int row(int h) const { return warp_row + lane / 4 + 8 * h; }

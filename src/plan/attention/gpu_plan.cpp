@@ -18,13 +18,14 @@ bool suits_tensor_cores(const AttentionProblem& problem, const Gpu& gpu) {
   };
   const auto [q, k, v] = operands_of(problem);
   // A whole cache is too much to copy for one call.
-  return gpu.hopper && std::abs(problem.mask.column_stride) < kLongestAttentionAxis &&
-         size_of(problem.q.dtype) == 2 && std::min({problem.keys, problem.depth, problem.value_depth}) > 0 &&
+  return gpu.hopper && size_of(problem.q.dtype) == 2 &&
+         std::min({problem.keys, problem.depth, problem.value_depth}) > 0 &&
          (!problem.paging.present() || (readable(k) && readable(v)));
 }
 
-bool holds_heads(const AttentionTile& tile, const AttentionProblem& problem) {
-  return tile.depth >= problem.depth && tile.value_depth >= problem.value_depth;
+bool serves(const AttentionTile& tile, const AttentionProblem& problem) {
+  return tile.depth >= problem.depth && tile.value_depth >= problem.value_depth &&
+         (tile.takes_mask || !problem.mask.present());
 }
 
 bool can_store_directly(const AttentionProblem& problem) {
@@ -67,13 +68,14 @@ struct Ranked {
 // Those of the smallest head sizes that will do, the fastest first.
 std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
   const auto* smallest =
-      std::ranges::find_if(kAttentionTiles, [&](const auto& tile) { return holds_heads(tile, problem); });
+      std::ranges::find_if(kAttentionTiles, [&](const auto& tile) { return serves(tile, problem); });
   if (!suits_tensor_cores(problem, gpu) || smallest == kAttentionTiles.end()) return {};
   const int sm_limit = usable_sms(gpu, options.num_sms);
   std::vector<Ranked> ranked;
   for (int index = 0; index < kAttentionTileCount; ++index) {
     const AttentionTile& tile = kAttentionTiles[index];
-    if (tile.depth != smallest->depth || tile.value_depth != smallest->value_depth) continue;
+    if (tile.depth != smallest->depth || tile.value_depth != smallest->value_depth || !serves(tile, problem))
+      continue;
     // Blocks and splits decide a row's bits, so they must not follow the lengths.
     if (options.batch_invariant && (ranked.empty() || tile.keys == kAttentionRows)) ranked.clear();
     if (options.batch_invariant && !ranked.empty()) continue;

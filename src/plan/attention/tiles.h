@@ -33,6 +33,7 @@ struct AttentionTile {
   int stages;  // Of keys, and as many of values.
   int query_stages = 1;
   bool holds_queries = false;  // In registers.
+  bool takes_mask = false;     // It has the registers for a block of one.
 
   constexpr int key_slabs() const { return ceil_div(depth, kSlabColumns); }
   constexpr int value_slabs() const { return ceil_div(value_depth, kSlabColumns); }
@@ -53,21 +54,31 @@ struct AttentionTile {
 };
 
 inline constexpr std::array kAttentionTiles = {
-    AttentionTile{.depth = 48, .value_depth = 40, .keys = 80, .stages = 4, .query_stages = 4},
+    AttentionTile{
+        .depth = 48, .value_depth = 40, .keys = 80, .stages = 4, .query_stages = 4, .takes_mask = true},
     AttentionTile{
         .depth = 48, .value_depth = 40, .keys = 128, .stages = 4, .query_stages = 2, .holds_queries = true},
-    AttentionTile{.depth = 64, .value_depth = 64, .keys = 80, .stages = 4, .query_stages = 4},
+    AttentionTile{
+        .depth = 48, .value_depth = 40, .keys = 192, .stages = 3, .query_stages = 2, .holds_queries = true},
+    AttentionTile{
+        .depth = 64, .value_depth = 64, .keys = 80, .stages = 4, .query_stages = 4, .takes_mask = true},
     AttentionTile{
         .depth = 64, .value_depth = 64, .keys = 128, .stages = 5, .query_stages = 2, .holds_queries = true},
-    AttentionTile{.depth = 80, .value_depth = 80, .keys = 80, .stages = 3, .query_stages = 3},
+    AttentionTile{
+        .depth = 64, .value_depth = 64, .keys = 192, .stages = 3, .query_stages = 2, .holds_queries = true},
+    AttentionTile{
+        .depth = 80, .value_depth = 80, .keys = 80, .stages = 3, .query_stages = 3, .takes_mask = true},
     AttentionTile{.depth = 80, .value_depth = 80, .keys = 128, .stages = 3, .holds_queries = true},
     AttentionTile{.depth = 96, .value_depth = 96, .keys = 128, .stages = 3, .holds_queries = true},
+    AttentionTile{
+        .depth = 128, .value_depth = 128, .keys = 96, .stages = 3, .query_stages = 2, .takes_mask = true},
     AttentionTile{.depth = 128, .value_depth = 128, .keys = 128, .stages = 3, .holds_queries = true},
     AttentionTile{.depth = 128, .value_depth = 128, .keys = 160, .stages = 2, .query_stages = 2},
     AttentionTile{.depth = 128, .value_depth = 128, .keys = 176, .stages = 2},
-    AttentionTile{.depth = 160, .value_depth = 160, .keys = 96, .stages = 2},
+    AttentionTile{.depth = 160, .value_depth = 160, .keys = 96, .stages = 2, .takes_mask = true},
     AttentionTile{.depth = 192, .value_depth = 128, .keys = 128, .stages = 2},
     AttentionTile{.depth = 192, .value_depth = 192, .keys = 96, .stages = 2},
+    AttentionTile{.depth = 256, .value_depth = 256, .keys = 64, .stages = 2, .takes_mask = true},
     AttentionTile{.depth = 256, .value_depth = 256, .keys = 80, .stages = 2},
 };
 
