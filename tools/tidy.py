@@ -14,8 +14,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 # The tiles are instances of the same templates, which a cooperative, a ping-pong, a scaled, a quantising
-# and a grouped swapped one cover.
-CHECKED_TILES = ("tile_17.cu", "tile_25.cu", "tile_30.cu", "tile_67.cu", "tile_68.cu")
+# and a grouped swapped one cover. For attention, one takes a mask and one holds its queries.
+CHECKED_TILES = (
+    "tile_17.cu",
+    "tile_25.cu",
+    "tile_30.cu",
+    "tile_67.cu",
+    "tile_68.cu",
+    "attention_0.cu",
+    "attention_1.cu",
+)
 
 
 def cuda_flags(build: Path) -> list[str]:

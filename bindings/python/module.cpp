@@ -59,7 +59,8 @@ Object tiles() {
 
 Object attention_tiles() {
   return tuple_of(kAttentionTiles, [](const AttentionTile& tile) {
-    return own(Py_BuildValue("(iii)", tile.depth, tile.value_depth, tile.keys));
+    return own(Py_BuildValue("(iiiO)", tile.depth, tile.value_depth, tile.keys,
+                             tile.takes_mask ? Py_True : Py_False));
   });
 }
 

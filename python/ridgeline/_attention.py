@@ -12,22 +12,20 @@ _DENSE, _VARLEN, _PAGED = (INDEX_OF[f"attention{form}"] for form in ("", "_varle
 _USUAL_SCALE = math.inf
 
 
-def _attend(
+def attention_attributes(
     operation: int,
-    inputs: Inputs,
-    is_causal: bool,
-    scale: float | None,
-    window: Window | None,
-    softcap: float | None,
-    return_lse: bool,
-    out: Array | None,
-) -> Any:
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> tuple[float, ...]:
     if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
         raise TypeError(f"{SCHEMAS[operation].name}: window is {window!r}, but must be (left, right)")
-    if isinstance(scale, float) and scale == _USUAL_SCALE:
+    if scale is not None and scale == _USUAL_SCALE:
         raise ValueError(f"{SCHEMAS[operation].name}: scale is inf, but must be finite in float32")
     left, right = window or (None, None)
-    attributes = (
+    return (
         1.0 if is_causal else 0.0,
         _USUAL_SCALE if scale is None else scale,
         -1.0 if left is None else left,
@@ -35,8 +33,11 @@ def _attend(
         0.0 if softcap is None else softcap,
         1.0 if return_lse else 0.0,
     )
-    result = call(operation, inputs, out, attributes)
-    return tuple(result) if return_lse else result
+
+
+def _attend(operation: int, inputs: Inputs, out: Array | None, *settings: Any) -> Any:
+    result = call(operation, inputs, out, attention_attributes(operation, *settings))
+    return tuple(result) if type(result) is list else result
 
 
 def attention(
@@ -80,7 +81,7 @@ def attention(
     """
     if dropout_p != 0:
         raise ValueError(f"attention: dropout_p is {dropout_p}, but must be 0")
-    return _attend(_DENSE, (q, k, v, sinks, attn_mask), is_causal, scale, window, softcap, return_lse, out)
+    return _attend(_DENSE, (q, k, v, sinks, attn_mask), out, is_causal, scale, window, softcap, return_lse)
 
 
 def attention_varlen(
@@ -114,7 +115,7 @@ def attention_varlen(
         `[tokens, heads, value_size]`. With `return_lse`, a pair of that and `[tokens, heads]`.
     """
     inputs = (q, k, v, sinks, cu_seqlens_q, cu_seqlens_k)
-    return _attend(_VARLEN, inputs, is_causal, scale, window, softcap, return_lse, out)
+    return _attend(_VARLEN, inputs, out, is_causal, scale, window, softcap, return_lse)
 
 
 def attention_paged(
@@ -150,4 +151,4 @@ def attention_paged(
         q's shape, with `value_size`. With `return_lse`, a pair of that and one without the last axis.
     """
     inputs = (q, k_cache, v_cache, sinks, cu_seqlens_q, page_table, kv_lengths)
-    return _attend(_PAGED, inputs, is_causal, scale, window, softcap, return_lse, out)
+    return _attend(_PAGED, inputs, out, is_causal, scale, window, softcap, return_lse)

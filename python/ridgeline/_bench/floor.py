@@ -1,5 +1,6 @@
 """The least time that a workload could take on a device."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,19 +18,24 @@ class Ceilings:
     read_bytes_per_second: float
     write_bytes_per_second: float
     source: str
+    exponentials_per_second: float | None = None
 
     def floor_us(self, cost: Cost) -> float:
         memory = (
             cost.bytes_read / self.read_bytes_per_second + cost.bytes_written / self.write_bytes_per_second
         )
         rate = self.fp8_flops_per_second if cost.fp8 else self.flops_per_second
-        return self.launch_us + 1e6 * max(cost.flops / rate, memory)
+        softmax = cost.exponentials / (self.exponentials_per_second or math.inf)
+        return self.launch_us + 1e6 * max(cost.flops / rate, memory, softmax)
 
 
-# The best that cuBLAS, and a bare streaming kernel in a graph, have reached on random data.
+# The best that cuBLAS, and a bare streaming kernel in a graph, have reached on random data, and the
+# special-function units' peak.
 _KNOWN = {
-    "NVIDIA H100 80GB HBM3": Ceilings(1.5, 809e12, 1506e12, 3.19e12, 3.30e12, "recorded for this card"),
-    "NVIDIA H200": Ceilings(1.6, 809e12, 1503e12, 4.5e12, 4.67e12, "recorded for this card"),
+    "NVIDIA H100 80GB HBM3": Ceilings(
+        1.5, 809e12, 1506e12, 3.19e12, 3.30e12, "recorded for this card", 3.9e12
+    ),
+    "NVIDIA H200": Ceilings(1.6, 809e12, 1503e12, 4.5e12, 4.67e12, "recorded for this card", 3.9e12),
 }
 
 # For sizing the first measurements of an unknown device.

@@ -28,6 +28,8 @@ _PACKAGES = (
     "numpy",
     "nvidia-cublas",
     "nvidia-cublas-cu12",
+    "nvidia-cudnn-cu13",
+    "nvidia-cudnn-cu12",
     "cupy-cuda13x",
     "cupy-cuda12x",
     "deep_gemm",

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
+from ridgeline._bench.attention import CUDNN, Attention, PagedAttention
 from ridgeline._bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._bench.fill import Fill
@@ -42,6 +43,24 @@ _QUICK = {
     *_DIFFUSION[::2],
 }
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu")
+
+# Heads, queries, keys and head size, in Stable Diffusion 1.5 and XL.
+_DIFFUSION_ATTENTION = [
+    (8, 4096, 4096, 40),
+    (8, 1024, 1024, 80),
+    (8, 256, 256, 160),
+    (8, 4096, 77, 40),
+    (8, 1024, 77, 80),
+    (10, 4096, 4096, 64),
+    (20, 1024, 1024, 64),
+]
+_LONG_ATTENTION = [
+    Attention(1, 24, 4608, 4608, 128),
+    Attention(1, 16, 16384, 16384, 128),
+    Attention(4, 32, 4096, 4096, 128, causal=True),
+    Attention(1, 16, 16384, 16384, 128, causal=True),
+    Attention(2, 8, 8192, 8192, 256),
+]
 
 _DRAWN_COUNT = 40
 _DRAWN_ROWS = (1, 4, 8, 32, 64, 96, 200, 256, 512, 777, 1024, 2048, 3000, 4096, 8192, 16384)
@@ -190,6 +209,31 @@ def _moe(device: Device, _seed: int) -> list[Case]:
     ]
 
 
+def _attention(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return [
+            *(
+                Case("diffusion", Attention(2, *sizes, dtype="float32"), quick=sizes == (8, 1024, 77, 80))
+                for sizes in _DIFFUSION_ATTENTION
+            ),
+            Case("paged decode", PagedAttention(4, 1024)),
+        ]
+    paged = (PagedAttention(*sizes) for sizes in itertools.product((1, 32, 256), (1024, 8192, 32768)))
+    return [
+        *(
+            Case("diffusion", Attention(2, *sizes), against=CUDNN, quick=sizes[3] == 40)
+            for sizes in _DIFFUSION_ATTENTION
+        ),
+        *(Case("long", workload, against=CUDNN) for workload in _LONG_ATTENTION),
+        *(
+            Case("paged decode", workload)
+            for workload in paged
+            # Only Hopper cards are sure to have room for the largest.
+            if workload.cost.bytes_read < 5e9 or device.architecture == "sm_90"
+        ),
+    ]
+
+
 def _deep_gemm(device: Device, seed: int) -> list[Case]:
     on_cpu = device.kind == "cpu"
     m, n, k = (1, 8, 128) if on_cpu else (128, 4096, 7168)
@@ -240,4 +284,5 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "grouped": _grouped,
     "grouped-sweep": _grouped_sweep,
     "moe": _moe,
+    "attention": _attention,
 }

@@ -19,6 +19,7 @@ class Cost:
     bytes_read: int
     bytes_written: int
     fp8: bool = False  # Whether the arithmetic can be done in FP8.
+    exponentials: float = 0
 
 
 class Workload(Protocol):

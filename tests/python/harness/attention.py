@@ -1,0 +1,216 @@
+"""Attention as data, its float64 result, and running it."""
+
+import itertools
+import zlib
+from dataclasses import dataclass, field, fields
+
+import ml_dtypes
+import numpy as np
+
+import ridgeline as rl
+from harness import reference
+from harness.placement import Placed
+from ridgeline import _native
+from ridgeline._attention import attention_attributes
+from ridgeline._ndarray import NUMPY_DTYPES
+from ridgeline._options import forced_kernel, state
+from ridgeline._schema import INDEX_OF
+
+OUTSIDE = (2, 3)  # Rows of NaN before the first packed sequence, and after the last.
+
+
+@dataclass(frozen=True)
+class Case:
+    """`form` is "dense", "varlen", "paged" or "paged varlen"."""
+
+    queries: tuple  # Of each sequence.
+    keys: tuple
+    size: int = 64
+    form: str = "dense"
+    value_size: int | None = None
+    heads: int = 2
+    kv_heads: int | None = None
+    dtype: str = "bfloat16"
+    is_causal: bool = False
+    scale: float | None = None
+    window: tuple | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    mask: str | None = None  # Its dtype.
+    mask_broadcasts: tuple = ()  # Along these of its four axes.
+    page_size: int = 16
+    index_dtype: str = "int32"
+    spread: float = 2.0  # Of the scores.
+    layouts: dict = field(default_factory=dict)
+
+    def __str__(self):
+        values = ((f.name, getattr(self, f.name), f.default) for f in fields(self))
+        return ",".join(
+            f"{name}={value}" for name, value, default in values if value not in (default, {})
+        ).replace(" ", "")
+
+
+def dense(queries, keys, size=64, batch=2, **settings):
+    return Case((queries,) * batch, (keys,) * batch, size, **settings)
+
+
+def attend(case, q, k, v, added, sinks, weight_error):
+    """One sequence, on [heads, length, size]. Returns the result and the log-sum-exp."""
+    k, v = (np.repeat(array, len(q) // len(k), 0) for array in (k, v))
+    products = reference.product(q, k.swapaxes(1, 2), case.size**-0.5 if case.scale is None else case.scale)
+    scores, error = products.value, products.error
+    if case.softcap:
+        scores = case.softcap * np.tanh(scores / case.softcap)
+        error = error + 4 * reference.FP32_ULP * case.softcap
+    queries, keys = scores.shape[1:]
+    ahead = np.arange(keys) - np.arange(queries)[:, None] - (0 if case.form == "dense" else keys - queries)
+    left, right = (np.inf if side is None else side for side in case.window or (None, None))
+    scores = np.where((ahead >= -left) & (ahead <= (0 if case.is_causal else right)), scores + added, -np.inf)
+    seen = scores > -np.inf
+    error = np.where(seen, error + 2 * reference.FP32_ULP * np.abs(scores), 0).max(2, initial=0) + 2e-5
+
+    sink = np.broadcast_to(sinks[:, None, None], (len(q), queries, 1))
+    log_sum_exp = np.logaddexp.reduce(np.concatenate([scores, sink], 2), 2)
+    weights = np.exp(scores - np.where(seen, log_sum_exp[..., None], 0))
+    # A float16 weight below 2^-14 of the largest is subnormal.
+    dropped = 2.0**-25 * weights.max(2, initial=0, keepdims=True) if case.dtype == "float16" else 0
+    bound = (weights * (np.expm1(2 * error)[..., None] + weight_error) + seen * dropped) @ np.abs(v)
+    return reference.Bounded(weights @ v, bound), reference.Bounded(log_sum_exp, error)
+
+
+class Trial:
+    def __init__(self, backend, case):
+        self.backend = backend
+        self.case = case
+        self._random = np.random.default_rng(zlib.crc32(str(case).encode()))
+        self.inputs = {}
+        kv_heads = case.kv_heads or case.heads
+        q = self._sequences(case.heads, case.queries, case.size, case.spread)
+        k = self._sequences(kv_heads, case.keys, case.size)
+        v = self._sequences(kv_heads, case.keys, case.value_size or case.size)
+        sinks = np.full(case.heads, -np.inf)
+        if case.sinks:
+            sinks = self._place("sinks", self._normal(case.heads, 3), case.dtype)
+        # The tensor cores take the weights in the operands' type.
+        weight_error = float(ml_dtypes.finfo(NUMPY_DTYPES[case.dtype]).eps) / 2 if backend.on_gpu else 0
+        results = [
+            attend(case, *arrays, sinks, weight_error) for arrays in zip(q, k, v, self._masks(), strict=True)
+        ]
+
+        self._place("q", self._join(q, np.nan), case.dtype)
+        if "varlen" in case.form:
+            self._place_starts("cu_seqlens_q", case.queries)
+        self._place_keys(k, v)
+        outs, sums = zip(*results, strict=True)
+        self.expected = reference.Bounded(
+            self._join([out.value for out in outs], 0), self._join([out.error for out in outs], 0)
+        )
+        self.log_sum_exp = reference.Bounded(
+            self._join([total.value for total in sums], sinks), self._join([total.error for total in sums], 0)
+        )
+        self.out = Placed(backend, self.expected.value.shape, case.dtype, case.layouts.get("out", "dense"))
+
+    def _normal(self, shape, spread=1.0):
+        return reference.rounded(spread * self._random.normal(size=shape), self.case.dtype)
+
+    def _sequences(self, heads, lengths, size, spread=1.0):
+        return [self._normal((heads, length, size), spread) for length in lengths]
+
+    def _place(self, name, values, dtype):
+        layout = self.case.layouts.get(name, "dense")
+        self.inputs[name] = Placed(self.backend, np.shape(values), dtype, layout, values)
+        return values
+
+    def _place_starts(self, name, lengths):
+        self._place(name, list(itertools.accumulate(lengths, initial=OUTSIDE[0])), self.case.index_dtype)
+
+    def _join(self, sequences, outside):
+        if "varlen" not in self.case.form:
+            return np.stack(sequences)
+        rows = np.concatenate([sequence.swapaxes(0, 1) for sequence in sequences])
+        before, after = (np.full((count, *rows.shape[1:]), outside) for count in OUTSIDE)
+        return np.concatenate([before, rows, after])
+
+    def _masks(self):
+        """What is added to each sequence's scores. The first row of the mask hides every key."""
+        case = self.case
+        if case.mask is None:
+            return [0] * len(case.queries)
+        whole = (len(case.queries), case.heads, case.queries[0], case.keys[0])
+        shape = [1 if axis in case.mask_broadcasts else size for axis, size in enumerate(whole)]
+        sees = self._random.random(shape) < 0.7
+        sees[0, 0, 0] = 2 in case.mask_broadcasts
+        added = np.where(sees, 0 if case.mask == "bool" else self._normal(shape), -np.inf)
+        self._place("attn_mask", sees if case.mask == "bool" else added, case.mask)
+        return np.broadcast_to(added, whole)
+
+    def _place_keys(self, k, v):
+        case = self.case
+        if "paged" not in case.form:
+            for name, sequences in (("k", k), ("v", v)):
+                self._place(name, self._join(sequences, np.nan), case.dtype)
+            if case.form == "varlen":
+                self._place_starts("cu_seqlens_k", case.keys)
+            return
+        # Pages come in any order. What is not in use is NaN, or no page.
+        counts = [-(-length // case.page_size) for length in case.keys]
+        pages = self._random.permutation(sum(counts) + 2)
+        table = np.full((len(counts), max(counts) + 1), -7)
+        table[np.arange(table.shape[1]) < np.array(counts)[:, None]] = pages[2:]
+        for name, sequences in (("k", k), ("v", v)):
+            heads, _, size = sequences[0].shape
+            cache = np.full((len(pages), case.page_size, heads, size), np.nan)
+            for row, sequence in zip(table, sequences, strict=True):
+                entries, places = np.divmod(np.arange(sequence.shape[1]), case.page_size)
+                cache[row[entries], places] = sequence.swapaxes(0, 1)
+            self._place(name, cache, case.dtype)
+        self._place("page_table", table, case.index_dtype)
+        self._place("kv_lengths", case.keys, case.index_dtype)
+
+    @property
+    def _operation(self):
+        return "attention" if self.case.form == "dense" else f"attention_{self.case.form.split()[0]}"
+
+    @property
+    def _settings(self):
+        return {name: getattr(self.case, name) for name in ("is_causal", "scale", "window", "softcap")}
+
+    def call(self, **more):
+        arrays = {name: placed.array for name, placed in self.inputs.items()}
+        positional = [arrays.pop(name) for name in "qkv"]
+        return getattr(rl, self._operation)(*positional, **arrays, **self._settings, **more)
+
+    def kernels(self):
+        """Every kernel that can run this under the current options, the planned one first."""
+        own = {
+            "attention": ["attn_mask"],
+            "attention_varlen": ["cu_seqlens_q", "cu_seqlens_k"],
+            "attention_paged": ["cu_seqlens_q", "page_table", "kv_lengths"],
+        }[self._operation]
+        inputs = tuple(
+            self.backend.export(self.inputs[name].array) if name in self.inputs else None
+            for name in ("q", "k", "v", "sinks", *own)
+        )
+        operation, out = INDEX_OF[self._operation], self.backend.export(self.out.array)
+        attributes = attention_attributes(operation, **self._settings)
+        return [name for name, _ in _native.kernels(operation, inputs, out, attributes, state.values)]
+
+    def run(self, kernel=""):
+        """Calls the operation on a freshly poisoned output, and judges it. Returns the result."""
+        self.out.reset()
+        with forced_kernel(kernel), self.backend.watch_allocations():
+            out, log_sum_exp = self.call(out=self.out.array, return_lse=True)
+        assert out is self.out.array
+        got = self.out.values_after_writing(self.out.download())
+        log_sum_exp = self.backend.download(log_sum_exp).astype(np.float64)
+        unseen = self.log_sum_exp.value == -np.inf
+        try:
+            reference.assert_matches(got, self.expected, self.case.dtype)
+            assert (log_sum_exp[unseen] == -np.inf).all()
+            finite = reference.Bounded(self.log_sum_exp.value[~unseen], self.log_sum_exp.error[~unseen])
+            reference.assert_matches(log_sum_exp[~unseen], finite, "float32")
+        except AssertionError as error:
+            raise AssertionError(f"{self.case} with kernel '{kernel}': {error}") from None
+        for placed in self.inputs.values():
+            placed.assert_unchanged()
+        return got
