@@ -14,9 +14,11 @@ struct Indices {
 
   RL_HOST_DEVICE bool present() const { return data != nullptr; }
 
+  RL_HOST_DEVICE const std::byte* address(int64_t row, int64_t column) const {
+    return data + row * row_step + column * column_step;
+  }
   RL_HOST_DEVICE int64_t at(int64_t row, int64_t column) const {
-    const std::byte* address = data + row * row_step + column * column_step;
-    return wide ? read_at<int64_t>(address) : read_at<int32_t>(address);
+    return wide ? read_at<int64_t>(address(row, column)) : read_at<int32_t>(address(row, column));
   }
   RL_HOST_DEVICE int64_t operator[](int64_t index) const { return at(0, index); }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/consumer.cuh"
 #include "cuda/attention/loaders.cuh"
+#include "cuda/ptx/global_memory.cuh"
 
 namespace ridgeline::gpu {
 
@@ -19,6 +20,19 @@ RL_DEVICE void initialise_ring(const AttentionParams& params, int role) {
     Traits::query_ring().initialise(0, 1, 1, warps * (Traits::kHoldsQueries ? kWarpSize : 1));
   if (role == kKeyRole) Traits::key_ring().initialise(0, 1, key_arrivals, warps);
   if (role == kValueRole) Traits::value_ring().initialise(0, 1, key_arrivals, warps);
+}
+
+// A decode's first load waits for a length and then for a page, and both may be cold. Each thread of a warp
+// in every block asks L2 for a little of them, which is harmless even while the previous kernel writes them.
+RL_DEVICE void prefetch_paging(const AttentionProblem& problem) {
+  constexpr int kEntriesAtOnce = 8;
+  const Paging& paging = problem.paging;
+  const int runs = ceil_div(problem.keys >> paging.page_shift, kEntriesAtOnce);
+  const auto own = static_cast<int>(ptx::lane_index() * gridDim.x + blockIdx.x);
+  const int row = own / runs;
+  if (row >= problem.sequences - (problem.packed() ? 2 : 0)) return;
+  if (own % runs == 0) ptx::prefetch(paging.lengths.address(0, row));
+  ptx::prefetch(paging.table.address(row, int64_t{own % runs} * kEntriesAtOnce));
 }
 
 template <class Traits, class Loader>
@@ -38,6 +52,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
   constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
   const int warp = ptx::warp_index();
   const int role = warp - kAttentionConsumers * kWarpsPerConsumer;
+  if (role == kWorkRole && params.problem.paging.present()) prefetch_paging(params.problem);
+  __syncwarp();
   if (ptx::elect_one()) {
     if (role < 0) {
       initialise_ring<Traits>(params, warp);

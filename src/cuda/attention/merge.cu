@@ -7,7 +7,7 @@ namespace ridgeline::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kInFlight = 8;  // Splits whose loads a thread issues before it waits for any.
+constexpr int kInFlight = 16;  // Splits whose loads a thread issues before it waits for any.
 
 struct MergeParams {
   AttentionProblem problem;

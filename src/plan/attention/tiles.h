@@ -73,6 +73,9 @@ inline constexpr std::array kAttentionTiles = {
     AttentionTile{
         .depth = 128, .value_depth = 128, .keys = 96, .stages = 3, .query_stages = 2, .takes_mask = true},
     AttentionTile{.depth = 128, .value_depth = 128, .keys = 128, .stages = 3, .holds_queries = true},
+    AttentionTile{
+        .depth = 128, .value_depth = 128, .keys = 144, .stages = 2, .query_stages = 2, .holds_queries = true},
+    AttentionTile{.depth = 128, .value_depth = 128, .keys = 64, .stages = 6, .holds_queries = true},
     AttentionTile{.depth = 128, .value_depth = 128, .keys = 160, .stages = 2, .query_stages = 2},
     AttentionTile{.depth = 128, .value_depth = 128, .keys = 176, .stages = 2},
     AttentionTile{.depth = 160, .value_depth = 160, .keys = 96, .stages = 2, .takes_mask = true},
