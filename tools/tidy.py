@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 # The tiles are instances of the same templates, which a cooperative, a ping-pong, a scaled, a quantising
-# and a grouped swapped one cover. For attention, one takes a mask and one holds its queries.
+# and a grouped swapped one cover. For attention, one takes a mask and one holds its queries and has an inbox.
 CHECKED_TILES = (
     "tile_17.cu",
     "tile_25.cu",
@@ -22,7 +22,7 @@ CHECKED_TILES = (
     "tile_67.cu",
     "tile_68.cu",
     "attention_0.cu",
-    "attention_1.cu",
+    "attention_7.cu",
 )
 
 

@@ -59,8 +59,8 @@ Object tiles() {
 
 Object attention_tiles() {
   return tuple_of(kAttentionTiles, [](const AttentionTile& tile) {
-    return own(Py_BuildValue("(iiiO)", tile.depth, tile.value_depth, tile.keys,
-                             tile.takes_mask ? Py_True : Py_False));
+    return own(Py_BuildValue("(iiiiOi)", tile.depth, tile.value_depth, tile.rows(), tile.keys,
+                             tile.takes_mask ? Py_True : Py_False, tile.inbox_parts));
   });
 }
 

@@ -144,7 +144,7 @@ def attention_paged(
             which is as for `attention_varlen`, `[tokens, heads, size]`.
         k_cache: `[pages, page_size, kv_heads, size]`, where the page size is a power of two.
         v_cache: `[pages, page_size, kv_heads, value_size]`.
-        page_table: int32 or int64 `[batch, most pages]`. Entries that no query reaches are not read.
+        page_table: int32 or int64 `[batch, most pages]`. Entries that no query reaches may hold anything.
         kv_lengths: int32 or int64 `[batch]`.
 
     Returns:

@@ -37,7 +37,7 @@ def call(
     described = tuple(
         map_arrays(lambda array: describe(array.shape, array.dtype.name), array) for array in inputs
     )
-    result = _native.check(operation, described, None, attributes)
+    result: Any = _native.check(operation, described, None, attributes)
     results = result if type(result) is list else [result]
     plain = isinstance(results[0][1], str)
     named = {

@@ -58,14 +58,14 @@ ResultSpec infer(const Arguments& arguments) {
   return result;
 }
 
-// One for each index of the batch axes before the last, from `axis` outward.
-void add_problems(const Arguments& arguments, AttentionProblem problem, int axis, Program& program) {
-  if (axis >= arguments.out->rank()) return program.add(problem);
-  for (int64_t index = 0; index < arguments.out->size_from_end(axis); ++index) {
-    add_problems(arguments, problem, axis + 1, program);
+// A problem has the last batch axis. This is the one at the nth index of those before it.
+AttentionProblem nth_problem(const Arguments& arguments, AttentionProblem problem, int64_t n) {
+  for (int axis = kLayout.batch + 1; axis < arguments.out->rank(); ++axis) {
+    const int64_t index = n % arguments.out->size_from_end(axis);
+    n /= arguments.out->size_from_end(axis);
     const auto advance = [&](Matrix& matrix, const Tensor* tensor, int missing_axes = 0) {
       if (matrix.present())
-        matrix.data += tensor->stride_from_end(axis - missing_axes) * size_of(matrix.dtype);
+        matrix.data += index * tensor->stride_from_end(axis - missing_axes) * size_of(matrix.dtype);
     };
     advance(problem.q, arguments.inputs[kQ]);
     advance(problem.k, arguments.inputs[kK]);
@@ -74,6 +74,7 @@ void add_problems(const Arguments& arguments, AttentionProblem problem, int axis
     advance(problem.out, arguments.out);
     advance(problem.log_sum_exp, arguments.second, 1);
   }
+  return problem;
 }
 
 void lower(const Arguments& arguments, Program& program) {
@@ -81,7 +82,10 @@ void lower(const Arguments& arguments, Program& program) {
   // Later keys are never read, whatever they hold.
   problem.keys = std::min(problem.keys, problem.queries + problem.right);
   if (const Tensor* mask = arguments.inputs[kMask]) problem.mask = attention::matrices_of(*mask, kLayout);
-  add_problems(arguments, problem, kLayout.batch + 1, program);
+  int64_t problems = 1;
+  for (int axis = kLayout.batch + 1; axis < arguments.out->rank(); ++axis)
+    problems *= arguments.out->size_from_end(axis);
+  for (int64_t n = 0; n < problems; ++n) program.add(nth_problem(arguments, problem, n));
 }
 
 }  // namespace

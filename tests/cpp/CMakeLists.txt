@@ -6,7 +6,8 @@ FetchContent_Declare(googletest
   FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-add_executable(ridgeline_unit_tests core_test.cpp groups_test.cpp overlap_test.cpp plan_test.cpp replay_test.cpp)
+add_executable(ridgeline_unit_tests
+  attention_plan_test.cpp core_test.cpp groups_test.cpp overlap_test.cpp plan_test.cpp replay_test.cpp)
 target_link_libraries(ridgeline_unit_tests PRIVATE ridgeline_ops GTest::gtest_main)
 add_test(NAME unit COMMAND ridgeline_unit_tests)
 

@@ -1,6 +1,7 @@
 // The C ABI and the C++ API, on the CPU.
 #include <gtest/gtest.h>
 
+#include <numbers>
 #include <string>
 #include <thread>
 
@@ -120,6 +121,53 @@ TEST_F(Api, HonoursByteOffsetsAndNegativeStrides) {
   a.byte_offset = 3 * sizeof(float);
   ridgeline::matmul(context, out, a, b);
   EXPECT_EQ(result, (Values{41, 48, 17, 20}));
+}
+
+// With a scale of 0, a query gets the mean of the values that it sees.
+TEST_F(Api, Attention) {
+  Values log_sums(2);
+  const Array lse{log_sums.data(), {2}};
+  ridgeline::AttentionOptions options;
+  options.softcap = -1;
+  expect_failure(rl_attention(&context, &out, &a, &a, &b, nullptr, &options), RL_INVALID_VALUE,
+                 "softcap is -1");
+  options.softcap = 0;
+  options.has_scale = 1;
+  options.is_causal = 1;
+  options.lse = &lse;
+  EXPECT_EQ(ridgeline::attention_workspace_size(context, out, a, a, b, nullptr, options), 0U);
+  ridgeline::attention(context, out, a, a, b, nullptr, options);
+  EXPECT_EQ(result, (Values{5, 6, 6, 7}));
+  EXPECT_FLOAT_EQ(log_sums[1], std::numbers::ln2_v<float>);
+  options.has_window = 1;
+  ridgeline::attention(context, out, a, a, b, nullptr, options);
+  EXPECT_EQ(result, right);
+}
+
+TEST_F(Api, AttentionOnPackedAndPagedSequences) {
+  constexpr DLDataType kIndex{kDLInt, 32, 1};
+  std::vector<int32_t> numbers{0, 1, 2, 0, 2, 2};
+  const Array q{left.data(), {2, 1, 2}};
+  const Array v{right.data(), {2, 1, 2}};
+  const Array rows{result.data(), {2, 1, 2}};
+  const Array query_starts{numbers.data(), {3}, kIndex};
+  const Array key_starts{&numbers[3], {3}, kIndex};
+  ridgeline::AttentionOptions options;
+  options.has_scale = 1;
+  std::vector<std::byte> workspace(
+      ridgeline::attention_varlen_workspace_size(context, rows, q, q, v, query_starts, key_starts, options));
+  context.workspace = workspace.data();
+  context.workspace_size = workspace.size();
+  ridgeline::attention_varlen(context, rows, q, q, v, query_starts, key_starts, options);
+  EXPECT_EQ(result, (Values{6, 7, 0, 0}));
+
+  numbers = {1, 0, 0, 1, 1, 2};
+  const Array cache{right.data(), {2, 1, 1, 2}};
+  const Array table{numbers.data(), {2, 2}, kIndex};
+  const Array lengths{&numbers[4], {2}, kIndex};
+  EXPECT_EQ(ridgeline::attention_paged_workspace_size(context, rows, q, cache, cache, table, lengths), 0U);
+  ridgeline::attention_paged(context, rows, q, cache, cache, table, lengths, nullptr, options);
+  EXPECT_EQ(result, (Values{7, 8, 6, 7}));
 }
 
 TEST_F(Api, BadArraysGiveAStatusAndWriteNothing) {

@@ -38,13 +38,13 @@ struct Box {
   }
 
   uint32_t row_bytes() const { return map.box[0] * map.strides[0]; }
-  uint32_t bytes() const { return row_bytes() * map.box[1] * map.box[2] * map.box[3] * map.box[4]; }
+  uint32_t rows() const { return map.box[1] * map.box[2] * map.box[3] * map.box[4]; }
 
   // Calls visit(in shared memory, in global memory, how many of its bytes are inside the array).
   template <class Visit>
   void for_each_unit(Visit&& visit) const {
-    std::byte* shared = shared_at(address, bytes());
-    for (uint32_t row = 0; row < bytes() / row_bytes(); ++row) {
+    std::byte* shared = shared_at(address, size_t{rows()} * map.swizzle_bytes);
+    for (uint32_t row = 0; row < rows(); ++row) {
       int64_t offset = 0;
       bool inside = corner[0] >= 0;
       for (uint32_t axis = 1, rest = row; axis < corner.size(); rest /= map.box[axis++]) {
@@ -55,7 +55,8 @@ struct Box {
       for (uint32_t unit = 0; unit < row_bytes(); unit += kUnitBytes) {
         const int64_t along = corner[0] * map.strides[0] + unit;
         const auto left = static_cast<int64_t>(map.sizes[0] * map.strides[0] - along);
-        visit(shared + (int64_t{swizzled(address + row * row_bytes() + unit, map.swizzle_bytes)} - address),
+        visit(shared +
+                  (int64_t{swizzled(address + row * map.swizzle_bytes + unit, map.swizzle_bytes)} - address),
               map.data + offset + along, inside ? std::clamp<int64_t>(left, 0, kUnitBytes) : 0);
       }
     }
@@ -106,14 +107,14 @@ void wait_for_barrier(uint32_t barrier, uint32_t parity) {
 
 void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier) {
   const Box box(map, corner, destination);
-  std::memset(shared_at(destination, box.bytes()), kPoison, box.bytes());
+  box.for_each_unit([](std::byte* shared, auto... /*source*/) { std::memset(shared, kPoison, kUnitBytes); });
   defer([box, barrier] {
     box.for_each_unit([&](std::byte* shared, const std::byte* global, int64_t bytes) {
       std::memset(shared, 0, kUnitBytes);
       if (bytes > 0) std::memcpy(shared, global, bytes);
       if (box.map.rounds_to_tf32) round_to_tf32(shared);
     });
-    update_barrier(barrier, 0, -static_cast<int>(box.bytes()));
+    update_barrier(barrier, 0, -static_cast<int>(box.rows() * box.row_bytes()));
   });
 }
 

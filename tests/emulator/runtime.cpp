@@ -58,8 +58,9 @@ CUresult encode(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank,
     map.box[axis] = box[axis];
     if (axis > 0) map.strides[axis] = strides[axis - 1];
   }
-  if (map.box[0] * map.strides[0] != map.swizzle_bytes)
-    return failed("a box's row is not its swizzle's span");
+  if (const uint64_t row_bytes = map.box[0] * map.strides[0];
+      row_bytes > map.swizzle_bytes || row_bytes % 16 != 0)
+    return failed("a box's row is not whole units within its swizzle's span");
   std::memcpy(encoded, &map, sizeof(map));
   return replace_address(encoded, address);
 }

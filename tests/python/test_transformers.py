@@ -2,7 +2,7 @@
 
 import pytest
 
-import ridgeline  # noqa: F401 - registers the implementation.
+import ridgeline
 from harness.process import run_python
 
 torch = pytest.importorskip("torch")

@@ -1,133 +1,159 @@
-// A consumer's loop. One block's scores and the block before's values are multiplied together, and the
-// softmax runs under the second of those products and under both of the other consumer's. The loop goes on
-// from one tile into the next.
+// A consumer's loop. One block's scores and the block before's values are multiplied together, and
+// then comes the softmax. The loop goes on from one tile into the next.
 #pragma once
 
 #include "cuda/attention/products.cuh"
 #include "cuda/attention/result_writer.cuh"
 #include "cuda/attention/score_rules.cuh"
+#include "cuda/attention/turns.cuh"
 #include "cuda/attention/work_ring.cuh"
 
 namespace ridgeline::gpu {
 
-// Consumers issue their products in turn. Left alone, they would fall into step, and leave the tensor cores
-// idle through both softmaxes.
-class Turns {
+template <class Traits>
+class AttentionConsumer {
  public:
-  RL_DEVICE Turns(int consumer, bool shared) : consumer_(consumer), shared_(shared) {
-    if (consumer == 1) pass();
-  }
+  RL_DEVICE AttentionConsumer(const AttentionParams& params, const ThreadPlace& place)
+      : params_(params),
+        place_(place),
+        turns_(place.consumer, kTakesTurns ? params.consumers : 1),
+        score_product_(place),
+        value_product_(place),
+        softmax_(params) {}
 
-  RL_DEVICE void wait() const {
-    if (shared_) ptx::named_barrier_sync(kFirstBarrier + consumer_, kThreads);
-  }
-  RL_DEVICE void pass() const {
-    if (shared_) ptx::named_barrier_arrive(kFirstBarrier + (consumer_ ^ 1), kThreads);
-  }
-  RL_DEVICE void finish() const {
-    if (consumer_ == 0) wait();
+  RL_DEVICE void run() {
+    typename Traits::Scores scores = {};
+    typename Traits::Sums sums = {};
+#pragma unroll 1
+    for (; scored_.wait_for_item(); scored_.skip()) {
+      const AttentionWork& work = scored_.item();
+      const auto begin = static_cast<int>(ptx::keep_uniform(work.block_begin));
+      const auto end = static_cast<int>(ptx::keep_uniform(work.block_end));
+      const auto clear_begin = static_cast<int>(ptx::keep_uniform(work.clear_begin));
+      const auto clear_end = static_cast<int>(ptx::keep_uniform(work.clear_end));
+      const int plain_end = params_.adjusts_scores ? 0 : min(clear_end, end);
+      score_product_.begin_tile();
+      int block = begin;
+#pragma unroll 1
+      do {
+        multiply(scores, sums, has_sums_, block + 1 == end);
+        if (params_.adjusts_scores) rules().scale_cap_and_mask(work, block, scores);
+        if (block < clear_begin || block >= clear_end) rules().cut(work, block, scores);
+        const RowTotals before = softmax_.totals();
+        if (block == begin) softmax_.restart();
+        weigh(scores, sums, has_sums_, block == begin);
+        if (block == begin) {
+          finish_tile(before, sums);
+        } else {
+          softmax_.shrink(sums);
+        }
+        pin(sums);
+        // Most blocks need none of those branches, which would take a tenth of their time.
+#pragma unroll 1
+        for (++block; block >= clear_begin && block < plain_end; ++block) {
+          multiply(scores, sums, true, block + 1 == end);
+          weigh(scores, sums, true, false);
+          softmax_.shrink(sums);
+          pin(sums);
+        }
+      } while (block < end);
+    }
+
+    if (has_sums_) {
+      value_product_.wait_for_values();
+      ptx::wgmma_fence();
+      value_product_.issue(sums);
+      ptx::wgmma_wait<0>();
+      pin(sums);
+      ResultWriter<Traits>(params_, place_.anew())
+          .template write<Traits::kHasInbox>(summed_.item(), softmax_.totals(), sums);
+    }
+    turns_.finish();
   }
 
  private:
-  static constexpr int kFirstBarrier = 1;  // Barrier 0 is __syncthreads.
-  static constexpr int kThreads = kAttentionConsumers * kWarpgroupSize;
+  static constexpr bool kTakesTurns = Traits::kConsumers > 1 && Traits::kOverlap != Overlap::kAmongConsumers;
 
-  int consumer_;
-  bool shared_;
-};
-
-// As ptx::pin_registers. With that loop in this kernel, nvcc leaves the larger arrays in local memory.
-template <int kCount>
-RL_DEVICE void pin(float (&values)[kCount]) {
+  // As ptx::pin_registers. With that loop in this kernel, nvcc leaves the larger arrays in local memory.
+  template <int kCount>
+  RL_DEVICE static void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = ptx::opaque_copy(values[i]);
-}
+    for (int i = 0; i < kCount; ++i) values[i] = ptx::opaque_copy(values[i]);
+  }
 
-template <int kCount>
-RL_DEVICE void clear(float (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = 0;
-}
+  RL_DEVICE ScoreRules<Traits> rules() const { return {params_, place_.anew()}; }
 
-template <class Traits>
-RL_DEVICE void consume_attention(const AttentionParams& params, const ThreadPlace& place) {
-  WorkRing scored(Traits::work_ring());
-  WorkRing summed(Traits::work_ring());
-  ScoreProduct<Traits> score_product(place);
-  ValueProduct<Traits> value_product(place);
-  OnlineSoftmax<Traits> softmax(params);
-  typename Traits::Scores scores;
-  typename Traits::Sums sums;
-  clear(scores);
-  clear(sums);
-  // wgmma reads through another path than gathered rows were written by.
-  const auto admit_gathered = [&] {
-    if (params.problem.ragged()) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  };
-
-  if (!scored.wait_for_item()) return;
-  const Turns turns(place.consumer, params.consumers > 1);
-  bool has_sums = false;
-#pragma unroll 1
-  do {
-    const AttentionWork& work = scored.item();
-    const auto block_begin = static_cast<int>(ptx::keep_uniform(work.block_begin));
-    const auto block_end = static_cast<int>(ptx::keep_uniform(work.block_end));
-    const auto clear_begin = static_cast<int>(ptx::keep_uniform(work.clear_begin));
-    const auto clear_end = static_cast<int>(ptx::keep_uniform(work.clear_end));
-    score_product.begin_tile();
-    int block = block_begin;
-#pragma unroll 1
-    do {
-      score_product.wait_for_keys();
-      value_product.wait_for_values();
-      admit_gathered();
-      turns.wait();
+  // Returns with the scores made. A kernel's first block has no weights before it, so its sums are garbage,
+  // which is dropped: ptxas serialises a wgmma that a branch may skip.
+  RL_DEVICE void multiply(typename Traits::Scores& scores, typename Traits::Sums& sums, bool has_weights,
+                          bool ends_tile) {
+    if (has_weights) value_product_.wait_for_values();
+    if constexpr (Traits::kOverlap == Overlap::kAmongConsumers) {
       ptx::wgmma_fence();
-      score_product.issue(scores);
-      ptx::wgmma_fence();
-      value_product.issue(sums);
-      turns.pass();
-
-      ptx::wgmma_wait<1>();
-      pin(scores);
-      score_product.release(block + 1 == block_end);
-      const RowTotals before = softmax.totals();
-      if (block == block_begin) [[unlikely]]
-        softmax.restart();
-      if (params.adjusts_scores) [[unlikely]]
-        ScoreRules<Traits>(params, place.anew()).scale_cap_and_mask(work, block, scores);
-      if (block < clear_begin || block >= clear_end) [[unlikely]]
-        ScoreRules<Traits>(params, place.anew()).cut(work, block, scores);
-      softmax.weigh(scores);
-      pin(scores);
-
+      value_product_.issue(sums);
+      score_product_.wait_for_keys();
       ptx::wgmma_wait<0>();
       pin(sums);
-      value_product.release();
-      value_product.take(scores, block == block_begin);
-      if (block == block_begin) [[unlikely]] {
-        if (has_sums) {
-          ResultWriter<Traits>(params, place.anew()).write(summed.item(), before, sums);
-          summed.release();
-        }
-      } else {
-        softmax.shrink(sums);
-      }
-      pin(sums);
-    } while (++block < block_end);
-    has_sums = true;
-    scored.skip();
-  } while (scored.wait_for_item());
+      ptx::discard_registers(scores);
+      ptx::wgmma_fence();
+      score_product_.issue(scores);
+      if (has_weights) value_product_.release();
+      ptx::wgmma_wait<0>();
+    } else {
+      score_product_.wait_for_keys();
+      if constexpr (Traits::kOverlap == Overlap::kProductsInTurn) turns_.wait();
+      ptx::wgmma_fence();
+      score_product_.issue(scores);
+      ptx::wgmma_fence();
+      value_product_.issue(sums);
+      if constexpr (Traits::kOverlap == Overlap::kProductsInTurn) turns_.pass();
+      ptx::wgmma_wait<1>();
+    }
+    pin(scores);
+    score_product_.release(ends_tile);
+  }
 
-  value_product.wait_for_values();
-  admit_gathered();
-  ptx::wgmma_fence();
-  value_product.issue(sums);
-  ptx::wgmma_wait<0>();
-  pin(sums);
-  ResultWriter<Traits>(params, place.anew()).write(summed.item(), softmax.totals(), sums);
-  turns.finish();
-}
+  // Returns with the sums made too.
+  RL_DEVICE void weigh(typename Traits::Scores& scores, typename Traits::Sums& sums, bool has_weights,
+                       bool begins_tile) {
+    softmax_.raise_pivots(scores);
+    if constexpr (Traits::kOverlap == Overlap::kExponentialsInTurn) {
+      constexpr int kInTurn = Traits::kKeys / 2 * 3 / 4;  // The rest cover the barrier's delay.
+      turns_.wait();
+      softmax_.template weigh<0, kInTurn>(scores);
+      const RowTotals so_far = softmax_.totals();
+      turns_.pass_after(so_far.rows[0].sum + so_far.rows[1].sum);
+      softmax_.template weigh<kInTurn>(scores);
+    } else {
+      softmax_.weigh(scores);
+    }
+    if constexpr (Traits::kOverlap != Overlap::kAmongConsumers) {
+      pin(scores);
+      ptx::wgmma_wait<0>();
+      pin(sums);
+      if (has_weights) value_product_.release();
+    }
+    value_product_.take(scores, begins_tile);
+  }
+
+  // Of the tile before the one being scored.
+  RL_DEVICE void finish_tile(const RowTotals& totals, typename Traits::Sums& sums) {
+    if (has_sums_) {
+      ResultWriter<Traits>(params_, place_.anew()).template write<false>(summed_.item(), totals, sums);
+      summed_.release();
+    }
+    has_sums_ = true;
+  }
+
+  const AttentionParams& params_;
+  const ThreadPlace& place_;
+  const Turns turns_;
+  WorkRing scored_{Traits::work_ring()};
+  WorkRing summed_{Traits::work_ring()};
+  ScoreProduct<Traits> score_product_;
+  ValueProduct<Traits> value_product_;
+  OnlineSoftmax<Traits> softmax_;
+  bool has_sums_ = false;
+};
 
 }  // namespace ridgeline::gpu

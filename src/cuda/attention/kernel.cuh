@@ -1,9 +1,11 @@
 // Attention on Hopper: a persistent, warp-specialised kernel. This file owns the roles and their barriers.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/attention/consumer.cuh"
 #include "cuda/attention/loaders.cuh"
-#include "cuda/ptx/global_memory.cuh"
+#include "cuda/attention/warm_up.cuh"
 
 namespace ridgeline::gpu {
 
@@ -14,25 +16,12 @@ template <class Traits>
 RL_DEVICE void initialise_ring(const AttentionParams& params, int role) {
   constexpr int kLoaders = 3;
   const int warps = params.consumers * kWarpgroupSize / kWarpSize;
-  const int key_arrivals = KeyLoader<Traits, false>::arrivals(params);
   if (role == kWorkRole) Traits::work_ring().initialise(0, 1, 1, (warps + kLoaders) * kWarpSize);
   if (role == kQueryRole)
     Traits::query_ring().initialise(0, 1, 1, warps * (Traits::kHoldsQueries ? kWarpSize : 1));
-  if (role == kKeyRole) Traits::key_ring().initialise(0, 1, key_arrivals, warps);
-  if (role == kValueRole) Traits::value_ring().initialise(0, 1, key_arrivals, warps);
-}
-
-// A decode's first load waits for a length and then for a page, and both may be cold. Each thread of a warp
-// in every block asks L2 for a little of them, which is harmless even while the previous kernel writes them.
-RL_DEVICE void prefetch_paging(const AttentionProblem& problem) {
-  constexpr int kEntriesAtOnce = 8;
-  const Paging& paging = problem.paging;
-  const int runs = ceil_div(problem.keys >> paging.page_shift, kEntriesAtOnce);
-  const auto own = static_cast<int>(ptx::lane_index() * gridDim.x + blockIdx.x);
-  const int row = own / runs;
-  if (row >= problem.sequences - (problem.packed() ? 2 : 0)) return;
-  if (own % runs == 0) ptx::prefetch(paging.lengths.address(0, row));
-  ptx::prefetch(paging.table.address(row, int64_t{own % runs} * kEntriesAtOnce));
+  if (role == kKeyRole) Traits::key_ring().initialise(0, 1, 1, warps);
+  if (role == kValueRole) Traits::value_ring().initialise(0, 1, 1, warps);
+  if (Traits::kHasInbox && role == kWorkRole) Traits::inbox_barrier().initialise(1);
 }
 
 template <class Traits, class Loader>
@@ -41,35 +30,36 @@ RL_DEVICE void load_items(const AttentionParams& params) {
   WorkRing items(Traits::work_ring());
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  if (std::is_same_v<Loader, QueryLoader<Traits>> && !touch_pages(params)) return;
 #pragma unroll 1
   for (; items.wait_for_item(); items.release()) loader.load(items.item());
-  ptx::wait_for_copied_words();
 }
 
 template <class Traits>
-__global__ void __launch_bounds__(kAttentionThreads, 1)
+__global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
     hopper_attention(const __grid_constant__ AttentionParams params) {
   constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
   const int warp = ptx::warp_index();
-  const int role = warp - kAttentionConsumers * kWarpsPerConsumer;
+  const int role = warp - Traits::kConsumers * kWarpsPerConsumer;
   if (role == kWorkRole && params.problem.paging.present()) prefetch_paging(params.problem);
   __syncwarp();
   if (ptx::elect_one()) {
     if (role < 0) {
       initialise_ring<Traits>(params, warp);
-    } else if (role == kQueryRole) {
-      ptx::prefetch_tensor_map(params.query_map);
-    } else if (role != kWorkRole && !params.problem.paging.present()) {
-      ptx::prefetch_tensor_map(params.key_maps[role - kKeyRole]);
+    } else if (role == kQueryRole || (role != kWorkRole && params.key_box_rows > 0)) {
+      prefetch_slab_maps(params, role - kQueryRole);
     }
   }
   __syncwarp();
-  publish_barriers(false);
+  clear_spare_columns<Traits, Traits::kRows>(params, Traits::query_ring());
+  clear_spare_columns<Traits, Traits::kKeys>(params, Traits::key_ring());
+  publish_barriers(Traits::kHasInbox && params.merges_in_cluster);
 
   if (role < 0) {
+    if (!touch_parameters(params)) return;
     ptx::grow_registers<Traits::kConsumerRegisters>();
     const ThreadPlace place{warp / kWarpsPerConsumer, warp * kWarpRows, ptx::lane_index()};
-    if (place.consumer < params.consumers) consume_attention<Traits>(params, place);
+    if (place.consumer < params.consumers) AttentionConsumer<Traits>(params, place).run();
   } else {
     ptx::shrink_registers<Traits::kProducerRegisters>();
     if (role == kQueryRole) {

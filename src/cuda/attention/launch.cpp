@@ -1,6 +1,7 @@
 #include "cuda/attention/launch.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "cuda/attention/fallback.h"
@@ -37,19 +38,37 @@ std::byte* repack_operands(const Queue& queue, AttentionProblem& problem, const 
   return workspace;
 }
 
+// encode(map, columns) describes a box of that width.
+template <class Encode>
+void describe_slabs(AttentionParams& params, AttentionInput input, int columns, Encode&& encode) {
+  const int copied = round_up(columns, kUnitColumns);
+  params.copied_columns[input] = copied;
+  if (copied >= kSlabColumns) encode(params.maps[input].whole, kSlabColumns);
+  if (copied % kSlabColumns != 0) encode(params.maps[input].rest, copied % kSlabColumns);
+}
+
 void describe_operands(AttentionParams& params, const AttentionTiling& tiling) {
   const AttentionProblem& problem = params.problem;
-  const auto [q, k, v] = operands_of(problem);
+  const std::array operands = operands_of(problem);
+  const AttentionOperand& q = operands[kQueryInput];
   const int box_queries = std::min(tiling.queries(), problem.queries);
-  params.query_box_bytes = box_queries * tiling.packed_heads * kStageDepthBytes;
-  params.consumers = ceil_div(box_queries * tiling.packed_heads, kMmaRows);
-  encode_interleaved_map(params.query_map, problem.q, {q.rows, q.columns}, q.batch_sizes,
-                         {box_queries, kSlabColumns}, tiling.packed_heads);
-  if (problem.paging.present()) return;
-  encode_tensor_map(params.key_maps[0], problem.k, {k.rows, k.columns}, k.batch_sizes,
-                    {tiling.keys, kSlabColumns});
-  encode_tensor_map(params.key_maps[1], problem.v, {v.rows, v.columns}, v.batch_sizes,
-                    {tiling.keys, kSlabColumns});
+  params.query_box_rows = most_rows(problem, tiling);
+  params.consumers = ceil_div(params.query_box_rows, kMmaRows);
+  describe_slabs(params, kQueryInput, q.columns, [&](CUtensorMap& map, int width) {
+    encode_interleaved_slab_map(map, problem.q, {q.rows, q.columns}, q.batch_sizes, {box_queries, width},
+                                tiling.packed_heads);
+  });
+  const int box_keys =
+      problem.paging.present() ? std::gcd(tiling.keys, operands[kKeyInput].rows) : tiling.keys;
+  params.key_box_rows = box_keys < kFewestKeysInBox ? 0 : box_keys;
+  if (params.key_box_rows == 0) return;
+  for (const AttentionInput input : {kKeyInput, kValueInput}) {
+    const AttentionOperand& operand = operands[input];
+    describe_slabs(params, input, operand.columns, [&](CUtensorMap& map, int width) {
+      encode_slab_map(map, problem.*operand.matrix, {operand.rows, operand.columns}, operand.batch_sizes,
+                      {box_keys, width});
+    });
+  }
 }
 
 bool has_aligned_pairs(const Matrix& mask) {
@@ -65,7 +84,7 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   if (plan.tile == GpuAttentionPlan::kFallback)
     return launch_attention_fallback(queue, problem, plan.sm_limit);
   const AttentionTile& tile = kAttentionTiles[plan.tile];
-  AttentionParams params;
+  AttentionParams params{};
   params.problem = problem;
   workspace = repack_operands(queue, params.problem, plan, workspace);
   describe_operands(params, plan.tiling);
@@ -75,19 +94,15 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   params.mask_has_pairs = has_aligned_pairs(problem.mask);
   params.score_unit = params.adjusts_scores ? 1 : problem.scale;
   params.exponent_unit = params.score_unit * kLog2E;
-  if (plan.merges) {
-    auto* sums = reinterpret_cast<float*>(workspace);
-    params.partial = {
-        sums,
-        reinterpret_cast<SoftmaxTotal*>(sums + partial_rows(problem, plan.tiling.splits) * tile.value_depth),
-        plan.tiling.splits, tile.value_depth};
-  }
+  params.merges_in_cluster = plan.merge == Merge::kInCluster;
+  if (plan.merge == Merge::kByKernel)
+    params.partial = {reinterpret_cast<float4*>(workspace), plan.tiling.splits, tile.part_quads()};
 
   launch(queue, ready_kernel(queue.device, plan.tile, problem.q.dtype),
-         {static_cast<unsigned>(std::min(params.scheduler.steps(), plan.sm_limit)), kAttentionThreads,
-          tile.layout().total},
+         {static_cast<unsigned>(std::min(params.scheduler.steps(), plan.blocks)), tile.threads(),
+          tile.layout().total, params.merges_in_cluster ? plan.tiling.splits : 1},
          &params);
-  if (plan.merges) launch_merge(queue, problem, params.partial, plan.sm_limit);
+  if (plan.merge == Merge::kByKernel) launch_merge(queue, problem, params.partial, plan.sm_limit);
   if (problem.mask.present()) launch_attention_repair(queue, problem, plan.sm_limit);
 }
 

@@ -1,13 +1,9 @@
 // The producers: a warp each for the queries, the keys and the values.
 #pragma once
 
-#include "cuda/attention/traits.cuh"
-#include "cuda/ptx/tma.cuh"
+#include "cuda/attention/slabs.cuh"
 
 namespace ridgeline::gpu {
-
-// A tensor map has size 1 along an axis that is broadcast.
-RL_DEVICE int along(int64_t stride, int index) { return stride != 0 ? index : 0; }
 
 template <class Traits>
 class QueryLoader {
@@ -16,67 +12,58 @@ class QueryLoader {
 
   RL_DEVICE void load(const AttentionWork& work) {
     const BatchIndex& strides = params_.problem.q.batch_strides;
-    const auto corner = [&](int slab) {
-      return ptx::BoxCorner{slab * kSlabColumns, along(strides.inner, work.first_head), work.first_query,
-                            along(strides.outer, work.batch)};
+    const auto for_each_box = [&](auto&& visit) {
+      for_each_slab<Traits::kDepth>(
+          params_.maps[kQueryInput], params_.copied_columns[kQueryInput],
+          {0, along(strides.inner, work.first_head), work.first_query, along(strides.outer, work.batch)},
+          visit);
     };
     // The stage may be free only just before the tile begins.
-    if (ring_.has_lapped() && ptx::elect_one()) {
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) ptx::tma_prefetch(params_.query_map, corner(slab));
-    }
+    if (ring_.has_lapped() && ptx::elect_one())
+      for_each_box([](int /*slab*/, const CUtensorMap& map, ptx::BoxCorner corner) {
+        ptx::tma_prefetch(map, corner);
+      });
     __syncwarp();
     ring_.wait_until_empty();
     if (ptx::elect_one()) {
       Barrier& full = ring_.full(ring_.stage());
-      full.arrive_expecting(kSlabs * params_.query_box_bytes);
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        ptx::tma_load(ring_.data() + slab * Traits::kQuerySlabBytes, params_.query_map, corner(slab),
-                      full.word());
+      full.arrive_expecting(params_.query_box_rows * params_.copied_columns[kQueryInput] * 2);
+      for_each_box([&](int slab, const CUtensorMap& map, ptx::BoxCorner corner) {
+        ptx::tma_load(ring_.data() + slab * Traits::kQuerySlabBytes, map, corner, full.word());
+      });
     }
     __syncwarp();
     ring_.advance();
   }
 
  private:
-  static constexpr int kSlabs = ceil_div(Traits::kDepth, kSlabColumns);
-
   const AttentionParams& params_;
   Ring ring_ = Traits::query_ring();
 };
 
-// Whole blocks come through TMA. Pages are gathered row by row, and so is a block that has other rows than
-// the tile's keys: those must become zeros, since a weight of zero would not silence a NaN.
+// Keys come through TMA, a block or a page at a time. A box that would bring other rows than the tile's keys
+// is gathered row by row: those must become zeros, since a weight of zero would not silence a NaN.
 template <class Traits, bool kOfValues>
 class KeyLoader {
  public:
-  RL_DEVICE static int arrivals(const AttentionParams& params) {
-    return params.problem.ragged() ? kWarpSize : 1;
-  }
-
   RL_DEVICE explicit KeyLoader(const AttentionParams& params)
-      : problem_(params.problem),
-        matrix_(kOfValues ? problem_.v : problem_.k),
-        map_(params.key_maps[kOfValues]) {
-    // Values are a block behind the keys. This stage goes with the first keys, into sums that are dropped.
-    if constexpr (kOfValues) {
-      if (ptx::lane_index() < arrivals(params)) ring_.full(0).arrive();
-      ring_.advance();
-    }
-  }
+      : params_(params), problem_(params.problem), matrix_(kOfValues ? problem_.v : problem_.k) {}
 
   RL_DEVICE void load(const AttentionWork& work) {
     const auto end = static_cast<int>(ptx::keep_uniform(work.block_end)) * Traits::kKeys;
+    const auto head = static_cast<int>(ptx::keep_uniform(along(matrix_.batch_strides.inner, work.kv_head)));
 #pragma unroll 1
     for (auto key = static_cast<int>(ptx::keep_uniform(work.block_begin)) * Traits::kKeys; key < end;
          key += Traits::kKeys) {
-      const bool whole = !problem_.ragged() || (!problem_.paging.present() && work.reaches(key) &&
-                                                work.reaches(key + Traits::kKeys - 1));
-      if (whole) [[likely]] {
-        copy(work, key);
+      if (problem_.ragged()) {
+        load_ragged(work, head, key);
       } else {
-        gather(work, key);
+        ring_.wait_until_empty();
+        if (ptx::elect_one()) {
+          ring_.full(ring_.stage()).arrive_expecting(Traits::kKeys * row_bytes());
+          copy_box(params_.copied_columns[kInput],
+                   {0, key, head, along(matrix_.batch_strides.outer, work.batch)}, 0);
+        }
       }
       __syncwarp();
       ring_.advance();
@@ -84,28 +71,66 @@ class KeyLoader {
   }
 
  private:
+  static constexpr int kInput = kOfValues ? kValueInput : kKeyInput;
   static constexpr int kColumns = kOfValues ? Traits::kValueDepth : Traits::kDepth;
   static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
   static constexpr int kUnitBytes = sizeof(uint4);
   static constexpr int kUnitsInRow = kStageDepthBytes / kUnitBytes;
   static constexpr int kRowsAtOnce = kWarpSize / kUnitsInRow;
+  static constexpr int kBoxesAtOnce = 4;
+  static_assert(Traits::kKeys <= kWarpSize * kFewestKeysInBox, "A lane looks up each box");
 
-  RL_DEVICE void copy(const AttentionWork& work, int key) const {
-    ptx::BoxCorner corner{0, work.first_key + key, along(matrix_.batch_strides.inner, work.kv_head),
-                          along(matrix_.batch_strides.outer, work.batch)};
-    Barrier& full = ring_.full(ring_.stage());
-    ring_.wait_until_empty();
-    if (ptx::elect_one()) {
-      full.arrive_expecting(kSlabs * Traits::kKeySlabBytes);
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab, corner.x += kSlabColumns)
-        ptx::tma_load(ring_.data() + slab * Traits::kKeySlabBytes, map_, corner, full.word());
-    } else if (problem_.ragged()) {
-      full.arrive();
-    }
+  RL_DEVICE int row_bytes() const { return 2 * params_.copied_columns[kInput]; }
+
+  // By one thread.
+  RL_DEVICE void copy_box(int columns, ptx::BoxCorner from, int row) const {
+    for_each_slab<kColumns>(
+        params_.maps[kInput], columns, from, [&](int slab, const CUtensorMap& map, ptx::BoxCorner corner) {
+          ptx::tma_load(ring_.data() + slab * Traits::kKeySlabBytes + row * kStageDepthBytes, map, corner,
+                        ring_.full(ring_.stage()).word());
+        });
   }
 
-  // The pages are looked up while the stage is still in use.
+  // Box i is at lane i's place.
+  template <int kCount>
+  RL_DEVICE void copy_boxes(int columns, int head, AttentionProblem::KeyPlace place, int first) const {
+    ptx::BoxCorner corners[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      corners[i] = {0, __shfl_sync(~0U, place.row, first + i), head,
+                    __shfl_sync(~0U, place.batch, first + i)};
+    if (!ptx::elect_one()) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) copy_box(columns, corners[i], (first + i) * params_.key_box_rows);
+  }
+
+  RL_DEVICE void load_ragged(const AttentionWork& work, int head, int key) const {
+    const int box = params_.key_box_rows;
+    const int own = key + ptx::lane_index() * box;
+    const bool whole =
+        box > 0 && max(key, work.key_begin) <= own && own + box <= min(key + Traits::kKeys, work.key_end);
+    // The pages are looked up while the stage is still in use.
+    AttentionProblem::KeyPlace place{};
+    if (whole) place = problem_.place_of(work.batch, work.table_row, work.first_key + own);
+    place.batch = along(matrix_.batch_strides.outer, place.batch);
+    const uint32_t boxes = __ballot_sync(~0U, whole);
+    const int first_box = boxes == 0 ? 0 : __ffs(static_cast<int>(boxes)) - 1;
+    const int end_box = first_box + __popc(boxes);
+    const int copied_rows = (end_box - first_box) * box;
+    const int columns = params_.copied_columns[kInput];
+    ring_.wait_until_empty();
+    int index = first_box;
+    // One by one and of any width, small pages take longer to ask for than to multiply.
+#pragma unroll 1
+    for (; columns == kColumns && index + kBoxesAtOnce <= end_box; index += kBoxesAtOnce)
+      copy_boxes<kBoxesAtOnce>(kColumns, head, place, index);
+#pragma unroll 1
+    for (; index < end_box; ++index) copy_boxes<1>(columns, head, place, index);
+    __syncwarp();
+    if (copied_rows < Traits::kKeys) gather(work, key, first_box * box, copied_rows);
+    if (ptx::elect_one()) ring_.full(ring_.stage()).arrive_expecting(copied_rows * row_bytes());
+  }
+
   RL_DEVICE void find_rows(const AttentionWork& work, int first) const {
     const std::byte** table = Traits::row_table(kOfValues);
     const std::byte* head = matrix_.data + work.kv_head * matrix_.batch_strides.inner * 2;
@@ -122,7 +147,7 @@ class KeyLoader {
   }
 
   // Eight lanes copy a row of a slab, into the places where TMA's swizzle would put them.
-  RL_DEVICE void gather(const AttentionWork& work, int key) const {
+  RL_DEVICE void gather(const AttentionWork& work, int key, int first_copied, int copied_rows) const {
     find_rows(work, key);
     const int unit = ptx::lane_index() % kUnitsInRow;
     const int own_row = ptx::lane_index() / kUnitsInRow;
@@ -130,9 +155,9 @@ class KeyLoader {
     const std::byte* const* table = Traits::row_table(kOfValues) + own_row;
     const uint32_t first =
         ptx::shared_address(ring_.data()) + own_row * kStageDepthBytes + (unit ^ own_row) * kUnitBytes;
-    ring_.wait_until_empty();
 #pragma unroll 1
     for (int rows = 0; rows < Traits::kKeys; rows += 2 * kRowsAtOnce) {
+      if (rows >= first_copied && rows < first_copied + copied_rows) continue;
       const std::byte* sources[] = {table[rows], table[rows + kRowsAtOnce]};
 #pragma unroll
       for (int i = 0; i < 2 * kSlabs; ++i) {
@@ -146,12 +171,15 @@ class KeyLoader {
             source + unit * kUnitBytes + slab * kStageDepthBytes, bytes);
       }
     }
-    ptx::arrive_after_copied_words(ring_.full(ring_.stage()).word());
+    ptx::wait_for_copied_words();
+    // wgmma reads through another path than these rows were written by.
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    __syncwarp();
   }
 
+  const AttentionParams& params_;
   const AttentionProblem& problem_;
   const Matrix& matrix_;
-  const CUtensorMap& map_;
   Ring ring_ = kOfValues ? Traits::value_ring() : Traits::key_ring();
 };
 

@@ -29,31 +29,36 @@ class OnlineSoftmax {
     for (SoftmaxTotal& row : rows_) row = {};
   }
 
-  // Turns scores into weights under the largest score so far.
-  RL_DEVICE void weigh(typename Traits::Scores& scores) {
+  // Moves each row's pivot to its largest score so far.
+  RL_DEVICE void raise_pivots(typename Traits::Scores& scores) {
     const float unit = params_.exponent_unit;
     float pivots[2];
-    float offsets[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float most = largest(scores, h);
       pivots[h] = pivot_for(most);
       shrinks_[h] = ptx::FastMath::exp2((rows_[h].most - pivots[h]) * unit);
-      offsets[h] = -pivots[h] * unit;
+      offsets_[h] = -pivots[h] * unit;
       rows_[h] = {most, rows_[h].sum * shrinks_[h]};
     }
-    if (ptx::any_lane(fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kLargestOffset)) [[unlikely]]
-      subtract_large_pivots(pivots, offsets, scores);
+    if (ptx::any_lane(fmaxf(fabsf(offsets_[0]), fabsf(offsets_[1])) > kLargestOffset)) [[unlikely]]
+      subtract_large_pivots(pivots, offsets_, scores);
+  }
+
+  // Turns scores into weights under the pivots.
+  template <int kBegin = 0, int kEnd = Traits::kKeys / 2>
+  RL_DEVICE void weigh(typename Traits::Scores& scores) {
 #pragma unroll
-    for (int i = 0; i < Traits::kKeys / 2; ++i) {
-      scores[i] = ptx::FastMath::exp2(fmaf(scores[i], unit, offsets[half_of(i)]));
+    for (int i = kBegin; i < kEnd; ++i) {
+      scores[i] = ptx::FastMath::exp2(fmaf(scores[i], params_.exponent_unit, offsets_[half_of(i)]));
       rows_[half_of(i)].sum += scores[i];
     }
   }
 
-  // Brings the sums of earlier blocks under that score too. In a long row it seldom changes.
+  // Brings the sums of earlier blocks under them too. In a long row they seldom change, but a
+  // few sums take less time than asking.
   RL_DEVICE void shrink(typename Traits::Sums& sums) const {
-    if (!ptx::any_lane(shrinks_[0] != 1 || shrinks_[1] != 1)) return;
+    if (Traits::kValueDepth > kFewSums && !ptx::any_lane(shrinks_[0] != 1 || shrinks_[1] != 1)) return;
 #pragma unroll
     for (int i = 0; i < Traits::kValueDepth / 2; ++i) sums[i] *= shrinks_[half_of(i)];
   }
@@ -63,6 +68,7 @@ class OnlineSoftmax {
  private:
   // An offset is rounded, and its error goes into every weight. This one's is 2^-17.
   static constexpr float kLargestOffset = 256;
+  static constexpr int kFewSums = 80;
 
   RL_DEVICE float largest(const typename Traits::Scores& scores, int h) const {
     // Two chains, so that each instruction need not wait for the one before.
@@ -94,6 +100,7 @@ class OnlineSoftmax {
   const AttentionParams& params_;
   SoftmaxTotal rows_[2];
   float shrinks_[2] = {};
+  float offsets_[2] = {};
 };
 
 }  // namespace ridgeline::gpu

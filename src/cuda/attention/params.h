@@ -2,30 +2,41 @@
 #pragma once
 
 #include <cuda.h>
+#include <vector_types.h>
 
 #include "plan/attention/tiles.h"
 
 namespace ridgeline::gpu {
 
-// What tiles leave for the merge: for each row of the result, and then for each split, a row of sums and its
-// total.
+// What tiles leave in the workspace: for each row of the result, each split's part.
 struct PartialResults {
-  float* sums = nullptr;
-  SoftmaxTotal* totals = nullptr;
+  float4* parts = nullptr;
   int splits = 1;
-  int pitch = 0;
+  int part_quads = 0;
 
-  RL_HOST_DEVICE int64_t first_of(const AttentionProblem& problem, BatchIndex batch, int query) const {
-    return ((batch.outer * problem.heads + batch.inner) * problem.queries + query) * splits;
+  RL_HOST_DEVICE float4* of(const AttentionProblem& problem, BatchIndex batch, int query) const {
+    return parts +
+           ((batch.outer * problem.heads + batch.inner) * problem.queries + query) * splits * part_quads;
   }
 };
 
+enum AttentionInput : uint8_t { kQueryInput, kKeyInput, kValueInput, kAttentionInputs };
+
+// TMA is several times slower on a box that it must fill up with zeros, so a row's last columns have a
+// narrower one.
+struct SlabMaps {
+  CUtensorMap whole;
+  CUtensorMap rest;
+};
+
 struct AttentionParams {
-  CUtensorMap query_map;
-  CUtensorMap key_maps[2];  // K, then V, unless they are paged.
+  SlabMaps maps[kAttentionInputs];
+  int copied_columns[kAttentionInputs];  // Rounded up to 16 bytes.
   AttentionScheduler scheduler;
-  int consumers;  // One, if no tile has rows for the second.
-  int query_box_bytes;
+  int consumers;  // Those that any tile has rows for.
+  int query_box_rows;
+  int key_box_rows;  // A block's, or a power of two that divides both that and a page. 0 if there are no
+                     // maps.
   // The scores are scaled, capped and masked before the softmax. Otherwise they stay bare products, and the
   // scale goes into the exponent.
   bool adjusts_scores;
@@ -33,6 +44,7 @@ struct AttentionParams {
   float score_unit;
   float exponent_unit;  // The same times log2(e).
   AttentionProblem problem;
+  bool merges_in_cluster;
   PartialResults partial;
 };
 

@@ -1,6 +1,7 @@
-// Takes a thread's sums to the result, or to the workspace for the merge.
+// Takes a thread's sums to the result, or to where its splits are merged.
 #pragma once
 
+#include "cuda/attention/inbox.cuh"
 #include "cuda/attention/online_softmax.cuh"
 
 namespace ridgeline::gpu {
@@ -14,19 +15,43 @@ class ResultWriter {
       : params_(params), problem_(params.problem), place_(place) {}
 
   // The whole warp calls this.
-  RL_DEVICE void write(const AttentionWork& work, const RowTotals& totals, const Sums& sums) const {
-    const auto row = [&](int h) {
+  template <bool kMayUseInbox>
+  RL_DEVICE void write(const AttentionWork& shared_work, const RowTotals& totals, Sums& sums) const {
+    const AttentionWork work = shared_work;
+    Row rows[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
       const auto [query, head] = params_.scheduler.row_of(work, place_.row(h));
-      return Row{work.batch, head, work.first_query + query, query < work.queries,
+      rows[h] = {work.batch, head, work.first_query + query, query < work.queries,
                  totals.whole(h, params_.score_unit)};
-    };
-    if (params_.partial.sums != nullptr) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) write_partial(row(h), work.split, sums, h);
-    } else {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) write_final(row(h), sums, h);
     }
+    if (params_.partial.parts != nullptr) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        float4* part = params_.partial.of(problem_, {work.batch, rows[h].head}, rows[h].query) +
+                       work.split * Traits::kPartQuads;
+        write_part(rows[h], sums, h, [&](int quad, float4 values) { part[quad] = values; });
+      }
+      return;
+    }
+    if (kMayUseInbox && params_.merges_in_cluster) {
+      const Inbox<Traits> inbox(params_);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const auto slot = inbox.slot(rows[h].valid ? place_.row(h) : 0, work.split);
+        write_part(rows[h], sums, h, [&](int quad, float4 values) { slot.store(quad, values); });
+      }
+      return inbox.merge(work);
+    }
+    float factors[] = {ptx::FastMath::reciprocal(rows[0].total.sum),
+                       ptx::FastMath::reciprocal(rows[1].total.sum)};
+    if (problem_.sinks.present() || problem_.log_sum_exp.present() ||
+        ptx::any_lane(rows[0].total.sum == 0 || rows[1].total.sum == 0)) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) factors[h] = finish_with_care(rows[h], sums, h);
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) write_final(rows[h], factors[h], sums, h);
   }
 
  private:
@@ -46,26 +71,37 @@ class ResultWriter {
     }
   };
 
-  RL_DEVICE void write_partial(const Row& row, int split, const Sums& sums, int h) const {
+  // store(quad, values) writes one quad of the part.
+  template <class Store>
+  RL_DEVICE void write_part(const Row& row, const Sums& sums, int h, Store&& store) const {
     if (!row.valid) return;
-    const PartialResults& partial = params_.partial;
-    const int64_t index = partial.first_of(problem_, {row.batch, row.head}, row.query) + split;
-    if (place_.first_column() == 0) partial.totals[index] = row.total;
-    auto* pairs =
-        reinterpret_cast<float2*>(partial.sums + index * Traits::kValueDepth + place_.first_column());
+    const int own = place_.lane % 4;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) pairs[4 * run] = {sums[4 * run + 2 * h], sums[4 * run + 2 * h + 1]};
+    for (int run = 0; run < kRuns; run += 2) {
+      const int first = 4 * run + 2 * h;
+      const int second = run + 1 < kRuns ? first + 4 : first;
+      store(2 * run + own, float4{sums[first], sums[first + 1], sums[second], sums[second + 1]});
+    }
+    if (own == 0) store(Traits::kPartQuads - 1, float4{row.total.most, row.total.sum, 0, 0});
   }
 
-  // Neighbouring lanes trade pairs of columns, so that a row's stores fill whole sectors.
-  RL_DEVICE void write_final(const Row& row, const Sums& sums, int h) const {
+  // Returns the factor for the row's sums. With no sink and any key, that has the reciprocal's bits.
+  RL_DEVICE float finish_with_care(const Row& row, Sums& sums, int h) const {
     const SoftmaxEnd end = finish_softmax<ptx::FastMath>(row.total, problem_.sink_of(row.head));
     if (row.valid && problem_.log_sum_exp.present() && place_.first_column() == 0)
       *row.template in<float>(problem_.log_sum_exp) = end.log_sum_exp;
+#pragma unroll
+    for (int i = 0; i < Traits::kValueDepth / 2; ++i) {
+      if (half_of(i) == h && end.factor == 0) sums[i] = 0;
+    }
+    return end.factor;
+  }
+
+  // Neighbouring lanes trade pairs of columns, so that a row's stores fill whole sectors.
+  RL_DEVICE void write_final(const Row& row, float factor, const Sums& sums, int h) const {
     const auto pair = [&](int run) {
-      const uint32_t bits = ptx::round_pair<Traits::kDtype>(sums[4 * run + 2 * h] * end.factor,
-                                                            sums[4 * run + 2 * h + 1] * end.factor);
-      return end.factor == 0 ? 0 : bits;
+      return ptx::round_pair<Traits::kDtype>(sums[4 * run + 2 * h] * factor,
+                                             sums[4 * run + 2 * h + 1] * factor);
     };
     auto* first = row.template in<uint16_t>(problem_.out);
     const int columns = row.valid ? problem_.value_depth : 0;
@@ -84,7 +120,7 @@ class ResultWriter {
 
   const AttentionParams& params_;
   const AttentionProblem& problem_;
-  const ThreadPlace& place_;
+  const ThreadPlace place_;
 };
 
 }  // namespace ridgeline::gpu

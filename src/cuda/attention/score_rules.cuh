@@ -98,7 +98,7 @@ class ScoreRules {
 
   const AttentionParams& params_;
   const AttentionProblem& problem_;
-  const ThreadPlace& place_;
+  const ThreadPlace place_;
 };
 
 }  // namespace ridgeline::gpu

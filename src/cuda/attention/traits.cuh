@@ -11,14 +11,24 @@ struct AttentionTraits {
   static constexpr Dtype kDtype = kValueType;
   static constexpr int kDepth = kAttentionTiles[kTile].depth;
   static constexpr int kValueDepth = kAttentionTiles[kTile].value_depth;
+  static constexpr int kRows = kAttentionTiles[kTile].rows();
   static constexpr int kKeys = kAttentionTiles[kTile].keys;
   static constexpr bool kHoldsQueries = kAttentionTiles[kTile].holds_queries;
   static constexpr bool kTakesMask = kAttentionTiles[kTile].takes_mask;
-  static constexpr int kQuerySlabBytes = kAttentionRows * kStageDepthBytes;
+  static constexpr int kQuerySlabBytes = kRows * kStageDepthBytes;
   static constexpr int kKeySlabBytes = kKeys * kStageDepthBytes;
+  static constexpr int kPartQuads = kAttentionTiles[kTile].part_quads();
+  static constexpr bool kHasInbox = kAttentionTiles[kTile].inbox_parts > 0;
 
-  static constexpr int kProducerRegisters = 40;
-  static constexpr int kConsumerRegisters = 232;
+  static constexpr Overlap kOverlap = kAttentionTiles[kTile].overlap;
+  static constexpr int kConsumers = kAttentionTiles[kTile].consumers;
+  static constexpr int kThreads = kAttentionTiles[kTile].threads();
+  static constexpr int kBlocksPerSm = kAttentionTiles[kTile].blocks_per_sm;
+  // Consumers take what the producers give up of the registers that the block was launched with.
+  static constexpr int kLaunchRegisters = 65536 / kBlocksPerSm / kThreads / 8 * 8;
+  static constexpr int kProducerRegisters = kConsumers <= 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
   // As wgmma lays them out: [4j + 2h + c] is column 8j + 2 (lane % 4) + c of the thread's row h.
   using Scores = float[kKeys / 2];
@@ -39,6 +49,12 @@ struct AttentionTraits {
            (of_values ? kKeys : 0);
   }
 
+  RL_DEVICE static const float4* inbox() {
+    return reinterpret_cast<const float4*>(ptx::dynamic_shared_memory() + kInboxOffset);
+  }
+  // It follows the last ring's.
+  RL_DEVICE static Barrier& inbox_barrier() { return value_ring().full(kStages); }
+
  private:
   static constexpr int kStages = kAttentionTiles[kTile].stages;
   static constexpr int kQueryStages = kAttentionTiles[kTile].query_stages;
@@ -48,9 +64,11 @@ struct AttentionTraits {
   static constexpr int kKeyOffset = kAttentionTiles[kTile].layout().keys;
   static constexpr int kValueOffset = kAttentionTiles[kTile].layout().values;
   static constexpr int kTableOffset = kAttentionTiles[kTile].layout().row_tables;
+  static constexpr int kInboxOffset = kAttentionTiles[kTile].layout().inbox;
   static constexpr int kWorkOffset = kAttentionTiles[kTile].layout().work;
   static constexpr int kBarrierOffset = kAttentionTiles[kTile].layout().barriers;
-  static_assert(kAttentionTiles[kTile].layout().total <= kHopperSharedBytes);
+  static_assert(kAttentionTiles[kTile].layout().total <=
+                (kBlocksPerSm == 1 ? kHopperSharedBytes : kHalfSharedBytes));
 
   template <int kCount>
   RL_DEVICE static Ring ring(int offset, int stage_bytes, int earlier_stages) {

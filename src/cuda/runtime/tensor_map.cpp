@@ -10,14 +10,16 @@
 namespace ridgeline::gpu {
 namespace {
 
+constexpr int kWidestSwizzle = 128;
+
 CUtensorMapDataType element_type(Dtype dtype) {
   if (size_of(dtype) == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (dtype == Dtype::kFloat32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   return dtype == Dtype::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
 }
 
-CUtensorMapSwizzle swizzle_over(int64_t bytes) {
-  if (bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
+CUtensorMapSwizzle swizzle_over(int bytes) {
+  if (bytes == kWidestSwizzle) return CU_TENSOR_MAP_SWIZZLE_128B;
   return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
 }
 
@@ -28,7 +30,7 @@ struct MapAxis {
 };
 
 template <size_t kRank>
-void encode_anew(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]) {
+void encode_anew(CUtensorMap& map, const Matrix& matrix, int row_pitch, const MapAxis (&axes)[kRank]) {
   const int element_bytes = size_of(matrix.dtype);
   std::array<cuuint64_t, kRank> sizes;
   std::array<cuuint64_t, kRank> strides;
@@ -43,32 +45,35 @@ void encode_anew(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[k
   constexpr std::array<cuuint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
   check(driver().encode_tensor_map(&map, element_type(matrix.dtype), kRank, matrix.data, sizes.data(),
                                    &strides[1], box.data(), kEveryElement.data(),
-                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(axes[0].box * element_bytes),
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(row_pitch),
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing an array to the copy engine");
 }
 
 // Encoding takes four times as long as giving a map another address, so each thread keeps some recent ones.
 template <size_t kRank>
-void encode(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]) {
+void encode(CUtensorMap& map, const Matrix& matrix, int row_pitch, const MapAxis (&axes)[kRank]) {
   struct Remembered {
     CUtensorMap map;
     MapAxis axes[kRank];
+    int row_pitch;
     Dtype dtype;
   };
   constexpr int kIndexBits = 7;
   thread_local const auto remembered = std::make_unique<Remembered[]>(1 << kIndexBits);
 
-  const auto mixed =
-      static_cast<uint64_t>(axes[0].size + (axes[1].size << 17) + (axes[1].box << 41) + (axes[2].size << 50));
+  const auto mixed = static_cast<uint64_t>(axes[0].size + (axes[1].size << 17) + (axes[0].box << 33) +
+                                           (axes[1].box << 41) + (axes[2].size << 50));
   Remembered& entry = remembered[mixed * 0x9e3779b97f4a7c15U >> (64 - kIndexBits)];
-  if (entry.dtype == matrix.dtype && std::memcmp(entry.axes, axes, sizeof(axes)) == 0) {
+  if (entry.dtype == matrix.dtype && entry.row_pitch == row_pitch &&
+      std::memcmp(entry.axes, axes, sizeof(axes)) == 0) {
     map = entry.map;
     return check(driver().replace_map_address(&map, matrix.data), "describing an array to the copy engine");
   }
-  encode_anew(map, matrix, axes);
+  encode_anew(map, matrix, row_pitch, axes);
   entry.map = map;
   std::memcpy(entry.axes, axes, sizeof(axes));
+  entry.row_pitch = row_pitch;
   entry.dtype = matrix.dtype;
 }
 
@@ -76,7 +81,7 @@ void encode(CUtensorMap& map, const Matrix& matrix, const MapAxis (&axes)[kRank]
 
 void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                        Extent box) {
-  encode(map, matrix,
+  encode(map, matrix, box.columns * size_of(matrix.dtype),
          {{size.columns, 1, box.columns},
           {size.rows, matrix.row_stride, box.rows},
           {batch_sizes.inner, matrix.batch_strides.inner},
@@ -85,7 +90,7 @@ void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, Batc
 
 void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,
                     int run) {
-  encode(map, matrix,
+  encode(map, matrix, box.columns * size_of(matrix.dtype),
          {{box.columns, 1, box.columns},
           {size.rows, matrix.row_stride, box.rows},
           {size.columns / box.columns, box.columns, run},
@@ -93,9 +98,18 @@ void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIn
           {batch_sizes.outer, matrix.batch_strides.outer}});
 }
 
-void encode_interleaved_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
-                            Extent box, int matrices) {
-  encode(map, matrix,
+void encode_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
+                     Extent box) {
+  encode(map, matrix, kWidestSwizzle,
+         {{size.columns, 1, box.columns},
+          {size.rows, matrix.row_stride, box.rows},
+          {batch_sizes.inner, matrix.batch_strides.inner},
+          {batch_sizes.outer, matrix.batch_strides.outer}});
+}
+
+void encode_interleaved_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
+                                 Extent box, int matrices) {
+  encode(map, matrix, kWidestSwizzle,
          {{size.columns, 1, box.columns},
           {batch_sizes.inner, matrix.batch_strides.inner, matrices},
           {size.rows, matrix.row_stride, box.rows},

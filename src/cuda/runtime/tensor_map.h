@@ -22,9 +22,12 @@ void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, Batc
 void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,
                     int run);
 
-// As the first, but a box takes each row from so many matrices along the inner batch axis in turn. That axis
-// comes before the rows in a box's corner.
-void encode_interleaved_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
-                            Extent box, int matrices);
+// A box's rows land 128 bytes apart, swizzled, however narrow it is. The rest of each is left as it was.
+void encode_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box);
+
+// The same, with the inner batch axis before the rows: a box holds a row of each of `matrices`, then the
+// next.
+void encode_interleaved_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
+                                 Extent box, int matrices);
 
 }  // namespace ridgeline::gpu

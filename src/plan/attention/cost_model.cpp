@@ -6,23 +6,29 @@
 namespace ridgeline {
 namespace {
 
-// Set by hand from an H100's times.
-constexpr double kLaunch = 3;
-constexpr double kMergeLaunch = 2;
-constexpr double kCyclesPerMicrosecond = 1650;
-constexpr double kBlockCycles = 250;  // Beside those that grow with the block.
-constexpr double kItemCycles = 1200;
-constexpr double kSmBytesPerCycle = 40;
+// In microseconds, fitted to an H100's times. A column is one of a key or of its value.
+constexpr double kLaunch = 3.3;
+constexpr double kBlock = 0.25;
+constexpr double kColumn = 1.47e-5;
+constexpr double kKeyForEachConsumer = 2.38e-3;
+constexpr double kColumnForEachConsumer = 1.7e-6;
+constexpr double kItem = 0.65;
+constexpr double kResultColumnForEachConsumer = 4.2e-3;
+constexpr double kMergeLaunch = 1.75;
+constexpr double kMergedByte = 0.8e-6;
+// These are set by hand, from the same times.
+constexpr double kMergedSplit = 0.02;
+constexpr double kPagedBytesPerMicrosecond = 40e3;  // Of one block's loaders.
+constexpr double kSharingSlowdown = 1.03;           // Two blocks on an SM each load keys of their own.
+constexpr double kMemoryShare = 0.91;
+constexpr double kLoneBlockMemoryShare = 0.87;  // Its loads pause between items.
 // Lengths in device memory may be uneven, and the longest item then decides. This share of it is added.
-constexpr double kUnevenness = 0.05;
+constexpr double kUnevenness = 0.03;
 
-// For each 32 scores of a warp, the tensor cores take a cycle for each 16 columns, and the softmax about ten.
-double block_cycles(const AttentionTile& tile, bool one_consumer) {
-  constexpr double kSoftmax = 10;
-  const double products = (tile.depth + tile.value_depth) / 16.0;
-  const double each = one_consumer ? products / 2 + kSoftmax : 2 * std::max(products, kSoftmax);
-  return std::max(kBlockCycles + each * tile.keys / 2,
-                  (tile.key_bytes() + tile.value_bytes()) / kSmBytesPerCycle);
+// Times that overlap, though not perfectly where they are alike.
+double overlapped(double first, double second) {
+  const auto sixth_power = [](double x) { return x * x * x * x * x * x; };
+  return std::pow(sixth_power(first) + sixth_power(second), 1.0 / 6);
 }
 
 // That a tile multiplies, on average.
@@ -38,25 +44,48 @@ double blocks_of_tile(const AttentionProblem& problem, const AttentionTiling& ti
   return std::clamp(std::ceil(seen / tiling.keys) + ends, 1.0, std::ceil(std::max(keys, 1.0) / tiling.keys));
 }
 
+double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan, double blocks,
+                         int blocks_on_sm) {
+  const AttentionTile& tile = kAttentionTiles[plan.tile];
+  const AttentionTiling& tiling = plan.tiling;
+  const int consumers = blocks_on_sm * ceil_div(most_rows(problem, tiling), kMmaRows);
+  const double columns = tile.depth + tile.value_depth;
+  double block = kBlock + tile.keys * (columns * kColumn +
+                                       consumers * (kKeyForEachConsumer + columns * kColumnForEachConsumer));
+  if (blocks_on_sm > 1) block *= kSharingSlowdown;
+  if (problem.paging.present()) block = std::max(block, 2 * columns * tile.keys / kPagedBytesPerMicrosecond);
+  return (tiling.pairs ? 2 : 1) * (std::ceil(blocks / tiling.splits) * block + kItem +
+                                   consumers * tile.value_depth * kResultColumnForEachConsumer);
+}
+
 }  // namespace
 
 double estimate_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan, const Gpu& gpu) {
   const AttentionTile& tile = kAttentionTiles[plan.tile];
   const AttentionTiling& tiling = plan.tiling;
-  const double blocks = blocks_of_tile(problem, tiling);
-  const bool one_consumer = int64_t{problem.queries} * tiling.packed_heads <= kMmaRows;
-  const double item = (std::ceil(blocks / tiling.splits) * block_cycles(tile, one_consumer) + kItemCycles) /
-                      kCyclesPerMicrosecond;
-  const int waves = ceil_div(AttentionScheduler(problem, tiling).steps(), plan.sm_limit);
-  const double on_chip = waves * (tiling.pairs ? 2 : 1) * item;
-
-  const double bytes_per_microsecond = gpu.bytes_per_second / 1e6;
+  const int steps = AttentionScheduler(problem, tiling).steps();
+  if (steps == 0) return kLaunch;
+  double blocks = blocks_of_tile(problem, tiling);
   const double key_rows = 1.0 * problem.sequences * problem.kv_heads * blocks * tiling.keys;
-  const double memory = 2 * key_rows * (problem.depth + problem.value_depth) / bytes_per_microsecond;
-  const double partial_bytes =
-      2.0 * static_cast<double>(partial_rows(problem, tiling.splits)) * tile.value_depth * sizeof(float);
-  return kLaunch + std::max(on_chip, memory) + (problem.ragged() ? kUnevenness * item : 0) +
-         (plan.merges ? kMergeLaunch + partial_bytes / bytes_per_microsecond : 0);
+  const double memory = 2e6 * key_rows * (problem.depth + problem.value_depth) / gpu.bytes_per_second /
+                        (tile.blocks_per_sm > 1 ? kMemoryShare : kLoneBlockMemoryShare);
+  // One wave lasts as long as its longest tile, which under a causal mask is twice the average.
+  if (steps <= plan.blocks && !tiling.pairs && has_growing_tiles(problem) && !problem.aligns_ends)
+    blocks = ceil_div(problem.keys, tiling.keys);
+  const auto step = [&](int at_once) {
+    return step_microseconds(problem, plan, blocks, ceil_div(at_once, plan.sm_limit));
+  };
+  const auto wave = [&](int at_once) {
+    return at_once == 0 ? 0 : overlapped(step(at_once), memory * at_once / steps);
+  };
+
+  const int full_waves = steps / plan.blocks;
+  double total = kLaunch + full_waves * wave(plan.blocks) + wave(steps % plan.blocks);
+  if (problem.ragged()) total += kUnevenness * step(1);
+  if (plan.merge == Merge::kByKernel)
+    total += kMergeLaunch + tiling.splits * kMergedSplit +
+             static_cast<double>(part_count(problem, tiling.splits) * tile.part_bytes()) * kMergedByte;
+  return total;
 }
 
 }  // namespace ridgeline

@@ -9,7 +9,7 @@ namespace ridgeline {
 namespace {
 
 constexpr std::string_view kFallbackName = "fallback";
-constexpr std::array kSplits = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
+constexpr std::array kSplits = {2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
 constexpr int kMostSplitWaves = 16;  // With more steps than that, the last wave matters little.
 
 bool suits_tensor_cores(const AttentionProblem& problem, const Gpu& gpu) {
@@ -32,32 +32,68 @@ bool can_store_directly(const AttentionProblem& problem) {
   return problem.value_depth % 4 == 0 && tma_addressable(problem.out, problem.queries, problem.value_depth);
 }
 
-GpuAttentionPlan make_plan(const AttentionProblem& problem, int sm_limit, int tile_index, int splits) {
-  const AttentionTile& tile = kAttentionTiles[tile_index];
+// A cluster's blocks all run at once, with one item each.
+bool fits_clusters(const AttentionProblem& problem, const GpuAttentionPlan& plan, const Gpu& gpu, int steps) {
+  const AttentionTile& tile = kAttentionTiles[plan.tile];
+  const int splits = plan.tiling.splits;
+  return splits <= kMaxClusterSize && round_up(most_rows(problem, plan.tiling), splits) <= tile.inbox_parts &&
+         steps <= std::min(plan.blocks, gpu.resident_clusters[splits] * splits * tile.blocks_per_sm);
+}
+
+struct Candidate {
+  int tile;
+  int rows;
+  int splits;
+};
+
+GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int sm_limit,
+                           Candidate candidate) {
+  const AttentionTile& tile = kAttentionTiles[candidate.tile];
   // TMA cannot step through heads that are broadcast.
-  const int packed_heads = problem.q.batch_strides.inner == 0 ? 1 : best_packing(problem, kAttentionRows);
-  GpuAttentionPlan plan{.tile = tile_index,
+  const int packed_heads = problem.q.batch_strides.inner == 0 ? 1 : best_packing(problem, candidate.rows);
+  GpuAttentionPlan plan{.tile = candidate.tile,
                         .sm_limit = sm_limit,
-                        .tiling = {kAttentionRows, tile.keys, packed_heads, splits},
-                        .merges = splits > 1 || !can_store_directly(problem)};
-  plan.tiling.pairs = !problem.packed() && problem.right < problem.keys && problem.left >= problem.keys &&
-                      problem.queries > 2 * plan.tiling.queries() &&
-                      AttentionScheduler(problem, plan.tiling).steps() > sm_limit;
+                        .blocks = sm_limit * (sm_limit < gpu.sm_count ? 1 : tile.blocks_per_sm),
+                        .tiling = {candidate.rows, tile.keys, packed_heads, candidate.splits}};
+  const int steps = AttentionScheduler(problem, plan.tiling).steps();
+  plan.tiling.pairs =
+      has_growing_tiles(problem) && problem.queries > 2 * plan.tiling.queries() && steps > plan.blocks;
+  if (candidate.splits > 1 && fits_clusters(problem, plan, gpu, steps)) {
+    plan.merge = Merge::kInCluster;
+  } else if (candidate.splits > 1 || !can_store_directly(problem)) {
+    plan.merge = Merge::kByKernel;
+    plan.workspace_bytes = part_count(problem, candidate.splits) * tile.part_bytes();
+  }
   for (int i = 0; const AttentionOperand& operand : operands_of(problem)) {
     plan.repacks[i] = !tma_addressable(problem.*operand.matrix, operand.rows, operand.columns);
     if (plan.repacks[i++]) plan.workspace_bytes += operand.copy_in(problem).bytes;
   }
-  if (plan.merges)
-    plan.workspace_bytes +=
-        partial_rows(problem, splits) * (tile.value_depth * sizeof(float) + sizeof(SoftmaxTotal));
   return plan;
 }
 
 std::string name_of(const GpuAttentionPlan& plan) {
   const AttentionTile& tile = kAttentionTiles[plan.tile];
-  std::string name = concatenate("flash ", tile.depth, '/', tile.value_depth, " by ", tile.keys);
+  std::string name =
+      concatenate("flash ", tile.depth, '/', tile.value_depth, ' ', tile.rows(), 'x', tile.keys);
+  if (plan.tiling.rows < tile.rows()) name += " low";
   if (plan.tiling.splits > 1) name += concatenate(" split ", plan.tiling.splits);
+  if (plan.merge == Merge::kInCluster) name += " clustered";
   return name;
+}
+
+// Those of the smallest head sizes that will do.
+std::vector<int> serving_tiles(const AttentionProblem& problem, bool batch_invariant) {
+  std::vector<int> tiles;
+  for (int index = 0; index < kAttentionTileCount; ++index) {
+    const AttentionTile& tile = kAttentionTiles[index];
+    if (serves(tile, problem) && (tiles.empty() || tile.depth == kAttentionTiles[tiles[0]].depth))
+      tiles.push_back(index);
+  }
+  if (!batch_invariant || tiles.empty()) return tiles;
+  // Blocks decide a row's bits, so they must not follow the lengths. This tile is the best all round.
+  return {std::ranges::max(tiles, {}, [](int index) {
+    return std::pair(kAttentionTiles[index].consumers == 2, kAttentionTiles[index].keys);
+  })};
 }
 
 struct Ranked {
@@ -65,26 +101,29 @@ struct Ranked {
   double microseconds;
 };
 
-// Those of the smallest head sizes that will do, the fastest first.
+// The fastest first.
 std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
-  const auto* smallest =
-      std::ranges::find_if(kAttentionTiles, [&](const auto& tile) { return serves(tile, problem); });
-  if (!suits_tensor_cores(problem, gpu) || smallest == kAttentionTiles.end()) return {};
+  if (!suits_tensor_cores(problem, gpu)) return {};
   const int sm_limit = usable_sms(gpu, options.num_sms);
   std::vector<Ranked> ranked;
-  for (int index = 0; index < kAttentionTileCount; ++index) {
+  // Returns the candidate's steps.
+  const auto add = [&](Candidate candidate) {
+    const GpuAttentionPlan plan = make_plan(problem, gpu, sm_limit, candidate);
+    ranked.push_back({plan, estimate_microseconds(problem, plan, gpu)});
+    return AttentionScheduler(problem, plan.tiling).steps();
+  };
+  for (const int index : serving_tiles(problem, options.batch_invariant)) {
     const AttentionTile& tile = kAttentionTiles[index];
-    if (tile.depth != smallest->depth || tile.value_depth != smallest->value_depth || !serves(tile, problem))
-      continue;
-    // Blocks and splits decide a row's bits, so they must not follow the lengths.
-    if (options.batch_invariant && (ranked.empty() || tile.keys == kAttentionRows)) ranked.clear();
-    if (options.batch_invariant && !ranked.empty()) continue;
+    int steps = add({index, tile.rows(), 1});
+    // Where half of the SMs would be idle, each can take one consumer's rows.
+    if (tile.consumers == 2 && 2 * steps <= sm_limit &&
+        most_rows(problem, ranked.back().plan.tiling) > kMmaRows)
+      add({index, kMmaRows, 1});
     for (const int splits : kSplits) {
-      const GpuAttentionPlan plan = make_plan(problem, sm_limit, index, splits);
-      ranked.push_back({plan, estimate_microseconds(problem, plan, gpu)});
-      if (options.batch_invariant || splits >= ceil_div(problem.keys, tile.keys) ||
-          AttentionScheduler(problem, plan.tiling).steps() > kMostSplitWaves * sm_limit)
+      if (options.batch_invariant || steps > kMostSplitWaves * sm_limit ||
+          splits > ceil_div(problem.keys, tile.keys))
         break;
+      steps = add({index, tile.rows(), splits});
     }
   }
   std::ranges::stable_sort(ranked, {}, &Ranked::microseconds);

@@ -10,18 +10,32 @@
 
 namespace ridgeline {
 
+// How the parts that a tile's splits leave become the result. A second kernel takes them from the workspace,
+// and can also store to any strides.
+enum class Merge : uint8_t { kNone, kInCluster, kByKernel };
+
 struct GpuAttentionPlan {
   static constexpr int kFallback = -1;
 
   int tile = kFallback;  // Index into kAttentionTiles.
   int sm_limit = 0;
+  int blocks = 0;  // The most that run at once.
   AttentionTiling tiling{};
   // Of q, k and v: whether a copy that TMA can read stands in for it. Those lie first in the workspace.
   std::array<bool, 3> repacks{};
-  // The tiles leave fp32 sums and their totals in the workspace, and a second kernel merges and stores them.
-  bool merges = false;
+  Merge merge = Merge::kNone;
   size_t workspace_bytes = 0;
 };
+
+// Whether a sequence's later tiles see ever more keys, as under a causal mask.
+inline bool has_growing_tiles(const AttentionProblem& problem) {
+  return !problem.packed() && problem.right < problem.keys && problem.left >= problem.keys;
+}
+
+// That any tile uses.
+inline int most_rows(const AttentionProblem& problem, const AttentionTiling& tiling) {
+  return smaller(problem.queries, tiling.queries()) * tiling.packed_heads;
+}
 
 // One of q, k and v, and the copy that it would need.
 struct AttentionOperand {
@@ -34,8 +48,7 @@ struct AttentionOperand {
 };
 std::array<AttentionOperand, 3> operands_of(const AttentionProblem& problem);
 
-// Each has a row of the tile's value depth, and after all of those a SoftmaxTotal.
-inline int64_t partial_rows(const AttentionProblem& problem, int splits) {
+inline int64_t part_count(const AttentionProblem& problem, int splits) {
   return int64_t{problem.batches()} * problem.heads * problem.queries * splits;
 }
 

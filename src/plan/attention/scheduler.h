@@ -81,6 +81,14 @@ class AttentionScheduler {
   }
 
   RL_HOST_DEVICE int steps() const { return steps_; }
+  RL_HOST_DEVICE const FastDivisor& splits() const { return splits_; }
+  RL_HOST_DEVICE int rows_of(const AttentionWork& work) const {
+    return work.queries * packed_heads_.divisor();
+  }
+  // Unless sequences are packed.
+  RL_HOST_DEVICE int sequence_of(int step) const {
+    return dense_slot(splits_.divide(step).quotient).sequence;
+  }
 
   struct Row {
     int query;  // In the tile.
