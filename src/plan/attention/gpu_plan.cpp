@@ -1,6 +1,7 @@
 #include "plan/attention/gpu_plan.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/error.h"
 #include "plan/attention/cost_model.h"
@@ -126,7 +127,10 @@ std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu
       steps = add({index, tile.rows(), splits});
     }
   }
-  std::ranges::stable_sort(ranked, {}, &Ranked::microseconds);
+  // Ties go to the simpler plan.
+  std::ranges::sort(ranked, {}, [](const Ranked& entry) {
+    return std::tuple(entry.microseconds, entry.plan.tile, entry.plan.tiling.splits, -entry.plan.tiling.rows);
+  });
   return ranked;
 }
 
