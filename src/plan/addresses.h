@@ -14,11 +14,17 @@ void for_each_address(Operand& operand, Visit&& visit) {
 }
 
 template <class Visit>
-void for_each_address(GemmProblem& problem, Visit&& visit) {
-  auto& [m, n, k, batch_sizes, a, b, b_up, out, out_scales, epilogue, groups] = problem;
+void for_each_address(Epilogue& epilogue, Visit&& visit) {
   auto& [alpha, bias_scale, residual_scale, activation, bias, bias_up, residual] = epilogue;
+  for (Matrix* matrix : {&bias, &bias_up, &residual}) visit(matrix->data);
+}
+
+template <class Visit>
+void for_each_address(GemmProblem& problem, Visit&& visit) {
+  auto& [m, n, k, batch_sizes, a, b, b_up, out, out_scales, epilogue, groups, a_repeats] = problem;
   for (Operand* operand : {&a, &b, &b_up}) for_each_address(*operand, visit);
-  for (Matrix* matrix : {&out, &out_scales, &bias, &bias_up, &residual}) visit(matrix->data);
+  for (Matrix* matrix : {&out, &out_scales}) visit(matrix->data);
+  for_each_address(epilogue, visit);
   auto& [layout, fills_gaps, settled, count, alignment, indices, sizes, sources, source_repeats, source_rows,
          padded_scale_rows, expected_rows] = groups;
   for (Indices* array : {&indices, &sizes, &sources}) visit(array->data);
@@ -79,6 +85,33 @@ void for_each_address(BoundsProblem& problem, Visit&& visit) {
     auto& [given, starts, rows] = *side;
     for (Indices* array : {&given, &starts}) visit(array->data);
   }
+}
+
+template <class Visit>
+void for_each_address(ConvProblem& problem, Visit&& visit) {
+  auto& [windows, filters, weight, transformed, weight_settled, algorithm, out, epilogue] = problem;
+  auto& [images, groups, channels, upsample, down, across, x] = windows;
+  for (std::byte** address : {&x.data, &weight.data, &transformed, &out.data}) visit(*address);
+  for_each_address(epilogue, visit);
+}
+
+template <class Visit>
+void for_each_address(TransformProblem& problem, Visit&& visit) {
+  auto& [filters, channels, weight, transformed] = problem;
+  for (std::byte** address : {&weight.data, &transformed}) visit(*address);
+}
+
+template <class Visit>
+void for_each_address(RowNormProblem& problem, Visit&& visit) {
+  auto& [rows, columns, batch_sizes, statistic, epsilon, x, residual, weight, bias, sum, out, out_scales] =
+      problem;
+  for (Matrix* matrix : {&x, &residual, &weight, &bias, &sum, &out, &out_scales}) visit(matrix->data);
+}
+
+template <class Visit>
+void for_each_address(GroupNormProblem& problem, Visit&& visit) {
+  auto& [images, pixels, groups, channels, epsilon, activation, x, weight, bias, out] = problem;
+  for (Matrix* matrix : {&x, &weight, &bias, &out}) visit(matrix->data);
 }
 
 template <class Visit>

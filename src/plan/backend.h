@@ -11,19 +11,21 @@
 
 #include "core/tensor.h"
 #include "plan/attention/problem.h"
+#include "plan/conv/problem.h"
 #include "plan/fill/problem.h"
 #include "plan/gemm/problem.h"
 #include "plan/moe/problem.h"
+#include "plan/norm/problem.h"
 #include "plan/options.h"
 #include "plan/quantize/problem.h"
 
 namespace ridgeline {
 
 using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
-                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem>;
+                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem, TransformProblem, RowNormProblem, GroupNormProblem>;
 
 inline bool has_choice_of_kernels(const Problem& problem) {
-  return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem);
+  return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) || std::holds_alternative<ConvProblem>(problem);
 }
 
 // For std::visit, from one function for each kind of problem.

@@ -15,7 +15,7 @@
 #include "cuda/gemm/swapped_epilogue.cuh"
 #include "cuda/gemm/swapped_loader.cuh"
 #include "cuda/gemm/swapped_mainloop.cuh"
-#include "cuda/gemm/tma_loader.cuh"
+#include "cuda/gemm/window_loader.cuh"
 
 namespace ridgeline::gpu {
 
@@ -29,8 +29,9 @@ struct Scheduled {
 };
 
 template <int kTile, Dtype kDtype>
-struct Dense : Scheduled<GemmTraits<kTile, kDtype, kDtype>, GemmParams> {
+struct Dense : Scheduled<GemmTraits<kTile, kDtype, kDtype>, DenseGemmParams> {
   using Traits = typename Dense::Scheduled::Traits;
+  using Loader = std::conditional_t<Traits::kGrouped, GroupedLoader<Traits>, WindowLoader<Traits>>;
   using SideLoader = BiasLoader<Traits>;
   using Mainloop = gpu::Mainloop<Traits>;
   using Epilogue = TileEpilogue<Traits>;

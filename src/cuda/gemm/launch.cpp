@@ -109,6 +109,33 @@ OperandFeed prepare_groups(GroupFeed& feed, const GemmProblem& problem, const Gp
           .batch_axes = batch_axes(a)};
 }
 
+// A's feed in a convolution, whose maps are of the images.
+OperandFeed prepare_windows(DenseGemmParams& params, const Windows& windows, const GpuGemmPlan& plan) {
+  const ClusterShape cluster = plan.config.cluster;
+  const int rows = plan.shape.m;
+  const int box_rows = loaded_a_rows(plan.shape, kTiles[plan.config.tile], cluster) / cluster.columns;
+  const auto axis_of = [](const WindowAxis& axis) {
+    return WindowFeed::Axis{FastDivisor(static_cast<int>(axis.output)), static_cast<int>(axis.stride),
+                            static_cast<int>(axis.padding), static_cast<int>(axis.dilation)};
+  };
+  params.windows = {axis_of(windows.down),
+                    axis_of(windows.across),
+                    FastDivisor(plan.shape.k_stages() / static_cast<int>(windows.taps())),
+                    FastDivisor(static_cast<int>(windows.across.taps)),
+                    rows,
+                    static_cast<int>(windows.channels)};
+  const OperandFeed feed{.box_rows = box_rows,
+                         .boxes = cluster.columns,
+                         .first_up_box = cluster.columns,
+                         .major = Major::kK,
+                         .has_whole_boxes = rows >= box_rows,
+                         .has_edge_box = rows % box_rows != 0,
+                         .has_windows = true};
+  if (feed.has_whole_boxes) encode_window_map(params.operand_maps[0].whole, windows, box_rows);
+  if (feed.has_edge_box) encode_window_map(params.operand_maps[0].edge, windows, rows % box_rows);
+  return feed;
+}
+
 // Where the last wave would not be full, fewer clusters take as many steps each, and share the memory and the
 // power among fewer. It gains FP8 and FP4 up to 2%, and dense products nothing.
 int launched_clusters(const HopperShape& shape, const HopperConfig& config, int steps) {
@@ -116,8 +143,8 @@ int launched_clusters(const HopperShape& shape, const HopperConfig& config, int 
   return ceil_div(steps, ceil_div(steps, config.clusters));
 }
 
-// `params` is the whole of the kernel's argument, or its first part. `groups` is in it too, if there are any.
-void launch_with(GemmParams& params, GroupFeed* groups, const Queue& queue, const GemmProblem& problem,
+// `params` is the whole of the kernel's argument, or its first part. Its feed of A is ready.
+void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& problem,
                  const GpuGemmPlan& plan) {
   const HopperShape& shape = plan.shape;
   const HopperConfig& config = plan.config;
@@ -127,10 +154,6 @@ void launch_with(GemmParams& params, GroupFeed* groups, const Queue& queue, cons
   params.scheduler = DenseScheduler(tile_grid(shape, tile), cluster, config.band_height);
   params.layout = shared_layout(shape, config);
   params.stages = FastDivisor(config.stages);
-  params.feeds[0] = groups != nullptr
-                        ? prepare_groups(*groups, problem, plan)
-                        : prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
-                                       {shape.a_major, loaded_a_rows(shape, tile, cluster), cluster.columns});
   params.feeds[1] = prepare_feed(params.operand_maps[1], problem, problem.b.values, problem.b_up.values,
                                  problem.n, {shape.b_major, tile.columns, cluster.rows});
   params.feeds[1].settled = problem.b.settled;
@@ -186,14 +209,19 @@ void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemm
     params.stores_pairs = size_of(problem.out.dtype) == 2 && problem.n % 2 == 0 &&
                           tma_addressable(problem.out, problem.m, problem.n);
   }
-  if constexpr (!std::is_same_v<Params, GemmParams>) describe_scales(params, problem, plan);
-  launch_with(params, plan.shape.grouped() ? &params.grouped : nullptr, queue, problem, plan);
+  if constexpr (!std::is_same_v<Params, DenseGemmParams>) describe_scales(params, problem, plan);
+  const HopperShape& shape = plan.shape;
+  const ClusterShape cluster = plan.config.cluster;
+  params.feeds[0] = shape.grouped() ? prepare_groups(params.grouped, problem, plan)
+                        : prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
+                                       {shape.a_major, loaded_a_rows(shape, kTiles[plan.config.tile], cluster), cluster.columns});
+  launch_with(params, queue, problem, plan);
 }
 
 void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
   if (plan.shape.swapped()) return launch_family<SwappedGemmParams>(queue, problem, plan);
   if (plan.shape.scaled()) return launch_family<ScaledGemmParams>(queue, problem, plan);
-  launch_family<GemmParams>(queue, problem, plan);
+  launch_family<DenseGemmParams>(queue, problem, plan);
 }
 
 }  // namespace
@@ -231,6 +259,13 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
   staged.groups.settled = true;
   staged.b.settled = plan.b_staging == Staging::kInPlace;
   launch_hopper(queue, staged, plan);
+}
+
+void launch_implicit_gemm(const Queue& queue, const GemmProblem& problem, const Windows& windows,
+                          const GpuGemmPlan& plan) {
+  DenseGemmParams params;
+  params.feeds[0] = prepare_windows(params, windows, plan);
+  launch_with(params, queue, problem, plan);
 }
 
 }  // namespace ridgeline::gpu

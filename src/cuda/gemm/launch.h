@@ -9,4 +9,8 @@ namespace ridgeline::gpu {
 void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan,
                  std::byte* workspace);
 
+// A dense product on tensor cores whose A is these windows, as plan/conv/gpu_plan.h describes it.
+void launch_implicit_gemm(const Queue& queue, const GemmProblem& problem, const Windows& windows,
+                          const GpuGemmPlan& plan);
+
 }  // namespace ridgeline::gpu

@@ -31,6 +31,7 @@ struct OperandFeed {
   bool streamed;  // Read once, so L2 should give it up before anything else.
   bool settled;   // Can be read while the previous kernel still runs.
   bool resident;  // After one lap of the ring the stages already hold what they need.
+  bool has_windows;  // Its maps are of images, and a WindowFeed says where its rows lie in them.
 };
 
 struct OperandMaps {
@@ -57,6 +58,25 @@ struct GemmParams {
   bool stores_float_pairs;  // The result is fp32, in aligned runs of eight, with no residual.
   Epilogue epilogue;
   Matrix out;
+};
+
+struct WindowFeed {
+  struct Axis {
+    FastDivisor outputs;
+    int stride;
+    int padding;
+    int dilation;
+  };
+  Axis down;
+  Axis across;
+  FastDivisor stages_per_tap;
+  FastDivisor taps_across;
+  int per_matrix;
+  int channels;  // From one group's to the next one's.
+};
+
+struct DenseGemmParams : GemmParams {
+  WindowFeed windows;
 };
 
 // One operand's scales, as a tile copies them: in aligned 4-byte words, with one scale for each run

@@ -65,6 +65,8 @@ class TmaLoader {
   RL_DEVICE bool loads_b() const { return loads_b_; }
   RL_DEVICE const OperandFeed& feed() const { return feed_; }
   RL_DEVICE int first_box() const { return first_box_; }
+  RL_DEVICE uint16_t sharer_mask() const { return static_cast<uint16_t>(sharer_mask_); }
+  RL_DEVICE Ring& ring() { return ring_; }
 
   // For an operand of one box. The whole warp calls this, and also(k, stage, full) once each stage is free.
   template <class Also>
@@ -183,8 +185,7 @@ class TmaLoader {
          ++slab, corner.x += Traits::kStageDepth / Traits::kASlabs) {
       std::byte* destination = ring_.data() + box.offset + slab * Traits::kRows * kStageDepthBytes;
       if (multicasts) {
-        ptx::tma_multicast(destination, *box.map, corner, full.word(), policy,
-                           static_cast<uint16_t>(sharer_mask_));
+        ptx::tma_multicast(destination, *box.map, corner, full.word(), policy, sharer_mask());
       } else {
         ptx::tma_load(destination, *box.map, corner, full.word(), policy);
       }

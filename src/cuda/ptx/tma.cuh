@@ -54,6 +54,34 @@ RL_DEVICE void tma_multicast(void* destination, const CUtensorMap& map, BoxCorne
       : "memory");
 }
 
+// From a window's first pixel to one of its others.
+struct WindowTap {
+  uint16_t across;
+  uint16_t down;
+};
+
+// For a map from encode_window_map. Each row of the box is that pixel of one window, from the window at
+// (channel, x, y, image) on, through the ends of rows and of images.
+RL_DEVICE void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at, WindowTap tap,
+                                uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)), "h"(tap.across),
+      "h"(tap.down)
+      : "memory");
+}
+
+RL_DEVICE void tma_multicast_windows(void* destination, const CUtensorMap& map, BoxCorner at, WindowTap tap,
+                                     uint64_t* barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)), "h"(tap.across),
+      "h"(tap.down), "h"(blocks)
+      : "memory");
+}
+
 RL_DEVICE void tma_store(const CUtensorMap& map, BoxCorner at, const void* source) {
   const int32_t corner[] = {at.x, at.y, at.z, at.w};
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, corner, source);

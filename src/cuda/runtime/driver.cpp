@@ -25,6 +25,7 @@ const Driver& driver() {
     resolve(functions.set_current_context, "cuCtxSetCurrent");
     resolve(functions.context_device, "cuCtxGetDevice");
     resolve(functions.encode_tensor_map, "cuTensorMapEncodeTiled");
+    resolve(functions.encode_window_map, "cuTensorMapEncodeIm2col");
     resolve(functions.replace_map_address, "cuTensorMapReplaceAddress");
     resolve(functions.launch_kernel, "cuLaunchKernelEx");
     resolve(functions.set_kernel_attribute, "cuKernelSetAttribute");

@@ -12,6 +12,7 @@ struct Driver {
   decltype(&cuCtxSetCurrent) set_current_context;
   decltype(&cuCtxGetDevice) context_device;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+  decltype(&cuTensorMapEncodeIm2col) encode_window_map;
   decltype(&cuTensorMapReplaceAddress) replace_map_address;
   decltype(&cuLaunchKernelEx) launch_kernel;
   decltype(&cuKernelSetAttribute) set_kernel_attribute;

@@ -29,6 +29,11 @@ struct MapAxis {
   int64_t box = 1;
 };
 
+// A broadcast axis gets one that is legal but never used.
+int64_t stride_in_bytes(const MapAxis& axis, const MapAxis& fastest, int element_bytes) {
+  return axis.stride == 0 ? round_up(fastest.size * element_bytes, 16) : axis.stride * element_bytes;
+}
+
 template <size_t kRank>
 void encode_anew(CUtensorMap& map, const Matrix& matrix, int row_pitch, const MapAxis (&axes)[kRank]) {
   const int element_bytes = size_of(matrix.dtype);
@@ -36,10 +41,8 @@ void encode_anew(CUtensorMap& map, const Matrix& matrix, int row_pitch, const Ma
   std::array<cuuint64_t, kRank> strides;
   std::array<cuuint32_t, kRank> box;
   for (size_t i = 0; i < kRank; ++i) {
-    // A broadcast axis gets size 1, and a stride that is legal but never used.
-    const bool broadcast = axes[i].stride == 0;
-    sizes[i] = broadcast ? 1 : axes[i].size;
-    strides[i] = broadcast ? round_up(axes[0].size * element_bytes, 16) : axes[i].stride * element_bytes;
+    sizes[i] = axes[i].stride == 0 ? 1 : axes[i].size;
+    strides[i] = stride_in_bytes(axes[i], axes[0], element_bytes);
     box[i] = static_cast<cuuint32_t>(axes[i].box);
   }
   constexpr std::array<cuuint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
@@ -114,6 +117,33 @@ void encode_interleaved_slab_map(CUtensorMap& map, const Matrix& matrix, Extent 
           {batch_sizes.inner, matrix.batch_strides.inner, matrices},
           {size.rows, matrix.row_stride, box.rows},
           {batch_sizes.outer, matrix.batch_strides.outer}});
+}
+
+void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows) {
+  const Matrix& x = windows.x;
+  const int element_bytes = size_of(x.dtype);
+  const WindowAxis& down = windows.down;
+  const WindowAxis& across = windows.across;
+  const MapAxis axes[] = {{windows.groups * windows.channels, 1},
+                          {across.input, x.row_stride, across.stride},
+                          {down.input, x.batch_strides.inner, down.stride},
+                          {windows.images, x.batch_strides.outer}};
+  std::array<cuuint64_t, 4> sizes;
+  std::array<cuuint64_t, 4> strides;
+  std::array<cuuint32_t, 4> steps;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    sizes[i] = axes[i].size;
+    strides[i] = stride_in_bytes(axes[i], axes[0], element_bytes);
+    steps[i] = static_cast<cuuint32_t>(axes[i].box);
+  }
+  // Both corners go from the fastest axis, whatever the driver's manual suggests.
+  const int first[] = {static_cast<int>(-across.padding), static_cast<int>(-down.padding)};
+  const int last[] = {static_cast<int>(across.last_from_end()), static_cast<int>(down.last_from_end())};
+  check(driver().encode_window_map(&map, element_type(x.dtype), sizes.size(), x.data, sizes.data(), &strides[1],
+                                   first, last, kWidestSwizzle / element_bytes, box_windows, steps.data(),
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(kWidestSwizzle),
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing images to the copy engine");
 }
 
 }  // namespace ridgeline::gpu

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "core/matrix.h"
+#include "plan/conv/problem.h"
 
 namespace ridgeline::gpu {
 
@@ -29,5 +29,8 @@ void encode_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchI
 // next.
 void encode_interleaved_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                                  Extent box, int matrices);
+
+// A box has 128 bytes of channels from each of `box_windows` windows. The padding reads as zeros.
+void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows);
 
 }  // namespace ridgeline::gpu

@@ -187,7 +187,7 @@ class Model {
 
   double memory_time() const {
     const double batches = static_cast<double>(shape_.batch_outer) * shape_.batch_inner;
-    const double a = static_cast<double>(shape_.m) * shape_.k * size_of(shape_.dtype);
+    const double a = static_cast<double>(shape_.m) * shape_.k * size_of(shape_.dtype) / shape_.a_repeats;
     const double b = shape_.b_bytes() * (shape_.gated ? 2 : 1);
     const double result = batches * shape_.m * shape_.n * size_of(shape_.store_type);
     // Each band reads all of B, and each wave within a band reads the band's rows of A.

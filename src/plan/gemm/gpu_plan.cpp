@@ -106,6 +106,7 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
   shape.m = static_cast<int>(problem.m);
   shape.n = static_cast<int>(problem.n);
   shape.k = static_cast<int>(problem.k);
+  shape.a_repeats = problem.a_repeats;
   shape.batch_outer = static_cast<int>(problem.batch_sizes.outer);
   shape.batch_inner = static_cast<int>(problem.batch_sizes.inner);
   if (problem.groups.present()) assume_groups(problem, shape);

@@ -35,6 +35,7 @@ struct HopperShape {
   int batch_outer = 1;
   int batch_inner = 1;
   int sm_limit = 0;
+  int a_repeats = 1;
   Dtype dtype = Dtype::kBfloat16;  // kFloat32 multiplies as TF32.
   // Of a result that leaves through TMA. Other than `dtype` only if that is FP8.
   Dtype store_type = Dtype::kBfloat16;

@@ -27,6 +27,7 @@ struct GemmProblem {
   Matrix out_scales;
   Epilogue epilogue;
   Groups groups;
+  int a_repeats = 1;  // If its rows are overlapping windows: how many of them hold each value in memory.
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
   RL_HOST_DEVICE bool quantized() const { return !is_plain(a.values.dtype) || !is_plain(b.values.dtype); }

@@ -1,0 +1,42 @@
+// How a GPU divides a norm among its threads. A run is kNormRun neighbouring values, which move as a vector.
+#pragma once
+
+#include <string_view>
+
+#include "plan/gpu.h"
+#include "plan/norm/problem.h"
+#include "plan/options.h"
+
+namespace ridgeline {
+
+inline constexpr int kNormRun = 8;
+inline constexpr int kHeldRuns = 5;  // By a thread. Diffusion models' widths are multiples of 5.
+inline constexpr int kLargestRowTeam = 512;
+inline constexpr int kGroupNormThreads = 256;
+inline constexpr int kMostStripGroups = 32;
+
+struct GpuRowNormPlan {
+  // So many threads hold a row in their registers. 0 for the kernel that takes any row, and reads it again.
+  int team = 0;
+  int sm_limit = 0;
+
+  std::string_view name() const { return team > 0 ? "held rows" : "any rows"; }
+};
+
+// A block takes a slice of an image's pixels, on a strip of whole groups. With several slices, a first launch
+// leaves each one's Moments in the workspace, as [image][group][slice].
+struct GpuGroupNormPlan {
+  bool channels_last = false;  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
+  int strip_groups = 1;
+  int slices = 1;
+  int64_t slice_pixels = 0;
+  int sm_limit = 0;
+  size_t workspace_bytes = 0;
+
+  std::string_view name() const { return channels_last ? "channel strips" : "planes"; }
+};
+
+GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, const Options& options);
+GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options);
+
+}  // namespace ridgeline

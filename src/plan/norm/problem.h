@@ -1,0 +1,49 @@
+// The forms that norms are lowered to. Neither is ever empty.
+#pragma once
+
+#include "core/activation.h"
+#include "core/scale_rule.h"
+
+namespace ridgeline {
+
+// The last only copies, which brings any layout into one that a group norm can walk.
+enum class RowStatistic : uint8_t { kVariance, kMeanSquare, kNone };
+
+// sum = x + residual, rounded to its own type; then out = normalised(sum) * weight + bias, row by row.
+// All but x and out are optional, and the sum goes with the residual.
+struct RowNormProblem {
+  static constexpr int kScaleColumns = 128;
+
+  int64_t rows = 0;
+  int64_t columns = 0;
+  BatchIndex batch_sizes{1, 1};
+  RowStatistic statistic = RowStatistic::kVariance;
+  float epsilon = 0;
+  Matrix x;
+  Matrix residual;
+  Matrix weight;
+  Matrix bias;
+  Matrix sum;
+  Matrix out;
+  Matrix out_scales;  // If present, `out` is E4M3, and these are its fp32 scales, as `quantize` makes them.
+
+  RL_HOST_DEVICE int64_t all_rows() const { return rows * batch_sizes.outer * batch_sizes.inner; }
+  RL_HOST_DEVICE static ScaleRule scale_rule() { return {.largest = E4m3::kLargest}; }
+};
+
+// out = activation(normalised(x) * weight + bias), over each group's channels and all pixels of an image. The
+// matrices' outer batch index is the image, their rows are pixels and their columns channels.
+struct GroupNormProblem {
+  int64_t images = 0;
+  int64_t pixels = 0;
+  int64_t groups = 0;
+  int64_t channels = 0;  // Of a group.
+  float epsilon = 0;
+  Activation activation;
+  Matrix x;
+  Matrix weight;
+  Matrix bias;
+  Matrix out;
+};
+
+}  // namespace ridgeline
