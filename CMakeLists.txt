@@ -53,6 +53,7 @@ endif()
 add_library(ridgeline_plan STATIC
   src/plan/attention/cost_model.cpp
   src/plan/attention/gpu_plan.cpp
+  src/plan/conv/gpu_plan.cpp
   src/plan/gemm/cost_model.cpp
   src/plan/gemm/fitted_constants.cpp
   src/plan/gemm/gpu_plan.cpp
@@ -61,6 +62,7 @@ add_library(ridgeline_plan STATIC
   src/plan/gemm/staging.cpp
   src/plan/gemm/tma_layout.cpp
   src/plan/gemm/weight_form.cpp
+  src/plan/norm/gpu_plan.cpp
   src/plan/quantize/gpu_plan.cpp)
 target_link_libraries(ridgeline_plan PUBLIC ridgeline_settings)
 
@@ -103,10 +105,16 @@ add_library(ridgeline_ops STATIC
   ${backend_objects}
   src/cpu/attention.cpp
   src/cpu/backend.cpp
+  src/cpu/conv/depthwise.cpp
+  src/cpu/conv/direct.cpp
+  src/cpu/conv/lines.cpp
+  src/cpu/conv/winograd.cpp
+  src/cpu/epilogue.cpp
   src/cpu/fill.cpp
   src/cpu/gemm.cpp
   src/cpu/groups.cpp
   src/cpu/moe.cpp
+  src/cpu/norm.cpp
   src/cpu/pack.cpp
   src/cpu/quantize.cpp
   src/cpu/sequences.cpp
@@ -114,15 +122,18 @@ add_library(ridgeline_ops STATIC
   src/ops/attention.cpp
   src/ops/attention_rules.cpp
   src/ops/check.cpp
+  src/ops/conv.cpp
   src/ops/dlpack.cpp
   src/ops/fill.cpp
   src/ops/grouped_linear.cpp
   src/ops/grouped_matmul.cpp
   src/ops/grouped_product.cpp
+  src/ops/images.cpp
   src/ops/layer.cpp
   src/ops/linear.cpp
   src/ops/matmul.cpp
   src/ops/moe.cpp
+  src/ops/norm.cpp
   src/ops/overlap.cpp
   src/ops/product.cpp
   src/ops/program.cpp
@@ -164,7 +175,8 @@ if(RIDGELINE_PYTHON)
   install(TARGETS _native DESTINATION ridgeline COMPONENT python)
 endif()
 
-add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_attention.cpp src/ops/c_call.cpp)
+add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_attention.cpp src/ops/c_call.cpp src/ops/c_conv.cpp
+  src/ops/c_norm.cpp)
 target_include_directories(ridgeline PUBLIC include)
 target_link_libraries(ridgeline PUBLIC ridgeline_dlpack PRIVATE ridgeline_ops)
 add_library(ridgeline::ridgeline ALIAS ridgeline)

@@ -27,18 +27,24 @@ set(cuda_sources
   src/cuda/attention/bounds.cu
   src/cuda/attention/fallback.cu
   src/cuda/attention/merge.cu
+  src/cuda/conv/depthwise.cu
+  src/cuda/conv/fallback.cu
+  src/cuda/conv/unfold.cu
   src/cuda/fill/fill.cu
   src/cuda/gemm/fallback.cu
   src/cuda/gemm/gather_rows.cu
   src/cuda/gemm/repack.cu
   src/cuda/gemm/transpose.cu
   src/cuda/moe/moe.cu
+  src/cuda/norm/group_norm.cu
+  src/cuda/norm/row_norm.cu
   src/cuda/quantize/dequantize.cu
   src/cuda/quantize/quantize.cu)
 
 set(cuda_host_sources
   src/cuda/attention/launch.cpp
   src/cuda/backend.cpp
+  src/cuda/conv/launch.cpp
   src/cuda/gemm/launch.cpp
   src/cuda/gemm/scale_feed.cpp
   src/cuda/runtime/device.cpp

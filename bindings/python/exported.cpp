@@ -46,6 +46,8 @@ void read_description(const ArrayName& name, PyObject* description, Tensor& tens
     fail(Failure::kInvalidValue, name, " has ", rank, " axes, but may have 0 to ", kMaxRank);
   for (Py_ssize_t axis = 0; axis < rank; ++axis) tensor.shape.push_back(integer_of(item(shape, axis)));
   tensor.strides = contiguous_strides(tensor.shape);
+  for (int axis = 0; axis < rank && PyTuple_Size(description) > 4; ++axis)
+    tensor.strides[axis] = integer_of(item(item(description, 4), axis));
 
   tensor.dtype = dtype_named(name, item(description, 1));
   tensor.device = device_from_dlpack(name, {static_cast<DLDeviceType>(integer_of(item(description, 2))),
@@ -71,14 +73,14 @@ Object check_exported(PyObject* const* slots) {
   const auto describe = [](const PartSpec& part) {
     return own(PyTuple_Pack(2, make_shape(part.shape).get(), make_string(name_of(part.dtype)).get()));
   };
-  if (result.quantized) {
-    return make_quantized(tuple_of(part_specs("out", result.shape, *result.quantized), describe).get(),
-                          result.quantized->scheme);
-  }
   Object first = describe({result.shape, result.dtype});
-  if (!result.strides.empty())
+  if (result.quantized) {
+    first = make_quantized(tuple_of(part_specs("out", result.shape, *result.quantized), describe).get(),
+                           result.quantized->scheme);
+  } else if (!result.strides.empty()) {
     first =
         own(PyTuple_Pack(3, item(first.get(), 0), item(first.get(), 1), make_shape(result.strides).get()));
+  }
   return result.second ? make_results(first.get(), describe(*result.second).get()) : std::move(first);
 }
 

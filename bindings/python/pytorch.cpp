@@ -152,15 +152,19 @@ Object allocate_results(PyObject* const* slots, const ResultSpec& spec, Note&& n
     note(view);
     return part;
   };
-  if (!spec.quantized) {
-    Object first = slots[kOutSlot] != Py_None ? share(slots[kOutSlot])
-                                              : allocate_part(spec.shape, spec.dtype, spec.strides);
-    if (!spec.second) return first;
-    return make_results(first.get(), allocate_part(spec.second->shape, spec.second->dtype).get());
+  Object first;
+  if (slots[kOutSlot] != Py_None) {
+    first = share(slots[kOutSlot]);
+  } else if (spec.quantized) {
+    const Object parts = tuple_of(part_specs("out", spec.shape, *spec.quantized), [&](const PartSpec& part) {
+      return allocate_part(part.shape, part.dtype);
+    });
+    first = make_quantized(parts.get(), spec.quantized->scheme);
+  } else {
+    first = allocate_part(spec.shape, spec.dtype, spec.strides);
   }
-  const Object parts = tuple_of(part_specs("out", spec.shape, *spec.quantized),
-                                [&](const PartSpec& part) { return allocate_part(part.shape, part.dtype); });
-  return make_quantized(parts.get(), spec.quantized->scheme);
+  if (!spec.second) return first;
+  return make_results(first.get(), allocate_part(spec.second->shape, spec.second->dtype).get());
 }
 
 // So that autograd notices if it had saved the old values.

@@ -135,6 +135,40 @@ typedef struct {
   double softcap; /* If not 0, a scaled product x becomes softcap * tanh(x / softcap). */
 } rl_attention_options;
 
+typedef enum { RL_CONV_AUTO = 0, RL_CONV_DIRECT = 1, RL_CONV_WINOGRAD = 2 } rl_conv_algorithm;
+
+typedef struct {
+  size_t struct_size;
+  const DLTensor* bias;     /* [filters], or [N, filters] for one in each image. */
+  const DLTensor* residual; /* May be exactly `out`. */
+  /* Pairs are down, and then across. A stride, dilation, `groups` or `upsample` of 0 means 1. */
+  int64_t stride[2];
+  int64_t padding[2];
+  int64_t dilation[2];
+  int64_t same_padding; /* Nonzero: in place of `padding`, as much as keeps the image's size. */
+  int64_t groups;
+  int64_t upsample;        /* Each pixel of x is first repeated so many times, down and across. */
+  int32_t activation;      /* An rl_activation that is not gated. */
+  int32_t algorithm;       /* An rl_conv_algorithm. */
+  int64_t constant_weight; /* As in rl_linear_options. */
+} rl_conv2d_options;
+
+typedef struct {
+  size_t struct_size;
+  const DLTensor* weight;
+  const DLTensor* bias;
+  int64_t activation; /* An rl_activation that is not gated. */
+} rl_group_norm_options;
+
+typedef struct {
+  size_t struct_size;
+  const DLTensor* weight;
+  const DLTensor* residual;
+  const DLTensor*
+      sum; /* Gets x + residual, which is what is normalised: in their type, or float32 if they differ. */
+  const rl_quantization* out_quantization; /* As in rl_linear_options. */
+} rl_rms_norm_options;
+
 RL_API const char* rl_version(void);
 
 /* The text of this thread's last failure, valid until its next one. */
@@ -205,6 +239,32 @@ RL_API rl_status rl_attention_paged_workspace_size(const rl_context* context, co
                                                    const DLTensor* v_cache, const DLTensor* page_table,
                                                    const DLTensor* kv_lengths, const DLTensor* cu_seqlens_q,
                                                    const rl_attention_options* options, size_t* size);
+
+/* out = activation(convolution(x, weight) + bias) + residual. Whatever their strides, x is [N, C, H, W] and
+ * the weight [filters, C / groups, height, width]. */
+RL_API rl_status rl_conv2d(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                           const DLTensor* weight, const rl_conv2d_options* options);
+RL_API rl_status rl_conv2d_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                          const DLTensor* weight, const rl_conv2d_options* options,
+                                          size_t* size);
+
+/* out = activation((x - mean) / sqrt(variance + eps) * weight + bias), over each group of the channels of x,
+ * which is [N, C, ...]. In every norm, `out` may be exactly x. */
+RL_API rl_status rl_group_norm(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                               int64_t num_groups, double eps, const rl_group_norm_options* options);
+RL_API rl_status rl_group_norm_workspace_size(const rl_context* context, const DLTensor* out,
+                                              const DLTensor* x, int64_t num_groups, double eps,
+                                              const rl_group_norm_options* options, size_t* size);
+
+/* The same over the last axis, with no activation. `weight` and `bias` may be null. Needs no workspace. */
+RL_API rl_status rl_layer_norm(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                               const DLTensor* weight, const DLTensor* bias, double eps);
+
+/* out = x / sqrt(mean(x * x) + eps) * weight, over the last axis */
+RL_API rl_status rl_rms_norm(const rl_context* context, const DLTensor* out, const DLTensor* x, double eps,
+                             const rl_rms_norm_options* options);
+RL_API rl_status rl_rms_norm_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                            double eps, const rl_rms_norm_options* options, size_t* size);
 
 /* out = a @ b, with NumPy's broadcasting */
 RL_API rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a,

@@ -39,6 +39,18 @@ struct AttentionOptions : rl_attention_options {
   AttentionOptions() : rl_attention_options{} { struct_size = sizeof(rl_attention_options); }
 };
 
+struct Conv2dOptions : rl_conv2d_options {
+  Conv2dOptions() : rl_conv2d_options{} { struct_size = sizeof(rl_conv2d_options); }
+};
+
+struct GroupNormOptions : rl_group_norm_options {
+  GroupNormOptions() : rl_group_norm_options{} { struct_size = sizeof(rl_group_norm_options); }
+};
+
+struct RmsNormOptions : rl_rms_norm_options {
+  RmsNormOptions() : rl_rms_norm_options{} { struct_size = sizeof(rl_rms_norm_options); }
+};
+
 struct Quantization : rl_quantization {
   Quantization() : rl_quantization{} { struct_size = sizeof(rl_quantization); }
 };
@@ -165,6 +177,48 @@ inline size_t attention_paged_workspace_size(const Context& context, const DLTen
   size_t size = 0;
   detail::throw_unless_ok(rl_attention_paged_workspace_size(
       &context, &out, &q, &k_cache, &v_cache, &page_table, &kv_lengths, cu_seqlens_q, &options, &size));
+  return size;
+}
+
+inline void conv2d(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& weight,
+                   const Conv2dOptions& options = {}) {
+  detail::throw_unless_ok(rl_conv2d(&context, &out, &x, &weight, &options));
+}
+
+inline size_t conv2d_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                    const DLTensor& weight, const Conv2dOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_conv2d_workspace_size(&context, &out, &x, &weight, &options, &size));
+  return size;
+}
+
+inline void group_norm(const Context& context, const DLTensor& out, const DLTensor& x, int64_t num_groups,
+                       double eps, const GroupNormOptions& options = {}) {
+  detail::throw_unless_ok(rl_group_norm(&context, &out, &x, num_groups, eps, &options));
+}
+
+inline size_t group_norm_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                        int64_t num_groups, double eps,
+                                        const GroupNormOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_group_norm_workspace_size(&context, &out, &x, num_groups, eps, &options, &size));
+  return size;
+}
+
+inline void layer_norm(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor* weight,
+                       const DLTensor* bias, double eps) {
+  detail::throw_unless_ok(rl_layer_norm(&context, &out, &x, weight, bias, eps));
+}
+
+inline void rms_norm(const Context& context, const DLTensor& out, const DLTensor& x, double eps,
+                     const RmsNormOptions& options = {}) {
+  detail::throw_unless_ok(rl_rms_norm(&context, &out, &x, eps, &options));
+}
+
+inline size_t rms_norm_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                      double eps, const RmsNormOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_rms_norm_workspace_size(&context, &out, &x, eps, &options, &size));
   return size;
 }
 

@@ -2,7 +2,9 @@
 
 from ridgeline import _native, _transformers_hook
 from ridgeline._attention import attention, attention_paged, attention_varlen
+from ridgeline._convolution import conv2d
 from ridgeline._grouped import grouped_linear, moe
+from ridgeline._norms import group_norm, layer_norm, rms_norm
 from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, quantize
 from ridgeline._options import options
 from ridgeline._prepare import prepare
@@ -17,15 +19,19 @@ __all__ = [
     "attention",
     "attention_paged",
     "attention_varlen",
+    "conv2d",
     "dequantize",
     "fill",
+    "group_norm",
     "grouped_linear",
+    "layer_norm",
     "linear",
     "matmul",
     "moe",
     "options",
     "prepare",
     "quantize",
+    "rms_norm",
 ]
 __version__: str = _native.version()
 

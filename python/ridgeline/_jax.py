@@ -38,8 +38,8 @@ def call(
         map_arrays(lambda array: describe(array.shape, array.dtype.name), array) for array in inputs
     )
     result: Any = _native.check(operation, described, None, attributes)
-    results = result if type(result) is list else [result]
-    plain = isinstance(results[0][1], str)
+    first, *second = result if type(result) is list else [result]
+    plain = isinstance(first[1], str)
     named = {
         name: value if isinstance(value, str) else np.float64(value)
         for name, value in schema.named_attributes(attributes).items()
@@ -47,15 +47,16 @@ def call(
     named |= {spec.name: _layout(argument) for spec, argument in zip(schema.inputs, described, strict=True)}
     _, _, _, num_threads, _ = options  # The others change nothing on the CPU.
     parts = [
-        jax.ShapeDtypeStruct(*part[:2]) for part in (results if plain else result[:3]) if part is not None
+        jax.ShapeDtypeStruct(*part[:2])
+        for part in (*([first] if plain else first[:3]), *second)
+        if part is not None
     ]
     arrays = jax.ffi.ffi_call(_TARGET, parts, vmap_method="sequential")(
         *(array for _, array in schema.arrays(inputs, None)),
         operation=np.int64(operation),
         num_threads=np.int64(num_threads),
-        out=_layout(results[0]),
+        out=_layout(first),
         **named,
     )
-    if plain:
-        return list(arrays) if len(results) > 1 else arrays[0]
-    return (*(*arrays, None)[:3], *result[3:])
+    first = arrays[0] if plain else (*(*arrays[: len(arrays) - len(second)], None)[:3], *first[3:])
+    return [first, arrays[-1]] if second else first

@@ -77,7 +77,11 @@ def export(array: Array) -> tuple[object, str | None]:
 
 
 def _map_results(function: Callable[[Array], Any], results: Any) -> Any:
-    return [function(array) for array in results] if type(results) is list else map_arrays(function, results)
+    return (
+        [map_arrays(function, result) for result in results]
+        if type(results) is list
+        else map_arrays(function, results)
+    )
 
 
 def _allocate(result: Any, empty: Callable[[tuple[int, ...], str], Array], out: Array | None) -> Any:
@@ -133,7 +137,7 @@ def _call_cupy(
         exported = tuple(map_arrays(export, argument) for argument in inputs)
         if out is None or SCHEMAS[operation].second_name:
             result = _native.check(operation, exported, None, attributes)
-            if result[1][1] == "float8_e4m3fn":
+            if (result[0] if type(result) is list else result)[1][1] == "float8_e4m3fn":
                 raise TypeError(
                     f"{SCHEMAS[operation].name}: the scales would be E4M3, but CuPy has no such dtype"
                 )

@@ -24,7 +24,8 @@ class SwiGLU:
     up_offset: float = 1.0
 
 
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"] | SwiGLU
+PlainActivation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Activation: TypeAlias = PlainActivation | Literal["swiglu", "geglu"] | SwiGLU
 GateLayout: TypeAlias = Literal["first", "second", "interleaved"]
 ScaleFormat: TypeAlias = Literal["float32", "ue8m0", "ue8m0_packed", "ue8m0_float32", "e4m3"]
 

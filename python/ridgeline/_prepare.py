@@ -5,7 +5,8 @@ import sys
 from typing import Any
 
 from ridgeline import _native
-from ridgeline._dispatch import framework_of
+from ridgeline._convolution import conv2d
+from ridgeline._dispatch import call, framework_of
 from ridgeline._grouped import grouped_linear, moe
 from ridgeline._operations import addmm, fill, linear, matmul
 from ridgeline._prepared import Prepared, standing_for, unprepared
@@ -19,20 +20,24 @@ _WEIGHTS: dict[Any, tuple[str, int, float]] = {
     addmm: ("[..., K, N]", 1, math.inf),
     grouped_linear: ("[groups, N, K]", 3, 3),
     moe: ("[experts, N, K]", 3, 3),
+    conv2d: ("[filters, channels, height, width]", 4, 4),
 }
 # A row that starts inside a cache line takes about three times as long to load.
 _LINE_BYTES = 128
+# With fewer, or fewer filters, Winograd's convolution is not chosen.
+_LEAST_WINOGRAD_CHANNELS = 16
 
 
 def prepare(weight: Array, op: Any) -> Prepared:
     """Lays a weight out for `op`, and declares it constant, so that a GPU may start to read it early.
 
     A weight that already has the best layout is not copied. Either way, neither it nor its scales may change
-    while the result is in use.
+    while the result is in use. On the CPU, 3x3 filters also get their Winograd transform: 36 floats for every
+    9 values.
 
     Args:
         weight: an array or a `Quantized`, as `op` takes it. For `moe`, either of its two.
-        op: `linear`, `matmul`, `addmm`, `grouped_linear` or `moe`, or the name of one.
+        op: `linear`, `matmul`, `addmm`, `grouped_linear`, `moe` or `conv2d`, or the name of one.
     """
     function = next((known for known in _WEIGHTS if op is known or op == known.__name__), None)
     if function is None:
@@ -45,14 +50,17 @@ def prepare(weight: Array, op: Any) -> Prepared:
             f"prepare: weight is of type {type(data).__name__}, but must be a torch, NumPy, CuPy or JAX array"
         )
     _check(weight, *_WEIGHTS[function])
+    transformed = _winograd_transform(weight, framework) if function is conv2d else None
     if framework == "jax":  # Its arrays have one layout.
-        return standing_for(weight)
+        return standing_for(weight, transformed)
 
-    if weight.ndim > 1:
+    if function is conv2d:
+        weight = _channels_last(weight, framework)
+    elif weight.ndim > 1:
         weight = _with_whole_lines(weight, framework, k_is_last=function not in (matmul, addmm))
     # No later kernel can overlap the one before this, which may still be writing the weight.
     fill(_empty(data, framework, (1,), sys.modules[framework].float32), 0)
-    return standing_for(weight)
+    return standing_for(weight, transformed)
 
 
 def _check(weight: Array, needed: str, least_axes: int, most_axes: float) -> None:
@@ -63,6 +71,24 @@ def _check(weight: Array, needed: str, least_axes: int, most_axes: float) -> Non
         _native.check(INDEX_OF["matmul"], (described, described), None, ("auto", "nt"))
     except (TypeError, ValueError) as error:
         raise type(error)(str(error).replace("matmul: a", "prepare: weight", 1)) from None
+
+
+def _winograd_transform(weight: Array, framework: str) -> Array | None:
+    if isinstance(weight, Quantized):
+        raise TypeError("prepare: weight is a Quantized, but for conv2d must be a plain array")
+    on_cpu = weight.is_cpu if framework == "torch" else framework != "cupy"
+    if not on_cpu or tuple(weight.shape[2:]) != (3, 3) or min(weight.shape[:2]) < _LEAST_WINOGRAD_CHANNELS:
+        return None
+    return call(
+        INDEX_OF["transform_filters"], (weight.detach() if framework == "torch" else weight,), None, ()
+    )
+
+
+def _channels_last(weight: Array, framework: str) -> Array:
+    """Also makes the results channels-last, as it does in PyTorch."""
+    if framework == "torch":
+        return weight.contiguous(memory_format=sys.modules["torch"].channels_last)
+    return sys.modules[framework].ascontiguousarray(weight.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 
 
 def _with_whole_lines(weight: Array, framework: str, k_is_last: bool) -> Array:

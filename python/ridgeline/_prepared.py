@@ -8,9 +8,10 @@ from ridgeline._schema import Array
 
 
 class Prepared:
-    """What `prepare` returns. Every product takes it in place of the weight."""
+    """What `prepare` returns. Every product, and `conv2d`, takes it in place of the weight."""
 
     _weight: Array
+    _transformed: Array | None  # For Winograd's convolution.
 
     def __init__(self) -> None:
         raise TypeError("Prepared: only ridgeline.prepare makes these")
@@ -27,9 +28,10 @@ class Prepared:
 _native.bind_prepared(Prepared)
 
 
-def standing_for(weight: Array) -> Prepared:
+def standing_for(weight: Array, transformed: Array | None = None) -> Prepared:
     prepared = object.__new__(Prepared)
     prepared._weight = weight
+    prepared._transformed = transformed
     register_pending()
     return prepared
 
@@ -41,8 +43,8 @@ def unprepared(argument: Any) -> Any:
 register_pytree(
     Node(
         Prepared,
-        ("_weight",),
-        lambda prepared: ((prepared._weight,), ()),
+        ("_weight", "_transformed"),
+        lambda prepared: ((prepared._weight, prepared._transformed), ()),
         lambda _, children: standing_for(*children),
     )
 )

@@ -70,5 +70,5 @@ def dtype_name(dtype: Any) -> str:
 
 
 def describe(shape: tuple[int, ...], dtype: str, device: str = "cpu", index: int = 0) -> tuple[Any, ...]:
-    """A dense array with no memory, for checking and planning a call."""
+    """An array with no memory, for checking and planning a call. It is dense, unless strides are appended."""
     return (shape, dtype, DLPACK_DEVICE_TYPES[device], index)

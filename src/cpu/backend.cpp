@@ -7,9 +7,11 @@
 
 #include "core/error.h"
 #include "cpu/attention.h"
+#include "cpu/conv/conv.h"
 #include "cpu/fill.h"
 #include "cpu/gemm.h"
 #include "cpu/moe.h"
+#include "cpu/norm.h"
 #include "cpu/quantize.h"
 #include "cpu/sequences.h"
 #include "cpu/thread_pool.h"
@@ -58,7 +60,20 @@ int64_t last_level_cache_bytes() {
 struct CpuChoice {
   const Microkernel* kernel;
   int threads;
+  bool winograd;
 };
+
+bool takes_winograd(const Problem& problem, const Options& options) {
+  const auto* conv = std::get_if<ConvProblem>(&problem);
+  if (conv == nullptr || conv->algorithm == ConvAlgorithm::kDirect) return false;
+  return conv->algorithm == ConvAlgorithm::kWinograd || winograd_is_faster(*conv, options.batch_invariant);
+}
+
+void conv(const ConvProblem& problem, const CpuChoice& choice, std::byte* workspace) {
+  if (choice.winograd) return winograd_conv(problem, *choice.kernel, choice.threads, workspace);
+  if (problem.depthwise()) return depthwise_conv(problem, choice.threads);
+  direct_conv(problem, *choice.kernel, choice.threads);
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -78,14 +93,16 @@ class CpuBackend final : public Backend {
   }
 
   Plan plan(const Problem& problem, int /*device*/, const Options& options) const override {
+    const bool winograd = takes_winograd(problem, options);
     return Plan(CpuChoice{choose_microkernel(has_choice_of_kernels(problem) ? options.kernel : ""),
-                          options.num_threads});
+                          options.num_threads, winograd},
+                winograd ? winograd_workspace_bytes(std::get<ConvProblem>(problem)) : 0);
   }
 
   bool checks_indices() const override { return true; }
 
   void launch(const Problem& problem, const Plan& plan, int /*device*/, void* /*stream*/,
-              std::byte* /*workspace*/) const override {
+              std::byte* workspace) const override {
     auto choice = plan.choice<CpuChoice>();
     // The affinity may have changed since the plan was made.
     if (choice.threads == 0) choice.threads = available_threads();
@@ -97,6 +114,10 @@ class CpuBackend final : public Backend {
                           [&](const CombineProblem& it) { combine(it, choice.threads); },
                           [](const NarrowProblem& it) { narrow(it); },
                           [&](const AttentionProblem& it) { attention(it, *choice.kernel, choice.threads); },
+                          [&](const ConvProblem& it) { conv(it, choice, workspace); },
+                          [&](const TransformProblem& it) { transform_filters(it, choice.threads); },
+                          [&](const RowNormProblem& it) { row_norm(it, choice.threads); },
+                          [&](const GroupNormProblem& it) { group_norm(it, choice.threads); },
                           [](const BoundsProblem& it) { check_and_copy_bounds(it); }},
                problem);
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "cpu/epilogue.h"
 #include "cpu/groups.h"
 #include "cpu/pack.h"
 #include "cpu/thread_pool.h"
@@ -16,12 +17,11 @@ namespace {
 // A task owns one block of the result and all of K, so threads share nothing. One panel of B stays in L1
 // while it meets a block of A from L2.
 constexpr int kBlockRows = 288;
-constexpr int kBlockColumns = 512;
+constexpr int kBlockColumns = kMostFinishedColumns;
 constexpr int kBlockDepth = 256;
 // Strides that are not powers of two keep neighbouring rows in different cache sets.
 constexpr int kPackedStride = kBlockDepth + 16;
 constexpr int kSumStride = kBlockColumns + 16;
-constexpr int kWidestPanel = 32;
 // Waking a thread costs about as much as this many multiply-adds.
 constexpr double kWorkPerThread = 1 << 20;
 
@@ -70,30 +70,6 @@ void accumulate(const Operand& b, const Block& result, int64_t first_k, int dept
   }
 }
 
-void add_scaled(const Matrix& addend, float scale, const Block& row, float* values) {
-  if (!addend.present()) return;
-  std::array<float, kBlockColumns> terms;
-  pack_rows(addend, row, terms.data(), 0);
-  for (int i = 0; i < row.columns; ++i) values[i] += scale * terms[i];
-}
-
-// Epilogue::apply, a step at a time over a whole row, so that the loops vectorise.
-void finish_row(const GemmProblem& problem, const Block& row, float* values, float* up) {
-  const Epilogue& epilogue = problem.epilogue;
-  for (int i = 0; i < row.columns; ++i) values[i] *= epilogue.alpha;
-  add_scaled(epilogue.bias, epilogue.bias_scale, row, values);
-  visit_activation<LibraryMath>(epilogue.activation, [&](auto function) {
-    for (int i = 0; i < row.columns; ++i) values[i] = function(values[i]);
-  });
-  if (problem.gated()) {
-    for (int i = 0; i < row.columns; ++i) up[i] *= epilogue.alpha;
-    add_scaled(epilogue.bias_up, epilogue.bias_scale, row, up);
-    for (int i = 0; i < row.columns; ++i) values[i] *= gate_factor<LibraryMath>(up[i], epilogue.activation);
-  }
-  add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
-  store_row(problem.out, row, values);
-}
-
 void pack_a(const Operand& a, const Groups& groups, const Block& block, float* packed) {
   if (!groups.gathers()) return pack_rows(a, block, packed, kPackedStride);
   for (int64_t row = 0; row < block.rows; ++row) {
@@ -120,8 +96,9 @@ void compute_block(const GemmProblem& problem, const Operand& a, const Block& re
   }
   for (int64_t row = 0; row < result.rows; ++row) {
     float* values = sums + row * kSumStride;
-    finish_row(problem, {result.batch, result.first_row + row, result.first_column, 1, result.columns},
-               values, values + up_offset);
+    finish_row(problem.epilogue, problem.out,
+               {result.batch, result.first_row + row, result.first_column, 1, result.columns}, values,
+               values + up_offset);
   }
 }
 

@@ -5,6 +5,8 @@
 
 namespace ridgeline::cpu {
 
+inline constexpr int kWidestPanel = 32;
+
 // multiply(rows, depth, a, a_stride, b, c, c_stride) does, in fp32,
 //
 //   c[i * c_stride + j] += sum over p of a[i * a_stride + p] * b[p * columns + j]

@@ -1,10 +1,13 @@
 #include "cuda/backend.h"
 
+#include "core/error.h"
 #include "cuda/attention/bounds.h"
 #include "cuda/attention/launch.h"
+#include "cuda/conv/launch.h"
 #include "cuda/fill/fill.h"
 #include "cuda/gemm/launch.h"
 #include "cuda/moe/moe.h"
+#include "cuda/norm/launch.h"
 #include "cuda/quantize/dequantize.h"
 #include "cuda/quantize/quantize.h"
 #include "cuda/runtime/device.h"
@@ -19,35 +22,39 @@ class CudaBackend final : public Backend {
   std::vector<KernelEstimate> kernels(const Problem& problem, int device,
                                       const Options& options) const override {
     using Kernels = std::vector<KernelEstimate>;
-    return std::visit(Overloaded{[&](const GemmProblem& gemm) {
-                                   return gpu_gemm_kernels(gemm, properties(device), options);
-                                 },
-                                 [&](const AttentionProblem& attention) {
-                                   return gpu_attention_kernels(attention, properties(device), options);
-                                 },
-                                 [](const FillProblem&) { return Kernels{{"fill"}}; },
-                                 [](const QuantizeProblem&) { return Kernels{{"quantize"}}; },
-                                 [](const DequantizeProblem&) { return Kernels{{"dequantize"}}; },
-                                 [](const auto& /*step of moe*/) { return Kernels{{"moe"}}; }},
-                      problem);
+    const auto only_kernel = [&](const auto& norm) {
+      return Kernels{{std::string(plan_gpu_norm(norm, properties(device), options).name())}};
+    };
+    return std::visit(
+        Overloaded{
+            [&](const GemmProblem& gemm) { return gpu_gemm_kernels(gemm, properties(device), options); },
+            [&](const AttentionProblem& attention) {
+              return gpu_attention_kernels(attention, properties(device), options);
+            },
+            [&](const ConvProblem& conv) { return gpu_conv_kernels(conv, properties(device), options); },
+            [&](const RowNormProblem& norm) { return only_kernel(norm); },
+            [&](const GroupNormProblem& norm) { return only_kernel(norm); },
+            [](const FillProblem&) { return Kernels{{"fill"}}; },
+            [](const QuantizeProblem&) { return Kernels{{"quantize"}}; },
+            [](const DequantizeProblem&) { return Kernels{{"dequantize"}}; },
+            [](const auto& /*step of moe*/) { return Kernels{{"moe"}}; }},
+        problem);
   }
 
   Plan plan(const Problem& problem, int device, const Options& options) const override {
     const Gpu& gpu = properties(device);
-    if (const auto* gemm = std::get_if<GemmProblem>(&problem)) {
-      const GpuGemmPlan plan = plan_gpu_gemm(*gemm, gpu, options);
-      return Plan(plan, plan.workspace_bytes);
-    }
-    if (const auto* attention = std::get_if<AttentionProblem>(&problem)) {
-      const GpuAttentionPlan plan = plan_gpu_attention(*attention, gpu, options);
-      return Plan(plan, plan.workspace_bytes);
-    }
     const int sm_limit = usable_sms(gpu, options.num_sms);
-    if (const auto* quantize = std::get_if<QuantizeProblem>(&problem)) {
-      const GpuQuantizePlan plan = plan_gpu_quantize(*quantize, sm_limit);
-      return Plan(plan, plan.workspace_bytes);
-    }
-    return Plan(sm_limit);
+    const auto with_workspace = [](const auto& plan) { return Plan(plan, plan.workspace_bytes); };
+    return std::visit(
+        Overloaded{
+            [&](const GemmProblem& it) { return with_workspace(plan_gpu_gemm(it, gpu, options)); },
+            [&](const AttentionProblem& it) { return with_workspace(plan_gpu_attention(it, gpu, options)); },
+            [&](const ConvProblem& it) { return with_workspace(plan_gpu_conv(it, gpu, options)); },
+            [&](const RowNormProblem& it) { return Plan(plan_gpu_norm(it, gpu, options)); },
+            [&](const GroupNormProblem& it) { return with_workspace(plan_gpu_norm(it, gpu, options)); },
+            [&](const QuantizeProblem& it) { return with_workspace(plan_gpu_quantize(it, sm_limit)); },
+            [&](const auto& /*other*/) { return Plan(sm_limit); }},
+        problem);
   }
 
   bool quantizes_result(const GemmProblem& problem, int device, const Options& options) const override {
@@ -73,6 +80,14 @@ class CudaBackend final : public Backend {
             [&](const NarrowProblem& narrow) { launch_narrow(queue, narrow, plan.choice<int>()); },
             [&](const AttentionProblem& attention) {
               launch_attention(queue, attention, plan.choice<GpuAttentionPlan>(), workspace);
+            },
+            [&](const ConvProblem& conv) { launch_conv(queue, conv, plan.choice<GpuConvPlan>(), workspace); },
+            [](const TransformProblem&) {
+              fail(Failure::kInvalidValue, "only the CPU uses transformed weights");
+            },
+            [&](const RowNormProblem& norm) { launch_row_norm(queue, norm, plan.choice<GpuRowNormPlan>()); },
+            [&](const GroupNormProblem& norm) {
+              launch_group_norm(queue, norm, plan.choice<GpuGroupNormPlan>(), workspace);
             },
             [&](const BoundsProblem& bounds) { launch_clamp_bounds(queue, bounds); }},
         problem);

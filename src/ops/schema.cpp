@@ -21,9 +21,10 @@ Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype usual
 }
 
 std::span<const Operation* const> all_operations() {
-  static constexpr std::array kOperations = {&kLinear,   &kMatmul,     &kAddmm,           &kFill,
-                                             &kQuantize, &kDequantize, &kGroupedLinear,   &kGroupedMatmul,
-                                             &kMoe,      &kAttention,  &kAttentionVarlen, &kAttentionPaged};
+  static constexpr std::array kOperations = {
+      &kLinear,        &kMatmul,           &kAddmm,     &kFill,      &kQuantize,        &kDequantize,
+      &kGroupedLinear, &kGroupedMatmul,    &kMoe,       &kAttention, &kAttentionVarlen, &kAttentionPaged,
+      &kConv2d,        &kTransformFilters, &kGroupNorm, &kLayerNorm, &kRmsNorm};
   return kOperations;
 }
 

@@ -102,6 +102,11 @@ extern const Operation kMoe;
 extern const Operation kAttention;
 extern const Operation kAttentionVarlen;
 extern const Operation kAttentionPaged;
+extern const Operation kConv2d;
+extern const Operation kTransformFilters;
+extern const Operation kGroupNorm;
+extern const Operation kLayerNorm;
+extern const Operation kRmsNorm;
 
 std::span<const Operation* const> all_operations();
 

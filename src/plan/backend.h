@@ -22,10 +22,12 @@
 namespace ridgeline {
 
 using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
-                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem, TransformProblem, RowNormProblem, GroupNormProblem>;
+                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem,
+                             TransformProblem, RowNormProblem, GroupNormProblem>;
 
 inline bool has_choice_of_kernels(const Problem& problem) {
-  return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) || std::holds_alternative<ConvProblem>(problem);
+  return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) ||
+         std::holds_alternative<ConvProblem>(problem);
 }
 
 // For std::visit, from one function for each kind of problem.

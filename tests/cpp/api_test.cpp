@@ -201,6 +201,57 @@ TEST_F(Api, BadSettingsGiveAStatusAndWriteNothing) {
   expect_failure(rl_fill(&context, &out, 0), RL_INVALID_VALUE, "context.struct_size is 0");
 }
 
+TEST(ConvApi, ZeroedOptionsMeanOneAndWinogradNeedsItsWorkspace) {
+  std::vector<float> pixels = {1, 2, 3, 4};
+  std::vector<float> taps(9, 1);
+  std::vector<float> results(4);
+  const Array x(pixels.data(), {1, 1, 2, 2});
+  const Array weight(taps.data(), {1, 1, 3, 3});
+  const Array out(results.data(), {1, 1, 2, 2});
+  ridgeline::Context context;
+  ridgeline::Conv2dOptions options;
+  options.same_padding = 1;
+  ridgeline::conv2d(context, out, x, weight, options);
+  EXPECT_EQ(results, std::vector<float>(4, 10));
+
+  options.algorithm = RL_CONV_WINOGRAD;
+  options.residual = &out;
+  EXPECT_EQ(rl_conv2d(&context, &out, &x, &weight, &options), RL_INVALID_VALUE);
+  std::vector<char> workspace(ridgeline::conv2d_workspace_size(context, out, x, weight, options));
+  context.workspace = workspace.data();
+  context.workspace_size = workspace.size();
+  ridgeline::conv2d(context, out, x, weight, options);
+  for (const float result : results) EXPECT_NEAR(result, 20, 1e-4);
+}
+
+TEST(NormApi, EachNormRuns) {
+  std::vector<float> values = {1, 3, 7, 3};
+  std::vector<float> results(4);
+  std::vector<float> sums(4);
+  const Array x(values.data(), {2, 2});
+  const Array out(results.data(), {2, 2});
+  const Array sum(sums.data(), {2, 2});
+  const ridgeline::Context context;
+  ridgeline::layer_norm(context, out, x, nullptr, nullptr, 0);
+  EXPECT_EQ(results, (std::vector<float>{-1, 1, 1, -1}));
+
+  ridgeline::GroupNormOptions relu;
+  relu.activation = RL_ACTIVATION_RELU;
+  EXPECT_EQ(ridgeline::group_norm_workspace_size(context, out, x, 1, 0, relu), 0U);
+  ridgeline::group_norm(context, out, x, 1, 0, relu);
+  EXPECT_EQ(results, (std::vector<float>{0, 1, 1, 0}));
+
+  values = {1, -1, 4, 4};
+  ridgeline::RmsNormOptions options;
+  options.residual = &x;
+  EXPECT_EQ(rl_rms_norm(&context, &out, &x, 0, &options), RL_INVALID_TYPE);
+  options.sum = &sum;
+  EXPECT_EQ(ridgeline::rms_norm_workspace_size(context, out, x, 0, options), 0U);
+  ridgeline::rms_norm(context, out, x, 0, options);
+  EXPECT_EQ(results, (std::vector<float>{1, -1, 1, 1}));
+  EXPECT_EQ(sums, (std::vector<float>{2, -2, 8, 8}));
+}
+
 TEST_F(Api, AMissingGpuIsAnErrorNotACrash) {
   out.device = {kDLCUDA, 63};
   EXPECT_NE(rl_fill(nullptr, &out, 0), RL_OK);

@@ -29,12 +29,39 @@ struct Box {
   TensorMap map;
   Corner corner;
   uint32_t address;
+  Tap tap;
 
-  Box(const CUtensorMap& encoded, Corner at, uint32_t in_shared) : corner(at), address(in_shared) {
+  Box(const CUtensorMap& encoded, Corner at, uint32_t in_shared, std::optional<Tap> of_windows = {})
+      : corner(at), address(in_shared), tap(of_windows.value_or(Tap{})) {
     std::memcpy(&map, &encoded, sizeof(map));
     require(map.strides[0] >= 1 && map.strides[0] <= 4, "a tensor map was never encoded");
     require(address % 128 == 0, "a box is misaligned in shared memory");
     require(corner[0] * map.strides[0] % kUnitBytes == 0, "a box is misaligned in global memory");
+    require(map.has_windows == of_windows.has_value(), "a copy's mode is not its tensor map's");
+    for (int side = 0; side < 2 && map.has_windows; ++side)
+      require(corner[side + 1] >= map.first_start[side] && corner[side + 1] <= last_start(side),
+              "a window starts out of bounds");
+  }
+
+  int last_start(int side) const {
+    return static_cast<int>(map.sizes[side + 1]) - 1 + map.last_start_from_end[side];
+  }
+
+  Corner position_of(uint32_t row) const {
+    Corner at = corner;
+    for (uint32_t axis = 1; axis < at.size(); ++axis) {
+      uint32_t period = axis == 3 && map.has_windows ? UINT32_MAX : map.box[axis];
+      int step = 1;
+      if (const int side = static_cast<int>(axis) - 1; map.has_windows && side < 2) {
+        step = map.steps[side];
+        period = (last_start(side) - map.first_start[side]) / step + 1;
+        row += (corner[axis] - map.first_start[side]) / step;
+        at[axis] = map.first_start[side] + tap[side];
+      }
+      at[axis] += static_cast<int>(row % period) * step;
+      row /= period;
+    }
+    return at;
   }
 
   uint32_t row_bytes() const { return map.box[0] * map.strides[0]; }
@@ -47,8 +74,9 @@ struct Box {
     for (uint32_t row = 0; row < rows(); ++row) {
       int64_t offset = 0;
       bool inside = corner[0] >= 0;
-      for (uint32_t axis = 1, rest = row; axis < corner.size(); rest /= map.box[axis++]) {
-        const int64_t index = int64_t{corner[axis]} + rest % map.box[axis];
+      const Corner position = position_of(row);
+      for (uint32_t axis = 1; axis < corner.size(); ++axis) {
+        const int64_t index = position[axis];
         inside = inside && index >= 0 && index < map.sizes[axis];
         offset += index * map.strides[axis];
       }
@@ -105,8 +133,9 @@ void wait_for_barrier(uint32_t barrier, uint32_t parity) {
   wait_until("a barrier in shared memory", [&state, parity] { return state.phase != parity; });
 }
 
-void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier) {
-  const Box box(map, corner, destination);
+void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier,
+              std::optional<Tap> tap) {
+  const Box box(map, corner, destination, tap);
   box.for_each_unit([](std::byte* shared, auto... /*source*/) { std::memset(shared, kPoison, kUnitBytes); });
   defer([box, barrier] {
     box.for_each_unit([&](std::byte* shared, const std::byte* global, int64_t bytes) {

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 namespace ridgeline::emulator {
 
@@ -22,13 +23,20 @@ struct TensorMap {
   std::array<uint32_t, 5> box;
   uint32_t swizzle_bytes;
   bool rounds_to_tf32;
+  // Of a map of windows, across and down. Its box is {channels, windows}.
+  bool has_windows;
+  std::array<int16_t, 2> first_start;
+  std::array<int16_t, 2> last_start_from_end;
+  std::array<uint8_t, 2> steps;
 };
 static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
 
 inline uint32_t swizzled(uint32_t address, uint32_t span) { return address ^ ((address >> 3) & (span - 16)); }
 
 using Corner = std::array<int, 5>;
-void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier);
+using Tap = std::array<int, 2>;
+void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier,
+              std::optional<Tap> tap = {});
 void store_box(const CUtensorMap& map, Corner corner, uint32_t source);
 void commit_stores();
 void wait_for_stores(size_t groups_still_pending);

@@ -151,6 +151,22 @@ inline void tma_load(void* destination, const CUtensorMap& map, BoxCorner at, ui
                      L2Policy policy = L2Policy::kNone) {
   tma_multicast(destination, map, at, barrier, policy, 1 << emulator::place().rank);
 }
+struct WindowTap {
+  uint16_t across;
+  uint16_t down;
+};
+inline void tma_multicast_windows(void* destination, const CUtensorMap& map, BoxCorner at, WindowTap tap,
+                                  uint64_t* barrier, uint16_t blocks) {
+  for (int rank = 0; blocks >> rank != 0; ++rank) {
+    if ((blocks >> rank & 1) == 0) continue;
+    emulator::load_box(address_in_block(destination, rank), map, {at.x, at.y, at.z, at.w},
+                       address_in_block(barrier, rank), emulator::Tap{tap.across, tap.down});
+  }
+}
+inline void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at, WindowTap tap,
+                             uint64_t* barrier) {
+  tma_multicast_windows(destination, map, at, tap, barrier, 1 << emulator::place().rank);
+}
 inline void tma_store(const CUtensorMap& map, BoxCorner at, const void* source) {
   emulator::store_box(map, {at.x, at.y, at.z, at.w}, shared_address(source));
 }

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <mutex>
 #include <string_view>
+#include <utility>
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -65,6 +66,26 @@ CUresult encode(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank,
   return replace_address(encoded, address);
 }
 
+CUresult encode_windows(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                        const cuuint64_t* sizes, const cuuint64_t* strides, const int* first, const int* last,
+                        cuuint32_t channels, cuuint32_t windows, const cuuint32_t* steps,
+                        CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle) {
+  const cuuint32_t box[] = {channels, windows, 1, 1};
+  if (rank != 4) return failed("only windows of images are emulated");
+  const CUresult status =
+      encode(encoded, type, rank, address, sizes, strides, box, steps, interleave, swizzle);
+  auto& map = *reinterpret_cast<TensorMap*>(encoded);
+  map.has_windows = true;
+  for (int side = 0; side < 2; ++side) {
+    if (!std::in_range<int8_t>(first[side]) || !std::in_range<int8_t>(last[side]) || steps[side + 1] > 8)
+      return failed("a window's corner or step is out of range");
+    map.first_start[side] = static_cast<int16_t>(first[side]);
+    map.last_start_from_end[side] = static_cast<int16_t>(last[side]);
+    map.steps[side] = steps[side + 1];
+  }
+  return status;
+}
+
 // A kernel's one argument is a struct of unknown size, which x86-64 passes on the stack. A larger one that
 // starts with the same bytes serves as well.
 struct alignas(alignof(CUtensorMap)) Argument {
@@ -98,6 +119,7 @@ CUresult launch_kernel(const CUlaunchConfig* config, void (*kernel)(Argument), v
 void* driver_function(std::string_view name) {
   if (name == "cuGetErrorString") return reinterpret_cast<void*>(&error_string);
   if (name == "cuTensorMapEncodeTiled") return reinterpret_cast<void*>(&encode);
+  if (name == "cuTensorMapEncodeIm2col") return reinterpret_cast<void*>(&encode_windows);
   if (name == "cuTensorMapReplaceAddress") return reinterpret_cast<void*>(&replace_address);
   if (name == "cuLaunchKernelEx") return reinterpret_cast<void*>(&launch_kernel);
   return reinterpret_cast<void*>(&do_nothing);

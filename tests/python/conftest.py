@@ -6,7 +6,7 @@ from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu
 
 GPU = pytest.mark.gpu
 KERNEL_TESTS = re.compile(
-    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|attention|hpc|deep_gemm_grouped)"
+    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|hpc|deep_gemm_grouped)"
 )
 
 

@@ -57,6 +57,7 @@ def test_quantized_checkpoint_that_ridgeline_did_not_write(tmp_path):
         "docs/experts.md",
         "docs/hpc.md",
         "docs/attention.md",
+        "docs/convolution.md",
     ],
 )
 def test_python_in_the_docs_runs(page):

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ridgeline._bench.attention import CUDNN, Attention, PagedAttention
+from ridgeline._bench.conv import Conv
 from ridgeline._bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._bench.fill import Fill
 from ridgeline._bench.grouped import GroupedProduct
 from ridgeline._bench.linear import PLAIN, Linear
 from ridgeline._bench.moe import Moe
+from ridgeline._bench.norm import COMPILED, GroupNorm, LayerNorm
 from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._bench.workload import Case
 from ridgeline._devices import Device
@@ -61,6 +63,33 @@ _LONG_ATTENTION = [
     Attention(1, 16, 16384, 16384, 128, causal=True),
     Attention(2, 8, 8192, 8192, 256),
 ]
+
+# Of Stable Diffusion's UNets and its decoder.
+_DIFFUSION_CONVS = [
+    *(
+        Conv(2, side, channels, filters)
+        for side, filters in ((64, 320), (32, 640), (16, 1280), (8, 1280))
+        for channels in (filters, 2 * filters)
+    ),
+    Conv(2, 64, 320, 320, stride=2),
+    Conv(2, 64, 4, 320),
+    Conv(2, 64, 320, 320, taps=1),
+    Conv(2, 128, 320, 320),
+    *(Conv(1, side, channels, channels) for side, channels in ((512, 128), (256, 256), (128, 512))),
+]
+_OTHER_CONVS = [
+    Conv(32, 224, 3, 64, 7, 2),
+    Conv(32, 56, 144, 144, groups=144),
+    Conv(32, 14, 384, 384, 7, groups=384),
+]
+# The channels at each side, in Stable Diffusion 1.5.
+_GROUP_NORMS = {
+    64: (320, 640, 960),
+    32: (320, 640, 960, 1280, 1920),
+    16: (640, 1280, 1920, 2560),
+    8: (1280, 2560),
+}
+_LAYER_NORMS = [(8192, 320), (2048, 640), (512, 1280), (128, 1280)]
 
 _DRAWN_COUNT = 40
 _DRAWN_ROWS = (1, 4, 8, 32, 64, 96, 200, 256, 512, 777, 1024, 2048, 3000, 4096, 8192, 16384)
@@ -234,6 +263,36 @@ def _attention(device: Device, _seed: int) -> list[Case]:
     ]
 
 
+def _conv(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return [
+            *(
+                Case("winograd", replace(conv, dtype="float32"), quick=conv.channels == 320)
+                for conv in _DIFFUSION_CONVS[:4]
+            ),
+            *(
+                Case("other", replace(conv, images=2, dtype="float32"))
+                for conv in (*_DIFFUSION_CONVS[8:11], *_OTHER_CONVS)
+            ),
+        ]
+    return [
+        *(Case("diffusion", conv, quick=conv is _DIFFUSION_CONVS[0]) for conv in _DIFFUSION_CONVS),
+        *(Case("other", conv) for conv in _OTHER_CONVS),
+    ]
+
+
+def _norm(device: Device, _seed: int) -> list[Case]:
+    dtype, against = ("float32", None) if device.kind == "cpu" else ("float16", COMPILED)
+    return [
+        *(
+            Case("group", GroupNorm(2, side, channels, dtype), against=against)
+            for side, widths in _GROUP_NORMS.items()
+            for channels in widths
+        ),
+        *(Case("layer", LayerNorm(*sizes, dtype), against=against) for sizes in _LAYER_NORMS),
+    ]
+
+
 def _deep_gemm(device: Device, seed: int) -> list[Case]:
     on_cpu = device.kind == "cpu"
     m, n, k = (1, 8, 128) if on_cpu else (128, 4096, 7168)
@@ -285,4 +344,6 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "grouped-sweep": _grouped_sweep,
     "moe": _moe,
     "attention": _attention,
+    "conv": _conv,
+    "norm": _norm,
 }

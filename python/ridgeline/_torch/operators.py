@@ -175,6 +175,10 @@ def call(
     if schema.name.startswith("attention") and out is None:
         # PyTorch's casts an additive mask too. In fp32 it loses nothing, and needs no pass.
         inputs = (*[_autocast(array) for array in inputs[:3]], *inputs[3:])
+    if schema.name == "conv2d" and out is None:
+        x, weight = (_autocast(array) for array in inputs[:2])
+        # The transform of a weight is not that of its rounded copy.
+        inputs = (x, weight, *inputs[2:4], inputs[4] if weight is inputs[1] else None)
     quantized = any(isinstance(argument, Quantized) for argument in (*inputs, out))
     if quantized or (inputs and not is_product) or _quantizes(schema, attributes):
         return quantized_operators.call(operation, inputs, out, attributes, options)

@@ -13,7 +13,7 @@ from ridgeline._quantized import Quantized, from_parts
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs, Schema
 from ridgeline._torch.gradients import GRADIENTS
 from ridgeline._torch.registration import check_if_concrete, define, library, scalar_parameters
-from ridgeline._torch.shapes import empty_result, result_scheme
+from ridgeline._torch.shapes import empty_result, has_second_result, result_scheme
 
 _SPREAD = 6
 
@@ -50,9 +50,10 @@ def _define(operation: int, schema: Schema) -> tuple[Any, Any]:
     def run(*arguments: Any) -> list[Array]:
         inputs, attributes, options = split(arguments)
         result = _native.run_torch(operation, inputs, None, attributes, options)
-        if type(result) is list:
-            return result
-        return [part for part in result[:3] if part is not None] if type(result) is tuple else [result]
+        first, *second = result if type(result) is list else [result]
+        return [
+            part for part in (*(first[:3] if type(first) is tuple else [first]), *second) if part is not None
+        ]
 
     def fake(*arguments: Any) -> list[Array]:
         inputs, attributes, _ = split(arguments)
@@ -93,15 +94,18 @@ def call(
     for spec, argument in zip(SCHEMAS[operation].inputs, inputs, strict=True):
         arguments += _spread(argument) if spec.is_operand else (argument,)
     arguments += (*attributes, *options)
-    # An operator that writes an argument cannot return a list too.
-    if SCHEMAS[operation].named_attributes(attributes).get("return_lse"):
-        first, second = functional(*arguments)
-        if out is not None:
-            check_if_concrete(operation, inputs, out, attributes)
-        return [first if out is None else out.copy_(first), second]
-    if out is not None:
+    has_second = has_second_result(SCHEMAS[operation], inputs, attributes)
+    if out is not None and not has_second:
         with_out(*_spread(out), *arguments)
         return out
     arrays = functional(*arguments)
+    parts = arrays[:-1] if has_second else arrays
+    # An operator that writes an argument cannot return a list too.
+    if out is not None:
+        check_if_concrete(operation, inputs, out, attributes)
+        for target, part in zip(_spread(out), parts, strict=False):
+            target.copy_(part.view(target.dtype).reshape(target.shape))
+        return [out, arrays[-1]]
     scheme = result_scheme(SCHEMAS[operation], attributes)
-    return arrays[0] if scheme is None else (*(*arrays, None)[:3], *scheme)
+    first = parts[0] if scheme is None else (*(*parts, None)[:3], *scheme)
+    return [first, arrays[-1]] if has_second else first

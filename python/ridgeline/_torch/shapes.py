@@ -58,6 +58,22 @@ def _conversion(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
     return list(source.shape), torch.float32
 
 
+def _rows(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
+    x: Array = inputs[0]
+    return list(x.shape), x.dtype
+
+
+def _transformed_filters(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
+    weight: Array = inputs[0]
+    # A concrete weight shows the sizes of one block.
+    sample: Any = _native.check(INDEX_OF["transform_filters"], (describe((1, 1, 3, 3), "float32"),), None, ())
+    *_, points, channels, filters = sample[0]
+    blocks = [
+        (size + part - 1) // part for size, part in zip(weight.shape, (filters, channels), strict=False)
+    ]
+    return [*blocks, points, channels, filters], torch.float32
+
+
 def _product_dtype(*operands: Array) -> Any:
     dtypes = (operand.dtype for operand in operands if not isinstance(operand, Quantized))
     return next((dtype for dtype in dtypes if dtype_name(dtype) in DTYPES), torch.bfloat16)
@@ -72,6 +88,9 @@ _RULES: dict[str, Callable[[Inputs, dict[str, Any]], Result]] = {
     "grouped_linear": _grouped,
     "grouped_matmul": _grouped,
     "moe": _moe,
+    "layer_norm": _rows,
+    "rms_norm": _rows,
+    "transform_filters": _transformed_filters,
 }
 
 
@@ -122,18 +141,61 @@ def _attention_results(schema: Schema, inputs: Inputs, returns_lse: bool) -> lis
     return [out, q.new_empty(rows, dtype=torch.float32)] if returns_lse else [out]
 
 
+def _is_channels_last(array: Array, channel_axis: int) -> bool:
+    steps = [
+        step
+        for size, step in list(zip(array.shape, array.stride(), strict=True))[channel_axis + 1 :]
+        if size > 1
+    ]
+    return bool(array.shape[channel_axis] > 1 and steps and array.stride(channel_axis) < steps[-1])
+
+
+def _empty_images(like: Array, shape: list[Any], channel_axis: int, channels_last: bool) -> Array:
+    order = list(range(len(shape)))
+    if channels_last:
+        order.append(order.pop(channel_axis))
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def _conv_result(inputs: Inputs, attributes: dict[str, Any]) -> Array:
+    x: Array = inputs[0]
+    weight: Array = inputs[1]
+    shape = [*x.shape[:-3], weight.shape[0]]
+    for side, size, taps in zip(("down", "across"), x.shape[-2:], weight.shape[2:], strict=True):
+        stride, padding, dilation = (
+            int(attributes[f"{name}_{side}"]) for name in ("stride", "padding", "dilation")
+        )
+        lost = 0 if attributes["same_padding"] else (taps - 1) * dilation - 2 * padding
+        shape.append((size * int(attributes["upsample"]) - lost - 1) // stride + 1)
+    return _empty_images(
+        x, shape, x.ndim - 3, _is_channels_last(x, x.ndim - 3) or _is_channels_last(weight, 1)
+    )
+
+
+def has_second_result(schema: Schema, inputs: Inputs, attributes: Attributes) -> bool:
+    if schema.name == "rms_norm":
+        return inputs[2] is not None
+    return bool(schema.named_attributes(attributes).get("return_lse"))
+
+
 def empty_result(schema: Schema, inputs: Inputs, attributes: Attributes) -> list[Array]:
-    """The results, or the parts of one that is quantised."""
+    """The result, or its parts if it is quantised, and then any second result."""
     named = schema.named_attributes(attributes)
     if "return_lse" in named:
         return _attention_results(schema, inputs, bool(named["return_lse"]))
-    shape, dtype = _RULES[schema.name](inputs, named)
     like = schema.arrays(inputs, None)[0][1]
+    if schema.name == "conv2d":
+        return [_conv_result(inputs, named)]
+    if schema.name == "group_norm":
+        return [_empty_images(like, list(like.shape), 1, _is_channels_last(like, 1))]
+    shape, dtype = _RULES[schema.name](inputs, named)
+    second = []
+    if has_second_result(schema, inputs, attributes):
+        residual: Array = inputs[2]
+        second = [like.new_empty(shape, dtype=dtype if residual.dtype == dtype else torch.float32)]
     if (scheme := result_scheme(schema, attributes)) is not None:
         parts = _parts(shape, scheme, named.get("scale_format", "auto"))
-        return [like.new_empty(size, dtype=getattr(torch, name)) for size, name in parts]
-    return [
-        like.new_empty(
-            shape, dtype=dtype if named["out_dtype"] == "auto" else getattr(torch, named["out_dtype"])
-        )
-    ]
+        return [like.new_empty(size, dtype=getattr(torch, name)) for size, name in parts] + second
+    if named.get("out_dtype", "auto") != "auto":
+        dtype = getattr(torch, named["out_dtype"])
+    return [like.new_empty(shape, dtype=dtype), *second]

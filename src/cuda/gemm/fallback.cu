@@ -2,37 +2,13 @@
 
 #include "core/arithmetic.h"
 #include "cuda/gemm/gap.cuh"
+#include "cuda/gemm/panels.cuh"
 #include "cuda/ptx/execution.cuh"
 
 namespace ridgeline::gpu {
 namespace {
 
-// A block makes 64 x 64 sums, a thread 4 x 4 of them, each in order of K: a row's bits depend on no other
-// row.
-constexpr int kSide = 64;
-constexpr int kDepth = 32;
-constexpr int kPerThread = 4;
-constexpr int kThreadsPerSide = kSide / kPerThread;
-constexpr int kThreads = kThreadsPerSide * kThreadsPerSide;
-constexpr int kBlocksPerSm = 2;
-constexpr int kLoadsPerThread = kSide * kDepth / kThreads;
-
-// The padding spreads a column over the banks and keeps rows aligned for vector loads.
-using Panel = float[kDepth][kSide + 4];
-
-// Where each of a thread's loads falls in a panel. Neighbouring threads follow the operand's fast axis.
-struct PanelShare {
-  int row;
-  int depth;
-  int row_step;
-  int depth_step;
-};
-
-RL_DEVICE PanelShare share_of(const Matrix& operand) {
-  const auto thread = static_cast<int>(threadIdx.x);
-  if (operand.row_stride == 1) return {thread % kSide, thread / kSide, 0, kThreads / kSide};
-  return {thread / kDepth, thread % kDepth, kThreads / kDepth, 0};
-}
+using namespace panels;
 
 // In a gated product's right-hand panel, odd rows come from `up`, so that a thread holds whole pairs.
 struct PanelSource {
@@ -82,28 +58,6 @@ RL_DEVICE void fetch(const PanelSource& source, BatchIndex batch, int64_t first_
   }
 }
 
-template <bool kQuantized>
-RL_DEVICE void publish(const Matrix& values, const uint32_t (&bits)[kLoadsPerThread], Panel& panel) {
-  const PanelShare share = share_of(values);
-#pragma unroll
-  for (int i = 0; i < kLoadsPerThread; ++i) {
-    panel[share.depth + i * share.depth_step][share.row + i * share.row_step] =
-        widen(bits[i], kQuantized ? Dtype::kFloat32 : values.dtype);
-  }
-}
-
-RL_DEVICE void multiply(const Panel& a, const Panel& b, int row, int column,
-                        float (&sums)[kPerThread][kPerThread]) {
-#pragma unroll
-  for (int depth = 0; depth < kDepth; ++depth) {
-#pragma unroll
-    for (int i = 0; i < kPerThread * kPerThread; ++i) {
-      float& sum = sums[i / kPerThread][i % kPerThread];
-      sum = fmaf(a[depth][row + i / kPerThread], b[depth][column + i % kPerThread], sum);
-    }
-  }
-}
-
 RL_HOST_DEVICE int tile_columns(const GemmProblem& problem) { return problem.gated() ? kSide / 2 : kSide; }
 
 RL_HOST_DEVICE int64_t tile_count(const GemmProblem& problem) {
@@ -125,8 +79,10 @@ RL_DEVICE void compute_tile(const GemmProblem& problem, BatchIndex batch, const 
   fetch<kQuantized>(b, batch, 0, problem.k, b_bits);
   for (int64_t first_k = 0; first_k < problem.k; first_k += kDepth) {
     __syncthreads();
-    publish<kQuantized>(a.operand.values, a_bits, a_panel);
-    publish<kQuantized>(b.operand.values, b_bits, b_panel);
+    publish(share_of(a.operand.values), a_bits, kQuantized ? Dtype::kFloat32 : a.operand.values.dtype,
+            a_panel);
+    publish(share_of(b.operand.values), b_bits, kQuantized ? Dtype::kFloat32 : b.operand.values.dtype,
+            b_panel);
     __syncthreads();
     fetch<kQuantized>(a, batch, first_k + kDepth, problem.k, a_bits);
     fetch<kQuantized>(b, batch, first_k + kDepth, problem.k, b_bits);

@@ -212,9 +212,11 @@ void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemm
   if constexpr (!std::is_same_v<Params, DenseGemmParams>) describe_scales(params, problem, plan);
   const HopperShape& shape = plan.shape;
   const ClusterShape cluster = plan.config.cluster;
-  params.feeds[0] = shape.grouped() ? prepare_groups(params.grouped, problem, plan)
-                        : prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
-                                       {shape.a_major, loaded_a_rows(shape, kTiles[plan.config.tile], cluster), cluster.columns});
+  params.feeds[0] =
+      shape.grouped() ? prepare_groups(params.grouped, problem, plan)
+                      : prepare_feed(params.operand_maps[0], problem, problem.a.values, {}, problem.m,
+                                     {shape.a_major, loaded_a_rows(shape, kTiles[plan.config.tile], cluster),
+                                      cluster.columns});
   launch_with(params, queue, problem, plan);
 }
 

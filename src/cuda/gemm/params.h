@@ -28,9 +28,9 @@ struct OperandFeed {
   BatchAxes batch_axes;
   bool has_whole_boxes;
   bool has_edge_box;
-  bool streamed;  // Read once, so L2 should give it up before anything else.
-  bool settled;   // Can be read while the previous kernel still runs.
-  bool resident;  // After one lap of the ring the stages already hold what they need.
+  bool streamed;     // Read once, so L2 should give it up before anything else.
+  bool settled;      // Can be read while the previous kernel still runs.
+  bool resident;     // After one lap of the ring the stages already hold what they need.
   bool has_windows;  // Its maps are of images, and a WindowFeed says where its rows lie in them.
 };
 

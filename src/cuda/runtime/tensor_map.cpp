@@ -139,9 +139,9 @@ void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows
   // Both corners go from the fastest axis, whatever the driver's manual suggests.
   const int first[] = {static_cast<int>(-across.padding), static_cast<int>(-down.padding)};
   const int last[] = {static_cast<int>(across.last_from_end()), static_cast<int>(down.last_from_end())};
-  check(driver().encode_window_map(&map, element_type(x.dtype), sizes.size(), x.data, sizes.data(), &strides[1],
-                                   first, last, kWidestSwizzle / element_bytes, box_windows, steps.data(),
-                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(kWidestSwizzle),
+  check(driver().encode_window_map(&map, element_type(x.dtype), sizes.size(), x.data, sizes.data(),
+                                   &strides[1], first, last, kWidestSwizzle / element_bytes, box_windows,
+                                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_over(kWidestSwizzle),
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing images to the copy engine");
 }

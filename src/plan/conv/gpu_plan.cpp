@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "plan/runs.h"
 
 namespace ridgeline {
 namespace {
@@ -54,7 +55,8 @@ bool tma_can_read(const Windows& windows) {
 
 // One window for each pixel.
 Windows pixels_of(Windows windows) {
-  for (WindowAxis* axis : {&windows.down, &windows.across}) *axis = {.input = axis->input, .output = axis->input};
+  for (WindowAxis* axis : {&windows.down, &windows.across})
+    *axis = {.input = axis->input, .output = axis->input};
   return windows;
 }
 
@@ -89,7 +91,8 @@ Unfolding unfolding_of(const Windows& source, int64_t tap_pitch, std::byte* dest
 bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Options& options) {
   const Windows& windows = problem.windows;
   if (route == ConvRoute::kFallback) return true;
-  if (route == ConvRoute::kDepthwise) return problem.depthwise();
+  if (route == ConvRoute::kDepthwise)
+    return problem.depthwise() && windows.count() < kMostIn32Bits / (windows.groups * problem.filters);
   if (!gpu.hopper || windows.channels == 0 || windows.down.input == 0 || windows.across.input == 0 ||
       (windows.x.dtype == Dtype::kFloat32 && !options.allow_tf32) || windows.count() > kMostIn32Bits ||
       !pixel_stride(problem.out, windows) || !pixel_stride(problem.epilogue.residual, windows))
@@ -98,7 +101,8 @@ bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Op
     return false;
   const auto [copies, _, product] = as_product(problem, route, placeholder_address());
   const int64_t units = (copies[0].elements() + copies[1].elements()) * size_of(windows.x.dtype) / kUnitBytes;
-  return units < kMostIn32Bits &&
+  // The copying kernel may round the count of windows up to twice itself.
+  return 2 * units < kMostIn32Bits &&
          plan_gpu_gemm(product, gpu, {.allow_tf32 = options.allow_tf32}).tensor_cores;
 }
 
@@ -106,7 +110,8 @@ bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Op
 std::vector<ConvRoute> routes_for(const ConvProblem& problem, const Gpu& gpu, const Options& options) {
   if (problem.algorithm == ConvAlgorithm::kWinograd)
     fail(Failure::kInvalidValue, "algorithm is 'winograd', but on a GPU must be 'auto' or 'direct'");
-  std::vector routes = {ConvRoute::kDepthwise, ConvRoute::kImplicit, ConvRoute::kUnfolded, ConvRoute::kFallback};
+  std::vector routes = {ConvRoute::kDepthwise, ConvRoute::kImplicit, ConvRoute::kUnfolded,
+                        ConvRoute::kFallback};
   // An implicit product gives every tap whole stages, which a few channels would leave mostly empty.
   if (2 * problem.windows.channels < stage_channels(problem.windows)) std::swap(routes[1], routes[2]);
   std::erase_if(routes, [&](ConvRoute route) { return !suits(route, problem, gpu, options); });
@@ -114,6 +119,12 @@ std::vector<ConvRoute> routes_for(const ConvProblem& problem, const Gpu& gpu, co
 }
 
 }  // namespace
+
+bool has_runs_of_channels(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  return problem.filters == 1 && windows.groups % kRunValues == 0 && windows.taps() <= kMostRunTaps &&
+         has_whole_runs(windows.x, windows.x.dtype) && has_whole_runs(problem.out, windows.x.dtype);
+}
 
 ConvAsProduct as_product(const ConvProblem& problem, ConvRoute route, std::byte* workspace) {
   const Windows& windows = problem.windows;
@@ -136,7 +147,8 @@ ConvAsProduct as_product(const ConvProblem& problem, ConvRoute route, std::byte*
   auto& [x_copy, weight_copy] = lowered.copies;
   if (implicit) {
     product.a.values = {placeholder_address(), dtype, product.k, 1};
-    product.a_repeats = static_cast<int>(ceil_div(windows.taps(), windows.down.stride * windows.across.stride));
+    product.a_repeats =
+        static_cast<int>(ceil_div(windows.taps(), windows.down.stride * windows.across.stride));
     if (!tma_can_read(windows)) {
       x_copy = unfolding_of(pixels_of(windows), tap_pitch, workspace);
       const int64_t pixel = windows.groups * tap_pitch;

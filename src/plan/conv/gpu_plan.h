@@ -32,13 +32,18 @@ struct Unfolding {
   }
 };
 
-// A route through the tensor cores. The product's outer batch index is the group, and its inner one the image,
-// unless all images make one matrix.
+// A route through the tensor cores. The product's outer batch index is the group, and its inner one the
+// image, unless all images make one matrix.
 struct ConvAsProduct {
   std::array<Unfolding, 2> copies;  // Of x, and of the weight.
   Windows windows;                  // What an implicit product reads in place of its A.
   GemmProblem product;
 };
+
+inline constexpr int kMostRunTaps = 81;
+
+// Whether a depthwise kernel's thread can take a run of channels.
+bool has_runs_of_channels(const ConvProblem& problem);
 
 ConvAsProduct as_product(const ConvProblem& problem, ConvRoute route, std::byte* workspace);
 

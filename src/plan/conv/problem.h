@@ -34,12 +34,34 @@ struct Windows {
   Matrix x;
 
   RL_HOST_DEVICE int64_t taps() const { return down.taps * across.taps; }
-  RL_HOST_DEVICE int64_t depth() const { return taps() * channels; }
+  RL_HOST_DEVICE int64_t depth() const { return taps() * channels; }  // Under 2^31.
   RL_HOST_DEVICE int64_t per_image() const { return down.output * across.output; }
   RL_HOST_DEVICE int64_t count() const { return images * per_image(); }
 
+  bool suit_winograd() const {
+    const auto suits = [](const WindowAxis& axis) {
+      return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
+    };
+    return suits(down) && suits(across);
+  }
+
+  struct Place {
+    int64_t image;
+    int64_t y;
+    int64_t x;
+  };
+  RL_HOST_DEVICE Place place_of(int64_t window) const {
+    const int64_t line = window / across.output;
+    return {line / down.output, line % down.output, window % across.output};
+  }
+
   RL_HOST_DEVICE int64_t stored(int64_t position) const {
     return upsample == 1 ? position : position / upsample;
+  }
+  // At a position of the input. Null in the padding.
+  RL_HOST_DEVICE const std::byte* address(int64_t image, int64_t y, int64_t column, int64_t channel) const {
+    return down.holds(y) && across.holds(column) ? x.address({image, stored(y)}, stored(column), channel)
+                                                 : nullptr;
   }
 };
 
@@ -48,8 +70,8 @@ enum class ConvAlgorithm : uint8_t { kAuto, kDirect, kWinograd };
 // out = epilogue(each window x each filter of its group). The result is never empty.
 struct ConvProblem {
   Windows windows;
-  int64_t filters = 0;  // Of a group.
-  Matrix weight;        // Each filter as an image.
+  int64_t filters = 0;               // Of a group.
+  Matrix weight;                     // Each filter as an image.
   std::byte* transformed = nullptr;  // Optional: the same filters in the layout of plan/conv/winograd.h.
   bool weight_settled = false;       // It can be read while the previous kernel still runs.
   ConvAlgorithm algorithm = ConvAlgorithm::kAuto;

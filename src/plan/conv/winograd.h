@@ -11,6 +11,8 @@ inline constexpr int kPatch = 6;  // The inputs that they depend on.
 inline constexpr int kPoints = kPatch * kPatch;
 inline constexpr int kPanelFilters = 32;
 inline constexpr int kSlabChannels = 64;
+inline constexpr int kLeastUsefulChannels =
+    16;  // And filters. With fewer, the transforms cost what is saved.
 inline constexpr int kBlockFloats = kPoints * kSlabChannels * kPanelFilters;
 
 // Dense fp32, in the order in which it is read, and the same on every CPU. What lies past the last filter or

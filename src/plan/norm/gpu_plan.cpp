@@ -6,29 +6,19 @@
 
 #include "core/arithmetic.h"
 #include "core/moments.h"
-#include "plan/backend.h"
 
 namespace ridgeline {
 namespace {
 
-// Whether every run along the columns is one aligned vector of this type, or two.
-bool has_whole_runs(const Matrix& matrix, Dtype dtype) {
-  const int64_t alignment = std::min(kPlannedAlignment, kNormRun * size_of(dtype));
-  const auto aligned = [&](int64_t stride) { return stride * size_of(dtype) % alignment == 0; };
-  return !matrix.present() ||
-         (matrix.dtype == dtype && matrix.column_stride == 1 &&
-          reinterpret_cast<uintptr_t>(matrix.data) % alignment == 0 && aligned(matrix.row_stride) &&
-          aligned(matrix.batch_strides.outer) && aligned(matrix.batch_strides.inner));
-}
-
-// The fewest that make whole runs, and more while a pixel's share is under a cache line. 0 if there is no way.
+// The fewest that make whole runs, and more while a pixel's share is under a cache line. 0 if there is no
+// way.
 int strip_groups(const GroupNormProblem& problem) {
   constexpr int kLineBytes = 128;
-  const int64_t fewest = kNormRun / std::gcd(problem.channels, int64_t{kNormRun});
+  const int64_t fewest = kRunValues / std::gcd(problem.channels, int64_t{kRunValues});
   int chosen = 0;
   for (int64_t groups = fewest; groups <= kMostStripGroups; groups += fewest) {
     const int64_t channels = groups * problem.channels;
-    if (problem.groups % groups != 0 || channels > int64_t{kGroupNormThreads} * kNormRun) continue;
+    if (problem.groups % groups != 0 || channels > int64_t{kGroupNormThreads} * kRunValues) continue;
     chosen = static_cast<int>(groups);
     if (channels * size_of(problem.x.dtype) >= kLineBytes) break;
   }
@@ -41,8 +31,8 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
   const Dtype dtype = problem.x.dtype;
   const Dtype factors = problem.weight.present() && problem.weight.dtype != dtype ? Dtype::kFloat32 : dtype;
   const bool quantizes = problem.out_scales.present();
-  const bool suits = problem.statistic != RowStatistic::kNone && problem.columns % kNormRun == 0 &&
-                     problem.columns <= int64_t{kLargestRowTeam} * kHeldRuns * kNormRun &&
+  const bool suits = problem.statistic != RowStatistic::kNone && problem.columns % kRunValues == 0 &&
+                     problem.columns <= int64_t{kLargestRowTeam} * kHeldRuns * kRunValues &&
                      has_whole_runs(problem.x, dtype) && has_whole_runs(problem.residual, dtype) &&
                      has_whole_runs(problem.sum, dtype) && has_whole_runs(problem.weight, factors) &&
                      has_whole_runs(problem.bias, factors) &&
@@ -50,14 +40,15 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
   GpuRowNormPlan plan{.sm_limit = usable_sms(gpu, options.num_sms)};
   if (!suits) return plan;
   // It follows the row's length alone, and so do the row's bits. Neighbouring lanes share a scale.
-  const auto threads = static_cast<unsigned>(ceil_div(problem.columns, kHeldRuns * kNormRun));
-  plan.team = std::max<int>(std::bit_ceil(threads), quantizes ? RowNormProblem::kScaleColumns / kNormRun : 4);
+  const auto threads = static_cast<unsigned>(ceil_div(problem.columns, kHeldRuns * kRunValues));
+  plan.team =
+      std::max<int>(std::bit_ceil(threads), quantizes ? RowNormProblem::kScaleColumns / kRunValues : 4);
   return plan;
 }
 
 GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options) {
   constexpr int kBlocksPerSm = 2;
-  constexpr int kMostSlices = 128;  // Every block reads the moments of all.
+  constexpr int kMostSlices = 128;       // Every block reads the moments of all.
   constexpr int kRunsWorthALaunch = 16;  // A thread's.
   const Dtype dtype = problem.x.dtype;
   GpuGroupNormPlan plan{.sm_limit = usable_sms(gpu, options.num_sms)};
@@ -66,10 +57,14 @@ GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, 
     plan.channels_last = true;
     plan.strip_groups = groups;
   }
-  const int64_t strips = (options.batch_invariant ? 1 : problem.images) * (problem.groups / plan.strip_groups);
-  const int64_t runs = problem.pixels * problem.channels * plan.strip_groups / (kNormRun * kGroupNormThreads);
-  const int64_t slices = runs < kRunsWorthALaunch ? 1 : std::min(runs / 2, kBlocksPerSm * gpu.sm_count / strips);
-  plan.slice_pixels = round_up(ceil_div(problem.pixels, std::clamp<int64_t>(slices, 1, kMostSlices)), kNormRun);
+  const int64_t strips =
+      (options.batch_invariant ? 1 : problem.images) * (problem.groups / plan.strip_groups);
+  const int64_t runs =
+      problem.pixels * problem.channels * plan.strip_groups / (kRunValues * kGroupNormThreads);
+  const int64_t slices =
+      runs < kRunsWorthALaunch ? 1 : std::min(runs / 2, kBlocksPerSm * gpu.sm_count / strips);
+  plan.slice_pixels =
+      round_up(ceil_div(problem.pixels, std::clamp<int64_t>(slices, 1, kMostSlices)), kRunValues);
   plan.slices = static_cast<int>(ceil_div(problem.pixels, plan.slice_pixels));
   if (plan.slices > 1)
     plan.workspace_bytes = problem.images * problem.groups * plan.slices * sizeof(Moments<float>);

@@ -1,15 +1,14 @@
-// How a GPU divides a norm among its threads. A run is kNormRun neighbouring values, which move as a vector.
+// How a GPU divides a norm among its threads.
 #pragma once
 
 #include <string_view>
 
 #include "plan/gpu.h"
 #include "plan/norm/problem.h"
-#include "plan/options.h"
+#include "plan/runs.h"
 
 namespace ridgeline {
 
-inline constexpr int kNormRun = 8;
 inline constexpr int kHeldRuns = 5;  // By a thread. Diffusion models' widths are multiples of 5.
 inline constexpr int kLargestRowTeam = 512;
 inline constexpr int kGroupNormThreads = 256;
@@ -26,7 +25,8 @@ struct GpuRowNormPlan {
 // A block takes a slice of an image's pixels, on a strip of whole groups. With several slices, a first launch
 // leaves each one's Moments in the workspace, as [image][group][slice].
 struct GpuGroupNormPlan {
-  bool channels_last = false;  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
+  bool channels_last =
+      false;  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
   int strip_groups = 1;
   int slices = 1;
   int64_t slice_pixels = 0;

@@ -28,7 +28,14 @@ struct RowNormProblem {
   Matrix out_scales;  // If present, `out` is E4M3, and these are its fp32 scales, as `quantize` makes them.
 
   RL_HOST_DEVICE int64_t all_rows() const { return rows * batch_sizes.outer * batch_sizes.inner; }
-  RL_HOST_DEVICE static ScaleRule scale_rule() { return {.largest = E4m3::kLargest}; }
+  struct Place {
+    BatchIndex batch;
+    int64_t row;
+  };
+  RL_HOST_DEVICE Place place_of(int64_t index) const {
+    return index < rows ? Place{{}, index} : Place{batch_sizes.at(index / rows), index % rows};
+  }
+  RL_HOST_DEVICE static ScaleRule scale_rule() { return {.largest = largest_value(Dtype::kFloat8E4m3)}; }
 };
 
 // out = activation(normalised(x) * weight + bias), over each group's channels and all pixels of an image. The

@@ -16,12 +16,14 @@ def _strides(shape, layout, size):
         order[-2:] = order[-2:][::-1]
     elif layout == "batch-inside":
         order[-3:-1] = order[-3:-1][::-1]
+    elif layout.startswith("channels-last") and len(shape) > 1:
+        order.append(order.pop(1))
     strides = [0] * len(shape)
     stride = 2 if layout == "strided" else 1
     for position, axis in enumerate(reversed(order)):
         strides[axis] = -stride if layout == "reversed" else stride
         stride *= max(shape[axis], 1)
-        if layout in ("padded", "transposed", "batch-inside"):
+        if layout in ("padded", "transposed", "batch-inside", "channels-last-padded"):
             stride += 16 - stride % (16 if size == 1 else 8)
         elif layout.startswith("odd") and position == 0:
             stride += 1 + stride % 2

@@ -1,0 +1,126 @@
+// A product whose rows are packed straight from the images, blocked as in cpu/gemm.cpp.
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "core/arithmetic.h"
+#include "cpu/conv/conv.h"
+#include "cpu/pack.h"
+#include "cpu/thread_pool.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+constexpr int kBlockFilters = 512;
+constexpr int kBlockDepth = 256;
+constexpr int kPackedStride = kBlockDepth + 16;
+constexpr int kSumStride = kBlockFilters + 16;
+
+struct alignas(64) Scratch {
+  std::array<float, size_t{kMostDirectWindows} * kPackedStride> windows;
+  std::array<float, size_t{kWidestPanel} * kBlockDepth> panel;
+  std::array<float, size_t{kMostDirectWindows} * kSumStride> sums;
+};
+
+// The channels of one tap that fall in a block of K.
+struct Piece {
+  int64_t down;
+  int64_t across;
+  Channels channels;
+  int offset;
+};
+
+template <class Visit>
+void for_each_piece(const Windows& windows, int64_t first_k, int depth, Visit&& visit) {
+  for (int offset = 0; offset < depth;) {
+    const int64_t tap = (first_k + offset) / windows.channels;
+    const int64_t channel = (first_k + offset) % windows.channels;
+    const auto count = static_cast<int>(std::min<int64_t>(depth - offset, windows.channels - channel));
+    visit(Piece{tap / windows.across.taps, tap % windows.across.taps, {channel, count}, offset});
+    offset += count;
+  }
+}
+
+void pack_windows(const Windows& windows, std::span<const Line> lines, int64_t group, const Piece& piece,
+                  float* rows) {
+  for (const Line& line : lines) {
+    pack_line(windows, under_tap(windows, line, piece.down, piece.across),
+              {group * windows.channels + piece.channels.first, piece.channels.count}, rows + piece.offset,
+              kPackedStride);
+    rows += int64_t{line.pixels} * kPackedStride;
+  }
+}
+
+void pack_filters(const Matrix& weight, Channels filters, const Piece& piece, int width, float* panel) {
+  const Matrix at_tap{weight.address({0, piece.down}, piece.across, 0), weight.dtype,
+                      weight.batch_strides.outer, weight.column_stride};
+  pack_panels({at_tap}, {{}, filters.first, piece.channels.first, filters.count, piece.channels.count}, width,
+              panel + int64_t{piece.offset} * width);
+}
+
+std::vector<Line> lines_of(const Windows& windows, int64_t first, int64_t end) {
+  std::vector<Line> lines;
+  for (; first < end; first += lines.back().pixels) {
+    const auto [image, y, x] = windows.place_of(first);
+    lines.push_back({image, y, x, static_cast<int>(std::min(end - first, windows.across.output - x))});
+  }
+  return lines;
+}
+
+}  // namespace
+
+void convolve_directly(const ConvProblem& problem, std::span<const Line> lines, Channels filters,
+                       const Microkernel& kernel) {
+  thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
+  const Windows& windows = problem.windows;
+  int64_t rows = 0;
+  for (const Line& line : lines) rows += line.pixels;
+  float* sums = scratch->sums.data();
+  for (int64_t row = 0; row < rows; ++row)
+    std::fill_n(sums + row * kSumStride, round_up(filters.count, kernel.columns), 0.0F);
+
+  for (int64_t first_k = 0; first_k < windows.depth(); first_k += kBlockDepth) {
+    const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, windows.depth() - first_k));
+    for_each_piece(windows, first_k, depth, [&](const Piece& piece) {
+      pack_windows(windows, lines, filters.first / problem.filters, piece, scratch->windows.data());
+    });
+    for (int column = 0; column < filters.count; column += kernel.columns) {
+      const Channels of_panel{filters.first + column, std::min(kernel.columns, filters.count - column)};
+      for_each_piece(windows, first_k, depth, [&](const Piece& piece) {
+        pack_filters(problem.weight, of_panel, piece, kernel.columns, scratch->panel.data());
+      });
+      for (int64_t row = 0; row < rows; row += kernel.max_rows) {
+        kernel.multiply(static_cast<int>(std::min<int64_t>(kernel.max_rows, rows - row)), depth,
+                        &scratch->windows[row * kPackedStride], kPackedStride, scratch->panel.data(),
+                        sums + row * kSumStride + column, kSumStride);
+      }
+    }
+  }
+  for (const Line& line : lines) {
+    finish_line(problem, line, filters, sums, kSumStride);
+    sums += int64_t{line.pixels} * kSumStride;
+  }
+}
+
+void direct_conv(const ConvProblem& problem, const Microkernel& kernel, int threads) {
+  const Windows& windows = problem.windows;
+  threads = threads_worth_waking(problem, threads);
+  const int64_t height =
+      round_up(ceil_div(windows.count(), ceil_div(windows.count(), kMostDirectWindows)), kernel.max_rows);
+  const int64_t row_blocks = ceil_div(windows.count(), height);
+  const int64_t wanted = std::max(ceil_div(problem.filters, kBlockFilters),
+                                  ceil_div(int64_t{threads}, row_blocks * windows.groups));
+  const int64_t width = round_up(ceil_div(problem.filters, wanted), kernel.columns);
+  const int64_t column_blocks = ceil_div(problem.filters, width);
+  parallel_for(windows.groups * column_blocks * row_blocks, threads, [&](int64_t task) {
+    const int64_t first = task % row_blocks * height;
+    const int64_t filter = task / row_blocks % column_blocks * width;
+    convolve_directly(problem, lines_of(windows, first, std::min(first + height, windows.count())),
+                      {task / row_blocks / column_blocks * problem.filters + filter,
+                       static_cast<int>(std::min(width, problem.filters - filter))},
+                      kernel);
+  });
+}
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,82 @@
+#include "cpu/conv/lines.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/arithmetic.h"
+#include "cpu/epilogue.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+static_assert(kLongestLine <= kMostFinishedColumns);
+
+// Reads along each channel, since an image's planes tend to share their cache sets.
+template <Dtype kDtype>
+void pack_planes(const Matrix& pixels, int count, int channels, float* rows, int64_t stride) {
+  for (int channel = 0; channel < channels; ++channel) {
+    const std::byte* address = pixels.address({}, 0, channel);
+    for (int i = 0; i < count; ++i, address += pixels.row_stride * size_of(kDtype))
+      rows[i * stride + channel] = widen(load_bits(address, kDtype), kDtype);
+  }
+}
+
+}  // namespace
+
+void pack_line(const Windows& windows, const Line& line, Channels channels, float* rows, int64_t stride) {
+  const auto is_padding = [&](int i) {
+    return !windows.down.holds(line.y) || !windows.across.holds(line.x + i * line.step);
+  };
+  int begin = 0;
+  int end = line.pixels;
+  for (; begin < end && is_padding(begin); ++begin) std::fill_n(rows + begin * stride, channels.count, 0.0F);
+  for (; begin < end && is_padding(end - 1); --end)
+    std::fill_n(rows + (end - 1) * stride, channels.count, 0.0F);
+
+  // Under upsampling, every so many pixels are again evenly spaced in memory.
+  const Matrix& x = windows.x;
+  for (int64_t first = begin; first < std::min<int64_t>(end, begin + windows.upsample); ++first) {
+    const Matrix pixels{x.address({line.image, windows.stored(line.y)},
+                                  windows.stored(line.x + first * line.step), channels.first),
+                        x.dtype, x.row_stride * line.step, x.column_stride};
+    const auto count = static_cast<int>(ceil_div(end - first, windows.upsample));
+    if (x.column_stride == 1) {
+      pack_rows(pixels, {{}, 0, 0, count, channels.count}, rows + first * stride, stride * windows.upsample);
+    } else {
+      visit_dtype(x.dtype, [&](auto type) {
+        pack_planes<type.kValue>(pixels, count, channels.count, rows + first * stride,
+                                 stride * windows.upsample);
+      });
+    }
+  }
+}
+
+void finish_line(const ConvProblem& problem, const Line& line, Channels filters, float* rows,
+                 int64_t stride) {
+  const BatchIndex batch{line.image, line.y};
+  if (problem.out.row_stride != 1) {
+    for (int i = 0; i < line.pixels; ++i)
+      finish_row(problem.epilogue, problem.out, {batch, line.x + i, filters.first, 1, filters.count},
+                 rows + i * stride);
+    return;
+  }
+  Epilogue epilogue = problem.epilogue;
+  epilogue.bias = epilogue.bias.transposed();
+  epilogue.residual = epilogue.residual.transposed();
+  std::array<float, kLongestLine> values;
+  for (int filter = 0; filter < filters.count; ++filter) {
+    for (int i = 0; i < line.pixels; ++i) values[i] = rows[i * stride + filter];
+    finish_row(epilogue, problem.out.transposed(), {batch, filters.first + filter, line.x, 1, line.pixels},
+               values.data());
+  }
+}
+
+int threads_worth_waking(const ConvProblem& problem, int threads) {
+  const Windows& windows = problem.windows;
+  const double work = static_cast<double>(windows.count() + 16) *
+                      static_cast<double>(windows.groups * problem.filters) *
+                      static_cast<double>(windows.depth() + 16);
+  return static_cast<int>(std::clamp<double>(work / (1 << 20), 1, threads));
+}
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,29 @@
+#include "cpu/epilogue.h"
+
+#include <array>
+
+namespace ridgeline::cpu {
+
+void add_scaled(const Matrix& addend, float scale, const Block& row, float* values) {
+  if (!addend.present()) return;
+  std::array<float, kMostFinishedColumns> terms;
+  pack_rows(addend, row, terms.data(), 0);
+  for (int i = 0; i < row.columns; ++i) values[i] += scale * terms[i];
+}
+
+void finish_row(const Epilogue& epilogue, const Matrix& out, const Block& row, float* values, float* up) {
+  for (int i = 0; i < row.columns; ++i) values[i] *= epilogue.alpha;
+  add_scaled(epilogue.bias, epilogue.bias_scale, row, values);
+  visit_activation<LibraryMath>(epilogue.activation, [&](auto function) {
+    for (int i = 0; i < row.columns; ++i) values[i] = function(values[i]);
+  });
+  if (epilogue.activation.gated()) {
+    for (int i = 0; i < row.columns; ++i) up[i] *= epilogue.alpha;
+    add_scaled(epilogue.bias_up, epilogue.bias_scale, row, up);
+    for (int i = 0; i < row.columns; ++i) values[i] *= gate_factor<LibraryMath>(up[i], epilogue.activation);
+  }
+  add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
+  store_row(out, row, values);
+}
+
+}  // namespace ridgeline::cpu

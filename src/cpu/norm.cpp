@@ -1,0 +1,172 @@
+#include "cpu/norm.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/arithmetic.h"
+#include "core/moments.h"
+#include "cpu/pack.h"
+#include "cpu/thread_pool.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+constexpr int kChunk = 2048;
+constexpr int64_t kValuesPerTask = 1 << 15;
+static_assert(kChunk % RowNormProblem::kScaleColumns == 0);
+
+using Chunk = std::array<float, kChunk>;
+
+// Values that share their statistics.
+struct Region {
+  BatchIndex batch;
+  int64_t first_row;
+  int64_t first_column;
+  int64_t rows;
+  int64_t columns;
+
+  template <class Visit>
+  void for_each_chunk(Visit&& visit) const {
+    const int64_t width = std::min<int64_t>(columns, kChunk);
+    const int64_t height = kChunk / width;
+    for (int64_t row = 0; row < rows; row += height) {
+      for (int64_t column = 0; column < columns; column += width) {
+        visit(Block{batch, first_row + row, first_column + column,
+                    static_cast<int>(std::min(height, rows - row)),
+                    static_cast<int>(std::min(width, columns - column))});
+      }
+    }
+  }
+};
+
+// In several chains, so that it vectorises.
+template <class Term>
+double sum_of(const Chunk& values, int count, Term&& term) {
+  constexpr int kChains = 16;
+  std::array<float, kChains> sums{};
+  const int whole = count - count % kChains;
+  for (int first = 0; first < whole; first += kChains) {
+    for (int i = 0; i < kChains; ++i) sums[i] += term(values[first + i]);
+  }
+  for (int i = whole; i < count; ++i) sums[i - whole] += term(values[i]);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+Moments<double> moments_of(const Chunk& values, int count, RowStatistic statistic) {
+  const auto size = static_cast<double>(count);
+  if (statistic == RowStatistic::kMeanSquare)
+    return {size, 0, sum_of(values, count, [](float value) { return value * value; })};
+  const auto rough = static_cast<float>(sum_of(values, count, [](float value) { return value; }) / size);
+  const double shift = sum_of(values, count, [&](float value) { return value - rough; }) / size;
+  const auto mean = static_cast<float>(rough + shift);
+  return {size, rough + shift,
+          sum_of(values, count, [&](float value) { return (value - mean) * (value - mean); })};
+}
+
+template <class Combine>
+void combine_with(const Matrix& other, const Block& block, Chunk& values, Combine&& combine) {
+  if (!other.present()) return;
+  Chunk terms;
+  pack_rows(other, block, terms.data(), block.columns);
+  for (int i = 0; i < block.rows * block.columns; ++i) values[i] = combine(values[i], terms[i]);
+}
+
+void load(const RowNormProblem& problem, const Block& block, Chunk& values) {
+  pack_rows(problem.x, block, values.data(), block.columns);
+  visit_dtype(problem.sum.dtype, [&](auto type) {
+    combine_with(problem.residual, block, values, [&](float x, float residual) {
+      return widen(round_to(x + residual, type.kValue), type.kValue);
+    });
+  });
+}
+
+void store(const Matrix& matrix, const Block& block, const Chunk& values) {
+  for (int64_t row = 0; row < block.rows; ++row)
+    store_row(matrix, {block.batch, block.first_row + row, block.first_column, 1, block.columns},
+              &values[row * block.columns]);
+}
+
+void store_quantized(const RowNormProblem& problem, const Block& row, const Chunk& values) {
+  constexpr int kColumns = RowNormProblem::kScaleColumns;
+  for (int first = 0; first < row.columns; first += kColumns) {
+    const int end = std::min(first + kColumns, row.columns);
+    uint32_t most = 0;
+    for (int i = first; i < end; ++i) most = std::max(most, magnitude_bits(values[i]));
+    const BlockScale block = RowNormProblem::scale_rule().choose(most, 1.0F);
+    write_at(problem.out_scales.address(row.batch, row.first_row, (row.first_column + first) / kColumns),
+             block.scale);
+    for (int i = first; i < end; ++i) {
+      write_at(problem.out.address(row.batch, row.first_row, row.first_column + i),
+               static_cast<uint8_t>(block.valid() ? E4m3::round(values[i] * block.multiplier) : 0));
+    }
+  }
+}
+
+// Uses all of the problem but its sizes.
+void normalize(const RowNormProblem& problem, const Region& region, const Activation& activation) {
+  Chunk values;
+  float mean = 0;
+  float factor = 1;
+  if (problem.statistic != RowStatistic::kNone) {
+    Moments<double> moments{};
+    region.for_each_chunk([&](const Block& block) {
+      load(problem, block, values);
+      moments.add(moments_of(values, block.rows * block.columns, problem.statistic));
+    });
+    mean = static_cast<float>(moments.mean);
+    factor = moments.inverse_deviation(problem.epsilon);
+  }
+  region.for_each_chunk([&](const Block& block) {
+    const int count = block.rows * block.columns;
+    load(problem, block, values);
+    if (problem.sum.present()) store(problem.sum, block, values);
+    for (int i = 0; i < count; ++i) values[i] = (values[i] - mean) * factor;
+    combine_with(problem.weight, block, values, std::multiplies());
+    combine_with(problem.bias, block, values, std::plus());
+    visit_activation<LibraryMath>(activation, [&](auto function) {
+      for (int i = 0; i < count; ++i) values[i] = function(values[i]);
+    });
+    if (problem.out_scales.present()) return store_quantized(problem, block, values);
+    store(problem.out, block, values);
+  });
+}
+
+template <class Task>
+void for_each_region(int64_t regions, int64_t values_each, int threads, Task&& task) {
+  const int64_t per_task = ceil_div(kValuesPerTask, values_each);
+  parallel_for(ceil_div(regions, per_task), threads, [&](int64_t index) {
+    for (int64_t region = index * per_task; region < std::min(regions, (index + 1) * per_task); ++region)
+      task(region);
+  });
+}
+
+}  // namespace
+
+void row_norm(const RowNormProblem& problem, int threads) {
+  for_each_region(problem.all_rows(), problem.columns, threads, [&](int64_t index) {
+    const auto [batch, row] = problem.place_of(index);
+    normalize(problem, {batch, row, 0, 1, problem.columns}, {});
+  });
+}
+
+void group_norm(const GroupNormProblem& problem, int threads) {
+  const bool planes = problem.x.row_stride == 1;
+  const auto oriented = [&](const Matrix& matrix) { return planes ? matrix.transposed() : matrix; };
+  const RowNormProblem arrays{.epsilon = problem.epsilon,
+                              .x = oriented(problem.x),
+                              .weight = oriented(problem.weight),
+                              .bias = oriented(problem.bias),
+                              .out = oriented(problem.out)};
+  for_each_region(problem.images * problem.groups, problem.pixels * problem.channels, threads,
+                  [&](int64_t index) {
+                    const BatchIndex image{index / problem.groups, 0};
+                    const int64_t channel = index % problem.groups * problem.channels;
+                    normalize(arrays,
+                              planes ? Region{image, channel, 0, problem.channels, problem.pixels}
+                                     : Region{image, 0, channel, problem.pixels, problem.channels},
+                              problem.activation);
+                  });
+}
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,114 @@
+// Writes windows out as rows. A thread makes one 16-byte unit.
+#include "cuda/conv/launch.h"
+#include "cuda/ptx/execution.cuh"
+#include "cuda/quantize/run.cuh"
+#include "plan/runs.h"
+
+namespace ridgeline::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kUnitBytes = 16;
+
+using Unit = Words<kUnitBytes>;
+
+struct Job {
+  Unfolding copy;
+  int blocks = 0;
+  int windows = 0;
+  bool copies_units = false;
+  // Neighbouring threads take so many windows before they go on along a row: a warp's worth if a channel's
+  // pixels are neighbours in memory.
+  FastDivisor interleaved;
+  FastDivisor units_per_window;
+  FastDivisor units_per_group;
+  FastDivisor tap_pitch;
+  FastDivisor taps_across;
+  FastDivisor outputs_across;
+  FastDivisor outputs_down;
+};
+
+struct UnfoldParams {
+  Job jobs[2];
+};
+
+template <class Element>
+RL_DEVICE void copy_unit(const Job& job, int index) {
+  constexpr int kElements = kUnitBytes / sizeof(Element);
+  const Windows& source = job.copy.source;
+  const auto [of_bundle, in_bundle] = job.interleaved.divide(index);
+  const auto [bundle, of_window] = job.units_per_window.divide(of_bundle);
+  const int window = bundle * job.interleaved.divisor() + in_bundle;
+  if (window >= job.windows) return;
+  const FastDivisor::Result group = job.units_per_group.divide(of_window);
+  const FastDivisor::Result line = job.outputs_across.divide(window);
+  const FastDivisor::Result image = job.outputs_down.divide(line.quotient);
+  const auto address_of = [&](int element) -> const std::byte* {
+    const auto [tap, channel] = job.tap_pitch.divide(group.remainder * kElements + element);
+    const auto [down, across] = job.taps_across.divide(tap);
+    if (down >= source.down.taps || channel >= source.channels) return nullptr;
+    return source.address(image.quotient, source.down.position(image.remainder, down),
+                          source.across.position(line.remainder, across),
+                          group.quotient * source.channels + channel);
+  };
+
+  Unit unit{};
+  if (job.copies_units) {
+    if (const std::byte* address = address_of(0)) unit = read_at<Unit>(address);
+  } else {
+    uint32_t elements[kElements] = {};
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      if (const std::byte* address = address_of(i)) elements[i] = read_at<Element>(address);
+    }
+#pragma unroll
+    for (int i = 0; i < kElements; ++i)
+      unit.words[i * sizeof(Element) / 4] |= elements[i] << i * sizeof(Element) % 4 * 8;
+  }
+  write_at(job.copy.destination + (int64_t{window} * job.units_per_window.divisor() + of_window) * kUnitBytes,
+           unit);
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads) unfold(const __grid_constant__ UnfoldParams params) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const int of_first = params.jobs[0].blocks;
+  for (auto block = static_cast<int>(blockIdx.x); block < of_first + params.jobs[1].blocks;
+       block += static_cast<int>(gridDim.x)) {
+    const bool second = block >= of_first;
+    copy_unit<Element>(params.jobs[second ? 1 : 0],
+                       (second ? block - of_first : block) * kThreads + static_cast<int>(threadIdx.x));
+  }
+}
+
+Job job_of(const Unfolding& copy) {
+  if (copy.pitch == 0) return {};
+  const Windows& source = copy.source;
+  const auto divisor = [](int64_t size) { return FastDivisor(static_cast<int>(size)); };
+  const int64_t units = copy.pitch * size_of(source.x.dtype) / kUnitBytes;
+  const int interleaved = source.x.row_stride == 1 && source.per_image() >= 32 ? 32 : 1;
+  return {copy,
+          static_cast<int>(ceil_div(round_up(source.count(), interleaved) * source.groups * units, kThreads)),
+          static_cast<int>(source.count()),
+          source.channels % kRunValues == 0 && has_whole_runs(source.x, source.x.dtype),
+          divisor(interleaved),
+          divisor(source.groups * units),
+          divisor(units),
+          divisor(copy.tap_pitch),
+          divisor(source.across.taps),
+          divisor(source.across.output),
+          divisor(source.down.output)};
+}
+
+}  // namespace
+
+void launch_unfold(const Queue& queue, const std::array<Unfolding, 2>& copies, int sm_limit) {
+  const UnfoldParams params{{job_of(copies[0]), job_of(copies[1])}};
+  const bool wide = size_of(copies[copies[0].pitch > 0 ? 0 : 1].source.x.dtype) == 4;
+  launch(queue, reinterpret_cast<const void*>(wide ? &unfold<uint32_t> : &unfold<uint16_t>),
+         {looping_grid(params.jobs[0].blocks + params.jobs[1].blocks, queue.gpu, sm_limit), kThreads},
+         &params);
+}
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "cuda/runtime/launch.h"
+#include "plan/norm/gpu_plan.h"
+
+namespace ridgeline::gpu {
+
+void launch_row_norm(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan);
+void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, const GpuGroupNormPlan& plan,
+                       std::byte* workspace);
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,56 @@
+// Neighbouring threads of a block, a power of two of them, that add up their values in a fixed order.
+#pragma once
+
+#include "plan/norm/gpu_plan.h"
+
+namespace ridgeline::gpu {
+
+class Team {
+ public:
+  static constexpr uint32_t kWholeWarp = 0xffffffffU;
+
+  RL_DEVICE explicit Team(int size) : size_(size) {}
+
+  RL_DEVICE int size() const { return size_; }
+  RL_DEVICE int member() const { return static_cast<int>(threadIdx.x) & (size_ - 1); }
+  RL_DEVICE int index() const { return static_cast<int>(threadIdx.x) >> (__ffs(size_) - 1); }
+
+  // Every member gets the same bits. The whole block must call this.
+  template <int kCount>
+  RL_DEVICE void add_up(float (&values)[kCount]) const {
+    __shared__ float by_warp[kCount][kLargestRowTeam / 32];
+    add_among_lanes(values, size_);
+    if (size_ <= 32) return;
+    const int warps = size_ / 32;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (threadIdx.x % 32 == 0) by_warp[i][threadIdx.x / 32] = values[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = by_warp[i][index() * warps + (member() & (warps - 1))];
+    add_among_lanes(values, warps);
+  }
+
+  RL_DEVICE float sum(float value) const {
+    float values[] = {value};
+    add_up(values);
+    return values[0];
+  }
+
+ private:
+  template <int kCount>
+  RL_DEVICE static void add_among_lanes(float (&values)[kCount], int lanes) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      if (distance >= lanes) break;
+#pragma unroll
+      for (float& value : values) value += __shfl_xor_sync(kWholeWarp, value, distance);
+    }
+  }
+
+  int size_;
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,223 @@
+// conv2d: activation(convolution(x, weight) + bias) + residual; and the transform that `prepare` applies.
+#include "core/error.h"
+#include "ops/images.h"
+#include "plan/conv/winograd.h"
+
+namespace ridgeline {
+namespace {
+
+enum Input : uint8_t { kX, kWeight, kBias, kResidual, kTransformed };
+constexpr InputSpec kInputs[] = {{.name = "x"},
+                                 {.name = "weight"},
+                                 {.name = "bias", .optional = true},
+                                 {.name = "residual", .optional = true, .may_be_out = true},
+                                 {.name = "transformed", .optional = true}};
+
+// In the order of ConvAlgorithm.
+constexpr std::array<std::string_view, 3> kAlgorithms = {"auto", "direct", "winograd"};
+
+// The first three are pairs: down, and then across.
+enum Attribute : uint8_t {
+  kStride,
+  kPadding = 2,
+  kDilation = 4,
+  kSamePadding = 6,
+  kGroups,
+  kUpsample,
+  kActivation,
+  kAlgorithm
+};
+constexpr AttributeSpec kAttributes[] = {{"stride_down"},
+                                         {"stride_across"},
+                                         {"padding_down"},
+                                         {"padding_across"},
+                                         {"dilation_down"},
+                                         {"dilation_across"},
+                                         {"same_padding"},
+                                         {"groups"},
+                                         {"upsample"},
+                                         {"activation", images::kActivations},
+                                         {"algorithm", kAlgorithms}};
+
+enum FromEnd : uint8_t { kAcross, kDown, kChannel, kImage };
+
+Matrix images_of(const Tensor* tensor) {
+  if (tensor == nullptr) return {};
+  return {tensor->data,
+          tensor->dtype,
+          tensor->stride_from_end(kAcross),
+          tensor->stride_from_end(kChannel),
+          {tensor->stride_from_end(kImage), tensor->stride_from_end(kDown)}};
+}
+
+WindowAxis axis_of(const Arguments& arguments, FromEnd which, int64_t upsample) {
+  const Tensor& x = *arguments.inputs[kX];
+  const Tensor& weight = *arguments.inputs[kWeight];
+  const auto of_pair = [&](std::string_view name, Attribute pair, int64_t least) {
+    return images::count_of(name, arguments.attributes[pair + (which == kAcross ? 1 : 0)], least);
+  };
+  if (x.size_from_end(which) > INT32_MAX)
+    fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but its height and width must be under 2^31");
+  WindowAxis axis{.input = x.size_from_end(which) * upsample,
+                  .taps = weight.size_from_end(which),
+                  .stride = of_pair("stride", kStride, 1),
+                  .padding = of_pair("padding", kPadding, 0),
+                  .dilation = of_pair("dilation", kDilation, 1)};
+  const int64_t reach = (axis.taps - 1) * axis.dilation;
+  int64_t both_sides = 2 * axis.padding;
+  if (arguments.attributes[kSamePadding].number != 0) {
+    if (axis.stride != 1)
+      fail(Failure::kInvalidValue, "stride is ", axis.stride, ", but with padding 'same' must be 1");
+    axis.padding = reach / 2;
+    both_sides = reach;
+  }
+  if (axis.input + both_sides <= reach) {
+    fail(Failure::kInvalidValue, "x has shape ", x.shape,
+         ", but with its padding must be at least as large as a filter, which spans ", reach + 1);
+  }
+  axis.output = (axis.input + both_sides - reach - 1) / axis.stride + 1;
+  if (axis.taps == 1) axis.dilation = 1;
+  return axis;
+}
+
+Windows checked_windows(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  const Tensor& weight = *arguments.inputs[kWeight];
+  if (x.rank() != 3 && x.rank() != 4)
+    fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [N, C, H, W] or [C, H, W]");
+  const int64_t groups = images::count_of("groups", arguments.attributes[kGroups], 1);
+  const int64_t channels = x.size_from_end(kChannel) / groups;
+  if (channels * groups != x.size_from_end(kChannel))
+    fail(Failure::kInvalidValue, "groups is ", groups, ", but must divide the channels of x, of shape ",
+         x.shape);
+  if (weight.rank() != 4 || weight.shape[1] != channels || weight.shape[0] % groups != 0 ||
+      weight.shape[2] == 0 || weight.shape[3] == 0) {
+    fail(Failure::kInvalidValue, "weight has shape ", weight.shape, ", but must be [a multiple of ", groups,
+         ", ", channels, ", 1 or more, 1 or more] for x of shape ", x.shape);
+  }
+  if (static_cast<double>(std::max<int64_t>(channels, 1)) * static_cast<double>(weight.shape[2]) *
+          static_cast<double>(weight.shape[3]) >
+      INT32_MAX)
+    fail(Failure::kInvalidValue, "weight has shape ", weight.shape,
+         ", but a filter must have under 2^31 values");
+  const int64_t upsample = images::count_of("upsample", arguments.attributes[kUpsample], 1);
+  return {x.size_from_end(kImage),
+          groups,
+          channels,
+          upsample,
+          axis_of(arguments, kDown, upsample),
+          axis_of(arguments, kAcross, upsample),
+          images_of(&x)};
+}
+
+void check_bias(const Tensor& bias, int64_t images, int64_t filters) {
+  if (bias.shape == Dims{filters} || bias.shape == Dims{1, filters} || bias.shape == Dims{images, filters})
+    return;
+  fail(Failure::kInvalidValue, "bias has shape ", bias.shape, ", but must be [", filters, "], or [", images,
+       ", ", filters, "] for one in each image");
+}
+
+bool is_dense_floats(const Tensor& tensor) {
+  const Dims dense = contiguous_strides(tensor.shape);
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != dense[axis]) return false;
+  }
+  return tensor.dtype == Dtype::kFloat32 && reinterpret_cast<uintptr_t>(tensor.data) % sizeof(float) == 0;
+}
+
+ConvAlgorithm algorithm_of(const Arguments& arguments) {
+  return static_cast<ConvAlgorithm>(arguments.attributes[kAlgorithm].choice);
+}
+
+ResultSpec infer(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  const Tensor& weight = *arguments.inputs[kWeight];
+  const Windows windows = checked_windows(arguments);
+  ResultSpec result{{weight.shape[0], windows.down.output, windows.across.output},
+                    product_dtype("x", x, "weight", weight),
+                    x.device};
+  if (x.rank() == 4) result.shape.insert(0, windows.images);
+  if (const Tensor* bias = arguments.inputs[kBias]) check_bias(*bias, windows.images, weight.shape[0]);
+  if (const Tensor* residual = arguments.inputs[kResidual])
+    check_broadcasts_to("residual", *residual, result.shape);
+  if (algorithm_of(arguments) == ConvAlgorithm::kWinograd && !windows.suit_winograd())
+    fail(Failure::kInvalidValue,
+         "algorithm is 'winograd', but that needs 3x3 filters, and a stride and dilation of 1");
+  if (const int channel_axis = x.rank() - 3;
+      images::is_channels_last(x, channel_axis) || images::is_channels_last(weight, 1))
+    result.strides = images::channels_last_strides(result.shape, channel_axis);
+  return result;
+}
+
+// As [..., H, W, C].
+Tensor as_pixels(Tensor tensor) {
+  while (tensor.rank() < 3) tensor.insert_unit_axis(0);
+  for (Dims* dims : {&tensor.shape, &tensor.strides}) dims->push_back(dims->remove(dims->size() - 3));
+  return tensor;
+}
+
+// A linear layer on each pixel, which reads every layout in place.
+void lower_pointwise(const Arguments& arguments, const Epilogue& epilogue, Program& program) {
+  const Tensor x = as_pixels(*arguments.inputs[kX]);
+  Tensor weight = *arguments.inputs[kWeight];
+  weight.shape = {weight.shape[0], weight.shape[1]};
+  weight.strides = {weight.strides[0], weight.strides[1]};
+  Product product({x}, {weight}, as_pixels(*arguments.out), nullptr);
+  if (const Tensor* residual = arguments.inputs[kResidual]) product.residual = as_pixels(*residual);
+  product.epilogue = epilogue;
+  lower_product(product, program);
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  const Tensor& weight = *arguments.inputs[kWeight];
+  const Windows windows = checked_windows(arguments);
+  ConvProblem problem{
+      .windows = windows,
+      .filters = weight.shape[0] / windows.groups,
+      .weight = images_of(&weight),
+      .weight_settled = weight.constant,
+      .algorithm = algorithm_of(arguments),
+      .out = images_of(arguments.out),
+      .epilogue = {.activation = {static_cast<ActivationKind>(arguments.attributes[kActivation].choice)},
+                   .residual = images_of(arguments.inputs[kResidual])}};
+  Matrix& bias = problem.epilogue.bias;
+  if (const Tensor* given = arguments.inputs[kBias])
+    bias = {given->data, given->dtype, 0, given->stride_from_end(0), {given->stride_from_end(1), 0}};
+  const auto stays = [](const WindowAxis& axis) {
+    return axis.taps == 1 && axis.stride == 1 && axis.padding == 0;
+  };
+  if (stays(windows.down) && stays(windows.across) && windows.groups == 1 && windows.upsample == 1 &&
+      bias.batch_strides.outer == 0)
+    return lower_pointwise(arguments, problem.epilogue, program);
+
+  // It only saves time, so one that does not fit is passed over.
+  const Tensor* transformed = arguments.inputs[kTransformed];
+  if (transformed != nullptr && windows.groups == 1 && is_dense_floats(*transformed) &&
+      transformed->shape == winograd::transformed_shape(problem.filters, windows.channels))
+    problem.transformed = transformed->data;
+  program.add(problem);
+}
+
+constexpr InputSpec kTransformInputs[] = {{.name = "weight"}};
+
+ResultSpec infer_transformed(const Arguments& arguments) {
+  const Tensor& weight = *arguments.inputs[0];
+  if (weight.rank() != 4 || weight.shape[2] != 3 || weight.shape[3] != 3)
+    fail(Failure::kInvalidValue, "weight has shape ", weight.shape,
+         ", but must be [filters, channels, 3, 3]");
+  return {winograd::transformed_shape(weight.shape[0], weight.shape[1]), Dtype::kFloat32, weight.device};
+}
+
+void lower_transform(const Arguments& arguments, Program& program) {
+  const Tensor& weight = *arguments.inputs[0];
+  if (!is_dense_floats(*arguments.out)) fail(Failure::kInvalidValue, "out must be dense and aligned");
+  program.add(TransformProblem{weight.shape[0], weight.shape[1], images_of(&weight), arguments.out->data});
+}
+
+}  // namespace
+
+constinit const Operation kConv2d{"conv2d", kInputs, kAttributes, infer, lower};
+constinit const Operation kTransformFilters{
+    "transform_filters", kTransformInputs, {}, infer_transformed, lower_transform};
+
+}  // namespace ridgeline

@@ -1,0 +1,160 @@
+"""A convolution as data, its float64 result, and running it."""
+
+import zlib
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+
+import ridgeline as rl
+from harness import reference
+from harness.placement import Placed
+from ridgeline import _native
+from ridgeline._convolution import conv_attributes
+from ridgeline._options import forced_kernel, state
+from ridgeline._schema import INDEX_OF
+
+# Winograd's rounding errors, as a multiple of a direct sum's over the largest neighbouring inputs.
+WINOGRAD_GROWTH = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    channels: int = 64
+    filters: int = 64
+    size: tuple = (9, 11)
+    images: int = 2
+    taps: tuple = (3, 3)
+    stride: tuple = (1, 1)
+    padding: tuple | str = (1, 1)
+    dilation: tuple = (1, 1)
+    groups: int = 1
+    upsample: int = 1
+    dtype: str = "float16"
+    bias: str | None = "shared"  # Or "per image".
+    activation: str | None = None
+    residual: str | None = None  # "whole", "out" or "per image".
+    algorithm: str = "direct"
+    layout: str = "channels-last"
+    layouts: dict = field(default_factory=dict)  # Where they differ from that.
+
+    def __str__(self):
+        values = ((f.name, getattr(self, f.name), f.default) for f in fields(self))
+        return ",".join(
+            f"{name}={value}" for name, value, default in values if value not in (default, {})
+        ).replace(" ", "")
+
+
+def windows_of(case, x):
+    """[images, groups, windows, channels and taps], and the result's height and width."""
+    x = x.repeat(case.upsample, 2).repeat(case.upsample, 3)
+    reach = [(taps - 1) * dilation for taps, dilation in zip(case.taps, case.dilation, strict=True)]
+    sides = (
+        [(span // 2, span - span // 2) for span in reach]
+        if case.padding == "same"
+        else [(side, side) for side in case.padding]
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x, [(0, 0), (0, 0), *sides]), [span + 1 for span in reach], (2, 3)
+    )
+    windows = windows[:, :, :: case.stride[0], :: case.stride[1], :: case.dilation[0], :: case.dilation[1]]
+    size = windows.shape[2:4]
+    channels = case.channels // case.groups
+    windows = windows.reshape(
+        case.images, case.groups, channels, size[0] * size[1], case.taps[0] * case.taps[1]
+    )
+    return windows.swapaxes(2, 3).reshape(
+        case.images, case.groups, size[0] * size[1], channels * case.taps[0] * case.taps[1]
+    ), size
+
+
+class Trial:
+    def __init__(self, backend, case, tf32=False):
+        self.backend = backend
+        self.case = case
+        self._random = np.random.default_rng(zlib.crc32(str(case).encode()))
+        self.inputs = {}
+        depth = case.channels // case.groups * case.taps[0] * case.taps[1]
+        x = self._place("x", (case.images, case.channels, *case.size))
+        weight = self._place(
+            "weight", (case.filters, case.channels // case.groups, *case.taps), max(depth, 1) ** -0.5
+        )
+        windows, size = windows_of(case, x)
+        sums = reference.product(
+            windows,
+            weight.reshape(case.groups, case.filters // case.groups, depth).swapaxes(1, 2),
+            short=tf32,
+        )
+        shape = (case.images, case.filters, *size)
+        value, error = (array.swapaxes(2, 3).reshape(shape) for array in (sums.value, sums.error))
+        if case.algorithm != "direct" and not backend.on_gpu:
+            error = WINOGRAD_GROWTH * error.max((2, 3), keepdims=True)
+        expected = reference.Bounded(value, error)
+        if case.bias:
+            bias = self._place("bias", shape[1:2] if case.bias == "shared" else shape[:2])
+            expected = expected.plus(bias[..., None, None])
+        expected = reference.activate(expected, case.activation, None)
+        if case.residual:
+            expected = expected.plus(
+                self._place("residual", (*shape[:2], 1, 1) if case.residual == "per image" else shape)
+            )
+        self.expected = expected
+        self.out = (
+            self.inputs.pop("residual")
+            if case.residual == "out"
+            else Placed(backend, shape, case.dtype, self._layout("out"))
+        )
+
+    def _layout(self, name):
+        return self.case.layouts.get(name, "dense" if name == "bias" else self.case.layout)
+
+    def _place(self, name, shape, spread=1.0):
+        values = reference.rounded(spread * self._random.normal(size=shape), self.case.dtype)
+        self.inputs[name] = Placed(self.backend, shape, self.case.dtype, self._layout(name), values)
+        return values
+
+    @property
+    def _settings(self):
+        names = ("stride", "padding", "dilation", "groups", "upsample", "activation", "algorithm")
+        return {name: getattr(self.case, name) for name in names}
+
+    def _arrays(self):
+        arrays = {name: placed.array for name, placed in self.inputs.items()}
+        return {**arrays, "residual": self.out.array} if self.case.residual == "out" else arrays
+
+    def call(self, out, **replaced):
+        return rl.conv2d(**{**self._arrays(), **self._settings, **replaced}, out=out)
+
+    def kernels(self):
+        """Every kernel that can run this under the current options, the planned one first."""
+        arrays = {name: self.backend.export(array) for name, array in self._arrays().items()}
+        inputs = tuple(map(arrays.get, ("x", "weight", "bias", "residual", "transformed")))
+        out = self.backend.export(self.out.array)
+        return [
+            name
+            for name, _ in _native.kernels(
+                INDEX_OF["conv2d"], inputs, out, conv_attributes(**self._settings), state.values
+            )
+        ]
+
+    def run(self, kernel="", **replaced):
+        """Calls the operation on a freshly poisoned output, and judges it. Returns the result."""
+        self.out.reset()
+        with forced_kernel(kernel), self.backend.watch_allocations():
+            assert self.call(self.out.array, **replaced) is self.out.array
+        got = self.out.values_after_writing(self.out.download())
+        try:
+            reference.assert_matches(got, self.expected, self.case.dtype)
+        except AssertionError as error:
+            raise AssertionError(f"{self.case} with kernel '{kernel}': {error}") from None
+        for placed in self.inputs.values():
+            placed.assert_unchanged()
+        return got
+
+    def run_each_route(self):
+        """The best kernel of each family."""
+        best = {}
+        for name in self.kernels():
+            best.setdefault(name.split()[0], name)
+        for name in best.values() or [""]:
+            self.run(name)
+        return list(best)

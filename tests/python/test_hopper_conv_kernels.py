@@ -1,0 +1,83 @@
+"""Convolution on every dense tile, forced."""
+
+from dataclasses import replace
+
+import pytest
+
+import ridgeline as rl
+from harness.backends import emulated
+from harness.conv import Case, Trial
+from harness.tiles import tiles_of
+from ridgeline._options import forced_kernel
+
+pytestmark = pytest.mark.gpu
+
+TILES = tiles_of("dense")
+
+
+def implicit_kernels(trial, tile):
+    names = (name.split(maxsplit=1) for name in trial.kernels())
+    return [" ".join(name) for name in names if name[0] == "implicit" and tile.runs(name[1])]
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_every_configuration(hopper, tile):
+    # Tiles cross the ends of lines and images, and the last has a few rows.
+    case = Case(128, 2 * tile.columns + 8, (2 * tile.rows // 21 + 1, 7), 3, residual="whole")
+    trial = Trial(hopper, case)
+    names = implicit_kernels(trial, tile)
+    assert names
+    for name in names[:: 8 if emulated() else 1]:
+        trial.run(name)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tile", TILES[::4], ids=str)
+def test_the_persistent_loop_over_groups_and_images(hopper, tile):
+    case = Case(
+        128, 80, (25, 21), stride=(2, 1), dilation=(1, 2), groups=2, bias="per image", dtype="bfloat16"
+    )
+    trial = Trial(hopper, case)
+    with rl.options(num_sms=2):
+        trial.run(implicit_kernels(trial, tile)[0])
+
+
+@pytest.mark.parametrize("case", [Case(), Case(20, 24, layout="dense"), Case(3, 8)], ids=str)
+def test_tf32(hopper, case):
+    trial = Trial(hopper, replace(case, dtype="float32"), tf32=True)
+    assert trial.kernels() == ["fallback"]
+    with rl.options(allow_tf32=True):
+        assert set(trial.run_each_route()) == {"implicit", "unfolded", "fallback"}
+
+
+@pytest.mark.parametrize(
+    ("case", "route"),
+    [(Case(320, 320), "implicit"), (Case(4, 320), "unfolded"), (Case(groups=64), "depthwise")],
+    ids=str,
+)
+def test_the_planned_route(hopper, case, route):
+    assert Trial(hopper, case).kernels()[0].split()[0] == route
+
+
+def test_heavy_weights_are_split_along_k(hopper):
+    trial = Trial(hopper, Case(1280, 640, (8, 8)))
+    assert "split" in trial.kernels()[0]
+    if not emulated():
+        trial.run()
+
+
+def test_winograd_is_refused(hopper):
+    with pytest.raises(ValueError, match="on a GPU must be 'auto' or 'direct'"):
+        Trial(hopper, Case(algorithm="winograd")).run()
+
+
+@pytest.mark.parametrize("layout", ["channels-last", "dense"])
+def test_calls_repeat_their_bits(hopper, layout):
+    if emulated():
+        pytest.skip("the emulator repeats itself")
+    trial = Trial(hopper, Case(320, 320, (16, 16), layout=layout))
+    name = next(name for name in trial.kernels() if "split" in name)
+    trial.run(name)
+    with forced_kernel(name):
+        results = [trial.call(None) for _ in range(200)]
+    assert all(result.equal(trial.out.array) for result in results)

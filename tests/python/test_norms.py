@@ -1,0 +1,219 @@
+"""`group_norm`, `layer_norm` and `rms_norm` against float64, on every back end."""
+
+import numpy as np
+import pytest
+
+import ridgeline as rl
+from harness import reference
+from harness.backends import emulated
+from harness.placement import LAYOUTS, Placed
+
+DTYPES = ("float16", "bfloat16", "float32")
+EPS = 1e-5
+
+
+def placed(backend, shape, dtype, layout="dense", mean=0.0, spread=1.0):
+    values = reference.rounded(np.random.default_rng(sum(shape)).normal(mean, spread, shape), dtype)
+    return Placed(backend, shape, dtype, layout, values), values
+
+
+def normalized(x, centred=True):
+    """Over the last axis. The error allows for a mean that is rounded to fp32."""
+    mean = x.mean(-1, keepdims=True) if centred else 0
+    factor = (((x - mean) ** 2).mean(-1, keepdims=True) + EPS) ** -0.5
+    value = (x - mean) * factor
+    return reference.Bounded(
+        value, reference.FP32_ULP * (8 * (np.abs(value) + 1) + 2 * np.abs(mean) * factor)
+    )
+
+
+def affine(normal, weight, bias):
+    return reference.Bounded(normal.value * weight, normal.error * np.abs(weight)).plus(bias)
+
+
+def judge(out, expected, *inputs):
+    reference.assert_matches(out.values_after_writing(out.download()), expected, out.dtype)
+    for array in inputs:
+        if array is not out:
+            array.assert_unchanged()
+
+
+def check_layer_norm(backend, shape, dtype, layout="dense", out_layout="dense", factors=None, **spread):
+    x, values = placed(backend, shape, dtype, layout, **spread)
+    (weight, weights), (bias, biases) = (
+        placed(backend, shape[-1:], factors or dtype, mean=mean) for mean in (1, 0)
+    )
+    out = x if out_layout == "x" else Placed(backend, shape, dtype, out_layout)
+    assert rl.layer_norm(x.array, weight.array, bias.array, out=out.array) is out.array
+    judge(out, affine(normalized(values), weights, biases), x, weight, bias)
+
+
+def check_group_norm(backend, shape, groups, dtype, layout, out_layout=None, activation="silu", **spread):
+    x, values = placed(backend, shape, dtype, layout, **spread)
+    (weight, weights), (bias, biases) = (placed(backend, shape[1:2], dtype, mean=mean) for mean in (1, 0))
+    out = x if out_layout == "x" else Placed(backend, shape, dtype, out_layout or layout)
+    with backend.watch_allocations():
+        rl.group_norm(x.array, groups, weight.array, bias.array, activation=activation, out=out.array)
+    normal = normalized(values.reshape(shape[0], groups, -1))
+    normal = reference.Bounded(normal.value.reshape(shape), normal.error.reshape(shape))
+    along_channels = (-1, *[1] * (len(shape) - 2))
+    expected = affine(normal, weights.reshape(along_channels), biases.reshape(along_channels))
+    judge(out, reference.activate(expected, activation, None), x, weight, bias)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "shape", [(1,), (70, 8), (33, 77), (2, 9, 320), (5, 1280), (3, 4096), (2, 20480), (2, 20488)], ids=str
+)
+def test_layer_norm(backend, shape, dtype):
+    check_layer_norm(backend, shape, dtype, mean=0.5)
+    with rl.options(num_sms=1):
+        check_layer_norm(backend, shape, dtype, out_layout="x", factors="float32")
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "batch-inside"])
+def test_layer_norm_in_any_layout(backend, layout):
+    check_layer_norm(backend, (2, 3, 2, 5, 64), "float16", layout)
+    check_layer_norm(backend, (2, 3, 2, 5, 64), "float16", out_layout=layout, factors="bfloat16")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layout", ["channels-last", "dense"])
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((2, 320, 5, 5), 32),
+        ((1, 64, 41, 37), 2),
+        ((2, 96, 3, 3), 32),
+        ((3, 6, 7), 3),
+        ((2, 2048, 3), 1),
+        ((5, 32), 4),
+        ((1, 16, 2, 3, 4), 16),
+    ],
+    ids=str,
+)
+def test_group_norm(backend, shape, groups, layout, dtype):
+    check_group_norm(backend, shape, groups, dtype, layout, mean=0.5)
+    with rl.options(num_sms=2):
+        check_group_norm(backend, shape, groups, dtype, layout, "x", None)
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "channels-last", "channels-last-padded"])
+def test_group_norm_in_any_layout(backend, layout):
+    for layouts in ((layout, "dense"), ("channels-last", layout), (layout, layout)):
+        check_group_norm(backend, (2, 16, 5, 6), 2, "float16", *layouts, activation="gelu")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mean", "spread"), [("float16", 0, 1000), ("float16", 1000, 1), ("float32", -1e4, 0.1)]
+)
+def test_large_values_and_means(backend, dtype, mean, spread):
+    for layout in ("channels-last", "dense"):
+        check_group_norm(backend, (1, 80, 48, 48), 2, dtype, layout, mean=mean, spread=spread)
+    for columns in (640, 5001):
+        check_layer_norm(backend, (3, columns), dtype, mean=mean, spread=spread)
+
+
+@pytest.mark.parametrize("layout", ["channels-last", "dense"])
+def test_a_constant_gives_zeros(backend, layout):
+    x = Placed(backend, (2, 40, 24, 24), "float32", layout, 1234.567)
+    for result in (rl.group_norm(x.array, 2), rl.layer_norm(x.array)):
+        assert not backend.download(result).any()
+
+
+def test_more_images_and_rows_than_a_grid_axis_holds(backend):
+    if emulated():
+        pytest.skip("too long for the emulator")
+    check_group_norm(backend, (65537, 8, 2), 2, "float16", "channels-last")
+    check_layer_norm(backend, (65537, 2, 9), "float16", "padded")
+
+
+def test_an_image_s_bits_do_not_depend_on_the_others(backend):
+    x = placed(backend, (2 if emulated() else 40, 64, 40, 40), "float32", "channels-last")[0].array
+    with rl.options(batch_invariant=True):
+        together, alone = (backend.download(rl.group_norm(images, 2)) for images in (x, x[1:2]))
+    assert np.array_equal(together[1:2], alone)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("shape", [(5, 72), (3, 4096), (2, 3, 2501)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "residual_dtype"),
+    [*zip(DTYPES, DTYPES, strict=True), ("bfloat16", "float32"), ("float16", None)],
+)
+def test_rms_norm(backend, shape, dtype, residual_dtype):
+    x, values = placed(backend, shape, dtype, mean=0.5)
+    weight, weights = placed(backend, shape[-1:], dtype, mean=1)
+    if residual_dtype is None:
+        rl.rms_norm(x.array, weight.array, EPS, out=x.array)
+    else:
+        residual, terms = placed(backend, shape, residual_dtype, "padded", spread=3)
+        _, total = rl.rms_norm(x.array, weight.array, EPS, residual=residual.array, out=x.array)
+        values = reference.rounded(values + terms, residual_dtype)
+        assert (total == placed_like(backend, values, residual_dtype)).all()
+    judge(x, affine(normalized(values, centred=False), weights, 0), weight)
+
+
+def placed_like(backend, values, dtype):
+    return Placed(backend, values.shape, dtype, values=values).array
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("columns", "format"),
+    [
+        (8, "fp8_e4m3"),
+        (200, "fp8_e4m3"),
+        (7168, "fp8_e4m3"),
+        (2301, "fp8_e4m3"),
+        (64, "fp8_e5m2"),
+        (64, "mxfp4"),
+    ],
+)
+def test_a_quantised_result_is_that_of_quantize(backend, columns, format):
+    x, values = placed(backend, (3, columns), "float32")
+    values[1, 0], values[2] = np.nan, 0
+    x, weight = placed_like(backend, values, "float32"), placed(backend, (columns,), "float32")[0].array
+    # Only the rounding differs between the two, so the statistics must be summed in the same order.
+    expected = rl.quantize(rl.rms_norm(x + x, weight), format)
+    got, total = rl.rms_norm(x, weight, residual=x, out_format=format)
+    assert np.array_equal(backend.download(total), 2 * values, equal_nan=True)
+    got, expected = (backend.download(rl.dequantize(result)) for result in (got, expected))
+    assert np.array_equal(got, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)], ids=str)
+def test_empty_arrays(backend, shape):
+    x = Placed(backend, shape, "float16").array
+    results = (
+        rl.group_norm(x, 2),
+        rl.layer_norm(x),
+        *rl.rms_norm(x, residual=x),
+        rl.rms_norm(x, out_format="fp8_e4m3"),
+    )
+    assert all(tuple(result.shape) == shape for result in results)
+
+
+X = np.ones((2, 6, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rl.group_norm(X, 4), "group_norm: num_groups is 4"),
+        (lambda: rl.group_norm(X, 0), "group_norm: num_groups is 0"),
+        (lambda: rl.group_norm(X[0, 0], 1), r"group_norm: .*must be \[N, C, ...\]"),
+        (lambda: rl.group_norm(X, 2, X[0, 0]), r"group_norm: weight has shape \[4\], but must be \[6\]"),
+        (lambda: rl.layer_norm(X, None, X[0]), r"layer_norm: bias has shape \[6, 4\]"),
+        (lambda: rl.layer_norm(X, eps=-1), "layer_norm: eps is -1"),
+        (lambda: rl.layer_norm(X[0, 0, 0]), "layer_norm: .*at least one axis"),
+        (lambda: rl.layer_norm(X, out=X[::-1]), "layer_norm: out overlaps x"),
+        (lambda: rl.rms_norm(X, residual=X[:, :2]), "rms_norm: residual has shape"),
+        (lambda: rl.rms_norm(X, out_format="int4"), "rms_norm: out_format is 'int4'"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
