@@ -71,7 +71,7 @@ bool takes_winograd(const Problem& problem, const Options& options) {
 
 void conv(const ConvProblem& problem, const CpuChoice& choice, std::byte* workspace) {
   if (choice.winograd) return winograd_conv(problem, *choice.kernel, choice.threads, workspace);
-  if (problem.depthwise()) return depthwise_conv(problem, choice.threads);
+  if (problem.depthwise()) return depthwise_conv(problem, *choice.kernel, choice.threads);
   direct_conv(problem, *choice.kernel, choice.threads);
 }
 

@@ -95,9 +95,24 @@ float exponentiate(float* scores, int count, float pivot) {
   return sum;
 }
 
+void slide(int pixels, int taps, const float* inputs, int64_t step, int64_t dilation, const float* weights,
+           float* sums) {
+  constexpr int64_t kPerRow = kWidestPanel / kLanes;
+  for (int pixel = 0; pixel < pixels; ++pixel, inputs += step * kWidestPanel, sums += kWidestPanel) {
+    Vector row[kPerRow];
+    for (int i = 0; i < kPerRow; ++i) row[i] = reinterpret_cast<const Vector*>(sums)[i];
+    for (int tap = 0; tap < taps; ++tap) {
+      for (int i = 0; i < kPerRow; ++i)
+        row[i] += reinterpret_cast<const Vector*>(inputs)[tap * dilation * kPerRow + i] *
+                  reinterpret_cast<const Vector*>(weights)[tap * kPerRow + i];
+    }
+    for (int i = 0; i < kPerRow; ++i) reinterpret_cast<Vector*>(sums)[i] = row[i];
+  }
+}
+
 }  // namespace
 
 constinit const Microkernel kMicrokernel{
-    RIDGELINE_NAME(RIDGELINE_ISA), kMaxRows, kColumns, multiply<kMaxRows>, largest, exponentiate};
+    RIDGELINE_NAME(RIDGELINE_ISA), kMaxRows, kColumns, multiply<kMaxRows>, largest, exponentiate, slide};
 
 }  // namespace ridgeline::cpu::RIDGELINE_ISA

@@ -27,6 +27,11 @@ struct Microkernel {
   // change no bit of either.
   float (*largest)(const float* scores, int count);
   float (*exponentiate)(float* scores, int count, float pivot);
+
+  // For a depthwise convolution, on rows of kWidestPanel floats:
+  // sums[i] += inputs[i * step + t * dilation] * weights[t], for i < pixels and, in order, t < taps.
+  void (*slide)(int pixels, int taps, const float* inputs, int64_t step, int64_t dilation,
+                const float* weights, float* sums);
 };
 
 // One namespace for each instruction set, so that the linker cannot mix their code.

@@ -81,12 +81,6 @@ void load(const RowNormProblem& problem, const Block& block, Chunk& values) {
   });
 }
 
-void store(const Matrix& matrix, const Block& block, const Chunk& values) {
-  for (int64_t row = 0; row < block.rows; ++row)
-    store_row(matrix, {block.batch, block.first_row + row, block.first_column, 1, block.columns},
-              &values[row * block.columns]);
-}
-
 void store_quantized(const RowNormProblem& problem, const Block& row, const Chunk& values) {
   constexpr int kColumns = RowNormProblem::kScaleColumns;
   for (int first = 0; first < row.columns; first += kColumns) {
@@ -120,7 +114,7 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
   region.for_each_chunk([&](const Block& block) {
     const int count = block.rows * block.columns;
     load(problem, block, values);
-    if (problem.sum.present()) store(problem.sum, block, values);
+    if (problem.sum.present()) store_rows(problem.sum, block, values.data(), block.columns);
     for (int i = 0; i < count; ++i) values[i] = (values[i] - mean) * factor;
     combine_with(problem.weight, block, values, std::multiplies());
     combine_with(problem.bias, block, values, std::plus());
@@ -128,7 +122,7 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
       for (int i = 0; i < count; ++i) values[i] = function(values[i]);
     });
     if (problem.out_scales.present()) return store_quantized(problem, block, values);
-    store(problem.out, block, values);
+    store_rows(problem.out, block, values.data(), block.columns);
   });
 }
 

@@ -7,26 +7,30 @@ namespace ridgeline::cpu {
 namespace {
 
 template <Dtype kDtype>
-void widen_run_of(const std::byte* source, int64_t stride, int count, float* destination) {
-  const auto widen_with = [&](auto step) {
-    for (int i = 0; i < count; ++i)
-      destination[i] = widen(load_bits(source + i * step * size_of(kDtype), kDtype), kDtype);
+void pack_rows_of(const Matrix& matrix, const Block& block, float* __restrict packed, int64_t packed_stride) {
+  const std::byte* first = matrix.address(block.batch, block.first_row, block.first_column);
+  const auto widen_with = [&, columns = block.columns, pitch = matrix.row_stride](auto step) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      for (int i = 0; i < columns; ++i)
+        packed[row * packed_stride + i] =
+            widen(load_bits(first + (row * pitch + i * step) * size_of(kDtype), kDtype), kDtype);
+    }
   };
   // With the step a constant, the compiler vectorises the loop.
-  if (stride == 1) return widen_with(std::integral_constant<int64_t, 1>());
-  widen_with(stride);
-}
-
-void widen_run(const std::byte* source, Dtype dtype, int64_t stride, int count, float* destination) {
-  visit_dtype(dtype, [&](auto type) { widen_run_of<type.kValue>(source, stride, count, destination); });
+  if (matrix.column_stride == 1) return widen_with(std::integral_constant<int64_t, 1>());
+  widen_with(matrix.column_stride);
 }
 
 template <Dtype kDtype>
-void store_row_as(const Matrix& matrix, const Block& row, const float* values) {
-  std::byte* first = matrix.address(row.batch, row.first_row, row.first_column);
-  const auto store_with = [&, columns = row.columns](auto step) {
-    for (int i = 0; i < columns; ++i)
-      store_bits(first + i * step * size_of(kDtype), kDtype, round_to(values[i], kDtype));
+void store_rows_as(const Matrix& matrix, const Block& block, const float* __restrict values, int64_t stride) {
+  std::byte* first = matrix.address(block.batch, block.first_row, block.first_column);
+  const auto store_with = [&, rows = block.rows, columns = block.columns,
+                           pitch = matrix.row_stride](auto step) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int i = 0; i < columns; ++i)
+        store_bits(first + (row * pitch + i * step) * size_of(kDtype), kDtype,
+                   round_to(values[row * stride + i], kDtype));
+    }
   };
   if (matrix.column_stride == 1) return store_with(std::integral_constant<int64_t, 1>());
   store_with(matrix.column_stride);
@@ -100,10 +104,8 @@ void pack_transposing(const Operand& operand, const Block& panel, int width, flo
 }  // namespace
 
 void pack_rows(const Matrix& matrix, const Block& block, float* packed, int64_t packed_stride) {
-  for (int row = 0; row < block.rows; ++row) {
-    widen_run(matrix.address(block.batch, block.first_row + row, block.first_column), matrix.dtype,
-              matrix.column_stride, block.columns, packed + row * packed_stride);
-  }
+  visit_dtype(matrix.dtype,
+              [&](auto type) { pack_rows_of<type.kValue>(matrix, block, packed, packed_stride); });
 }
 
 void pack_rows(const Operand& operand, const Block& block, float* packed, int64_t packed_stride) {
@@ -114,8 +116,8 @@ void pack_rows(const Operand& operand, const Block& block, float* packed, int64_
   }
 }
 
-void store_row(const Matrix& matrix, const Block& row, const float* values) {
-  visit_dtype(matrix.dtype, [&](auto type) { store_row_as<type.kValue>(matrix, row, values); });
+void store_rows(const Matrix& matrix, const Block& block, const float* values, int64_t stride) {
+  visit_dtype(matrix.dtype, [&](auto type) { store_rows_as<type.kValue>(matrix, block, values, stride); });
 }
 
 void pack_panels(const Operand& operand, const Block& block, int width, float* packed) {
@@ -124,7 +126,7 @@ void pack_panels(const Operand& operand, const Block& block, int width, float* p
     const Block panel{block.batch, block.first_row + row, block.first_column,
                       std::min(width, block.rows - row), block.columns};
     if (panel.rows < width) std::fill_n(packed, panel_size, 0.0F);
-    if (is_plain(operand.values.dtype) && operand.values.row_stride == 1) {
+    if (is_plain(operand.values.dtype) && (operand.values.row_stride == 1 || panel.columns < kShortRow)) {
       pack_rows(operand.values.transposed(),
                 {panel.batch, panel.first_column, panel.first_row, panel.columns, panel.rows}, packed, width);
     } else {

@@ -5,6 +5,9 @@
 
 namespace ridgeline::cpu {
 
+// Rows with fewer columns are not worth a loop each.
+inline constexpr int kShortRow = 8;
+
 struct Block {
   BatchIndex batch;
   int64_t first_row;
@@ -17,8 +20,11 @@ struct Block {
 void pack_rows(const Matrix& matrix, const Block& block, float* packed, int64_t packed_stride);
 void pack_rows(const Operand& operand, const Block& block, float* packed, int64_t packed_stride);
 
-// The reverse, for a block of one row.
-void store_row(const Matrix& matrix, const Block& row, const float* values);
+// The reverse.
+void store_rows(const Matrix& matrix, const Block& block, const float* values, int64_t stride);
+inline void store_row(const Matrix& matrix, const Block& row, const float* values) {
+  store_rows(matrix, row, values, 0);
+}
 
 // Panels of `width` rows, one after another, each as [column][row]. The last is padded with zeros.
 void pack_panels(const Operand& operand, const Block& block, int width, float* packed);

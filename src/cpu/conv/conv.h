@@ -8,7 +8,7 @@
 
 namespace ridgeline::cpu {
 
-void depthwise_conv(const ConvProblem& problem, int threads);
+void depthwise_conv(const ConvProblem& problem, const Microkernel& kernel, int threads);
 
 void direct_conv(const ConvProblem& problem, const Microkernel& kernel, int threads);
 

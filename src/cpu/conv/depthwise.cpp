@@ -1,6 +1,8 @@
 // Convolutions whose filters see one channel each. The loops vectorise over the channels.
 #include <algorithm>
 #include <array>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -11,10 +13,11 @@
 namespace ridgeline::cpu {
 namespace {
 
-constexpr int kChannels = 32;
+constexpr int kChannels = kWidestPanel;
 constexpr int kPixels = 64;
 constexpr int kLongestSpan = 3 * kPixels;
-constexpr int kTaskLines = 16;
+constexpr int kTaskLines = 32;
+constexpr int kKeptLines = 8;
 
 using Pixel = std::array<float, kChannels>;
 
@@ -39,57 +42,66 @@ std::vector<Pixel> weights_by_tap(const ConvProblem& problem, Channels channels)
   return weights;
 }
 
-void add_products(const Pixel* inputs, int64_t step, Pixel weight, int pixels, Pixel* __restrict sums) {
-  for (int pixel = 0; pixel < pixels; ++pixel) {
-    for (int i = 0; i < kChannels; ++i) sums[pixel][i] += inputs[pixel * step][i] * weight[i];
+// Lines of the input that have been packed. Each serves several lines of results.
+struct alignas(64) KeptLines {
+  std::array<std::array<Pixel, kLongestSpan>, kKeptLines> pixels;
+  std::array<std::pair<int64_t, int64_t>, kKeptLines> names;  // The image and y.
+
+  void forget() { names.fill({-1, 0}); }
+
+  const float* packed(const Windows& windows, const Line& line, Channels channels) {
+    const size_t slot = static_cast<size_t>(line.y) % kKeptLines;
+    if (std::exchange(names[slot], {line.image, line.y}) != std::pair(line.image, line.y))
+      pack_line(windows, line, channels, pixels[slot][0].data(), kChannels);
+    return pixels[slot][0].data();
   }
-}
+};
 
 void convolve_line(const ConvProblem& problem, const Line& line, Channels channels, const Pixel* weights,
-                   Pixel* inputs) {
+                   KeptLines& kept, const Microkernel& kernel) {
   const Windows& windows = problem.windows;
   const WindowAxis& across = windows.across;
   const int64_t span = across.position(line.pixels - 1, across.taps - 1) - across.position(0, 0) + 1;
-  std::array<Pixel, kPixels> sums{};
-  for (int64_t tap = 0; tap < windows.taps(); ++tap) {
-    const int64_t column = tap % across.taps;
-    const Line seen = under_tap(windows, line, tap / across.taps, column);
-    if (span > kLongestSpan) {
-      pack_line(windows, seen, channels, inputs->data(), kChannels);
-      add_products(inputs, 1, weights[tap], line.pixels, sums.data());
-      continue;
+  // A line of taps at once if its inputs fit, and otherwise one.
+  const int taps = span <= kLongestSpan ? static_cast<int>(across.taps) : 1;
+  alignas(64) std::array<Pixel, kPixels> sums;
+  std::fill_n(sums.begin(), line.pixels, Pixel{});
+  for (int64_t tap = 0; tap < windows.taps(); tap += taps) {
+    Line seen = under_tap(windows, line, tap / across.taps, tap % across.taps);
+    if (span <= kLongestSpan) {
+      seen = {seen.image, seen.y, seen.x, static_cast<int>(span)};
+    } else {
+      kept.forget();
     }
-    if (column == 0)
-      pack_line(windows, {seen.image, seen.y, seen.x, static_cast<int>(span)}, channels, inputs->data(),
-                kChannels);
-    add_products(inputs + column * across.dilation, across.stride, weights[tap], line.pixels, sums.data());
+    kernel.slide(line.pixels, taps, kept.packed(windows, seen, channels), across.stride / seen.step,
+                 across.dilation, weights[tap].data(), sums[0].data());
   }
   finish_line(problem, line, channels, sums[0].data(), kChannels);
 }
 
 }  // namespace
 
-void depthwise_conv(const ConvProblem& whole, int threads) {
-  const Windows& windows = whole.windows;
+void depthwise_conv(const ConvProblem& problem, const Microkernel& kernel, int threads) {
+  const Windows& windows = problem.windows;
   const int64_t lines = windows.images * windows.down.output;
   const int64_t line_blocks = ceil_div(lines, kTaskLines);
   const int64_t channel_blocks = ceil_div(windows.groups, kChannels);
-  parallel_for(whole.filters * channel_blocks * line_blocks, threads_worth_waking(whole, threads),
+  parallel_for(problem.filters * channel_blocks * line_blocks, threads_worth_waking(problem, threads),
                [&](int64_t task) {
-                 const ConvProblem problem = nth_filters(whole, task / line_blocks / channel_blocks);
+                 thread_local const auto kept = std::make_unique<KeptLines>();
+                 const ConvProblem part = nth_filters(problem, task / line_blocks / channel_blocks);
                  const int64_t channel = task / line_blocks % channel_blocks * kChannels;
                  const Channels channels{
                      channel, static_cast<int>(std::min<int64_t>(kChannels, windows.groups - channel))};
-                 const std::vector<Pixel> weights = weights_by_tap(problem, channels);
-                 std::array<Pixel, kLongestSpan> inputs{};
+                 const std::vector<Pixel> weights = weights_by_tap(part, channels);
                  const int64_t first = task % line_blocks * kTaskLines;
-                 for (int64_t line = first; line < std::min(first + kTaskLines, lines); ++line) {
-                   for (int64_t x = 0; x < windows.across.output; x += kPixels) {
-                     convolve_line(problem,
-                                   {line / windows.down.output, line % windows.down.output, x,
-                                    static_cast<int>(std::min<int64_t>(kPixels, windows.across.output - x))},
-                                   channels, weights.data(), inputs.data());
-                   }
+                 for (int64_t x = 0; x < windows.across.output; x += kPixels) {
+                   const auto pixels =
+                       static_cast<int>(std::min<int64_t>(kPixels, windows.across.output - x));
+                   kept->forget();
+                   for (int64_t line = first; line < std::min(first + kTaskLines, lines); ++line)
+                     convolve_line(part, {line / windows.down.output, line % windows.down.output, x, pixels},
+                                   channels, weights.data(), *kept, kernel);
                  }
                });
 }

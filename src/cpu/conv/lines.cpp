@@ -21,6 +21,29 @@ void pack_planes(const Matrix& pixels, int count, int channels, float* rows, int
   }
 }
 
+// A pixel may have few filters, so each step takes the whole line.
+void finish_pixels(const ConvProblem& problem, const Block& block, float* rows, int64_t stride) {
+  const Epilogue& epilogue = problem.epilogue;
+  const auto each_value = [&](auto&& change) {
+    for (int64_t pixel = 0; pixel < block.rows; ++pixel) {
+      for (int i = 0; i < block.columns; ++i) change(rows[pixel * stride + i], i);
+    }
+  };
+  if (epilogue.bias.present()) {
+    std::array<float, kLongestLine> bias;
+    pack_rows(epilogue.bias, {block.batch, 0, block.first_column, 1, block.columns}, bias.data(), 0);
+    each_value([&](float& value, int i) { value += bias[i]; });
+  }
+  visit_activation<LibraryMath>(epilogue.activation, [&](auto function) {
+    each_value([&](float& value, int /*filter*/) { value = function(value); });
+  });
+  for (int64_t pixel = 0; pixel < block.rows && epilogue.residual.present(); ++pixel)
+    add_scaled(epilogue.residual, 1,
+               {block.batch, block.first_row + pixel, block.first_column, 1, block.columns},
+               rows + pixel * stride);
+  store_rows(problem.out, block, rows, stride);
+}
+
 }  // namespace
 
 void pack_line(const Windows& windows, const Line& line, Channels channels, float* rows, int64_t stride) {
@@ -40,7 +63,7 @@ void pack_line(const Windows& windows, const Line& line, Channels channels, floa
                                   windows.stored(line.x + first * line.step), channels.first),
                         x.dtype, x.row_stride * line.step, x.column_stride};
     const auto count = static_cast<int>(ceil_div(end - first, windows.upsample));
-    if (x.column_stride == 1) {
+    if (x.column_stride == 1 && channels.count >= kShortRow) {
       pack_rows(pixels, {{}, 0, 0, count, channels.count}, rows + first * stride, stride * windows.upsample);
     } else {
       visit_dtype(x.dtype, [&](auto type) {
@@ -55,10 +78,7 @@ void finish_line(const ConvProblem& problem, const Line& line, Channels filters,
                  int64_t stride) {
   const BatchIndex batch{line.image, line.y};
   if (problem.out.row_stride != 1) {
-    for (int i = 0; i < line.pixels; ++i)
-      finish_row(problem.epilogue, problem.out, {batch, line.x + i, filters.first, 1, filters.count},
-                 rows + i * stride);
-    return;
+    return finish_pixels(problem, {batch, line.x, filters.first, line.pixels, filters.count}, rows, stride);
   }
   Epilogue epilogue = problem.epilogue;
   epilogue.bias = epilogue.bias.transposed();

@@ -117,17 +117,27 @@ void transform_inputs(const Windows& windows, const Tiling& tiling, int64_t bloc
   });
 }
 
+// Some columns of a panel, as a panel of their own.
+const float* narrowed(const float* panel, int channels, int columns, float* copy) {
+  constexpr int kNarrowest = 8;
+  if (columns == kPanelFilters) return panel;
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    for (int i = 0; i < columns; i += kNarrowest)
+      std::memcpy(copy + channel * columns + i, panel + channel * kPanelFilters + i,
+                  kNarrowest * sizeof(float));
+  }
+  return copy;
+}
+
 void multiply_slab(const float* inputs, int tiles, int channels, const float* filters, int filter_count,
                    const Microkernel& kernel) {
   Scratch& scratch = thread_scratch();
   for (int64_t point = 0; point < kPoints; ++point, inputs += kInputPitch, filters += kFilterPitch) {
     for (int column = 0; column < filter_count; column += kernel.columns) {
-      for (int64_t channel = 0; channel < channels; ++channel)
-        std::copy_n(filters + channel * kPanelFilters + column, kernel.columns,
-                    &scratch.panel[channel * kernel.columns]);
+      const float* panel = narrowed(filters + column, channels, kernel.columns, scratch.panel.data());
       for (int64_t tile = 0; tile < tiles; tile += kernel.max_rows) {
         kernel.multiply(static_cast<int>(std::min<int64_t>(kernel.max_rows, tiles - tile)), channels,
-                        inputs + tile * kSlabChannels, kSlabChannels, scratch.panel.data(),
+                        inputs + tile * kSlabChannels, kSlabChannels, panel,
                         &scratch.sums[point * kSumPitch + tile * kPanelFilters + column], kPanelFilters);
       }
     }
