@@ -136,7 +136,7 @@ def _call_cupy(
     with cupy.cuda.Device(device.id):
         exported = tuple(map_arrays(export, argument) for argument in inputs)
         if out is None or SCHEMAS[operation].second_name:
-            result = _native.check(operation, exported, None, attributes)
+            result: Any = _native.check(operation, exported, None, attributes)
             if (result[0] if type(result) is list else result)[1][1] == "float8_e4m3fn":
                 raise TypeError(
                     f"{SCHEMAS[operation].name}: the scales would be E4M3, but CuPy has no such dtype"

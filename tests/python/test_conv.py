@@ -1,6 +1,5 @@
 """`conv2d` against float64, on every back end and by every route."""
 
-import random
 from dataclasses import replace
 
 import numpy as np
@@ -8,40 +7,10 @@ import pytest
 
 import ridgeline as rl
 from harness.backends import NumpyBackend, emulated
-from harness.conv import Case, Trial
+from harness.conv import DTYPES, Case, Trial, drawn_case
 from harness.placement import LAYOUTS
 
-DTYPES = ("float16", "bfloat16", "float32")
 DEPTHWISE = Case(72, 72, groups=72)
-
-
-def drawn_case(seed):
-    draw = random.Random(seed)
-
-    def pair(*choices):
-        return draw.choice(choices), draw.choice(choices)
-
-    groups, channels = draw.choice(
-        [(1, 3), (1, 4), (1, 40), (1, 64), (1, 136), (2, 64), (3, 5), (16, 1), (5, 1)]
-    )
-    taps, dilation, stride = pair(1, 2, 3, 3, 5, 7), pair(1, 1, 2, 3), pair(1, 1, 2, 3)
-    return Case(
-        groups * channels,
-        groups * draw.choice((1, 1, 2, 24, 70) if groups < 5 else (1, 1, 3)),
-        tuple((count - 1) * step + draw.randint(1, 14) for count, step in zip(taps, dilation, strict=True)),
-        draw.randint(1, 3),
-        taps,
-        stride,
-        "same" if stride == (1, 1) and draw.random() < 0.5 else pair(0, 1, 2, 4),
-        dilation,
-        groups,
-        draw.choice((1, 1, 1, 2)),
-        draw.choice(DTYPES),
-        draw.choice((None, "shared", "per image")),
-        draw.choice((None, "relu", "silu")),
-        draw.choice((None, None, "whole", "out", "per image")),
-        layout=draw.choice(("channels-last", "channels-last", "dense")),
-    )
 
 
 @pytest.mark.parametrize("seed", range(60))

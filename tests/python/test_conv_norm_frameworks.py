@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ridgeline as rl
-from test_conv import drawn_case
+from harness.conv import drawn_case
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -41,7 +41,8 @@ class Conv:
     @property
     def name(self) -> str:
         return (
-            f"{self.images} x {self.side}x{self.side} x {self.channels}>{self.filters}, {self.taps}x{self.taps}"
+            f"{self.images} x {self.side}x{self.side} x {self.channels}>{self.filters}"
+            + f", {self.taps}x{self.taps}"
             + (f" stride {self.stride}" if self.stride > 1 else "")
             + (f" in {self.groups} groups" if self.groups > 1 else "")
         )

@@ -1,5 +1,6 @@
 """A convolution as data, its float64 result, and running it."""
 
+import random
 import zlib
 from dataclasses import dataclass, field, fields
 
@@ -13,6 +14,7 @@ from ridgeline._convolution import conv_attributes
 from ridgeline._options import forced_kernel, state
 from ridgeline._schema import INDEX_OF
 
+DTYPES = ("float16", "bfloat16", "float32")
 # Winograd's rounding errors, as a multiple of a direct sum's over the largest neighbouring inputs.
 WINOGRAD_GROWTH = 4
 
@@ -42,6 +44,35 @@ class Case:
         return ",".join(
             f"{name}={value}" for name, value, default in values if value not in (default, {})
         ).replace(" ", "")
+
+
+def drawn_case(seed):
+    draw = random.Random(seed)
+
+    def pair(*choices):
+        return draw.choice(choices), draw.choice(choices)
+
+    groups, channels = draw.choice(
+        [(1, 3), (1, 4), (1, 40), (1, 64), (1, 136), (2, 64), (3, 5), (16, 1), (5, 1)]
+    )
+    taps, dilation, stride = pair(1, 2, 3, 3, 5, 7), pair(1, 1, 2, 3), pair(1, 1, 2, 3)
+    return Case(
+        groups * channels,
+        groups * draw.choice((1, 1, 2, 24, 70) if groups < 5 else (1, 1, 3)),
+        tuple((count - 1) * step + draw.randint(1, 14) for count, step in zip(taps, dilation, strict=True)),
+        draw.randint(1, 3),
+        taps,
+        stride,
+        "same" if stride == (1, 1) and draw.random() < 0.5 else pair(0, 1, 2, 4),
+        dilation,
+        groups,
+        draw.choice((1, 1, 1, 2)),
+        draw.choice(DTYPES),
+        draw.choice((None, "shared", "per image")),
+        draw.choice((None, "relu", "silu")),
+        draw.choice((None, None, "whole", "out", "per image")),
+        layout=draw.choice(("channels-last", "channels-last", "dense")),
+    )
 
 
 def windows_of(case, x):
