@@ -2,6 +2,7 @@
 
 import sys
 
+from ridgeline._compiling import is_compiling, torch_is_imported
 from ridgeline._native import try_torch
 from ridgeline._options import OptionValues, state
 from ridgeline._prepared import unprepared
@@ -16,19 +17,10 @@ _ARRAY_TYPES = (
 )
 
 
-def _find_out_if_compiling() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
-# Looking it up takes a fiftieth of a call. It is not rebound later, which would make Dynamo compile again.
-_is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", _find_out_if_compiling)
-
-
 def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
     """A new quantised result comes as the tuple of its parts."""
     # Dynamo cannot trace into the extension, so it is shown the registered operator.
-    if not _is_compiling():
+    if not is_compiling():
         result = try_torch(operation, inputs, out, attributes, state.values)
         if result is not NotImplemented:
             return result
@@ -40,13 +32,13 @@ def call_through_framework(
 ) -> Array:
     # A framework may put a kernel that writes the weight just before ours, so it counts as constant no more.
     inputs = tuple([unprepared(argument) for argument in inputs])
-    torch = sys.modules.get("torch")
-    if torch is not None and all(
-        isinstance(array, torch.Tensor) for _, array in SCHEMAS[operation].arrays(inputs, out)
-    ):
-        from ridgeline._torch import operators
+    if torch_is_imported():
+        import torch
 
-        return operators.call(operation, inputs, out, attributes, options)
+        if all(isinstance(array, torch.Tensor) for _, array in SCHEMAS[operation].arrays(inputs, out)):
+            from ridgeline._torch import operators
+
+            return operators.call(operation, inputs, out, attributes, options)
     if _common_framework(operation, inputs, out) == "jax":
         from ridgeline import _jax
 

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ridgeline._compiling import is_compiling
+
 
 class Node(NamedTuple):
     kind: type
@@ -47,8 +49,7 @@ def register_pytree(node: Node) -> None:
 
 def register_pending() -> None:
     """With each framework that the user has imported by now."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    if is_compiling():
         return
     for key in tuple(_pending):
         if sys.modules.get(key[0]) is not None and (node := _pending.pop(key, None)) is not None:

@@ -66,6 +66,20 @@ print(torch.compile(lambda x: rl.linear(x, x), fullgraph=True, backend="aot_eage
     assert run_python(script) == "3.0"
 
 
+def test_compiling_does_not_read_the_table_of_modules():
+    """PyTorch 2.11 fails if the table changes while it reads it."""
+    pytest.importorskip("torch")
+    script = """
+import ridgeline as rl, torch
+def keep(guards):
+    print(len(guards) > 0, [guard.name for guard in guards if "sys.modules" in guard.name])
+    return [True] * len(guards)
+layer = lambda x: rl.linear(x, rl.quantize(x, "fp8_e4m3"))
+torch.compile(layer, fullgraph=True, backend="eager", options={"guard_filter_fn": keep})(torch.ones(2, 128))
+"""
+    assert set(run_python(script).splitlines()) == {"True []"}
+
+
 @pytest.mark.skipif(shutil.which("readelf") is None, reason="needs binutils")
 def test_binary_links_no_framework_driver_or_vendor_library():
     assert _native.__file__.endswith(".abi3.so")
