@@ -12,7 +12,7 @@ from ridgeline._options import forced_kernel
 
 pytestmark = pytest.mark.gpu
 
-TILES = tiles_of("dense")
+TILES = tiles_of("wgmma")
 
 
 def implicit_kernels(trial, tile):

@@ -198,7 +198,8 @@ class Trial:
     def run(self, kernel=""):
         """Calls the operation on a freshly poisoned output, and judges it. Returns the result."""
         self.out.reset()
-        with forced_kernel(kernel), self.backend.watch_allocations():
+        # The log-sum-exp is allocated too, and holds floats.
+        with forced_kernel(kernel), self.backend.watch_allocations(alignment=4):
             out, log_sum_exp = self.call(out=self.out.array, return_lse=True)
         assert out is self.out.array
         got = self.out.values_after_writing(self.out.download())

@@ -31,7 +31,7 @@ class NumpyBackend:
     def export(self, array):
         return export(array)
 
-    def watch_allocations(self):
+    def watch_allocations(self, alignment=1):
         return contextlib.nullcontext()
 
 
@@ -60,7 +60,7 @@ class TorchBackend:
     def export(self, array):
         return self.torch.utils.dlpack.to_dlpack(array), None
 
-    def watch_allocations(self):
+    def watch_allocations(self, alignment=1):
         return contextlib.nullcontext()
 
 
@@ -84,15 +84,15 @@ class CupyBackend(NumpyBackend):
         )
 
     @contextlib.contextmanager
-    def watch_allocations(self):
-        """Workspaces start as NaN, at an odd address, between guard bands."""
+    def watch_allocations(self, alignment=1):
+        """Workspaces and new results start as NaN, between guard bands, and no better aligned than that."""
         cuda = self.cupy.cuda
         blocks = []
 
         def allocate(size):
             with cuda.using_allocator(self.cupy.get_default_memory_pool().malloc):
-                blocks.append(self.upload(np.full(size + 2 * GUARD_BYTES + 1, POISON, np.uint8)))
-            return blocks[-1].data + GUARD_BYTES + 1
+                blocks.append(self.upload(np.full(size + 2 * GUARD_BYTES + alignment, POISON, np.uint8)))
+            return blocks[-1].data + GUARD_BYTES + alignment
 
         with cuda.using_allocator(allocate):
             yield
