@@ -103,6 +103,7 @@ endif()
 find_package(Threads REQUIRED)
 add_library(ridgeline_ops STATIC
   ${backend_objects}
+  src/cpu/activation.cpp
   src/cpu/attention.cpp
   src/cpu/backend.cpp
   src/cpu/conv/depthwise.cpp
@@ -114,7 +115,8 @@ add_library(ridgeline_ops STATIC
   src/cpu/gemm.cpp
   src/cpu/groups.cpp
   src/cpu/moe.cpp
-  src/cpu/norm.cpp
+  src/cpu/norm/regions.cpp
+  src/cpu/norm/strips.cpp
   src/cpu/pack.cpp
   src/cpu/quantize.cpp
   src/cpu/sequences.cpp
@@ -142,6 +144,8 @@ add_library(ridgeline_ops STATIC
   src/ops/ragged_attention.cpp
   src/ops/replay.cpp
   src/ops/schema.cpp)
+# Otherwise GCC will not vectorise its clamps. It changes no value.
+set_source_files_properties(src/cpu/activation.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
 if(with_cuda)

@@ -11,7 +11,7 @@
 #include "cpu/fill.h"
 #include "cpu/gemm.h"
 #include "cpu/moe.h"
-#include "cpu/norm.h"
+#include "cpu/norm/norm.h"
 #include "cpu/quantize.h"
 #include "cpu/sequences.h"
 #include "cpu/thread_pool.h"

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "cpu/activation.h"
+
 namespace ridgeline::cpu {
 
 void add_scaled(const Matrix& addend, float scale, const Block& row, float* values) {
@@ -14,9 +16,7 @@ void add_scaled(const Matrix& addend, float scale, const Block& row, float* valu
 void finish_row(const Epilogue& epilogue, const Matrix& out, const Block& row, float* values, float* up) {
   for (int i = 0; i < row.columns; ++i) values[i] *= epilogue.alpha;
   add_scaled(epilogue.bias, epilogue.bias_scale, row, values);
-  visit_activation<LibraryMath>(epilogue.activation, [&](auto function) {
-    for (int i = 0; i < row.columns; ++i) values[i] = function(values[i]);
-  });
+  activate(epilogue.activation, values, row.columns);
   if (epilogue.activation.gated()) {
     for (int i = 0; i < row.columns; ++i) up[i] *= epilogue.alpha;
     add_scaled(epilogue.bias_up, epilogue.bias_scale, row, up);

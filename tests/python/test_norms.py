@@ -5,7 +5,7 @@ import pytest
 
 import ridgeline as rl
 from harness import reference
-from harness.backends import emulated
+from harness.backends import NumpyBackend, emulated
 from harness.placement import LAYOUTS, Placed
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -128,6 +128,15 @@ def test_more_images_and_rows_than_a_grid_axis_holds(backend):
         pytest.skip("too long for the emulator")
     check_group_norm(backend, (65537, 8, 2), 2, "float16", "channels-last")
     check_layer_norm(backend, (65537, 2, 9), "float16", "padded")
+
+
+def test_the_thread_count_does_not_change_a_group_norm_s_bits():
+    x = placed(NumpyBackend(), (1, 330, 23, 29), "float32", "channels-last", mean=3)[0].array
+    results = set()
+    for threads in (1, 2, 5):
+        with rl.options(num_threads=threads):
+            results.add(rl.group_norm(x, 33, activation="silu").tobytes())
+    assert len(results) == 1
 
 
 def test_an_image_s_bits_do_not_depend_on_the_others(backend):

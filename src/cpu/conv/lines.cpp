@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/arithmetic.h"
+#include "cpu/activation.h"
 #include "cpu/epilogue.h"
 
 namespace ridgeline::cpu {
@@ -24,19 +25,15 @@ void pack_planes(const Matrix& pixels, int count, int channels, float* rows, int
 // A pixel may have few filters, so each step takes the whole line.
 void finish_pixels(const ConvProblem& problem, const Block& block, float* rows, int64_t stride) {
   const Epilogue& epilogue = problem.epilogue;
-  const auto each_value = [&](auto&& change) {
-    for (int64_t pixel = 0; pixel < block.rows; ++pixel) {
-      for (int i = 0; i < block.columns; ++i) change(rows[pixel * stride + i], i);
-    }
-  };
   if (epilogue.bias.present()) {
     std::array<float, kLongestLine> bias;
     pack_rows(epilogue.bias, {block.batch, 0, block.first_column, 1, block.columns}, bias.data(), 0);
-    each_value([&](float& value, int i) { value += bias[i]; });
+    for (int64_t pixel = 0; pixel < block.rows; ++pixel) {
+      for (int i = 0; i < block.columns; ++i) rows[pixel * stride + i] += bias[i];
+    }
   }
-  visit_activation<LibraryMath>(epilogue.activation, [&](auto function) {
-    each_value([&](float& value, int /*filter*/) { value = function(value); });
-  });
+  for (int64_t pixel = 0; pixel < block.rows && epilogue.activation.kind != ActivationKind::kNone; ++pixel)
+    activate(epilogue.activation, rows + pixel * stride, block.columns);
   for (int64_t pixel = 0; pixel < block.rows && epilogue.residual.present(); ++pixel)
     add_scaled(epilogue.residual, 1,
                {block.batch, block.first_row + pixel, block.first_column, 1, block.columns},

@@ -1,11 +1,14 @@
-#include "cpu/norm.h"
-
+// Norms that take one row, or one group, at a time.
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <tuple>
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "core/moments.h"
+#include "cpu/activation.h"
+#include "cpu/norm/norm.h"
 #include "cpu/pack.h"
 #include "cpu/thread_pool.h"
 
@@ -64,22 +67,39 @@ Moments<double> moments_of(const Chunk& values, int count, RowStatistic statisti
           sum_of(values, count, [&](float value) { return (value - mean) * (value - mean); })};
 }
 
-template <class Combine>
-void combine_with(const Matrix& other, const Block& block, Chunk& values, Combine&& combine) {
-  if (!other.present()) return;
-  Chunk terms;
-  pack_rows(other, block, terms.data(), block.columns);
-  for (int i = 0; i < block.rows * block.columns; ++i) values[i] = combine(values[i], terms[i]);
-}
-
 void load(const RowNormProblem& problem, const Block& block, Chunk& values) {
   pack_rows(problem.x, block, values.data(), block.columns);
+  if (!problem.residual.present()) return;
+  Chunk residual;
+  pack_rows(problem.residual, block, residual.data(), block.columns);
   visit_dtype(problem.sum.dtype, [&](auto type) {
-    combine_with(problem.residual, block, values, [&](float x, float residual) {
-      return widen(round_to(x + residual, type.kValue), type.kValue);
-    });
+    for (int i = 0; i < block.rows * block.columns; ++i)
+      values[i] = widen(round_to(values[i] + residual[i], type.kValue), type.kValue);
   });
 }
+
+// A chunk of the weight or the bias, which the next row often needs again.
+class Factors {
+ public:
+  Factors(const Matrix& given, float otherwise) : given_(given) {
+    if (!given.present()) values_.fill(otherwise);
+  }
+
+  const Chunk& of(const Block& block) {
+    if (!given_.present()) return values_;
+    const Key key{given_.address(block.batch, block.first_row, block.first_column), block.rows,
+                  block.columns};
+    if (std::exchange(held_, key) != key) pack_rows(given_, block, values_.data(), block.columns);
+    return values_;
+  }
+
+ private:
+  using Key = std::tuple<const std::byte*, int, int>;
+
+  const Matrix& given_;
+  Key held_;
+  Chunk values_;
+};
 
 void store_quantized(const RowNormProblem& problem, const Block& row, const Chunk& values) {
   constexpr int kColumns = RowNormProblem::kScaleColumns;
@@ -97,8 +117,8 @@ void store_quantized(const RowNormProblem& problem, const Block& row, const Chun
   }
 }
 
-// Uses all of the problem but its sizes.
-void normalize(const RowNormProblem& problem, const Region& region, const Activation& activation) {
+void normalize(const RowNormProblem& problem, const Region& region, const Activation& activation,
+               Factors& weight, Factors& bias) {
   Chunk values;
   float mean = 0;
   float factor = 1;
@@ -111,56 +131,57 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
     mean = static_cast<float>(moments.mean);
     factor = moments.inverse_deviation(problem.epsilon);
   }
+  const bool loaded = problem.statistic != RowStatistic::kNone && region.rows * region.columns <= kChunk;
   region.for_each_chunk([&](const Block& block) {
     const int count = block.rows * block.columns;
-    load(problem, block, values);
+    if (!loaded) load(problem, block, values);
     if (problem.sum.present()) store_rows(problem.sum, block, values.data(), block.columns);
-    for (int i = 0; i < count; ++i) values[i] = (values[i] - mean) * factor;
-    combine_with(problem.weight, block, values, std::multiplies());
-    combine_with(problem.bias, block, values, std::plus());
-    visit_activation<LibraryMath>(activation, [&](auto function) {
-      for (int i = 0; i < count; ++i) values[i] = function(values[i]);
-    });
+    const Chunk& weights = weight.of(block);
+    const Chunk& biases = bias.of(block);
+    for (int i = 0; i < count; ++i) values[i] = (values[i] - mean) * factor * weights[i] + biases[i];
+    activate(activation, values.data(), count);
     if (problem.out_scales.present()) return store_quantized(problem, block, values);
     store_rows(problem.out, block, values.data(), block.columns);
   });
 }
 
-template <class Task>
-void for_each_region(int64_t regions, int64_t values_each, int threads, Task&& task) {
-  const int64_t per_task = ceil_div(kValuesPerTask, values_each);
-  parallel_for(ceil_div(regions, per_task), threads, [&](int64_t index) {
-    for (int64_t region = index * per_task; region < std::min(regions, (index + 1) * per_task); ++region)
-      task(region);
+// Uses all of the problem but its sizes.
+template <class RegionAt>
+void normalize_all(const RowNormProblem& problem, const Activation& activation, int64_t regions, int threads,
+                   RegionAt&& region_at) {
+  const int64_t per_task = ceil_div(kValuesPerTask, region_at(0).rows * region_at(0).columns);
+  parallel_for(ceil_div(regions, per_task), threads, [&](int64_t task) {
+    Factors weight(problem.weight, 1);
+    Factors bias(problem.bias, -0.0F);  // Adding it keeps the sign of a zero.
+    for (int64_t index = task * per_task; index < std::min(regions, (task + 1) * per_task); ++index)
+      normalize(problem, region_at(index), activation, weight, bias);
   });
 }
 
 }  // namespace
 
 void row_norm(const RowNormProblem& problem, int threads) {
-  for_each_region(problem.all_rows(), problem.columns, threads, [&](int64_t index) {
+  normalize_all(problem, {}, problem.all_rows(), threads, [&](int64_t index) {
     const auto [batch, row] = problem.place_of(index);
-    normalize(problem, {batch, row, 0, 1, problem.columns}, {});
+    return Region{batch, row, 0, 1, problem.columns};
   });
 }
 
 void group_norm(const GroupNormProblem& problem, int threads) {
   const bool planes = problem.x.row_stride == 1;
+  if (!planes && problem.channels < kWideGroup) return group_norm_in_strips(problem, threads);
   const auto oriented = [&](const Matrix& matrix) { return planes ? matrix.transposed() : matrix; };
   const RowNormProblem arrays{.epsilon = problem.epsilon,
                               .x = oriented(problem.x),
                               .weight = oriented(problem.weight),
                               .bias = oriented(problem.bias),
                               .out = oriented(problem.out)};
-  for_each_region(problem.images * problem.groups, problem.pixels * problem.channels, threads,
-                  [&](int64_t index) {
-                    const BatchIndex image{index / problem.groups, 0};
-                    const int64_t channel = index % problem.groups * problem.channels;
-                    normalize(arrays,
-                              planes ? Region{image, channel, 0, problem.channels, problem.pixels}
-                                     : Region{image, 0, channel, problem.pixels, problem.channels},
-                              problem.activation);
-                  });
+  normalize_all(arrays, problem.activation, problem.images * problem.groups, threads, [&](int64_t index) {
+    const BatchIndex image{index / problem.groups, 0};
+    const int64_t channel = index % problem.groups * problem.channels;
+    return planes ? Region{image, channel, 0, problem.channels, problem.pixels}
+                  : Region{image, 0, channel, problem.pixels, problem.channels};
+  });
 }
 
 }  // namespace ridgeline::cpu

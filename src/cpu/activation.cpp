@@ -1,0 +1,36 @@
+#include "cpu/activation.h"
+
+#include <bit>
+
+#include "core/narrow.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+// The C library's exp2 is a call, which keeps a loop from vectorising.
+struct InlineMath : LibraryMath {
+  // To about an ulp, from -126 to 127. Far below that it is 0, and far above infinite.
+  static float exp2(float x) {
+    // Adding it leaves a whole number's biased exponent in the low bits.
+    constexpr float kRounder = 0x1.8p23F + 127;
+    // ln(2)^n / n!, for n from 6 down.
+    constexpr float kTerms[] = {
+        1.54035304e-4F, 1.33335581e-3F, 9.61812911e-3F, 5.55041087e-2F, 2.40226507e-1F, 6.93147181e-1F, 1};
+    const float clamped = at_most(at_least(x, -127), 128);
+    const float rounded = clamped + kRounder;
+    const float rest = clamped - (rounded - kRounder);
+    float series = 1.52527338e-5F;
+    for (const float term : kTerms) series = series * rest + term;
+    return series * std::bit_cast<float>(std::bit_cast<uint32_t>(rounded) << kFloatFractionBits);
+  }
+};
+
+}  // namespace
+
+void activate(const Activation& activation, float* values, int count) {
+  visit_activation<InlineMath>(activation, [&](auto function) {
+    for (int i = 0; i < count; ++i) values[i] = function(values[i]);
+  });
+}
+
+}  // namespace ridgeline::cpu
