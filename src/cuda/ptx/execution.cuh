@@ -59,8 +59,9 @@ RL_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Ends the kernel with an error. A trap would do, but in a kernel with one ptxas ignores setmaxnreg's budget.
-RL_DEVICE void fault() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(uint64_t{0}) : "memory"); }
+// Ends the kernel with an error, by a store that is both misaligned and out of range. In a kernel with a trap
+// ptxas ignores setmaxnreg's budget, and a store to global memory makes the producers spill.
+RL_DEVICE void fault() { asm volatile("st.volatile.shared.u32 [%0], 0;" ::"r"(0xfffff1) : "memory"); }
 
 // Programmatic dependent launch: a kernel may start before the one ahead of it has ended, and must call this
 // before it touches global memory. Ours let the next one start only after that, so all earlier ones have
