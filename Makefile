@@ -68,5 +68,5 @@ $(VENV)/.build: pyproject.toml
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.build
-	$(PIP) install --quiet --group $*
+	$(PIP) install --quiet --no-compile --group $*
 	touch $@

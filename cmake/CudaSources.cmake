@@ -1,18 +1,31 @@
 # The CUDA back end's sources: hopper_sources, cuda_sources (any GPU) and cuda_host_sources.
 set(generated "${PROJECT_BINARY_DIR}/generated")
 
-# One source file for each row of a table of tiles, so that they compile in parallel. In `instance`, TILE stands for
-# the row's index.
+# The driver loads a file's kernels together, so a release has a file for each tile. Half of a file's compile time
+# goes on headers, so builds for tests put several tiles in one.
+set(tiles_per_file 1)
+if(RIDGELINE_CHECKED OR RIDGELINE_CUDA STREQUAL "EMULATED")
+  set(tiles_per_file 7)
+endif()
+
+# Instantiates each row of a table of tiles. In `instance`, TILE stands for the row's index.
 function(add_tile_sources prefix table row_type header instance)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/${table}")
   file(STRINGS "${PROJECT_SOURCE_DIR}/src/${table}" rows REGEX "^ +${row_type}{")
   list(LENGTH rows count)
   math(EXPR last "${count} - 1")
+  set(includes "")
   foreach(tile RANGE ${last})
     string(REPLACE TILE ${tile} function "${instance}")
     file(CONFIGURE OUTPUT "${generated}/${prefix}_${tile}.cu"
       CONTENT "#include \"${header}\"\ntemplate const void* ridgeline::gpu::${function};\n")
-    list(APPEND hopper_sources "${generated}/${prefix}_${tile}.cu")
+    string(APPEND includes "#include \"${prefix}_${tile}.cu\"\n")
+    math(EXPR left "(${last} - ${tile}) % ${tiles_per_file}")
+    if(left EQUAL 0)
+      file(CONFIGURE OUTPUT "${generated}/${prefix}s_to_${tile}.cu" CONTENT "${includes}")
+      list(APPEND hopper_sources "${generated}/${prefix}s_to_${tile}.cu")
+      set(includes "")
+    endif()
   endforeach()
   set(hopper_sources ${hopper_sources} PARENT_SCOPE)
 endfunction()

@@ -51,7 +51,9 @@ def commands(build: Path) -> list[list[str]]:
     files = sorted(
         {Path(entry["file"]) for entry in json.loads((build / "compile_commands.json").read_text())}
     )
-    ours = [file for file in files if not file.is_relative_to(build) or file.name in CHECKED_TILES]
+    ours = [file for file in files if not file.is_relative_to(build)]
+    if any(file.suffix == ".cu" for file in ours):
+        ours += [build / "generated" / name for name in CHECKED_TILES]
     tidy = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy"]
     host_flags = [f"-p={build}", "--removed-arg=-mstringop-strategy=libcall"]
     return [
