@@ -226,6 +226,25 @@ def test_functional_transforms_are_right_or_refused(device):
         torch.func.grad(lambda x: rl.linear(x, weight).sum())(x)
 
 
+WITHOUT_GRADIENTS = {
+    "conv2d": lambda x: rl.conv2d(x, x[:1, :, :3, :3]),
+    "group_norm": lambda x: rl.group_norm(x, 2),
+    "layer_norm": rl.layer_norm,
+    "rms_norm's sum": lambda x: rl.rms_norm(x, residual=x)[1],
+    "attention": lambda x: rl.attention(x, x, x),
+    "grouped_linear": lambda x: rl.grouped_linear(x[0, 0], x[1], torch.arange(5, device=x.device)),
+    "quantize": lambda x: rl.dequantize(rl.quantize(x, "fp8_e4m3")),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_GRADIENTS)
+def test_vmap_without_gradients(device, name):
+    function, x = WITHOUT_GRADIENTS[name], torch.randn(2, 3, 4, 5, 32, device=device)
+    assert_close(
+        torch.vmap(function, in_dims=1)(x), torch.stack([function(sample) for sample in x.unbind(1)])
+    )
+
+
 def test_vmap(device):
     x, weight = normal(device, (2, 3, 4), (2, 5, 4))
     assert_close(torch.vmap(rl.linear)(x, weight), x @ weight.mT)

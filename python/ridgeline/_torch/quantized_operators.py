@@ -3,6 +3,7 @@
 An operator takes only tensors and scalars, so each operand, and `out`, is spread over six parameters.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,19 @@ def _spread_parameters(name: str, written: bool = False) -> str:
         f"Tensor{first}? {name}, Tensor{second}? {name}_scales, Tensor{third}? {name}_global_scale, "
         f"str {name}_format, int {name}_block_rows, int {name}_block_columns"
     )
+
+
+def _sample_by_sample(
+    operator: Any, info: Any, axes: tuple[int | None, ...], *arguments: Any
+) -> tuple[list[Array], list[int]]:
+    """PyTorch's own loop for `vmap` takes no operator that returns a list."""
+    given = list(zip(arguments, axes, strict=True))
+    samples = [
+        operator(*(argument if axis is None else argument.select(axis, index) for argument, axis in given))
+        for index in range(info.batch_size)
+    ]
+    results = [torch.stack(parts) for parts in zip(*samples, strict=True)]
+    return results, [0] * len(results)
 
 
 def _define(operation: int, schema: Schema) -> tuple[Any, Any]:
@@ -75,6 +89,7 @@ def _define(operation: int, schema: Schema) -> tuple[Any, Any]:
     name = f"{schema.name}_quantized"
     functional = define(name, f"({parameters}) -> Tensor[]", run, fake)
     torch.library.register_autograd(f"ridgeline::{name}", refuse, lib=library)
+    torch.library.register_vmap(f"ridgeline::{name}", partial(_sample_by_sample, functional), lib=library)
     return functional, define(
         f"{name}_out",
         f"({_spread_parameters('result', written=True)}, {parameters}) -> ()",
