@@ -53,7 +53,10 @@ endif()
 add_library(ridgeline_plan STATIC
   src/plan/attention/cost_model.cpp
   src/plan/attention/gpu_plan.cpp
+  src/plan/conv/as_product.cpp
   src/plan/conv/gpu_plan.cpp
+  src/plan/conv/hopper_winograd.cpp
+  src/plan/conv/unfolding.cpp
   src/plan/gemm/cost_model.cpp
   src/plan/gemm/fitted_constants.cpp
   src/plan/gemm/gpu_plan.cpp

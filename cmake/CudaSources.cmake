@@ -30,7 +30,7 @@ function(add_tile_sources prefix table row_type header instance)
   set(hopper_sources ${hopper_sources} PARENT_SCOPE)
 endfunction()
 
-set(hopper_sources "")
+set(hopper_sources src/cuda/conv/winograd.cu)
 add_tile_sources(tile plan/gemm/tiles.h Tile cuda/gemm/kernels.cuh
   "hopper_gemm_kernel<TILE>(const ridgeline::HopperShape&)")
 add_tile_sources(attention plan/attention/tiles.h AttentionTile cuda/attention/kernel.cuh
@@ -41,7 +41,10 @@ set(cuda_sources
   src/cuda/attention/fallback.cu
   src/cuda/attention/merge.cu
   src/cuda/conv/depthwise.cu
+  src/cuda/conv/depthwise_runs.cu
   src/cuda/conv/fallback.cu
+  src/cuda/conv/few_channels.cu
+  src/cuda/conv/filter_transform.cu
   src/cuda/conv/unfold.cu
   src/cuda/fill/fill.cu
   src/cuda/gemm/fallback.cu

@@ -73,8 +73,8 @@ def conv2d(
         activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
         residual: broadcasts to the result, in any of the three dtypes.
         upsample: first repeats each pixel so many times, down and across.
-        algorithm: `"winograd"` is for 3x3 filters at a stride and dilation of 1, on the CPU. `"auto"` takes
-            it where it is faster.
+        algorithm: `"winograd"` is for 3x3 filters at a stride and dilation of 1. It is less accurate than
+            `"direct"`, and `"auto"` takes it where it is faster.
         out: where to write. It may be exactly `residual`, and must not overlap any other input.
 
     Returns:

@@ -26,14 +26,15 @@ _WEIGHTS: dict[Any, tuple[str, int, float]] = {
 _LINE_BYTES = 128
 # With fewer, or fewer filters, Winograd's convolution is not chosen.
 _LEAST_WINOGRAD_CHANNELS = 16
+_LEAST_GPU_WINOGRAD_CHANNELS = 64
 
 
 def prepare(weight: Array, op: Any) -> Prepared:
     """Lays a weight out for `op`, and declares it constant, so that a GPU may start to read it early.
 
     A weight that already has the best layout is not copied. Either way, neither it nor its scales may change
-    while the result is in use. On the CPU, 3x3 filters also get their Winograd transform: 36 floats for every
-    9 values.
+    while the result is in use. 3x3 filters also get their Winograd transform: for every 9 values, 36 floats
+    on the CPU, and 12 values on a GPU.
 
     Args:
         weight: an array or a `Quantized`, as `op` takes it. For `moe`, either of its two.
@@ -77,7 +78,10 @@ def _winograd_transform(weight: Array, framework: str) -> Array | None:
     if isinstance(weight, Quantized):
         raise TypeError("prepare: weight is a Quantized, but for conv2d must be a plain array")
     on_cpu = weight.is_cpu if framework == "torch" else framework != "cupy"
-    if not on_cpu or tuple(weight.shape[2:]) != (3, 3) or min(weight.shape[:2]) < _LEAST_WINOGRAD_CHANNELS:
+    least = _LEAST_WINOGRAD_CHANNELS if on_cpu else _LEAST_GPU_WINOGRAD_CHANNELS
+    if tuple(weight.shape[2:]) != (3, 3) or min(weight.shape[:2]) < least:
+        return None
+    if not on_cpu and dtype_name(weight.dtype) == "float32":
         return None
     return call(
         INDEX_OF["transform_filters"], (weight.detach() if framework == "torch" else weight,), None, ()

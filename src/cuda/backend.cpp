@@ -1,6 +1,5 @@
 #include "cuda/backend.h"
 
-#include "core/error.h"
 #include "cuda/attention/bounds.h"
 #include "cuda/attention/launch.h"
 #include "cuda/conv/launch.h"
@@ -82,8 +81,8 @@ class CudaBackend final : public Backend {
               launch_attention(queue, attention, plan.choice<GpuAttentionPlan>(), workspace);
             },
             [&](const ConvProblem& conv) { launch_conv(queue, conv, plan.choice<GpuConvPlan>(), workspace); },
-            [](const TransformProblem&) {
-              fail(Failure::kInvalidValue, "only the CPU uses transformed weights");
+            [&](const TransformProblem& transform) {
+              launch_filter_transform(queue, transform, plan.choice<int>());
             },
             [&](const RowNormProblem& norm) { launch_row_norm(queue, norm, plan.choice<GpuRowNormPlan>()); },
             [&](const GroupNormProblem& norm) {

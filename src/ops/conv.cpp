@@ -1,6 +1,7 @@
 // conv2d: activation(convolution(x, weight) + bias) + residual; and the transform that `prepare` applies.
 #include "core/error.h"
 #include "ops/images.h"
+#include "plan/conv/hopper_winograd.h"
 #include "plan/conv/winograd.h"
 
 namespace ridgeline {
@@ -117,12 +118,21 @@ void check_bias(const Tensor& bias, int64_t images, int64_t filters) {
        ", ", filters, "] for one in each image");
 }
 
-bool is_dense_floats(const Tensor& tensor) {
+// Each back end has a Winograd convolution of its own.
+ResultSpec transformed_spec(const Tensor& weight) {
+  const auto [filters, channels] = std::pair(weight.shape[0], weight.shape[1]);
+  if (weight.device.kind != DeviceKind::kCpu)
+    return {paired::transformed_shape(filters, channels), weight.dtype, weight.device};
+  return {winograd::transformed_shape(filters, channels), Dtype::kFloat32, weight.device};
+}
+
+bool is_dense_and_aligned(const Tensor& tensor) {
   const Dims dense = contiguous_strides(tensor.shape);
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     if (tensor.shape[axis] > 1 && tensor.strides[axis] != dense[axis]) return false;
   }
-  return tensor.dtype == Dtype::kFloat32 && reinterpret_cast<uintptr_t>(tensor.data) % sizeof(float) == 0;
+  const int alignment = tensor.device.kind == DeviceKind::kCpu ? size_of(tensor.dtype) : kPlannedAlignment;
+  return reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
 }
 
 ConvAlgorithm algorithm_of(const Arguments& arguments) {
@@ -192,9 +202,11 @@ void lower(const Arguments& arguments, Program& program) {
 
   // It only saves time, so one that does not fit is passed over.
   const Tensor* transformed = arguments.inputs[kTransformed];
-  if (transformed != nullptr && windows.groups == 1 && is_dense_floats(*transformed) &&
-      transformed->shape == winograd::transformed_shape(problem.filters, windows.channels))
-    problem.transformed = transformed->data;
+  if (transformed != nullptr && windows.groups == 1 && is_dense_and_aligned(*transformed)) {
+    const ResultSpec needed = transformed_spec(weight);
+    if (transformed->shape == needed.shape && transformed->dtype == needed.dtype)
+      problem.transformed = transformed->data;
+  }
   program.add(problem);
 }
 
@@ -205,12 +217,14 @@ ResultSpec infer_transformed(const Arguments& arguments) {
   if (weight.rank() != 4 || weight.shape[2] != 3 || weight.shape[3] != 3)
     fail(Failure::kInvalidValue, "weight has shape ", weight.shape,
          ", but must be [filters, channels, 3, 3]");
-  return {winograd::transformed_shape(weight.shape[0], weight.shape[1]), Dtype::kFloat32, weight.device};
+  if (weight.device.kind != DeviceKind::kCpu && weight.dtype == Dtype::kFloat32)
+    fail(Failure::kInvalidValue, "weight is float32, but on a GPU must be float16 or bfloat16");
+  return transformed_spec(weight);
 }
 
 void lower_transform(const Arguments& arguments, Program& program) {
   const Tensor& weight = *arguments.inputs[0];
-  if (!is_dense_floats(*arguments.out)) fail(Failure::kInvalidValue, "out must be dense and aligned");
+  if (!is_dense_and_aligned(*arguments.out)) fail(Failure::kInvalidValue, "out must be dense and aligned");
   program.add(TransformProblem{weight.shape[0], weight.shape[1], images_of(&weight), arguments.out->data});
 }
 

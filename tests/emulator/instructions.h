@@ -174,6 +174,33 @@ inline void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* sour
   emulator::store_box(map, {0, at.y, at.x, at.z, at.w}, shared_address(source));
 }
 
+// mma.cuh and pairs.cuh
+template <Dtype kDtype>
+void warp_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t first_b, uint32_t second_b) {
+  const auto of_lanes = [](uint32_t first, uint32_t second) -> emulator::LaneValues {
+    return emulator::exchange("mma", first | uint64_t{second} << 32);
+  };
+  const emulator::LaneValues rows[] = {of_lanes(a[0], a[2]), of_lanes(a[1], a[3])};
+  const emulator::LaneValues columns = of_lanes(first_b, second_b);
+  const int lane = lane_index();
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) {
+      const auto value = [&](const emulator::LaneValues& values, int row) {
+        return widen(static_cast<uint16_t>(values[4 * row + k / 4] >> k % 4 * 16), kDtype);
+      };
+      d[i] += value(rows[i / 2], lane / 4) * value(columns, lane % 4 * 2 + i % 2);
+    }
+  }
+}
+template <Dtype kDtype>
+uint32_t multiply_add_pairs(uint32_t x, uint32_t factor, uint32_t addend) {
+  const auto at = [&](int shift) {
+    return std::fma(widen(x >> shift, kDtype), widen(factor >> shift, kDtype),
+                    widen(addend >> shift, kDtype));
+  };
+  return round_pair<kDtype>(at(0), at(16));
+}
+
 // wgmma.cuh
 template <Dtype kDtype, int kWidth>
 struct Wgmma {

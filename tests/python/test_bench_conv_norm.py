@@ -17,6 +17,7 @@ CPU = find_device("cpu")
 WORKLOADS = [
     Conv(2, 7, 4, 6, stride=2),
     Conv(1, 5, 8, 8, groups=8),
+    Conv(1, 5, 8, 8, upsample=2, algorithm="winograd"),
     Conv(1, 16, 16, 16, dtype="float32"),
     GroupNorm(2, 3, 64),
     LayerNorm(3, 40),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import ridgeline as rl
@@ -52,7 +53,12 @@ def test_tf32(hopper, case):
 
 @pytest.mark.parametrize(
     ("case", "route"),
-    [(Case(320, 320), "implicit"), (Case(4, 320), "unfolded"), (Case(groups=64), "depthwise")],
+    [
+        (Case(320, 320), "implicit"),
+        (Case(4, 320), "few-channels"),
+        (Case(8, 320), "unfolded"),
+        (Case(groups=64), "depthwise"),
+    ],
     ids=str,
 )
 def test_the_planned_route(hopper, case, route):
@@ -66,9 +72,32 @@ def test_heavy_weights_are_split_along_k(hopper):
         trial.run()
 
 
-def test_winograd_is_refused(hopper):
-    with pytest.raises(ValueError, match="on a GPU must be 'auto' or 'direct'"):
-        Trial(hopper, Case(algorithm="winograd")).run()
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(3, 72, (70, 37), taps=(7, 7), stride=(2, 2), padding=(3, 3), activation="relu"),
+        Case(4, 136, (17, 33), dtype="bfloat16", bias="per image", residual="out"),
+        Case(1, 5, (20, 18), taps=(2, 5), dilation=(3, 1), layout="dense", residual="whole"),
+    ],
+    ids=str,
+)
+def test_few_channels(hopper, case):
+    trial = Trial(hopper, case)
+    first = trial.run("few-channels")
+    with rl.options(num_sms=2):
+        assert np.array_equal(trial.run("few-channels"), first)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("channels", [8, 72, 144, 296])
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (7, 1, 1), (5, 2, 1), (3, 3, 2)])
+def test_depthwise(hopper, channels, taps, stride, dilation):
+    pairs = {"taps": (taps, taps), "stride": (stride, stride), "dilation": (dilation, dilation)}
+    trial = Trial(hopper, Case(channels, channels, (14, 13), groups=channels, padding=(2, 3), **pairs))
+    first = trial.run("depthwise")
+    with rl.options(num_sms=2):
+        assert np.array_equal(trial.run("depthwise"), first)
 
 
 @pytest.mark.parametrize("layout", ["channels-last", "dense"])

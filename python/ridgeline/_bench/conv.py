@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Literal
 
 import ridgeline
 from ridgeline import _native
@@ -19,10 +20,10 @@ def channels_last(array: Array) -> Array:
     return array.swapaxes(1, 3).swapaxes(2, 3)
 
 
-def is_close(library: Library, got: Array, expected: Array) -> bool:
+def is_close(library: Library, got: Array, expected: Array, growth: float = 1) -> bool:
     """For float16 or float32 results of about unit size. NaN fails."""
     relative = 2.0**-10 if got.itemsize == 2 else 2.0**-14
-    return bool((abs(library.float64(got) - expected) <= relative * (abs(expected) + 1)).all())
+    return bool((abs(library.float64(got) - expected) <= relative * (abs(expected) + growth)).all())
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Conv:
     stride: int = 1
     groups: int = 1
     dtype: str = "float16"
+    upsample: int = 1
+    algorithm: Literal["auto", "direct", "winograd"] = "auto"
 
     @property
     def name(self) -> str:
@@ -45,11 +48,13 @@ class Conv:
             + f", {self.taps}x{self.taps}"
             + (f" stride {self.stride}" if self.stride > 1 else "")
             + (f" in {self.groups} groups" if self.groups > 1 else "")
+            + (f" upsampled {self.upsample}x" if self.upsample > 1 else "")
+            + (", Winograd" if self.algorithm == "winograd" else "")
         )
 
     @property
     def _result_side(self) -> int:
-        return (self.side - 1) // self.stride + 1
+        return (self.side * self.upsample - 1) // self.stride + 1
 
     @property
     def cost(self) -> Cost:
@@ -88,10 +93,20 @@ class Conv:
         """On a GPU the peer adds no bias, and the weight is not prepared."""
         x, weight, bias = channels_last(operands["x"]), channels_last(operands["weight"]), operands["bias"]
         ours = ridgeline.prepare(weight, ridgeline.conv2d) if device.kind == "cpu" else weight
-        calls: dict[str, Call] = {OURS: lambda: ridgeline.conv2d(x, ours, bias, *self._settings)}
+        calls: dict[str, Call] = {
+            OURS: lambda: ridgeline.conv2d(
+                x, ours, bias, *self._settings, upsample=self.upsample, algorithm=self.algorithm
+            )
+        }
         if library.name != "torch":
             return calls
-        conv2d = library.xp.nn.functional.conv2d
+        functional = library.xp.nn.functional
+
+        def conv2d(images: Array, *others: Array) -> Array:
+            if self.upsample > 1:
+                images = functional.interpolate(images, scale_factor=self.upsample)
+            return functional.conv2d(images, *others)
+
         if device.kind != "cpu":
             library.xp.backends.cudnn.benchmark = True
             return {**calls, CUDNN: lambda: conv2d(x, weight, None, *self._settings)}
@@ -105,13 +120,13 @@ class Conv:
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
         x, weight, bias = map(library.float64, operands.values())
         padding, reach = self.taps // 2, self._result_side * self.stride
+        side = self.side * self.upsample
         padded = library.float64(
-            library.empty(
-                (self.images, self.side + 2 * padding, self.side + 2 * padding, self.channels), self.dtype
-            )
+            library.empty((self.images, side + 2 * padding, side + 2 * padding, self.channels), self.dtype)
         )
         padded[...] = 0
-        padded[:, padding : padding + self.side, padding : padding + self.side] = x
+        for y, column in itertools.product(range(padding, padding + self.upsample), repeat=2):
+            padded[:, y : padding + side : self.upsample, column : padding + side : self.upsample] = x
         sums = 0
         for y, column in itertools.product(range(self.taps), repeat=2):
             seen = padded[:, y : y + reach : self.stride, column : column + reach : self.stride]
@@ -121,7 +136,9 @@ class Conv:
         expected = expected.swapaxes(0, 1).reshape(
             self.images, self._result_side, self._result_side, self.filters
         )
-        return is_close(library, result, channels_last(expected + bias))
+        # Winograd's transforms round to 16 bits, which a direct sum never does.
+        growth = 3 if self.algorithm == "winograd" and self.dtype != "float32" else 1
+        return is_close(library, result, channels_last(expected + bias), growth)
 
     def kernel(self, device: Device) -> str:
         def described(images: int, height: int, width: int, channels: int) -> tuple[object, ...]:
@@ -138,6 +155,6 @@ class Conv:
             INDEX_OF["conv2d"],
             (x, weight, bias, None, None),
             out,
-            conv_attributes(*self._settings),
+            conv_attributes(*self._settings, self.upsample, None, self.algorithm),
             state.values,
         )[0][0]

@@ -77,6 +77,13 @@ _DIFFUSION_CONVS = [
     Conv(2, 128, 320, 320),
     *(Conv(1, side, channels, channels) for side, channels in ((512, 128), (256, 256), (128, 512))),
 ]
+_WINOGRAD_CONVS = [
+    *_DIFFUSION_CONVS[0:4:2],
+    *_DIFFUSION_CONVS[-4:],
+    Conv(2, 32, 640, 640, upsample=2),
+    Conv(2, 16, 1280, 1280, upsample=2),
+    Conv(1, 128, 512, 512, upsample=2),
+]
 _OTHER_CONVS = [
     Conv(32, 224, 3, 64, 7, 2),
     Conv(32, 56, 144, 144, groups=144),
@@ -276,7 +283,11 @@ def _conv(device: Device, _seed: int) -> list[Case]:
             ),
         ]
     return [
-        *(Case("diffusion", conv, quick=conv is _DIFFUSION_CONVS[0]) for conv in _DIFFUSION_CONVS),
+        *(
+            Case("diffusion", replace(conv, algorithm="direct"), quick=conv is _DIFFUSION_CONVS[0])
+            for conv in _DIFFUSION_CONVS
+        ),
+        *(Case("winograd", replace(conv, algorithm="winograd")) for conv in _WINOGRAD_CONVS),
         *(Case("other", conv) for conv in _OTHER_CONVS),
     ]
 

@@ -21,6 +21,7 @@ from ridgeline._schema import (
 )
 
 GATED = ("swiglu", "geglu", "clamped_swiglu")
+_GPU_WINOGRAD_POINTS = 12  # For each channel of a filter.
 
 Result = tuple[list[Any], Any]  # The shape, and the dtype unless the caller names one.
 
@@ -66,12 +67,14 @@ def _rows(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
 def _transformed_filters(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
     weight: Array = inputs[0]
     # A concrete weight shows the sizes of one block.
-    sample: Any = _native.check(INDEX_OF["transform_filters"], (describe((1, 1, 3, 3), "float32"),), None, ())
-    *_, points, channels, filters = sample[0]
-    blocks = [
-        (size + part - 1) // part for size, part in zip(weight.shape, (filters, channels), strict=False)
-    ]
-    return [*blocks, points, channels, filters], torch.float32
+    smallest = describe((1, 1, 3, 3), "float16", "cuda" if weight.is_cuda else "cpu")
+    sample: Any = _native.check(INDEX_OF["transform_filters"], (smallest,), None, ())
+    block = list(sample[0])
+    parts = (block[0], block[1] // _GPU_WINOGRAD_POINTS) if weight.is_cuda else (block[-1], block[-2])
+    blocks = [(size + part - 1) // part for size, part in zip(weight.shape, parts, strict=False)]
+    if weight.is_cuda:
+        return [count * size for count, size in zip(blocks, block, strict=True)], weight.dtype
+    return [*blocks, *block[2:]], torch.float32
 
 
 def _product_dtype(*operands: Array) -> Any:

@@ -1,6 +1,7 @@
 #include "cuda/conv/launch.h"
 
 #include "cuda/gemm/launch.h"
+#include "plan/conv/as_product.h"
 
 namespace ridgeline::gpu {
 
@@ -8,10 +9,24 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
                  std::byte* workspace) {
   const int sm_limit = plan.gemm.shape.sm_limit;
   if (plan.route == ConvRoute::kFallback) return launch_conv_fallback(queue, problem, sm_limit);
-  if (plan.route == ConvRoute::kDepthwise) return launch_depthwise(queue, problem, sm_limit);
-  const auto [copies, windows, product] = as_product(problem, plan.route, workspace);
+  if (plan.route == ConvRoute::kDepthwise)
+    return (has_runs_of_channels(problem) ? launch_depthwise_in_runs : launch_depthwise)(queue, problem,
+                                                                                         sm_limit);
+  if (plan.route == ConvRoute::kFewChannels) return launch_few_channels(queue, problem, sm_limit);
+  if (plan.route == ConvRoute::kWinograd) {
+    const paired::Staged staged = paired::stage(problem, workspace);
+    if (staged.images.copy.pitch > 0) launch_unfold(queue, {staged.images.copy}, sm_limit);
+    if (staged.transforms) {
+      launch_filter_transform(
+          queue, {problem.filters, problem.windows.channels, problem.weight, staged.transformed.data},
+          sm_limit);
+    }
+    return launch_winograd(queue, problem, staged, plan.winograd);
+  }
+  const bool implicit = plan.route == ConvRoute::kImplicit;
+  const auto [copies, windows, product] = as_product(problem, implicit, workspace);
   if (plan.workspace_bytes > 0) launch_unfold(queue, copies, sm_limit);
-  if (plan.route == ConvRoute::kImplicit) return launch_implicit_gemm(queue, product, windows, plan.gemm);
+  if (implicit) return launch_implicit_gemm(queue, product, windows, plan.gemm);
   launch_gemm(queue, product, plan.gemm, nullptr);
 }
 

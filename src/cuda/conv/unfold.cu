@@ -57,9 +57,22 @@ RL_DEVICE void copy_unit(const Job& job, int index) {
     if (const std::byte* address = address_of(0)) unit = read_at<Unit>(address);
   } else {
     uint32_t elements[kElements] = {};
+    if (job.tap_pitch.divisor() % kElements == 0) {
+      // The unit is of one pixel.
+      const std::byte* address = address_of(0);
+      const int64_t channels =
+          address == nullptr ? 0
+                             : source.channels - job.tap_pitch.divide(group.remainder * kElements).remainder;
 #pragma unroll
-    for (int i = 0; i < kElements; ++i) {
-      if (const std::byte* address = address_of(i)) elements[i] = read_at<Element>(address);
+      for (int i = 0; i < kElements; ++i) {
+        if (i < channels)
+          elements[i] = read_at<Element>(address + i * source.x.column_stride * int{sizeof(Element)});
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kElements; ++i) {
+        if (const std::byte* address = address_of(i)) elements[i] = read_at<Element>(address);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kElements; ++i)

@@ -119,6 +119,15 @@ void encode_interleaved_slab_map(CUtensorMap& map, const Matrix& matrix, Extent 
           {batch_sizes.outer, matrix.batch_strides.outer}});
 }
 
+void encode_patch_map(CUtensorMap& map, const Windows& images, int side) {
+  const Matrix& x = images.x;
+  encode(map, x, kWidestSwizzle,
+         {{images.channels, 1, kWidestSwizzle / size_of(x.dtype)},
+          {images.across.input, x.row_stride, side},
+          {images.down.input, x.batch_strides.inner, side},
+          {images.images, x.batch_strides.outer}});
+}
+
 void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows) {
   const Matrix& x = windows.x;
   const int element_bytes = size_of(x.dtype);

@@ -30,6 +30,9 @@ void encode_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchI
 void encode_interleaved_slab_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                                  Extent box, int matrices);
 
+// A box has 128 bytes of channels from each pixel of a square, line by line.
+void encode_patch_map(CUtensorMap& map, const Windows& images, int side);
+
 // A box has 128 bytes of channels from each of `box_windows` windows. The padding reads as zeros.
 void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows);
 

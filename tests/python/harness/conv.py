@@ -4,6 +4,7 @@ import random
 import zlib
 from dataclasses import dataclass, field, fields
 
+import ml_dtypes
 import numpy as np
 
 import ridgeline as rl
@@ -11,6 +12,7 @@ from harness import reference
 from harness.placement import Placed
 from ridgeline import _native
 from ridgeline._convolution import conv_attributes
+from ridgeline._ndarray import NUMPY_DTYPES
 from ridgeline._options import forced_kernel, state
 from ridgeline._schema import INDEX_OF
 
@@ -119,6 +121,10 @@ class Trial:
         value, error = (array.swapaxes(2, 3).reshape(shape) for array in (sums.value, sums.error))
         if case.algorithm != "direct" and not backend.on_gpu:
             error = WINOGRAD_GROWTH * error.max((2, 3), keepdims=True)
+        elif case.algorithm != "direct":
+            # Transformed inputs and filters are rounded to their type, and x is of unit size.
+            norms = np.sqrt((weight * weight).sum((1, 2, 3)))[:, None, None]
+            error = error + WINOGRAD_GROWTH * float(ml_dtypes.finfo(NUMPY_DTYPES[case.dtype]).eps) * norms
         expected = reference.Bounded(value, error)
         if case.bias:
             bias = self._place("bias", shape[1:2] if case.bias == "shared" else shape[:2])

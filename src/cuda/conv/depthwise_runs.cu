@@ -1,0 +1,229 @@
+// Depthwise convolution, channels-last. A thread makes a strip of one run of channels, and loads each input
+// once for three taps down.
+#include "cuda/conv/launch.h"
+#include "cuda/conv/result_runs.cuh"
+#include "cuda/ptx/execution.cuh"
+#include "cuda/ptx/global_memory.cuh"
+#include "cuda/ptx/shared_memory.cuh"
+
+namespace ridgeline::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlocksPerSm = 2;
+constexpr int kSharedBytes = 48 << 10;
+constexpr int kFewestRuns = 8;  // Of a block: a cache line of each pixel.
+constexpr int kSharingTaps = 3;
+static_assert(kMostRunTaps * kFewestRuns * sizeof(RunValues) <= kSharedBytes);
+
+struct RunsParams {
+  ConvProblem problem;
+  Strips strips;
+  FastDivisor taps;
+  FastDivisor taps_across;
+  FastDivisor runs;     // Of a block.
+  int lanes;            // The strips that a block takes at once.
+  FastDivisor batches;  // Of that many strips.
+  int items;            // Every batch for one block of channels, and then for the next.
+  bool whole_results;
+};
+
+// Filters lie apart in memory, so a block turns its own round, into [tap][half of a run][run] of float4.
+template <Dtype kDtype>
+RL_DEVICE void load_filters(const RunsParams& params, int first_channel) {
+  constexpr int kInFlight = 8;
+  const int runs = params.runs.divisor();
+  const int count = min(runs * kRunValues, static_cast<int>(params.problem.windows.groups) - first_channel) *
+                    params.taps.divisor();
+  Matrix weight = params.problem.weight;
+  weight.dtype = kDtype;
+  auto* filters = reinterpret_cast<float*>(ptx::dynamic_shared_memory());
+#pragma unroll 1
+  for (auto first = static_cast<int>(threadIdx.x); first < count; first += kInFlight * kThreads) {
+    uint32_t bits[kInFlight];
+    int places[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const auto [channel, tap] = params.taps.divide(min(first + i * kThreads, count - 1));
+      const auto [down, across] = params.taps_across.divide(tap);
+      bits[i] = load_bits(weight.address({first_channel + channel, down}, across, 0), kDtype);
+      places[i] = ((2 * tap + channel / 4 % 2) * runs + channel / kRunValues) * 4 + channel % 4;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kThreads < count) filters[places[i]] = widen(bits[i], kDtype);
+    }
+  }
+}
+
+template <Dtype kDtype>
+class Strip {
+ public:
+  RL_DEVICE Strip(const RunsParams& params, PixelPlace corner, int run, int channel)
+      : params_(params), windows_(params.problem.windows), corner_(corner), run_(run), channel_(channel) {}
+
+  RL_DEVICE void accumulate(PixelRuns& sums) const {
+    const WindowAxis& axis = windows_.down;
+    const auto taps = static_cast<int>(axis.taps);
+    int down = 0;
+#pragma unroll 1
+    for (; axis.dilation == 1 && axis.stride <= 2 && down + kSharingTaps <= taps; down += kSharingTaps) {
+      if (axis.stride == 1) {
+        add_taps<kSharingTaps, 1>(down, 1, sums);
+      } else {
+        add_taps<kSharingTaps, 2>(down, 1, sums);
+      }
+    }
+#pragma unroll 1
+    for (; down < taps; ++down) add_taps<1, 1>(down, axis.stride, sums);
+  }
+
+  // Few of a thread's loads are of new lines, too few to keep the memory busy.
+  RL_DEVICE void prefetch() const {
+    const int64_t x = windows_.across.position(corner_.x, windows_.across.taps / 2);
+    const int64_t top = windows_.down.position(corner_.y, windows_.down.taps / 2);
+    const std::byte* address = address_of(top, x);
+#pragma unroll
+    for (int row = 0; row < kStripRows; ++row, address += bytes(windows_.x.batch_strides.inner)) {
+      if (windows_.across.holds(x) && windows_.down.holds(top + row)) ptx::prefetch(address);
+    }
+  }
+
+ private:
+  using Packed = PackedRun<kDtype>;
+
+  RL_DEVICE static int64_t bytes(int64_t elements) { return elements * size_of(kDtype); }
+  RL_DEVICE const std::byte* address_of(int64_t y, int64_t column) const {
+    const Matrix& x = windows_.x;
+    return x.data + bytes(corner_.image * x.batch_strides.outer + y * x.batch_strides.inner +
+                          column * x.row_stride + channel_);
+  }
+
+  // The inputs lie `spacing` lines apart, and a result's first is kStep of them after the one before's.
+  template <int kTaps, int kStep>
+  RL_DEVICE void add_taps(int down, int64_t spacing, PixelRuns& sums) const {
+    constexpr int kInputs = (kStripRows - 1) * kStep + kTaps;
+    const int64_t top = windows_.down.position(corner_.y, down);
+    uint32_t lines = 0;
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) lines |= windows_.down.holds(top + i * spacing) ? 1U << i : 0;
+    const int64_t line_step = bytes(spacing * windows_.x.batch_strides.inner);
+    const int runs = params_.runs.divisor();
+    const int taps_across = params_.taps_across.divisor();
+    const float4* filters =
+        reinterpret_cast<const float4*>(ptx::dynamic_shared_memory()) + down * taps_across * 2 * runs + run_;
+    int64_t x = windows_.across.position(corner_.x, 0);
+    const std::byte* column = address_of(top, x);
+#pragma unroll 1
+    for (int across = 0; across < taps_across; ++across, filters += 2 * runs) {
+      const uint32_t wanted = windows_.across.holds(x) ? lines : 0;
+      Packed inputs[kInputs];
+#pragma unroll
+      for (int i = 0; i < kInputs; ++i)
+        inputs[i] = Packed::at(column + i * line_step, (wanted >> i & 1) != 0);
+      add_half<kTaps, kStep, 0>(inputs, filters, sums);
+      add_half<kTaps, kStep, 1>(inputs, filters + runs, sums);
+      x += windows_.across.dilation;
+      column += bytes(windows_.across.dilation * windows_.x.row_stride);
+    }
+  }
+
+  template <int kTaps, int kStep, int kHalf, int kInputs>
+  RL_DEVICE void add_half(const Packed (&inputs)[kInputs], const float4* filters, PixelRuns& sums) const {
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const float4 quad = filters[tap * params_.taps_across.divisor() * 2 * params_.runs.divisor()];
+      const float factors[] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+      for (int i = 0; i < 4 * kStripRows; ++i) {
+        const int value = 4 * kHalf + i % 4;
+        sums[i / 4][value] = fmaf(inputs[i / 4 * kStep + tap][value], factors[i % 4], sums[i / 4][value]);
+      }
+    }
+  }
+
+  const RunsParams& params_;
+  const Windows& windows_;
+  PixelPlace corner_;
+  int run_;
+  int channel_;
+};
+
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    depthwise_in_runs(const __grid_constant__ RunsParams params) {
+  const auto [lane, run] = params.runs.divide(static_cast<int>(threadIdx.x));
+  const auto begin = static_cast<int>(int64_t{params.items} * blockIdx.x / gridDim.x);
+  const auto end = static_cast<int>(int64_t{params.items} * (blockIdx.x + 1) / gridDim.x);
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+#pragma unroll 1
+  for (int item = begin; item < end; ++item) {
+    const auto [of_channels, batch] = params.batches.divide(item);
+    const int first_channel = of_channels * params.runs.divisor() * kRunValues;
+    const int channel = first_channel + run * kRunValues;
+    const int index = batch * params.lanes + lane;
+    const bool has_run = lane < params.lanes && channel < params.problem.windows.groups;
+    const bool is_first = item == begin || batch == 0;
+#pragma unroll 1
+    for (int ahead = is_first ? 0 : 1; ahead < min(2, end - item); ++ahead) {
+      if (const int later = index + ahead * params.lanes; has_run && later < params.strips.count())
+        Strip<kDtype>(params, params.strips.at(later), run, channel).prefetch();
+    }
+    if (is_first) {
+      __syncthreads();
+      load_filters<kDtype>(params, first_channel);
+      __syncthreads();
+    }
+    if (!has_run || index >= params.strips.count()) continue;
+    const PixelPlace corner = params.strips.at(index);
+    PixelRuns sums = {};
+    Strip<kDtype>(params, corner, run, channel).accumulate(sums);
+    finish_runs<kDtype, 1>(params.problem, params.whole_results, corner, channel, sums);
+  }
+}
+
+auto kernel_for(Dtype dtype) {
+  if (dtype == Dtype::kFloat32) return &depthwise_in_runs<Dtype::kFloat32>;
+  return dtype == Dtype::kFloat16 ? &depthwise_in_runs<Dtype::kFloat16>
+                                  : &depthwise_in_runs<Dtype::kBfloat16>;
+}
+
+// The fewest that leave no block short, and that end on a sector.
+int runs_of_block(const Windows& windows) {
+  constexpr int kMostRuns = 32;
+  const auto all = static_cast<int>(windows.groups / kRunValues);
+  for (int runs = kFewestRuns; runs <= kMostRuns && runs * windows.taps() * sizeof(RunValues) <= kSharedBytes;
+       ++runs) {
+    if (runs == all || (all % runs == 0 && runs % 2 == 0)) return runs;
+  }
+  return std::min(all, kFewestRuns);
+}
+
+}  // namespace
+
+void launch_depthwise_in_runs(const Queue& queue, const ConvProblem& problem, int sm_limit) {
+  // With only a few items for each block, the hardware spreads them more evenly than a loop.
+  constexpr int kFewestItemsInLoop = 3;
+  const Windows& windows = problem.windows;
+  const Strips strips(windows);
+  const auto taps = static_cast<int>(windows.taps());
+  const int runs = runs_of_block(windows);
+  const int batches = ceil_div(strips.count(), kThreads / runs);
+  const RunsParams params{problem,
+                          strips,
+                          FastDivisor(taps),
+                          FastDivisor(static_cast<int>(windows.across.taps)),
+                          FastDivisor(runs),
+                          kThreads / runs,
+                          FastDivisor(batches),
+                          batches * static_cast<int>(ceil_div(windows.groups, runs * kRunValues)),
+                          has_runs_of_results(problem)};
+  const int resident = kBlocksPerSm * sm_limit;
+  const int blocks = params.items < kFewestItemsInLoop * resident ? params.items : resident;
+  launch(queue, reinterpret_cast<const void*>(kernel_for(windows.x.dtype)),
+         {looping_grid(blocks, queue.gpu, sm_limit), kThreads, taps * runs * int{sizeof(RunValues)}},
+         &params);
+}
+
+}  // namespace ridgeline::gpu

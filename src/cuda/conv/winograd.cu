@@ -1,0 +1,147 @@
+// Winograd's convolution on Hopper, as plan/conv/hopper_winograd.h sets it out: a persistent kernel with two
+// consumers, and a thread each to load the patches and the filters.
+#include "cuda/conv/launch.h"
+#include "cuda/conv/winograd_consumer.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/runtime/tensor_map.h"
+
+namespace ridgeline::gpu {
+namespace {
+
+using namespace paired;
+
+constexpr int kConsumerWarps = kSquareThreads / kWarpSize;
+constexpr int kThreads = kSquareThreads + kWarpgroupSize;
+constexpr int kProducerRegisters = 40;
+constexpr int kConsumerRegisters = 232;
+
+// Each phase loads them anew.
+template <int kWidth>
+RL_DEVICE void load_patches(const WinogradParams& params) {
+  const Windows& windows = params.problem.windows;
+  Ring ring = WinogradRings<kWidth>::patches();
+  for_each_step(params, [&](int step) {
+    const WinogradTile tile = tile_at<kWidth>(params, step);
+    const int x = (tile.corner.x - static_cast<int>(windows.across.padding)) >> params.pixel_shift;
+    const int y = (tile.corner.y - static_cast<int>(windows.down.padding)) >> params.pixel_shift;
+#pragma unroll 1
+    for (int i = 0; i < kPhases * params.slabs; ++i, ring.advance()) {
+      const int slab = i < params.slabs ? i : i - params.slabs;
+      ring.wait_until_empty();
+      Barrier& full = ring.full(ring.stage());
+      full.arrive_expecting(params.patch_side * params.patch_side * kStageDepthBytes);
+      ptx::tma_load(ring.data(), params.patch_map, {slab * kSlabChannels, x, y, tile.corner.image},
+                    full.word());
+    }
+  });
+}
+
+template <int kWidth>
+RL_DEVICE void load_filters(const WinogradParams& params) {
+  const bool multicasts = gridDim.x > 1;
+  const int own_row = static_cast<int>(blockIdx.x) * (kWidth / 2);
+  const int phase_stages = params.slabs * kTaps;
+  Ring ring = WinogradRings<kWidth>::filters();
+  for_each_step(params, [&](int step) {
+    const WinogradTile tile = tile_at<kWidth>(params, step);
+#pragma unroll 1
+    for (int stage = 0; stage < kPhases * phase_stages; ++stage, ring.advance()) {
+      const int points = params.repeats_lines && stage < phase_stages ? 1 : kPhasePoints;
+      ring.wait_until_empty();
+      Barrier& full = ring.full(ring.stage());
+      full.arrive_expecting(points * kWidth * kStageDepthBytes);
+#pragma unroll 1
+      for (int point = 0; point < points; ++point) {
+        std::byte* destination = ring.data() + (point * kWidth + own_row) * kStageDepthBytes;
+        const ptx::BoxCorner corner{(stage * kPhasePoints + point) * kSlabChannels,
+                                    tile.first_filter + own_row};
+        if (multicasts) {
+          ptx::tma_multicast(destination, params.filter_map, corner, full.word(), ptx::L2Policy::kNone, 0b11);
+        } else {
+          ptx::tma_load(destination, params.filter_map, corner, full.word());
+        }
+      }
+    }
+  });
+  if (multicasts) ring.drain();
+}
+
+template <Dtype kDtype, int kWidth>
+__global__ void __launch_bounds__(kThreads, 1) winograd(const __grid_constant__ WinogradParams params) {
+  const int warp = ptx::warp_index();
+  const int producer = warp - kConsumerWarps;
+  if (ptx::elect_one()) {
+    if (producer == 0) {
+      ptx::prefetch_tensor_map(params.patch_map);
+      WinogradRings<kWidth>::patches().initialise(0, 1, 1, kSquareThreads);
+    } else if (producer == 1) {
+      ptx::prefetch_tensor_map(params.filter_map);
+      WinogradRings<kWidth>::filters().initialise(0, 1, 1, kConsumerWarps * static_cast<int>(gridDim.x));
+    }
+  }
+  __syncwarp();
+  publish_barriers(gridDim.x > 1);
+
+  if (producer < 0) {
+    ptx::grow_registers<kConsumerRegisters>();
+    WinogradConsumer<kDtype, kWidth> consumer(params, warp);
+    // A full stage shows that the previous kernel has ended.
+    for_each_step(params, [&](int step) __attribute__((always_inline)) { consumer.compute(step); });
+  } else {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (producer < 2 && ptx::elect_one()) {
+      ptx::wait_for_previous_kernel();
+      ptx::allow_next_kernel();
+      if (producer == 0) {
+        load_patches<kWidth>(params);
+      } else {
+        load_filters<kWidth>(params);
+      }
+    }
+  }
+}
+
+template <Dtype kDtype, int kWidth>
+const void* ready_kernel(int device) {
+  static SharedMemoryGrant grant;
+  const auto* kernel = reinterpret_cast<const void*>(&winograd<kDtype, kWidth>);
+  grant.ensure(kernel, device);
+  return kernel;
+}
+
+template <Dtype kDtype>
+const void* ready_kernel(int device, int width) {
+  static_assert(kWidths.size() == 2);
+  return width == kWidths[0] ? ready_kernel<kDtype, kWidths[0]>(device)
+                             : ready_kernel<kDtype, kWidths[1]>(device);
+}
+
+}  // namespace
+
+void launch_winograd(const Queue& queue, const ConvProblem& problem, const Staged& staged,
+                     const Config& config) {
+  const Windows& windows = problem.windows;
+  const Squares squares(windows);
+  const auto filter_blocks = static_cast<int>(ceil_div(problem.filters, config.width));
+  WinogradParams params{.problem = problem,
+                        .squares = squares,
+                        .filter_blocks = FastDivisor(filter_blocks),
+                        .steps = filter_blocks * ceil_div(squares.count(), config.cluster_size),
+                        .slabs = static_cast<int>(ceil_div(windows.channels, kSlabChannels)),
+                        .patch_side = staged.doubles_pixels ? kHalvedPatchSide : kPatchSide,
+                        .pixel_shift = staged.doubles_pixels ? 1 : 0,
+                        .repeats_lines = repeats_lines(windows),
+                        .whole_results = has_runs_of_results(problem)};
+  encode_patch_map(params.patch_map, staged.images.windows, params.patch_side);
+  const Dims shape = transformed_shape(problem.filters, windows.channels);
+  encode_tensor_map(params.filter_map, staged.transformed, {shape[0], shape[1]}, {1, 1},
+                    {config.width / config.cluster_size, kSlabChannels});
+  launch(
+      queue,
+      windows.x.dtype == Dtype::kFloat16 ? ready_kernel<Dtype::kFloat16>(queue.device, config.width)
+                                         : ready_kernel<Dtype::kBfloat16>(queue.device, config.width),
+      {dim3(config.cluster_size, config.clusters), kThreads, Layout(config.width).total, config.cluster_size},
+      &params);
+}
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,106 @@
+#include "plan/conv/as_product.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "plan/gemm/tma_layout.h"
+
+namespace ridgeline {
+namespace {
+
+// The step from a pixel to the next, if it is the same at the end of a row.
+std::optional<int64_t> pixel_stride(const Matrix& images, int64_t height, int64_t width) {
+  if (width == 1) return images.batch_strides.inner;
+  if (height == 1 || images.batch_strides.inner == width * images.row_stride) return images.row_stride;
+  return std::nullopt;
+}
+
+std::optional<int64_t> pixel_stride(const Matrix& results, const Windows& windows) {
+  return pixel_stride(results, windows.down.output, windows.across.output);
+}
+
+bool images_make_one_matrix(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  const auto continues = [&](const Matrix& results) {
+    return results.batch_strides.outer == windows.per_image() * pixel_stride(results, windows).value_or(0);
+  };
+  return windows.images == 1 ||
+         std::ranges::all_of(std::array{problem.out, problem.epilogue.bias, problem.epilogue.residual},
+                             continues);
+}
+
+// One window for each filter, which covers it.
+Windows filters_of(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  return {.images = windows.groups * problem.filters,
+          .channels = windows.channels,
+          .down = {.input = windows.down.taps, .taps = windows.down.taps},
+          .across = {.input = windows.across.taps, .taps = windows.across.taps},
+          .x = problem.weight};
+}
+
+// With a row for each filter. Absent unless TMA can read it so.
+Matrix weight_in_place(const ConvProblem& problem, int64_t tap_pitch) {
+  const Windows& windows = problem.windows;
+  const Matrix& weight = problem.weight;
+  const Matrix rows{weight.data, weight.dtype, weight.batch_strides.outer, 1};
+  const bool dense =
+      tap_pitch == windows.channels && (windows.channels == 1 || weight.column_stride == 1) &&
+      (windows.taps() == 1 || pixel_stride(weight, windows.down.taps, windows.across.taps) == tap_pitch);
+  return dense && tma_addressable(rows, windows.groups * problem.filters, windows.depth()) ? rows : Matrix{};
+}
+
+}  // namespace
+
+bool has_even_results(const ConvProblem& problem) {
+  return pixel_stride(problem.out, problem.windows) &&
+         pixel_stride(problem.epilogue.residual, problem.windows);
+}
+
+ConvAsProduct as_product(const ConvProblem& problem, bool implicit, std::byte* workspace) {
+  const Windows& windows = problem.windows;
+  const Dtype dtype = windows.x.dtype;
+  const int64_t tap_pitch = implicit ? round_up(windows.channels, stage_channels(windows)) : windows.channels;
+  const int64_t matrices = images_make_one_matrix(problem) ? 1 : windows.images;
+  ConvAsProduct lowered{.windows = windows,
+                        .product = {.m = windows.count() / matrices,
+                                    .n = problem.filters,
+                                    .k = windows.taps() * tap_pitch,
+                                    .batch_sizes = {windows.groups, matrices},
+                                    .out = problem.out,
+                                    .epilogue = problem.epilogue}};
+  GemmProblem& product = lowered.product;
+  const auto by_batch = [&](int64_t group_stride, int64_t image_stride) {
+    return BatchIndex{windows.groups > 1 ? group_stride : 0, matrices > 1 ? image_stride : 0};
+  };
+
+  auto& [x_copy, weight_copy] = lowered.copies;
+  if (implicit) {
+    product.a.values = {placeholder_address(), dtype, product.k, 1};
+    product.a_repeats =
+        static_cast<int>(ceil_div(windows.taps(), windows.down.stride * windows.across.stride));
+    const ReadableImages readable = readable_images(windows, workspace);
+    lowered.windows = readable.windows;
+    x_copy = readable.copy;
+  } else {
+    x_copy = unfolding_of(windows, tap_pitch, workspace);
+    const int64_t row = windows.groups * x_copy.pitch;
+    product.a.values = {workspace, dtype, row, 1, by_batch(x_copy.pitch, product.m * row)};
+  }
+
+  Matrix& b = product.b.values = weight_in_place(problem, tap_pitch);
+  product.b.settled = b.present() && (problem.weight_settled || x_copy.pitch > 0);
+  if (!b.present()) {
+    weight_copy = unfolding_of(filters_of(problem), tap_pitch, workspace + x_copy.bytes());
+    b = {weight_copy.destination, dtype, weight_copy.pitch, 1};
+  }
+  b.batch_strides = by_batch(problem.filters * b.row_stride, 0);
+
+  for (Matrix* results : {&product.out, &product.epilogue.bias, &product.epilogue.residual}) {
+    results->row_stride = pixel_stride(*results, windows).value_or(0);
+    results->batch_strides = by_batch(problem.filters * results->column_stride, results->batch_strides.outer);
+  }
+  return lowered;
+}
+
+}  // namespace ridgeline
