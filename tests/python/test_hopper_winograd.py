@@ -42,7 +42,7 @@ def both_algorithms(backend, x, weight, dtype="float16", **settings):
 def test_every_configuration_gives_the_same_bits(hopper, case):
     trial = Trial(hopper, replace(case, algorithm="winograd"))
     first = trial.run()
-    assert len(winograd_kernels(trial)) == 4
+    assert len(winograd_kernels(trial)) == 2
     with rl.options(num_sms=2):
         for name in winograd_kernels(trial):
             assert np.array_equal(trial.run(name), first)
@@ -111,6 +111,6 @@ def test_calls_repeat_their_bits_and_so_do_prepared_weights(hopper):
     for name in winograd_kernels(trial):
         with forced_kernel(name):
             results = [
-                trial.call(None, **changes) for _ in range(125) for changes in ({}, {"weight": prepared})
+                trial.call(None, **changes) for _ in range(250) for changes in ({}, {"weight": prepared})
             ]
         assert all(result.equal(trial.out.array) for result in results)

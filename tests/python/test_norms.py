@@ -87,6 +87,8 @@ def test_layer_norm_in_any_layout(backend, layout):
         ((2, 320, 5, 5), 32),
         ((1, 64, 41, 37), 2),
         ((2, 96, 3, 3), 32),
+        ((1, 64, 27, 23), 32),
+        ((1, 128, 15, 31), 32),
         ((3, 6, 7), 3),
         ((2, 2048, 3), 1),
         ((5, 32), 4),
@@ -121,6 +123,13 @@ def test_a_constant_gives_zeros(backend, layout):
     x = Placed(backend, (2, 40, 24, 24), "float32", layout, 1234.567)
     for result in (rl.group_norm(x.array, 2), rl.layer_norm(x.array)):
         assert not backend.download(result).any()
+
+
+@pytest.mark.parametrize(("channels", "side"), [(320, 64), (960, 64), (1920, 32), (128, 200)])
+def test_group_norm_at_diffusion_s_sizes(backend, channels, side):
+    if emulated():
+        pytest.skip("too long for the emulator")
+    check_group_norm(backend, (2, channels, side, side), 32, "float16", "channels-last", mean=0.5)
 
 
 def test_more_images_and_rows_than_a_grid_axis_holds(backend):

@@ -58,6 +58,7 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
   if (role < 0) {
     if (!touch_parameters(params)) return;
     ptx::grow_registers<Traits::kConsumerRegisters>();
+    if constexpr (Traits::kConsumers == 1) prefetch_first_keys<Traits>(params);
     const ThreadPlace place{warp / kWarpsPerConsumer, warp * kWarpRows, ptx::lane_index()};
     if (place.consumer < params.consumers) AttentionConsumer<Traits>(params, place).run();
   } else {

@@ -94,6 +94,10 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   params.mask_has_pairs = has_aligned_pairs(problem.mask);
   params.score_unit = params.adjusts_scores ? 1 : problem.scale;
   params.exponent_unit = params.score_unit * kLog2E;
+  params.streams_keys =
+      2.0 * problem.sequences * problem.kv_heads * problem.keys * (problem.depth + problem.value_depth) >
+          static_cast<double>(queue.gpu.l2_bytes) &&
+      problem.paging.present() && problem.queries <= plan.tiling.queries();
   params.merges_in_cluster = plan.merge == Merge::kInCluster;
   if (plan.merge == Merge::kByKernel)
     params.partial = {reinterpret_cast<float4*>(workspace), plan.tiling.splits, tile.part_quads()};

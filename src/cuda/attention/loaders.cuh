@@ -87,7 +87,9 @@ class KeyLoader {
     for_each_slab<kColumns>(
         params_.maps[kInput], columns, from, [&](int slab, const CUtensorMap& map, ptx::BoxCorner corner) {
           ptx::tma_load(ring_.data() + slab * Traits::kKeySlabBytes + row * kStageDepthBytes, map, corner,
-                        ring_.full(ring_.stage()).word());
+                        ring_.full(ring_.stage()).word(),
+                        Traits::kConsumers == 1 && params_.streams_keys ? ptx::L2Policy::kEvictFirst
+                                                                        : ptx::L2Policy::kNone);
         });
   }
 

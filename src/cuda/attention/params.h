@@ -45,6 +45,7 @@ struct AttentionParams {
   float exponent_unit;  // The same times log2(e).
   AttentionProblem problem;
   bool merges_in_cluster;
+  bool streams_keys;  // They cannot stay in L2, so they should not push anything else out.
   PartialResults partial;
 };
 

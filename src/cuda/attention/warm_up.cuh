@@ -21,6 +21,39 @@ RL_DEVICE void prefetch_paging(const AttentionProblem& problem) {
   ptx::prefetch(paging.table.address(row, int64_t{own % runs} * kPageEntriesInSector));
 }
 
+// The length and the pages that the first consumer finds before the previous kernel has ended are nearly
+// always the right ones. So as soon as it has, each thread can ask L2 for a key and its value.
+template <class Traits>
+RL_DEVICE void prefetch_first_keys(const AttentionParams& params) {
+  constexpr int kLineBytes = 128;
+  const AttentionProblem& problem = params.problem;
+  const Paging& paging = problem.paging;
+  if (problem.packed() || !paging.present() || params.streams_keys) return;
+  const auto guess = [](const Indices& indices, int index, int most) {
+    return AttentionProblem::clamped(indices.value_of(indices.latest(index)), most);
+  };
+  const auto step = static_cast<int>(blockIdx.x);
+  const int sequence = params.scheduler.sequence_of(step);
+  const AttentionWork work =
+      params.scheduler.supposed_item(problem, step, guess(paging.lengths, sequence, problem.keys));
+  const int key = work.block_begin * Traits::kKeys + static_cast<int>(threadIdx.x);
+  if (work.reaches(key) && key < work.block_end * Traits::kKeys) {
+    Indices pages = paging.table;
+    pages.data += sequence * pages.row_step;
+    const BatchIndex page{guess(pages, key >> paging.page_shift, paging.page_count - 1), work.kv_head};
+    const int row = key & ((1 << paging.page_shift) - 1);
+    const std::byte* rows[] = {ptx::opaque_copy(problem.k.address(page, row, 0)),
+                               ptx::opaque_copy(problem.v.address(page, row, 0))};
+    ptx::wait_for_previous_kernel();
+#pragma unroll
+    for (int offset = 0; offset < 2 * Traits::kDepth; offset += kLineBytes) {
+      if (offset < 2 * problem.depth) ptx::prefetch(rows[0] + offset);
+      if (offset < 2 * problem.value_depth) ptx::prefetch(rows[1] + offset);
+    }
+  }
+  __syncwarp();
+}
+
 // The next two always return true. Their loads are kept only if the caller uses that.
 
 // Brings the start of the first item's page table into L1, while its length is on the way.

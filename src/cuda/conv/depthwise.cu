@@ -1,7 +1,7 @@
 // Convolutions whose filters see one channel each, in any layout. A thread makes a strip of one channel.
 #include "cuda/conv/launch.h"
-#include "cuda/conv/result_runs.cuh"
 #include "cuda/ptx/execution.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace ridgeline::gpu {
 namespace {

@@ -1,5 +1,5 @@
 // Depthwise convolution, channels-last. A thread makes a strip of one run of channels, and loads each input
-// once for three taps down.
+// once for several taps down.
 #include "cuda/conv/launch.h"
 #include "cuda/conv/result_runs.cuh"
 #include "cuda/ptx/execution.cuh"
@@ -17,7 +17,8 @@ constexpr int kSharingTaps = 3;
 static_assert(kMostRunTaps * kFewestRuns * sizeof(RunValues) <= kSharedBytes);
 
 struct RunsParams {
-  ConvProblem problem;
+  CompactWindows windows;
+  ResultRuns results;
   Strips strips;
   FastDivisor taps;
   FastDivisor taps_across;
@@ -25,18 +26,15 @@ struct RunsParams {
   int lanes;            // The strips that a block takes at once.
   FastDivisor batches;  // Of that many strips.
   int items;            // Every batch for one block of channels, and then for the next.
-  bool whole_results;
 };
 
 // Filters lie apart in memory, so a block turns its own round, into [tap][half of a run][run] of float4.
 template <Dtype kDtype>
 RL_DEVICE void load_filters(const RunsParams& params, int first_channel) {
-  constexpr int kInFlight = 8;
+  constexpr int kInFlight = 7;
   const int runs = params.runs.divisor();
-  const int count = min(runs * kRunValues, static_cast<int>(params.problem.windows.groups) - first_channel) *
-                    params.taps.divisor();
-  Matrix weight = params.problem.weight;
-  weight.dtype = kDtype;
+  const int count = min(runs * kRunValues, params.results.filters() - first_channel) * params.taps.divisor();
+  const CompactImages& weight = params.windows.weight;
   auto* filters = reinterpret_cast<float*>(ptx::dynamic_shared_memory());
 #pragma unroll 1
   for (auto first = static_cast<int>(threadIdx.x); first < count; first += kInFlight * kThreads) {
@@ -46,8 +44,8 @@ RL_DEVICE void load_filters(const RunsParams& params, int first_channel) {
     for (int i = 0; i < kInFlight; ++i) {
       const auto [channel, tap] = params.taps.divide(min(first + i * kThreads, count - 1));
       const auto [down, across] = params.taps_across.divide(tap);
-      bits[i] = load_bits(weight.address({first_channel + channel, down}, across, 0), kDtype);
-      places[i] = ((2 * tap + channel / 4 % 2) * runs + channel / kRunValues) * 4 + channel % 4;
+      bits[i] = load_bits(weight.image(first_channel + channel) + weight.offset(down, across, 0), kDtype);
+      places[i] = ((2 * tap + (channel >> 2 & 1)) * runs + (channel >> 3)) * 4 + (channel & 3);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -60,72 +58,70 @@ template <Dtype kDtype>
 class Strip {
  public:
   RL_DEVICE Strip(const RunsParams& params, PixelPlace corner, int run, int channel)
-      : params_(params), windows_(params.problem.windows), corner_(corner), run_(run), channel_(channel) {}
+      : params_(params),
+        windows_(params.windows),
+        corner_(corner),
+        run_(run),
+        channels_(ptx::opaque_copy(windows_.x.image(corner.image) + channel * size_of(kDtype))) {}
 
   RL_DEVICE void accumulate(PixelRuns& sums) const {
-    const WindowAxis& axis = windows_.down;
-    const auto taps = static_cast<int>(axis.taps);
+    const CompactAxis& axis = windows_.down;
+    const int sharing = axis.dilation == 1 && axis.stride <= 2 ? axis.taps : 0;
     int down = 0;
+    if (axis.stride == 1) {
+      // What is left over would otherwise take its inputs alone.
+      if (sharing > kSharingTaps && sharing % kSharingTaps != 0)
+        down = add_taps<kSharingTaps + 1, 1>(down, 1, sums);
 #pragma unroll 1
-    for (; axis.dilation == 1 && axis.stride <= 2 && down + kSharingTaps <= taps; down += kSharingTaps) {
-      if (axis.stride == 1) {
-        add_taps<kSharingTaps, 1>(down, 1, sums);
-      } else {
-        add_taps<kSharingTaps, 2>(down, 1, sums);
-      }
+      while (down + kSharingTaps <= sharing) down = add_taps<kSharingTaps, 1>(down, 1, sums);
+    } else if constexpr (size_of(kDtype) == 2) {
+#pragma unroll 1
+      while (down + kSharingTaps <= sharing) down = add_taps<kSharingTaps, 2>(down, 1, sums);
     }
 #pragma unroll 1
-    for (; down < taps; ++down) add_taps<1, 1>(down, axis.stride, sums);
+    while (down < axis.taps) down = add_taps<1, 1>(down, axis.stride, sums);
   }
 
   // Few of a thread's loads are of new lines, too few to keep the memory busy.
   RL_DEVICE void prefetch() const {
-    const int64_t x = windows_.across.position(corner_.x, windows_.across.taps / 2);
-    const int64_t top = windows_.down.position(corner_.y, windows_.down.taps / 2);
-    const std::byte* address = address_of(top, x);
+    const int x = min(max(windows_.across.position(corner_.x, windows_.across.taps >> 1), 0),
+                      windows_.across.input - 1);
+    const int top = windows_.down.position(corner_.y, windows_.down.taps >> 1);
 #pragma unroll
-    for (int row = 0; row < kStripRows; ++row, address += bytes(windows_.x.batch_strides.inner)) {
-      if (windows_.across.holds(x) && windows_.down.holds(top + row)) ptx::prefetch(address);
+    for (int row = 0; row < kStripRows; ++row) {
+      const std::byte* address = channels_ + windows_.x.offset(top + row, x, 0);
+      if (windows_.down.holds(top + row)) ptx::prefetch(address);
     }
   }
 
  private:
   using Packed = PackedRun<kDtype>;
 
-  RL_DEVICE static int64_t bytes(int64_t elements) { return elements * size_of(kDtype); }
-  RL_DEVICE const std::byte* address_of(int64_t y, int64_t column) const {
-    const Matrix& x = windows_.x;
-    return x.data + bytes(corner_.image * x.batch_strides.outer + y * x.batch_strides.inner +
-                          column * x.row_stride + channel_);
-  }
-
   // The inputs lie `spacing` lines apart, and a result's first is kStep of them after the one before's.
+  // Returns the next tap down.
   template <int kTaps, int kStep>
-  RL_DEVICE void add_taps(int down, int64_t spacing, PixelRuns& sums) const {
+  RL_DEVICE int add_taps(int down, int spacing, PixelRuns& sums) const {
     constexpr int kInputs = (kStripRows - 1) * kStep + kTaps;
-    const int64_t top = windows_.down.position(corner_.y, down);
-    uint32_t lines = 0;
-#pragma unroll
-    for (int i = 0; i < kInputs; ++i) lines |= windows_.down.holds(top + i * spacing) ? 1U << i : 0;
-    const int64_t line_step = bytes(spacing * windows_.x.batch_strides.inner);
+    const int top = windows_.down.position(corner_.y, down);
+    const uint32_t line_step = spacing * windows_.x.line_step;
     const int runs = params_.runs.divisor();
-    const int taps_across = params_.taps_across.divisor();
-    const float4* filters =
-        reinterpret_cast<const float4*>(ptx::dynamic_shared_memory()) + down * taps_across * 2 * runs + run_;
-    int64_t x = windows_.across.position(corner_.x, 0);
-    const std::byte* column = address_of(top, x);
+    const float4* filters = reinterpret_cast<const float4*>(ptx::dynamic_shared_memory()) +
+                            down * windows_.across.taps * 2 * runs + run_;
+    int x = windows_.across.position(corner_.x, 0);
 #pragma unroll 1
-    for (int across = 0; across < taps_across; ++across, filters += 2 * runs) {
-      const uint32_t wanted = windows_.across.holds(x) ? lines : 0;
+    for (int left = windows_.across.taps; left > 0;
+         --left, filters += 2 * runs, x += windows_.across.dilation) {
+      const uint32_t column = windows_.x.offset(top, x, 0);
+      const unsigned lines = windows_.across.holds(x) ? windows_.down.input : 0;
       Packed inputs[kInputs];
 #pragma unroll
       for (int i = 0; i < kInputs; ++i)
-        inputs[i] = Packed::at(column + i * line_step, (wanted >> i & 1) != 0);
+        inputs[i] = Packed::at(channels_ + (column + i * line_step),
+                               static_cast<unsigned>(top + i * spacing) < lines);
       add_half<kTaps, kStep, 0>(inputs, filters, sums);
       add_half<kTaps, kStep, 1>(inputs, filters + runs, sums);
-      x += windows_.across.dilation;
-      column += bytes(windows_.across.dilation * windows_.x.row_stride);
     }
+    return down + kTaps;
   }
 
   template <int kTaps, int kStep, int kHalf, int kInputs>
@@ -143,10 +139,10 @@ class Strip {
   }
 
   const RunsParams& params_;
-  const Windows& windows_;
+  const CompactWindows& windows_;
   PixelPlace corner_;
   int run_;
-  int channel_;
+  const std::byte* channels_;  // Its run, in the first pixel of its image.
 };
 
 template <Dtype kDtype>
@@ -163,7 +159,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     const int first_channel = of_channels * params.runs.divisor() * kRunValues;
     const int channel = first_channel + run * kRunValues;
     const int index = batch * params.lanes + lane;
-    const bool has_run = lane < params.lanes && channel < params.problem.windows.groups;
+    const bool has_run = lane < params.lanes && channel < params.results.filters();
     const bool is_first = item == begin || batch == 0;
 #pragma unroll 1
     for (int ahead = is_first ? 0 : 1; ahead < min(2, end - item); ++ahead) {
@@ -179,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     const PixelPlace corner = params.strips.at(index);
     PixelRuns sums = {};
     Strip<kDtype>(params, corner, run, channel).accumulate(sums);
-    finish_runs<kDtype, 1>(params.problem, params.whole_results, corner, channel, sums);
+    params.results.finish<kDtype, 1>(corner, channel, sums);
   }
 }
 
@@ -210,15 +206,15 @@ void launch_depthwise_in_runs(const Queue& queue, const ConvProblem& problem, in
   const auto taps = static_cast<int>(windows.taps());
   const int runs = runs_of_block(windows);
   const int batches = ceil_div(strips.count(), kThreads / runs);
-  const RunsParams params{problem,
+  const RunsParams params{CompactWindows(problem),
+                          ResultRuns(problem),
                           strips,
                           FastDivisor(taps),
                           FastDivisor(static_cast<int>(windows.across.taps)),
                           FastDivisor(runs),
                           kThreads / runs,
                           FastDivisor(batches),
-                          batches * static_cast<int>(ceil_div(windows.groups, runs * kRunValues)),
-                          has_runs_of_results(problem)};
+                          batches * static_cast<int>(ceil_div(windows.groups, runs * kRunValues))};
   const int resident = kBlocksPerSm * sm_limit;
   const int blocks = params.items < kFewestItemsInLoop * resident ? params.items : resident;
   launch(queue, reinterpret_cast<const void*>(kernel_for(windows.x.dtype)),

@@ -1,6 +1,6 @@
 // Convolutions of up to four channels, such as a network's first. A block keeps some filters in shared
-// memory, and for each square of results the patch under it. A thread's share of one step of K is one tap, so
-// it reads one pixel of the patch.
+// memory, and for each square of results the patch under it. A thread's share of one step of K is one tap.
+// The filters are the first operand, so that the second is a pixel as it lies in the patch.
 #include "cuda/conv/launch.h"
 #include "cuda/conv/result_runs.cuh"
 #include "cuda/ptx/execution.cuh"
@@ -12,144 +12,153 @@ namespace {
 
 using Layout = FewChannelsLayout;
 using Pixel = Words<Layout::kPixelBytes>;
+using FilterPair = Words<2 * Layout::kPixelBytes>;
 
 constexpr int kBlocksPerSm = 2;
 constexpr int kWarpLines = 2;
-constexpr int kColumnBlocks = Layout::kFilters / 8;
-constexpr int kNoTap = -1;
+constexpr int kLineBlocks = kSquareSide / 8;
+constexpr int kFilterPairs = kRunValues / 2;  // Of a thread, whose run is the (lane / 4)th.
 
-using Sums = float[kWarpLines][kColumnBlocks][4];
+using Sums = float[kWarpLines][kLineBlocks][kFilterPairs][4];
+
+// A tap's pixel lies at `exists` times its window's place, plus `offset`. So the taps that fill up the last
+// step all read a pixel of zeros, since a filter's zeros would not silence a NaN.
+struct alignas(8) Tap {
+  int exists;
+  int offset;
+};
+static_assert(sizeof(Tap) == Layout::kTapBytes);
 
 struct FewChannelsParams {
-  ConvProblem problem;
-  Layout layout;
+  CompactWindows windows;
+  ResultRuns results;
   Squares squares;
-  FastDivisor squares_count;
+  FastDivisor square_count;
   FastDivisor padded_taps;
   FastDivisor taps_across;
   FastDivisor patch_width;
   int patch_pixels;
+  int patch;  // As in the Layout.
+  int taps;
   int items;  // Every square for one block of filters, and then for the next.
-  bool whole_results;
 };
 
 // A pixel of an image or of a filter, and where it goes.
 struct PixelMove {
-  const std::byte* source;  // Null for zeros.
+  const std::byte* image;
+  uint32_t offset;
+  bool exists;  // Otherwise it is zeros.
   int destination;
 };
 
-// Many loads are in flight before the first is used.
-template <class MoveAt>
-RL_DEVICE void gather_pixels(int count, int channels, int64_t channel_stride, MoveAt&& move_at) {
+// Many loads are in flight before the first is used. A pixel's two words go kWordStep bytes apart.
+template <int kWordStep, class MoveAt>
+RL_DEVICE void gather_pixels(int count, int channels, uint32_t channel_step, MoveAt&& move_at) {
   constexpr int kInFlight = 6;
 #pragma unroll 1
-  for (auto first = static_cast<int>(threadIdx.x); first < count; first += kInFlight * kSquareThreads) {
+  for (int first = 0; first < count; first += kInFlight * kSquareThreads) {
     uint32_t values[kInFlight][Layout::kChannels] = {};
-    int destinations[kInFlight];
+    int destinations[kInFlight] = {};
+    const auto index_of = [&](int i) { return first + i * kSquareThreads + static_cast<int>(threadIdx.x); };
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kSquareThreads >= count) break;
-      const PixelMove move = move_at(first + i * kSquareThreads);
+      if (i == kInFlight / 3 && first + i * kSquareThreads >= count) break;
+      const PixelMove move = move_at(index_of(i));
+      const int present = move.exists && index_of(i) < count ? channels : 0;
       destinations[i] = move.destination;
 #pragma unroll
       for (int channel = 0; channel < Layout::kChannels; ++channel) {
-        if (move.source != nullptr && channel < channels)
-          values[i][channel] = read_at<uint16_t>(move.source + 2 * channel * channel_stride);
+        const std::byte* source = move.image + (move.offset + channel * channel_step);
+        if (channel < present) values[i][channel] = read_at<uint16_t>(source);
       }
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kSquareThreads >= count) break;
-      write_at(ptx::dynamic_shared_memory() + destinations[i],
-               Pixel{{values[i][0] | values[i][1] << 16, values[i][2] | values[i][3] << 16}});
+      auto* words = reinterpret_cast<uint32_t*>(ptx::dynamic_shared_memory() + destinations[i]);
+      if (index_of(i) < count) {
+        words[0] = __byte_perm(values[i][0], values[i][1], 0x5410);
+        words[kWordStep / 4] = __byte_perm(values[i][2], values[i][3], 0x5410);
+      }
     }
   }
 }
 
-// As [step][pair of column blocks][lane][block of the pair], so that a lane reads its operands as vectors.
-template <Dtype kDtype>
+// As [step][pair of filters][lane], so that a lane reads each operand as a vector.
 RL_DEVICE void load_filters(const FewChannelsParams& params, int first_filter) {
-  const ConvProblem& problem = params.problem;
-  Matrix weight = problem.weight;
-  weight.dtype = kDtype;
+  const CompactWindows& windows = params.windows;
   const auto move_at = [&](int index) {
     const auto [filter, tap] = params.padded_taps.divide(index);
     const auto [down, across] = params.taps_across.divide(tap);
-    const int column = interleaved_filter(filter);
-    const int lane = column % 8 * Layout::kStepTaps + tap % Layout::kStepTaps;
-    const int pair = tap / Layout::kStepTaps * (kColumnBlocks / 2) + column / 16;
-    const bool exists = down < problem.windows.down.taps && first_filter + filter < problem.filters;
-    return PixelMove{exists ? weight.address({first_filter + filter, down}, across, 0) : nullptr,
-                     ((pair * kWarpSize + lane) * 2 + column / 8 % 2) * Layout::kPixelBytes};
+    const auto [run, in_run] = FastDivisor::Result{filter >> 3, filter & 7};
+    const int lane = run * Layout::kStepTaps + (tap & 3);
+    const int pair = (tap >> 2) * kFilterPairs + (in_run >> 1);
+    return PixelMove{windows.weight.image(first_filter + filter), windows.weight.offset(down, across, 0),
+                     down < windows.down.taps && first_filter + filter < params.results.filters(),
+                     (pair * kWarpSize + lane) * int{sizeof(FilterPair)} + (in_run & 1) * 4};
   };
-  gather_pixels(Layout::kFilters * params.padded_taps.divisor(), static_cast<int>(problem.windows.channels),
-                weight.column_stride, move_at);
+  gather_pixels<8>(Layout::kFilters * params.padded_taps.divisor(), windows.channels,
+                   windows.weight.channel_step, move_at);
 }
 
-template <Dtype kDtype>
 RL_DEVICE void load_patch(const FewChannelsParams& params, PixelPlace corner) {
-  const Windows& windows = params.problem.windows;
-  Matrix x = windows.x;
-  x.dtype = kDtype;
-  const int64_t top = windows.down.position(corner.y, 0);
-  const int64_t left = windows.across.position(corner.x, 0);
-  x.data = x.address({corner.image, top}, left, 0);
+  const CompactWindows& windows = params.windows;
+  const std::byte* image = ptx::opaque_copy(windows.x.image(corner.image));
+  const int top = windows.down.position(corner.y, 0);
+  const int left = windows.across.position(corner.x, 0);
   const auto move_at = [&](int index) {
     const auto [line, column] = params.patch_width.divide(index);
-    const bool exists = windows.down.holds(top + line) && windows.across.holds(left + column);
-    return PixelMove{exists ? x.address({0, line}, column, 0) : nullptr,
-                     static_cast<int>(params.layout.patch) + index * Layout::kPixelBytes};
+    return PixelMove{image, windows.x.offset(top + line, left + column, 0),
+                     windows.down.holds(top + line) && windows.across.holds(left + column),
+                     params.patch + index * Layout::kPixelBytes};
   };
-  gather_pixels(params.patch_pixels, static_cast<int>(windows.channels), x.column_stride, move_at);
+  gather_pixels<4>(params.patch_pixels, windows.channels, windows.x.channel_step, move_at);
 }
 
-// `own` is this thread's first result, in its square.
 template <Dtype kDtype>
-RL_DEVICE void multiply(const FewChannelsParams& params, PixelPlace own, Sums& sums) {
-  const Windows& windows = params.problem.windows;
+RL_DEVICE void multiply(const FewChannelsParams& params, int first_line, Sums& sums) {
+  const CompactWindows& windows = params.windows;
   const std::byte* shared = ptx::dynamic_shared_memory();
   const int lane = ptx::lane_index();
-  const int line_step =
-      static_cast<int>(windows.down.stride) * params.patch_width.divisor() * Layout::kPixelBytes;
-  const int column_step = static_cast<int>(windows.across.stride) * Layout::kPixelBytes;
-  const std::byte* window = shared + params.layout.patch + own.y * line_step + own.x * column_step;
-  const int* offsets =
-      reinterpret_cast<const int*>(shared + params.layout.tap_offsets) + lane % Layout::kStepTaps;
-  const auto* filters = reinterpret_cast<const uint4*>(shared) + lane;
+  int places[kWarpLines * kLineBlocks];
+#pragma unroll
+  for (int i = 0; i < kWarpLines * kLineBlocks; ++i) {
+    const int pixel = (first_line + i / kLineBlocks) * windows.down.stride * params.patch_width.divisor() +
+                      (i % kLineBlocks * 8 + lane / 4) * windows.across.stride;
+    places[i] = static_cast<int>(ptx::keep(pixel * Layout::kPixelBytes));
+  }
+  const Tap* tap = reinterpret_cast<const Tap*>(shared + params.taps) + lane % Layout::kStepTaps;
+  const FilterPair* filters = reinterpret_cast<const FilterPair*>(shared) + lane;
 #pragma unroll 2
-  for (int step = 0; step < static_cast<int>(params.layout.steps); ++step) {
-    const int offset = offsets[step * Layout::kStepTaps];
-    uint32_t inputs[kWarpLines][4];
+  for (int left = params.padded_taps.divisor(); left > 0;
+       left -= Layout::kStepTaps, tap += Layout::kStepTaps) {
+    const Tap own = *tap;
+    Pixel pixels[kWarpLines * kLineBlocks];
 #pragma unroll
-    for (int i = 0; i < 2 * kWarpLines; ++i) {
-      // A filter's zeros would not silence a NaN.
-      const Pixel pixel = offset == kNoTap
-                              ? Pixel{}
-                              : read_at<Pixel>(window + offset + i / 2 * line_step + i % 2 * 8 * column_step);
-      inputs[i / 2][i % 2] = pixel.words[0];
-      inputs[i / 2][i % 2 + 2] = pixel.words[1];
-    }
+    for (int i = 0; i < kWarpLines * kLineBlocks; ++i)
+      pixels[i] = read_at<Pixel>(shared + (own.exists * places[i] + own.offset));
 #pragma unroll
-    for (int block = 0; block < kColumnBlocks; block += 2, filters += kWarpSize) {
-      const uint4 pair = *filters;
+    for (int pair = 0; pair < kFilterPairs; ++pair, filters += kWarpSize) {
+      const FilterPair operand = *filters;
 #pragma unroll
-      for (int line = 0; line < kWarpLines; ++line) {
-        ptx::warp_mma<kDtype>(sums[line][block], inputs[line], pair.x, pair.y);
-        ptx::warp_mma<kDtype>(sums[line][block + 1], inputs[line], pair.z, pair.w);
-      }
+      for (int i = 0; i < kWarpLines * kLineBlocks; ++i)
+        ptx::warp_mma<kDtype>(sums[i / kLineBlocks][i % kLineBlocks][pair], operand.words, pixels[i].words[0],
+                              pixels[i].words[1]);
     }
   }
 }
 
 RL_DEVICE void list_taps(const FewChannelsParams& params) {
-  const Windows& windows = params.problem.windows;
-  auto* offsets = reinterpret_cast<int*>(ptx::dynamic_shared_memory() + params.layout.tap_offsets);
+  const CompactWindows& windows = params.windows;
+  std::byte* shared = ptx::dynamic_shared_memory();
+  const int zeros = params.patch + params.patch_pixels * Layout::kPixelBytes;
+  if (threadIdx.x == 0) write_at(shared + zeros, Pixel{});
+#pragma unroll 1
   for (auto tap = static_cast<int>(threadIdx.x); tap < params.padded_taps.divisor(); tap += kSquareThreads) {
     const auto [down, across] = params.taps_across.divide(tap);
-    const int64_t pixel =
+    const int pixel =
         down * windows.down.dilation * params.patch_width.divisor() + across * windows.across.dilation;
-    offsets[tap] = down < windows.down.taps ? static_cast<int>(pixel) * Layout::kPixelBytes : kNoTap;
+    reinterpret_cast<Tap*>(shared + params.taps)[tap] =
+        down < windows.down.taps ? Tap{1, params.patch + pixel * Layout::kPixelBytes} : Tap{0, zeros};
   }
 }
 
@@ -157,7 +166,7 @@ template <Dtype kDtype>
 __global__ void __launch_bounds__(kSquareThreads, kBlocksPerSm)
     few_channels(const __grid_constant__ FewChannelsParams params) {
   const int lane = ptx::lane_index();
-  const PixelPlace own{0, ptx::warp_index() * kWarpLines, lane / 4};
+  const int first_line = ptx::warp_index() * kWarpLines;
   const auto begin = static_cast<int>(int64_t{params.items} * blockIdx.x / gridDim.x);
   const auto end = static_cast<int>(int64_t{params.items} * (blockIdx.x + 1) / gridDim.x);
   list_taps(params);
@@ -165,25 +174,25 @@ __global__ void __launch_bounds__(kSquareThreads, kBlocksPerSm)
   ptx::allow_next_kernel();
 #pragma unroll 1
   for (int item = begin; item < end; ++item) {
-    const auto [of_filters, square] = params.squares_count.divide(item);
+    const auto [of_filters, square] = params.square_count.divide(item);
     const PixelPlace corner = params.squares.at(square);
     __syncthreads();
-    if (item == begin || square == 0) load_filters<kDtype>(params, of_filters * Layout::kFilters);
-    load_patch<kDtype>(params, corner);
+    if (item == begin || square == 0) load_filters(params, of_filters * Layout::kFilters);
+    load_patch(params, corner);
     __syncthreads();
     Sums sums = {};
-    multiply<kDtype>(params, own, sums);
+    multiply<kDtype>(params, first_line, sums);
 #pragma unroll
-    for (int first = 0; first < Layout::kFilters; first += kInterleavedFilters) {
+    for (int block = 0; block < kLineBlocks; ++block) {
       PixelRuns runs;
 #pragma unroll
       for (int i = 0; i < kRunPixels * kRunValues; ++i) {
         const int pixel = i / kRunValues;
-        runs[pixel][i % kRunValues] = sums[pixel / 2][first / 8 + i % kRunValues / 2][pixel % 2 * 2 + i % 2];
+        runs[pixel][i % kRunValues] = sums[pixel / 2][block][i % kRunValues / 2][i % 2 * 2 + pixel % 2];
       }
-      finish_runs<kDtype, 2>(params.problem, params.whole_results,
-                             {corner.image, corner.y + own.y, corner.x + own.x},
-                             of_filters * Layout::kFilters + first + lane % 4 * kRunValues, runs);
+      params.results.finish<kDtype, 2>(
+          {corner.image, corner.y + first_line, corner.x + 8 * block + lane % 4 * 2},
+          of_filters * Layout::kFilters + lane / 4 * kRunValues, runs);
     }
   }
 }
@@ -196,16 +205,17 @@ void launch_few_channels(const Queue& queue, const ConvProblem& problem, int sm_
   const Layout layout(windows);
   const Squares squares(windows);
   const FewChannelsParams params{
-      problem,
-      layout,
+      CompactWindows(problem),
+      ResultRuns(problem),
       squares,
       divisor(squares.count()),
-      divisor(layout.steps * Layout::kStepTaps),
+      divisor(layout.padded_taps),
       divisor(windows.across.taps),
       divisor(patch_side(windows.across)),
-      static_cast<int>(patch_side(windows.down) * patch_side(windows.across)),
-      squares.count() * static_cast<int>(ceil_div(problem.filters, Layout::kFilters)),
-      has_runs_of_results(problem)};
+      static_cast<int>(layout.patch_pixels),
+      static_cast<int>(layout.patch),
+      static_cast<int>(layout.taps),
+      squares.count() * static_cast<int>(ceil_div(problem.filters, Layout::kFilters))};
   const auto kernel =
       windows.x.dtype == Dtype::kFloat16 ? &few_channels<Dtype::kFloat16> : &few_channels<Dtype::kBfloat16>;
   launch(queue, reinterpret_cast<const void*>(kernel),

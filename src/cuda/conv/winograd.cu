@@ -18,12 +18,11 @@ constexpr int kConsumerRegisters = 232;
 // Each phase loads them anew.
 template <int kWidth>
 RL_DEVICE void load_patches(const WinogradParams& params) {
-  const Windows& windows = params.problem.windows;
   Ring ring = WinogradRings<kWidth>::patches();
   for_each_step(params, [&](int step) {
     const WinogradTile tile = tile_at<kWidth>(params, step);
-    const int x = (tile.corner.x - static_cast<int>(windows.across.padding)) >> params.pixel_shift;
-    const int y = (tile.corner.y - static_cast<int>(windows.down.padding)) >> params.pixel_shift;
+    const int x = (tile.corner.x - params.padding_across) >> params.pixel_shift;
+    const int y = (tile.corner.y - params.padding_down) >> params.pixel_shift;
 #pragma unroll 1
     for (int i = 0; i < kPhases * params.slabs; ++i, ring.advance()) {
       const int slab = i < params.slabs ? i : i - params.slabs;
@@ -38,8 +37,6 @@ RL_DEVICE void load_patches(const WinogradParams& params) {
 
 template <int kWidth>
 RL_DEVICE void load_filters(const WinogradParams& params) {
-  const bool multicasts = gridDim.x > 1;
-  const int own_row = static_cast<int>(blockIdx.x) * (kWidth / 2);
   const int phase_stages = params.slabs * kTaps;
   Ring ring = WinogradRings<kWidth>::filters();
   for_each_step(params, [&](int step) {
@@ -52,18 +49,11 @@ RL_DEVICE void load_filters(const WinogradParams& params) {
       full.arrive_expecting(points * kWidth * kStageDepthBytes);
 #pragma unroll 1
       for (int point = 0; point < points; ++point) {
-        std::byte* destination = ring.data() + (point * kWidth + own_row) * kStageDepthBytes;
-        const ptx::BoxCorner corner{(stage * kPhasePoints + point) * kSlabChannels,
-                                    tile.first_filter + own_row};
-        if (multicasts) {
-          ptx::tma_multicast(destination, params.filter_map, corner, full.word(), ptx::L2Policy::kNone, 0b11);
-        } else {
-          ptx::tma_load(destination, params.filter_map, corner, full.word());
-        }
+        ptx::tma_load(ring.data() + point * kWidth * kStageDepthBytes, params.filter_map,
+                      {(stage * kPhasePoints + point) * kSlabChannels, tile.first_filter}, full.word());
       }
     }
   });
-  if (multicasts) ring.drain();
 }
 
 template <Dtype kDtype, int kWidth>
@@ -76,15 +66,15 @@ __global__ void __launch_bounds__(kThreads, 1) winograd(const __grid_constant__ 
       WinogradRings<kWidth>::patches().initialise(0, 1, 1, kSquareThreads);
     } else if (producer == 1) {
       ptx::prefetch_tensor_map(params.filter_map);
-      WinogradRings<kWidth>::filters().initialise(0, 1, 1, kConsumerWarps * static_cast<int>(gridDim.x));
+      WinogradRings<kWidth>::filters().initialise(0, 1, 1, kConsumerWarps);
     }
   }
   __syncwarp();
-  publish_barriers(gridDim.x > 1);
+  publish_barriers(false);
 
   if (producer < 0) {
     ptx::grow_registers<kConsumerRegisters>();
-    WinogradConsumer<kDtype, kWidth> consumer(params, warp);
+    WinogradConsumer<kDtype, kWidth> consumer(params);
     // A full stage shows that the previous kernel has ended.
     for_each_step(params, [&](int step) __attribute__((always_inline)) { consumer.compute(step); });
   } else {
@@ -123,25 +113,24 @@ void launch_winograd(const Queue& queue, const ConvProblem& problem, const Stage
   const Windows& windows = problem.windows;
   const Squares squares(windows);
   const auto filter_blocks = static_cast<int>(ceil_div(problem.filters, config.width));
-  WinogradParams params{.problem = problem,
+  WinogradParams params{.results = ResultRuns(problem),
+                        .padding_down = static_cast<int>(windows.down.padding),
+                        .padding_across = static_cast<int>(windows.across.padding),
                         .squares = squares,
                         .filter_blocks = FastDivisor(filter_blocks),
-                        .steps = filter_blocks * ceil_div(squares.count(), config.cluster_size),
+                        .steps = filter_blocks * squares.count(),
                         .slabs = static_cast<int>(ceil_div(windows.channels, kSlabChannels)),
                         .patch_side = staged.doubles_pixels ? kHalvedPatchSide : kPatchSide,
                         .pixel_shift = staged.doubles_pixels ? 1 : 0,
-                        .repeats_lines = repeats_lines(windows),
-                        .whole_results = has_runs_of_results(problem)};
+                        .repeats_lines = repeats_lines(windows)};
   encode_patch_map(params.patch_map, staged.images.windows, params.patch_side);
   const Dims shape = transformed_shape(problem.filters, windows.channels);
   encode_tensor_map(params.filter_map, staged.transformed, {shape[0], shape[1]}, {1, 1},
-                    {config.width / config.cluster_size, kSlabChannels});
-  launch(
-      queue,
-      windows.x.dtype == Dtype::kFloat16 ? ready_kernel<Dtype::kFloat16>(queue.device, config.width)
-                                         : ready_kernel<Dtype::kBfloat16>(queue.device, config.width),
-      {dim3(config.cluster_size, config.clusters), kThreads, Layout(config.width).total, config.cluster_size},
-      &params);
+                    {config.width, kSlabChannels});
+  launch(queue,
+         windows.x.dtype == Dtype::kFloat16 ? ready_kernel<Dtype::kFloat16>(queue.device, config.width)
+                                            : ready_kernel<Dtype::kBfloat16>(queue.device, config.width),
+         {dim3(config.blocks), kThreads, Layout(config.width).total}, &params);
 }
 
 }  // namespace ridgeline::gpu

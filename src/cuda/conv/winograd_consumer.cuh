@@ -2,7 +2,6 @@
 // transforms them on their way into wgmma's registers.
 #pragma once
 
-#include "cuda/conv/result_runs.cuh"
 #include "cuda/conv/winograd_params.cuh"
 #include "cuda/ptx/pairs.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -16,24 +15,12 @@ enum class WinogradPhase : uint8_t { kShared, kSharedOfRepeatedLines, kOwn };
 template <Dtype kDtype, int kWidth>
 class WinogradConsumer {
  public:
-  RL_DEVICE WinogradConsumer(const WinogradParams& params, int warp)
+  RL_DEVICE explicit WinogradConsumer(const WinogradParams& params)
       : params_(params),
-        first_filters_(ptx::keep_uniform(ptx::tile_origin(ptx::shared_address(filters_.first_stage()), 0))),
-        first_release_(ptx::keep(ptx::lane_index() < static_cast<int>(gridDim.x)
-                                     ? ptx::address_in_block(&filters_.empty(0), ptx::lane_index())
-                                     : 0)) {
-    const Windows& windows = params.problem.windows;
-    const int shift = params.pixel_shift;
-    const int top = 2 * warp + (static_cast<int>(windows.down.padding) & shift);
-    first_column_ =
-        ptx::keep(ptx::lane_index() % kSquareSide + (static_cast<int>(windows.across.padding) & shift));
-    unit_offset_ = ptx::keep(ptx::lane_index() / kSquareSide * 16);
-#pragma unroll
-    for (int line = 0; line < 4; ++line)
-      line_offsets_[line] = ptx::keep_uniform(((top + line) >> shift) * params.patch_side * kStageDepthBytes);
-  }
+        first_filters_(ptx::keep_uniform(ptx::tile_origin(ptx::shared_address(filters_.first_stage()), 0))) {}
 
   RL_DEVICE void compute(int step) {
+    find_own_pixels();
     Sums sums = {};
     if (params_.repeats_lines) {
       multiply<WinogradPhase::kSharedOfRepeatedLines>(sums);
@@ -48,14 +35,13 @@ class WinogradConsumer {
     }
     multiply<WinogradPhase::kOwn>(sums);
     // Only now, or its place would wait in registers that the products need.
-    const WinogradTile tile = tile_at<kWidth>(params_, static_cast<int>(ptx::keep_uniform(step)));
-    if (!tile.is_spare) write(tile, sums);
+    write(tile_at<kWidth>(params_, static_cast<int>(ptx::keep_uniform(step))), sums);
     __syncwarp();
   }
 
  private:
   static constexpr int kSteps = paired::kSlabChannels / 16;
-  static constexpr int kPieces = kWidth / kInterleavedFilters;
+  static constexpr int kPieces = kWidth / paired::kInterleavedFilters;
   static constexpr int kNoStage = -1;
   static constexpr uint32_t kHalves = kDtype == Dtype::kFloat16 ? 0x38003800 : 0x3f003f00;
   static constexpr uint32_t kSigns = 0x80008000;
@@ -63,6 +49,18 @@ class WinogradConsumer {
   using Sums = float[paired::kPhasePoints][kWidth / 2];
   using Fragment = uint32_t[4];
   using Points = Fragment[paired::kPhasePoints];
+
+  // For every tile anew, since the epilogue has no registers to keep them in.
+  RL_DEVICE void find_own_pixels() {
+    const int shift = params_.pixel_shift;
+    const int top = 2 * ptx::warp_index() + (params_.padding_down & shift);
+    first_column_ = ptx::keep(ptx::lane_index() % kSquareSide + (params_.padding_across & shift));
+    unit_offset_ = ptx::keep(ptx::lane_index() / kSquareSide * 16);
+#pragma unroll
+    for (int line = 0; line < 4; ++line)
+      line_offsets_[line] =
+          ptx::keep_uniform(((top + line) >> shift) * params_.patch_side * kStageDepthBytes);
+  }
 
   // Where this lane's row of each of the four lines starts, in the first step.
   RL_DEVICE void find_lines(int across, uint32_t (&lines)[4]) const {
@@ -147,18 +145,16 @@ class WinogradConsumer {
     __syncwarp();
   }
 
-  // To each block of the cluster, one lane a block.
   RL_DEVICE void release(int stage) const {
-    if (first_release_ != 0 && stage != kNoStage)
-      ptx::arrive_remotely(first_release_ + stage * Ring::kBarrierBytesPerStage);
+    if (stage != kNoStage && ptx::lane_index() == 0) filters_.empty(stage).arrive();
   }
 
   RL_DEVICE void write(const WinogradTile& tile, const Sums& sums) const {
     const int lane = ptx::lane_index();
     const PixelPlace own{tile.corner.image, tile.corner.y + 2 * ptx::warp_index(), tile.corner.x + lane / 4};
     const auto finish = [&](int piece, PixelRuns& runs) {
-      finish_runs<kDtype, 2>(params_.problem, params_.whole_results, own,
-                             tile.first_filter + piece * kInterleavedFilters + lane % 4 * kRunValues, runs);
+      params_.results.template finish<kDtype, 2, kSquareSide / 2>(
+          own, tile.first_filter + piece * paired::kInterleavedFilters + lane % 4 * kRunValues, runs);
     };
     // The first piece leaves its registers to the loop.
     PixelRuns runs;
@@ -179,7 +175,7 @@ class WinogradConsumer {
 #pragma unroll
     for (int i = 0; i < kRunPixels * kRunValues; ++i) {
       const int pixel = i / kRunValues;
-      const int block = kPiece * kInterleavedFilters / 8 + i % kRunValues / 2;
+      const int block = kPiece * paired::kInterleavedFilters / 8 + i % kRunValues / 2;
       runs[pixel][i % kRunValues] =
           ptx::opaque_copy(2 * ptx::opaque_copy(sums[pixel / 2][4 * block + pixel % 2 * 2 + i % 2]));
     }
@@ -189,8 +185,7 @@ class WinogradConsumer {
   Ring patches_ = WinogradRings<kWidth>::patches();
   Ring filters_ = WinogradRings<kWidth>::filters();
   const uint32_t first_filters_;
-  const uint32_t first_release_;  // The first stage's barrier in the block that this lane signals, or 0.
-  uint32_t first_column_;         // Of the patch, before any halving.
+  uint32_t first_column_;  // Of the patch, before any halving.
   uint32_t unit_offset_;
   uint32_t line_offsets_[4];
 };

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "cuda/conv/result_runs.cuh"
 #include "cuda/pipeline/ring.cuh"
 #include "plan/conv/hopper_winograd.h"
 
@@ -10,8 +11,10 @@ namespace ridgeline::gpu {
 
 struct WinogradParams {
   CUtensorMap patch_map;
-  CUtensorMap filter_map;  // A box is one block's share of a point.
-  ConvProblem problem;
+  CUtensorMap filter_map;
+  ResultRuns results;
+  int padding_down;
+  int padding_across;
   Squares squares;
   FastDivisor filter_blocks;
   int steps;
@@ -19,29 +22,24 @@ struct WinogradParams {
   int patch_side;
   int pixel_shift;  // 1 if each pixel of the patch stands for two by two.
   bool repeats_lines;
-  bool whole_results;
 };
 
 struct WinogradTile {
   PixelPlace corner;
   int first_filter;
-  bool is_spare;  // It only keeps its cluster's loads going.
 };
 
-// The grid is (cluster size, clusters).
 template <class Visit>
 RL_DEVICE void for_each_step(const WinogradParams& params, Visit&& visit) {
 #pragma unroll 1
-  for (auto step = static_cast<int>(blockIdx.y); step < params.steps; step += static_cast<int>(gridDim.y))
+  for (auto step = static_cast<int>(blockIdx.x); step < params.steps; step += static_cast<int>(gridDim.x))
     visit(step);
 }
 
 template <int kWidth>
 RL_DEVICE WinogradTile tile_at(const WinogradParams& params, int step) {
-  const auto [of_squares, of_filters] = params.filter_blocks.divide(step);
-  const auto square = static_cast<int>(of_squares * gridDim.x + blockIdx.x);
-  return {params.squares.at(min(square, params.squares.count() - 1)), of_filters * kWidth,
-          square >= params.squares.count()};
+  const auto [square, of_filters] = params.filter_blocks.divide(step);
+  return {params.squares.at(square), of_filters * kWidth};
 }
 
 template <int kWidth>

@@ -115,7 +115,8 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_held_rows(const __grid_c
   // Where the registers allow, the factors are fetched along with the row.
   constexpr bool kFetchesEarly = size_of(kFactors) == 2;
   const RowNormProblem& problem = params.problem;
-  const Team team(params.team);
+  __shared__ Team::Scratch scratch;
+  const Team team(params.team, scratch);
   const int runs = (static_cast<int>(problem.columns) / kRunValues - team.member() + team.size() - 1) >>
                    (__ffs(team.size()) - 1);
   for (int64_t first = int64_t{blockIdx.x} * params.block_rows; first < params.rows;
@@ -210,7 +211,8 @@ RL_DEVICE void write_share(const RowNormProblem& problem, const Place& place, in
 
 __global__ void __launch_bounds__(kLargestRowTeam) norm_any_rows(const __grid_constant__ RowParams params) {
   const RowNormProblem& problem = params.problem;
-  const Team team(params.team);
+  __shared__ Team::Scratch scratch;
+  const Team team(params.team, scratch);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   for (int64_t first = int64_t{blockIdx.x} * params.block_rows; first < params.rows;

@@ -9,7 +9,9 @@ class Team {
  public:
   static constexpr uint32_t kWholeWarp = 0xffffffffU;
 
-  RL_DEVICE explicit Team(int size) : size_(size) {}
+  using Scratch = float[2][kLargestRowTeam / 32];  // In shared memory.
+
+  RL_DEVICE Team(int size, Scratch& by_warp) : size_(size), by_warp_(by_warp) {}
 
   RL_DEVICE int size() const { return size_; }
   RL_DEVICE int member() const { return static_cast<int>(threadIdx.x) & (size_ - 1); }
@@ -18,18 +20,18 @@ class Team {
   // Every member gets the same bits. The whole block must call this.
   template <int kCount>
   RL_DEVICE void add_up(float (&values)[kCount]) const {
-    __shared__ float by_warp[kCount][kLargestRowTeam / 32];
+    static_assert(kCount <= 2);
     add_among_lanes(values, size_);
     if (size_ <= 32) return;
     const int warps = size_ / 32;
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (threadIdx.x % 32 == 0) by_warp[i][threadIdx.x / 32] = values[i];
+      if (threadIdx.x % 32 == 0) by_warp_[i][threadIdx.x / 32] = values[i];
     }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = by_warp[i][index() * warps + (member() & (warps - 1))];
+    for (int i = 0; i < kCount; ++i) values[i] = by_warp_[i][index() * warps + (member() & (warps - 1))];
     add_among_lanes(values, warps);
   }
 
@@ -51,6 +53,7 @@ class Team {
   }
 
   int size_;
+  Scratch& by_warp_;
 };
 
 }  // namespace ridgeline::gpu

@@ -90,6 +90,15 @@ class AttentionScheduler {
     return dense_slot(splits_.divide(step).quotient).sequence;
   }
 
+  // A step's first item, if its sequence has so many keys. Unless sequences are packed.
+  RL_HOST_DEVICE AttentionWork supposed_item(const AttentionProblem& problem, int step, int keys) const {
+    const auto [rest, split] = splits_.divide(step);
+    const Slot slot = dense_slot(rest);
+    const int last_tile = tile_queries_.divide(problem.queries - 1).quotient;
+    return work_at(problem, {slot.sequence, slot.sequence, 0, problem.queries, 0, keys}, slot.head_group,
+                   last_tile - slot.index, split);
+  }
+
   struct Row {
     int query;  // In the tile.
     int head;

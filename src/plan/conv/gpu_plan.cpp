@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "plan/conv/as_product.h"
+#include "plan/conv/compact.h"
 #include "plan/gemm/cost_model.h"
 #include "plan/runs.h"
 
@@ -15,7 +16,9 @@ constexpr std::array<std::string_view, 6> kRouteNames = {"fallback", "depthwise"
 constexpr int kUnitBytes = 16;
 constexpr int64_t kMostIn32Bits = (int64_t{1} << 31) - (1 << 20);
 constexpr int kSharedBytesWithoutAsking = 48 << 10;
-constexpr double kLeastWinogradGain = 1.1;  // For twice the rounding error.
+// The products' cost model is fitted to plain products, and large convolutions take a tenth longer than it
+// says.
+constexpr double kMostWinogradShare = 1.05;
 
 std::string_view name_of(ConvRoute route) { return kRouteNames[static_cast<size_t>(route)]; }
 
@@ -37,13 +40,13 @@ bool can_copy(size_t bytes) { return 2 * bytes / kUnitBytes < kMostIn32Bits; }
 bool suits_squares(const ConvProblem& problem) {
   const Windows& windows = problem.windows;
   return windows.groups == 1 && size_of(windows.x.dtype) == 2 && problem.filters < kMostIn32Bits &&
-         Squares(windows).count() * ceil_div(problem.filters, kInterleavedFilters) < kMostIn32Bits;
+         Squares(windows).count() * ceil_div(problem.filters, paired::kInterleavedFilters) < kMostIn32Bits;
 }
 
 bool suits_few_channels(const ConvProblem& problem) {
   const Windows& windows = problem.windows;
   return suits_squares(problem) && windows.channels <= FewChannelsLayout::kChannels &&
-         windows.upsample == 1 &&
+         CompactWindows::suit(problem, kSquareSide) &&
          std::max(patch_side(windows.down), patch_side(windows.across)) < kSharedBytesWithoutAsking &&
          FewChannelsLayout(windows).total <= kSharedBytesWithoutAsking;
 }
@@ -77,8 +80,8 @@ bool prefers_winograd(const ConvProblem& problem, ConvRoute other, const Gpu& gp
   if (options.batch_invariant || other != ConvRoute::kImplicit) return false;
   const GpuGemmPlan direct =
       plan_gpu_gemm(planned_product(problem, other).product, gpu, {.num_sms = options.num_sms});
-  return kLeastWinogradGain * paired::ranked_configs(problem, gpu, direct.shape.sm_limit)[0].microseconds <
-         estimate_microseconds(direct.shape, direct.config, gpu);
+  return paired::ranked_configs(problem, direct.shape.sm_limit)[0].microseconds <
+         kMostWinogradShare * estimate_microseconds(direct.shape, direct.config, gpu);
 }
 
 // The best first.
@@ -99,13 +102,7 @@ std::vector<ConvRoute> routes_for(const ConvProblem& problem, const Gpu& gpu, co
 bool has_runs_of_channels(const ConvProblem& problem) {
   const Windows& windows = problem.windows;
   return problem.filters == 1 && windows.groups % kRunValues == 0 && windows.taps() <= kMostRunTaps &&
-         windows.upsample == 1 && has_whole_runs(windows.x, windows.x.dtype);
-}
-
-bool has_runs_of_results(const ConvProblem& problem) {
-  const Dtype dtype = problem.windows.x.dtype;
-  return problem.windows.groups * problem.filters % kRunValues == 0 && has_whole_runs(problem.out, dtype) &&
-         has_whole_runs(problem.epilogue.residual, dtype);
+         CompactWindows::suit(problem, kStripRows) && has_whole_runs(windows.x, windows.x.dtype);
 }
 
 GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Options& options) {
@@ -117,7 +114,7 @@ GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Opti
     const int sm_limit = plan.gemm.shape.sm_limit = usable_sms(gpu, options.num_sms);
     if (route == ConvRoute::kWinograd) {
       plan.workspace_bytes = paired::stage(problem, placeholder_address()).workspace_bytes;
-      for (const paired::Config& config : paired::ranked_configs(problem, gpu, sm_limit)) {
+      for (const paired::Config& config : paired::ranked_configs(problem, sm_limit)) {
         plan.winograd = config;
         if (within_route.kernel.empty() || within_route.kernel == config.name()) return plan;
       }
@@ -140,7 +137,7 @@ std::vector<KernelEstimate> gpu_conv_kernels(const ConvProblem& problem, const G
       kernels.push_back({concatenate(name_of(route), ' ', name), microseconds});
     };
     if (route == ConvRoute::kWinograd) {
-      for (const auto& config : paired::ranked_configs(problem, gpu, usable_sms(gpu, options.num_sms)))
+      for (const auto& config : paired::ranked_configs(problem, usable_sms(gpu, options.num_sms)))
         add(config.name(), config.microseconds);
     } else if (is_product(route)) {
       auto products = gpu_gemm_kernels(planned_product(problem, route).product, gpu, options);

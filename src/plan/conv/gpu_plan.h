@@ -27,9 +27,6 @@ inline constexpr int kMostRunTaps = 169;
 // Whether a depthwise kernel's thread can take a run of channels.
 bool has_runs_of_channels(const ConvProblem& problem);
 
-// Whether each run of filters is an aligned vector of x's type, in the result and in any residual.
-bool has_runs_of_results(const ConvProblem& problem);
-
 GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Options& options);
 
 std::vector<KernelEstimate> gpu_conv_kernels(const ConvProblem& problem, const Gpu& gpu,

@@ -1,7 +1,7 @@
 #include "plan/conv/hopper_winograd.h"
 
 #include <algorithm>
-#include <tuple>
+#include <utility>
 
 #include "core/error.h"
 
@@ -9,17 +9,14 @@ namespace ridgeline::paired {
 namespace {
 
 // In microseconds, from an H100's times. A product is one point of one slab, for one filter of a tile.
-constexpr double kLaunch = 4.5;
-constexpr double kProduct = 8.8e-3;
-constexpr double kUnsharedSlowdown = 1.05;
-constexpr double kResultFilter = 10e-3;
-constexpr double kTransformedByte = 0.7e-6;
+constexpr double kLaunch = 3.0;
+constexpr double kProduct = 8.6e-3;
+constexpr double kTile = 4.5;
+constexpr double kTransformedByte = 0.5e-6;
 
 }  // namespace
 
-std::string Config::name() const {
-  return concatenate(kSquareSide, 'x', kSquareSide, 'x', width, cluster_size > 1 ? " multicast" : "");
-}
+std::string Config::name() const { return concatenate(kSquareSide, 'x', kSquareSide, 'x', width); }
 
 Staged stage(const ConvProblem& problem, std::byte* workspace) {
   Windows stored = problem.windows;
@@ -38,7 +35,7 @@ Staged stage(const ConvProblem& problem, std::byte* workspace) {
           images.copy.bytes() + (transforms ? shape[0] * shape[1] * size_of(stored.x.dtype) : 0)};
 }
 
-std::vector<Config> ranked_configs(const ConvProblem& problem, const Gpu& gpu, int sm_limit) {
+std::vector<Config> ranked_configs(const ConvProblem& problem, int sm_limit) {
   const Windows& windows = problem.windows;
   const int squares = Squares(windows).count();
   const Dims shape = transformed_shape(problem.filters, windows.channels);
@@ -46,20 +43,15 @@ std::vector<Config> ranked_configs(const ConvProblem& problem, const Gpu& gpu, i
                                             (kPhases * kPhasePoints - (repeats_lines(windows) ? 1 : 0)));
   std::vector<Config> configs;
   for (const int width : kWidths) {
-    for (const int size : {1, 2}) {
-      const int64_t steps = ceil_div(problem.filters, width) * ceil_div(squares, size);
-      const auto clusters =
-          static_cast<int>(std::min<int64_t>(steps, std::min(gpu.resident_clusters[size], sm_limit / size)));
-      if (clusters == 0 || squares < size) continue;
-      const double tile = width * (products * kProduct * (size > 1 ? 1 : kUnsharedSlowdown) + kResultFilter);
-      configs.push_back({width, size, clusters,
-                         kLaunch + static_cast<double>(2 * shape[0] * shape[1]) * kTransformedByte +
-                             static_cast<double>(ceil_div(steps, clusters)) * tile});
-    }
+    const int64_t tiles = ceil_div(problem.filters, width) * squares;
+    const auto blocks = static_cast<int>(std::min<int64_t>(tiles, sm_limit));
+    configs.push_back(
+        {width, blocks,
+         kLaunch + static_cast<double>(2 * shape[0] * shape[1]) * kTransformedByte +
+             static_cast<double>(ceil_div(tiles, blocks)) * (width * products * kProduct + kTile)});
   }
-  std::ranges::sort(configs, {}, [](const Config& config) {
-    return std::tuple(config.microseconds, config.width, config.cluster_size);
-  });
+  std::ranges::sort(configs, {},
+                    [](const Config& config) { return std::pair(config.microseconds, config.width); });
   return configs;
 }
 

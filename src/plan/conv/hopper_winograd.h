@@ -28,6 +28,13 @@ inline constexpr int kHalvedPatchSide = kPatchSide / 2 + 1;  // Before an upsamp
 inline constexpr int kPatchBytes = round_up(kPatchSide * kPatchSide * kStageDepthBytes, 1024);
 inline constexpr int kPatchStages = 2;
 inline constexpr std::array kWidths = {128, 160};  // The filters of a tile.
+inline constexpr int kInterleavedFilters = 32;
+
+// A thread's sums are two neighbouring columns in every eight. With filter f in this column they are a run of
+// neighbouring filters, which it can store as a vector. The function is its own inverse.
+RL_HOST_DEVICE constexpr int interleaved_filter(int filter) {
+  return (filter & ~0x1e) | (filter & 0x18) >> 2 | (filter & 0x06) << 2;
+}
 
 // Transformed filters are dense, in the weight's type. Their rows are interleaved filters, and their columns
 // run over [phase][slab of channels][tap across][point][channel]. What is past a last filter or channel is
@@ -56,8 +63,7 @@ struct Layout {
 
 struct Config {
   int width = 0;
-  int cluster_size = 1;  // Its blocks take neighbouring squares, and share the filters' loads.
-  int clusters = 0;
+  int blocks = 0;
   double microseconds = 0;
 
   std::string name() const;
@@ -80,6 +86,6 @@ inline bool repeats_lines(const Windows& windows) {
 
 // The fastest first. Their times count the filters' transform even if it is prepared, so that preparing
 // changes no choice and no bits.
-std::vector<Config> ranked_configs(const ConvProblem& problem, const Gpu& gpu, int sm_limit);
+std::vector<Config> ranked_configs(const ConvProblem& problem, int sm_limit);
 
 }  // namespace ridgeline::paired

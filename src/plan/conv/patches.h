@@ -1,4 +1,5 @@
-// Kernels whose tile is a square of results, and which keep the patch of inputs under it in shared memory.
+// The tiles of the convolutions that are not products: rectangles of results, and the patches of inputs under
+// them.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -8,13 +9,6 @@ namespace ridgeline {
 
 inline constexpr int kSquareSide = 16;  // Each of eight warps takes two of its lines.
 inline constexpr int kSquareThreads = 256;
-inline constexpr int kInterleavedFilters = 32;
-
-// A thread's sums are two neighbouring columns in every eight. With filter f in this column they are a run of
-// neighbouring filters, which it can store as a vector. The function is its own inverse.
-RL_HOST_DEVICE constexpr int interleaved_filter(int filter) {
-  return (filter & ~0x1e) | (filter & 0x18) >> 2 | (filter & 0x06) << 2;
-}
 
 struct PixelPlace {
   int image;
@@ -47,6 +41,10 @@ class ResultTiles {
 
 using Squares = ResultTiles<kSquareSide, kSquareSide>;
 
+// A depthwise kernel's thread makes a strip: a few results, one below the other.
+inline constexpr int kStripRows = 4;
+using Strips = ResultTiles<kStripRows, 1>;
+
 inline int64_t patch_side(const WindowAxis& axis) {
   return (kSquareSide - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1;
 }
@@ -57,18 +55,21 @@ struct FewChannelsLayout {
   static constexpr int kPixelBytes = 2 * kChannels;
   static constexpr int kStepTaps = 4;  // Of one multiplication.
   static constexpr int kFilters = 64;  // Of a block.
+  static constexpr int kTapBytes = 8;
 
-  int64_t steps;
+  int64_t padded_taps;
+  int64_t patch_pixels;  // A pixel of zeros follows them.
   int64_t patch;
-  int64_t tap_offsets;
+  int64_t taps;
   int64_t total;
 
   // Sides must be under 2^24.
   explicit FewChannelsLayout(const Windows& windows)
-      : steps(ceil_div(windows.taps(), kStepTaps)),
-        patch(steps * kStepTaps * kFilters * kPixelBytes),
-        tap_offsets(patch + patch_side(windows.down) * patch_side(windows.across) * kPixelBytes),
-        total(tap_offsets + steps * kStepTaps * int64_t{sizeof(int)}) {}
+      : padded_taps(round_up(windows.taps(), kStepTaps)),
+        patch_pixels(patch_side(windows.down) * patch_side(windows.across)),
+        patch(padded_taps * kFilters * kPixelBytes),
+        taps(patch + (patch_pixels + 1) * kPixelBytes),
+        total(taps + padded_taps * kTapBytes) {}
 };
 
 }  // namespace ridgeline

@@ -10,19 +10,37 @@
 namespace ridgeline {
 namespace {
 
-// The fewest that make whole runs, and more while a pixel's share is under a cache line. 0 if there is no
+constexpr int kLineBytes = 128;
+constexpr int kRunsWorthALaunch = 16;  // A thread's.
+constexpr int kBlocksPerSm = 3;
+
+// The fewest that make whole runs, and more while a pixel's share is under so many bytes. 0 if there is no
 // way.
-int strip_groups(const GroupNormProblem& problem) {
-  constexpr int kLineBytes = 128;
+int strip_groups(const GroupNormProblem& problem, int bytes) {
   const int64_t fewest = kRunValues / std::gcd(problem.channels, int64_t{kRunValues});
   int chosen = 0;
   for (int64_t groups = fewest; groups <= kMostStripGroups; groups += fewest) {
     const int64_t channels = groups * problem.channels;
     if (problem.groups % groups != 0 || channels > int64_t{kGroupNormThreads} * kRunValues) continue;
     chosen = static_cast<int>(groups);
-    if (channels * size_of(problem.x.dtype) >= kLineBytes) break;
+    if (channels * size_of(problem.x.dtype) >= bytes) break;
   }
   return chosen;
+}
+
+struct StripCut {
+  int64_t count;
+  int64_t runs;  // Of each thread, if a block took a whole strip.
+};
+
+// As many slices as have an SM each, unless they are still long.
+int cluster_size(StripCut strips, const Gpu& gpu) {
+  const auto largest = [&](int blocks_per_sm) {
+    auto size = static_cast<int>(std::clamp<int64_t>(strips.runs / 2, 1, kMaxClusterSize));
+    while (size > 1 && strips.count > int64_t{blocks_per_sm} * gpu.resident_clusters[size]) --size;
+    return size;
+  };
+  return largest(strips.runs < int64_t{kRunsWorthALaunch} * largest(1) ? 1 : kBlocksPerSm);
 }
 
 }  // namespace
@@ -47,26 +65,34 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
 }
 
 GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options) {
-  constexpr int kBlocksPerSm = 2;
-  constexpr int kMostSlices = 128;       // Every block reads the moments of all.
-  constexpr int kRunsWorthALaunch = 16;  // A thread's.
+  constexpr int kMostSlices = 128;  // Every block reads the moments of all.
   const Dtype dtype = problem.x.dtype;
-  GpuGroupNormPlan plan{.sm_limit = usable_sms(gpu, options.num_sms)};
-  if (const int groups = strip_groups(problem);
-      groups > 0 && has_whole_runs(problem.x, dtype) && has_whole_runs(problem.out, dtype)) {
-    plan.channels_last = true;
-    plan.strip_groups = groups;
+  GpuGroupNormPlan plan{.channels_last = strip_groups(problem, 0) > 0 && problem.pixels <= INT32_MAX &&
+                                         has_whole_runs(problem.x, dtype) &&
+                                         has_whole_runs(problem.out, dtype),
+                        .sm_limit = usable_sms(gpu, options.num_sms)};
+  const auto cut_strips = [&](int bytes) {
+    plan.strip_groups = plan.channels_last ? strip_groups(problem, bytes) : 1;
+    return StripCut{
+        (options.batch_invariant ? 1 : problem.images) * (problem.groups / plan.strip_groups),
+        problem.pixels * problem.channels * plan.strip_groups / (int64_t{kRunValues} * kGroupNormThreads)};
+  };
+
+  // Narrow strips give more clusters.
+  StripCut strips = cut_strips(kLineBytes / 2);
+  const bool has_clusters = gpu.hopper && plan.sm_limit == gpu.sm_count &&
+                            problem.images * problem.groups < INT32_MAX / kMaxClusterSize;
+  int64_t slices = has_clusters ? cluster_size(strips, gpu) : 1;
+  const bool one_launch = strips.runs < kRunsWorthALaunch * slices;
+  if (!one_launch) {
+    strips = cut_strips(kLineBytes);
+    slices = std::min(strips.runs / 2, int64_t{kBlocksPerSm} * gpu.sm_count / strips.count);
   }
-  const int64_t strips =
-      (options.batch_invariant ? 1 : problem.images) * (problem.groups / plan.strip_groups);
-  const int64_t runs =
-      problem.pixels * problem.channels * plan.strip_groups / (kRunValues * kGroupNormThreads);
-  const int64_t slices =
-      runs < kRunsWorthALaunch ? 1 : std::min(runs / 2, kBlocksPerSm * gpu.sm_count / strips);
   plan.slice_pixels =
       round_up(ceil_div(problem.pixels, std::clamp<int64_t>(slices, 1, kMostSlices)), kRunValues);
   plan.slices = static_cast<int>(ceil_div(problem.pixels, plan.slice_pixels));
-  if (plan.slices > 1)
+  plan.clustered = one_launch && plan.slices > 1;
+  if (!one_launch && plan.slices > 1)
     plan.workspace_bytes = problem.images * problem.groups * plan.slices * sizeof(Moments<float>);
   return plan;
 }

@@ -22,11 +22,12 @@ struct GpuRowNormPlan {
   std::string_view name() const { return team > 0 ? "held rows" : "any rows"; }
 };
 
-// A block takes a slice of an image's pixels, on a strip of whole groups. With several slices, a first launch
-// leaves each one's Moments in the workspace, as [image][group][slice].
+// A block takes a slice of an image's pixels, on a strip of whole groups. Several slices exchange their
+// Moments within a cluster, or a first launch leaves them in the workspace, as [image][group][slice].
 struct GpuGroupNormPlan {
   bool channels_last =
       false;  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
+  bool clustered = false;
   int strip_groups = 1;
   int slices = 1;
   int64_t slice_pixels = 0;
