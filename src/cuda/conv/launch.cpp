@@ -15,7 +15,7 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
   if (plan.route == ConvRoute::kFewChannels) return launch_few_channels(queue, problem, sm_limit);
   if (plan.route == ConvRoute::kWinograd) {
     const paired::Staged staged = paired::stage(problem, workspace);
-    if (staged.images.copy.pitch > 0) launch_unfold(queue, {staged.images.copy}, sm_limit);
+    launch_unfold(queue, {staged.images.copy}, sm_limit);
     if (staged.transforms) {
       launch_filter_transform(
           queue, {problem.filters, problem.windows.channels, problem.weight, staged.transformed.data},
@@ -24,10 +24,15 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
     return launch_winograd(queue, problem, staged, plan.winograd);
   }
   const bool implicit = plan.route == ConvRoute::kImplicit;
-  const auto [copies, windows, product] = as_product(problem, implicit, workspace);
-  if (plan.workspace_bytes > 0) launch_unfold(queue, copies, sm_limit);
-  if (implicit) return launch_implicit_gemm(queue, product, windows, plan.gemm);
-  launch_gemm(queue, product, plan.gemm, nullptr);
+  const ConvAsProduct lowered = as_product(problem, implicit, workspace);
+  launch_unfold(queue, lowered.copies, sm_limit);
+  launch_unfold(queue, {lowered.residual_copy}, sm_limit);
+  if (implicit) {
+    launch_implicit_gemm(queue, lowered.product, lowered.windows, plan.gemm);
+  } else {
+    launch_gemm(queue, lowered.product, plan.gemm, nullptr);
+  }
+  launch_unfold(queue, {lowered.result_copy}, sm_limit);
 }
 
 }  // namespace ridgeline::gpu

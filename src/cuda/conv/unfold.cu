@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kUnitBytes = 16;
+constexpr int kSectorWindows = 16;
 
 using Unit = Words<kUnitBytes>;
 
@@ -17,7 +18,7 @@ struct Job {
   int blocks = 0;
   int windows = 0;
   bool copies_units = false;
-  // Neighbouring threads take so many windows before they go on along a row: a warp's worth if a channel's
+  // Neighbouring threads take so many windows before they go on along a row: a sector's worth if a channel's
   // pixels are neighbours in memory.
   FastDivisor interleaved;
   FastDivisor units_per_window;
@@ -100,7 +101,9 @@ Job job_of(const Unfolding& copy) {
   const Windows& source = copy.source;
   const auto divisor = [](int64_t size) { return FastDivisor(static_cast<int>(size)); };
   const int64_t units = copy.pitch * size_of(source.x.dtype) / kUnitBytes;
-  const int interleaved = source.x.row_stride == 1 && source.per_image() >= 32 ? 32 : 1;
+  const int interleaved =
+      source.x.row_stride == 1 && source.per_image() > 1 && source.count() >= kSectorWindows ? kSectorWindows
+                                                                                             : 1;
   return {copy,
           static_cast<int>(ceil_div(round_up(source.count(), interleaved) * source.groups * units, kThreads)),
           static_cast<int>(source.count()),
@@ -117,6 +120,7 @@ Job job_of(const Unfolding& copy) {
 }  // namespace
 
 void launch_unfold(const Queue& queue, const std::array<Unfolding, 2>& copies, int sm_limit) {
+  if (copies[0].pitch == 0 && copies[1].pitch == 0) return;
   const UnfoldParams params{{job_of(copies[0]), job_of(copies[1])}};
   const bool wide = size_of(copies[copies[0].pitch > 0 ? 0 : 1].source.x.dtype) == 4;
   launch(queue, reinterpret_cast<const void*>(wide ? &unfold<uint32_t> : &unfold<uint16_t>),

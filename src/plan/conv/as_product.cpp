@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "plan/gemm/tma_layout.h"
+#include "plan/runs.h"
 
 namespace ridgeline {
 namespace {
@@ -50,14 +51,7 @@ Matrix weight_in_place(const ConvProblem& problem, int64_t tap_pitch) {
   return dense && tma_addressable(rows, windows.groups * problem.filters, windows.depth()) ? rows : Matrix{};
 }
 
-}  // namespace
-
-bool has_even_results(const ConvProblem& problem) {
-  return pixel_stride(problem.out, problem.windows) &&
-         pixel_stride(problem.epilogue.residual, problem.windows);
-}
-
-ConvAsProduct as_product(const ConvProblem& problem, bool implicit, std::byte* workspace) {
+ConvAsProduct with_results_in_place(const ConvProblem& problem, bool implicit, std::byte* workspace) {
   const Windows& windows = problem.windows;
   const Dtype dtype = windows.x.dtype;
   const int64_t tap_pitch = implicit ? round_up(windows.channels, stage_channels(windows)) : windows.channels;
@@ -91,8 +85,10 @@ ConvAsProduct as_product(const ConvProblem& problem, bool implicit, std::byte* w
   Matrix& b = product.b.values = weight_in_place(problem, tap_pitch);
   product.b.settled = b.present() && (problem.weight_settled || x_copy.pitch > 0);
   if (!b.present()) {
-    weight_copy = unfolding_of(filters_of(problem), tap_pitch, workspace + x_copy.bytes());
-    b = {weight_copy.destination, dtype, weight_copy.pitch, 1};
+    // Tap by tap, neighbouring threads read neighbouring values of a weight that is not channels-last.
+    const Windows filters = implicit ? pixels_of(filters_of(problem)) : filters_of(problem);
+    weight_copy = unfolding_of(filters, tap_pitch, workspace + x_copy.bytes());
+    b = {weight_copy.destination, dtype, weight_copy.pitch * filters.per_image(), 1};
   }
   b.batch_strides = by_batch(problem.filters * b.row_stride, 0);
 
@@ -100,6 +96,57 @@ ConvAsProduct as_product(const ConvProblem& problem, bool implicit, std::byte* w
     results->row_stride = pixel_stride(*results, windows).value_or(0);
     results->batch_strides = by_batch(problem.filters * results->column_stride, results->batch_strides.outer);
   }
+  lowered.workspace_bytes = x_copy.bytes() + weight_copy.bytes();
+  return lowered;
+}
+
+// Whether the result is dense, channel after channel, in planes of whole units.
+bool has_planar_result(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  const Matrix& out = problem.out;
+  return pixel_stride(out, windows) == 1 && out.column_stride == windows.per_image() &&
+         (windows.images == 1 ||
+          out.batch_strides.outer == windows.groups * problem.filters * out.column_stride) &&
+         out.column_stride % kRunValues == 0 &&
+         reinterpret_cast<uintptr_t>(out.data) % kPlannedAlignment == 0;
+}
+
+// Of `rows` pixels in each image, into rows of `pitch` channels.
+Unfolding dense_copy(const Matrix& source, int64_t images, int64_t rows, int64_t channels, int64_t pitch,
+                     std::byte* destination) {
+  return {{.images = images, .channels = channels, .across = {.input = rows, .output = rows}, .x = source},
+          pitch,
+          pitch,
+          destination};
+}
+
+}  // namespace
+
+bool has_even_results(const ConvProblem& problem) {
+  return pixel_stride(problem.out, problem.windows) &&
+         pixel_stride(problem.epilogue.residual, problem.windows);
+}
+
+ConvAsProduct as_product(const ConvProblem& problem, bool implicit, std::byte* workspace) {
+  if (!has_planar_result(problem)) return with_results_in_place(problem, implicit, workspace);
+  const Windows& windows = problem.windows;
+  const int64_t pixels = windows.per_image();
+  const int64_t filters = windows.groups * problem.filters;
+  const int64_t pitch = round_up(filters, kRunValues);
+  ConvProblem turned = problem;
+  turned.out = {workspace, problem.out.dtype, pitch, 1, {pixels * pitch, windows.across.output * pitch}};
+  Matrix residual = problem.epilogue.residual;
+  residual.row_stride = pixel_stride(residual, windows).value_or(0);
+  const Unfolding residual_copy = dense_copy(residual, windows.images, pixels, filters, pitch, workspace);
+  const bool copies_residual = residual.row_stride == 1 && residual.dtype == problem.out.dtype;
+  if (copies_residual) turned.epilogue.residual = turned.out;
+
+  const size_t bytes = dense_copy(turned.out, windows.images, pixels, filters, pitch, workspace).bytes();
+  ConvAsProduct lowered = with_results_in_place(turned, implicit, workspace + bytes);
+  if (copies_residual) lowered.residual_copy = residual_copy;
+  lowered.result_copy =
+      dense_copy(turned.out.transposed(), windows.images, filters, pixels, pixels, problem.out.data);
+  lowered.workspace_bytes += bytes;
   return lowered;
 }
 

@@ -11,8 +11,12 @@ namespace ridgeline {
 // matrix.
 struct ConvAsProduct {
   std::array<Unfolding, 2> copies;  // Of x, and of the weight.
-  Windows windows;                  // What an implicit product reads in place of its A.
+  // A result that lies in planes is made channels-last in the workspace, over any residual, and then turned.
+  Unfolding residual_copy;
+  Unfolding result_copy;
+  Windows windows;  // What an implicit product reads in place of its A.
   GemmProblem product;
+  size_t workspace_bytes = 0;
 };
 
 // Whether the pixels of an image's result and residual are evenly spaced, as a product's rows must be.

@@ -16,9 +16,6 @@ constexpr std::array<std::string_view, 6> kRouteNames = {"fallback", "depthwise"
 constexpr int kUnitBytes = 16;
 constexpr int64_t kMostIn32Bits = (int64_t{1} << 31) - (1 << 20);
 constexpr int kSharedBytesWithoutAsking = 48 << 10;
-// The products' cost model is fitted to plain products, and large convolutions take a tenth longer than it
-// says.
-constexpr double kMostWinogradShare = 1.05;
 
 std::string_view name_of(ConvRoute route) { return kRouteNames[static_cast<size_t>(route)]; }
 
@@ -68,9 +65,9 @@ bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Op
   if ((windows.x.dtype == Dtype::kFloat32 && !options.allow_tf32) || !has_even_results(problem)) return false;
   if (route == ConvRoute::kImplicit && !(tma_can_slide(windows.down) && tma_can_slide(windows.across)))
     return false;
-  const auto [copies, _, product] = planned_product(problem, route);
-  return can_copy(copies[0].bytes() + copies[1].bytes()) &&
-         plan_gpu_gemm(product, gpu, {.allow_tf32 = options.allow_tf32}).tensor_cores;
+  const ConvAsProduct lowered = planned_product(problem, route);
+  return can_copy(lowered.workspace_bytes) &&
+         plan_gpu_gemm(lowered.product, gpu, {.allow_tf32 = options.allow_tf32}).tensor_cores;
 }
 
 // Against the best of the other routes.
@@ -81,7 +78,7 @@ bool prefers_winograd(const ConvProblem& problem, ConvRoute other, const Gpu& gp
   const GpuGemmPlan direct =
       plan_gpu_gemm(planned_product(problem, other).product, gpu, {.num_sms = options.num_sms});
   return paired::ranked_configs(problem, direct.shape.sm_limit)[0].microseconds <
-         kMostWinogradShare * estimate_microseconds(direct.shape, direct.config, gpu);
+         estimate_microseconds(direct.shape, direct.config, gpu);
 }
 
 // The best first.
@@ -121,9 +118,9 @@ GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Opti
       continue;
     }
     if (!is_product(route)) return plan;
-    const auto [copies, _, product] = planned_product(problem, route);
-    plan.gemm = plan_gpu_gemm(product, gpu, within_route);
-    plan.workspace_bytes = copies[0].bytes() + copies[1].bytes();
+    const ConvAsProduct lowered = planned_product(problem, route);
+    plan.gemm = plan_gpu_gemm(lowered.product, gpu, within_route);
+    plan.workspace_bytes = lowered.workspace_bytes;
     if (plan.gemm.tensor_cores) return plan;
   }
   fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this convolution");

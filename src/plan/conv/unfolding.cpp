@@ -15,14 +15,13 @@ bool tma_can_read(const Windows& windows) {
          tma_addressable(x, windows.across.input, windows.groups * windows.channels);
 }
 
-// One window for each pixel.
+}  // namespace
+
 Windows pixels_of(Windows windows) {
   for (WindowAxis* axis : {&windows.down, &windows.across})
     *axis = {.input = axis->input, .output = axis->input};
   return windows;
 }
-
-}  // namespace
 
 // Its rows start on sectors, or on cache lines once they are longer than one.
 Unfolding unfolding_of(const Windows& source, int64_t tap_pitch, std::byte* destination) {

@@ -21,6 +21,9 @@ struct Unfolding {
 
 inline int64_t stage_channels(const Windows& windows) { return kStageDepthBytes / size_of(windows.x.dtype); }
 
+// One window for each pixel.
+Windows pixels_of(Windows windows);
+
 Unfolding unfolding_of(const Windows& source, int64_t tap_pitch, std::byte* destination);
 
 // The same windows, on images that TMA can read in whole stages of channels, with no upsampling left to do.

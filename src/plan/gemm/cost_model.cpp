@@ -28,6 +28,17 @@ constexpr double kGatherIssue = 0.25;
 // to begin and to end.
 constexpr double kIdleConsumer = 1.03;
 
+// Timings of 24 convolutions, which the fit leaves out, show that windows gain less from multicast than rows
+// do, and more from a split of K.
+constexpr double kMulticastWindows = 1.15;
+constexpr double kSplitWindows = 0.95;
+
+double factor_for_windows(const HopperShape& shape, ClusterShape cluster) {
+  if (shape.a_repeats == 1) return 1;
+  if (cluster.splits > 1) return kSplitWindows;
+  return cluster.tiles() > 1 ? kMulticastWindows : 1;
+}
+
 // Limits that overlap imperfectly: the largest, and more when others come close to it.
 template <class... Times>
 double soft_max(Times... times) {
@@ -250,7 +261,8 @@ double estimate_microseconds(const HopperShape& shape, const HopperConfig& confi
                              const CostConstants& constants) {
   const bool idles =
       shape.grouped() && shape.scaled() && shape.m <= kWarpRows && kTiles[config.tile].rows > kMmaRows;
-  return Model(shape, config, gpu, constants).total() * (idles ? kIdleConsumer : 1);
+  return Model(shape, config, gpu, constants).total() * (idles ? kIdleConsumer : 1) *
+         factor_for_windows(shape, config.cluster);
 }
 
 }  // namespace ridgeline
