@@ -65,6 +65,7 @@ add_library(ridgeline_plan STATIC
   src/plan/gemm/staging.cpp
   src/plan/gemm/tma_layout.cpp
   src/plan/gemm/weight_form.cpp
+  src/plan/mlp/gpu_plan.cpp
   src/plan/norm/gpu_plan.cpp
   src/plan/quantize/gpu_plan.cpp)
 target_link_libraries(ridgeline_plan PUBLIC ridgeline_settings)
@@ -137,6 +138,7 @@ add_library(ridgeline_ops STATIC
   src/ops/layer.cpp
   src/ops/linear.cpp
   src/ops/matmul.cpp
+  src/ops/mlp.cpp
   src/ops/moe.cpp
   src/ops/norm.cpp
   src/ops/overlap.cpp

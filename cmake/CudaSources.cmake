@@ -30,7 +30,7 @@ function(add_tile_sources prefix table row_type header instance)
   set(hopper_sources ${hopper_sources} PARENT_SCOPE)
 endfunction()
 
-set(hopper_sources src/cuda/conv/winograd.cu)
+set(hopper_sources src/cuda/conv/winograd.cu src/cuda/mlp/mlp.cu)
 add_tile_sources(tile plan/gemm/tiles.h Tile cuda/gemm/kernels.cuh
   "hopper_gemm_kernel<TILE>(const ridgeline::HopperShape&)")
 add_tile_sources(attention plan/attention/tiles.h AttentionTile cuda/attention/kernel.cuh

@@ -106,6 +106,23 @@ typedef struct {
 
 typedef struct {
   size_t struct_size;
+  const DLTensor* b1;
+  const DLTensor* b2;
+  const DLTensor* residual; /* May be exactly `out`. */
+  /* As in rl_linear_options, for the first layer. */
+  int32_t activation;
+  int32_t gate_layout;
+  double swiglu_alpha;
+  double swiglu_limit;
+  double swiglu_up_offset;
+  const rl_quantization* x_quantization;
+  const rl_quantization* w1_quantization;
+  const rl_quantization* w2_quantization;
+  int64_t constant_weights; /* As rl_linear_options.constant_weight, for both. */
+} rl_mlp_options;
+
+typedef struct {
+  size_t struct_size;
   const DLTensor* b_gate_up;
   const DLTensor* b_down;
   const DLTensor* residual; /* May be exactly `out`. */
@@ -193,6 +210,13 @@ RL_API rl_status rl_grouped_linear_workspace_size(const rl_context* context, con
                                                   const DLTensor* x, const DLTensor* weight,
                                                   const DLTensor* offsets, const rl_linear_options* options,
                                                   size_t* size);
+
+/* out = activation(x @ w1.T + b1) @ w2.T + b2 + residual. The hidden layer is rounded to a plain x's type. */
+RL_API rl_status rl_mlp(const rl_context* context, const DLTensor* out, const DLTensor* x, const DLTensor* w1,
+                        const DLTensor* w2, const rl_mlp_options* options);
+RL_API rl_status rl_mlp_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                       const DLTensor* w1, const DLTensor* w2, const rl_mlp_options* options,
+                                       size_t* size);
 
 /* out[t] = residual[t] + the sum over j of expert_weights[t, j] x what expert expert_ids[t, j] makes of x[t].
  * An id of -1 adds nothing. Any other that is no expert's fails on the CPU, and counts as -1 on a GPU. */

@@ -39,6 +39,10 @@ struct AttentionOptions : rl_attention_options {
   AttentionOptions() : rl_attention_options{} { struct_size = sizeof(rl_attention_options); }
 };
 
+struct MlpOptions : rl_mlp_options {
+  MlpOptions() : rl_mlp_options{} { struct_size = sizeof(rl_mlp_options); }
+};
+
 struct Conv2dOptions : rl_conv2d_options {
   Conv2dOptions() : rl_conv2d_options{} { struct_size = sizeof(rl_conv2d_options); }
 };
@@ -177,6 +181,18 @@ inline size_t attention_paged_workspace_size(const Context& context, const DLTen
   size_t size = 0;
   detail::throw_unless_ok(rl_attention_paged_workspace_size(
       &context, &out, &q, &k_cache, &v_cache, &page_table, &kv_lengths, cu_seqlens_q, &options, &size));
+  return size;
+}
+
+inline void mlp(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& w1,
+                const DLTensor& w2, const MlpOptions& options = {}) {
+  detail::throw_unless_ok(rl_mlp(&context, &out, &x, &w1, &w2, &options));
+}
+
+inline size_t mlp_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                 const DLTensor& w1, const DLTensor& w2, const MlpOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_mlp_workspace_size(&context, &out, &x, &w1, &w2, &options, &size));
   return size;
 }
 

@@ -2,16 +2,18 @@
 
 from ridgeline import _native, _transformers_hook
 from ridgeline._attention import attention, attention_paged, attention_varlen
+from ridgeline._compile_report import CompileReport, compile_report
 from ridgeline._convolution import conv2d
 from ridgeline._grouped import grouped_linear, moe
 from ridgeline._norms import group_norm, layer_norm, rms_norm
-from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, quantize
+from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, mlp, quantize
 from ridgeline._options import options
 from ridgeline._prepare import prepare
 from ridgeline._prepared import Prepared
 from ridgeline._quantized import Quantized
 
 __all__ = [
+    "CompileReport",
     "Prepared",
     "Quantized",
     "SwiGLU",
@@ -19,6 +21,7 @@ __all__ = [
     "attention",
     "attention_paged",
     "attention_varlen",
+    "compile_report",
     "conv2d",
     "dequantize",
     "fill",
@@ -27,6 +30,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "matmul",
+    "mlp",
     "moe",
     "options",
     "prepare",

@@ -5,10 +5,10 @@ from typing import Any, Literal, TypeAlias
 
 from ridgeline._dispatch import call
 from ridgeline._quantized import Block, Format, Quantized, checked_block, checked_format, wrapped
-from ridgeline._schema import BLOCK_COLUMNS, INDEX_OF, Array, Attributes, dtype_name
+from ridgeline._schema import BLOCK_COLUMNS, INDEX_OF, SCHEMAS, Array, Attributes, dtype_name
 
 _LINEAR, _MATMUL, _ADDMM, _FILL = (INDEX_OF[name] for name in ("linear", "matmul", "addmm", "fill"))
-_QUANTIZE, _DEQUANTIZE = INDEX_OF["quantize"], INDEX_OF["dequantize"]
+_MLP, _QUANTIZE, _DEQUANTIZE = (INDEX_OF[name] for name in ("mlp", "quantize", "dequantize"))
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,30 @@ def linear(
         return call(_LINEAR, (x, weight, bias, residual), out, _PLAIN)
     attributes = linear_attributes(activation, gate_layout, out_dtype, quantize_input, out_format)
     return wrapped(call(_LINEAR, (x, weight, bias, residual), out, attributes))
+
+
+def mlp_attributes(activation: Any, gate_layout: str = "first") -> Attributes:
+    return linear_attributes(activation, gate_layout, None)[: len(SCHEMAS[_MLP].attributes)]
+
+
+def mlp(
+    x: Array,
+    w1: Array,
+    b1: Array | None,
+    w2: Array,
+    b2: Array | None,
+    *,
+    activation: Activation | None = None,
+    gate_layout: GateLayout = "first",
+    residual: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`linear(linear(x, w1, b1, activation=activation), w2, b2, residual=residual)`.
+
+    On Hopper it is one kernel, with no hidden layer in memory, if x and the result have up to 256 columns.
+    The arguments are those of the two calls.
+    """
+    return call(_MLP, (x, w1, b1, w2, b2, residual), out, mlp_attributes(activation, gate_layout))
 
 
 def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: Any = None) -> Array:

@@ -8,7 +8,7 @@ from ridgeline import _native
 from ridgeline._convolution import conv2d
 from ridgeline._dispatch import call, framework_of
 from ridgeline._grouped import grouped_linear, moe
-from ridgeline._operations import addmm, fill, linear, matmul
+from ridgeline._operations import addmm, fill, linear, matmul, mlp
 from ridgeline._prepared import Prepared, standing_for, unprepared
 from ridgeline._quantized import Quantized, from_parts, map_arrays
 from ridgeline._schema import INDEX_OF, Array, describe, dtype_name
@@ -16,6 +16,7 @@ from ridgeline._schema import INDEX_OF, Array, describe, dtype_name
 # How each takes its weight, and the least and the most axes of that.
 _WEIGHTS: dict[Any, tuple[str, int, float]] = {
     linear: ("[N, K]", 1, 2),
+    mlp: ("[N, K]", 2, 2),
     matmul: ("[..., K, N]", 1, math.inf),
     addmm: ("[..., K, N]", 1, math.inf),
     grouped_linear: ("[groups, N, K]", 3, 3),
@@ -37,8 +38,8 @@ def prepare(weight: Array, op: Any) -> Prepared:
     on the CPU, and 12 values on a GPU.
 
     Args:
-        weight: an array or a `Quantized`, as `op` takes it. For `moe`, either of its two.
-        op: `linear`, `matmul`, `addmm`, `grouped_linear`, `moe` or `conv2d`, or the name of one.
+        weight: an array or a `Quantized`, as `op` takes it. For `mlp` and `moe`, either of its two.
+        op: `linear`, `mlp`, `matmul`, `addmm`, `grouped_linear`, `moe` or `conv2d`, or the name of one.
     """
     function = next((known for known in _WEIGHTS if op is known or op == known.__name__), None)
     if function is None:

@@ -118,6 +118,7 @@ class CpuBackend final : public Backend {
                           [&](const TransformProblem& it) { transform_filters(it, choice.threads); },
                           [&](const RowNormProblem& it) { row_norm(it, choice.threads); },
                           [&](const GroupNormProblem& it) { group_norm(it, choice.threads); },
+                          [](const MlpProblem& /*never asked for*/) {},
                           [](const BoundsProblem& it) { check_and_copy_bounds(it); }},
                problem);
   }

@@ -5,6 +5,7 @@
 #include "cuda/conv/launch.h"
 #include "cuda/fill/fill.h"
 #include "cuda/gemm/launch.h"
+#include "cuda/mlp/launch.h"
 #include "cuda/moe/moe.h"
 #include "cuda/norm/launch.h"
 #include "cuda/quantize/dequantize.h"
@@ -31,6 +32,7 @@ class CudaBackend final : public Backend {
               return gpu_attention_kernels(attention, properties(device), options);
             },
             [&](const ConvProblem& conv) { return gpu_conv_kernels(conv, properties(device), options); },
+            [&](const MlpProblem& mlp) { return gpu_mlp_kernels(mlp, properties(device), options); },
             [&](const RowNormProblem& norm) { return only_kernel(norm); },
             [&](const GroupNormProblem& norm) { return only_kernel(norm); },
             [](const FillProblem&) { return Kernels{{"fill"}}; },
@@ -49,6 +51,7 @@ class CudaBackend final : public Backend {
             [&](const GemmProblem& it) { return with_workspace(plan_gpu_gemm(it, gpu, options)); },
             [&](const AttentionProblem& it) { return with_workspace(plan_gpu_attention(it, gpu, options)); },
             [&](const ConvProblem& it) { return with_workspace(plan_gpu_conv(it, gpu, options)); },
+            [&](const MlpProblem& it) { return Plan(plan_gpu_mlp(it, gpu, options)); },
             [&](const RowNormProblem& it) { return Plan(plan_gpu_norm(it, gpu, options)); },
             [&](const GroupNormProblem& it) { return with_workspace(plan_gpu_norm(it, gpu, options)); },
             [&](const QuantizeProblem& it) { return with_workspace(plan_gpu_quantize(it, sm_limit)); },
@@ -58,6 +61,10 @@ class CudaBackend final : public Backend {
 
   bool quantizes_result(const GemmProblem& problem, int device, const Options& options) const override {
     return gpu_gemm_quantizes_result(problem, properties(device), options);
+  }
+
+  bool fuses(const MlpProblem& problem, int device, const Options& options) const override {
+    return gpu_fuses_mlp(problem, properties(device), options);
   }
 
   void launch(const Problem& problem, const Plan& plan, int device, void* stream,
@@ -84,6 +91,7 @@ class CudaBackend final : public Backend {
             [&](const TransformProblem& transform) {
               launch_filter_transform(queue, transform, plan.choice<int>());
             },
+            [&](const MlpProblem& mlp) { launch_mlp(queue, mlp, plan.choice<GpuMlpPlan>()); },
             [&](const RowNormProblem& norm) { launch_row_norm(queue, norm, plan.choice<GpuRowNormPlan>()); },
             [&](const GroupNormProblem& norm) {
               launch_group_norm(queue, norm, plan.choice<GpuGroupNormPlan>(), workspace);

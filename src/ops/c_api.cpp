@@ -1,24 +1,46 @@
 // The C ABI: each entry lists its arguments in its schema's order, and one routine does the rest.
 #include "ops/c_call.h"
-#include "ops/quantize.h"
+#include "ops/layer.h"
 
 namespace ridgeline {
 namespace {
 
 constexpr size_t kFirstLinearOptionsSize = offsetof(rl_linear_options, constant_weight) + sizeof(int64_t);
 constexpr size_t kFirstMatmulOptionsSize = offsetof(rl_matmul_options, constant_b) + sizeof(int64_t);
+constexpr size_t kFirstMlpOptionsSize = offsetof(rl_mlp_options, constant_weights) + sizeof(int64_t);
 constexpr size_t kFirstMoeOptionsSize = offsetof(rl_moe_options, constant_weights) + sizeof(int64_t);
 
 template <class LayerOptions>
-Attributes layer_attributes(const LayerOptions& options, const rl_quantization* out_quantization) {
+Attributes activation_attributes(const LayerOptions& options) {
   return {{{.choice = options.activation},
            {.number = options.swiglu_alpha},
            {.number = options.swiglu_limit},
            {.number = options.swiglu_up_offset},
-           {.choice = options.gate_layout},
-           {},
-           {.choice = static_cast<int>(std::clamp<int64_t>(options.quantize_input, -1, INT32_MAX))},
-           {.choice = read_quantization(out_quantization).format}}};
+           {.choice = options.gate_layout}}};
+}
+
+template <class LayerOptions>
+Attributes layer_attributes(const LayerOptions& options, const rl_quantization* out_quantization) {
+  Attributes attributes = activation_attributes(options);
+  attributes[layer::kQuantizeInput].choice =
+      static_cast<int>(std::clamp<int64_t>(options.quantize_input, -1, INT32_MAX));
+  attributes[layer::kOutFormat].choice = read_quantization(out_quantization).format;
+  return attributes;
+}
+
+rl_status call_mlp(const Request& request, const DLTensor* out, const DLTensor* x, const DLTensor* w1,
+                   const DLTensor* w2, const rl_mlp_options* given) {
+  return guarded(kMlp, [&] {
+    const rl_mlp_options options = read_versioned("options", given, kFirstMlpOptionsSize);
+    execute(kMlp, request, {out},
+            {{x, options.x_quantization},
+             {w1, options.w1_quantization, options.constant_weights != 0},
+             {options.b1},
+             {w2, options.w2_quantization, options.constant_weights != 0},
+             {options.b2},
+             {options.residual}},
+            activation_attributes(options));
+  });
 }
 
 rl_status call_linear(const Request& request, const DLTensor* out, const DLTensor* x, const DLTensor* weight,
@@ -139,6 +161,17 @@ rl_status rl_grouped_linear_workspace_size(const rl_context* context, const DLTe
                                            const DLTensor* weight, const DLTensor* offsets,
                                            const rl_linear_options* options, size_t* size) {
   return call_grouped_linear({context, false, size}, out, x, weight, offsets, options);
+}
+
+rl_status rl_mlp(const rl_context* context, const DLTensor* out, const DLTensor* x, const DLTensor* w1,
+                 const DLTensor* w2, const rl_mlp_options* options) {
+  return call_mlp({context}, out, x, w1, w2, options);
+}
+
+rl_status rl_mlp_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                const DLTensor* w1, const DLTensor* w2, const rl_mlp_options* options,
+                                size_t* size) {
+  return call_mlp({context, false, size}, out, x, w1, w2, options);
 }
 
 rl_status rl_moe(const rl_context* context, const DLTensor* out, const DLTensor* x, const DLTensor* w_gate_up,

@@ -31,6 +31,8 @@ class Program {
     return backend_->quantizes_result(problem, device_.index, options_);
   }
 
+  bool fuses(const MlpProblem& problem) const { return backend_->fuses(problem, device_.index, options_); }
+
   bool checks_indices() const { return backend_->checks_indices(); }
 
   // Dense arrays in the workspace, through which one problem hands its result to a later one.

@@ -24,7 +24,7 @@ std::span<const Operation* const> all_operations() {
   static constexpr std::array kOperations = {
       &kLinear,        &kMatmul,           &kAddmm,     &kFill,      &kQuantize,        &kDequantize,
       &kGroupedLinear, &kGroupedMatmul,    &kMoe,       &kAttention, &kAttentionVarlen, &kAttentionPaged,
-      &kConv2d,        &kTransformFilters, &kGroupNorm, &kLayerNorm, &kRmsNorm};
+      &kConv2d,        &kTransformFilters, &kGroupNorm, &kLayerNorm, &kRmsNorm,         &kMlp};
   return kOperations;
 }
 

@@ -107,6 +107,7 @@ extern const Operation kTransformFilters;
 extern const Operation kGroupNorm;
 extern const Operation kLayerNorm;
 extern const Operation kRmsNorm;
+extern const Operation kMlp;
 
 std::span<const Operation* const> all_operations();
 

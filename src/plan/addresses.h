@@ -115,6 +115,12 @@ void for_each_address(GroupNormProblem& problem, Visit&& visit) {
 }
 
 template <class Visit>
+void for_each_address(MlpProblem& problem, Visit&& visit) {
+  auto& [rows, inputs, hidden, outputs, activation, x, w1, b1, w2, b2, residual, out] = problem;
+  for (Matrix* matrix : {&x, &w1, &b1, &w2, &b2, &residual, &out}) visit(matrix->data);
+}
+
+template <class Visit>
 void for_each_address(Problem& problem, Visit&& visit) {
   std::visit([&](auto& kind) { for_each_address(kind, visit); }, problem);
 }

@@ -14,6 +14,7 @@
 #include "plan/conv/problem.h"
 #include "plan/fill/problem.h"
 #include "plan/gemm/problem.h"
+#include "plan/mlp/problem.h"
 #include "plan/moe/problem.h"
 #include "plan/norm/problem.h"
 #include "plan/options.h"
@@ -23,11 +24,11 @@ namespace ridgeline {
 
 using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
                              CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem,
-                             TransformProblem, RowNormProblem, GroupNormProblem>;
+                             TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem>;
 
 inline bool has_choice_of_kernels(const Problem& problem) {
   return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) ||
-         std::holds_alternative<ConvProblem>(problem);
+         std::holds_alternative<ConvProblem>(problem) || std::holds_alternative<MlpProblem>(problem);
 }
 
 // For std::visit, from one function for each kind of problem.
@@ -105,6 +106,11 @@ class Backend {
   // Whether the product should be given `out_scales`, as this one is. Otherwise a later problem quantises.
   virtual bool quantizes_result(const GemmProblem& /*problem*/, int /*device*/,
                                 const Options& /*options*/) const {
+    return false;
+  }
+
+  // Whether it should be given this problem. Otherwise it gets two products.
+  virtual bool fuses(const MlpProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
     return false;
   }
 

@@ -224,6 +224,24 @@ TEST(ConvApi, ZeroedOptionsMeanOneAndWinogradNeedsItsWorkspace) {
   for (const float result : results) EXPECT_NEAR(result, 20, 1e-4);
 }
 
+TEST(MlpApi, RunsBothLayers) {
+  std::vector<float> values = {1, -2};
+  std::vector<float> weights = {1, 0, 0, 1};
+  std::vector<float> results(2);
+  const Array x(values.data(), {2});
+  const Array identity(weights.data(), {2, 2});
+  const Array out(results.data(), {2});
+  ridgeline::MlpOptions options;
+  options.activation = RL_ACTIVATION_RELU;
+  options.b2 = &x;
+  ridgeline::Context context;
+  std::vector<char> workspace(ridgeline::mlp_workspace_size(context, out, x, identity, identity, options));
+  context.workspace = workspace.data();
+  context.workspace_size = workspace.size();
+  ridgeline::mlp(context, out, x, identity, identity, options);
+  EXPECT_EQ(results, (std::vector<float>{2, -2}));
+}
+
 TEST(NormApi, EachNormRuns) {
   std::vector<float> values = {1, 3, 7, 3};
   std::vector<float> results(4);

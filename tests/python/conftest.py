@@ -6,7 +6,7 @@ from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu
 
 GPU = pytest.mark.gpu
 KERNEL_TESTS = re.compile(
-    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|hpc|deep_gemm_grouped)"
+    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|mlp|hpc|deep_gemm_grouped)"
 )
 
 
@@ -39,6 +39,13 @@ def backend(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    torch.compiler.reset()
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from ridgeline._torch.registration import check_if_concrete, define, library, sc
 from ridgeline._torch.shapes import empty_result
 
 # These have no gradient, and so only the operators that also take quantised arguments.
-_GROUPED = ("grouped_linear", "moe")
+_LAYERS = ("grouped_linear", "moe", "mlp")
 
 
 def _split(schema: Schema, arguments: tuple[Any, ...]) -> tuple[Inputs, Attributes, Any]:
@@ -169,7 +169,7 @@ def call(
     is_product = operation in _FUNCTIONAL
     # As in PyTorch, autocast leaves a call with out alone. A bias or residual is added in fp32 whatever its
     # type, so casting it would only lose time and bits.
-    if (is_product or schema.name in _GROUPED) and out is None:
+    if (is_product or schema.name in _LAYERS) and out is None:
         given = zip(schema.inputs, inputs, strict=True)
         inputs = tuple([_autocast(array) if spec.is_operand else array for spec, array in given])
     if schema.name.startswith("attention") and out is None:

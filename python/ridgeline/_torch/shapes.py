@@ -33,6 +33,12 @@ def _linear(inputs: Inputs, attributes: dict[str, Any]) -> Result:
     return [*x.shape[:-1], *(rows // halves for rows in weight.shape[:-1])], _product_dtype(x)
 
 
+def _mlp(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
+    x: Array = inputs[0]
+    w2: Array = inputs[3]
+    return [*x.shape[:-1], w2.shape[0]], _product_dtype(x, inputs[1])
+
+
 def _matmul(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
     a: Array = inputs[0]
     b: Array = inputs[1]
@@ -84,6 +90,7 @@ def _product_dtype(*operands: Array) -> Any:
 
 _RULES: dict[str, Callable[[Inputs, dict[str, Any]], Result]] = {
     "linear": _linear,
+    "mlp": _mlp,
     "matmul": _matmul,
     "addmm": _matmul,
     "quantize": _conversion,

@@ -1,0 +1,25 @@
+// Two linear layers in one kernel.
+#pragma once
+
+#include "core/epilogue.h"
+
+namespace ridgeline {
+
+// out = (activation(x w1^T + b1), rounded to x's type) w2^T + b2 + residual. It is never empty. Only for a
+// back end that has said that it `fuses` it.
+struct MlpProblem {
+  int64_t rows = 0;
+  int64_t inputs = 0;
+  int64_t hidden = 0;
+  int64_t outputs = 0;
+  Activation activation;
+  Matrix x;
+  Matrix w1;
+  Matrix b1;
+  Matrix w2;
+  Matrix b2;
+  Matrix residual;
+  Matrix out;
+};
+
+}  // namespace ridgeline
