@@ -47,6 +47,53 @@ def test_quantized_checkpoint_that_ridgeline_did_not_write(tmp_path):
     assert "holds no block-scaled FP8 or MXFP4 weight" in finished.stderr
 
 
+def save_small_pipeline(folder):
+    diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+    words = ["<|startoftext|>", "<|endoftext|>", *(letter + end for letter in "adr" for end in ("", "</w>"))]
+    text = transformers.CLIPTextConfig(
+        vocab_size=len(words),
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    diffusers.StableDiffusionPipeline(
+        diffusers.AutoencoderKL(block_out_channels=(32,)),
+        transformers.CLIPTextModel(text),
+        transformers.CLIPTokenizer(
+            vocab={word: index for index, word in enumerate(words)}, merges=[], model_max_length=16
+        ),
+        diffusers.UNet2DConditionModel(
+            sample_size=8,
+            down_block_types=("DownBlock2D",),
+            up_block_types=("UpBlock2D",),
+            block_out_channels=(64,),
+            layers_per_block=1,
+            cross_attention_dim=32,
+        ),
+        diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder)
+
+
+def test_diffusers_pipeline(device, tmp_path):
+    save_small_pipeline(tmp_path)
+    picture = tmp_path / "picture.png"
+    finished = python(
+        ROOT / "examples/stable_diffusion.py",
+        *("--model", tmp_path, "--device", device, "--steps", "3", "--output", picture),
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert float(re.search(r"mean difference: (\S+)", finished.stdout)[1]) < 1
+    assert re.search(r"conv2d +ridgeline", finished.stdout)
+    assert "Not replayed" not in finished.stdout
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -58,6 +105,7 @@ def test_quantized_checkpoint_that_ridgeline_did_not_write(tmp_path):
         "docs/hpc.md",
         "docs/attention.md",
         "docs/convolution.md",
+        "docs/compile.md",
     ],
 )
 def test_python_in_the_docs_runs(page):

@@ -117,7 +117,7 @@ class Linear:
             # At least sum |x||w|, by Cauchy and Schwarz, without a second product.
             reach = math.sqrt(float((x * x).sum(1).max()) * float((weight * weight).sum(1).max()))
             sums = x @ weight.T + bias
-            expected = self._activate(library, sums)
+            expected = self.activate(library, sums)
             if self.residual:
                 expected = expected + library.float64(operands["residual"][rows])
             slope = 1.2 if self._columns == self.n else 2.4 * float(abs(sums).max())
@@ -126,7 +126,7 @@ class Linear:
                 return False
         return True
 
-    def _activate(self, library: Library, sums: Array) -> Array:
+    def activate(self, library: Library, sums: Array) -> Array:
         if self.activation is None:
             return sums
         value, up = (

@@ -1,6 +1,7 @@
 """Runs cases and gathers the results document, whose format docs/bench.md describes."""
 
 import contextlib
+import importlib.util
 import platform
 import secrets
 import statistics
@@ -17,7 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ridgeline import __version__
 from ridgeline._bench import floor, timing
 from ridgeline._bench.libraries import Library, library_for
-from ridgeline._bench.suites import SUITES
+from ridgeline._bench.suites import REQUIREMENTS, SUITES
 from ridgeline._bench.workload import OURS, Case, Workload
 from ridgeline._devices import Device, devices, find_device
 
@@ -33,6 +34,7 @@ _PACKAGES = (
     "cupy-cuda13x",
     "cupy-cuda12x",
     "deep_gemm",
+    "diffusers",
 )
 
 
@@ -107,12 +109,17 @@ def _run_case(
     }
 
 
+def _missing_for(suite: str) -> list[str]:
+    return [package for package in REQUIREMENTS.get(suite, ()) if importlib.util.find_spec(package) is None]
+
+
 def _select(
     suites: Sequence[str], device: Device, library: Library, match: str, seed: int
 ) -> list[tuple[str, Case]]:
     cases = [
         (suite, case)
         for suite in dict.fromkeys(suites or SUITES)
+        if not _missing_for(suite)
         for case in SUITES[suite](device, seed)
         if (suites or match or case.quick) and (match in case.group or match in case.workload.name)
         if library.name == "torch" or not case.needs_torch
@@ -126,6 +133,8 @@ def run(suites: Sequence[str], device_label: str | None, match: str, seed: int |
     for suite in suites:
         if suite not in SUITES:
             raise ValueError(f"there is no suite '{suite}'; choose from {', '.join(SUITES)}")
+        if missing := _missing_for(suite):
+            raise ValueError(f"the suite '{suite}' needs packages: pip install {' '.join(missing)}")
     if seed is None:
         seed = secrets.randbelow(1 << 31)
     elif not 0 <= seed < 1 << 63:

@@ -12,6 +12,8 @@ from ridgeline._bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._bench.fill import Fill
 from ridgeline._bench.grouped import GroupedProduct
 from ridgeline._bench.linear import PLAIN, Linear
+from ridgeline._bench.mlp import AddmmLoop, Mlp
+from ridgeline._bench.models import Model
 from ridgeline._bench.moe import Moe
 from ridgeline._bench.norm import COMPILED, GroupNorm, LayerNorm
 from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
@@ -304,6 +306,35 @@ def _norm(device: Device, _seed: int) -> list[Case]:
     ]
 
 
+def _mlp(device: Device, _seed: int) -> list[Case]:
+    rows, dtype = (1 << 12, "float32") if device.kind == "cpu" else (1 << 20, "bfloat16")
+    return [
+        Case("plain", Mlp(rows, 256, 768, dtype)),
+        Case("gelu", Mlp(rows, 256, 768, dtype, "gelu_tanh")),
+        *(Case("narrow", Mlp(rows // 4, width, 4 * width, dtype, "relu")) for width in (64, 128)),
+        Case("loop", AddmmLoop(rows, 256, 768, dtype), measure="eager", needs_torch=True),
+    ]
+
+
+def _models(device: Device, _seed: int) -> list[Case]:
+    if device.kind == "cpu":
+        return [Case("step", Model("tiny", dtype="float32"), needs_torch=True)]
+    cases = [
+        *(
+            case
+            for network in ("sd15", "sdxl")
+            for case in (
+                Case("first result", Model(network), measure="first"),
+                Case("step", Model(network)),
+                Case("frozen step", Model(network, freeze=True)),
+                Case("loop", Model(network, steps=30), measure="eager"),
+            )
+        ),
+        Case("decoder", Model("vae")),
+    ]
+    return [replace(case, needs_torch=True) for case in cases]
+
+
 def _deep_gemm(device: Device, seed: int) -> list[Case]:
     on_cpu = device.kind == "cpu"
     m, n, k = (1, 8, 128) if on_cpu else (128, 4096, 7168)
@@ -357,4 +388,9 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "attention": _attention,
     "conv": _conv,
     "norm": _norm,
+    "mlp": _mlp,
+    "models": _models,
 }
+
+# A suite that cannot run without these packages.
+REQUIREMENTS = {"models": ("torch", "diffusers")}

@@ -1,0 +1,66 @@
+"""Draws one picture with a diffusers pipeline as it is, and again with its UNet and decoder in ridgeline.
+
+Needs torch, transformers and diffusers. Prints both times, how far the pictures differ, and where a
+picture of one step spends its time.
+"""
+
+import argparse
+import time
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+import ridgeline as rl
+
+
+def accelerate(pipeline: Any, freeze: bool) -> None:
+    for network in (pipeline.unet, pipeline.vae.decoder):
+        network.to(memory_format=torch.channels_last)
+        network.compile(backend="ridgeline", options={"freeze": freeze})
+
+
+def draw(pipeline: Any, prompt: str, steps: int) -> tuple[Any, float]:
+    start = time.perf_counter()
+    picture = pipeline(prompt, num_inference_steps=steps, generator=torch.Generator().manual_seed(0)).images[
+        0
+    ]
+    return picture, time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", default="stable-diffusion-v1-5/stable-diffusion-v1-5", help="a hub name or a folder"
+    )
+    parser.add_argument("--prompt", default="a mountain ridge at dawn, above the clouds")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--freeze", action="store_true", help="promise that the weights will not change")
+    parser.add_argument("--output", default="ridgeline.png")
+    arguments = parser.parse_args()
+
+    dtype = torch.float32 if arguments.device == "cpu" else torch.float16
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(arguments.model, torch_dtype=dtype)
+    pipeline.to(arguments.device).set_progress_bar_config(disable=True)
+
+    def draw_thrice(label: str) -> Any:
+        """The first call compiles, and the second records the decoder's CUDA graph."""
+        pictures, seconds = zip(
+            *(draw(pipeline, arguments.prompt, arguments.steps) for _ in range(3)), strict=True
+        )
+        print(f"{label}: {seconds[-1]:.3f} s a picture, and {seconds[0]:.1f} s for the first")
+        return pictures[-1]
+
+    theirs = draw_thrice("PyTorch")
+    accelerate(pipeline, arguments.freeze)
+    ours = draw_thrice("ridgeline")
+    ours.save(arguments.output)
+    difference = np.abs(np.asarray(ours, float) - np.asarray(theirs, float)).mean()
+    print(f"mean difference: {difference:.2f} of 255\n")
+    print(rl.compile_report(draw, pipeline, arguments.prompt, 1))
+
+
+if __name__ == "__main__":
+    main()

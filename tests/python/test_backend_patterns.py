@@ -1,0 +1,219 @@
+"""Each pattern of the `torch.compile` back end, and what it must leave alone."""
+
+import math
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from harness.compiled import check, dtype_on, normal  # noqa: E402
+
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+ROWS, WEIGHT, BIAS = (2, 5, 16), (16, 16), (16,)
+IMAGES, FILTERS = (2, 16, 6, 6), (16, 16, 3, 3)
+HEADS = (2, 2, 5, 16)
+
+
+def conv(x, weight, bias=None):
+    return F.conv2d(x, weight, bias, padding=1)
+
+
+def tanh_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def rms_norm(x, weight):
+    wide = x.to(torch.float32)
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def gated(x, weight, activation, order):
+    gate, up = F.linear(x, weight).chunk(2, -1)[::order]
+    return up * activation(gate)
+
+
+def as_images(rows):
+    return rows.reshape(2, 6, 6, 16).permute(0, 3, 1, 2).contiguous()
+
+
+def in_place(x, weight):
+    y = F.linear(x, weight)
+    F.relu(y, inplace=True)
+    y += x
+    return y
+
+
+def used_twice(x, weight):
+    y = F.linear(x, weight)
+    return F.relu(y), y
+
+
+PATTERNS = {
+    "linear": (F.linear, [ROWS, WEIGHT, BIAS], {"LINEAR": 1}),
+    "addmm": (lambda x, w, b: torch.addmm(b, x, w), [(5, 16), WEIGHT, BIAS], {"LINEAR": 1}),
+    "matrix product": (lambda x, w: (x @ w.T).relu(), [ROWS, WEIGHT], {"LINEAR": 1}),
+    "batched product": (lambda x, y: x @ y.mT, [ROWS, ROWS], {"MATMUL": 1}),
+    "convolution": (
+        lambda x, w: F.conv2d(x, w, None, 2, (1, 0), 1, 2),
+        [IMAGES, (8, 8, 3, 3)],
+        {"CONV2D": 1},
+    ),
+    "layer norm": (lambda x, w: F.layer_norm(x, (16,), w, eps=0.1), [ROWS, BIAS], {"LAYER_NORM": 1}),
+    "rms norm": (lambda x, w: F.rms_norm(x, (16,), w, 0.1), [ROWS, BIAS], {"RMS_NORM": 1}),
+    "group norm": (lambda x, w: F.silu(F.group_norm(x, 4, w, w)), [IMAGES, BIAS], {"GROUP_NORM": 1}),
+    "attention": (
+        lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True, scale=0.1),
+        [HEADS],
+        {"ATTENTION": 1},
+    ),
+    "identities": (
+        lambda x, w: F.gelu(F.dropout(F.linear(x, w).to(x.dtype), 0.5, False) / 1.0),
+        [ROWS, WEIGHT],
+        {"LINEAR": 1},
+    ),
+    "repeated activation": (lambda x: F.silu(x).sin() * F.silu(x), [ROWS], {"silu": 1, "sin": 1, "mul": 1}),
+    "spelt-out silu": (lambda x, w: (y := F.linear(x, w)) * y.sigmoid(), [ROWS, WEIGHT], {"LINEAR": 1}),
+    "spelt-out gelu": (lambda x, w: tanh_gelu(F.linear(x, w).view(10, 16)), [ROWS, WEIGHT], {"LINEAR": 1}),
+    "spelt-out rms norm": (rms_norm, [ROWS, BIAS], {"RMS_NORM": 1}),
+    "spelt-out attention": (
+        lambda q, mask: (q @ q.transpose(-2, -1) / 4 + mask).softmax(-1) @ q,
+        [HEADS, (5, 5)],
+        {"ATTENTION": 1},
+    ),
+    "swiglu": (lambda x, w: gated(x, w, F.silu, 1), [ROWS, (32, 16)], {"LINEAR": 1}),
+    "geglu": (lambda x, w: gated(x, w, F.gelu, -1) + x, [ROWS, (32, 16)], {"LINEAR": 1}),
+    "residual": (lambda x, w: x + F.silu(conv(x, w)), [IMAGES, FILTERS], {"CONV2D": 1}),
+    "residual of the later": (
+        lambda x, w, v: conv(x, w) + conv(x, v),
+        [IMAGES, FILTERS, FILTERS],
+        {"CONV2D": 2},
+    ),
+    "residual behind views": (
+        lambda x, w, r: as_images(F.linear(x, w)) + r,
+        [(2, 36, 16), WEIGHT, IMAGES],
+        {"LINEAR": 1},
+    ),
+    "bias of each image": (
+        lambda x, w, b, t, v: F.silu(conv(x, w, b) + F.linear(t, v)[:, :, None, None]),
+        [IMAGES, FILTERS, BIAS, (2, 16), WEIGHT],
+        {"LINEAR": 1, "CONV2D": 1},
+    ),
+    "upsampling": (
+        lambda x, w: conv(F.interpolate(x, scale_factor=2.0), w),
+        [IMAGES, FILTERS],
+        {"CONV2D": 1},
+    ),
+    "mlp": (
+        lambda x, w, b, v: F.linear(F.gelu(F.linear(x, w, b)), v) + x,
+        [ROWS, (40, 16), (40,), (16, 40)],
+        {"MLP": 1},
+    ),
+    "in place": (in_place, [ROWS, WEIGHT], {"LINEAR": 1}),
+}
+
+LEFT_ALONE = {
+    "result used twice": (used_twice, [ROWS, WEIGHT], {"LINEAR": 1, "relu": 1}),
+    "activation after residual": (
+        lambda x, w: F.relu(F.linear(x, w) + x),
+        [ROWS, WEIGHT],
+        {"LINEAR": 1, "relu": 1},
+    ),
+    "scaled residual": (
+        lambda x, w: torch.add(F.linear(x, w), x, alpha=2),
+        [ROWS, WEIGHT],
+        {"LINEAR": 1, "add": 1},
+    ),
+    "larger residual": (lambda x, w: F.linear(x[0], w) + x, [ROWS, WEIGHT], {"LINEAR": 1, "add": 1}),
+    "wider residual": (
+        lambda x, w, r: F.linear(x, w) + r.double(),
+        [ROWS, WEIGHT, BIAS],
+        {"LINEAR": 1, "add": 1, "double": 1},
+    ),
+    "sum with itself": (lambda x, w: (y := F.linear(x, w)) + y, [ROWS, WEIGHT], {"LINEAR": 1, "add": 1}),
+    "gate without a kernel": (
+        lambda x, w: gated(x, w, F.relu, 1),
+        [ROWS, (32, 16)],
+        {"LINEAR": 1, "relu": 1, "mul": 1},
+    ),
+    "bilinear upsampling": (
+        lambda x, w: conv(F.interpolate(x, scale_factor=2.0, mode="bilinear"), w),
+        [IMAGES, FILTERS],
+        {"CONV2D": 1, "interpolate": 1},
+    ),
+    "norm of two axes": (lambda x: F.layer_norm(x, (5, 16)), [ROWS], {"layer_norm": 1}),
+    "softmax of another axis": (lambda q: (q @ q.mT).softmax(-2) @ q, [HEADS], {"MATMUL": 2, "softmax": 1}),
+    "float64": (lambda x, w: F.linear(x.double(), w.double()), [ROWS, WEIGHT], {"linear": 1, "double": 2}),
+}
+
+
+@pytest.mark.parametrize("name", [*PATTERNS, *LEFT_ALONE])
+def test_pattern(device, name):
+    function, shapes, expected = (PATTERNS | LEFT_ALONE)[name]
+    assert check(lambda *arrays: function(*arrays), *normal(device, *shapes)) == expected
+
+
+class Block(nn.Module):
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.function = forward
+        self.layers = nn.ModuleDict(layers)
+
+    def forward(self, x):
+        return self.function(x, **self.layers)
+
+
+def trained_batch_norm():
+    norm = nn.BatchNorm2d(16)
+    for statistic in (norm.running_mean, norm.running_var, norm.weight, norm.bias):
+        nn.init.uniform_(statistic, 0.5, 2)
+    return norm
+
+
+FROZEN = {
+    "batch norm": (
+        lambda: nn.Sequential(nn.Conv2d(16, 16, 3), trained_batch_norm(), nn.ReLU(inplace=True)),
+        IMAGES,
+        {"CONV2D": 1, "batch_norm": 1, "relu": 1},
+        {"CONV2D": 1},
+    ),
+    "siblings": (
+        lambda: Block(
+            lambda x, q, k, v: torch.cat([q(x), k(x), v(x)], -1),
+            q=nn.Linear(16, 16),
+            k=nn.Linear(16, 8, False),
+            v=nn.Linear(16, 8),
+        ),
+        ROWS,
+        {"LINEAR": 3, "cat": 1},
+        {"LINEAR": 1, "cat": 1},
+    ),
+    "separate gate": (
+        lambda: Block(
+            lambda x, gate, up, down: down(F.silu(gate(x)) * up(x)),
+            gate=nn.Linear(16, 24),
+            up=nn.Linear(16, 24),
+            down=nn.Linear(24, 16),
+        ),
+        ROWS,
+        {"LINEAR": 3, "mul": 1},
+        {"MLP": 1},
+    ),
+    "constant residual": (
+        lambda: Block(
+            lambda x, a, b: torch.cat([a(x) + b.bias, b(x)]), a=nn.Linear(16, 8), b=nn.Linear(16, 8)
+        ),
+        ROWS,
+        {"LINEAR": 2, "cat": 1},
+        {"LINEAR": 1, "cat": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_frozen_pattern(device, name):
+    build, shape, live, frozen = FROZEN[name]
+    model = build().to(device, dtype_on(device)).eval()
+    assert check(model, *normal(device, shape)) == live
+    assert check(model, *normal(device, shape), freeze=True) == frozen
