@@ -43,7 +43,9 @@ def test_a_small_unet(device, freeze):
     pytest.importorskip("diffusers")
     dtype = dtype_on(device)
     model = models.build("tiny", device, dtype)
-    inputs = models.inputs_of("tiny", TorchLibrary(torch, device, 0), str(dtype).removeprefix("torch."))
+    inputs = models.inputs_of(
+        "tiny", TorchLibrary(torch, f"{device}:0", 0), str(dtype).removeprefix("torch.")
+    )
     ours = compiled(model, freeze=freeze)
     results = [models.step(ours, **inputs) for _ in range(3)]
     assert models.error_ratio(model, inputs, results[-1]) <= 2
@@ -59,7 +61,7 @@ def test_a_small_unet(device, freeze):
 def test_stable_diffusion_s_error_and_memory(name):
     pytest.importorskip("diffusers")
     model = models.build(name, "cuda", torch.float16)
-    inputs = models.inputs_of(name, TorchLibrary(torch, "cuda", 0), "float16")
+    inputs = models.inputs_of(name, TorchLibrary(torch, "cuda:0", 0), "float16")
 
     def peak_of(runner):
         torch.cuda.empty_cache()

@@ -161,7 +161,7 @@ class Block(nn.Module):
         self.layers = nn.ModuleDict(layers)
 
     def forward(self, x):
-        return self.function(x, **self.layers)
+        return self.function(x, **dict(self.layers.items()))
 
 
 def trained_batch_norm():

@@ -148,6 +148,13 @@ def test_the_thread_count_does_not_change_a_group_norm_s_bits():
     assert len(results) == 1
 
 
+def test_a_row_s_bits_do_not_depend_on_the_others(backend):
+    x = placed(backend, (40 if emulated() else 5000, 640), "float32", mean=3)[0].array
+    with rl.options(batch_invariant=True, num_sms=1 if emulated() else 0):
+        together, alone = (backend.download(rl.layer_norm(rows)) for rows in (x, x[1:2]))
+    assert np.array_equal(together[1:2], alone)
+
+
 def test_an_image_s_bits_do_not_depend_on_the_others(backend):
     x = placed(backend, (2 if emulated() else 40, 64, 40, 40), "float32", "channels-last")[0].array
     with rl.options(batch_invariant=True):

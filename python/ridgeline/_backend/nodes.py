@@ -10,7 +10,14 @@ Node: TypeAlias = Any
 
 REQUIRED = object()
 
-_KNOWN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "math")
+_KNOWN_MODULES = (
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    *(f"torch._C._{part}" for part in ("nn", "linalg", "fft", "special")),
+    "_operator",
+    "math",
+)
 # As Dynamo spells `.T` and `.mT`, in one release or another.
 _TRANSPOSES = (getattr, torch.ops.aten.numpy_T, torch.ops.aten.mT)
 _USUAL_NAMES = {

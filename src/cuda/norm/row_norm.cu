@@ -146,6 +146,7 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_held_rows(const __grid_c
     std::byte* out = problem.out.address(place.batch, place.row, 0);
 #pragma unroll
     for (int i = 0; i < kHeldRuns; ++i) {
+      if (i * team.size() * kRunValues >= problem.columns) break;
       const int column = (i * team.size() + team.member()) * kRunValues;
       if constexpr (!kFetchesEarly) {
         weight.runs[i] = PackedRun<kFactors>::at(problem.weight.data + column * size_of(kFactors),

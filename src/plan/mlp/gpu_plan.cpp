@@ -15,10 +15,10 @@ constexpr std::string_view kFamily = "fused";
 constexpr int64_t kLongestAxis = 1 << 30;
 
 // In microseconds, from an H100's times.
-constexpr double kLaunch = 3.5;
-constexpr double kStep = 0.3;
-constexpr double kStepColumn = 4.2e-3;
-constexpr double kTileColumn = 4e-3;
+constexpr double kLaunch = 2.5;
+constexpr double kStep = 0.42;
+constexpr double kStepColumn = 2.9e-3;
+constexpr double kTileColumn = 1e-2;
 
 bool suits(const MlpProblem& problem, const Gpu& gpu) {
   const Dtype dtype = problem.x.dtype;

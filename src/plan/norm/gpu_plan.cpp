@@ -13,6 +13,7 @@ namespace {
 constexpr int kLineBytes = 128;
 constexpr int kRunsWorthALaunch = 16;  // A thread's.
 constexpr int kBlocksPerSm = 3;
+constexpr int kLargestUsefulTeam = 256;
 
 // The fewest that make whole runs, and more while a pixel's share is under so many bytes. 0 if there is no
 // way.
@@ -57,10 +58,14 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
                      has_whole_runs(problem.out, quantizes ? Dtype::kFloat8E4m3 : dtype);
   GpuRowNormPlan plan{.sm_limit = usable_sms(gpu, options.num_sms)};
   if (!suits) return plan;
-  // It follows the row's length alone, and so do the row's bits. Neighbouring lanes share a scale.
+  // Neighbouring lanes share a scale.
   const auto threads = static_cast<unsigned>(ceil_div(problem.columns, kHeldRuns * kRunValues));
   plan.team =
       std::max<int>(std::bit_ceil(threads), quantizes ? RowNormProblem::kScaleColumns / kRunValues : 4);
+  // A larger team ends sooner while all rows still run at once, but a row's bits follow its size.
+  const int64_t largest = std::min({int64_t{kLargestUsefulTeam}, problem.columns / kRunValues,
+                                    int64_t{kLargestRowTeam} * plan.sm_limit / problem.all_rows()});
+  while (!options.batch_invariant && 2 * plan.team <= largest) plan.team *= 2;
   return plan;
 }
 
