@@ -54,6 +54,8 @@ def test_a_small_unet(device, freeze):
     assert not {"add", "gelu", "linear", "conv2d", "interpolate", "contiguous", "reshape"} & set(
         calls_in(report)
     )
+    # Only those of the time embedding are left.
+    assert calls_in(report)["cat"] == 2
 
 
 @pytest.mark.gpu

@@ -50,7 +50,39 @@ def used_twice(x, weight):
     return F.relu(y), y
 
 
+def skip_connection(x, filters, weight):
+    skip = conv(x, filters)
+    rows = conv(F.group_norm(skip, 2), filters).permute(0, 2, 3, 1).reshape(2, 36, 16)
+    return conv(torch.cat([as_images(F.linear(rows, weight)) + skip, skip], 1), filters.repeat(1, 2, 1, 1))
+
+
+def joined_and_then_written(x, filters):
+    first, second = conv(x, filters), conv(x.relu(), filters)
+    both = torch.cat([first, second], 1)
+    both[:, 3] = 0
+    return both, first + second
+
+
+def siblings(x, first, second, third):
+    return F.linear(x, first).sin() + F.linear(x, second).relu().cos(), F.linear(x, third).tanh()
+
+
 PATTERNS = {
+    "skip connection": (
+        skip_connection,
+        [IMAGES, FILTERS, WEIGHT],
+        {"CONV2D": 3, "GROUP_NORM": 1, "LINEAR": 1, "repeat": 1},
+    ),
+    "concatenation that is written": (
+        joined_and_then_written,
+        [IMAGES, FILTERS],
+        {"CONV2D": 2, "relu": 1, "setitem": 1, "add": 1},
+    ),
+    "siblings": (
+        siblings,
+        [ROWS, WEIGHT, WEIGHT, (40, 16)],
+        {"LINEAR": 3, "sin": 1, "cos": 1, "tanh": 1, "add": 1},
+    ),
     "linear": (F.linear, [ROWS, WEIGHT, BIAS], {"LINEAR": 1}),
     "addmm": (lambda x, w, b: torch.addmm(b, x, w), [(5, 16), WEIGHT, BIAS], {"LINEAR": 1}),
     "matrix product": (lambda x, w: (x @ w.T).relu(), [ROWS, WEIGHT], {"LINEAR": 1}),
@@ -141,6 +173,16 @@ LEFT_ALONE = {
         lambda x, w: conv(F.interpolate(x, scale_factor=2.0, mode="bilinear"), w),
         [IMAGES, FILTERS],
         {"CONV2D": 1, "interpolate": 1},
+    ),
+    "concatenation of a part with itself": (
+        lambda x, w: torch.cat([conv(x, w)] * 2, 1),
+        [IMAGES, FILTERS],
+        {"CONV2D": 1, "cat": 1},
+    ),
+    "concatenation of columns that are no channels": (
+        lambda x, w: torch.cat([conv(x, w), F.linear(x.reshape(72, 16), w[:, :, 0, 0]).reshape(IMAGES)], 1),
+        [IMAGES, FILTERS],
+        {"CONV2D": 1, "LINEAR": 1, "cat": 1},
     ),
     "norm of two axes": (lambda x: F.layer_norm(x, (5, 16)), [ROWS], {"layer_norm": 1}),
     "softmax of another axis": (lambda q: (q @ q.mT).softmax(-2) @ q, [HEADS], {"MATMUL": 2, "softmax": 1}),

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ridgeline import _compile_report
-from ridgeline._backend import cleanup, freezing, fusion
+from ridgeline._backend import cleanup, concatenation, concurrency, freezing, fusion
 from ridgeline._backend.effects import Effects, contain_effects, storages_of
 from ridgeline._backend.idioms import IDIOMS
 from ridgeline._backend.lowering import LOWERINGS
@@ -77,10 +77,7 @@ def _why_not_replayed(graph: Any, effects: Effects, copied: Sequence[Node]) -> s
 
 def _sets_mode(node: Node) -> bool:
     name = getattr(node.target, "__name__", "")
-    return name.endswith(("_autocast", "_inference_mode")) or name in (
-        "_set_grad_enabled",
-        "_log_api_usage_once",
-    )
+    return name.endswith(("_autocast", "_inference_mode", "_set_grad_enabled"))
 
 
 def _optimise(graph: Any, effects: Effects, freeze: bool) -> None:
@@ -102,6 +99,7 @@ def _optimise(graph: Any, effects: Effects, freeze: bool) -> None:
         rewrite(graph, freezing.fold_constant_residual)
         rewrite(graph, freezing.merge_siblings)
         rewrite(graph, freezing.prepare_weights)
+    rewrite(graph, concatenation.write_in_place)
 
 
 class CompiledGraph:
@@ -128,6 +126,7 @@ class CompiledGraph:
         if not cuda_graphs or not on_gpu:
             self._not_replayed = "cuda_graphs is off" if on_gpu else "it has no input on a GPU"
         if not self._not_replayed:
+            rewrite(graph, concurrency.run_siblings_together)
             numbers = [
                 index for index in sorted(set(range(len(inputs))) - set(on_gpu)) if inputs[index].users
             ]

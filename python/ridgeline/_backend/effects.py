@@ -187,6 +187,9 @@ def _restore_layouts(graph: Any, effects: Effects) -> None:
 
 
 def contain_effects(graph: Any) -> Effects:
+    # Slicing a ModuleList leaves one, which would divide the graph for nothing.
+    for node in graph.find_nodes(op="call_function", target=torch._C._log_api_usage_once):
+        graph.erase_node(node)
     inputs = {
         storage
         for node in graph.nodes

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from ridgeline._backend.concatenation import empty_images
+from ridgeline._backend.concurrency import linear_side_by_side
 from ridgeline._backend.effects import in_order
 from ridgeline._backend.lowering import as_type, channels_last
 from ridgeline._backend.nodes import Node, calls, is_ours, name_of, tensors_of
 from ridgeline._compile_report import ReportBuilder
 
-# The GPU spins for so many cycles before each node, so that it never waits for the host within one.
+# The GPU spins for so many cycles for each call in a node, so that it never waits for the host within one.
 _HEAD_START = 400_000
 _OUR_COPIES: dict[Any, str] = {
     in_order: "copy to the original layout",
@@ -24,10 +26,16 @@ def _label(node: Node) -> tuple[str, bool]:
     """And whether it runs in ridgeline."""
     if calls(node, *_OUR_COPIES):
         return _OUR_COPIES[node.target], False
+    if calls(node, linear_side_by_side):
+        return "linear", True
     name = name_of(node) or getattr(node.target, "__name__", str(node.target))
     return name.removesuffix(".default").removesuffix("_quantized"), is_ours(node) or str(
         node.target
     ).startswith("ridgeline.")
+
+
+def _calls_in(node: Node) -> int:
+    return len(node.args[1]) if calls(node, linear_side_by_side) else 1
 
 
 def _is_view(result: Any, arguments: Any) -> bool:
@@ -42,7 +50,7 @@ def _is_view(result: Any, arguments: Any) -> bool:
     return addresses(result) <= addresses(arguments)
 
 
-def _timed(work: Callable[[], Any], on_gpu: bool) -> tuple[Any, Callable[[], float]]:
+def _timed(work: Callable[[], Any], on_gpu: bool, launches: int) -> tuple[Any, Callable[[], float]]:
     """The result, and a function that gives the microseconds."""
     if not on_gpu:
         start = time.perf_counter()
@@ -50,7 +58,7 @@ def _timed(work: Callable[[], Any], on_gpu: bool) -> tuple[Any, Callable[[], flo
         seconds = time.perf_counter() - start
         return result, lambda: 1e6 * seconds
     begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START)
+    torch.cuda._sleep(_HEAD_START * launches)
     begin.record()
     result = work()
     end.record()
@@ -72,11 +80,15 @@ def run_timed(
     timings = []
 
     def run_and_time(node: Node) -> Any:
-        if not node.op.startswith("call"):
+        if not node.op.startswith("call") or calls(node, empty_images):
             return run_node(node)
-        result, microseconds = _timed(lambda: run_node(node), on_gpu)
+        result, microseconds = _timed(lambda: run_node(node), on_gpu, _calls_in(node))
         writes = node.meta.get("has_effects") and any(map(tensors_of, node.all_input_nodes))
-        if writes or not _is_view(result, interpreter.fetch_args_kwargs_from_env(node)):
+        if (
+            writes
+            or "out" in node.kwargs
+            or not _is_view(result, interpreter.fetch_args_kwargs_from_env(node))
+        ):
             timings.append((node, microseconds))
         return result
 
@@ -85,7 +97,7 @@ def run_timed(
     report.add_graph(not_replayed if on_gpu else "")
     for node, microseconds in timings:
         name, ours = _label(node)
-        report.add_call(
-            name, ours, microseconds(), "" if ours else left_whole or node.meta.get("left_because", "")
-        )
+        reason = "" if ours else left_whole or node.meta.get("left_because", "")
+        for _ in range(count := _calls_in(node)):
+            report.add_call(name, ours, microseconds() / count, reason)
     return results

@@ -24,10 +24,13 @@ def _permutation(view: Node) -> list[int] | None:
     return axes
 
 
-def behind_views(node: Node, user: Node) -> list[Node]:
-    """The node and whatever it is a view of, the source first. Empty unless nothing else uses any of them."""
+def behind_views(node: Node, user: Node = None) -> list[Node]:
+    """The node and whatever it is a view of, the source first. Empty unless nothing else uses any of them.
+
+    With no user, the node itself may have any.
+    """
     chain = []
-    while is_tensor(node) and feeds_only(node, user):
+    while is_tensor(node) and (user is None or feeds_only(node, user)):
         chain.append(node)
         if not (name_of(node) and node.args and (name_of(node) in _RESHAPES or _permutation(node))):
             return chain[::-1]

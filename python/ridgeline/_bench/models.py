@@ -169,12 +169,10 @@ class Model:
             models["torch"] = model
         else:
             torch.backends.cudnn.benchmark = True
+            # Or a first result would be cold only in the first run.
+            torch.compiler.config.force_disable_caches = True
             # A single step is timed in the benchmark's own CUDA graph.
-            options = {
-                "triton.cudagraphs": self.steps > 1,
-                "freezing": self.freeze,
-                "force_disable_caches": True,  # Or a first result would be cold only in the first run.
-            }
+            options = {"triton.cudagraphs": self.steps > 1, "freezing": self.freeze}
             inductor = torch.compile(model, dynamic=False, options=options)
 
             def frozen_if_asked(*args: Any, **kwargs: Any) -> Any:
