@@ -89,6 +89,8 @@ def test_layer_norm_in_any_layout(backend, layout):
         ((2, 96, 3, 3), 32),
         ((1, 64, 27, 23), 32),
         ((1, 128, 15, 31), 32),
+        ((2, 72, 23, 19), 8),
+        ((1, 960, 3, 7), 32),
         ((3, 6, 7), 3),
         ((2, 2048, 3), 1),
         ((5, 32), 4),
@@ -118,11 +120,23 @@ def test_large_values_and_means(backend, dtype, mean, spread):
         check_layer_norm(backend, (3, columns), dtype, mean=mean, spread=spread)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("layout", ["channels-last", "dense"])
-def test_a_constant_gives_zeros(backend, layout):
-    x = Placed(backend, (2, 40, 24, 24), "float32", layout, 1234.567)
+def test_a_constant_gives_zeros(backend, layout, dtype):
+    x = Placed(backend, (2, 40, 24, 24), dtype, layout, 1234.567)
     for result in (rl.group_norm(x.array, 2), rl.layer_norm(x.array)):
         assert not backend.download(result).any()
+
+
+@pytest.mark.parametrize("layout", ["channels-last", "dense"])
+def test_a_nan_or_a_spike_stays_in_its_group(backend, layout):
+    values = reference.rounded(np.random.default_rng(0).normal(size=(2, 40, 30, 30)), "float16")
+    values[0, 10, 0, 0], values[1, 9, 0, 0], values[1, 20, 0, 0] = np.nan, 60000, np.inf
+    x = Placed(backend, values.shape, "float16", layout, values)
+    with np.errstate(invalid="ignore"):
+        expected = normalized(values.reshape(2, 4, -1)).value.reshape(values.shape)
+    got = backend.download(rl.group_norm(x.array, 4)).astype(np.float64)
+    np.testing.assert_allclose(got, expected, rtol=2.0**-10, atol=1e-6)
 
 
 @pytest.mark.parametrize(("channels", "side"), [(320, 64), (960, 64), (1920, 32), (128, 200)])

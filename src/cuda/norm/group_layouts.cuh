@@ -1,4 +1,4 @@
-// The two ways in which a block walks its slice of a group norm: once to measure it, and once to write.
+// Two ways in which a block walks its slice of a group norm: once to measure it, and once to write.
 #pragma once
 
 #include "cuda/norm/group_parts.cuh"
@@ -10,7 +10,9 @@ namespace ridgeline::gpu {
 template <Dtype kDtype>
 class ChannelStrip {
  public:
+  static constexpr int kThreads = kGroupNormThreads;
   static constexpr int kBlocksPerSm = size_of(kDtype) == 2 ? 3 : 2;
+  static constexpr bool kHolds = false;
 
   RL_DEVICE ChannelStrip(const GroupParams& params, const Slice& slice) : params_(params), slice_(slice) {
     const auto [lane, run] = params.runs.divide(static_cast<int>(threadIdx.x));
@@ -21,15 +23,15 @@ class ChannelStrip {
     count_ = lane < params.lanes.divisor() ? each + (lane < longer ? 1 : 0) : 0;
   }
 
-  // They stay as they are stored, since widening them would wait for them.
-  RL_DEVICE void fetch_factors() {
+  // The factors stay as they are stored, since widening them would wait for them.
+  RL_DEVICE void fetch() {
     const GroupNormProblem& problem = params_.problem;
-    const auto fetch = [&](const Matrix& factors) {
+    const auto load = [&](const Matrix& factors) {
       return Packed::at(factors.data + channel_ * size_of(kDtype),
                         params_.packed_factors && factors.present());
     };
-    packed_weight_ = fetch(problem.weight);
-    packed_bias_ = fetch(problem.bias);
+    packed_weight_ = load(problem.weight);
+    packed_bias_ = load(problem.bias);
   }
 
   // Of this team's group.
@@ -82,17 +84,22 @@ class ChannelStrip {
     const Matrix& out = params_.problem.out;
     std::byte* address = first_run(out);
     sweep([&](const Packed& run) {
-      RunValues values;
-#pragma unroll
-      for (int i = 0; i < kRunValues; ++i)
-        values[i] = activation(fmaf(run[i] - mean_[i], weight_[i], bias_[i]));
-      Packed::rounded(values).store(address);
+      normalised(run, activation).store(address);
       address += step(out);
     });
   }
 
- private:
+ protected:
   using Packed = PackedRun<kDtype>;
+
+  template <class Function>
+  RL_DEVICE Packed normalised(const Packed& run, Function&& activation) const {
+    RunValues values;
+#pragma unroll
+    for (int i = 0; i < kRunValues; ++i)
+      values[i] = activation(fmaf(run[i] - mean_[i], weight_[i], bias_[i]));
+    return Packed::rounded(values);
+  }
 
   RL_DEVICE void widen_factors(const Matrix& factors, const Packed& fetched, float if_absent,
                                RunValues& values) const {
@@ -147,11 +154,13 @@ class ChannelStrip {
 // One group in any layout, as runs along each channel's pixels.
 class Planes {
  public:
+  static constexpr int kThreads = kGroupNormThreads;
   static constexpr int kBlocksPerSm = 3;
+  static constexpr bool kHolds = false;
 
   RL_DEVICE Planes(const GroupParams& params, const Slice& slice) : problem_(params.problem), slice_(slice) {}
 
-  RL_DEVICE static void fetch_factors() {}
+  RL_DEVICE static void fetch() {}
 
   RL_DEVICE Part measure(const Team& team) const {
     GroupShared& shared = GroupShared::get();

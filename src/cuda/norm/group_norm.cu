@@ -1,8 +1,8 @@
-// Group norm. A block measures its slice, and then reads it again, from a cache as a rule, to write the
-// result.
+// Group norm. A block measures its slice, and then reads it again, from shared memory or a cache as a rule,
+// to write the result.
 #include <bit>
 
-#include "cuda/norm/group_layouts.cuh"
+#include "cuda/norm/held_strip.cuh"
 #include "cuda/norm/launch.h"
 #include "cuda/ptx/execution.cuh"
 
@@ -50,7 +50,7 @@ RL_DEVICE void exchange_parts(const GpuGroupNormPlan& plan, const Slice& slice, 
 }
 
 template <class Layout>
-__global__ void __launch_bounds__(kGroupNormThreads, Layout::kBlocksPerSm)
+__global__ void __launch_bounds__(Layout::kThreads, Layout::kBlocksPerSm)
     group_norm(const __grid_constant__ GroupParams params) {
   GroupShared& shared = GroupShared::get();
   const GroupNormProblem& problem = params.problem;
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kGroupNormThreads, Layout::kBlocksPerSm)
   const Team team(params.team, shared.scratch);
   const bool has_group = team.index() < plan.strip_groups;
   const auto values = static_cast<float>(problem.pixels * problem.channels);
-  if constexpr (kHasClusters) {
+  if constexpr (kHasClusters && !Layout::kHolds) {
     if (plan.clustered) open_inbox(plan);
   }
   for (int64_t block = blockIdx.x; block < params.blocks; block += gridDim.x) {
@@ -69,7 +69,12 @@ __global__ void __launch_bounds__(kGroupNormThreads, Layout::kBlocksPerSm)
     __syncthreads();
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    if (!params.measures_only) layout.fetch_factors();
+    if (!params.measures_only) layout.fetch();
+    // Under the loads, since a block that needs a whole SM seldom starts early. A cluster's has no second
+    // turn.
+    if constexpr (kHasClusters && Layout::kHolds) {
+      if (plan.clustered) open_inbox(plan);
+    }
     Part whole = params.parts == nullptr || params.measures_only
                      ? layout.measure(team)
                      : merged(team, has_group ? plan.slices : 0, values,
@@ -103,6 +108,23 @@ auto strip_kernel(Dtype dtype) {
                                   : &group_norm<ChannelStrip<Dtype::kBfloat16>>;
 }
 
+template <Dtype kDtype>
+const void* holding_kernel(int device) {
+  static SharedMemoryGrant grant;
+  const auto* kernel = reinterpret_cast<const void*>(&group_norm<HeldStrip<kDtype>>);
+  grant.ensure(kernel, device);
+  return kernel;
+}
+
+const void* kernel_for(const GpuGroupNormPlan& plan, Dtype dtype, int device) {
+  if (plan.held_bytes == 0)
+    return reinterpret_cast<const void*>(plan.channels_last ? strip_kernel(dtype) : &group_norm<Planes>);
+  return dtype == Dtype::kFloat16 ? holding_kernel<Dtype::kFloat16>(device)
+                                  : holding_kernel<Dtype::kBfloat16>(device);
+}
+
+static_assert(sizeof(GroupShared) + kMostHeldBytes <= kHopperSharedBytes);
+
 }  // namespace
 
 void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, const GpuGroupNormPlan& plan,
@@ -110,25 +132,27 @@ void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, cons
   const int channels = plan.channels_last ? static_cast<int>(problem.channels) : kRunValues;
   const int runs = plan.strip_groups * channels / kRunValues;
   const int64_t strips = problem.groups / plan.strip_groups;
+  // A held strip has so few parts that a warp, which needs no barrier, merges them sooner.
+  const int team = plan.threads / static_cast<int>(std::bit_ceil<unsigned>(plan.strip_groups));
   GroupParams params{
       problem,
       plan,
       FastDivisor(channels),
       FastDivisor(runs),
-      FastDivisor(kGroupNormThreads / runs),
-      kGroupNormThreads / static_cast<int>(std::bit_ceil<unsigned>(plan.strip_groups)),
+      FastDivisor(plan.threads / runs),
+      plan.held_bytes > 0 ? std::min(team, 32) : team,
       strips,
       problem.images * strips * plan.slices,
       plan.workspace_bytes > 0 ? reinterpret_cast<Part*>(workspace) : nullptr,
       false,
       has_whole_runs(problem.weight, problem.x.dtype) && has_whole_runs(problem.bias, problem.x.dtype)};
-  const auto kernel = plan.channels_last ? strip_kernel(problem.x.dtype) : &group_norm<Planes>;
+  const void* kernel = kernel_for(plan, problem.x.dtype, queue.device);
   for (const bool measures_only : {true, false}) {
     if (measures_only && params.parts == nullptr) continue;
     params.measures_only = measures_only;
-    launch(queue, reinterpret_cast<const void*>(kernel),
-           {looping_grid(params.blocks, queue.gpu, plan.sm_limit), kGroupNormThreads, sizeof(GroupShared),
-            plan.clustered ? plan.slices : 1},
+    launch(queue, kernel,
+           {looping_grid(params.blocks, queue.gpu, plan.sm_limit), plan.threads,
+            int{sizeof(GroupShared)} + plan.held_bytes, plan.clustered ? plan.slices : 1},
            &params);
   }
 }

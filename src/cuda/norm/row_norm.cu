@@ -80,15 +80,15 @@ RL_DEVICE void store_quantized(const RowNormProblem& problem, const Place& place
 }
 
 // A thread's runs of one row.
-template <Dtype kDtype>
+template <Dtype kDtype, int kRuns = kHeldRuns>
 struct HeldRuns {
-  PackedRun<kDtype> runs[kHeldRuns];
+  PackedRun<kDtype> runs[kRuns];
 
   RL_DEVICE void load(const Matrix& matrix, const Place& place, const Team& team, int held) {
     const std::byte* first =
         matrix.address(place.batch, place.row, 0) + team.member() * PackedRun<kDtype>::kBytes;
 #pragma unroll
-    for (int i = 0; i < kHeldRuns; ++i)
+    for (int i = 0; i < kRuns; ++i)
       runs[i] = PackedRun<kDtype>::at(first + i * team.size() * PackedRun<kDtype>::kBytes,
                                       i < held && matrix.present());
   }
@@ -110,8 +110,11 @@ RL_DEVICE void add_residual(const RowNormProblem& problem, const Place& place, c
   }
 }
 
-template <Dtype kDtype, Dtype kFactors>
-__global__ void __launch_bounds__(kLargestRowTeam) norm_held_rows(const __grid_constant__ RowParams params) {
+// A plain one has a weight, and neither a residual nor scales. Short rows are bound by instructions and not
+// by memory, so it has only the code and the registers for the runs that a thread holds.
+template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kRuns = kHeldRuns>
+__global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kRuns <= 3 ? 2 : 1)
+    norm_held_rows(const __grid_constant__ RowParams params) {
   // Where the registers allow, the factors are fetched along with the row.
   constexpr bool kFetchesEarly = size_of(kFactors) == 2;
   const RowNormProblem& problem = params.problem;
@@ -125,18 +128,20 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_held_rows(const __grid_c
     const Place place = problem.place_of(first + team.index());
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    HeldRuns<kDtype> row;
-    HeldRuns<kFactors> weight;
-    HeldRuns<kFactors> bias;
+    HeldRuns<kDtype, kRuns> row;
+    HeldRuns<kFactors, kRuns> weight;
+    HeldRuns<kFactors, kRuns> bias;
     row.load(problem.x, place, team, held);
-    if (problem.residual.present()) add_residual(problem, place, team, held, row);
+    if constexpr (!kPlain) {
+      if (problem.residual.present()) add_residual(problem, place, team, held, row);
+    }
     if constexpr (kFetchesEarly) {
       weight.load(problem.weight, {}, team, held);
       bias.load(problem.bias, {}, team, held);
     }
     const Normalizer normalizer = measure(params, team, [&](auto&& visit) {
 #pragma unroll
-      for (int i = 0; i < kHeldRuns; ++i) {
+      for (int i = 0; i < kRuns; ++i) {
         if (i >= held) break;
 #pragma unroll
         for (int j = 0; j < kRunValues; ++j) visit(row.runs[i][j]);
@@ -145,7 +150,7 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_held_rows(const __grid_c
 
     std::byte* out = problem.out.address(place.batch, place.row, 0);
 #pragma unroll
-    for (int i = 0; i < kHeldRuns; ++i) {
+    for (int i = 0; i < kRuns; ++i) {
       if (i * team.size() * kRunValues >= problem.columns) break;
       const int column = (i * team.size() + team.member()) * kRunValues;
       if constexpr (!kFetchesEarly) {
@@ -157,9 +162,9 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_held_rows(const __grid_c
       RunValues values;
 #pragma unroll
       for (int j = 0; j < kRunValues; ++j)
-        values[j] = fmaf(normalizer(row.runs[i][j]), problem.weight.present() ? weight.runs[i][j] : 1.0F,
-                         bias.runs[i][j]);
-      if (problem.out_scales.present()) {
+        values[j] = fmaf(normalizer(row.runs[i][j]),
+                         kPlain || problem.weight.present() ? weight.runs[i][j] : 1.0F, bias.runs[i][j]);
+      if (!kPlain && problem.out_scales.present()) {
 #pragma unroll
         for (float& value : values) value = i < held ? value : 0;
         store_quantized(problem, place, column, i < held, values);
@@ -234,14 +239,23 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_any_rows(const __grid_co
 }
 
 template <Dtype kDtype>
-auto held_kernel(Dtype factors) {
-  return factors == kDtype ? &norm_held_rows<kDtype, kDtype> : &norm_held_rows<kDtype, Dtype::kFloat32>;
+auto held_kernel(const RowNormProblem& problem, int team) {
+  if (problem.weight.present() && problem.weight.dtype != kDtype)
+    return &norm_held_rows<kDtype, Dtype::kFloat32>;
+  if constexpr (size_of(kDtype) == 2) {
+    if (problem.weight.present() && !problem.residual.present() && !problem.out_scales.present()) {
+      const int64_t runs = ceil_div(problem.columns, team * kRunValues);
+      if (runs <= 2) return &norm_held_rows<kDtype, kDtype, true, 2>;
+      return runs == 3 ? &norm_held_rows<kDtype, kDtype, true, 3> : &norm_held_rows<kDtype, kDtype, true>;
+    }
+  }
+  return &norm_held_rows<kDtype, kDtype>;
 }
 
-auto held_kernel(Dtype dtype, Dtype factors) {
-  if (dtype == Dtype::kFloat32) return held_kernel<Dtype::kFloat32>(factors);
-  return dtype == Dtype::kFloat16 ? held_kernel<Dtype::kFloat16>(factors)
-                                  : held_kernel<Dtype::kBfloat16>(factors);
+auto held_kernel(const RowNormProblem& problem, int team) {
+  if (problem.x.dtype == Dtype::kFloat32) return held_kernel<Dtype::kFloat32>(problem, team);
+  return problem.x.dtype == Dtype::kFloat16 ? held_kernel<Dtype::kFloat16>(problem, team)
+                                            : held_kernel<Dtype::kBfloat16>(problem, team);
 }
 
 }  // namespace
@@ -251,10 +265,7 @@ void launch_row_norm(const Queue& queue, const RowNormProblem& problem, const Gp
   const int threads = std::max(team, kLeastThreads);
   const RowParams params{problem, team, threads / team, problem.all_rows(),
                          1.0F / static_cast<float>(problem.columns)};
-  const auto kernel =
-      plan.team > 0
-          ? held_kernel(problem.x.dtype, problem.weight.present() ? problem.weight.dtype : problem.x.dtype)
-          : &norm_any_rows;
+  const auto kernel = plan.team > 0 ? held_kernel(problem, team) : &norm_any_rows;
   launch(queue, reinterpret_cast<const void*>(kernel),
          {looping_grid(ceil_div(params.rows, params.block_rows), queue.gpu, plan.sm_limit), threads},
          &params);

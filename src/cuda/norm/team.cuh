@@ -44,12 +44,16 @@ class Team {
  private:
   template <int kCount>
   RL_DEVICE static void add_among_lanes(float (&values)[kCount], int lanes) {
+    const auto add_up_to = [&](int limit) {
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      if (distance >= lanes) break;
+      for (int distance = 1; distance < 32; distance *= 2) {
+        if (distance >= limit) break;
 #pragma unroll
-      for (float& value : values) value += __shfl_xor_sync(kWholeWarp, value, distance);
-    }
+        for (float& value : values) value += __shfl_xor_sync(kWholeWarp, value, distance);
+      }
+    };
+    // A whole warp needs no branch between its steps.
+    lanes >= 32 ? add_up_to(32) : add_up_to(lanes);
   }
 
   int size_;

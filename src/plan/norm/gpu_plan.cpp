@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <optional>
 
 #include "core/arithmetic.h"
 #include "core/moments.h"
@@ -44,6 +45,36 @@ int cluster_size(StripCut strips, const Gpu& gpu) {
   return largest(strips.runs < int64_t{kRunsWorthALaunch} * largest(1) ? 1 : kBlocksPerSm);
 }
 
+void cut_slices(GpuGroupNormPlan& plan, int64_t pixels, int64_t slices) {
+  plan.slice_pixels = round_up(ceil_div(pixels, slices), kRunValues);
+  plan.slices = static_cast<int>(ceil_div(pixels, plan.slice_pixels));
+}
+
+// If every block can have an SM, and keep its slice there.
+std::optional<GpuGroupNormPlan> holding_plan(const GroupNormProblem& problem, int64_t images,
+                                             const Gpu& gpu) {
+  constexpr int kRunBytes = 2 * kRunValues;
+  constexpr int kRunsWorthASlice = 512;
+  constexpr int kRunsWorthMoreThreads = 2048;
+  if (size_of(problem.x.dtype) != 2 || problem.channels < kRunValues) return std::nullopt;
+  GpuGroupNormPlan plan{
+      .channels_last = true, .strip_groups = strip_groups(problem, kLineBytes / 2), .sm_limit = gpu.sm_count};
+  const int64_t strips = images * (problem.groups / plan.strip_groups);
+  const auto runs = static_cast<int>(problem.channels * plan.strip_groups / kRunValues);
+  auto slices =
+      static_cast<int>(std::clamp<int64_t>(problem.pixels * runs / kRunsWorthASlice, 1, kMaxClusterSize));
+  while (slices > 0 && strips > gpu.resident_clusters[slices]) --slices;
+  if (slices == 0) return std::nullopt;
+  cut_slices(plan, problem.pixels, slices);
+  plan.clustered = plan.slices > 1;
+  if (plan.slice_pixels * runs > kRunsWorthMoreThreads) plan.threads = kHoldingThreads;
+  const int64_t bytes = ceil_div(plan.slice_pixels, plan.threads / runs) * plan.threads * kRunBytes;
+  if (bytes > kMostHeldBytes) return std::nullopt;
+  // With less, the blocks would crowd onto the first SMs that the kernel before leaves.
+  plan.held_bytes = std::max(static_cast<int>(bytes), kHalfSharedBytes);
+  return plan;
+}
+
 }  // namespace
 
 GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, const Options& options) {
@@ -76,26 +107,28 @@ GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, 
                                          has_whole_runs(problem.x, dtype) &&
                                          has_whole_runs(problem.out, dtype),
                         .sm_limit = usable_sms(gpu, options.num_sms)};
+  const int64_t images = options.batch_invariant ? 1 : problem.images;
+  const bool has_clusters = gpu.hopper && plan.sm_limit == gpu.sm_count &&
+                            problem.images * problem.groups < INT32_MAX / kMaxClusterSize;
+  if (has_clusters && plan.channels_last) {
+    if (const auto holding = holding_plan(problem, images, gpu)) return *holding;
+  }
   const auto cut_strips = [&](int bytes) {
     plan.strip_groups = plan.channels_last ? strip_groups(problem, bytes) : 1;
     return StripCut{
-        (options.batch_invariant ? 1 : problem.images) * (problem.groups / plan.strip_groups),
+        images * (problem.groups / plan.strip_groups),
         problem.pixels * problem.channels * plan.strip_groups / (int64_t{kRunValues} * kGroupNormThreads)};
   };
 
   // Narrow strips give more clusters.
   StripCut strips = cut_strips(kLineBytes / 2);
-  const bool has_clusters = gpu.hopper && plan.sm_limit == gpu.sm_count &&
-                            problem.images * problem.groups < INT32_MAX / kMaxClusterSize;
   int64_t slices = has_clusters ? cluster_size(strips, gpu) : 1;
   const bool one_launch = strips.runs < kRunsWorthALaunch * slices;
   if (!one_launch) {
     strips = cut_strips(kLineBytes);
     slices = std::min(strips.runs / 2, int64_t{kBlocksPerSm} * gpu.sm_count / strips.count);
   }
-  plan.slice_pixels =
-      round_up(ceil_div(problem.pixels, std::clamp<int64_t>(slices, 1, kMostSlices)), kRunValues);
-  plan.slices = static_cast<int>(ceil_div(problem.pixels, plan.slice_pixels));
+  cut_slices(plan, problem.pixels, std::clamp<int64_t>(slices, 1, kMostSlices));
   plan.clustered = one_launch && plan.slices > 1;
   if (!one_launch && plan.slices > 1)
     plan.workspace_bytes = problem.images * problem.groups * plan.slices * sizeof(Moments<float>);

@@ -13,6 +13,8 @@ inline constexpr int kHeldRuns = 5;  // By a thread. Diffusion models' widths ar
 inline constexpr int kLargestRowTeam = 512;
 inline constexpr int kGroupNormThreads = 256;
 inline constexpr int kMostStripGroups = 32;
+inline constexpr int kHoldingThreads = 512;
+inline constexpr int kMostHeldBytes = 192 << 10;
 
 struct GpuRowNormPlan {
   // So many threads hold a row in their registers. 0 for the kernel that takes any row, and reads it again.
@@ -25,16 +27,21 @@ struct GpuRowNormPlan {
 // A block takes a slice of an image's pixels, on a strip of whole groups. Several slices exchange their
 // Moments within a cluster, or a first launch leaves them in the workspace, as [image][group][slice].
 struct GpuGroupNormPlan {
-  bool channels_last =
-      false;  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
+  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
+  bool channels_last = false;
   bool clustered = false;
   int strip_groups = 1;
   int slices = 1;
   int64_t slice_pixels = 0;
+  int threads = kGroupNormThreads;
+  int held_bytes = 0;  // Of shared memory for the slice. With none, x is read twice.
   int sm_limit = 0;
   size_t workspace_bytes = 0;
 
-  std::string_view name() const { return channels_last ? "channel strips" : "planes"; }
+  std::string_view name() const {
+    if (held_bytes > 0) return "held strips";
+    return channels_last ? "channel strips" : "planes";
+  }
 };
 
 GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, const Options& options);
