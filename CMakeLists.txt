@@ -123,7 +123,9 @@ add_library(ridgeline_ops STATIC
   src/cpu/norm/strips.cpp
   src/cpu/pack.cpp
   src/cpu/quantize.cpp
+  src/cpu/random.cpp
   src/cpu/sequences.cpp
+  src/cpu/sum.cpp
   src/cpu/thread_pool.cpp
   src/ops/attention.cpp
   src/ops/attention_rules.cpp
@@ -147,10 +149,14 @@ add_library(ridgeline_ops STATIC
   src/ops/quantize.cpp
   src/ops/quantized.cpp
   src/ops/ragged_attention.cpp
+  src/ops/random.cpp
   src/ops/replay.cpp
-  src/ops/schema.cpp)
-# Otherwise GCC will not vectorise its clamps. It changes no value.
+  src/ops/schema.cpp
+  src/ops/sum.cpp)
+# Otherwise GCC will not vectorise their branches and square roots, and its link-time optimiser brings errno back.
+# No value changes.
 set_source_files_properties(src/cpu/activation.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(src/cpu/random.cpp PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno;-fno-lto")
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
 if(with_cuda)
@@ -185,7 +191,7 @@ if(RIDGELINE_PYTHON)
 endif()
 
 add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_attention.cpp src/ops/c_call.cpp src/ops/c_conv.cpp
-  src/ops/c_norm.cpp)
+  src/ops/c_norm.cpp src/ops/c_random.cpp)
 target_include_directories(ridgeline PUBLIC include)
 target_link_libraries(ridgeline PUBLIC ridgeline_dlpack PRIVATE ridgeline_ops)
 add_library(ridgeline::ridgeline ALIAS ridgeline)

@@ -55,7 +55,9 @@ set(cuda_sources
   src/cuda/norm/group_norm.cu
   src/cuda/norm/row_norm.cu
   src/cuda/quantize/dequantize.cu
-  src/cuda/quantize/quantize.cu)
+  src/cuda/quantize/quantize.cu
+  src/cuda/random/random.cu
+  src/cuda/sum/sum.cu)
 
 set(cuda_host_sources
   src/cuda/attention/launch.cpp

@@ -14,8 +14,7 @@ Object schemas() {
     const Object inputs = tuple_of(operation->inputs, [](const InputSpec& input) {
       const auto flag = [](bool value) { return value ? Py_True : Py_False; };
       const bool operand = input.kind == InputKind::kOperand || input.kind == InputKind::kOperandOrBareFp8;
-      return own(PyTuple_Pack(5, make_string(input.name).get(), flag(input.optional), flag(operand),
-                              flag(input.kind == InputKind::kIndices), flag(input.kind == InputKind::kMask)));
+      return own(PyTuple_Pack(3, make_string(input.name).get(), flag(input.optional), flag(operand)));
     });
     const Object attributes = tuple_of(operation->attributes, [](const AttributeSpec& attribute) {
       return own(
@@ -68,7 +67,10 @@ Object built_with_cuda() { return own(PyBool_FromLong(backend_for(DeviceKind::kC
 
 Object version() { return make_string(RIDGELINE_VERSION); }
 
-Object xla_handler() { return own(PyCapsule_New(xla_cpu_handler(), nullptr, nullptr)); }
+Object xla_handlers() {
+  return tuple_of(std::array{DeviceKind::kCpu, DeviceKind::kCuda},
+                  [](DeviceKind kind) { return own(PyCapsule_New(xla_handler(kind), nullptr, nullptr)); });
+}
 
 template <Object (*kBody)()>
 PyObject* query_entry(PyObject* /*module*/, PyObject* /*unused*/) noexcept {
@@ -99,7 +101,7 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          query<attention_tiles>("attention_tiles"),
                          query<built_with_cuda>("built_with_cuda"),
                          query<version>("version"),
-                         query<xla_handler>("xla_handler"),
+                         query<xla_handlers>("xla_handlers"),
                          call<check_exported, kOptionsSlot>("check"),
                          call<list_kernels, kCallSlots>("kernels"),
                          call<run_exported, kCallSlots + 2>("run"),

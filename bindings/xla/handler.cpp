@@ -34,12 +34,17 @@ Dtype dtype_of(const ArrayName& name, ffi::DataType type) {
     case ffi::DataType::S8: return Dtype::kInt8;
     case ffi::DataType::S64: return Dtype::kInt64;
     case ffi::DataType::PRED: return Dtype::kBool;
+    case ffi::DataType::U16: return Dtype::kUint16;
+    case ffi::DataType::U32: return Dtype::kUint32;
+    case ffi::DataType::U64: return Dtype::kUint64;
+    case ffi::DataType::F64: return Dtype::kFloat64;
     default: refuse_dtype(name, concatenate(type));
   }
 }
 
 // XLA's buffers are dense and row-major.
-void read_buffer(const ArrayName& name, const ffi::AnyBuffer& buffer, Tensor& tensor) {
+void read_buffer(const ArrayName& name, const ffi::AnyBuffer& buffer, Device device, Tensor& tensor) {
+  tensor.device = device;
   tensor.data = static_cast<std::byte*>(buffer.untyped_data());
   tensor.dtype = dtype_of(name, buffer.element_type());
   for (const int64_t size : buffer.dimensions()) tensor.shape.push_back(size);
@@ -49,10 +54,12 @@ void read_buffer(const ArrayName& name, const ffi::AnyBuffer& buffer, Tensor& te
 // The attribute that bears an argument's name says how its buffers come: it is empty for an absent one, and
 // otherwise their count, followed for a quantised one by its format and block.
 template <class NextBuffer>
-void add_argument(ArgumentStore& store, size_t slot, const ffi::Dictionary& attributes,
+void add_argument(ArgumentStore& store, size_t slot, const ffi::Dictionary& attributes, Device device,
                   NextBuffer&& next_buffer) {
   const auto layout = value_of(attributes.get<ffi::Span<const int64_t>>(store.name(slot)));
-  const auto read = [&](const ArrayName& name, Tensor& tensor) { read_buffer(name, next_buffer(), tensor); };
+  const auto read = [&](const ArrayName& name, Tensor& tensor) {
+    read_buffer(name, next_buffer(), device, tensor);
+  };
   if (layout.size() == 1) store.add_plain(slot, read);
   if (layout.size() != 4) return;
   if (layout[1] < 0 || layout[1] >= std::ssize(kFormats)) fail(Failure::kInvalidValue, "no such format");
@@ -60,18 +67,29 @@ void add_argument(ArgumentStore& store, size_t slot, const ffi::Dictionary& attr
                       [&](int /*part*/, const ArrayName& name, Tensor& tensor) { read(name, tensor); });
 }
 
+Options options_of(const ffi::Dictionary& attributes) {
+  const auto number = [&](std::string_view name) {
+    return static_cast<int>(value_of(attributes.get<int64_t>(name)));
+  };
+  return {.batch_invariant = number("batch_invariant") != 0,
+          .allow_tf32 = number("allow_tf32") != 0,
+          .num_sms = number("num_sms"),
+          .num_threads = number("num_threads")};
+}
+
+template <class Launch>
 void run(const Operation& operation, const ffi::RemainingArgs& buffers, const ffi::RemainingRets& results,
-         const ffi::Dictionary& attributes) {
+         const ffi::Dictionary& attributes, Device device, Launch&& launch) {
   ArgumentStore store(operation);
   size_t next = 0;
   for (size_t i = 0; i < operation.inputs.size(); ++i)
-    add_argument(store, i, attributes, [&] { return value_of(buffers.get<ffi::AnyBuffer>(next++)); });
+    add_argument(store, i, attributes, device, [&] { return value_of(buffers.get<ffi::AnyBuffer>(next++)); });
   next = 0;
-  add_argument(store, ArgumentStore::kOut, attributes,
+  add_argument(store, ArgumentStore::kOut, attributes, device,
                [&] { return *value_of(results.get<ffi::AnyBuffer>(next++)); });
   if (next < results.size()) {
     store.add_plain(ArgumentStore::kSecond, [&](const ArrayName& name, Tensor& tensor) {
-      read_buffer(name, *value_of(results.get<ffi::AnyBuffer>(next)), tensor);
+      read_buffer(name, *value_of(results.get<ffi::AnyBuffer>(next)), device, tensor);
     });
   }
   for (size_t i = 0; i < operation.attributes.size(); ++i) {
@@ -85,33 +103,66 @@ void run(const Operation& operation, const ffi::RemainingArgs& buffers, const ff
 
   if (store.arguments().out == nullptr) fail(Failure::kInvalidType, "out is missing");
   check_shapes(operation, store.arguments());
-  const Options options{.num_threads = static_cast<int>(value_of(attributes.get<int64_t>("num_threads")))};
-  const Program program(operation, store.arguments(), options);
-  // The CPU back end has no stream, and is done when it returns.
-  std::vector<std::byte> workspace(program.workspace_bytes());
-  program.launch(nullptr, workspace.data());
+  launch(Program(operation, store.arguments(), options_of(attributes)));
 }
 
-ffi::Error handle(ffi::RemainingArgs buffers, ffi::RemainingRets results, ffi::Dictionary attributes) {
+template <class Launch>
+ffi::Error handle(const ffi::RemainingArgs& buffers, const ffi::RemainingRets& results,
+                  const ffi::Dictionary& attributes, Device device, Launch&& launch) {
   std::string_view name = "ridgeline";
   try {
     const auto index = value_of(attributes.get<int64_t>("operation"));
     if (index < 0 || index >= std::ssize(all_operations())) fail(Failure::kInvalidValue, "no such operation");
     name = all_operations()[index]->name;
-    run(*all_operations()[index], buffers, results, attributes);
+    run(*all_operations()[index], buffers, results, attributes, device, launch);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(concatenate(name, ": ", error.what()));
   }
 }
 
-XLA_FFI_Error* entry(XLA_FFI_CallFrame* frame) {
-  static const auto* handler = ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(handle).release();
+// The CPU back end has no stream, and is done when it returns.
+ffi::Error on_cpu(ffi::RemainingArgs buffers, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return handle(buffers, results, attributes, {}, [](const Program& program) {
+    std::vector<std::byte> workspace(program.workspace_bytes());
+    program.launch(nullptr, workspace.data());
+  });
+}
+
+// XLA takes its scratch memory back at once, but gives it out again only in the stream's order.
+ffi::Error on_gpu(void* stream, int32_t device, ffi::ScratchAllocator scratch, ffi::RemainingArgs buffers,
+                  ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return handle(buffers, results, attributes, {DeviceKind::kCuda, device}, [&](const Program& program) {
+    const size_t bytes = program.workspace_bytes();
+    void* workspace = bytes == 0 ? nullptr : scratch.Allocate(bytes).value_or(nullptr);
+    if (bytes > 0 && workspace == nullptr)
+      fail(Failure::kDevice, "XLA has no room for a workspace of ", bytes, " bytes");
+    program.launch(stream, workspace);
+  });
+}
+
+XLA_FFI_Error* cpu_entry(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(on_cpu).release();
+  return handler->Call(frame);
+}
+
+XLA_FFI_Error* gpu_entry(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::PlatformStream<void*>>()
+                                   .Ctx<ffi::DeviceOrdinal>()
+                                   .Ctx<ffi::ScratchAllocator>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(on_gpu)
+                                   .release();
   return handler->Call(frame);
 }
 
 }  // namespace
 
-void* xla_cpu_handler() { return reinterpret_cast<void*>(&entry); }
+void* xla_handler(DeviceKind kind) {
+  return reinterpret_cast<void*>(kind == DeviceKind::kCpu ? &cpu_entry : &gpu_entry);
+}
 
 }  // namespace ridgeline

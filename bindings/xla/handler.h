@@ -1,9 +1,11 @@
-// One XLA FFI handler for every operation on the CPU. Its attributes are `operation` (an index), `present` (a
-// bit for each input that is passed), the schema's attributes by name, and `num_threads`.
+// One XLA FFI handler for every operation, on each kind of device. Its attributes are `operation` (an index),
+// the layout of each argument's buffers, the schema's attributes and the options, all by name.
 #pragma once
+
+#include "core/tensor.h"
 
 namespace ridgeline {
 
-void* xla_cpu_handler();
+void* xla_handler(DeviceKind kind);
 
 }  // namespace ridgeline

@@ -186,6 +186,23 @@ typedef struct {
   const rl_quantization* out_quantization; /* As in rl_linear_options. */
 } rl_rms_norm_options;
 
+#define RL_EVERY_AXIS INT32_MIN
+
+typedef enum { RL_THREEFRY = 0, RL_THREEFRY_LEGACY = 1, RL_PHILOX = 2 } rl_generator;
+
+/* Where a slice of random numbers comes from. */
+typedef struct {
+  size_t struct_size;
+  uint32_t key[2];
+  const DLTensor*
+      key_array; /* Optional: uint32 [2] on out's device, in place of `key`. May be exactly `out`. */
+  const DLTensor* start_array; /* Optional: one integer on out's device, which adds to `start`. */
+  int64_t start;               /* The index in the stream of the slice's first element. */
+  int64_t total;      /* The whole stream's length, or 0. A slice from RL_THREEFRY_LEGACY needs it. */
+  int32_t generator;  /* An rl_generator. */
+  int32_t in_float32; /* Nonzero: 16-bit normals are float32's, rounded. */
+} rl_random_stream;
+
 RL_API const char* rl_version(void);
 
 /* The text of this thread's last failure, valid until its next one. */
@@ -318,6 +335,34 @@ RL_API rl_status rl_dequantize(const rl_context* context, const DLTensor* out, c
 
 /* out[...] = value. Needs no workspace. */
 RL_API rl_status rl_fill(const rl_context* context, const DLTensor* out, double value);
+
+/* out = the sum of x along an axis, or along RL_EVERY_AXIS. Both may also be float64. */
+RL_API rl_status rl_sum(const rl_context* context, const DLTensor* out, const DLTensor* x, int32_t axis);
+RL_API rl_status rl_sum_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                       int32_t axis, size_t* size);
+
+/* These fill `out`, in row-major order, and need no workspace. Keys are uint32 [..., 2], and
+ * rl_random_fold_in takes the stream's start as its data. Bits are unsigned integers, and Bernoulli's values
+ * are bool. */
+RL_API rl_status rl_random_split(const rl_context* context, const DLTensor* out,
+                                 const rl_random_stream* stream);
+RL_API rl_status rl_random_fold_in(const rl_context* context, const DLTensor* out,
+                                   const rl_random_stream* stream);
+RL_API rl_status rl_random_bits(const rl_context* context, const DLTensor* out,
+                                const rl_random_stream* stream);
+RL_API rl_status rl_random_uniform(const rl_context* context, const DLTensor* out,
+                                   const rl_random_stream* stream, double minval, double maxval);
+RL_API rl_status rl_random_normal(const rl_context* context, const DLTensor* out,
+                                  const rl_random_stream* stream);
+RL_API rl_status rl_random_bernoulli(const rl_context* context, const DLTensor* out,
+                                     const rl_random_stream* stream, double p);
+
+/* out, which has no axes, = the sum of `count` normals of its type. */
+RL_API rl_status rl_random_normal_sum(const rl_context* context, const DLTensor* out,
+                                      const rl_random_stream* stream, int64_t count);
+RL_API rl_status rl_random_normal_sum_workspace_size(const rl_context* context, const DLTensor* out,
+                                                     const rl_random_stream* stream, int64_t count,
+                                                     size_t* size);
 
 #ifdef __cplusplus
 }

@@ -55,6 +55,10 @@ struct RmsNormOptions : rl_rms_norm_options {
   RmsNormOptions() : rl_rms_norm_options{} { struct_size = sizeof(rl_rms_norm_options); }
 };
 
+struct RandomStream : rl_random_stream {
+  RandomStream() : rl_random_stream{} { struct_size = sizeof(rl_random_stream); }
+};
+
 struct Quantization : rl_quantization {
   Quantization() : rl_quantization{} { struct_size = sizeof(rl_quantization); }
 };
@@ -259,4 +263,57 @@ inline void fill(const Context& context, const DLTensor& out, double value) {
   detail::throw_unless_ok(rl_fill(&context, &out, value));
 }
 
+inline void sum(const Context& context, const DLTensor& out, const DLTensor& x,
+                int32_t axis = RL_EVERY_AXIS) {
+  detail::throw_unless_ok(rl_sum(&context, &out, &x, axis));
+}
+
+inline size_t sum_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                 int32_t axis = RL_EVERY_AXIS) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_sum_workspace_size(&context, &out, &x, axis, &size));
+  return size;
+}
+
+namespace random {
+
+inline void split(const Context& context, const DLTensor& out, const RandomStream& stream) {
+  detail::throw_unless_ok(rl_random_split(&context, &out, &stream));
+}
+
+inline void fold_in(const Context& context, const DLTensor& out, const RandomStream& stream) {
+  detail::throw_unless_ok(rl_random_fold_in(&context, &out, &stream));
+}
+
+inline void bits(const Context& context, const DLTensor& out, const RandomStream& stream) {
+  detail::throw_unless_ok(rl_random_bits(&context, &out, &stream));
+}
+
+inline void uniform(const Context& context, const DLTensor& out, const RandomStream& stream,
+                    double minval = 0, double maxval = 1) {
+  detail::throw_unless_ok(rl_random_uniform(&context, &out, &stream, minval, maxval));
+}
+
+inline void normal(const Context& context, const DLTensor& out, const RandomStream& stream) {
+  detail::throw_unless_ok(rl_random_normal(&context, &out, &stream));
+}
+
+inline void bernoulli(const Context& context, const DLTensor& out, const RandomStream& stream,
+                      double p = 0.5) {
+  detail::throw_unless_ok(rl_random_bernoulli(&context, &out, &stream, p));
+}
+
+inline void normal_sum(const Context& context, const DLTensor& out, const RandomStream& stream,
+                       int64_t count) {
+  detail::throw_unless_ok(rl_random_normal_sum(&context, &out, &stream, count));
+}
+
+inline size_t normal_sum_workspace_size(const Context& context, const DLTensor& out,
+                                        const RandomStream& stream, int64_t count) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_random_normal_sum_workspace_size(&context, &out, &stream, count, &size));
+  return size;
+}
+
+}  // namespace random
 }  // namespace ridgeline

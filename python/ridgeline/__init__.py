@@ -1,12 +1,12 @@
-"""Kernels for neural-network inference, for PyTorch, JAX, NumPy and CuPy arrays."""
+"""Kernels for neural-network inference, for PyTorch, JAX, NumPy, CuPy and MLX arrays."""
 
-from ridgeline import _native, _transformers_hook
+from ridgeline import _native, _transformers_hook, random
 from ridgeline._attention import attention, attention_paged, attention_varlen
 from ridgeline._compile_report import CompileReport, compile_report
 from ridgeline._convolution import conv2d
 from ridgeline._grouped import grouped_linear, moe
 from ridgeline._norms import group_norm, layer_norm, rms_norm
-from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, mlp, quantize
+from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, mlp, quantize, sum
 from ridgeline._options import options
 from ridgeline._prepare import prepare
 from ridgeline._prepared import Prepared
@@ -35,7 +35,9 @@ __all__ = [
     "options",
     "prepare",
     "quantize",
+    "random",
     "rms_norm",
+    "sum",
 ]
 __version__: str = _native.version()
 

@@ -1,20 +1,14 @@
 """Sends a call to the framework that its arrays belong to. No framework is imported before its user has."""
 
+import importlib
 import sys
 
 from ridgeline._compiling import is_compiling, torch_is_imported
+from ridgeline._frameworks import checked_framework, framework_of
 from ridgeline._native import try_torch
 from ridgeline._options import OptionValues, state
 from ridgeline._prepared import unprepared
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs
-
-_ARRAY_TYPES = (
-    ("torch", "Tensor"),
-    ("numpy", "ndarray"),
-    ("numpy", "generic"),
-    ("cupy", "ndarray"),
-    ("jax", "Array"),
-)
 
 
 def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
@@ -36,23 +30,26 @@ def call_through_framework(
         import torch
 
         if all(isinstance(array, torch.Tensor) for _, array in SCHEMAS[operation].arrays(inputs, out)):
+            # Registering the operators would take most of a first call, so it waits until one is needed.
+            if not is_compiling() and "ridgeline._torch.binding" not in sys.modules:
+                importlib.import_module("ridgeline._torch.binding")
+                if (result := try_torch(operation, inputs, out, attributes, options)) is not NotImplemented:
+                    return result
             from ridgeline._torch import operators
 
             return operators.call(operation, inputs, out, attributes, options)
-    if _common_framework(operation, inputs, out) == "jax":
-        from ridgeline import _jax
+    framework = _common_framework(operation, inputs, out)
+    if framework == "jax":
+        from ridgeline._jax import gradients
 
-        return _jax.call(operation, inputs, out, attributes, options)
+        return gradients.call(operation, inputs, out, attributes, options)
+    if framework == "mlx":
+        from ridgeline import _mlx
+
+        return _mlx.call(operation, inputs, out, attributes, options)
     from ridgeline import _ndarray
 
     return _ndarray.call(operation, inputs, out, attributes, options)
-
-
-def framework_of(array: Array) -> str | None:
-    for module, name in _ARRAY_TYPES:
-        if isinstance(array, getattr(sys.modules.get(module), name, ())):
-            return module
-    return None
 
 
 def _common_framework(operation: int, inputs: Inputs, out: Array | None) -> str | None:
@@ -62,12 +59,8 @@ def _common_framework(operation: int, inputs: Inputs, out: Array | None) -> str 
     # JAX takes NumPy arrays wherever it takes its own.
     if "jax" in frameworks and set(frameworks) <= {"jax", "numpy"}:
         return "jax"
-    for (name, array), framework in zip(arrays, frameworks, strict=True):
-        if framework is None:
-            raise TypeError(
-                f"{schema.name}: {name} is of type {type(array).__name__}, "
-                "but must be a torch, NumPy, CuPy or JAX array"
-            )
+    for name, array in arrays:
+        framework = checked_framework(schema.name, name, array)
         if framework != frameworks[0]:
             raise TypeError(
                 f"{schema.name}: {name} is a {framework} array, "

@@ -1,24 +1,30 @@
 """NumPy and CuPy arrays, which go in as DLPack capsules, without a copy."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ridgeline import _native
 from ridgeline._options import OptionValues
 from ridgeline._quantized import from_parts, map_arrays
-from ridgeline._schema import ALL_DTYPES, SCHEMAS, Array, Attributes, Inputs
+from ridgeline._schema import ALL_DTYPES, SCHEMAS, Array, Attributes, Inputs, describe
 
-NUMPY_DTYPES: dict[str, Any] = {
-    name: getattr(ml_dtypes, name, None) or getattr(np, name)
-    for name in ALL_DTYPES
-    if not name.endswith("_x2")
-}
-# NumPy can export these only as integers.
-_EXTENSIONS = {kind: name for name, kind in NUMPY_DTYPES.items() if hasattr(ml_dtypes, name)}
+# Those of ml_dtypes, which NumPy can export only as integers.
+_EXTENSIONS = {name for name in ALL_DTYPES if name.startswith(("bfloat", "float8"))}
+
+
+class _NumpyDtypes(dict[str, Any]):
+    """Found when they are first needed, since importing ml_dtypes can take half a second."""
+
+    def __missing__(self, name: str) -> Any:
+        self[name] = getattr(importlib.import_module("ml_dtypes") if name in _EXTENSIONS else np, name)
+        return self[name]
+
+
+NUMPY_DTYPES = _NumpyDtypes()
 
 
 def call(
@@ -27,17 +33,10 @@ def call(
     schema = SCHEMAS[operation]
     arrays = schema.arrays(inputs, out)
     for name, array in arrays:
-        if array.dtype.type not in NUMPY_DTYPES.values():
-            need = (
-                "which no quantised format uses"
-                if "." in name
-                else "but must be float16, bfloat16 or float32"
-            )
-            if any(spec.holds_indices and spec.name == name for spec in schema.inputs):
-                need = "but must be int32 or int64"
-            if any(spec.is_mask and spec.name == name for spec in schema.inputs):
-                need = "but must be bool, float16, bfloat16 or float32"
-            raise TypeError(f"{schema.name}: {name} is {array.dtype}, {need}")
+        if array.dtype.type.__name__ not in ALL_DTYPES:
+            # Raises, and says which dtypes this argument may have.
+            described = [map_arrays(_described, argument) for argument in (*inputs, out)]
+            _native.check(operation, tuple(described[:-1]), described[-1], attributes)
         if isinstance(array, np.generic) and name.startswith("out"):
             raise TypeError(f"{schema.name}: {name} is a NumPy scalar, but must be a writable array")
     if arrays and not isinstance(arrays[0][1], np.ndarray | np.generic):
@@ -67,13 +66,18 @@ def call(
 
 def export(array: Array) -> tuple[object, str | None]:
     """A capsule, and the dtype that its integers stand for, if any."""
-    extension = _EXTENSIONS.get(array.dtype.type)
+    name = array.dtype.type.__name__
+    extension = name if name in _EXTENSIONS else None
     if extension is not None:
         array = array.view(f"u{array.itemsize}")
     if isinstance(array, np.ndarray):
         return array.__dlpack__(max_version=(1, 0)), extension
     # The work goes on CuPy's current stream, so there is nothing to synchronise with.
     return array.__dlpack__(stream=-1), extension
+
+
+def _described(array: Array) -> tuple[Any, ...]:
+    return describe(array.shape, array.dtype.name)
 
 
 def _map_results(function: Callable[[Array], Any], results: Any) -> Any:

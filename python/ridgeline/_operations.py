@@ -1,5 +1,6 @@
 """The public operations: typed signatures over the schemas."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -8,7 +9,7 @@ from ridgeline._quantized import Block, Format, Quantized, checked_block, checke
 from ridgeline._schema import BLOCK_COLUMNS, INDEX_OF, SCHEMAS, Array, Attributes, dtype_name
 
 _LINEAR, _MATMUL, _ADDMM, _FILL = (INDEX_OF[name] for name in ("linear", "matmul", "addmm", "fill"))
-_MLP, _QUANTIZE, _DEQUANTIZE = (INDEX_OF[name] for name in ("mlp", "quantize", "dequantize"))
+_MLP, _QUANTIZE, _DEQUANTIZE, _SUM = (INDEX_OF[name] for name in ("mlp", "quantize", "dequantize", "sum"))
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,18 @@ def addmm(
 def fill(out: Array, value: float) -> Array:
     """Sets every element of `out` to `value`, and returns `out`."""
     return call(_FILL, (), out, (value,))
+
+
+def sum(x: Array, axis: int | None = None, *, out: Array | None = None, out_dtype: Any = None) -> Array:
+    """Over one axis or all, accumulated in float64 in a fixed order, and then rounded.
+
+    x and the result may be float16, bfloat16, float32 or float64. `out` and `out_dtype` are as for `linear`.
+    """
+    if axis is None:
+        return call(_SUM, (x,), out, (1.0, 0.0, _dtype_choice(out_dtype)))
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"sum: axis is of type {type(axis).__name__}, but must be an integer or None")
+    return call(_SUM, (x,), out, (0.0, float(operator.index(axis)), _dtype_choice(out_dtype)))
 
 
 def quantize(

@@ -6,7 +6,8 @@ from typing import Any
 
 from ridgeline import _native
 from ridgeline._convolution import conv2d
-from ridgeline._dispatch import call, framework_of
+from ridgeline._dispatch import call
+from ridgeline._frameworks import checked_framework, empty_beside
 from ridgeline._grouped import grouped_linear, moe
 from ridgeline._operations import addmm, fill, linear, matmul, mlp
 from ridgeline._prepared import Prepared, standing_for, unprepared
@@ -47,13 +48,10 @@ def prepare(weight: Array, op: Any) -> Prepared:
         raise ValueError(f"prepare: op is {op!r}, but must be one of {names}")
     weight = unprepared(weight)
     data = weight.data if isinstance(weight, Quantized) else weight
-    if (framework := framework_of(data)) is None:
-        raise TypeError(
-            f"prepare: weight is of type {type(data).__name__}, but must be a torch, NumPy, CuPy or JAX array"
-        )
+    framework = checked_framework("prepare", "weight", data)
     _check(weight, *_WEIGHTS[function])
     transformed = _winograd_transform(weight, framework) if function is conv2d else None
-    if framework == "jax":  # Its arrays have one layout.
+    if framework in ("jax", "mlx"):  # Their arrays have one layout.
         return standing_for(weight, transformed)
 
     if function is conv2d:
@@ -61,7 +59,7 @@ def prepare(weight: Array, op: Any) -> Prepared:
     elif weight.ndim > 1:
         weight = _with_whole_lines(weight, framework, k_is_last=function not in (matmul, addmm))
     # No later kernel can overlap the one before this, which may still be writing the weight.
-    fill(_empty(data, framework, (1,), sys.modules[framework].float32), 0)
+    fill(empty_beside(data, framework, (1,), "float32"), 0)
     return standing_for(weight, transformed)
 
 
@@ -75,10 +73,18 @@ def _check(weight: Array, needed: str, least_axes: int, most_axes: float) -> Non
         raise type(error)(str(error).replace("matmul: a", "prepare: weight", 1)) from None
 
 
+def _is_on_cpu(weight: Array, framework: str) -> bool:
+    if framework == "jax":
+        from ridgeline._jax.calls import likely_device
+
+        return likely_device([weight]) == "cpu"
+    return bool(weight.is_cpu) if framework == "torch" else framework != "cupy"
+
+
 def _winograd_transform(weight: Array, framework: str) -> Array | None:
     if isinstance(weight, Quantized):
         raise TypeError("prepare: weight is a Quantized, but for conv2d must be a plain array")
-    on_cpu = weight.is_cpu if framework == "torch" else framework != "cupy"
+    on_cpu = _is_on_cpu(weight, framework)
     least = _LEAST_WINOGRAD_CHANNELS if on_cpu else _LEAST_GPU_WINOGRAD_CHANNELS
     if tuple(weight.shape[2:]) != (3, 3) or min(weight.shape[:2]) < least:
         return None
@@ -111,16 +117,7 @@ def _with_whole_lines(weight: Array, framework: str, k_is_last: bool) -> Array:
     if strides[-1] == 1 and all(offset % per_line == 0 for offset in (start, *strides[:-1])):
         return weight
     *leading, k = rows.shape
-    copy = _empty(rows, framework, (*leading, math.ceil(k / per_line) * per_line), rows.dtype)[..., :k]
+    padded = (*leading, math.ceil(k / per_line) * per_line)
+    copy = empty_beside(rows, framework, padded, dtype_name(rows.dtype))[..., :k]
     copy[...] = rows
     return copy if k_is_last else copy.swapaxes(-1, -2)
-
-
-def _empty(neighbour: Array, framework: str, shape: tuple[int, ...], dtype: Any) -> Array:
-    if framework == "torch":
-        return neighbour.new_empty(shape, dtype=dtype)
-    if framework == "numpy":
-        return sys.modules["numpy"].empty(shape, dtype)
-    cupy = sys.modules["cupy"]
-    with cupy.cuda.Device(neighbour.device.id):
-        return cupy.empty(shape, dtype)

@@ -24,8 +24,6 @@ class InputSpec(NamedTuple):
     name: str
     optional: bool
     is_operand: bool  # Of a product, and so it may be quantised.
-    holds_indices: bool
-    is_mask: bool
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,12 @@ class Schema:
 
     def named_attributes(self, attributes: Attributes) -> dict[str, Any]:
         return {name: value for (name, _), value in zip(self.attributes, attributes, strict=True)}
+
+    def quantizes(self, attributes: Attributes) -> bool:
+        named = self.named_attributes(attributes)
+        return bool(
+            named.get("quantize_input", "none") != "none" or named.get("out_format", "none") != "none"
+        )
 
 
 # An operation is passed around as its index here.

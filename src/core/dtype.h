@@ -17,7 +17,7 @@
 namespace ridgeline {
 
 // The first three are plain: any array may have them, and this file's conversions know only those. The others
-// hold the parts of a quantised array, indices, or a mask.
+// hold the parts of a quantised array, indices, a mask, random numbers or sums.
 enum class Dtype : uint8_t {
   kFloat16,
   kBfloat16,
@@ -30,12 +30,17 @@ enum class Dtype : uint8_t {
   kUint8,
   kInt8,
   kInt64,
-  kBool
+  kBool,
+  kUint16,
+  kUint32,
+  kUint64,
+  kFloat64
 };
 
-inline constexpr std::array<std::string_view, 12> kDtypeNames = {
-    "float16",        "bfloat16",         "float32", "int32", "float8_e4m3fn", "float8_e5m2",
-    "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8",   "int8",  "int64",         "bool"};
+inline constexpr std::array<std::string_view, 16> kDtypeNames = {
+    "float16",        "bfloat16",         "float32", "int32",  "float8_e4m3fn", "float8_e5m2",
+    "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8",   "int8",   "int64",         "bool",
+    "uint16",         "uint32",           "uint64",  "float64"};
 
 constexpr std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
 
@@ -45,8 +50,9 @@ RL_HOST_DEVICE constexpr bool is_float8(Dtype dtype) {
 }
 
 RL_HOST_DEVICE constexpr int size_of(Dtype dtype) {
-#ifndef __CUDA_ARCH__  // Kernels read int64 only as Indices.
-  if (dtype == Dtype::kInt64) return 8;
+#ifndef __CUDA_ARCH__  // Kernels that read these types are told their sizes.
+  if (dtype == Dtype::kInt64 || dtype >= Dtype::kUint64) return 8;
+  if (dtype >= Dtype::kUint16) return dtype == Dtype::kUint16 ? 2 : 4;
 #endif
   if (dtype > Dtype::kInt32) return 1;
   return dtype >= Dtype::kFloat32 ? 4 : 2;

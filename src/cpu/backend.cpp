@@ -13,7 +13,9 @@
 #include "cpu/moe.h"
 #include "cpu/norm/norm.h"
 #include "cpu/quantize.h"
+#include "cpu/random.h"
 #include "cpu/sequences.h"
+#include "cpu/sum.h"
 #include "cpu/thread_pool.h"
 
 namespace ridgeline::cpu {
@@ -118,6 +120,9 @@ class CpuBackend final : public Backend {
                           [&](const TransformProblem& it) { transform_filters(it, choice.threads); },
                           [&](const RowNormProblem& it) { row_norm(it, choice.threads); },
                           [&](const GroupNormProblem& it) { group_norm(it, choice.threads); },
+                          [&](const DrawProblem& it) { draw(it, *choice.kernel, choice.threads); },
+                          [&](const DrawnSumProblem& it) { drawn_sum(it, *choice.kernel, choice.threads); },
+                          [&](const SumProblem& it) { sum(it, *choice.kernel, choice.threads); },
                           [](const MlpProblem& /*never asked for*/) {},
                           [](const BoundsProblem& it) { check_and_copy_bounds(it); }},
                problem);

@@ -10,7 +10,9 @@
 #include "cuda/norm/launch.h"
 #include "cuda/quantize/dequantize.h"
 #include "cuda/quantize/quantize.h"
+#include "cuda/random/launch.h"
 #include "cuda/runtime/device.h"
+#include "cuda/sum/launch.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -38,6 +40,9 @@ class CudaBackend final : public Backend {
             [](const FillProblem&) { return Kernels{{"fill"}}; },
             [](const QuantizeProblem&) { return Kernels{{"quantize"}}; },
             [](const DequantizeProblem&) { return Kernels{{"dequantize"}}; },
+            [](const DrawProblem&) { return Kernels{{"random"}}; },
+            [](const DrawnSumProblem&) { return Kernels{{"random"}}; },
+            [](const SumProblem&) { return Kernels{{"sum"}}; },
             [](const auto& /*step of moe*/) { return Kernels{{"moe"}}; }},
         problem);
   }
@@ -55,6 +60,8 @@ class CudaBackend final : public Backend {
             [&](const RowNormProblem& it) { return Plan(plan_gpu_norm(it, gpu, options)); },
             [&](const GroupNormProblem& it) { return with_workspace(plan_gpu_norm(it, gpu, options)); },
             [&](const QuantizeProblem& it) { return with_workspace(plan_gpu_quantize(it, sm_limit)); },
+            [&](const DrawProblem& it) { return Plan(plan_gpu_draws(it, gpu, sm_limit)); },
+            [&](const DrawnSumProblem& it) { return with_workspace(plan_gpu_draws(it, gpu, sm_limit)); },
             [&](const auto& /*other*/) { return Plan(sm_limit); }},
         problem);
   }
@@ -96,6 +103,11 @@ class CudaBackend final : public Backend {
             [&](const GroupNormProblem& norm) {
               launch_group_norm(queue, norm, plan.choice<GpuGroupNormPlan>(), workspace);
             },
+            [&](const DrawProblem& draw) { launch_draw(queue, draw, plan.choice<GpuDrawPlan>()); },
+            [&](const DrawnSumProblem& sum) {
+              launch_drawn_sum(queue, sum, plan.choice<GpuDrawPlan>(), workspace);
+            },
+            [&](const SumProblem& sum) { launch_sum(queue, sum, plan.choice<int>()); },
             [&](const BoundsProblem& bounds) { launch_clamp_bounds(queue, bounds); }},
         problem);
   }

@@ -30,7 +30,8 @@ class ArgumentStore {
   // `read(name, tensor)` describes the array.
   template <class Read>
   void add_plain(size_t slot, Read&& read) {
-    read(name_of(name(slot), slot < kOut ? operation_.inputs[slot].kind : InputKind::kPlain), add(slot));
+    read(ArrayName{name(slot), {}, slot < kOut ? operation_.inputs[slot].kind : operation_.out_kind},
+         add(slot));
   }
 
   // `read(part, name, tensor)` describes the data, the scales and any global scale, in that order.

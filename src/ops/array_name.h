@@ -1,16 +1,29 @@
-// What an error calls an array: "weight", or "weight.scales".
+// What an error calls an array, "weight" or "weight.scales", and which types it may have.
 #pragma once
 
+#include <cstdint>
 #include <ostream>
 #include <string_view>
 
 namespace ridgeline {
 
+enum class InputKind : uint8_t {
+  kPlain,
+  kOperand,           // Plain or quantised.
+  kOperandOrBareFp8,  // Or FP8 values with no scales.
+  kIndices,
+  kMask,     // Plain or bool.
+  kReal,     // Plain or float64.
+  kKey,      // uint32, or the same bits as int32.
+  kCounter,  // Indices or uint32.
+  kUnsigned,
+  kBool,
+};
+
 struct ArrayName {
   std::string_view argument;
   std::string_view part = {};
-  bool holds_indices = false;
-  bool is_mask = false;
+  InputKind kind = InputKind::kPlain;
 };
 
 inline std::ostream& operator<<(std::ostream& text, const ArrayName& name) {

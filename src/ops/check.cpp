@@ -10,14 +10,23 @@ namespace ridgeline {
 namespace {
 
 bool takes(InputKind kind, Dtype dtype) {
-  if (kind == InputKind::kIndices) return dtype == Dtype::kInt32 || dtype == Dtype::kInt64;
-  if (kind == InputKind::kMask && dtype == Dtype::kBool) return true;
-  return is_plain(dtype) || (kind == InputKind::kOperandOrBareFp8 && is_float8(dtype));
+  const auto among = [&](auto... dtypes) { return ((dtype == dtypes) || ...); };
+  switch (kind) {
+    case InputKind::kOperandOrBareFp8: return is_plain(dtype) || is_float8(dtype);
+    case InputKind::kIndices: return among(Dtype::kInt32, Dtype::kInt64);
+    case InputKind::kMask: return is_plain(dtype) || dtype == Dtype::kBool;
+    case InputKind::kReal: return is_plain(dtype) || dtype == Dtype::kFloat64;
+    case InputKind::kKey: return among(Dtype::kUint32, Dtype::kInt32);
+    case InputKind::kCounter: return among(Dtype::kInt32, Dtype::kUint32, Dtype::kInt64);
+    case InputKind::kUnsigned: return among(Dtype::kUint8, Dtype::kUint16, Dtype::kUint32, Dtype::kUint64);
+    case InputKind::kBool: return dtype == Dtype::kBool;
+    default: return is_plain(dtype);
+  }
 }
 
 void check_kind(std::string_view name, const Tensor& tensor, InputKind kind) {
   if (tensor.parts == nullptr) {
-    if (!takes(kind, tensor.dtype)) refuse_dtype(name_of(name, kind), name_of(tensor.dtype));
+    if (!takes(kind, tensor.dtype)) refuse_dtype({name, {}, kind}, name_of(tensor.dtype));
   } else if (kind != InputKind::kOperand && kind != InputKind::kOperandOrBareFp8) {
     fail(Failure::kInvalidType, name, " is a Quantized, but must be a plain array");
   }
@@ -51,7 +60,6 @@ void check_out(const Operation& operation, const Tensor& out, const ResultSpec& 
   }
   if (out.parts != nullptr && !result.quantized)
     fail(Failure::kInvalidType, "out is a Quantized, but the result is plain, since no format was asked for");
-  check_kind("out", out, InputKind::kOperand);
   if (out.shape != result.shape) {
     fail(Failure::kInvalidValue, "out has shape ", out.shape, ", but the result has shape ", result.shape);
   }
@@ -113,11 +121,12 @@ ResultSpec check_shapes(const Operation& operation, const Arguments& arguments) 
       continue;
     }
     check_kind(spec.name, *input, spec.kind);
-    if (input->device != arguments.inputs[0]->device) {
+    if (arguments.inputs[0] != nullptr && input->device != arguments.inputs[0]->device) {
       fail(Failure::kInvalidValue, spec.name, " is on ", input->device, ", but must be on ",
            arguments.inputs[0]->device, " like ", operation.inputs[0].name);
     }
   }
+  if (arguments.out != nullptr) check_kind("out", *arguments.out, operation.out_kind);
   const ResultSpec result = operation.infer(arguments);
   if (arguments.out != nullptr) check_out(operation, *arguments.out, result);
   if (arguments.second != nullptr) check_second(operation.second_name, *arguments.second, result);

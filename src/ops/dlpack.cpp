@@ -26,14 +26,25 @@ Dtype dtype_from_dlpack(const ArrayName& name, DLDataType dtype) {
   refuse_dtype(name, describe(dtype));
 }
 
+std::string_view dtypes_of(InputKind kind) {
+  switch (kind) {
+    case InputKind::kIndices: return "int32 or int64";
+    case InputKind::kMask: return "bool, float16, bfloat16 or float32";
+    case InputKind::kReal: return "float16, bfloat16, float32 or float64";
+    case InputKind::kKey: return "uint32 or int32";
+    case InputKind::kCounter: return "int32, uint32 or int64";
+    case InputKind::kUnsigned: return "uint8, uint16, uint32 or uint64";
+    case InputKind::kBool: return "bool";
+    default: return "float16, bfloat16 or float32";
+  }
+}
+
 }  // namespace
 
 void refuse_dtype(const ArrayName& name, std::string_view dtype) {
-  if (name.holds_indices) fail(Failure::kInvalidType, name, " is ", dtype, ", but must be int32 or int64");
-  if (name.is_mask)
-    fail(Failure::kInvalidType, name, " is ", dtype, ", but must be bool, float16, bfloat16 or float32");
-  fail(Failure::kInvalidType, name, " is ", dtype,
-       name.part.empty() ? ", but must be float16, bfloat16 or float32" : ", which no quantised format uses");
+  if (!name.part.empty())
+    fail(Failure::kInvalidType, name, " is ", dtype, ", which no quantised format uses");
+  fail(Failure::kInvalidType, name, " is ", dtype, ", but must be ", dtypes_of(name.kind));
 }
 
 Device device_from_dlpack(const ArrayName& name, DLDevice device) {

@@ -20,7 +20,11 @@ inline constexpr std::array<DLDataType, kDtypeNames.size()> kDlpackDtypes = {{{k
                                                                               {kDLUInt, 8, 1},
                                                                               {kDLInt, 8, 1},
                                                                               {kDLInt, 64, 1},
-                                                                              {kDLBool, 8, 1}}};
+                                                                              {kDLBool, 8, 1},
+                                                                              {kDLUInt, 16, 1},
+                                                                              {kDLUInt, 32, 1},
+                                                                              {kDLUInt, 64, 1},
+                                                                              {kDLFloat, 64, 1}}};
 
 inline std::byte* address_of(const DLTensor& view) {
   return view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;

@@ -48,8 +48,8 @@ void check_dtypes(std::string_view name, const Quantized& parts) {
     fail(Failure::kInvalidType, name, ".data is ", name_of(data), ", but for ", format.name, " must be ",
          name_of(format.values), " or uint8");
   }
-  if (const Dtype scales = parts.scales.dtype; scales == Dtype::kFloat8E5m2 || scales == Dtype::kFloat4Pair ||
-                                               scales == Dtype::kInt8 || scales == Dtype::kInt64) {
+  if (const Dtype scales = parts.scales.dtype;
+      scales == Dtype::kFloat8E5m2 || scales == Dtype::kFloat4Pair || scales > Dtype::kUint8) {
     fail(Failure::kInvalidType, name, ".scales is ", name_of(scales),
          ", but must be float32, bfloat16, float16, float8_e4m3fn, or UE8M0 as float8_e8m0fnu, uint8 or "
          "int32");

@@ -21,10 +21,32 @@ Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype usual
 }
 
 std::span<const Operation* const> all_operations() {
-  static constexpr std::array kOperations = {
-      &kLinear,        &kMatmul,           &kAddmm,     &kFill,      &kQuantize,        &kDequantize,
-      &kGroupedLinear, &kGroupedMatmul,    &kMoe,       &kAttention, &kAttentionVarlen, &kAttentionPaged,
-      &kConv2d,        &kTransformFilters, &kGroupNorm, &kLayerNorm, &kRmsNorm,         &kMlp};
+  static constexpr std::array kOperations = {&kLinear,
+                                             &kMatmul,
+                                             &kAddmm,
+                                             &kFill,
+                                             &kQuantize,
+                                             &kDequantize,
+                                             &kGroupedLinear,
+                                             &kGroupedMatmul,
+                                             &kMoe,
+                                             &kAttention,
+                                             &kAttentionVarlen,
+                                             &kAttentionPaged,
+                                             &kConv2d,
+                                             &kTransformFilters,
+                                             &kGroupNorm,
+                                             &kLayerNorm,
+                                             &kRmsNorm,
+                                             &kMlp,
+                                             &kSum,
+                                             &kSplit,
+                                             &kFoldIn,
+                                             &kBits,
+                                             &kUniform,
+                                             &kNormal,
+                                             &kBernoulli,
+                                             &kNormalSum};
   return kOperations;
 }
 

@@ -15,24 +15,12 @@ namespace ridgeline {
 
 class Program;
 
-enum class InputKind : uint8_t {
-  kPlain,
-  kOperand,           // Plain or quantised.
-  kOperandOrBareFp8,  // Or FP8 values with no scales.
-  kIndices,
-  kMask,  // Plain or bool.
-};
-
 struct InputSpec {
   std::string_view name;
   InputKind kind = InputKind::kPlain;
   bool optional = false;
   bool may_be_out = false;  // `out` may be exactly this array.
 };
-
-inline ArrayName name_of(std::string_view argument, InputKind kind) {
-  return {argument, {}, kind == InputKind::kIndices, kind == InputKind::kMask};
-}
 
 // A number, or one of a list of names.
 struct AttributeSpec {
@@ -88,6 +76,7 @@ struct Operation {
   // beside it.
   void (*lower)(const Arguments& arguments, Program& program);
   std::string_view second_name = {};
+  InputKind out_kind = InputKind::kOperand;
 };
 
 extern const Operation kLinear;
@@ -108,6 +97,14 @@ extern const Operation kGroupNorm;
 extern const Operation kLayerNorm;
 extern const Operation kRmsNorm;
 extern const Operation kMlp;
+extern const Operation kSum;
+extern const Operation kSplit;
+extern const Operation kFoldIn;
+extern const Operation kBits;
+extern const Operation kUniform;
+extern const Operation kNormal;
+extern const Operation kBernoulli;
+extern const Operation kNormalSum;
 
 std::span<const Operation* const> all_operations();
 

@@ -121,6 +121,32 @@ void for_each_address(MlpProblem& problem, Visit&& visit) {
 }
 
 template <class Visit>
+void for_each_address(Stream& stream, Visit&& visit) {
+  auto& [recipe, offset_is_unsigned, key, key_array, offset, start, total, low, span] = stream;
+  for (Indices* array : {&key_array, &offset}) visit(array->data);
+}
+
+template <class Visit>
+void for_each_address(DrawProblem& problem, Visit&& visit) {
+  auto& [stream, length, runs, index_strides, out, step, run_steps] = problem;
+  for_each_address(stream, visit);
+  visit(out);
+}
+
+template <class Visit>
+void for_each_address(DrawnSumProblem& problem, Visit&& visit) {
+  auto& [stream, length, out] = problem;
+  for_each_address(stream, visit);
+  visit(out);
+}
+
+template <class Visit>
+void for_each_address(SumProblem& problem, Visit&& visit) {
+  auto& [x, out, dtype, out_dtype, across, length, step, chunk_length, lanes, chunks, inner, outer] = problem;
+  for (std::byte** address : {&x, &out}) visit(*address);
+}
+
+template <class Visit>
 void for_each_address(Problem& problem, Visit&& visit) {
   std::visit([&](auto& kind) { for_each_address(kind, visit); }, problem);
 }

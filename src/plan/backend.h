@@ -19,16 +19,21 @@
 #include "plan/norm/problem.h"
 #include "plan/options.h"
 #include "plan/quantize/problem.h"
+#include "plan/random/problem.h"
+#include "plan/sum/problem.h"
 
 namespace ridgeline {
 
-using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
-                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem,
-                             TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem>;
+using Problem =
+    std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem, CombineProblem,
+                 NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem, TransformProblem,
+                 RowNormProblem, GroupNormProblem, MlpProblem, DrawProblem, DrawnSumProblem, SumProblem>;
 
 inline bool has_choice_of_kernels(const Problem& problem) {
   return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) ||
-         std::holds_alternative<ConvProblem>(problem) || std::holds_alternative<MlpProblem>(problem);
+         std::holds_alternative<ConvProblem>(problem) || std::holds_alternative<MlpProblem>(problem) ||
+         std::holds_alternative<DrawProblem>(problem) || std::holds_alternative<DrawnSumProblem>(problem) ||
+         std::holds_alternative<SumProblem>(problem);
 }
 
 // For std::visit, from one function for each kind of problem.

@@ -270,6 +270,49 @@ TEST(NormApi, EachNormRuns) {
   EXPECT_EQ(sums, (std::vector<float>{2, -2, 8, 8}));
 }
 
+TEST_F(Api, DrawsAndSums) {
+  ridgeline::RandomStream stream;
+  stream.key[1] = 42;
+  ridgeline::random::normal(context, out, stream);
+  EXPECT_FLOAT_EQ(result[1], 0.46713185F);  // JAX's.
+  float stored = 0;
+  float drawn = 0;
+  ridgeline::sum(context, Array(&stored, {}), out);
+  ridgeline::random::normal_sum(context, Array(&drawn, {}), stream, 4);
+  EXPECT_FLOAT_EQ(stored, result[0] + result[1] + result[2] + result[3]);
+  EXPECT_FLOAT_EQ(drawn, stored);
+  EXPECT_EQ(ridgeline::random::normal_sum_workspace_size(context, Array(&drawn, {}), stream, 4), 0U);
+
+  const Array columns(result.data(), {2});
+  EXPECT_EQ(ridgeline::sum_workspace_size(context, columns, a, 0), 0U);
+  ridgeline::sum(context, columns, a, 0);
+  EXPECT_EQ(Values(result.begin(), result.begin() + 2), (Values{4, 6}));
+  ridgeline::random::uniform(context, out, stream, 7, 7);
+  EXPECT_EQ(result, Values(4, 7));
+  bool heads = false;
+  ridgeline::random::bernoulli(context, Array(&heads, {}, {kDLBool, 8, 1}), stream, 1);
+  EXPECT_TRUE(heads);
+}
+
+TEST_F(Api, MakesJaxsKeysAndBits) {
+  using Words = std::vector<uint32_t>;
+  Words words(2);
+  const Array key(words.data(), {2}, {kDLUInt, 32, 1});
+  ridgeline::RandomStream stream;
+  stream.key[1] = 42;
+  ridgeline::random::split(context, key, stream);
+  EXPECT_EQ(words, (Words{1832780943, 270669613}));
+  stream.start = 1;
+  ridgeline::random::bits(context, key, stream);
+  EXPECT_EQ(words, (Words{0xae0730d9, 0x9dc3f9f9}));
+  words = {0, 42};
+  stream.key_array = &key;
+  ridgeline::random::fold_in(context, key, stream);
+  EXPECT_EQ(words, (Words{64467757, 2916123636}));
+  expect_failure(rl_random_bits(&context, &out, &stream), RL_INVALID_TYPE, "bits: out is float32");
+  expect_failure(rl_random_normal(&context, &out, nullptr), RL_INVALID_TYPE, "stream is missing");
+}
+
 TEST_F(Api, AMissingGpuIsAnErrorNotACrash) {
   out.device = {kDLCUDA, 63};
   EXPECT_NE(rl_fill(nullptr, &out, 0), RL_OK);

@@ -45,6 +45,9 @@ inline uint32_t widen_e4m3_pair_to_float16(uint16_t pair) {
 }
 inline void prefetch(const void* /*address*/) {}
 using FastMath = LibraryMath;
+struct BranchlessRoots {
+  static float root_of_normal(float x) { return std::sqrt(x); }
+};
 inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t bytes = __byte_perm(low, high, selector);
   for (int i = 0; i < 4; ++i) {

@@ -1,12 +1,17 @@
+import os
 import re
 
 import pytest
 
 from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu
 
+# Or JAX would take most of the GPU from the other tests.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 GPU = pytest.mark.gpu
 KERNEL_TESTS = re.compile(
-    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|mlp|hpc|deep_gemm_grouped)"
+    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|mlp|hpc"
+    r"|deep_gemm_grouped|random|sum)"
 )
 
 
@@ -39,6 +44,16 @@ def backend(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def jax_device(device):
+    """Makes it JAX's default."""
+    jax = pytest.importorskip("jax")
+    if device == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("this JAX has no GPU")
+    with jax.default_device(jax.devices(device)[0]):
+        yield jax.devices(device)[0]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The expert-parallel layer, on processes of this machine, against the layer on one device."""
+"""The expert-parallel layer and slices of random numbers, on several processes, against one device."""
 
 import datetime
 
@@ -55,12 +55,21 @@ def check_failures_reach_every_rank(rank, ranks, device):
             distributed.moe(*(arguments if rank == 0 else (x, first, second, ids, weights)))
 
 
+def check_random_slices(rank, ranks, device):
+    key = rl.random.key(3, "threefry_legacy", like=torch.empty(0, device=device))
+    whole = torch.empty(ranks * 5, 7, device=device)
+    own = rl.random.normal(key, (5, 7), start=rank * 35, total=whole.numel())
+    torch.distributed.all_gather(list(whole.chunk(ranks)), own)
+    assert torch.equal(whole, rl.random.normal(key, whole.shape))
+
+
 def work(rank, ranks, backend, rendezvous):
     device = f"cuda:{rank}" if backend == "nccl" else "cpu"
     torch.distributed.init_process_group(
         backend, f"file://{rendezvous}", datetime.timedelta(seconds=120), ranks, rank
     )
     try:
+        check_random_slices(rank, ranks, device)
         check_failures_reach_every_rank(rank, ranks, device)
         for dtype in (torch.float32, torch.bfloat16):
             check_one_layer(rank, ranks, device, 20 + 7 * rank, dtype, range(-1, EXPERTS))

@@ -47,6 +47,12 @@ def test_quantized_checkpoint_that_ridgeline_did_not_write(tmp_path):
     assert "holds no block-scaled FP8 or MXFP4 weight" in finished.stderr
 
 
+def test_monte_carlo(device):
+    finished = python(ROOT / "examples/monte_carlo.py", "--device", device)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert "Black-Scholes: 8.0214" in finished.stdout
+
+
 def save_small_pipeline(folder):
     diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
     words = ["<|startoftext|>", "<|endoftext|>", *(letter + end for letter in "adr" for end in ("", "</w>"))]
@@ -106,6 +112,7 @@ def test_diffusers_pipeline(device, tmp_path):
         "docs/attention.md",
         "docs/convolution.md",
         "docs/compile.md",
+        "docs/random.md",
     ],
 )
 def test_python_in_the_docs_runs(page):

@@ -51,6 +51,7 @@ import ridgeline as rl
 assert "numpy" not in sys.modules
 import numpy as np
 print(rl.linear(np.ones(3, np.float32), np.ones((1, 3), np.float32)))
+assert "ml_dtypes" not in sys.modules
 """
     assert run_python(script) == "[3.]"
 

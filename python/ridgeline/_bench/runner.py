@@ -35,6 +35,7 @@ _PACKAGES = (
     "cupy-cuda12x",
     "deep_gemm",
     "diffusers",
+    "jax",
 )
 
 
@@ -74,7 +75,7 @@ def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceili
     if first is not None:
         return first
     if case.measure == "eager":
-        return timing.eager_microseconds(library, calls)
+        return timing.eager_microseconds(library, calls, case.repeats)
     if case.measure == "host":
         return timing.host_microseconds(library, calls)
     if device.kind == "cpu":

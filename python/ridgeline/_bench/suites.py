@@ -17,6 +17,7 @@ from ridgeline._bench.models import Model
 from ridgeline._bench.moe import Moe
 from ridgeline._bench.norm import COMPILED, GroupNorm, LayerNorm
 from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
+from ridgeline._bench.random import Normals, NormalSum, Sum
 from ridgeline._bench.workload import Case
 from ridgeline._devices import Device
 
@@ -335,6 +336,26 @@ def _models(device: Device, _seed: int) -> list[Case]:
     return [replace(case, needs_torch=True) for case in cases]
 
 
+def _random(device: Device, _seed: int) -> list[Case]:
+    paths = (50_000, 252)
+    large = paths if device.kind == "cpu" else (1 << 14, 1 << 14)
+    # JAX's calls cannot be recorded in a graph.
+    many, few = (2, 2) if device.kind == "cpu" else (200, 20)
+    return [
+        Case("first call", NormalSum(*paths), "first"),
+        Case("drawn sum", NormalSum(*paths), "eager", many),
+        Case("stored sum", NormalSum(*paths, stored=True), "eager", many),
+        Case("threefry", Normals(*large), "eager", few),
+        Case("threefry legacy", Normals(*large, "threefry_legacy"), "eager", few),
+        Case("philox", Normals(*large, "philox"), quick=True),
+        *(
+            Case("sum", Sum(*large, axis, dtype))
+            for dtype in ("float32", "bfloat16")
+            for axis in (None, 0, 1)
+        ),
+    ]
+
+
 def _deep_gemm(device: Device, seed: int) -> list[Case]:
     on_cpu = device.kind == "cpu"
     m, n, k = (1, 8, 128) if on_cpu else (128, 4096, 7168)
@@ -390,6 +411,7 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "norm": _norm,
     "mlp": _mlp,
     "models": _models,
+    "random": _random,
 }
 
 # A suite that cannot run without these packages.

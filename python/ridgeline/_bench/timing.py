@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ridgeline._bench.libraries import Call, Library
-from ridgeline._bench.workload import Cost
+from ridgeline._bench.workload import OURS, Cost
 from ridgeline._devices import Device
 
 Samples = dict[str, list[float]]
@@ -15,6 +15,7 @@ _HOST_SAMPLES = 25
 _GPU_SAMPLES = 17
 _FEWEST_GPU_SAMPLES = 5
 _EAGER_SAMPLES = 17
+_EAGER_SECONDS = 2.0  # Of all of our samples, unless that leaves too few.
 _CPU_SAMPLES = 5
 _MOST_OPERAND_SETS = 1000
 # Long enough to bury the start of a graph, short enough that the card keeps its clock.
@@ -64,25 +65,30 @@ def host_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
     return _alternate({name: sampler(call) for name, call in calls.items()}, _HOST_SAMPLES)
 
 
-def _finished_seconds(library: Library, call: Call) -> float:
+def _finished_seconds(library: Library, call: Call, repeats: int = 1) -> float:
     library.synchronize()
     start = time.perf_counter()
-    call()
-    library.synchronize()
-    return time.perf_counter() - start
+    for _ in range(repeats - 1):
+        call()
+    result = call()
+    # JAX's stream is its own.
+    getattr(result, "block_until_ready", library.synchronize)()
+    return (time.perf_counter() - start) / repeats
 
 
-def eager_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
-    """From the start of a call until the device has finished it."""
+def eager_microseconds(library: Library, calls: Mapping[str, Call], repeats: int = 1) -> Samples:
+    """From the start of so many calls until the device has finished them, for one."""
 
     def sampler(call: Call) -> Callable[[], float]:
         def sample() -> float:
             time.sleep(_EAGER_REST_SECONDS)
-            return _finished_seconds(library, call)
+            return _finished_seconds(library, call, repeats)
 
         return sample
 
-    return _alternate({name: sampler(call) for name, call in calls.items()}, _EAGER_SAMPLES)
+    affordable = int(_EAGER_SECONDS / _finished_seconds(library, calls[OURS]) / repeats)
+    rounds = min(_EAGER_SAMPLES, max(_FEWEST_GPU_SAMPLES, affordable))
+    return _alternate({name: sampler(call) for name, call in calls.items()}, rounds)
 
 
 def first_call_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:

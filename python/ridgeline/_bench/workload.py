@@ -46,6 +46,7 @@ class Case:
     workload: Workload
     # "eager" is host and device together, with no graph; "first" is that for the first call alone.
     measure: Literal["device", "host", "eager", "first"] = "device"
+    repeats: int = 1  # Of an eager call before each wait, which would otherwise outweigh a short one.
     against: str | None = None  # The contender that the ratio is taken to; by default the fastest peer.
     quick: bool = False  # Also part of the run with no arguments.
     needs_torch: bool = False

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from ridgeline import _native
 from ridgeline._options import OPTION_TYPES, OptionValues
 from ridgeline._quantized import Quantized
-from ridgeline._schema import ALL_DTYPES, DTYPES, SCHEMAS, Array, Attributes, Inputs, Schema, dtype_name
+from ridgeline._schema import DTYPES, SCHEMAS, Array, Attributes, Inputs, Schema, dtype_name
 from ridgeline._torch import quantized_operators
 from ridgeline._torch.gradients import GRADIENTS, Backward
 from ridgeline._torch.registration import check_if_concrete, define, library, scalar_parameters
@@ -90,21 +90,6 @@ _FUNCTIONAL = {
     if schema.name in GRADIENTS
 }
 
-_native.bind_torch(
-    (torch.Tensor, torch.nn.Parameter),
-    tuple(getattr(torch, name) for name in ALL_DTYPES),
-    tuple(getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}", None) for kind in ("cpu", "cuda")),
-    (
-        torch._C._len_torch_dispatch_stack,
-        torch._C._is_torch_function_mode_enabled,
-        torch._C._is_tracing,
-    ),
-    torch._C._is_any_autocast_enabled,
-    torch.is_grad_enabled,
-    torch._C._increment_version,
-    forward_ad,
-)
-
 
 def _check_arguments(schema: Schema, inputs: Inputs, out: Array | None, attributes: Attributes) -> None:
     """What PyTorch's argument parser would otherwise refuse in its own words, or let through."""
@@ -156,11 +141,6 @@ def _autocast(operand: Array) -> Array:
     return operand
 
 
-def _quantizes(schema: Schema, attributes: Attributes) -> bool:
-    named = schema.named_attributes(attributes)
-    return bool(named.get("quantize_input", "none") != "none" or named.get("out_format", "none") != "none")
-
-
 def call(
     operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
 ) -> Array:
@@ -180,7 +160,7 @@ def call(
         # The transform of a weight is not that of its rounded copy.
         inputs = (x, weight, *inputs[2:4], inputs[4] if weight is inputs[1] else None)
     quantized = any(isinstance(argument, Quantized) for argument in (*inputs, out))
-    if quantized or (inputs and not is_product) or _quantizes(schema, attributes):
+    if quantized or (inputs and not is_product) or schema.quantizes(attributes):
         return quantized_operators.call(operation, inputs, out, attributes, options)
     if out is None:
         return _FUNCTIONAL[operation](*inputs, *attributes, *options)

@@ -9,9 +9,7 @@ from ridgeline import _native
 from ridgeline._options import OPTION_TYPES
 from ridgeline._quantized import map_arrays
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs, Schema, describe, dtype_name
-
-if torch.__version__ < "2.10":
-    raise ImportError(f"ridgeline needs PyTorch 2.10 or later, but found {torch.__version__}")
+from ridgeline._torch import binding  # noqa: F401 - the operators call the extension.
 
 library = torch.library.Library("ridgeline", "DEF")
 

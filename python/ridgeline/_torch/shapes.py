@@ -83,6 +83,15 @@ def _transformed_filters(inputs: Inputs, _attributes: dict[str, Any]) -> Result:
     return [*blocks, *block[2:]], torch.float32
 
 
+def _sum(inputs: Inputs, attributes: dict[str, Any]) -> Result:
+    x: Array = inputs[0]
+    if attributes["every_axis"]:
+        return [], x.dtype
+    shape = list(x.shape)
+    del shape[int(attributes["axis"])]
+    return shape, x.dtype
+
+
 def _product_dtype(*operands: Array) -> Any:
     dtypes = (operand.dtype for operand in operands if not isinstance(operand, Quantized))
     return next((dtype for dtype in dtypes if dtype_name(dtype) in DTYPES), torch.bfloat16)
@@ -100,6 +109,7 @@ _RULES: dict[str, Callable[[Inputs, dict[str, Any]], Result]] = {
     "moe": _moe,
     "layer_norm": _rows,
     "rms_norm": _rows,
+    "sum": _sum,
     "transform_filters": _transformed_filters,
 }
 

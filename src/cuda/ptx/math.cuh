@@ -35,6 +35,16 @@ struct FastMath {
   }
 };
 
+// What nvcc makes of sqrtf, correctly rounded too, less the branch for arguments that are not normal numbers.
+struct BranchlessRoots {
+  RL_DEVICE static float root_of_normal(float x) {
+    float inverse = 0;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    const float root = x * inverse;
+    return fmaf(fmaf(-root, root, x), 0.5F * inverse, root);
+  }
+};
+
 // Each of the selector's low four nibbles picks a byte of {low, high}; with its top bit set, it picks that
 // byte's top bit, eight times over. __byte_perm masks that bit off.
 RL_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {

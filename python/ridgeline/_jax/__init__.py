@@ -1,0 +1,1 @@
+"""JAX arrays, through XLA's foreign function interface."""

@@ -1,0 +1,134 @@
+"""Gradients of the products. The backward pass differentiates a call as a plain product, which runs in
+ridgeline, and an epilogue written in JAX."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ridgeline._jax import calls
+from ridgeline._options import OptionValues
+from ridgeline._quantized import Quantized
+from ridgeline._schema import INDEX_OF, SCHEMAS, Array, Attributes, Inputs
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+
+def _bare_product(a: Array, b: Array, turned: tuple[bool, bool], options: OptionValues) -> Array:
+    """In float32. `turned` says which operands are given transposed."""
+    layout = "".join("t" if flag else "n" for flag in turned)
+    return calls.call(INDEX_OF["matmul"], (a, b), None, ("float32", layout), options)
+
+
+_product: Any = jax.custom_vjp(_bare_product, nondiff_argnums=(2, 3))
+
+
+def _summed_to(operand: Array, gradient: Array) -> Array:
+    gradient = gradient.sum(tuple(range(gradient.ndim - operand.ndim)))
+    broadcast = tuple(axis for axis, size in enumerate(operand.shape) if size != gradient.shape[axis])
+    return gradient.sum(broadcast, keepdims=True).astype(operand.dtype)
+
+
+def _through_product(
+    turned: tuple[bool, bool], options: OptionValues, operands: tuple[Array, Array], gradient: Array
+) -> tuple[Array, Array]:
+    a, b = operands
+    gradient = gradient.astype(a.dtype)
+    to_a = (b, gradient, (turned[1], True)) if turned[0] else (gradient, b, (False, not turned[1]))
+    to_b = (gradient, a, (True, turned[0])) if turned[1] else (a, gradient, (not turned[0], False))
+    return _summed_to(a, _product(*to_a, options)), _summed_to(b, _product(*to_b, options))
+
+
+_product.defvjp(lambda a, b, turned, options: (_product(a, b, turned, options), (a, b)), _through_product)
+
+
+def _multiplied(a: Array, b: Array, b_is_turned: bool, options: OptionValues) -> Array:
+    """With NumPy's rules for vectors."""
+    if b.ndim == 1:
+        return _multiplied(a, b[None], True, options)[..., 0]
+    if b.ndim == 2:
+        # One product over all rows, in place of a copy of b's gradient for every matrix in the batch.
+        rows = jax.lax.collapse(a[None], 0, a.ndim)
+        sums = _product(rows, b, (False, b_is_turned), options)
+        return sums.reshape(*a.shape[:-1], sums.shape[-1])
+    if a.ndim == 1:
+        return _multiplied(a[None], b, b_is_turned, options)[..., 0, :]
+    return _product(a, b, (False, b_is_turned), options)
+
+
+def _activated(sums: Array, attributes: dict[str, Any]) -> Array:
+    activation, layout = attributes["activation"], attributes["gate_layout"]
+    if activation in _ACTIVATIONS:
+        return _ACTIVATIONS[activation](sums)
+    gate, up = (sums[..., 0::2], sums[..., 1::2]) if layout == "interleaved" else jnp.split(sums, 2, -1)
+    if layout == "second":
+        gate, up = up, gate
+    if activation != "clamped_swiglu":
+        return _ACTIVATIONS["gelu" if activation == "geglu" else "silu"](gate) * up
+    alpha, limit, offset = (attributes[f"swiglu_{name}"] for name in ("alpha", "limit", "up_offset"))
+    gate = jnp.minimum(gate, limit)
+    return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + offset)
+
+
+def _added(sums: Array, term: Array | None, factor: float = 1) -> Array:
+    return sums if term is None else sums + factor * term.astype(jnp.float32)
+
+
+def _linear(inputs: Any, attributes: dict[str, Any], options: OptionValues) -> Array:
+    x, weight, bias, residual = inputs
+    sums = _activated(_added(_multiplied(x, jnp.atleast_2d(weight), True, options), bias), attributes)
+    return _added(sums[..., 0] if weight.ndim == 1 else sums, residual)
+
+
+def _matmul(inputs: Any, _attributes: dict[str, Any], options: OptionValues) -> Array:
+    return _multiplied(inputs[0], inputs[1], False, options)
+
+
+def _addmm(inputs: Any, attributes: dict[str, Any], options: OptionValues) -> Array:
+    return _added(attributes["alpha"] * _matmul(inputs, attributes, options), inputs[2], attributes["beta"])
+
+
+_SPELLED_OUT = {"linear": _linear, "matmul": _matmul, "addmm": _addmm}
+
+
+def _fused_call(operation: int, attributes: Attributes, options: OptionValues, inputs: Inputs) -> Array:
+    return calls.call(operation, inputs, None, attributes, options)
+
+
+_fused: Any = jax.custom_vjp(_fused_call, nondiff_argnums=(0, 1, 2))
+
+
+def _through_fused(
+    operation: int, attributes: Attributes, options: OptionValues, inputs: Inputs, gradient: Array
+) -> Any:
+    schema = SCHEMAS[operation]
+    named = schema.named_attributes(attributes)
+    _, pull_back = jax.vjp(lambda arrays: _SPELLED_OUT[schema.name](arrays, named, options), inputs)
+    return pull_back(gradient.astype(jnp.float32))
+
+
+_fused.defvjp(lambda *arguments: (_fused(*arguments), arguments[-1]), _through_fused)
+
+
+def call(
+    operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
+) -> Array:
+    """Only a traced call can be differentiated, so others skip the wrapper's cost."""
+    schema = SCHEMAS[operation]
+    if (
+        schema.name in _SPELLED_OUT
+        and out is None
+        and any(isinstance(argument, jax.core.Tracer) for argument in inputs)
+        and not any(isinstance(argument, Quantized) for argument in inputs)
+        and not schema.quantizes(attributes)
+    ):
+        return _fused(operation, attributes, options, inputs)
+    return calls.call(operation, inputs, out, attributes, options)

@@ -1,0 +1,187 @@
+"""Counter-based random numbers: JAX's streams, and the same bits on every device.
+
+The positional arguments are those of `jax.random`. The functions that draw also take:
+
+    start: the index of the result's first element in the key's stream, which is in row-major order. It may be
+        an array of one integer on the result's device.
+    total: the whole stream's length. Only a slice of a `"threefry_legacy"` stream needs it.
+    like: an array whose framework and device the result takes. By default they are the key's.
+    out: where to write. It also gives the shape and dtype, if those are left out.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ridgeline._drawing import checked_integer, checked_shape, draw, result_form, words_beside
+from ridgeline._frameworks import checked_framework, framework_of
+from ridgeline._keys import Impl, Key, check_impl, of_the_same_kind
+from ridgeline._schema import Array, dtype_name
+
+__all__ = ["Key", "bernoulli", "bits", "fold_in", "key", "normal", "normal_sum", "split", "uniform"]
+
+_REALS = ("float32", "float16", "bfloat16", "float64")
+_UNSIGNED = ("uint32", "uint8", "uint16", "uint64")
+
+_Shape = Sequence[int] | int | None
+
+
+def key(seed: int, impl: Impl = "threefry", *, like: Array | None = None) -> Key:
+    """A key on the host, or beside `like`.
+
+    Args:
+        seed: as in JAX by default, Threefry keeps only its low 32 bits. Philox keeps 64.
+        impl: `"threefry"` is JAX's stream since 0.5, `"threefry_legacy"` its stream before, and `"philox"`
+            the fastest on a GPU.
+    """
+    seed = checked_integer("key", "seed", seed)
+    check_impl("key", impl)
+    if not -(2**63) <= seed < 2**64:
+        raise ValueError(f"key: seed is {seed}, but must fit in 64 bits")
+    high, low = divmod(seed % 2**64, 2**32)
+    framework = "numpy" if like is None else checked_framework("key", "like", like)
+    return Key(words_beside([high if impl == "philox" else 0, low], like, framework), impl)
+
+
+def split(key: Any, num: Sequence[int] | int = 2) -> Any:
+    """So many new keys, of the same kind as `key` and on its device."""
+    return of_the_same_kind(key, draw("split", key, ((*checked_shape("split", "num", num), 2), "uint32")))
+
+
+def fold_in(key: Any, data: Array | int, *, out: Any = None) -> Any:
+    """A new key, from the low 32 bits of `data`. With `out=key`, a key in device memory advances in place."""
+    words = out.data if isinstance(out, Key) else out
+    form = result_form("fold_in", (2,), None, words, ("uint32", "int32"))
+    folded = draw("fold_in", key, form, start=data, out=words)
+    return of_the_same_kind(key, folded) if out is None else out
+
+
+def bits(
+    key: Any,
+    shape: _Shape = None,
+    dtype: Any = None,
+    *,
+    start: Array | int = 0,
+    total: int | None = None,
+    like: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Unsigned integers of 8, 16, 32 (the default) or 64 bits."""
+    return draw("bits", key, result_form("bits", shape, dtype, out, _UNSIGNED), (), start, total, like, out)
+
+
+def _is_array(value: Any) -> bool:
+    """NumPy's scalars count as numbers."""
+    if isinstance(value, int | float):
+        return False
+    framework = framework_of(value)
+    return framework is not None and (framework != "numpy" or value.ndim > 0)
+
+
+def _check_broadcast(function: str, name: str, array: Array, shape: tuple[int, ...], out: Any) -> None:
+    if out is not None:
+        raise TypeError(f"{function}: {name} is an array, but with out must be a number")
+    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
+    if array.ndim > len(shape) or any(size not in (1, needed) for size, needed in sizes):
+        raise ValueError(
+            f"{function}: {name} has shape {list(array.shape)}, but must broadcast to {list(shape)}"
+        )
+
+
+def _followed(like: Array | None, array: Array) -> Array | None:
+    """The result follows an array of parameters, unless that is NumPy's."""
+    return array if like is None and framework_of(array) != "numpy" else like
+
+
+def uniform(
+    key: Any,
+    shape: _Shape = None,
+    dtype: Any = None,
+    minval: Array | float = 0.0,
+    maxval: Array | float = 1.0,
+    *,
+    start: Array | int = 0,
+    total: int | None = None,
+    like: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """From `minval` up to `maxval`, in float32 (the default), float16, bfloat16 or float64.
+
+    Bounds that are arrays are applied afterwards, by their framework's arithmetic.
+    """
+    form = result_form("uniform", shape, dtype, out, _REALS)
+    arrays = [(name, bound) for name, bound in (("minval", minval), ("maxval", maxval)) if _is_array(bound)]
+    if not arrays:
+        return draw("uniform", key, form, (minval, maxval), start, total, like, out)
+    for name, bound in arrays:
+        _check_broadcast("uniform", name, bound, form[0], out)
+        like = _followed(like, bound)
+    unit = draw("uniform", key, form, (0.0, 1.0), start, total, like)
+    values = unit * (maxval - minval) + minval
+    return values.to(unit.dtype) if framework_of(unit) == "torch" else values.astype(unit.dtype)
+
+
+def _in_float32(function: str, draw_dtype: Any, dtype: str) -> bool:
+    name = dtype if draw_dtype is None else dtype_name(draw_dtype)
+    if name not in (dtype, "float32"):
+        raise ValueError(f"{function}: draw_dtype is {name}, but must be float32 or the result's {dtype}")
+    return name == "float32"
+
+
+def normal(
+    key: Any,
+    shape: _Shape = None,
+    dtype: Any = None,
+    *,
+    draw_dtype: Any = None,
+    start: Array | int = 0,
+    total: int | None = None,
+    like: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Standard normals, in float32 (the default), float16, bfloat16 or float64.
+
+    As in JAX, Threefry's take only 128 values in bfloat16 and 1024 in float16. With `draw_dtype="float32"`
+    they are float32's, rounded, as Philox's always are.
+    """
+    form = result_form("normal", shape, dtype, out, _REALS)
+    return draw("normal", key, form, (_in_float32("normal", draw_dtype, form[1]),), start, total, like, out)
+
+
+def normal_sum(
+    key: Any,
+    shape: Sequence[int] | int,
+    dtype: Any = None,
+    *,
+    draw_dtype: Any = None,
+    start: Array | int = 0,
+    total: int | None = None,
+    like: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The sum of what `normal` would give, which is never stored. It has that dtype, and no axes."""
+    form = result_form("normal_sum", (), dtype, out, _REALS)
+    count = math.prod(checked_shape("normal_sum", "shape", shape))
+    attributes = (_in_float32("normal_sum", draw_dtype, form[1]), count)
+    return draw("normal_sum", key, form, attributes, start, total, like, out)
+
+
+def bernoulli(
+    key: Any,
+    p: Array | float = 0.5,
+    shape: _Shape = None,
+    *,
+    start: Array | int = 0,
+    total: int | None = None,
+    like: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Booleans: whether a float32 uniform is below `p`. For an array `p`, the uniform has its dtype."""
+    if not _is_array(p):
+        form = result_form("bernoulli", shape, None, out, ("bool",))
+        return draw("bernoulli", key, form, (p,), start, total, like, out)
+    probabilities: Array = p
+    shape = tuple(probabilities.shape) if shape is None else shape
+    form = result_form("bernoulli", shape, probabilities.dtype, None, _REALS)
+    _check_broadcast("bernoulli", "p", probabilities, form[0], out)
+    return draw("uniform", key, form, (0.0, 1.0), start, total, _followed(like, p)) < p

@@ -1,0 +1,31 @@
+// Compiles plain loops once for each instruction set. All that the work calls is inlined into one function,
+// so the linker has no code of one set to give to another.
+#pragma once
+
+#include "cpu/microkernel.h"
+
+namespace ridgeline::cpu {
+
+#ifdef __x86_64__
+template <class Work>
+[[gnu::target("avx512f,fma"), gnu::flatten]] void with_avx512(const Work& work) {
+  work();
+}
+
+template <class Work>
+[[gnu::target("avx2,fma"), gnu::flatten]] void with_avx2(const Work& work) {
+  work();
+}
+#endif
+
+// With the instruction set of that micro-kernel.
+template <class Work>
+void vectorised([[maybe_unused]] const Microkernel& kernel, const Work& work) {
+#ifdef __x86_64__
+  if (&kernel == &avx512::kMicrokernel) return with_avx512(work);
+  if (&kernel == &avx2::kMicrokernel) return with_avx2(work);
+#endif
+  work();
+}
+
+}  // namespace ridgeline::cpu

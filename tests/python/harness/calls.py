@@ -1,0 +1,49 @@
+"""One small call of every operation, for the frameworks that only pass arrays on."""
+
+import numpy as np
+
+import ridgeline as rl
+
+ROWS, WEIGHT, HEADS, IMAGES = (6, 128), (128, 128), (1, 2, 9, 64), (1, 64, 16, 16)
+PACKED, PAGES = (6, 2, 64), (2, 16, 2, 64)
+BOUNDS = np.array([0, 2, 6], np.int32)
+IDS = np.array([[0, 1], [1, 0]] * 3, np.int32)
+
+# The function and its operands, of which a tuple is the shape of random values.
+CALLS = {
+    "linear": (lambda x, w: rl.linear(x, w, activation="swiglu"), [ROWS, WEIGHT]),
+    "matmul": (rl.matmul, [(5, 131), (131, 67)]),
+    "addmm": (rl.addmm, [ROWS, ROWS, WEIGHT]),
+    "mlp": (lambda x, w: rl.mlp(x, w, None, w, None, activation="relu"), [ROWS, WEIGHT]),
+    "quantize": (lambda x: rl.dequantize(rl.quantize(x, "fp8_e4m3")), [ROWS]),
+    "quantised linear": (
+        lambda x, w: rl.linear(x, rl.prepare(rl.quantize(w, "mxfp4"), "linear")),
+        [ROWS, WEIGHT],
+    ),
+    "grouped_linear": (rl.grouped_linear, [ROWS, (2, *WEIGHT), BOUNDS]),
+    "moe": (rl.moe, [ROWS, (2, 256, 128), (2, *WEIGHT), IDS, IDS.astype(np.float32)]),
+    "attention": (lambda *qkv: rl.attention(*qkv, return_lse=True)[0], [HEADS] * 3),
+    "attention_varlen": (rl.attention_varlen, [PACKED] * 3 + [BOUNDS] * 2),
+    "attention_paged": (
+        rl.attention_paged,
+        [(2, 2, 1, 64), PAGES, PAGES, IDS[:2], np.array([5, 20], np.int32)],
+    ),
+    "conv2d": (lambda x, w: rl.conv2d(x, w, padding=1), [IMAGES, (64, 64, 3, 3)]),
+    "group_norm": (lambda x: rl.group_norm(x, 4), [IMAGES]),
+    "layer_norm": (rl.layer_norm, [ROWS]),
+    "rms_norm": (lambda x, r: rl.rms_norm(x, residual=r)[0], [ROWS, ROWS]),
+    "sum": (lambda x: rl.sum(x, 0), [(600, 40)]),
+}
+
+
+def operands_of(name):
+    random = np.random.default_rng(0)
+    return [
+        random.normal(size=operand).astype(np.float16) / 4 if type(operand) is tuple else operand
+        for operand in CALLS[name][1]
+    ]
+
+
+def assert_close(got, expected):
+    """Another device rounds differently."""
+    np.testing.assert_allclose(got, expected, rtol=0, atol=2.0**-8 * abs(expected).max(), strict=True)
