@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from numbers import Integral
 from typing import Any
 
 from ridgeline._dispatch import call
@@ -90,9 +91,10 @@ def draw(
 ) -> Array:
     """For `fold_in`, `start` is its data."""
     data, impl = words_and_impl(function, key)
+    is_number = isinstance(start, int | Integral)
     neighbour = like if out is None else out
     if neighbour is None:
-        follows_start = type(start) is not int and framework_of(data) == "numpy" and framework_of(start)
+        follows_start = not is_number and framework_of(data) == "numpy" and framework_of(start)
         neighbour = start if follows_start else data
     framework = checked_framework(function, "like", neighbour)
     if out is not None and framework in ("jax", "mlx"):
@@ -100,7 +102,7 @@ def draw(
 
     key_array = data if _lies_beside(data, neighbour, framework) else None
     words = (0, 0) if key_array is not None else _host_words(data)
-    start_array = start if type(start) is not int and _lies_beside(start, neighbour, framework) else None
+    start_array = start if not is_number and _lies_beside(start, neighbour, framework) else None
     folds = function == "fold_in"
     start = 0 if start_array is not None else checked_integer(function, "data" if folds else "start", start)
     start = start & _WORD if folds else start

@@ -16,7 +16,7 @@ def test_keys_index_and_unpack():
     keys = random.split(KEY, (3, 2))
     first, second = keys[2]
     assert (keys.shape, len(keys), keys[..., 1].shape, second.shape) == ((3, 2), 3, (3,), ())
-    np.testing.assert_array_equal(first, random.fold_in(KEY, 4))
+    np.testing.assert_array_equal(first, random.fold_in(KEY, np.uint8(4)))
     np.testing.assert_array_equal(random.split(KEY.data), random.split(KEY), strict=True)
     assert pickle.loads(pickle.dumps(random.split(LEGACY))).impl == "threefry_legacy"
 
