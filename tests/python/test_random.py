@@ -20,7 +20,8 @@ every_impl = pytest.mark.parametrize("impl", streams.IMPLS)
 
 def drawn(backend, function, key, shape, dtype, layout="dense", **settings):
     out = Placed(backend, shape, dtype, layout)
-    assert function(key, out=out.array, **settings) is out.array
+    with backend.watch_allocations():
+        assert function(key, out=out.array, **settings) is out.array
     buffer = out.download()
     with np.errstate(invalid="ignore"):
         out.values_after_writing(buffer)
@@ -28,10 +29,7 @@ def drawn(backend, function, key, shape, dtype, layout="dense", **settings):
 
 
 def summed(backend, key, count, dtype="float32", **settings):
-    with backend.watch_allocations():
-        return drawn(
-            backend, lambda key, out: random.normal_sum(key, count, out=out, **settings), key, (), dtype
-        )
+    return drawn(backend, lambda key, out: random.normal_sum(key, count, out=out, **settings), key, (), dtype)
 
 
 def key_of(first, second, impl="threefry"):
