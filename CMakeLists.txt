@@ -70,6 +70,17 @@ add_library(ridgeline_plan STATIC
   src/plan/quantize/gpu_plan.cpp)
 target_link_libraries(ridgeline_plan PUBLIC ridgeline_settings)
 
+add_library(ridgeline_sim STATIC
+  src/sim/architectures.cpp
+  src/sim/busy_losses.cpp
+  src/sim/fusion.cpp
+  src/sim/idle_losses.cpp
+  src/sim/own_kernels.cpp
+  src/sim/simulate.cpp
+  src/sim/vendor.cpp
+  src/sim/work.cpp)
+target_link_libraries(ridgeline_sim PUBLIC ridgeline_plan)
+
 # The micro-kernel is compiled once for each instruction set, and is the only code that may fuse a multiply-add.
 set(instruction_sets baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -182,10 +193,11 @@ if(RIDGELINE_PYTHON)
     bindings/python/module.cpp
     bindings/python/pytorch.cpp
     bindings/python/signature.cpp
+    bindings/python/simulator.cpp
     bindings/xla/handler.cpp)
   target_include_directories(_native PRIVATE bindings)
   target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
-  target_link_libraries(_native PRIVATE ridgeline_ops)
+  target_link_libraries(_native PRIVATE ridgeline_ops ridgeline_sim)
   set_target_properties(_native PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
   install(TARGETS _native DESTINATION ridgeline COMPONENT python)
 endif()

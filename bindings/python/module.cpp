@@ -4,6 +4,7 @@
 #include "python/call.h"
 #include "python/exported.h"
 #include "python/pytorch.h"
+#include "python/simulator.h"
 #include "xla/handler.h"
 
 namespace ridgeline::python {
@@ -87,9 +88,19 @@ PyMethodDef query(const char* name) noexcept {
 }
 
 template <Object (*kBody)(PyObject* const*), Py_ssize_t kArgumentCount>
-PyMethodDef call(const char* name) noexcept {
+PyObject* tool_entry(PyObject* /*module*/, PyObject* const* slots, Py_ssize_t count) noexcept {
+  if (count != kArgumentCount) return PyErr_Format(PyExc_TypeError, "expected %zd arguments", kArgumentCount);
+  try {
+    return kBody(slots).release();
+  } catch (...) {
+    return raise_current_exception(nullptr);
+  }
+}
+
+template <auto kEntry>
+PyMethodDef with_arguments(const char* name) noexcept {
   // Python's table holds every kind of entry as one pointer type.
-  const auto erased = reinterpret_cast<void (*)()>(call_entry<kBody, kArgumentCount>);
+  const auto erased = reinterpret_cast<void (*)()>(kEntry);
   return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
 }
 
@@ -102,12 +113,16 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          query<built_with_cuda>("built_with_cuda"),
                          query<version>("version"),
                          query<xla_handlers>("xla_handlers"),
-                         call<check_exported, kOptionsSlot>("check"),
-                         call<list_kernels, kCallSlots>("kernels"),
-                         call<run_exported, kCallSlots + 2>("run"),
-                         call<run_torch, kCallSlots>("run_torch"),
-                         call<try_torch, kCallSlots>("try_torch"),
-                         call<try_torch_guessing, kCallSlots>("try_torch_guessing"),
+                         with_arguments<call_entry<check_exported, kOptionsSlot>>("check"),
+                         with_arguments<call_entry<list_kernels, kCallSlots>>("kernels"),
+                         with_arguments<call_entry<run_exported, kCallSlots + 2>>("run"),
+                         with_arguments<call_entry<run_torch, kCallSlots>>("run_torch"),
+                         with_arguments<call_entry<try_torch, kCallSlots>>("try_torch"),
+                         with_arguments<call_entry<try_torch_guessing, kCallSlots>>("try_torch_guessing"),
+                         query<class_names>("class_names"),
+                         with_arguments<tool_entry<build_architecture, 4>>("architecture"),
+                         with_arguments<tool_entry<simulate_works, 5>>("simulate"),
+                         with_arguments<tool_entry<explain_timeline, 6>>("explain"),
                          {"bind_quantized", bind_quantized, METH_O, nullptr},
                          {"bind_prepared", bind_prepared, METH_O, nullptr},
                          {"bind_torch", bind_torch, METH_VARARGS, nullptr},

@@ -53,3 +53,22 @@ def try_torch(
 def try_torch_guessing(
     operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, options: _Options, /
 ) -> Any: ...
+def class_names() -> tuple[str, ...]: ...
+def architecture(name: str, batch: int, side: int, tokens: int, /) -> tuple[dict[str, Any], ...]: ...
+def simulate(
+    works: tuple[dict[str, Any], ...],
+    device: dict[str, Any],
+    model: str,
+    vendor: tuple[float, ...],
+    efficiencies: tuple[float, ...],
+    /,
+) -> tuple[tuple[int, float, float, float, float], ...]: ...
+def explain(
+    works: tuple[dict[str, Any], ...],
+    activities: tuple[tuple[Any, ...], ...],
+    host_waits: tuple[tuple[float, float], ...],
+    stream_waits: tuple[tuple[float, float], ...],
+    device: dict[str, Any] | None,
+    vendor: tuple[float, ...],
+    /,
+) -> tuple[tuple[str, int, float], ...]: ...

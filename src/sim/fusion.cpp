@@ -1,0 +1,110 @@
+#include "sim/fusion.h"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+namespace ridgeline::sim {
+namespace {
+
+// Scaling, masking, casting and dropout, on each side of a softmax.
+constexpr size_t kMostPassesBetween = 8;
+// A time embedding's layer comes between a convolution and the addition of its result.
+constexpr size_t kRecentProducers = 2;
+
+// The index of the second product, if attention starts here.
+std::optional<size_t> attention_end(std::span<const Work> works, size_t first) {
+  const Work& scores = works[first];
+  if (scores.kind != Kind::kLinear) return std::nullopt;
+  bool has_softmax = false;
+  for (size_t i = first + 1; i < std::min(works.size(), first + 2 * kMostPassesBetween); ++i) {
+    const Work& next = works[i];
+    if (next.kind == Kind::kSoftmax && next.columns == scores.columns && next.results() == scores.results())
+      has_softmax = true;
+    if (next.is_pass() || next.kind == Kind::kUnknown) continue;
+    const bool weighs = next.kind == Kind::kLinear && next.batch == scores.batch &&
+                        next.rows == scores.rows && next.depth == scores.columns;
+    return has_softmax && weighs ? std::optional(i) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+void mark_attention(std::span<const Work> works, size_t first, size_t last, std::vector<Fusion>& fusions) {
+  Work whole = works[first];
+  whole.kind = Kind::kAttention;
+  whole.heads = whole.kv_heads = std::exchange(whole.batch, 1);
+  whole.cross = whole.rows > whole.columns;
+  whole.misaligned = false;
+  fusions[first].attention = whole;
+  fusions[first].work_class = fusions[last].work_class = class_of(whole);
+  for (size_t i = first; i <= last; ++i) {
+    if (i == last || works[i].results() == works[first].results()) fusions[i].fate = Fate::kAttentionPart;
+  }
+}
+
+// An operation whose epilogue is still open. That adds biases, activates, gates, and adds one residual.
+class Producer {
+ public:
+  explicit Producer(const Work& work) : kind_(work.kind), results_(work.results()) {}
+
+  bool absorbs(const Work& pass) {
+    const bool halves =
+        kind_ == Kind::kLinear && pass.role == Role::kActivation && 2 * pass.results() == results_;
+    if (pass.results() != results_ && !halves) return false;
+    if (pass.role == Role::kIdentity) return true;
+    if (pass.role == Role::kGate ? !gated_ : kind_ == Kind::kGroupNorm && pass.role != Role::kActivation)
+      return false;
+    const int stage = stage_of(pass.role);
+    if (stage <= stage_ && !(stage == stage_ && pass.role == Role::kBias)) return false;
+    stage_ = stage;
+    gated_ = halves;
+    results_ = pass.results();
+    return true;
+  }
+
+ private:
+  static int stage_of(Role role) {
+    switch (role) {
+      case Role::kBias: return 0;
+      case Role::kActivation: return 1;
+      case Role::kGate: return 2;
+      case Role::kResidual: return 3;
+      default: return -1;
+    }
+  }
+
+  Kind kind_;
+  double results_;
+  int stage_ = 0;
+  bool gated_ = false;
+};
+
+}  // namespace
+
+std::vector<Fusion> find_fusions(std::span<const Work> works) {
+  std::vector<Fusion> fusions;
+  fusions.reserve(works.size());
+  for (const Work& work : works) fusions.push_back({.work_class = class_of(work)});
+  std::deque<Producer> recent;
+  for (size_t i = 0; i < works.size(); ++i) {
+    const Work& work = works[i];
+    if (const auto last = attention_end(works, i)) mark_attention(works, i, *last, fusions);
+    const bool produces =
+        work.kind == Kind::kLinear || work.kind == Kind::kConv || work.kind == Kind::kGroupNorm;
+    const bool may_fuse = produces || work.kind == Kind::kCopy || work.kind == Kind::kElementwise;
+    if (fusions[i].fate == Fate::kAttentionPart || !may_fuse) {
+      recent.clear();
+    } else if (produces) {
+      recent.emplace_front(work);
+      if (recent.size() > kRecentProducers) recent.pop_back();
+    } else if (work.kind == Kind::kCopy) {
+      if (work.access == Access::kTransposed || work.role == Role::kIdentity)
+        fusions[i].fate = Fate::kLayoutCopy;
+    } else if (std::ranges::any_of(recent, [&](Producer& producer) { return producer.absorbs(work); })) {
+      fusions[i].fate = Fate::kEpilogue;
+    }
+  }
+  return fusions;
+}
+
+}  // namespace ridgeline::sim

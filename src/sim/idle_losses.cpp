@@ -1,0 +1,69 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "sim/findings.h"
+
+namespace ridgeline::sim {
+namespace {
+
+// The first of the calls that begins after `from`, if it ends by `to`.
+const Interval* call_between(const std::vector<Interval>& calls, double from, double to) {
+  const auto found = std::ranges::lower_bound(calls, from, {}, &Interval::begin);
+  return found != calls.end() && found->end <= to ? &*found : nullptr;
+}
+
+class IdleTime {
+ public:
+  explicit IdleTime(const Timeline& timeline) : timeline_(timeline) {}
+
+  // `previous` is the activity that ended last.
+  void add(const Activity& previous, const Activity& next) {
+    double gap = std::max(0.0, next.time.begin - previous.time.end);
+    const auto blame = [&](Cause cause, double most = std::numeric_limits<double>::infinity()) {
+      const double part = std::clamp(most, 0.0, gap);
+      if (part > 0) losses_.push_back({cause, next.operation, part});
+      gap -= part;
+      return part;
+    };
+    const auto between = [&](const std::vector<Interval>& calls) {
+      return call_between(calls, previous.launch.begin, next.launch.begin);
+    };
+    const bool handed_over = next.stream != previous.stream && between(timeline_.stream_waits) != nullptr;
+    if (const Interval* wait = between(timeline_.host_waits)) {
+      head_start_ = wait->length();
+      blame(Cause::kHostSync);
+    } else if (next.purpose == Purpose::kReadback) {
+      blame(Cause::kHostSync);
+    } else if (next.launch.end <= previous.time.end) {
+      blame(handed_over ? Cause::kCrossStream : Cause::kDeviceLatency);
+    } else if (next.requested == timeline_.activities.front().requested && std::isfinite(next.requested)) {
+      blame(Cause::kDeviceLatency);  // A profiler's first launches are slow.
+    } else {
+      if (handed_over) blame(Cause::kCrossStream, next.requested - previous.launch.end);
+      head_start_ -= blame(Cause::kHostSync, head_start_);
+      blame(Cause::kLaunchBound);
+    }
+  }
+
+  std::vector<Loss> take() { return std::move(losses_); }
+
+ private:
+  const Timeline& timeline_;
+  double head_start_ = 0;  // That the host would still have, had it not waited.
+  std::vector<Loss> losses_;
+};
+
+}  // namespace
+
+std::vector<Loss> idle_losses(const Timeline& timeline) {
+  IdleTime idle(timeline);
+  const Activity* latest = nullptr;
+  for (const Activity& activity : timeline.activities) {
+    if (latest != nullptr) idle.add(*latest, activity);
+    if (latest == nullptr || activity.time.end > latest->time.end) latest = &activity;
+  }
+  return idle.take();
+}
+
+}  // namespace ridgeline::sim

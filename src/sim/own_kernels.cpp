@@ -1,0 +1,121 @@
+#include "sim/own_kernels.h"
+
+#include "plan/attention/gpu_plan.h"
+#include "plan/conv/gpu_plan.h"
+
+namespace ridgeline::sim {
+namespace {
+
+// The share of its nominal rate that an H100's memory reaches. The cost models take the nominal one.
+constexpr double kReachedShare = 3.19 / 3.352;
+constexpr int kScaleBlock = 128;
+
+// Lines through the benchmarks' times on an H100, for kernels that have no cost model.
+struct Line {
+  double launch;
+  double memory_share;
+
+  double at(const Work& work, const Profile& device) const {
+    return launch + work.bytes() / (memory_share * device.bytes_per_us);
+  }
+};
+constexpr Line kRowNorm{2.1, 1.2};
+constexpr Line kGroupNorm{3.6, 0.6};
+constexpr Line kNarrowConv{3.0, 0.5};
+
+Gpu gpu_of(const Profile& device) {
+  Gpu gpu{.hopper = true,
+          .sm_count = static_cast<int>(device.processors),
+          .l2_bytes = static_cast<int64_t>(device.cache_bytes),
+          .bytes_per_second = 1e6 * device.bytes_per_us / kReachedShare};
+  for (int size = 1; size <= kMaxClusterSize; ++size)
+    gpu.resident_clusters[size] = kH100.resident_clusters[size] * gpu.sm_count / kH100.sm_count;
+  return gpu;
+}
+
+Matrix dense(int64_t rows, int64_t columns, int64_t inner = 1, Dtype dtype = Dtype::kBfloat16) {
+  return {placeholder_address(), dtype, columns, 1, {inner * rows * columns, rows * columns}};
+}
+
+Operand operand_of(const Work& work, int64_t rows, int64_t block_rows) {
+  if (work.value_bytes > 1)
+    return {dense(rows, work.depth, work.batch, work.tf32 ? Dtype::kFloat32 : Dtype::kBfloat16)};
+  return {.values = dense(rows, work.depth, work.batch, Dtype::kFloat8E4m3),
+          .scales = dense(ceil_div(rows, block_rows), ceil_div(work.depth, kScaleBlock), work.batch,
+                          Dtype::kFloat32),
+          .block_rows = block_rows,
+          .block_columns = kScaleBlock};
+}
+
+GemmProblem product_of(const Work& work) {
+  return {.m = work.rows,
+          .n = work.columns,
+          .k = work.depth,
+          .batch_sizes = {1, work.batch},
+          .a = operand_of(work, work.rows, 1),
+          .b = operand_of(work, work.columns, kScaleBlock),
+          .out = dense(work.rows, work.columns, work.batch, work.tf32 ? Dtype::kFloat32 : Dtype::kBfloat16)};
+}
+
+ConvProblem conv_of(const Work& work) {
+  const auto axis = [&](int64_t input, int64_t output, int64_t taps) {
+    const int64_t padded = (output - 1) * work.stride + taps;
+    return WindowAxis{input, output, taps, work.stride, std::max<int64_t>(0, (padded - input + 1) / 2)};
+  };
+  const int64_t channels = work.depth / work.groups;
+  return {.windows = {.images = work.batch,
+                      .groups = work.groups,
+                      .channels = channels,
+                      .down = axis(work.height, work.out_height, work.taps_down),
+                      .across = axis(work.width, work.out_width, work.taps_across),
+                      .x = dense(work.width, work.depth, work.height)},
+          .filters = work.columns / work.groups,
+          .weight = dense(work.taps_across, channels, work.taps_down),
+          .out = dense(work.out_width, work.columns, work.out_height)};
+}
+
+AttentionProblem attention_of(const Work& work) {
+  const Matrix queries = dense(work.rows, work.depth, work.heads);
+  const Matrix keys = dense(work.columns, work.depth, work.kv_heads);
+  return {.sequences = static_cast<int>(work.batch),
+          .heads = static_cast<int>(work.heads),
+          .kv_heads = static_cast<int>(work.kv_heads),
+          .queries = static_cast<int>(work.rows),
+          .keys = static_cast<int>(work.columns),
+          .depth = static_cast<int>(work.depth),
+          .value_depth = static_cast<int>(work.depth),
+          .right = work.causal ? 0 : kLongestAttentionAxis,
+          .q = queries,
+          .k = keys,
+          .v = keys,
+          .out = queries};
+}
+
+std::optional<double> of_the_best(const std::vector<KernelEstimate>& kernels) {
+  if (kernels.empty() || kernels[0].microseconds <= 0) return std::nullopt;
+  return kernels[0].microseconds;
+}
+
+// Planning counts in 32 bits, and no array that fits a card's memory comes near this.
+bool can_plan(const Work& work) {
+  constexpr double kMostBytes = 0x1p38;
+  return work.bytes() < kMostBytes &&
+         std::max({work.batch * work.heads, work.rows, work.columns, work.depth}) < kLongestAttentionAxis;
+}
+
+}  // namespace
+
+std::optional<double> own_microseconds(const Work& work, const Profile& device) {
+  if (work.kind == Kind::kRowNorm) return kRowNorm.at(work, device);
+  if (work.kind == Kind::kGroupNorm) return kGroupNorm.at(work, device);
+  if (!work.on_tensor_cores() || !can_plan(work)) return std::nullopt;
+  const Gpu gpu = gpu_of(device);
+  if (work.kind == Kind::kLinear)
+    return of_the_best(gpu_gemm_kernels(product_of(work), gpu, {.allow_tf32 = true}));
+  if (work.value_bytes != 2) return std::nullopt;
+  if (work.kind == Kind::kAttention) return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}));
+  if (work.kind != Kind::kConv) return std::nullopt;
+  return of_the_best(gpu_conv_kernels(conv_of(work), gpu, {})).value_or(kNarrowConv.at(work, device));
+}
+
+}  // namespace ridgeline::sim

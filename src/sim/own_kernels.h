@@ -1,0 +1,13 @@
+// The times of ridgeline's kernels on Hopper, by the cost models that choose them.
+#pragma once
+
+#include <optional>
+
+#include "sim/profile.h"
+
+namespace ridgeline::sim {
+
+// None for what the torch.compile back end leaves to PyTorch.
+std::optional<double> own_microseconds(const Work& work, const Profile& device);
+
+}  // namespace ridgeline::sim

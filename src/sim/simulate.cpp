@@ -1,0 +1,66 @@
+#include "sim/simulate.h"
+
+#include "sim/fusion.h"
+#include "sim/own_kernels.h"
+
+namespace ridgeline::sim {
+namespace {
+
+// As its tiles grow without bound.
+constexpr double kWinogradGain = 9;
+
+Estimate at_peak(const Work& work, Class work_class, const Profile& device) {
+  // Turner's tables take all arithmetic at one peak.
+  const double peak = work.is_pass() ? device.flops_per_us : device.peak_for(work);
+  const double softmax =
+      work.kind == Kind::kAttention ? kFlopsPerScore * work.scores() / device.flops_per_us : 0;
+  return {work_class, work.flops() / peak + softmax, softmax};
+}
+
+Estimate calibrated(const Work& work, Estimate ideal, const Profile& device, const Kernels& kernels) {
+  const auto slowed = [&](double time, Class work_class) {
+    const double efficiency = kernels.efficiencies[static_cast<size_t>(work_class)];
+    return efficiency > 0 ? time / efficiency : 0;
+  };
+  const double own =
+      work.flops() > 0 ? ideal.microseconds - ideal.softmax_microseconds : work.bytes() / device.bytes_per_us;
+  const double softmax = slowed(ideal.softmax_microseconds, Class::kSoftmax);
+  return {ideal.work_class, slowed(own, ideal.work_class) + softmax, softmax};
+}
+
+double in_ridgeline(const Work& work, const Fusion& fusion, const Profile& device, const Kernels& kernels) {
+  if (fusion.fate != Fate::kKept && !fusion.attention) return 0;
+  const Work& launched = fusion.attention ? *fusion.attention : work;
+  const std::optional<double> own = own_microseconds(launched, device);
+  return own ? *own : vendor_microseconds(launched, device, kernels.vendor);
+}
+
+Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device, const Kernels& kernels) {
+  if (work.kind == Kind::kUnknown) return {};
+  Estimate ideal = at_peak(work, fusion.work_class, device);
+  switch (kernels.model) {
+    case Model::kTheoretical: break;
+    case Model::kWinograd:
+      if (work.kind == Kind::kConv && work.taps_down == 3 && work.taps_across == 3)
+        ideal.microseconds /= kWinogradGain;
+      break;
+    case Model::kRoofline: return {fusion.work_class, device.floor_us(work)};
+    case Model::kVendor: return {fusion.work_class, vendor_microseconds(work, device, kernels.vendor)};
+    case Model::kRidgeline: return {fusion.work_class, in_ridgeline(work, fusion, device, kernels)};
+    case Model::kCalibrated: return calibrated(work, ideal, device, kernels);
+  }
+  return ideal;
+}
+
+}  // namespace
+
+std::vector<Estimate> simulate(std::span<const Work> works, const Profile& device, const Kernels& kernels) {
+  const std::vector<Fusion> fusions = find_fusions(works);
+  std::vector<Estimate> estimates;
+  estimates.reserve(works.size());
+  for (size_t i = 0; i < works.size(); ++i)
+    estimates.push_back(estimate(works[i], fusions[i], device, kernels));
+  return estimates;
+}
+
+}  // namespace ridgeline::sim

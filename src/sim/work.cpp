@@ -1,0 +1,70 @@
+#include "sim/work.h"
+
+#include <algorithm>
+
+namespace ridgeline::sim {
+namespace {
+
+template <class... Sizes>
+double product(Sizes... sizes) {
+  return (static_cast<double>(sizes) * ...);
+}
+
+}  // namespace
+
+double Work::results() const {
+  if (kind == Kind::kConv) return product(batch, out_height, out_width, columns);
+  return kind == Kind::kAttention ? product(batch, heads, rows, depth) : product(batch, rows, columns);
+}
+
+double Work::scores() const {
+  const double diagonal = causal ? product(std::min(rows, columns)) : 1;
+  return product(batch, heads) * (product(rows, columns) - diagonal * (diagonal - 1) / 2);
+}
+
+double Work::flops() const {
+  switch (kind) {
+    case Kind::kLinear: return 2 * results() * product(depth);
+    case Kind::kConv: return 2 * results() * product(depth / groups, taps_down, taps_across);
+    case Kind::kAttention: return 4 * scores() * product(depth);
+    case Kind::kSoftmax: return kFlopsPerScore * results();
+    default:
+      return kind != Kind::kUnknown && class_of(*this) == Class::kNormalization
+                 ? kFlopsPerNormalised * results()
+                 : 0;
+  }
+}
+
+double Work::bytes() const {
+  // Products of FP8 write 16 bits.
+  const double written = results() * product(std::max<int64_t>(value_bytes, 2));
+  switch (kind) {
+    case Kind::kUnknown: return 0;
+    case Kind::kLinear: return written + product(value_bytes, batch, rows + columns, depth);
+    case Kind::kConv: {
+      const double pixels =
+          std::min(product(height, width), product(out_height, out_width, taps_down, taps_across));
+      return written +
+             product(value_bytes, depth) *
+                 (product(batch) * pixels + product(columns, taps_down, taps_across) / product(groups));
+    }
+    case Kind::kAttention: return 2 * (written + product(value_bytes, batch, kv_heads, columns, depth));
+    default: return product(moved_bytes);
+  }
+}
+
+Class class_of(const Work& work) {
+  switch (work.kind) {
+    case Kind::kLinear: return Class::kOtherGemm;
+    case Kind::kConv: return work.taps_down * work.taps_across == 1 ? Class::kConv1x1 : Class::kConv3x3;
+    case Kind::kAttention: return work.cross ? Class::kCrossAttention : Class::kSelfAttention;
+    case Kind::kSoftmax: return Class::kSoftmax;
+    case Kind::kRowNorm:
+    case Kind::kGroupNorm:
+    case Kind::kBatchNorm: return Class::kNormalization;
+    case Kind::kCopy: return Class::kTranspose;
+    default: return Class::kElementwise;
+  }
+}
+
+}  // namespace ridgeline::sim

@@ -1,0 +1,98 @@
+// One operation of a workload, as eager PyTorch would launch it, and what it costs on any device.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace ridgeline::sim {
+
+// From kSoftmax on they are passes, which do little but move memory.
+enum class Kind : uint8_t {
+  kUnknown,
+  kLinear,
+  kConv,
+  kAttention,
+  kSoftmax,
+  kRowNorm,
+  kGroupNorm,
+  kBatchNorm,
+  kReduction,
+  kElementwise,
+  kCopy  // Changes only the layout.
+};
+inline constexpr std::array<std::string_view, 11> kKindNames = {
+    "unknown",    "linear",     "conv",      "attention",   "softmax", "row_norm",
+    "group_norm", "batch_norm", "reduction", "elementwise", "copy"};
+
+// What an elementwise pass could be in the epilogue of the operation before it. A copy is
+// kIdentity if other strides would make it needless.
+enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdentity };
+inline constexpr std::array<std::string_view, 6> kRoleNames = {"none",       "bias", "residual",
+                                                               "activation", "gate", "identity"};
+
+// PyTorch has a kernel for each, and they differ severalfold.
+enum class Access : uint8_t { kDense, kStrided, kCast, kTransposed };
+inline constexpr std::array<std::string_view, 4> kAccessNames = {"dense", "strided", "cast", "transposed"};
+
+// Every size is positive.
+struct Work {
+  Kind kind = Kind::kUnknown;
+  Role role = Role::kNone;
+  Access access = Access::kDense;
+  int64_t value_bytes = 2;
+  int64_t batch = 1;
+  // A product's M, N and K; attention's queries, keys and head size; a pass's results, as rows that it treats
+  // together. A convolution's columns are its filters and its depth its channels, both in all groups.
+  int64_t rows = 1;
+  int64_t columns = 1;
+  int64_t depth = 1;
+  int64_t heads = 1;
+  int64_t kv_heads = 1;
+  int64_t height = 1;
+  int64_t width = 1;
+  int64_t out_height = 1;
+  int64_t out_width = 1;
+  int64_t taps_down = 1;
+  int64_t taps_across = 1;
+  int64_t stride = 1;
+  int64_t groups = 1;
+  int64_t moved_bytes = 1;  // By a pass.
+  bool causal = false;
+  bool cross = false;   // The keys come from another sequence.
+  bool flash2 = false;  // The vendor's kernel is FlashAttention-2, and not cuDNN's.
+  bool tf32 = false;
+  bool misaligned = false;
+
+  bool is_pass() const { return kind >= Kind::kSoftmax; }
+  bool on_tensor_cores() const { return !is_pass() && (value_bytes < 4 || tf32); }
+
+  double results() const;
+  double scores() const;  // That attention does not mask.
+  double flops() const;   // Attention's are those of its two products.
+  double bytes() const;   // Each operand once.
+};
+
+enum class Class : uint8_t {
+  kConv3x3,  // And any larger.
+  kConv1x1,
+  kSelfAttention,
+  kCrossAttention,
+  kOtherGemm,
+  kSoftmax,
+  kNormalization,
+  kElementwise,
+  kTranspose
+};
+inline constexpr std::array<std::string_view, 9> kClassNames = {
+    "conv_3x3",   "conv_1x1", "self_attention_gemm", "cross_attention_gemm",
+    "other_gemm", "softmax",  "normalization",       "elementwise",
+    "transpose"};
+
+Class class_of(const Work& work);
+
+// The counts that reproduce Philip Turner's tables.
+inline constexpr double kFlopsPerScore = 10;
+inline constexpr double kFlopsPerNormalised = 4;
+
+}  // namespace ridgeline::sim
