@@ -11,6 +11,7 @@ from ridgeline._options import options
 from ridgeline._prepare import prepare
 from ridgeline._prepared import Prepared
 from ridgeline._quantized import Quantized
+from ridgeline._simulating import simulate
 
 __all__ = [
     "CompileReport",
@@ -37,6 +38,7 @@ __all__ = [
     "quantize",
     "random",
     "rms_norm",
+    "simulate",
     "sum",
 ]
 __version__: str = _native.version()

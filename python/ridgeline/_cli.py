@@ -2,20 +2,25 @@
 
 import argparse
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 from rich.console import Console
 
 from ridgeline import __version__, _info, options
 from ridgeline._bench import report, runner
 from ridgeline._bench.suites import SUITES
 from ridgeline._schema import dtype_name
+from ridgeline._tools import calibration, comparison, explanation, simulation, workloads
+from ridgeline._tools.display import Display, show
+from ridgeline._tools.files import printable
 
 _USAGE_ERROR = 2
-_WRONG_RESULT = 1
+_FAILURE = 1
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,11 +35,15 @@ def _shape(text: str) -> tuple[int, int, int]:
     return int(sizes[0]), int(sizes[1]), int(sizes[2])
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="ridgeline", description="Kernels for neural-network inference.")
-    parser.add_argument("--version", action="version", version=f"ridgeline {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+def _page_path(text: str) -> Path:
+    """Checked first, since a benchmark takes minutes."""
+    path = Path(text)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text}")
+    return path
 
+
+def _add_bench(commands: Any) -> None:
     bench = commands.add_parser("bench", help="check and time ridgeline beside the installed peers")
     bench.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: a sample of each"
@@ -46,6 +55,40 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--seed", type=int, help="for the drawn shapes and the inputs; default: a fresh one")
     bench.set_defaults(run=_bench)
 
+
+def _add_tools(commands: Any) -> None:
+    compare = commands.add_parser("compare", help="compare two runs of `bench --json`")
+    compare.add_argument("first", type=Path, metavar="A.json")
+    compare.add_argument("second", type=Path, metavar="B.json")
+    compare.add_argument(
+        "--threshold", type=float, default=2.0, metavar="PERCENT", help="the least change to flag; default: 2"
+    )
+    compare.set_defaults(run=_compare)
+
+    simulate = commands.add_parser("simulate", help="predict a workload's time, with no GPU")
+    simulate.add_argument(
+        "workload", nargs="?", help=f"{', '.join(workloads.ARCHITECTURES)}, a file of operations, or a trace"
+    )
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    simulate.add_argument("--device", **several, help="names or files of profiles; default: h100")
+    simulate.add_argument("--kernels", **several, help="such as vendor, ridgeline, roofline or theoretical")
+    simulate.add_argument("--steps", type=int, default=1, metavar="N", help="multiplies the totals")
+    for name, unit in (("batch", "N"), ("size", "PIXELS"), ("tokens", "N")):
+        simulate.add_argument(f"--{name}", type=int, metavar=unit, help="of a built-in workload")
+    simulate.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="measure this machine, or its --device cpu|cuda:N, and write a profile",
+    )
+    simulate.set_defaults(run=_simulate)
+
+    explain = commands.add_parser("explain", help="say why a PyTorch profiler trace is slow")
+    explain.add_argument("trace", type=Path)
+    explain.add_argument("--device", help="the name or file of a profile; default: that of the trace's card")
+    explain.set_defaults(run=_explain)
+
+
+def _add_info(commands: Any) -> None:
     info = commands.add_parser("info", help="show the devices, and the kernel that a shape would get")
     info.add_argument(
         "shape", nargs="?", type=_shape, metavar="MxNxK", help="x is M x K and the weight N x K"
@@ -61,8 +104,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     info.set_defaults(run=_show_info)
 
-    for command in (bench, info):
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ridgeline", description="Kernels for neural-network inference.")
+    parser.add_argument("--version", action="version", version=f"ridgeline {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for add in (_add_bench, _add_tools, _add_info):
+        add(commands)
+    for name, command in commands.choices.items():
         command.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+        if name != "info":
+            command.add_argument(
+                "--html", type=_page_path, metavar="FILE", help="also write a page with charts"
+            )
     return parser
 
 
@@ -75,16 +129,83 @@ def _print_json(document: dict[str, Any]) -> None:
     print(json.dumps(document, indent=1))
 
 
+def _present(
+    arguments: argparse.Namespace, document: dict[str, Any], display: Callable[[Any], Display]
+) -> None:
+    if arguments.json:
+        _print_json(document)
+    else:
+        show(display(document), _console())
+    if arguments.html is not None:
+        from ridgeline._tools.page import page  # Matplotlib takes a second to import.
+
+        try:
+            arguments.html.write_text(page(display(document)), "utf-8")
+        except OSError as error:
+            raise ValueError(f"cannot write {arguments.html}: {error.strerror}") from None
+
+
+def _protect(page: Path | None, *inputs: Path) -> None:
+    if page is not None and page.exists() and any(path.exists() and page.samefile(path) for path in inputs):
+        raise ValueError(f"--html would overwrite the input {page}")
+
+
 def _bench(arguments: argparse.Namespace) -> int:
     results = runner.run(arguments.suites, arguments.device, arguments.match, arguments.seed)
-    if arguments.json:
-        _print_json(results)
-    else:
-        report.show(results, _console())
+    _present(arguments, results, report.display)
     wrong = [case["name"] for case in results["cases"] if not case["correct"]]
     if wrong:
         print(f"ridgeline bench: wrong results, not timed: {', '.join(wrong)}", file=sys.stderr)
-    return _WRONG_RESULT if wrong else 0
+    return _FAILURE if wrong else 0
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    _protect(arguments.html, arguments.first, arguments.second)
+    document = comparison.compare(arguments.first, arguments.second, arguments.threshold)
+    for warning in document["warnings"] if arguments.json else ():
+        print(f"ridgeline compare: {printable(warning)}", file=sys.stderr)
+    _present(arguments, document, comparison.display)
+    return _FAILURE if document["regressions"] else 0
+
+
+def _calibrate(arguments: argparse.Namespace) -> int:
+    if arguments.workload or arguments.kernels or arguments.html or arguments.device[1:]:
+        raise ValueError("--calibrate takes only one --device, and --json")
+    profile = calibration.measure(next(iter(arguments.device), None))
+    path = calibration.save(profile)
+    if arguments.json:
+        _print_json({"name": path.stem, "path": str(path), "profile": msgspec.to_builtins(profile)})
+    else:
+        rates = f"{profile.flops_per_second / 1e12:.3g} TFLOP/s, {profile.bytes_per_second / 1e9:.0f} GB/s"
+        print(f"{profile.card}: {rates}. Wrote {path}; use it as --device {path.stem}")
+    return 0
+
+
+def _simulate(arguments: argparse.Namespace) -> int:
+    if arguments.calibrate:
+        return _calibrate(arguments)
+    if arguments.workload is None:
+        raise ValueError("name a workload, before any --device or --kernels")
+    devices, kernels = (
+        [name for value in values for name in value.split(",")]
+        for values in (arguments.device, arguments.kernels)
+    )
+    _protect(arguments.html, *map(Path, (arguments.workload, *devices)))
+    workload = workloads.load(
+        arguments.workload, batch=arguments.batch, size=arguments.size, tokens=arguments.tokens
+    )
+    _present(
+        arguments,
+        simulation.simulate(workload, devices or ["h100"], kernels, arguments.steps),
+        simulation.display,
+    )
+    return 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    _protect(arguments.html, arguments.trace)
+    _present(arguments, explanation.explain(arguments.trace, arguments.device), explanation.display)
+    return 0
 
 
 def _show_compat_path(arguments: argparse.Namespace) -> int:
@@ -115,7 +236,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except (TypeError, ValueError) as error:
-        print(f"ridgeline {arguments.command}: {error}", file=sys.stderr)
+        print(f"ridgeline {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return _USAGE_ERROR
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would flush into the pipe again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILURE
     except KeyboardInterrupt:
         return 130

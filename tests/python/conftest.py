@@ -4,6 +4,7 @@ import re
 import pytest
 
 from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu
+from harness.tools import CommandLine
 
 # Or JAX would take most of the GPU from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -70,3 +71,14 @@ def hopper():
     if gpu() is None or gpu().architecture != "sm_90":
         pytest.skip("needs a Hopper GPU")
     return BACKENDS["torch-cuda"]()
+
+
+@pytest.fixture(autouse=True)
+def own_configuration(monkeypatch, tmp_path_factory):
+    """No test reads or writes the user's device profiles."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "no configuration"))
+
+
+@pytest.fixture
+def command(capsys):
+    return CommandLine(capsys)

@@ -113,6 +113,7 @@ def test_diffusers_pipeline(device, tmp_path):
         "docs/convolution.md",
         "docs/compile.md",
         "docs/random.md",
+        "docs/simulate.md",
     ],
 )
 def test_python_in_the_docs_runs(page):

@@ -16,7 +16,8 @@ LAYERS = {
     "src/cpu": ["core", "plan"],
     "src/cuda": ["core", "plan"],
     "src/ops": ["core", "plan", "cpu/backend.h", "cuda/backend.h", "ridgeline/ridgeline.h"],
-    "bindings": ["core", "plan", "ops", "python", "xla"],
+    "src/sim": ["core", "plan"],
+    "bindings": ["core", "plan", "ops", "sim", "python", "xla"],
     "include/ridgeline": [],
 }
 

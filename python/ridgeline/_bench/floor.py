@@ -43,9 +43,11 @@ OPTIMISTIC = Ceilings(1.5, 1e15, 2e15, 5e12, 5e12, "assumed")
 
 
 def ceilings_of(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
-    """For other devices: the best contender's rate on a large product, a long read and a long write."""
-    if device.name in _KNOWN:
-        return _KNOWN[device.name]
+    return _KNOWN.get(device.name) or measured_ceilings(device, best_microseconds)
+
+
+def measured_ceilings(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
+    """The best contender's rate on a large product, a long read and a long write."""
     on_cpu = device.kind == "cpu"
     product = Linear(1536, 1536, 1536, "float32") if on_cpu else Linear(4096, 4096, 4096)
     read = Linear(1, 8192, 4096, "float32") if on_cpu else Linear(1, 32768, 4096)

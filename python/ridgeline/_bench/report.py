@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ridgeline._bench.workload import OURS
+from ridgeline._tools.display import Display, Point, Roof, table
 
 Result = dict[str, Any]
 
@@ -20,13 +20,6 @@ def _grouped(cases: Iterable[Result], key: Callable[[Result], str]) -> dict[str,
     return groups
 
 
-def _table(labels: list[str], figures: list[str]) -> Table:
-    table = Table(*labels, box=None)
-    for heading in figures:
-        table.add_column(heading, justify="right")
-    return table
-
-
 def _ratio(ratio: float | None) -> Text:
     return (
         Text("") if ratio is None else Text(f"{ratio:.2f}x", style="green" if round(ratio, 2) >= 1 else "red")
@@ -35,7 +28,7 @@ def _ratio(ratio: float | None) -> Text:
 
 def _suite_table(suite: str, cases: list[Result]) -> Table:
     contenders = list(dict.fromkeys([OURS, *(name for case in cases for name in case["median_us"])]))
-    table = _table([suite, "case"], [*(f"{name} us" for name in contenders), "ratio", "of floor"])
+    made = table([suite, "case", *(f">{name} us" for name in contenders), ">ratio", ">of floor"])
     for group, members in _grouped(cases, lambda case: case["group"]).items():
         for position, case in enumerate(members):
             labels = (
@@ -43,7 +36,7 @@ def _suite_table(suite: str, cases: list[Result]) -> Table:
                 case["name"] + ("" if case["measure"] == "device" else f" ({case['measure']})"),
             )
             if not case["correct"]:
-                table.add_row(*labels, Text("WRONG", style="bold red"))
+                made.add_row(*labels, Text("WRONG", style="bold red"))
                 continue
             medians = case["median_us"]
             times = (
@@ -51,30 +44,51 @@ def _suite_table(suite: str, cases: list[Result]) -> Table:
                 for name in contenders
             )
             share = "" if case["floor_us"] is None else f"{case['floor_us'] / medians[OURS]:.0%}"
-            table.add_row(*labels, *times, _ratio(case["ratio"]), share)
-    return table
+            made.add_row(*labels, *times, _ratio(case["ratio"]), share)
+    return made
 
 
 def _summary_table(cases: list[Result]) -> Table:
-    table = _table(["summary", "against"], ["cases", "mean", "worst"])
+    made = table(["summary", "against", ">cases", ">mean", ">worst"])
     for group, members in _grouped(cases, lambda case: f"{case['suite']} {case['group']}").items():
         ratios = [case["ratio"] for case in members]
         against = ", ".join(sorted({case["against"] for case in members}))
-        table.add_row(
+        made.add_row(
             group, against, str(len(ratios)), _ratio(statistics.geometric_mean(ratios)), _ratio(min(ratios))
         )
-    return table
+    return made
 
 
-def show(results: Result, console: Console) -> None:
+def _stacks(timed: list[Result]) -> dict[str, dict[str, float]]:
+    """Of the cases that have a peer, so that the bars can be compared."""
+    suites = _grouped((case for case in timed if case["against"]), lambda case: case["suite"])
+    bars: dict[str, Callable[[Result], float]] = {
+        OURS: lambda case: case["median_us"][OURS],
+        "fastest peer": lambda case: case["median_us"][case["against"]],
+        "floor": lambda case: case["floor_us"],
+    }
+    return {
+        bar: {suite: sum(map(time_of, cases)) / 1e3 for suite, cases in suites.items()}
+        for bar, time_of in bars.items()
+    }
+
+
+def display(results: Result) -> Display:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    console.print(f"{results['device']['name']}; {versions}; seed {results['seed']}")
-    for suite, cases in _grouped(results["cases"], lambda case: case["suite"]).items():
-        console.print()
-        console.print(_suite_table(suite, cases))
+    card, ceilings = results["device"]["name"], results["ceilings"]
+    blocks: list[str | Table] = [
+        _suite_table(*each) for each in _grouped(results["cases"], lambda case: case["suite"]).items()
+    ]
     if compared := [case for case in results["cases"] if case["ratio"] is not None]:
-        console.print()
-        console.print(_summary_table(compared))
-    console.print(
-        "\nA ratio is the other's time over ours, so above 1 ridgeline is faster. Means are geometric."
+        blocks.append(_summary_table(compared))
+    timed = [case for case in results["cases"] if case["correct"] and case["measure"] == "device"]
+    return Display(
+        f"{card}; {versions}; seed {results['seed']}",
+        [
+            *blocks,
+            "A ratio is the other's time over ours, so above 1 ridgeline is faster. Means are geometric.",
+        ],
+        _stacks(timed),
+        [Point(case["suite"], case["flops"], case["bytes"], case["median_us"][OURS]) for case in timed],
+        [Roof(card, ceilings["flops_per_second"], ceilings["read_bytes_per_second"])],
     )

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -18,6 +19,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ridgeline import __version__
 from ridgeline._bench import floor, timing
 from ridgeline._bench.libraries import Library, library_for
+from ridgeline._bench.linear import Linear
 from ridgeline._bench.suites import REQUIREMENTS, SUITES
 from ridgeline._bench.workload import OURS, Case, Workload
 from ridgeline._devices import Device, devices, find_device
@@ -85,6 +87,23 @@ def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceili
     return timing.gpu_microseconds(library, sets, ceilings.floor_us(workload.cost) / 1e6)
 
 
+def _best_microseconds(device: Device, library: Library, workload: Workload) -> float:
+    samples = _measure(Case("", workload), device, library, floor.OPTIMISTIC)
+    if samples is None:
+        raise RuntimeError(f"ridgeline gave a wrong result for {workload.name}")
+    return min(map(min, samples.values()))
+
+
+def probe(device_label: str | None) -> tuple[Device, floor.Ceilings, float]:
+    """Measures even a known card. The last is its rate in true fp32."""
+    device, library = _choose_device(device_label, 0)
+    ceilings = floor.measured_ceilings(device, partial(_best_microseconds, device, library))
+    if device.kind == "cpu":
+        return device, ceilings, ceilings.flops_per_second
+    product = Linear(4096, 4096, 4096, "float32")
+    return device, ceilings, 1e6 * product.cost.flops / _best_microseconds(device, library, product)
+
+
 def _run_case(
     suite: str, case: Case, device: Device, library: Library, ceilings: floor.Ceilings
 ) -> dict[str, Any]:
@@ -106,6 +125,8 @@ def _run_case(
         "median_us": medians,
         "against": against,
         "ratio": peers[against] / medians[OURS] if against else None,
+        "flops": workload.cost.flops,
+        "bytes": workload.cost.bytes_read + workload.cost.bytes_written,
         "floor_us": ceilings.floor_us(workload.cost) if case.measure == "device" else None,
     }
 
@@ -143,12 +164,6 @@ def run(suites: Sequence[str], device_label: str | None, match: str, seed: int |
     device, library = _choose_device(device_label, seed)
     cases = _select(suites, device, library, match, seed)
 
-    def best_microseconds(workload: Workload) -> float:
-        samples = _measure(Case("", workload), device, library, floor.OPTIMISTIC)
-        if samples is None:
-            raise RuntimeError(f"ridgeline gave a wrong result for {workload.name}")
-        return min(map(min, samples.values()))
-
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     results = []
@@ -158,7 +173,7 @@ def run(suites: Sequence[str], device_label: str | None, match: str, seed: int |
     ) as bar:
         task = bar.add_task("finding the device's ceilings", total=len(cases))
         bar.refresh()
-        ceilings = floor.ceilings_of(device, best_microseconds)
+        ceilings = floor.ceilings_of(device, partial(_best_microseconds, device, library))
         for done, (suite, case) in enumerate(cases):
             bar.update(task, completed=done, description=f"{suite} {case.workload.name}", refresh=True)
             results.append(_run_case(suite, case, device, library, ceilings))
