@@ -8,6 +8,7 @@ from ridgeline._bench.fill import Fill
 from ridgeline._bench.linear import Linear
 from ridgeline._bench.workload import Cost, Workload
 from ridgeline._devices import Device
+from ridgeline._tools import profiles
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,21 @@ class Ceilings:
         return self.launch_us + 1e6 * max(cost.flops / rate, memory, softmax)
 
 
-# The best that cuBLAS, and a bare streaming kernel in a graph, have reached on random data, and the
-# special-function units' peak.
-_KNOWN = {
-    "NVIDIA H100 80GB HBM3": Ceilings(
-        1.5, 809e12, 1506e12, 3.19e12, 3.30e12, "recorded for this card", 3.9e12
-    ),
-    "NVIDIA H200": Ceilings(1.6, 809e12, 1503e12, 4.5e12, 4.67e12, "recorded for this card", 3.9e12),
-}
+def _recorded(name: str, write_bytes_per_second: float) -> tuple[str, Ceilings]:
+    """The best that cuBLAS, and a bare streaming kernel in a graph, have reached on random data."""
+    profile = profiles.shipped(name)
+    return profile.card, Ceilings(
+        profile.launch_us,
+        profile.flops_per_second,
+        profile.fp8_flops_per_second,
+        profile.bytes_per_second,
+        write_bytes_per_second,
+        "recorded for this card",
+        exponentials_per_second=3.9e12,  # The special-function units' peak.
+    )
+
+
+_KNOWN = dict([_recorded("h100", 3.30e12), _recorded("h200", 4.67e12)])
 
 # For sizing the first measurements of an unknown device.
 OPTIMISTIC = Ceilings(1.5, 1e15, 2e15, 5e12, 5e12, "assumed")

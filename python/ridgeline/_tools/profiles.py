@@ -11,6 +11,7 @@ from ridgeline._tools import files
 
 FORMAT, FORMAT_VERSION = "ridgeline-device", 1
 CLASSES = _native.class_names()
+_SHIPPED = Path(__file__).with_name("devices")
 
 _Rate = Annotated[float, msgspec.Meta(ge=1e3, le=1e24)]
 
@@ -43,7 +44,7 @@ def user_folder() -> Path:
 
 def _paths() -> dict[str, Path]:
     """The user's come last, and so replace ours of the same name."""
-    folders = (Path(__file__).with_name("devices"), user_folder())
+    folders = (_SHIPPED, user_folder())
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.json"))}
 
 
@@ -57,6 +58,10 @@ def _read(path: Path) -> Profile:
                 f"{path}: kernels '{name}' name the class '{min(unknown)}'; choose from {', '.join(CLASSES)}"
             )
     return profile
+
+
+def shipped(name: str) -> Profile:
+    return _read(_SHIPPED / f"{name}.json")
 
 
 def find(name: str) -> Profile:
