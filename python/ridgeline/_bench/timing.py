@@ -109,7 +109,9 @@ def cpu_microseconds(calls: Mapping[str, Call]) -> Samples:
     return _alternate({name: sampler(call) for name, call in calls.items()}, _CPU_SAMPLES)
 
 
-def gpu_microseconds(library: Library, sets: Sequence[Mapping[str, Call]], floor_seconds: float) -> Samples:
+def gpu_microseconds(
+    library: Library, sets: Sequence[Mapping[str, Call]], floor_seconds: float, most_rounds: int = _GPU_SAMPLES
+) -> Samples:
     """The replay of a graph that rotates through the operand sets, so that every helper kernel counts."""
     launches = len(sets) * math.ceil(max(2, _GPU_SAMPLE_SECONDS / floor_seconds) / len(sets))
 
@@ -123,5 +125,5 @@ def gpu_microseconds(library: Library, sets: Sequence[Mapping[str, Call]], floor
 
         return sample
 
-    rounds = min(_GPU_SAMPLES, max(_FEWEST_GPU_SAMPLES, int(_GPU_SECONDS / (launches * floor_seconds))))
+    rounds = min(most_rounds, max(_FEWEST_GPU_SAMPLES, int(_GPU_SECONDS / (launches * floor_seconds))))
     return _alternate({name: sampler(name) for name in sets[0]}, rounds)

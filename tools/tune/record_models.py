@@ -1,0 +1,137 @@
+"""Profiles transformers' networks with random weights, for tests/data/models.
+
+record_models.py FOLDER [MODEL ...] leaves an eager trace of each, and prints its times.
+"""
+
+import gzip
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from turns import Measurement, measure_in_turns
+
+DEVICE = "cuda"
+
+
+class Network(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]  # Of tokens, or of images.
+    dtype: str = "float16"
+    settings: dict[str, Any] | None = None
+    channels_last: bool = True
+
+
+def _decoder(width: int, layers: int = 4, **others: Any) -> dict[str, Any]:
+    return {
+        **{"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers},
+        **{"num_attention_heads": width // 128, "num_key_value_heads": width // 512, "vocab_size": 32000},
+        **others,
+    }
+
+
+_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 6}
+_EAGER = {"attn_implementation": "eager"}
+
+NETWORKS = {
+    "bert": Network("bert", (32, 128)),
+    "bert_unfused": Network("bert", (8, 512), "bfloat16", _EAGER),
+    "bert_fp32": Network("bert", (8, 128), "float32"),
+    "gpt2": Network("gpt2", (8, 1024)),
+    "t5": Network("t5", (16, 256), "bfloat16"),
+    "qwen3": Network("qwen3", (2, 512), "bfloat16", _decoder(2048)),
+    "mistral": Network("mistral", (2, 4096), "bfloat16", _decoder(4096, 2)),
+    "llama_short": Network("llama", (4, 8), "bfloat16", _decoder(4096)),
+    "llama_unfused": Network("llama", (1, 1024), "bfloat16", _decoder(2048, **_EAGER)),
+    "gpt_neox": Network("gpt_neox", (4, 512), "float16", _LARGE),
+    "vit": Network("vit", (32, 3, 224, 224)),
+    "clip_vision": Network("clip_vision_model", (4, 3, 224, 224)),
+    "swin": Network("swin", (16, 3, 224, 224)),
+    "convnext": Network("convnext", (32, 3, 224, 224)),
+    "mobilenet": Network("mobilenet_v2", (64, 3, 224, 224)),
+    "resnet_planes": Network("resnet", (16, 3, 224, 224), channels_last=False),
+    "resnet_single": Network("resnet", (1, 3, 224, 224), "bfloat16"),
+    "regnet": Network("regnet", (16, 3, 224, 224)),
+    "segformer": Network("segformer", (4, 3, 512, 512), channels_last=False),
+    "bit": Network("bit", (16, 3, 224, 224), channels_last=False),
+}
+
+
+def build(network: Network) -> tuple[Any, dict[str, Any]]:
+    settings, dtype = dict(network.settings or {}), getattr(torch, network.dtype)
+    attention = settings.pop("attn_implementation", None)
+    configuration = transformers.AutoConfig.for_model(network.kind, **settings)
+    configuration.use_cache = False
+    with torch.device(DEVICE):
+        model = transformers.AutoModel.from_config(configuration, attn_implementation=attention).to(dtype)
+        model.eval().requires_grad_(False)
+        if len(network.shape) == 2:
+            names = ("input_ids", "decoder_input_ids")[: 1 + configuration.is_encoder_decoder]
+            return model, {name: torch.randint(1000, network.shape) for name in names}
+        layout = torch.channels_last if network.channels_last else torch.contiguous_format
+        images = torch.randn(network.shape, dtype=dtype).to(memory_format=layout)
+        return model.to(memory_format=layout), {"pixel_values": images}
+
+
+def trace_of(step: Callable[[], object]) -> dict[str, Any]:
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        step()
+        torch.cuda.synchronize()
+    with tempfile.NamedTemporaryFile() as file:
+        profiler.export_chrome_trace(file.name)
+        trace = json.loads(Path(file.name).read_text())
+    return {name: trace[name] for name in ("schemaVersion", "deviceProperties", "traceEvents")}
+
+
+def busy_ms(trace: dict[str, Any]) -> float:
+    """Our kernels start before the one ahead has ended, and that time must count once."""
+    total = covered = 0.0
+    kinds = ("kernel", "gpu_memcpy", "gpu_memset")
+    for begin, length in sorted((e["ts"], e["dur"]) for e in trace["traceEvents"] if e.get("cat") in kinds):
+        total += max(0.0, begin + length - max(begin, covered))
+        covered = max(covered, begin + length)
+    return round(total / 1e3, 4)
+
+
+@torch.no_grad()
+def prepare(job: tuple[str, Path]) -> Measurement:
+    name, folder = job
+    model, inputs = build(NETWORKS[name])
+    compiled = torch.compile(lambda: model(**inputs)[0], backend="ridgeline", dynamic=False)
+    try:
+        for _ in range(3):
+            compiled()
+    except Exception as e:  # TEMPORARY
+        print(name, "COMPILE FAILED", repr(e)[:600], file=sys.stderr)
+        compiled = lambda: None
+    trace_of(compiled)
+    torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def measure() -> None:
+        torch.backends.cudnn.benchmark = True
+        for _ in range(3):
+            model(**inputs)
+        torch.cuda.synchronize()
+        traces = {"": trace_of(lambda: model(**inputs))}
+        torch.backends.cudnn.benchmark = False
+        compiled()
+        torch.cuda.synchronize()
+        traces["_ridgeline"] = trace_of(compiled)
+        for suffix, trace in traces.items():
+            (folder / f"{name}{suffix}.json.gz").write_bytes(gzip.compress(json.dumps(trace).encode(), 3))
+        print(
+            json.dumps({"model": name} | {f"ms{key}": busy_ms(trace) for key, trace in traces.items()}),
+            flush=True,
+        )
+        torch.cuda.empty_cache()
+
+    return measure
+
+
+if __name__ == "__main__":
+    measure_in_turns(prepare, [(name, Path(sys.argv[1])) for name in sys.argv[2:] or NETWORKS])
