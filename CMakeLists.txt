@@ -8,6 +8,7 @@ option(RIDGELINE_CHECKED "Give every barrier wait in the GPU kernels a deadline"
 option(RIDGELINE_WERROR "Fail on compiler warnings, register spills and serialised wgmma" OFF)
 option(RIDGELINE_PYTHON "Build the Python extension" OFF)
 option(RIDGELINE_DEVELOPER "Build the C++ tests and the tuning tools" OFF)
+set(RIDGELINE_SANITIZE "" CACHE STRING "Sanitizers for the host code, as -fsanitize takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -22,6 +23,10 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(RIDGELINE_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${RIDGELINE_SANITIZE};-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=${RIDGELINE_SANITIZE})
+endif()
 
 if(RIDGELINE_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
@@ -62,6 +67,7 @@ add_library(ridgeline_plan STATIC
   src/plan/gemm/gpu_plan.cpp
   src/plan/gemm/grouped_route.cpp
   src/plan/gemm/hopper_config.cpp
+  src/plan/gemm/portable_config.cpp
   src/plan/gemm/staging.cpp
   src/plan/gemm/tma_layout.cpp
   src/plan/gemm/weight_form.cpp
@@ -85,12 +91,12 @@ target_link_libraries(ridgeline_sim PUBLIC ridgeline_plan)
 set(instruction_sets baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND instruction_sets avx2 avx512)
-  set(avx2_flags -mavx2 -mfma)
-  set(avx512_flags -mavx512f)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags -mavx512f -mavx512bw)
 endif()
 set(backend_objects "")
 foreach(isa ${instruction_sets})
-  add_library(ridgeline_${isa} OBJECT src/cpu/microkernel.cpp)
+  add_library(ridgeline_${isa} OBJECT src/cpu/micro/microkernel.cpp)
   target_include_directories(ridgeline_${isa} PRIVATE src)
   target_compile_definitions(ridgeline_${isa} PRIVATE RIDGELINE_ISA=${isa})
   target_compile_options(ridgeline_${isa} PRIVATE ${${isa}_flags} -Wall -Wextra -ffp-contract=fast)
@@ -109,7 +115,8 @@ if(with_cuda)
     enable_language(CUDA)
     include(CudaBackend)
   endif()
-  list(APPEND backend_objects $<TARGET_OBJECTS:ridgeline_cuda> $<TARGET_OBJECTS:ridgeline_hopper>)
+  list(APPEND backend_objects $<TARGET_OBJECTS:ridgeline_cuda> $<TARGET_OBJECTS:ridgeline_hopper>
+    $<TARGET_OBJECTS:ridgeline_portable>)
 else()
   message(STATUS "ridgeline: building for the CPU only")
 endif()
@@ -129,6 +136,7 @@ add_library(ridgeline_ops STATIC
   src/cpu/fill.cpp
   src/cpu/gemm.cpp
   src/cpu/groups.cpp
+  src/cpu/instruction_sets.cpp
   src/cpu/moe.cpp
   src/cpu/norm/regions.cpp
   src/cpu/norm/strips.cpp
@@ -136,6 +144,7 @@ add_library(ridgeline_ops STATIC
   src/cpu/quantize.cpp
   src/cpu/random.cpp
   src/cpu/sequences.cpp
+  src/cpu/streaming.cpp
   src/cpu/sum.cpp
   src/cpu/thread_pool.cpp
   src/ops/attention.cpp
@@ -166,7 +175,8 @@ add_library(ridgeline_ops STATIC
   src/ops/sum.cpp)
 # Otherwise GCC will not vectorise their branches and square roots, and its link-time optimiser brings errno back.
 # No value changes.
-set_source_files_properties(src/cpu/activation.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(src/cpu/activation.cpp src/cpu/pack.cpp src/cpu/streaming.cpp
+  PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 set_source_files_properties(src/cpu/random.cpp PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno;-fno-lto")
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
@@ -182,7 +192,10 @@ endif()
 
 # A call crosses a dozen small functions in as many files, and its host time is counted in tenths of a microsecond.
 include(CheckIPOSupported)
-check_ipo_supported(RESULT has_lto LANGUAGES CXX)
+set(has_lto OFF)
+if(CMAKE_BUILD_TYPE STREQUAL "Release")
+  check_ipo_supported(RESULT has_lto LANGUAGES CXX)
+endif()
 set_target_properties(ridgeline_plan ridgeline_ops PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
 
 if(RIDGELINE_PYTHON)
@@ -204,9 +217,16 @@ endif()
 
 add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_attention.cpp src/ops/c_call.cpp src/ops/c_conv.cpp
   src/ops/c_norm.cpp src/ops/c_random.cpp)
-target_include_directories(ridgeline PUBLIC include)
-target_link_libraries(ridgeline PUBLIC ridgeline_dlpack PRIVATE ridgeline_ops)
+target_include_directories(ridgeline PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_link_libraries(ridgeline PUBLIC $<BUILD_INTERFACE:ridgeline_dlpack> PRIVATE ridgeline_ops)
+set_target_properties(ridgeline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+# The standard library's templates would be exported too.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: rl_*; local: *; };")
+  target_link_options(ridgeline PRIVATE "LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map")
+endif()
 add_library(ridgeline::ridgeline ALIAS ridgeline)
+include(Install)
 
 if(RIDGELINE_DEVELOPER)
   add_executable(ridgeline_fit tools/tune/fit.cpp)

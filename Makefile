@@ -4,7 +4,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test emulate lint format sanitize wheel clean
+.PHONY: run test harden neon emulate lint format sanitize wheel clean
 
 # The GPU kernels take minutes to compile, so a machine with no GPU does without them here.
 run: CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
@@ -20,13 +20,23 @@ test: $(VENV)/.test
 	cmake --build build/checked
 	ctest --test-dir build/checked --output-on-failure --progress
 	pytest -q
+	if ridgeline info | grep -q 'hopper path'; then RIDGELINE_CUDA_PATH=portable pytest -q -m gpu; fi
+
+# The C++ tests, with no GPU kernels, under the host's sanitizers.
+harden: $(VENV)/.build
+	$(call cpp_tests,address,-DRIDGELINE_SANITIZE=address$(comma)undefined -DCMAKE_CXX_FLAGS='-Og -g1')
+	$(call cpp_tests,thread,-DRIDGELINE_SANITIZE=thread -DCMAKE_CXX_FLAGS='-Og -g1')
+
+# The same tests for AArch64, under qemu-user.
+neon: $(VENV)/.build
+	$(call cpp_tests,neon,--toolchain cmake/Aarch64.cmake -DCMAKE_CXX_FLAGS=-O2)
 
 # The GPU kernels' own tests, on the CPU. It installs beside the environment, which keeps the real build.
 TESTS ?=
 emulate: $(VENV)/.test
 	CMAKE_ARGS=-DRIDGELINE_CUDA=EMULATED $(PIP) install --verbose --no-build-isolation --no-deps --upgrade \
 	  --target build/emulated/site -Cbuild-dir=build/emulated .
-	PYTHONPATH=build/emulated/site pytest -q $(TESTS)
+	for path in auto portable; do RIDGELINE_CUDA_PATH=$$path PYTHONPATH=build/emulated/site pytest -q $(TESTS) || exit; done
 
 SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 
@@ -59,6 +69,14 @@ define install
 	CMAKE_ARGS='$2' $(PIP) wheel --verbose --no-build-isolation --no-deps --wheel-dir build/$1/dist -Cbuild-dir=build/$1 .
 	$(PIP) install --quiet build/$1/dist/*.whl
 	$(PIP) install --quiet --force-reinstall --no-deps build/$1/dist/*.whl
+endef
+
+# Builds the C++ tests in build/$1, with the CMake arguments $2, and runs them.
+comma = ,
+define cpp_tests
+	cmake -B build/$1 -G Ninja -DCMAKE_BUILD_TYPE=None -DRIDGELINE_CUDA=OFF -DRIDGELINE_DEVELOPER=ON $2
+	cmake --build build/$1
+	ctest --test-dir build/$1 --output-on-failure
 endef
 
 $(VENV)/.build: pyproject.toml

@@ -1,5 +1,6 @@
 // ridgeline._native: the table of entries, and those that only describe the library.
-#include "plan/attention/tiles.h"
+#include "plan/attention/portable_tiles.h"
+#include "plan/gemm/portable_tiles.h"
 #include "plan/gemm/tiles.h"
 #include "python/call.h"
 #include "python/exported.h"
@@ -43,10 +44,11 @@ Object devices() {
   }
   return tuple_of(all, [](const DeviceDescription& device) {
     return own(Py_BuildValue(
-        "{ss,si,ss,ss,si,sL,sd,ss}", "kind", device.device.kind == DeviceKind::kCpu ? "cpu" : "cuda", "index",
-        device.device.index, "name", device.name.c_str(), "architecture", device.architecture.c_str(),
-        "processors", device.processors, "cache_bytes", static_cast<long long>(device.cache_bytes),
-        "bytes_per_second", device.bytes_per_second, "unusable_because", device.unusable_because.c_str()));
+        "{ss,si,ss,ss,ss,si,sL,sd,ss}", "kind", device.device.kind == DeviceKind::kCpu ? "cpu" : "cuda",
+        "index", device.device.index, "name", device.name.c_str(), "architecture",
+        device.architecture.c_str(), "path", device.path.c_str(), "processors", device.processors,
+        "cache_bytes", static_cast<long long>(device.cache_bytes), "bytes_per_second",
+        device.bytes_per_second, "unusable_because", device.unusable_because.c_str()));
   });
 }
 
@@ -57,8 +59,15 @@ Object tiles() {
   });
 }
 
+Object portable_tiles() {
+  return tuple_of(kPortableTiles, [](const PortableTile& tile) {
+    return own(Py_BuildValue("(iiO)", tile.rows, tile.columns, tile.scaled() ? Py_True : Py_False));
+  });
+}
+
+template <const auto& kTable>
 Object attention_tiles() {
-  return tuple_of(kAttentionTiles, [](const AttentionTile& tile) {
+  return tuple_of(kTable, [](const AttentionTile& tile) {
     return own(Py_BuildValue("(iiiiOi)", tile.depth, tile.value_depth, tile.rows(), tile.keys,
                              tile.takes_mask ? Py_True : Py_False, tile.inbox_parts));
   });
@@ -109,7 +118,9 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          query<formats>("formats"),
                          query<devices>("devices"),
                          query<tiles>("tiles"),
-                         query<attention_tiles>("attention_tiles"),
+                         query<portable_tiles>("portable_tiles"),
+                         query<attention_tiles<kAttentionTiles>>("attention_tiles"),
+                         query<attention_tiles<kPortableAttentionTiles>>("portable_attention_tiles"),
                          query<built_with_cuda>("built_with_cuda"),
                          query<version>("version"),
                          query<xla_handlers>("xla_handlers"),

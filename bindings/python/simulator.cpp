@@ -27,11 +27,10 @@ constexpr Field<int64_t> kSizes[] = {
     {"out_height", &Work::out_height},   {"out_width", &Work::out_width}, {"taps_down", &Work::taps_down},
     {"taps_across", &Work::taps_across}, {"stride", &Work::stride},       {"groups", &Work::groups},
     {"moved_bytes", &Work::moved_bytes}};
-constexpr Field<bool> kFlags[] = {{"causal", &Work::causal},
-                                  {"cross", &Work::cross},
-                                  {"flash2", &Work::flash2},
-                                  {"tf32", &Work::tf32},
-                                  {"misaligned", &Work::misaligned}};
+constexpr Field<bool> kFlags[] = {{"causal", &Work::causal},         {"cross", &Work::cross},
+                                  {"flash2", &Work::flash2},         {"tf32", &Work::tf32},
+                                  {"misaligned", &Work::misaligned}, {"masked", &Work::masked},
+                                  {"planes", &Work::planes}};
 
 double number_of(PyObject* object) {
   const double value = PyFloat_AsDouble(object);

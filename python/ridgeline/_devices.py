@@ -11,6 +11,7 @@ class Device:
     index: int
     name: str
     architecture: str
+    path: str
     processors: int
     cache_bytes: int
     bytes_per_second: float

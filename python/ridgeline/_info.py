@@ -57,9 +57,8 @@ def show(report: dict[str, Any], console: Console) -> None:
             if device["unusable_because"]
             else device["name"]
         )
-        table.add_row(
-            device["device"], name, device["architecture"], processors, f"{device['cache_bytes'] >> 20} MiB"
-        )
+        architecture = device["architecture"] + (f", {device['path']} path" if device["path"] else "")
+        table.add_row(device["device"], name, architecture, processors, f"{device['cache_bytes'] >> 20} MiB")
     console.print(table)
     if "linear" not in report:
         return

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/narrow.h"
+#include "cpu/vectorised.h"
 
 namespace ridgeline::cpu {
 namespace {
@@ -29,7 +30,9 @@ struct InlineMath : LibraryMath {
 
 void activate(const Activation& activation, float* values, int count) {
   visit_activation<InlineMath>(activation, [&](auto function) {
-    for (int i = 0; i < count; ++i) values[i] = function(values[i]);
+    vectorised([=] {
+      for (int i = 0; i < count; ++i) values[i] = function(values[i]);
+    });
   });
 }
 

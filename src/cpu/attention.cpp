@@ -8,6 +8,7 @@
 #include "cpu/pack.h"
 #include "cpu/sequences.h"
 #include "cpu/thread_pool.h"
+#include "cpu/vectorised.h"
 #include "plan/attention/scheduler.h"
 
 namespace ridgeline::cpu {
@@ -16,27 +17,42 @@ namespace {
 // A task owns a tile and all of its keys. A tall one packs each block of them for more rows.
 constexpr int kMostRows = 384;
 constexpr int kFewestRows = 12;
-constexpr int kKeys = 128;
+constexpr int kKeys = 256;
+constexpr int kScoreStride = kKeys + 16;  // Keeps neighbouring rows in different cache sets.
 // Waking a thread costs about as much as this many multiply-adds.
 constexpr double kWorkPerThread = 1 << 20;
 
-// An infinity or a NaN among the values. The panels hold a zero in its place, since a weight of zero must
-// silence it.
+// An infinity or a NaN among the values. The packed values hold a zero in its place, since a weight of zero
+// must silence it.
 struct SpecialValue {
   int key;
   int column;
   float value;
 };
 
+// Vectors that straddle cache lines load at half speed.
+class Floats {
+ public:
+  void resize(size_t count) { lines_.resize(count / kWidestPanel + 1); }
+  float* data() { return lines_.data()->values; }
+
+ private:
+  struct alignas(64) Line {
+    float values[kWidestPanel];
+  };
+  std::vector<Line> lines_;
+};
+
 struct Scratch {
-  std::vector<float> queries;
-  std::vector<float> sums;
+  Floats queries;
+  Floats sums;
   std::vector<SoftmaxTotal> totals;
-  std::vector<float> row;
-  std::vector<float> key_panels;
-  std::vector<float> value_panels;
+  std::vector<AttentionWork::Keys> seen;  // By each row.
+  Floats key_rows;                        // Of one panel.
+  Floats key_panels;
+  Floats values;
   std::vector<SpecialValue> special_values;
-  std::vector<float> scores;  // Of as many rows as the micro-kernel takes.
+  Floats scores;  // Of as many rows as the micro-kernel takes.
 };
 
 class QueryTile {
@@ -50,7 +66,7 @@ class QueryTile {
         scratch_(scratch),
         rows_(work.queries * packed_heads),
         depth_(problem.depth),
-        pitch_(round_up(int64_t{problem.value_depth}, kernel.columns)) {}
+        pitch_(round_up(int64_t{problem.value_depth}, kernel.lanes)) {}
 
   void run() {
     begin();
@@ -71,72 +87,89 @@ class QueryTile {
   }
   // Within the block.
   AttentionWork::Keys keys_of(int row) const {
-    const auto [begin, end] = work_.keys_of(problem_, scheduler_.row_of(work_, row).query);
+    const auto [begin, end] = scratch_.seen[row];
     return {std::clamp(begin - first_key_, 0, keys_), std::clamp(end - first_key_, 0, keys_)};
   }
-  int padded_keys() const { return round_up(keys_, kernel_.columns); }
+  int padded_keys() const { return round_up(keys_, kernel_.lanes); }
   float* sums_of(int row) const { return scratch_.sums.data() + row * pitch_; }
 
   void begin() {
     scratch_.queries.resize(rows_ * depth_);
-    scratch_.sums.assign(rows_ * pitch_, 0);
+    scratch_.sums.resize(rows_ * pitch_);
+    std::fill_n(scratch_.sums.data(), rows_ * pitch_, 0.0F);
     scratch_.totals.assign(rows_, {});
-    scratch_.row.resize(std::max(depth_, pitch_));
+    scratch_.seen.resize(rows_);
+    scratch_.key_rows.resize(kernel_.columns * depth_);
     scratch_.key_panels.resize(kKeys * depth_);
-    scratch_.value_panels.resize(kKeys * pitch_);
-    scratch_.scores.resize(size_t{kKeys} * kernel_.max_rows);
-    for (int row = 0; row < rows_; ++row)
+    scratch_.values.resize(kKeys * pitch_);
+    scratch_.scores.resize(size_t{kScoreStride} * kernel_.max_rows);
+    for (int row = 0; row < rows_; ++row) {
       pack_rows(problem_.q, place_of(row, problem_.depth), scratch_.queries.data() + row * depth_, 0);
+      scratch_.seen[row] = work_.keys_of(problem_, scheduler_.row_of(work_, row).query);
+    }
+    if (problem_.softcap == 0) scale(scratch_.queries.data(), rows_ * depth_, problem_.scale);
   }
 
-  // Into the scratch row, which is all zeros for a key that the tile does not see.
-  const float* load(const Matrix& matrix, int key, int columns) const {
-    std::ranges::fill(scratch_.row, 0);
-    if (work_.reaches(first_key_ + key)) {
-      const auto place = problem_.place_of(work_.batch, work_.table_row, work_.first_key + first_key_ + key);
-      pack_rows(matrix, {{place.batch, work_.kv_head}, place.row, 0, 1, columns}, scratch_.row.data(), 0);
+  static void scale(float* values, int64_t count, float factor) {
+    vectorised([=] {
+      for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+    });
+  }
+
+  // The block's keys from `first`, with zeros for those that the tile does not see, and between the rows.
+  void load(const Matrix& matrix, int first, int count, int columns, float* rows, int64_t pitch) const {
+    const int begin = std::clamp(work_.key_begin - first_key_ - first, 0, count);
+    const int end = std::clamp(keys_ - first, begin, count);
+    if (end - begin < count || columns < pitch) std::fill_n(rows, count * pitch, 0.0F);
+    const int run = problem_.paging.present() ? 1 : end - begin;
+    for (int key = begin; key < end; key += run) {
+      const auto place =
+          problem_.place_of(work_.batch, work_.table_row, work_.first_key + first_key_ + first + key);
+      pack_rows(matrix, {{place.batch, work_.kv_head}, place.row, 0, run, columns}, rows + key * pitch,
+                pitch);
     }
-    return scratch_.row.data();
   }
 
   void pack_block() {
-    const int64_t width = kernel_.columns;
-    scratch_.special_values.clear();
-    for (int key = 0; key < padded_keys(); ++key) {
-      const float* row = load(problem_.k, key, problem_.depth);
-      float* in_panel = scratch_.key_panels.data() + key / width * width * depth_ + key % width;
-      for (int64_t i = 0; i < depth_; ++i) in_panel[i * width] = row[i];
-      row = load(problem_.v, key, problem_.value_depth);
-      set_special_values_aside(key);
-      for (int64_t column = 0; column < pitch_; column += width)
-        std::copy_n(row + column, width, &scratch_.value_panels[column * kKeys + key * width]);
+    for (int key = 0; key < keys_; key += kernel_.columns) {
+      load(problem_.k, key, kernel_.columns, problem_.depth, scratch_.key_rows.data(), depth_);
+      kernel_.transpose(scratch_.key_rows.data(), depth_, problem_.depth,
+                        scratch_.key_panels.data() + key * depth_);
     }
+    load(problem_.v, 0, keys_, problem_.value_depth, scratch_.values.data(), pitch_);
+    set_special_values_aside();
   }
 
-  void set_special_values_aside(int key) const {
-    const auto is_special = [](float value) { return !std::isfinite(value); };
-    if (std::ranges::count_if(scratch_.row, is_special) == 0) return;
-    for (int column = 0; column < problem_.value_depth; ++column) {
-      if (float& value = scratch_.row[column]; is_special(value))
-        scratch_.special_values.push_back({key, column, std::exchange(value, 0)});
+  void set_special_values_aside() const {
+    scratch_.special_values.clear();
+    float* values = scratch_.values.data();
+    if (all_finite(values, keys_ * pitch_)) return;
+    for (int key = 0; key < keys_; ++key) {
+      for (int column = 0; column < problem_.value_depth; ++column) {
+        if (float& value = values[key * pitch_ + column]; !std::isfinite(value))
+          scratch_.special_values.push_back({key, column, std::exchange(value, 0)});
+      }
     }
   }
 
   void attend(int first, int rows) {
     if (keys_of(first).begin >= keys_of(first + rows - 1).end) return;
     float* scores = scratch_.scores.data();
-    std::ranges::fill(scratch_.scores, 0);
     for (int key = 0; key < keys_; key += kernel_.columns) {
-      kernel_.multiply(rows, problem_.depth, scratch_.queries.data() + first * depth_, depth_,
-                       scratch_.key_panels.data() + key * depth_, scores + key, kKeys);
+      kernel_.multiply({rows, std::min(kernel_.columns, keys_ - key), problem_.depth,
+                        scratch_.queries.data() + first * depth_, depth_,
+                        scratch_.key_panels.data() + key * depth_, kernel_.columns, scores + key,
+                        kScoreStride, true});
     }
-    for (int row = 0; row < rows; ++row) weigh(first + row, scores + int64_t{row} * kKeys);
-    for (int64_t column = 0; column < pitch_; column += kernel_.columns)
-      kernel_.multiply(rows, keys_, scores, kKeys, &scratch_.value_panels[column * kKeys],
-                       sums_of(first) + column, pitch_);
+    for (int row = 0; row < rows; ++row) weigh(first + row, scores + int64_t{row} * kScoreStride);
+    for (int column = 0; column < problem_.value_depth; column += kernel_.columns) {
+      kernel_.multiply({rows, std::min(kernel_.columns, problem_.value_depth - column), keys_, scores,
+                        kScoreStride, scratch_.values.data() + column, pitch_, sums_of(first) + column,
+                        pitch_});
+    }
     for (const auto& [key, column, value] : scratch_.special_values) {
       for (int row = 0; row < rows; ++row) {
-        if (scores[row * kKeys + key] != 0) sums_of(first + row)[column] += value;
+        if (scores[row * kScoreStride + key] != 0) sums_of(first + row)[column] += value;
       }
     }
   }
@@ -145,8 +178,6 @@ class QueryTile {
     const auto [begin, end] = keys_of(row);
     if (problem_.softcap > 0) {
       for (int key = begin; key < end; ++key) products[key] = problem_.capped_score(products[key]);
-    } else {
-      for (int key = begin; key < end; ++key) products[key] *= problem_.scale;
     }
     if (problem_.mask.present()) {
       const Block place = place_of(row, 0);
@@ -164,7 +195,7 @@ class QueryTile {
     SoftmaxTotal& total = scratch_.totals[row];
     if (const float most = kernel_.largest(scores, padded_keys()); most > total.most) {
       const float shrink = share_of<LibraryMath>(total.most, most);
-      for (float& sum : std::span(sums_of(row), pitch_)) sum *= shrink;
+      scale(sums_of(row), pitch_, shrink);
       total = {most, total.sum * shrink};
     }
     total.sum += kernel_.exponentiate(scores, padded_keys(), pivot_for(total.most));

@@ -10,6 +10,7 @@
 #include "cpu/conv/conv.h"
 #include "cpu/fill.h"
 #include "cpu/gemm.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/moe.h"
 #include "cpu/norm/norm.h"
 #include "cpu/quantize.h"
@@ -20,21 +21,6 @@
 
 namespace ridgeline::cpu {
 namespace {
-
-// Those that this CPU can run, fastest first.
-const std::vector<const Microkernel*>& microkernels() {
-  static const auto supported = [] {
-    std::vector<const Microkernel*> kernels;
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f")) kernels.push_back(&avx512::kMicrokernel);
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      kernels.push_back(&avx2::kMicrokernel);
-#endif
-    kernels.push_back(&baseline::kMicrokernel);
-    return kernels;
-  }();
-  return supported;
-}
 
 const Microkernel* choose_microkernel(std::string_view name) {
   for (const Microkernel* kernel : microkernels()) {
@@ -63,6 +49,7 @@ struct CpuChoice {
   const Microkernel* kernel;
   int threads;
   bool winograd;
+  bool batch_invariant;
 };
 
 bool takes_winograd(const Problem& problem, const Options& options) {
@@ -97,7 +84,7 @@ class CpuBackend final : public Backend {
   Plan plan(const Problem& problem, int /*device*/, const Options& options) const override {
     const bool winograd = takes_winograd(problem, options);
     return Plan(CpuChoice{choose_microkernel(has_choice_of_kernels(problem) ? options.kernel : ""),
-                          options.num_threads, winograd},
+                          options.num_threads, winograd, options.batch_invariant},
                 winograd ? winograd_workspace_bytes(std::get<ConvProblem>(problem)) : 0);
   }
 
@@ -108,7 +95,9 @@ class CpuBackend final : public Backend {
     auto choice = plan.choice<CpuChoice>();
     // The affinity may have changed since the plan was made.
     if (choice.threads == 0) choice.threads = available_threads();
-    std::visit(Overloaded{[&](const GemmProblem& it) { gemm(it, *choice.kernel, choice.threads); },
+    std::visit(Overloaded{[&](const GemmProblem& it) {
+                            gemm(it, *choice.kernel, choice.threads, choice.batch_invariant);
+                          },
                           [&](const FillProblem& it) { fill(it, choice.threads); },
                           [&](const QuantizeProblem& it) { quantize(it, choice.threads); },
                           [&](const DequantizeProblem& it) { dequantize(it, choice.threads); },

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "cpu/activation.h"
+#include "cpu/vectorised.h"
 
 namespace ridgeline::cpu {
 
@@ -10,11 +11,13 @@ void add_scaled(const Matrix& addend, float scale, const Block& row, float* valu
   if (!addend.present()) return;
   std::array<float, kMostFinishedColumns> terms;
   pack_rows(addend, row, terms.data(), 0);
-  for (int i = 0; i < row.columns; ++i) values[i] += scale * terms[i];
+  vectorised([&, scale, count = row.columns] {
+    for (int i = 0; i < count; ++i) values[i] += scale * terms[i];
+  });
 }
 
 void finish_row(const Epilogue& epilogue, const Matrix& out, const Block& row, float* values, float* up) {
-  for (int i = 0; i < row.columns; ++i) values[i] *= epilogue.alpha;
+  for (int i = 0; i < row.columns && epilogue.alpha != 1; ++i) values[i] *= epilogue.alpha;
   add_scaled(epilogue.bias, epilogue.bias_scale, row, values);
   activate(epilogue.activation, values, row.columns);
   if (epilogue.activation.gated()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <memory>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "cpu/epilogue.h"
 #include "cpu/groups.h"
 #include "cpu/pack.h"
+#include "cpu/streaming.h"
 #include "cpu/thread_pool.h"
 
 namespace ridgeline::cpu {
@@ -22,6 +24,8 @@ constexpr int kBlockDepth = 256;
 // Strides that are not powers of two keep neighbouring rows in different cache sets.
 constexpr int kPackedStride = kBlockDepth + 16;
 constexpr int kSumStride = kBlockColumns + 16;
+// Packing a value costs about as much as this many multiply-adds.
+constexpr int kPackingCost = 16;
 // Waking a thread costs about as much as this many multiply-adds.
 constexpr double kWorkPerThread = 1 << 20;
 
@@ -36,64 +40,97 @@ Scratch& thread_scratch() {
   return *scratch;
 }
 
+int part_of(int64_t size, int64_t first, int most) {
+  return static_cast<int>(std::min<int64_t>(most, size - first));
+}
+
 struct Blocking {
   int rows;
   int columns;
 };
 
-// Even blocks, halved until every thread can have one.
+// Even blocks, in the number that the threads finish soonest. Smaller ones share the work out better, and
+// pack each value more often.
 Blocking choose_blocking(const GemmProblem& problem, int64_t m, int64_t matrices, const Microkernel& kernel,
                          int threads) {
-  int64_t row_blocks = ceil_div(m, kBlockRows);
-  int64_t column_blocks = ceil_div(problem.n, problem.gated() ? kBlockColumns / 2 : kBlockColumns);
-  while (true) {
-    const Blocking blocking{static_cast<int>(round_up(ceil_div(m, row_blocks), kernel.max_rows)),
-                            static_cast<int>(round_up(ceil_div(problem.n, column_blocks), kernel.columns))};
-    const bool smallest = blocking.rows == kernel.max_rows && blocking.columns == kernel.columns;
-    if (smallest || row_blocks * column_blocks * matrices >= threads) return blocking;
-    const bool split_rows = blocking.columns == kernel.columns || blocking.rows > blocking.columns;
-    (split_rows ? row_blocks : column_blocks) *= 2;
+  const int64_t fewest_down = ceil_div(m, kBlockRows);
+  const int64_t fewest_across = ceil_div(problem.n, problem.gated() ? kBlockColumns / 2 : kBlockColumns);
+  Blocking best{};
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (int64_t down = fewest_down; down < fewest_down + threads; ++down) {
+    for (int64_t across = fewest_across; across < fewest_across + ceil_div<int64_t>(threads, down);
+         ++across) {
+      const int64_t rows = round_up(ceil_div(m, down), kernel.max_rows);
+      const int64_t columns = round_up(ceil_div(problem.n, across), kernel.columns);
+      const int64_t rounds = ceil_div(ceil_div(m, rows) * ceil_div(problem.n, columns) * matrices, threads);
+      const int64_t cost = rounds * (rows + kPackingCost) * (columns + kPackingCost);
+      if (cost >= least) continue;
+      least = cost;
+      best = {static_cast<int>(rows), static_cast<int>(columns)};
+    }
   }
+  return best;
 }
 
 void accumulate(const Operand& b, const Block& result, int64_t first_k, int depth, const Microkernel& kernel,
                 Scratch& scratch, float* sums) {
   for (int column = 0; column < result.columns; column += kernel.columns) {
     const int columns = std::min(kernel.columns, result.columns - column);
-    pack_panels(b, {result.batch, result.first_column + column, first_k, columns, depth}, kernel.columns,
-                scratch.b.data());
+    pack_panel(b, {result.batch, result.first_column + column, first_k, columns, depth}, kernel,
+               scratch.b.data());
     for (int64_t row = 0; row < result.rows; row += kernel.max_rows) {
-      kernel.multiply(static_cast<int>(std::min<int64_t>(kernel.max_rows, result.rows - row)), depth,
-                      &scratch.a[row * kPackedStride], kPackedStride, scratch.b.data(),
-                      sums + row * kSumStride + column, kSumStride);
+      kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, result.rows - row)), columns,
+                       depth, &scratch.a[row * kPackedStride], kPackedStride, scratch.b.data(),
+                       kernel.columns, sums + row * kSumStride + column, kSumStride, first_k == 0});
     }
   }
 }
 
-void pack_a(const Operand& a, const Groups& groups, const Block& block, float* packed) {
-  if (!groups.gathers()) return pack_rows(a, block, packed, kPackedStride);
+void pack_a(const Operand& a, const Groups& groups, const Block& block, float* packed, int64_t stride) {
+  if (!groups.gathers()) return pack_rows(a, block, packed, stride);
   for (int64_t row = 0; row < block.rows; ++row) {
     pack_rows(a, {block.batch, groups.source_of(block.first_row + row), block.first_column, 1, block.columns},
-              packed + row * kPackedStride, kPackedStride);
+              packed + row * stride, stride);
+  }
+}
+
+void sum_packed(const GemmProblem& problem, const Operand& a, const Block& result, const Microkernel& kernel,
+                Scratch& scratch, int up_offset) {
+  float* sums = scratch.sums.data();
+  for (int64_t first_k = 0; first_k < problem.k; first_k += kBlockDepth) {
+    const int depth = part_of(problem.k, first_k, kBlockDepth);
+    pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, depth}, scratch.a.data(),
+           kPackedStride);
+    accumulate(problem.b, result, first_k, depth, kernel, scratch, sums);
+    if (problem.gated()) accumulate(problem.b_up, result, first_k, depth, kernel, scratch, sums + up_offset);
+  }
+}
+
+void sum_streamed(const GemmProblem& problem, const Operand& a, const Block& result,
+                  const Microkernel& kernel, Scratch& scratch, int up_offset) {
+  static_assert(kMostStreamedRows * kMostStreamedDepth <= kBlockRows * kPackedStride);
+  for (int64_t first_k = 0; first_k < problem.k; first_k += kMostStreamedDepth) {
+    const int depth = part_of(problem.k, first_k, kMostStreamedDepth);
+    const auto add = [&](const Operand& b, float* sums) {
+      pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, depth},
+             scratch.a.data(), streamed_depth(depth));
+      stream(b, {result.batch, result.first_column, first_k, result.columns, depth}, scratch.a.data(),
+             result.rows, kernel, sums, kSumStride);
+    };
+    add(problem.b, scratch.sums.data());
+    if (problem.gated()) add(problem.b_up, &scratch.sums[up_offset]);
   }
 }
 
 void compute_block(const GemmProblem& problem, const Operand& a, const Block& result,
-                   const Microkernel& kernel) {
+                   const Microkernel& kernel, bool streams) {
   Scratch& scratch = thread_scratch();
   float* sums = scratch.sums.data();
   const int width = round_up(result.columns, kernel.columns);
   const int up_offset = problem.gated() ? width : 0;
-  for (int64_t row = 0; row < result.rows; ++row)
+  for (int64_t row = 0; row < result.rows && (streams || problem.k == 0); ++row)
     std::fill_n(sums + row * kSumStride, width + up_offset, 0.0F);
-
-  for (int64_t first_k = 0; first_k < problem.k; first_k += kBlockDepth) {
-    const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, problem.k - first_k));
-    pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, depth},
-           scratch.a.data());
-    accumulate(problem.b, result, first_k, depth, kernel, scratch, sums);
-    if (problem.gated()) accumulate(problem.b_up, result, first_k, depth, kernel, scratch, sums + up_offset);
-  }
+  (streams ? sum_streamed : sum_packed)(problem, a, result, kernel, scratch, up_offset);
   for (int64_t row = 0; row < result.rows; ++row) {
     float* values = sums + row * kSumStride;
     finish_row(problem.epilogue, problem.out,
@@ -112,17 +149,13 @@ void fill_gap(const GemmProblem& problem, const Block& gap) {
 }
 
 int useful_threads(const GemmProblem& problem, int64_t all_rows, int64_t matrices, int threads) {
-  // Packing B costs about what multiplying it by 16 rows does.
-  const double work = static_cast<double>(all_rows + 16 * matrices) * static_cast<double>(problem.n) *
-                      static_cast<double>(problem.k + 16);
+  const double work = static_cast<double>(all_rows + kPackingCost * matrices) *
+                      static_cast<double>(problem.n) * static_cast<double>(problem.k + 16);
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
 }
 
-int part_of(int64_t size, int64_t first, int most) {
-  return static_cast<int>(std::min<int64_t>(most, size - first));
-}
-
-void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int threads) {
+void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int threads,
+                  int most_streamed_rows) {
   check_groups(problem.groups, problem.m);
   std::vector<Segment> parts;
   int64_t all_rows = 0;
@@ -149,14 +182,16 @@ void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int thr
     if (part.group == Segment::kNoGroup) return fill_gap(problem, result);
     Operand a = problem.a;
     a.first_row = part.scale_shift;
-    compute_block(problem, a, result, kernel);
+    compute_block(problem, a, result, kernel, part.rows <= most_streamed_rows);
   });
 }
 
 }  // namespace
 
-void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads) {
-  if (problem.groups.present()) return grouped_gemm(problem, kernel, threads);
+void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads, bool batch_invariant) {
+  // Streaming adds in another order.
+  const int most_streamed_rows = !batch_invariant && can_stream(problem.b, problem.k) ? kMostStreamedRows : 0;
+  if (problem.groups.present()) return grouped_gemm(problem, kernel, threads, most_streamed_rows);
   threads = useful_threads(problem, problem.batch_count() * problem.m, problem.batch_count(), threads);
   const Blocking blocking = choose_blocking(problem, problem.m, problem.batch_count(), kernel, threads);
   const int64_t row_blocks = ceil_div(problem.m, blocking.rows);
@@ -167,7 +202,7 @@ void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads) {
     compute_block(problem, problem.a,
                   {problem.batch_sizes.at(task / row_blocks / column_blocks), row, column,
                    part_of(problem.m, row, blocking.rows), part_of(problem.n, column, blocking.columns)},
-                  kernel);
+                  kernel, problem.m <= most_streamed_rows);
   });
 }
 

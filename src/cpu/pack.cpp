@@ -3,36 +3,41 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/vectorised.h"
+
 namespace ridgeline::cpu {
 namespace {
 
 template <Dtype kDtype>
-void pack_rows_of(const Matrix& matrix, const Block& block, float* __restrict packed, int64_t packed_stride) {
+void pack_rows_of(const Matrix& matrix, const Block& block, float* packed, int64_t packed_stride) {
   const std::byte* first = matrix.address(block.batch, block.first_row, block.first_column);
-  const auto widen_with = [&, columns = block.columns, pitch = matrix.row_stride](auto step) {
+  const auto widen_with = [&](auto step) {
+    const int columns = block.columns;
     for (int64_t row = 0; row < block.rows; ++row) {
+      const std::byte* from = first + row * matrix.row_stride * size_of(kDtype);
+      float* __restrict to = packed + row * packed_stride;
       for (int i = 0; i < columns; ++i)
-        packed[row * packed_stride + i] =
-            widen(load_bits(first + (row * pitch + i * step) * size_of(kDtype), kDtype), kDtype);
+        to[i] = widen(load_bits(from + i * step * size_of(kDtype), kDtype), kDtype);
     }
   };
   // With the step a constant, the compiler vectorises the loop.
-  if (matrix.column_stride == 1) return widen_with(std::integral_constant<int64_t, 1>());
+  if (matrix.column_stride == 1) return vectorised([&] { widen_with(std::integral_constant<int64_t, 1>()); });
   widen_with(matrix.column_stride);
 }
 
 template <Dtype kDtype>
-void store_rows_as(const Matrix& matrix, const Block& block, const float* __restrict values, int64_t stride) {
+void store_rows_as(const Matrix& matrix, const Block& block, const float* values, int64_t stride) {
   std::byte* first = matrix.address(block.batch, block.first_row, block.first_column);
-  const auto store_with = [&, rows = block.rows, columns = block.columns,
-                           pitch = matrix.row_stride](auto step) {
-    for (int64_t row = 0; row < rows; ++row) {
+  const auto store_with = [&](auto step) {
+    const int columns = block.columns;
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const float* __restrict from = values + row * stride;
+      std::byte* to = first + row * matrix.row_stride * size_of(kDtype);
       for (int i = 0; i < columns; ++i)
-        store_bits(first + (row * pitch + i * step) * size_of(kDtype), kDtype,
-                   round_to(values[row * stride + i], kDtype));
+        store_bits(to + i * step * size_of(kDtype), kDtype, round_to(from[i], kDtype));
     }
   };
-  if (matrix.column_stride == 1) return store_with(std::integral_constant<int64_t, 1>());
+  if (matrix.column_stride == 1) return vectorised([&] { store_with(std::integral_constant<int64_t, 1>()); });
   store_with(matrix.column_stride);
 }
 
@@ -54,7 +59,13 @@ void widen_stored_row(const Operand& operand, const Block& row, float* destinati
   const auto byte = [&, stride = operand.values.column_stride](int64_t index) {
     return read_at<uint8_t>(start.address + index * stride);
   };
-  if (operand.values.dtype != Dtype::kFloat4Pair) {
+  if (is_float8(operand.values.dtype) && operand.values.column_stride == 1) {
+    visit_narrow(operand.values.dtype, [&](auto format) {
+      vectorised([=, codes = start.address + row.first_column, count = row.columns] {
+        for (int i = 0; i < count; ++i) destination[i] = format.widen(read_at<uint8_t>(codes + i));
+      });
+    });
+  } else if (operand.values.dtype != Dtype::kFloat4Pair) {
     for (int i = 0; i < row.columns; ++i) destination[i] = table[byte(row.first_column + i)];
   } else if (operand.packs_rows) {
     for (int i = 0; i < row.columns; ++i)
@@ -79,25 +90,20 @@ void dequantize_row(const Operand& operand, const Block& row, float* destination
   }
 }
 
-// Reads along the source's rows, four at a time, and interleaves them, which compiles to vector shuffles.
-void pack_transposing(const Operand& operand, const Block& panel, int width, float* packed) {
-  constexpr int kRows = 4;
+void pack_transposing(const Operand& operand, const Block& panel, const Microkernel& kernel, float* packed) {
+  const Matrix& values = operand.values;
+  if (values.dtype == Dtype::kFloat32 && values.column_stride == 1 && panel.rows == kernel.columns) {
+    const std::byte* first = values.address(panel.batch, panel.first_row, panel.first_column);
+    return kernel.transpose(reinterpret_cast<const float*>(first), values.row_stride, panel.columns, packed);
+  }
   constexpr int kColumns = 128;
-  for (int row = 0; row < panel.rows; row += kRows) {
-    for (int column = 0; column < panel.columns; column += kColumns) {
-      const int rows = std::min(kRows, panel.rows - row);
-      const int columns = std::min(kColumns, panel.columns - column);
-      float runs[kRows][kColumns];
-      pack_rows(operand, {panel.batch, panel.first_row + row, panel.first_column + column, rows, columns},
-                runs[0], kColumns);
-      for (int i = rows; i < kRows; ++i) std::fill_n(runs[i], columns, 0.0F);
-      float interleaved[kColumns][kRows];
-      for (int j = 0; j < columns; ++j) {
-        for (int i = 0; i < kRows; ++i) interleaved[j][i] = runs[i][j];
-      }
-      for (int j = 0; j < columns; ++j)
-        std::copy_n(interleaved[j], kRows, packed + int64_t{column + j} * width + row);
-    }
+  for (int column = 0; column < panel.columns; column += kColumns) {
+    const int columns = std::min(kColumns, panel.columns - column);
+    alignas(64) float runs[kWidestPanel][kColumns];
+    pack_rows(operand, {panel.batch, panel.first_row, panel.first_column + column, panel.rows, columns},
+              runs[0], kColumns);
+    for (int row = panel.rows; row < kernel.columns; ++row) std::fill_n(runs[row], columns, 0.0F);
+    kernel.transpose(runs[0], kColumns, columns, packed + int64_t{column} * kernel.columns);
   }
 }
 
@@ -120,19 +126,22 @@ void store_rows(const Matrix& matrix, const Block& block, const float* values, i
   visit_dtype(matrix.dtype, [&](auto type) { store_rows_as<type.kValue>(matrix, block, values, stride); });
 }
 
-void pack_panels(const Operand& operand, const Block& block, int width, float* packed) {
-  const int64_t panel_size = int64_t{width} * block.columns;
-  for (int row = 0; row < block.rows; row += width, packed += panel_size) {
-    const Block panel{block.batch, block.first_row + row, block.first_column,
-                      std::min(width, block.rows - row), block.columns};
-    if (panel.rows < width) std::fill_n(packed, panel_size, 0.0F);
-    if (is_plain(operand.values.dtype) && (operand.values.row_stride == 1 || panel.columns < kShortRow)) {
-      pack_rows(operand.values.transposed(),
-                {panel.batch, panel.first_column, panel.first_row, panel.columns, panel.rows}, packed, width);
-    } else {
-      pack_transposing(operand, panel, width, packed);
-    }
-  }
+bool all_finite(const float* values, int64_t count) {
+  int special = 0;
+  vectorised([&] {
+    for (int64_t i = 0; i < count; ++i)
+      special |= (same_bits<uint32_t>(values[i]) & kFloatExponent) == kFloatExponent ? 1 : 0;
+  });
+  return special == 0;
+}
+
+void pack_panel(const Operand& operand, const Block& panel, const Microkernel& kernel, float* packed) {
+  if (!is_plain(operand.values.dtype) || (operand.values.row_stride != 1 && panel.columns >= kShortRow))
+    return pack_transposing(operand, panel, kernel, packed);
+  if (panel.rows < kernel.columns) std::fill_n(packed, kernel.columns * panel.columns, 0.0F);
+  pack_rows(operand.values.transposed(),
+            {panel.batch, panel.first_column, panel.first_row, panel.columns, panel.rows}, packed,
+            kernel.columns);
 }
 
 }  // namespace ridgeline::cpu

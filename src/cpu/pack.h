@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/operand.h"
+#include "cpu/microkernel.h"
 
 namespace ridgeline::cpu {
 
@@ -26,7 +27,9 @@ inline void store_row(const Matrix& matrix, const Block& row, const float* value
   store_rows(matrix, row, values, 0);
 }
 
-// Panels of `width` rows, one after another, each as [column][row]. The last is padded with zeros.
-void pack_panels(const Operand& operand, const Block& block, int width, float* packed);
+bool all_finite(const float* values, int64_t count);
+
+// At most a micro-kernel's columns of rows, as [column][row], padded with zeros to that width.
+void pack_panel(const Operand& operand, const Block& panel, const Microkernel& kernel, float* packed);
 
 }  // namespace ridgeline::cpu

@@ -14,6 +14,36 @@
 namespace ridgeline::cpu {
 namespace {
 
+// The CPUs that a thread may run on.
+class Affinity {
+ public:
+  // This thread's. If the system does not say, it has none.
+  static Affinity current() {
+    Affinity affinity;
+#ifdef __linux__
+    sched_getaffinity(0, sizeof(affinity.cpus_), &affinity.cpus_);
+#endif
+    return affinity;
+  }
+
+#ifdef __linux__
+  int count() const { return CPU_COUNT(&cpus_); }
+
+  // For the thread whose affinity this is.
+  void change_to(const Affinity& wanted) {
+    if (CPU_EQUAL(&cpus_, &wanted.cpus_)) return;
+    cpus_ = wanted.cpus_;
+    sched_setaffinity(0, sizeof(cpus_), &cpus_);
+  }
+
+ private:
+  cpu_set_t cpus_{};
+#else
+  int count() const { return 0; }
+  void change_to(const Affinity& /*wanted*/) {}
+#endif
+};
+
 class Job {
  public:
   Job(int64_t count, const std::function<void(int64_t)>& task) : count_(count), task_(task) {}
@@ -39,7 +69,8 @@ class Job {
   std::exception_ptr failure_;
 };
 
-// Idle workers sleep and never spin, so they take nothing from a framework's own pool.
+// Idle workers sleep and never spin, so they take nothing from a framework's own pool. A worker runs
+// where the caller may, whoever started it.
 class Pool {
  public:
   void run(Job& job, int helpers) {
@@ -49,6 +80,7 @@ class Pool {
     {
       const std::scoped_lock lock(mutex_);
       job_ = &job;
+      affinity_ = Affinity::current();
       openings_ = helpers;
     }
     for (int i = 0; i < helpers; ++i) opened_.notify_one();
@@ -68,6 +100,7 @@ class Pool {
   }
 
   [[noreturn]] void serve() {
+    Affinity own = Affinity::current();
     std::unique_lock lock(mutex_);
     while (true) {
       opened_.wait(lock, [&] { return openings_ > 0; });
@@ -75,6 +108,7 @@ class Pool {
       ++working_;
       Job* job = job_;
       lock.unlock();
+      own.change_to(affinity_);
       job->work();
       lock.lock();
       if (--working_ == 0) finished_.notify_one();
@@ -87,6 +121,7 @@ class Pool {
   std::condition_variable opened_;
   std::condition_variable finished_;
   Job* job_ = nullptr;
+  Affinity affinity_;
   int openings_ = 0;
   int working_ = 0;
 };
@@ -103,9 +138,7 @@ Pool& pool() {
 }  // namespace
 
 int available_threads() {
-#ifdef __linux__
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
+  if (const int allowed = Affinity::current().count(); allowed > 0) return allowed;
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 

@@ -2,13 +2,13 @@
 // so the linker has no code of one set to give to another.
 #pragma once
 
-#include "cpu/microkernel.h"
+#include "cpu/instruction_sets.h"
 
 namespace ridgeline::cpu {
 
 #ifdef __x86_64__
 template <class Work>
-[[gnu::target("avx512f,fma"), gnu::flatten]] void with_avx512(const Work& work) {
+[[gnu::target("avx512f,avx512bw,fma"), gnu::flatten]] void with_avx512(const Work& work) {
   work();
 }
 
@@ -26,6 +26,12 @@ void vectorised([[maybe_unused]] const Microkernel& kernel, const Work& work) {
   if (&kernel == &avx2::kMicrokernel) return with_avx2(work);
 #endif
   work();
+}
+
+// With the fastest. Nothing here fuses a multiply-add, so every set gives the same bits.
+template <class Work>
+void vectorised(const Work& work) {
+  vectorised(*microkernels().front(), work);
 }
 
 }  // namespace ridgeline::cpu

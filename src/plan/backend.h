@@ -86,6 +86,7 @@ struct DeviceDescription {
   Device device;
   std::string name;
   std::string architecture;
+  std::string path;    // Of a GPU: whether it runs the "hopper" or the "portable" kernels.
   int processors = 0;  // SMs, or CPU threads.
   int64_t cache_bytes = 0;
   double bytes_per_second = 0;  // The memory's nominal rate; 0 if unknown.

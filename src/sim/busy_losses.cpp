@@ -33,7 +33,7 @@ std::vector<Spent> spent_by_operation(const Timeline& timeline) {
 }
 
 double attainable(Work work, const Profile& device, const VendorConstants& vendor) {
-  work.misaligned = work.flash2 = false;
+  work.misaligned = work.flash2 = work.planes = false;
   // A pass's few microseconds of start-up are no fault of its own.
   if (work.is_pass()) return device.launch_us + device.floor_us(work) / kPassShare;
   return vendor_microseconds(work, device, vendor);
@@ -56,7 +56,7 @@ std::vector<Loss> busy_losses(const Timeline& timeline, const std::optional<Prof
     const auto [own, pointwise, layout] = spent[i];
     blame(Cause::kLayoutCopy, layout);
     if (fusion.fate == Fate::kAttentionPart) {
-      if (fusion.attention) owed = device ? attainable(*fusion.attention, *device, vendor) : 2 * own;
+      if (fusion.whole) owed = device ? attainable(*fusion.whole, *device, vendor) : 2 * own;
       blame(Cause::kUnfusedAttention, own + pointwise - owed);
       owed = std::max(0.0, owed - own - pointwise);
     } else if (fusion.fate == Fate::kEpilogue) {
@@ -68,7 +68,7 @@ std::vector<Loss> busy_losses(const Timeline& timeline, const std::optional<Prof
       const double excess = device ? std::max(0.0, own - attainable(work, *device, vendor)) : 0;
       // A product that starts from a copy of its addend also reads that copy.
       if (pointwise > 0) blame(Cause::kUnfusedEpilogue, pointwise + (work.misaligned ? 0 : excess));
-      if (work.misaligned) {
+      if (work.misaligned && work.kind == Kind::kLinear) {
         blame(Cause::kMisaligned, excess);
       } else if (pointwise == 0 && own > kSlowRatio * (own - excess)) {
         blame(Cause::kSlowKernel, excess);

@@ -35,17 +35,57 @@ void mark_attention(std::span<const Work> works, size_t first, size_t last, std:
   whole.heads = whole.kv_heads = std::exchange(whole.batch, 1);
   whole.cross = whole.rows > whole.columns;
   whole.misaligned = false;
-  fusions[first].attention = whole;
+  whole.masked = std::ranges::any_of(works.subspan(first, last - first), [&](const Work& pass) {
+    return (pass.role == Role::kBias || pass.role == Role::kResidual) &&
+           pass.results() == works[first].results();
+  });
+  fusions[first].whole = whole;
   fusions[first].work_class = fusions[last].work_class = class_of(whole);
   for (size_t i = first; i <= last; ++i) {
     if (i == last || works[i].results() == works[first].results()) fusions[i].fate = Fate::kAttentionPart;
   }
 }
 
+bool is_elementwise(std::span<const Work> works, size_t index, double results) {
+  return index < works.size() && works[index].kind == Kind::kElementwise && works[index].results() == results;
+}
+
+// Around a mean: perhaps a cast, and the squares; then two passes over the means, two products and perhaps a
+// cast.
+void mark_rms_norm(std::span<const Work> works, size_t mean, std::vector<Fusion>& fusions) {
+  Work whole = works[mean];
+  const auto on_values = [&](size_t index) { return is_elementwise(works, index, whole.results()); };
+  const auto on_means = [&](size_t index) {
+    return is_elementwise(works, index, static_cast<double>(whole.rows));
+  };
+  if (whole.kind != Kind::kReduction || !on_values(mean - 1) || !on_means(mean + 1) || !on_means(mean + 2) ||
+      !on_values(mean + 3))
+    return;
+  const bool casts = on_values(mean - 2) && works[mean - 2].access == Access::kCast;
+  size_t end = mean + 4;
+  while (end < mean + (casts ? 6 : 5) && on_values(end)) ++end;
+  for (size_t i = mean - (casts ? 2 : 1); i < end; ++i) fusions[i].fate = Fate::kNormPart;
+  whole.kind = Kind::kRowNorm;
+  whole.moved_bytes = works[mean - 1].moved_bytes / (casts ? 2 : 1);
+  fusions[mean].whole = whole;
+}
+
+// The passes of 0.5 x (1 + tanh(a (x + b x^3))), if they follow that product.
+size_t tanh_gelu_passes(std::span<const Work> works, size_t product) {
+  using enum Role;
+  constexpr std::array kRoles = {kIdentity, kNone, kIdentity, kResidual, kIdentity, kNone, kBias, kGate};
+  for (size_t i = product + 1; const Role role : kRoles) {
+    if (!is_elementwise(works, i, works[product].results()) || works[i++].role != role) return 0;
+  }
+  return kRoles.size();
+}
+
 // An operation whose epilogue is still open. That adds biases, activates, gates, and adds one residual.
 class Producer {
  public:
-  explicit Producer(const Work& work) : kind_(work.kind), results_(work.results()) {}
+  Producer(const Work& work, Fusion& fusion) : kind_(work.kind), results_(work.results()), fusion_(&fusion) {}
+
+  bool has_results_of(const Work& pass) const { return pass.results() == results_; }
 
   bool absorbs(const Work& pass) {
     const bool halves =
@@ -56,6 +96,8 @@ class Producer {
       return false;
     const int stage = stage_of(pass.role);
     if (stage <= stage_ && !(stage == stage_ && pass.role == Role::kBias)) return false;
+    fusion_->activates |= pass.role == Role::kActivation;
+    fusion_->adds_residual |= pass.role == Role::kResidual;
     stage_ = stage;
     gated_ = halves;
     results_ = pass.results();
@@ -75,6 +117,7 @@ class Producer {
 
   Kind kind_;
   double results_;
+  Fusion* fusion_;
   int stage_ = 0;
   bool gated_ = false;
 };
@@ -89,19 +132,26 @@ std::vector<Fusion> find_fusions(std::span<const Work> works) {
   for (size_t i = 0; i < works.size(); ++i) {
     const Work& work = works[i];
     if (const auto last = attention_end(works, i)) mark_attention(works, i, *last, fusions);
+    mark_rms_norm(works, i, fusions);
     const bool produces =
         work.kind == Kind::kLinear || work.kind == Kind::kConv || work.kind == Kind::kGroupNorm;
     const bool may_fuse = produces || work.kind == Kind::kCopy || work.kind == Kind::kElementwise;
-    if (fusions[i].fate == Fate::kAttentionPart || !may_fuse) {
+    if (fusions[i].fate != Fate::kKept || !may_fuse) {
       recent.clear();
     } else if (produces) {
-      recent.emplace_front(work);
+      recent.emplace_front(work, fusions[i]);
       if (recent.size() > kRecentProducers) recent.pop_back();
+      if (const size_t passes = tanh_gelu_passes(works, i); passes > 0) {
+        fusions[i].activates = true;
+        for (size_t pass = 0; pass < passes; ++pass) fusions[++i].fate = Fate::kEpilogue;
+      }
     } else if (work.kind == Kind::kCopy) {
       if (work.access == Access::kTransposed || work.role == Role::kIdentity)
         fusions[i].fate = Fate::kLayoutCopy;
     } else if (std::ranges::any_of(recent, [&](Producer& producer) { return producer.absorbs(work); })) {
       fusions[i].fate = Fate::kEpilogue;
+    } else {
+      std::erase_if(recent, [&](const Producer& producer) { return producer.has_results_of(work); });
     }
   }
   return fusions;

@@ -10,18 +10,27 @@ namespace {
 constexpr double kReachedShare = 3.19 / 3.352;
 constexpr int kScaleBlock = 128;
 
-// Lines through the benchmarks' times on an H100, for kernels that have no cost model.
+// Fitted to an H100's times, for kernels that have no cost model.
 struct Line {
   double launch;
-  double memory_share;
+  double over_memory_time;
+  double over_arithmetic_time = 0;
 
-  double at(const Work& work, const Profile& device) const {
-    return launch + work.bytes() / (memory_share * device.bytes_per_us);
+  double at(const Work& work, const Profile& device, double flops_per_us = 1) const {
+    return launch + over_memory_time * work.bytes() / device.bytes_per_us +
+           over_arithmetic_time * work.flops() / flops_per_us;
   }
 };
-constexpr Line kRowNorm{2.1, 1.2};
-constexpr Line kGroupNorm{3.6, 0.6};
-constexpr Line kNarrowConv{3.0, 0.5};
+constexpr Line kRowNorm{1.9, 0.8};
+constexpr Line kGroupNorm{3.6, 1.67};
+constexpr Line kDepthwise{4.5, 0.68, 2.6};
+constexpr Line kFewChannels{4.9, 0.86, 5};
+constexpr Line kUnfolding{3, 6};
+
+// The cost models rank a problem's kernels, and leave out what is the same for all.
+constexpr double kConvLaunch = 0.27;
+constexpr double kConvSlowdown = 1.056;
+constexpr double kMaskSlowdown = 2.3;
 
 Gpu gpu_of(const Profile& device) {
   Gpu gpu{.hopper = true,
@@ -47,14 +56,18 @@ Operand operand_of(const Work& work, int64_t rows, int64_t block_rows) {
           .block_columns = kScaleBlock};
 }
 
-GemmProblem product_of(const Work& work) {
+GemmProblem product_of(const Work& work, const Fusion& fusion) {
+  const Matrix out =
+      dense(work.rows, work.columns, work.batch, work.tf32 ? Dtype::kFloat32 : Dtype::kBfloat16);
   return {.m = work.rows,
           .n = work.columns,
           .k = work.depth,
           .batch_sizes = {1, work.batch},
           .a = operand_of(work, work.rows, 1),
           .b = operand_of(work, work.columns, kScaleBlock),
-          .out = dense(work.rows, work.columns, work.batch, work.tf32 ? Dtype::kFloat32 : Dtype::kBfloat16)};
+          .out = out,
+          .epilogue = {.activation = {fusion.activates ? ActivationKind::kGelu : ActivationKind::kNone},
+                       .residual = fusion.adds_residual ? out : Matrix{}}};
 }
 
 ConvProblem conv_of(const Work& work) {
@@ -91,9 +104,17 @@ AttentionProblem attention_of(const Work& work) {
           .out = queries};
 }
 
-std::optional<double> of_the_best(const std::vector<KernelEstimate>& kernels) {
+std::optional<double> of_the_best(const std::vector<KernelEstimate>& kernels, double slowdown = 1) {
   if (kernels.empty() || kernels[0].microseconds <= 0) return std::nullopt;
-  return kernels[0].microseconds;
+  return slowdown * kernels[0].microseconds;
+}
+
+double conv_microseconds(const Work& work, const Profile& device) {
+  if (work.is_depthwise()) return kDepthwise.at(work, device, device.fp32_flops_per_us);
+  const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work), gpu_of(device), {});
+  const std::optional<double> product = of_the_best(kernels, kConvSlowdown);
+  if (!product) return kFewChannels.at(work, device, device.flops_per_us);
+  return *product + (kernels[0].name.starts_with("unfolded") ? kUnfolding.at(work, device) : kConvLaunch);
 }
 
 // Planning counts in 32 bits, and no array that fits a card's memory comes near this.
@@ -105,17 +126,18 @@ bool can_plan(const Work& work) {
 
 }  // namespace
 
-std::optional<double> own_microseconds(const Work& work, const Profile& device) {
+std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, const Profile& device) {
   if (work.kind == Kind::kRowNorm) return kRowNorm.at(work, device);
   if (work.kind == Kind::kGroupNorm) return kGroupNorm.at(work, device);
   if (!work.on_tensor_cores() || !can_plan(work)) return std::nullopt;
   const Gpu gpu = gpu_of(device);
   if (work.kind == Kind::kLinear)
-    return of_the_best(gpu_gemm_kernels(product_of(work), gpu, {.allow_tf32 = true}));
+    return of_the_best(gpu_gemm_kernels(product_of(work, fusion), gpu, {.allow_tf32 = true}));
   if (work.value_bytes != 2) return std::nullopt;
-  if (work.kind == Kind::kAttention) return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}));
+  if (work.kind == Kind::kAttention)
+    return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}), work.masked ? kMaskSlowdown : 1);
   if (work.kind != Kind::kConv) return std::nullopt;
-  return of_the_best(gpu_conv_kernels(conv_of(work), gpu, {})).value_or(kNarrowConv.at(work, device));
+  return conv_microseconds(work, device);
 }
 
 }  // namespace ridgeline::sim

@@ -29,9 +29,9 @@ Estimate calibrated(const Work& work, Estimate ideal, const Profile& device, con
 }
 
 double in_ridgeline(const Work& work, const Fusion& fusion, const Profile& device, const Kernels& kernels) {
-  if (fusion.fate != Fate::kKept && !fusion.attention) return 0;
-  const Work& launched = fusion.attention ? *fusion.attention : work;
-  const std::optional<double> own = own_microseconds(launched, device);
+  if (fusion.fate != Fate::kKept && !fusion.whole) return 0;
+  const Work& launched = fusion.whole ? *fusion.whole : work;
+  const std::optional<double> own = own_microseconds(launched, fusion, device);
   return own ? *own : vendor_microseconds(launched, device, kernels.vendor);
 }
 

@@ -10,8 +10,9 @@ constexpr double kStepDepth = 64;
 constexpr double kBlockSide = 128;
 // cuBLAS at 4095 cubed against 4096 cubed, on an H100.
 constexpr double kMisalignedSlowdown = 869.0 / 176.0;
-// Not fitted: no fp32 product has been timed.
+// Of attention in fp32, which is not fitted.
 constexpr double kScalarShare = 0.75;
+constexpr double kLeastChannels = 4;  // cuDNN pads fewer.
 
 struct Tile {
   double rows;
@@ -40,9 +41,8 @@ struct Product {
 // The best of the tiles that such libraries have.
 double product_microseconds(const Work& work, const Product& product, const Profile& device,
                             const ProductConstants& constants) {
-  const double share = work.on_tensor_cores() ? constants.tensor_share : kScalarShare;
-  const double rate =
-      share * device.peak_for(work) / device.processors / (work.misaligned ? kMisalignedSlowdown : 1);
+  const double rate = constants.tensor_share * device.peak_for(work) / device.processors /
+                      (work.misaligned ? kMisalignedSlowdown : 1);
   const double memory = work.bytes() / (constants.memory_share * device.bytes_per_us);
   double best = std::numeric_limits<double>::infinity();
   for (const Tile& either : kTiles) {
@@ -62,7 +62,7 @@ double product_microseconds(const Work& work, const Product& product, const Prof
       }
     }
   }
-  return constants.launch + best;
+  return constants.launch + (work.stride > 1 ? constants.strided : 0) + best;
 }
 
 Product as_product(const Work& work) {
@@ -71,30 +71,65 @@ Product as_product(const Work& work) {
   if (work.kind == Kind::kLinear)
     return {size(work.batch), size(work.rows), size(work.columns), steps(work.depth)};
   const double taps = size(work.taps_down) * size(work.taps_across);
-  const double channels = size(work.depth) / size(work.groups);
+  const double channels = std::max(size(work.depth) / size(work.groups), kLeastChannels);
   return {size(work.groups), work.results() / size(work.columns), size(work.columns) / size(work.groups),
           channels < kStepDepth ? steps(taps * channels) : taps * steps(channels)};
 }
 
-double attention_microseconds(const Work& work, const Profile& device, const AttentionConstants& constants) {
-  const double share = work.on_tensor_cores() ? constants.tensor_share : kScalarShare;
-  const double depth = std::lerp(work.depth, std::ceil(work.depth / kStepDepth) * kStepDepth,
-                                 std::min(constants.head_multiple, 1.0));
-  // A few queries of heads that share their keys share a tile, which is then half as high.
+struct AttentionTile {
+  double rows;
+  double keys;
+  double depth;
+};
+
+AttentionTile attention_tile(const Work& work) {
+  const double multiple = work.flash2 && work.depth <= kBlockSide ? 32 : 64;
+  const double depth = std::ceil(work.depth / multiple) * multiple;
+  if (!work.flash2) return {kBlockSide, kBlockSide, depth};
+  return {depth > 192 ? 64 : kBlockSide, depth > 64 ? 64 : kBlockSide, depth};
+}
+
+// Of one tile and one block of keys.
+double attention_step(const Work& work, const Profile& device, const AttentionConstants& constants,
+                      const MaskConstants& mask) {
+  const auto [rows, keys, depth] = attention_tile(work);
+  const double rate =
+      (work.on_tensor_cores() ? constants.tensor_share : kScalarShare) * device.peak_for(work);
+  const double products =
+      4 * depth * device.processors / rate * (depth > kBlockSide ? constants.wide_heads : 1);
+  const double masking = work.masked ? (work.misaligned ? mask.misaligned : mask.aligned) : 0;
+  return rows * keys * (products + (constants.softmax + masking) / (kBlockSide * kBlockSide)) *
+         (depth > work.depth ? constants.padded_heads : 1) *
+         (std::fmod(work.columns, keys) > 0 ? constants.ragged_keys : 1);
+}
+
+double attention_microseconds(const Work& work, const Profile& device, const AttentionConstants& constants,
+                              const MaskConstants& mask) {
+  const auto [rows, keys, depth] = attention_tile(work);
+  // A few queries of heads that share their keys share a tile.
   const int64_t sharing_heads = work.heads / work.kv_heads;
   const bool few = work.rows * sharing_heads <= kBlockSide / 2;
-  const double tiles = work.batch * (few ? work.kv_heads : work.heads * std::ceil(work.rows / kBlockSide));
-  const double step = (few ? 0.5 : 1) * (4 * kBlockSide * kBlockSide * depth * device.processors /
-                                             (share * device.peak_for(work)) +
-                                         constants.softmax);
-  const double blocks = std::ceil(work.columns / kBlockSide);
+  const double tiles = work.batch * (few ? work.kv_heads : work.heads * std::ceil(work.rows / rows));
+  const double step = (few ? constants.few_queries : 1) * attention_step(work, device, constants, mask);
+  const double blocks = std::ceil(work.columns / keys);
   const double seen = work.scores() / work.batch / work.heads / work.rows / work.columns;
-  const double usual = work.causal ? std::min(blocks, seen * blocks + constants.causal_extra) : blocks;
-  const double end = constants.tile_end * depth / kBlockSide;
-  const double arithmetic =
-      std::max(waves_of(tiles, device, constants.whole_waves) * (usual * step + end), blocks * step + end);
-  return constants.launch +
-         std::max(arithmetic, work.bytes() / (constants.memory_share * device.bytes_per_us));
+  const double usual =
+      work.causal ? std::min(blocks, seen * blocks + constants.causal_extra * rows / keys) : blocks;
+  const double end =
+      constants.tile_end + (depth > kBlockSide ? constants.wide_result_end : constants.result_end) * depth *
+                               rows / (kBlockSide * kBlockSide);
+  const double memory = work.bytes() / (constants.memory_share * device.bytes_per_us);
+  double best = std::numeric_limits<double>::infinity();
+  for (const double splits : {1, 2, 4, 8, 16, 32}) {
+    const double busy =
+        waves_of(tiles * splits, device, constants.whole_waves) * (usual / splits * step + end) +
+        (work.causal ? constants.causal_tail * blocks / splits * step : 0);
+    const double arithmetic = std::max(busy, constants.lone_tile * (std::ceil(blocks / splits) * step + end));
+    best =
+        std::min(best, combined(arithmetic, memory, constants.overlap) + (splits > 1 ? constants.split : 0));
+    if (!few && !work.flash2) break;
+  }
+  return constants.launch + best;
 }
 
 double pass_microseconds(const Work& work, const Profile& device, const PassConstants& constants,
@@ -103,8 +138,8 @@ double pass_microseconds(const Work& work, const Profile& device, const PassCons
   const double from_cache = work.bytes() / (constants.cached_bytes * device.processors);
   const double memory =
       std::lerp(from_cache, from_memory, std::min(1.0, work.bytes() / std::max(device.cache_bytes, 1.0)));
-  return constants.launch +
-         combined(memory, work.results() / (constants.values * device.processors) + for_rows, 4);
+  const double values = work.kind == Kind::kConv ? work.flops() / 2 : work.results();
+  return constants.launch + combined(memory, values / (constants.values * device.processors) + for_rows, 4);
 }
 
 double pass_microseconds(const Work& work, const Profile& device, const RowConstants& constants) {
@@ -113,24 +148,38 @@ double pass_microseconds(const Work& work, const Profile& device, const RowConst
       work.columns / constants.row_values + work.rows * constants.row / device.processors);
 }
 
+double conv_microseconds(const Work& work, const Profile& device, const VendorConstants& constants) {
+  if (work.is_depthwise()) return pass_microseconds(work, device, constants.depthwise);
+  if (work.has_few_channels())
+    return product_microseconds(work, as_product(work), device, constants.conv_few_channels);
+  const bool pointwise = class_of(work) == Class::kConv1x1;
+  const double product = product_microseconds(work, as_product(work), device,
+                                              pointwise ? constants.conv_1x1 : constants.conv_3x3);
+  if (!work.planes || (pointwise && work.stride == 1)) return product;
+  const Work copies{.kind = Kind::kCopy,
+                    .columns = static_cast<int64_t>(std::min(work.bytes(), 0x1p60) / 2),
+                    .moved_bytes = static_cast<int64_t>(std::min(work.bytes(), 0x1p60) * 2)};
+  return product + pass_microseconds(copies, device, constants.conv_layout);
+}
+
 }  // namespace
 
 double vendor_microseconds(const Work& work, const Profile& device, const VendorConstants& constants) {
   switch (work.kind) {
     case Kind::kUnknown: return 0;
-    case Kind::kLinear: return product_microseconds(work, as_product(work), device, constants.linear);
-    case Kind::kConv:
-      // Depthwise layers have kernels of their own, which reach about half of the floor.
-      if (work.groups > 1 && work.groups == work.depth) return 2 * device.floor_us(work);
-      return product_microseconds(
-          work, as_product(work), device,
-          class_of(work) == Class::kConv1x1 ? constants.conv_1x1 : constants.conv_3x3);
+    case Kind::kLinear:
+      return product_microseconds(work, as_product(work), device,
+                                  work.on_tensor_cores() ? constants.linear : constants.linear_fp32);
+    case Kind::kConv: return conv_microseconds(work, device, constants);
     case Kind::kAttention:
-      return attention_microseconds(work, device, work.flash2 ? constants.flash2 : constants.cudnn);
-    case Kind::kSoftmax:
+      return attention_microseconds(work, device, work.flash2 ? constants.flash2 : constants.cudnn,
+                                    constants.mask);
+    case Kind::kSoftmax: return pass_microseconds(work, device, constants.softmax);
     case Kind::kRowNorm: return pass_microseconds(work, device, constants.row_norm);
     case Kind::kGroupNorm: return pass_microseconds(work, device, constants.group_norm);
-    case Kind::kBatchNorm: return pass_microseconds(work, device, constants.batch_norm);
+    case Kind::kBatchNorm:
+      return work.planes ? pass_microseconds(work, device, constants.batch_norm_planes)
+                         : pass_microseconds(work, device, constants.batch_norm);
     case Kind::kReduction: return pass_microseconds(work, device, constants.reduction);
     default: return pass_microseconds(work, device, constants.elementwise[static_cast<size_t>(work.access)]);
   }

@@ -16,17 +16,34 @@ struct ProductConstants {
   double split;          // Of adding up the parts of a split K.
   double whole_waves;    // 1 if a partly full wave takes as long as a full one.
   double overlap;        // The exponent by which arithmetic and memory time combine.
+  double strided;        // Added to the launch of a convolution with a stride.
 };
 
 struct AttentionConstants {
   double launch;
   double tensor_share;
   double memory_share;
-  double softmax;   // Of 128 by 128 scores.
-  double tile_end;  // For a head of 128.
+  double softmax;  // Of 128 by 128 scores.
+  double tile_end;
+  double result_end;       // And for 128 by 128 results.
+  double wide_result_end;  // The same, where heads are larger than that.
   double whole_waves;
-  double causal_extra;   // In blocks of keys, for each tile.
-  double head_multiple;  // From 0, where any head size is as good, to 1, where it is rounded up to 64.
+  double lone_tile;     // How much longer a tile takes if nothing covers its waits.
+  double causal_extra;  // In heights of a tile, of keys.
+  double causal_tail;   // The share of the longest tile that is left when the others have ended.
+  double split;
+  double overlap;
+  // Factors of a step's time.
+  double few_queries;
+  double wide_heads;
+  double padded_heads;
+  double ragged_keys;
+};
+
+// What a mask adds to 128 by 128 scores.
+struct MaskConstants {
+  double aligned;
+  double misaligned;
 };
 
 struct PassConstants {
@@ -45,15 +62,22 @@ struct RowConstants {
 
 struct VendorConstants {
   ProductConstants linear;
+  ProductConstants linear_fp32;
   ProductConstants conv_1x1;
   ProductConstants conv_3x3;
+  ProductConstants conv_few_channels;
+  PassConstants depthwise;    // Its values are multiplications.
+  PassConstants conv_layout;  // The copies to and from channels-last.
   AttentionConstants cudnn;
   AttentionConstants flash2;
+  MaskConstants mask;
   std::array<PassConstants, kAccessNames.size()> elementwise;
   RowConstants reduction;
+  RowConstants softmax;
   RowConstants row_norm;
   RowConstants group_norm;
   PassConstants batch_norm;
+  RowConstants batch_norm_planes;
 };
 
 double vendor_microseconds(const Work& work, const Profile& device, const VendorConstants& constants);

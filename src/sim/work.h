@@ -62,10 +62,15 @@ struct Work {
   bool cross = false;   // The keys come from another sequence.
   bool flash2 = false;  // The vendor's kernel is FlashAttention-2, and not cuDNN's.
   bool tf32 = false;
-  bool misaligned = false;
+  bool misaligned = false;  // Of attention: its mask is.
+  bool masked = false;
+  bool planes = false;  // Its images are not channels-last.
 
   bool is_pass() const { return kind >= Kind::kSoftmax; }
   bool on_tensor_cores() const { return !is_pass() && (value_bytes < 4 || tf32); }
+
+  bool is_depthwise() const { return groups > 1 && groups == depth; }
+  bool has_few_channels() const { return depth < 8; }
 
   double results() const;
   double scores() const;  // That attention does not mask.

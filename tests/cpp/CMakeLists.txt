@@ -1,6 +1,10 @@
-# An installed GoogleTest is used if there is one.
+# An installed GoogleTest is used if there is one. Another CPU needs its sources, which Debian also installs.
 include(FetchContent)
 set(INSTALL_GTEST OFF)
+set(BUILD_GMOCK OFF)
+if(CMAKE_CROSSCOMPILING AND EXISTS /usr/src/googletest)
+  set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST /usr/src/googletest)
+endif()
 FetchContent_Declare(googletest
   URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
   FIND_PACKAGE_ARGS NAMES GTest)
@@ -29,7 +33,23 @@ if(with_cuda)
   target_link_libraries(ridgeline_api_tests PRIVATE CUDA::cudart_static)
 endif()
 
-add_executable(ridgeline_c_example "${PROJECT_SOURCE_DIR}/examples/linear.c")
-target_link_libraries(ridgeline_c_example PRIVATE ridgeline::ridgeline)
-add_test(NAME c_example COMMAND ridgeline_c_example)
-set_tests_properties(c_example PROPERTIES PASS_REGULAR_EXPRESSION "^0 6.5\n$")
+add_executable(ridgeline_cpu_tests cpu_kernels_test.cpp)
+target_link_libraries(ridgeline_cpu_tests PRIVATE ridgeline::ridgeline GTest::gtest_main)
+# The emulator takes the CPU back end's place.
+if(NOT RIDGELINE_CUDA STREQUAL "EMULATED")
+  foreach(isa ${instruction_sets})
+    if(isa STREQUAL "baseline" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+      set(isa neon)
+    endif()
+    add_test(NAME cpu_${isa} COMMAND ridgeline_cpu_tests)
+    set_tests_properties(cpu_${isa} PROPERTIES
+      ENVIRONMENT RIDGELINE_CPU_PATH=${isa} SKIP_REGULAR_EXPRESSION "on this CPU must be one of")
+  endforeach()
+endif()
+
+# A program that loads a sanitized library must be built in the same way.
+if(NOT CMAKE_CROSSCOMPILING AND NOT RIDGELINE_SANITIZE)
+  add_test(NAME installed_examples COMMAND "${CMAKE_COMMAND}" "-DBUILD=${PROJECT_BINARY_DIR}"
+    "-DEXAMPLES=${PROJECT_SOURCE_DIR}/examples" "-DGENERATOR=${CMAKE_GENERATOR}"
+    -P "${CMAKE_CURRENT_SOURCE_DIR}/InstalledExamples.cmake")
+endif()

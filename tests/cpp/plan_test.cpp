@@ -146,7 +146,6 @@ TEST(Plan, UsesTheFallbackOnlyWhereItMust) {
   EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 64, Dtype::kFloat32), kH100, {}).tensor_cores);
   EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 0), kH100, {}).tensor_cores);
   EXPECT_FALSE(plan_gpu_gemm(dense_problem(int64_t{1} << 31, 8, 8), kH100, {}).tensor_cores);
-  EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 64), {.sm_count = 108}, {}).tensor_cores);
 }
 
 TEST(Plan, NeedsAWorkspaceOnlyForOperandsThatTmaCannotAddress) {

@@ -76,6 +76,7 @@ inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
   return std::ranges::max(ridgeline::emulator::among_all_lanes("a maximum", mask, value));
 }
 
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -180,6 +180,7 @@ inline void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* sour
 // mma.cuh and pairs.cuh
 template <Dtype kDtype>
 void warp_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t first_b, uint32_t second_b) {
+  constexpr int kPerLane = 8 / size_of(kDtype);
   const auto of_lanes = [](uint32_t first, uint32_t second) -> emulator::LaneValues {
     return emulator::exchange("mma", first | uint64_t{second} << 32);
   };
@@ -187,13 +188,16 @@ void warp_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t first_b, uint32_t 
   const emulator::LaneValues columns = of_lanes(first_b, second_b);
   const int lane = lane_index();
   for (int i = 0; i < 4; ++i) {
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < 4 * kPerLane; ++k) {
       const auto value = [&](const emulator::LaneValues& values, int row) {
-        return widen(static_cast<uint16_t>(values[4 * row + k / 4] >> k % 4 * 16), kDtype);
+        return widen(values[4 * row + k / kPerLane] >> k % kPerLane * bits_of(kDtype), kDtype);
       };
       d[i] += value(rows[i / 2], lane / 4) * value(columns, lane % 4 * 2 + i % 2);
     }
   }
+}
+inline uint32_t round_to_tf32(uint32_t bits) {
+  return std::isnan(same_bits<float>(bits)) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffU;
 }
 template <Dtype kDtype>
 uint32_t multiply_add_pairs(uint32_t x, uint32_t factor, uint32_t addend) {

@@ -3,16 +3,17 @@ import re
 
 import pytest
 
-from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu
+from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu, gpu_path
 from harness.tools import CommandLine
 
 # Or JAX would take most of the GPU from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 GPU = pytest.mark.gpu
+KERNEL_FIXTURES = {"hopper", "portable", "tensor_cores"}
 KERNEL_TESTS = re.compile(
-    r"test_(hopper_.*|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|mlp|hpc"
-    r"|deep_gemm_grouped|random|sum)"
+    r"test_(hopper_.*|portable_.*|attention_kernels|conv_kernels|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|mlp|hpc"
+    r"|deep_gemm_grouped|random|sum|properties)"
 )
 
 
@@ -25,14 +26,16 @@ def pytest_ignore_collect(collection_path):
 def pytest_collection_modifyitems(items):
     # The others test the CPU back end, which an emulated build lacks.
     if emulated():
-        items[:] = [item for item in items if {"backend", "hopper", "device"} & set(item.fixturenames)]
+        items[:] = [
+            item for item in items if {"backend", "device", *KERNEL_FIXTURES} & set(item.fixturenames)
+        ]
 
 
 def pytest_runtest_setup(item):
     if (
         item.get_closest_marker("gpu")
         and gpu() is None
-        and not (emulated() and "hopper" in item.fixturenames)
+        and not (emulated() and KERNEL_FIXTURES & set(item.fixturenames))
     ):
         pytest.skip("needs a GPU")
 
@@ -64,13 +67,27 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+def backend_on(path):
+    if gpu_path() != path:
+        pytest.skip(f"needs a GPU on the {path} path")
+    return EmulatedBackend() if emulated() else BACKENDS["torch-cuda"]()
+
+
 @pytest.fixture
 def hopper():
-    if emulated():
-        return EmulatedBackend()
-    if gpu() is None or gpu().architecture != "sm_90":
-        pytest.skip("needs a Hopper GPU")
-    return BACKENDS["torch-cuda"]()
+    return backend_on("hopper")
+
+
+@pytest.fixture
+def portable():
+    return backend_on("portable")
+
+
+@pytest.fixture
+def tensor_cores(request):
+    """On the path of the test's `tile`, or else on either."""
+    tile = getattr(request.node, "callspec", None) and request.node.callspec.params.get("tile")
+    return backend_on(tile.path if tile else gpu_path() or "hopper")
 
 
 @pytest.fixture(autouse=True)

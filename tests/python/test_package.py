@@ -3,10 +3,11 @@
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from harness.process import ROOT, run_python
+from harness.process import ROOT, python, run_python
 from ridgeline import _native
 
 # What each folder may include, apart from itself.
@@ -42,6 +43,18 @@ def test_includes_point_downward(folder):
 def test_inline_assembly_is_in_one_folder():
     for path, text in sources("src"):
         assert path.parent.name == "ptx" or not re.search(r"\basm\b", text), path
+
+
+def test_the_public_interface_is_pinned():
+    """A pinned line may gain an optional argument or a last field, and may never lose anything."""
+    pytest.importorskip("torch")
+    listing = python("-P", ROOT / "tests/python/harness/interface.py")
+    pinned = (ROOT / "tests/data/interface.txt").read_text()
+    assert listing.stdout.splitlines() == pinned.splitlines(), listing.stderr
+
+
+def test_type_information_ships():
+    assert {"py.typed", "_native.pyi"} <= {path.name for path in Path(_native.__file__).parent.iterdir()}
 
 
 def test_works_without_any_framework():

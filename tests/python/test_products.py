@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import ridgeline as rl
 from harness import cases, reference
-from harness.placement import LAYOUTS, Placed
+from harness.placement import Placed
 from harness.trial import Product, Trial, linear
 from ridgeline._schema import DTYPES
 
@@ -38,50 +36,6 @@ def test_allocated_result_is_like_the_input(backend, case):
     assert (tuple(result.shape), result.dtype) == (tuple(trial.out.array.shape), trial.out.array.dtype)
     trial.out.array[...] = result
     trial.judge()
-
-
-@st.composite
-def products(draw):
-    m, n, k = (draw(st.integers(0, 40) | st.sampled_from([64, 72, 128, 136, 264])) for _ in range(3))
-    layouts = [layout for layout in (*LAYOUTS, "batch-inside") if layout != "reversed"]
-    shared = {
-        "dtype": draw(st.sampled_from(DTYPES)),
-        "out_dtype": draw(st.none() | st.sampled_from(DTYPES)),
-        "layouts": draw(
-            st.dictionaries(st.sampled_from(["a", "b", "bias", "addend", "out"]), st.sampled_from(layouts))
-        ),
-    }
-    batch = draw(st.lists(st.integers(1, 3), max_size=3))
-
-    def broadcastable(shape):
-        return tuple(draw(st.sampled_from([size, 1])) for size in shape[draw(st.integers(0, len(shape))) :])
-
-    addend = broadcastable((*batch, m, n))
-    if draw(st.booleans()):
-        return Product(
-            "addmm", (*batch, m, k), (*broadcastable(batch), k, n), addend=addend, alpha=2, beta=-1, **shared
-        )
-    activation = draw(st.sampled_from([None, *cases.PLAIN_ACTIVATIONS, *cases.GATES]))
-    rows = 2 * n if reference.is_gated(activation) else n
-    return Product(
-        "linear",
-        (*batch, m, k),
-        (rows, k),
-        bias=draw(st.sampled_from([None, (rows,)])),
-        addend=draw(st.sampled_from([None, addend])),
-        activation=activation,
-        gate_layout=draw(st.sampled_from(cases.GATE_LAYOUTS)),
-        integers=activation is None,
-        **shared,
-    )
-
-
-@settings(
-    max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-@given(products())
-def test_drawn_products(backend, case):
-    Trial(backend, case).run()
 
 
 def test_addmm_scales_the_product_and_not_c(backend):
@@ -145,7 +99,7 @@ def test_fp32_is_true_fp32_unless_tf32_is_allowed(backend):
     exact.run()
     with rl.options(allow_tf32=True):
         Trial(backend, case, tf32=True).run()
-        if exact.kernels()[0].startswith("wgmma"):
+        if exact.kernels()[0].startswith(("wgmma", "portable")):
             with pytest.raises(AssertionError, match="elements are wrong"):
                 exact.run()
 

@@ -1,7 +1,5 @@
 """quantize, dequantize and Quantized, against their definitions in NumPy."""
 
-from itertools import product
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,48 +16,9 @@ from harness.quantized import (
     PlacedQuantized,
     Scheme,
     draw,
-    quantized_parts,
 )
+from harness.quantizing import SCALE_FORMATS, SCHEMES, check_quantize, varied
 from ridgeline._schema import DTYPES
-
-SCALE_FORMATS = {"float32": "float32", "uint8": "ue8m0", "int32": "ue8m0_packed", "float8_e4m3fn": "e4m3"}
-SCHEMES = [
-    *(
-        Scheme(format, block, scales)
-        for (format, scales), block in product(
-            [("fp8_e4m3", "float32"), ("fp8_e5m2", "uint8"), ("fp8_e4m3", "int32")],
-            [(1, 128), (128, 128), (1, -1), (-1, -1), (128, 1), (1, 32), (3, 50)],
-        )
-    ),
-    MXFP4,
-    NVFP4,
-    Scheme("mxfp4", (32, 1), "int32"),
-    Scheme("mxfp4", (1, 512)),
-    Scheme("nvfp4", (1, 6), "float8_e4m3fn", global_scale=True),
-]
-
-
-def varied(shape, dtype):
-    """Rows of very different sizes."""
-    random = np.random.default_rng(len(shape))
-    return reference.rounded(
-        random.normal(size=shape) * 2.0 ** random.integers(-10, 10, (*shape[:-1], 1)), dtype
-    )
-
-
-def check_quantize(backend, x, dtype, scheme, layouts=("dense",) * 3, power_of_two=False):
-    expected = quantized_parts(x, scheme, power_of_two)
-    source = Placed(backend, x.shape, dtype, layouts[0], x)
-    out = PlacedQuantized(backend, scheme, expected, *layouts[1:], written=True)
-    scale_format = "ue8m0_float32" if power_of_two else SCALE_FORMATS[scheme.scales]
-    with backend.watch_allocations():
-        result = rl.quantize(
-            source.array, scheme.format, block=scheme.block, scale_format=scale_format, out=out.array
-        )
-    assert result is out.array
-    for placed, part in zip(out.parts, expected, strict=True):
-        np.testing.assert_array_equal(placed.values_after_writing(placed.download()), part.astype(float))
-    source.assert_unchanged()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)

@@ -10,22 +10,13 @@ import ridgeline as rl
 from harness import streams
 from harness.backends import emulated
 from harness.placement import LAYOUTS, Placed
+from harness.streams import drawn
 from ridgeline import random
 from ridgeline._ndarray import NUMPY_DTYPES
 
 REALS = ("float32", "float16", "bfloat16", "float64")
 
 every_impl = pytest.mark.parametrize("impl", streams.IMPLS)
-
-
-def drawn(backend, function, key, shape, dtype, layout="dense", **settings):
-    out = Placed(backend, shape, dtype, layout)
-    with backend.watch_allocations():
-        assert function(key, out=out.array, **settings) is out.array
-    buffer = out.download()
-    with np.errstate(invalid="ignore"):
-        out.values_after_writing(buffer)
-    return out.inside(buffer).copy()
 
 
 def summed(backend, key, count, dtype="float32", **settings):

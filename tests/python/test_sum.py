@@ -1,34 +1,19 @@
 import math
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import ridgeline as rl
 from harness.backends import emulated
 from harness.placement import LAYOUTS, Placed
-from ridgeline._ndarray import NUMPY_DTYPES
-
-
-def check(backend, shape, axis, dtype="float32", layout="dense", out_dtype="float64", values=None):
-    """Small integers by default, whose sums are exact."""
-    exact = values is None
-    values = np.random.default_rng(0).integers(-9, 10, shape) if exact else values
-    x = Placed(backend, shape, dtype, layout, values)
-    expected = np.asarray(values).astype(NUMPY_DTYPES[dtype]).astype(float).sum(axis)
-    out = Placed(backend, expected.shape, out_dtype, layout)
-    with backend.watch_allocations():
-        assert rl.sum(x.array, axis, out=out.array) is out.array
-    relative = 0 if exact else float(ml_dtypes.finfo(NUMPY_DTYPES[out_dtype]).eps) / 2 + 1e-7
-    np.testing.assert_allclose(out.values_after_writing(out.download()), expected, rtol=relative)
-    x.assert_unchanged()
+from harness.sums import check_sum
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("layout", [*LAYOUTS, "channels-last-padded"])
 @pytest.mark.parametrize("axis", [None, 0, 1, -1])
 def test_any_layout(backend, layout, axis):
-    check(backend, (3, 2, 4, 2, 19), axis, layout=layout)
+    check_sum(backend, (3, 2, 4, 2, 19), axis, layout=layout)
 
 
 @pytest.mark.sanitize
@@ -52,25 +37,25 @@ def test_any_layout(backend, layout, axis):
     ids=str,
 )
 def test_sizes_around_teams_and_chunks(backend, shape, axis):
-    check(backend, shape, axis)
+    check_sum(backend, shape, axis)
 
 
 def test_three_levels_of_chunks_on_few_sms(backend):
     with rl.options(num_sms=2):
-        check(backend, (512 * 512 + 1, 2), 0, "bfloat16")
+        check_sum(backend, (512 * 512 + 1, 2), 0, "bfloat16")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_every_dtype_is_rounded_once(backend, dtype, axis):
     values = np.random.default_rng(1).normal(size=(130, 150))
-    check(backend, values.shape, axis, dtype, out_dtype=dtype, values=values)
+    check_sum(backend, values.shape, axis, dtype, out_dtype=dtype, values=values)
 
 
 def test_cancellation_and_special_values(backend):
     values = np.ones((4, 1001))
     values[0, :2], values[1, 5], values[2, 7], values[3, :2] = (1e12, -1e12), np.nan, np.inf, (3e38, 3e38)
-    check(backend, values.shape, 1, values=values)
+    check_sum(backend, values.shape, 1, values=values)
 
 
 def test_a_broadcast_array(backend):

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from scipy.optimize import differential_evolution
+from scipy.optimize import least_squares
 
 from ridgeline import _native
 from ridgeline._tools import files, profiles
@@ -24,24 +24,28 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 CONSTANTS = ROOT / "python/ridgeline/_tools/vendor_constants.json"
 FOLDS = 4
-TRACES = ("sd15_unet", "resnet50", "llama_prefill")
+STARTS = 12
+TRACES = [DATA / f"traces/{name}.json.gz" for name in ("sd15_unet", "resnet50", "llama_prefill")]
+TRACES += sorted(DATA.glob("models/*.json.gz"))
+# These are fitted to timed rows alone, and the other groups to traces too.
+MAIN_GROUPS = ("linear", "conv_1x1", "conv_3x3", "cudnn", "flash2")
 
 BOUNDS = {
-    "launch": (1, 12),
-    "tensor_share": (0.3, 1.3),
-    "memory_share": (0.5, 1.05),
-    "feed_bytes": (2e4, 2e5),
-    "shortest_step": (0.01, 0.5),
+    **dict.fromkeys(("whole_waves", "causal_tail", "few_queries"), (0, 1.2)),
+    **dict.fromkeys(("lone_tile", "wide_heads", "padded_heads", "ragged_keys"), (1, 2)),
+    **dict.fromkeys(("softmax", "causal_extra", "result_end", "wide_result_end", "strided"), (0, 4)),
+    **dict.fromkeys(("aligned", "misaligned"), (0, 20)),
+    "launch": (1, 30),
+    "tensor_share": (0.02, 1.6),
+    "memory_share": (0.1, 1.1),
+    "feed_bytes": (2e3, 2e5),
+    "shortest_step": (0.01, 5),
     "tile_end": (0.01, 8),
-    "split": (0.3, 12),
-    "whole_waves": (0, 1),
+    "split": (0.3, 200),
     "overlap": (1, 12),
-    "softmax": (0, 2),
-    "causal_extra": (0, 4),
-    "head_multiple": (0, 1),
-    "cached_bytes": (1.5e4, 6e4),
-    "values": (5e2, 3e4),
-    "row_values": (5e2, 3e4),
+    "cached_bytes": (3e3, 1e5),
+    "values": (5e2, 2e5),
+    "row_values": (1e2, 1e5),
     "row": (0, 0.3),
 }
 
@@ -54,14 +58,28 @@ def fold_of(work: Work) -> int:
     return zlib.crc32(repr(sizes).encode()) % FOLDS
 
 
+def conv_group(work: Work) -> str:
+    pointwise = work["taps_down"] * work["taps_across"] == 1
+    if 1 < work["groups"] == work["depth"]:
+        return "depthwise"
+    if work["depth"] < 8:
+        return "conv_few_channels"
+    if work.get("planes") and not (pointwise and work["stride"] == 1):
+        return "conv_layout"
+    return "conv_1x1" if pointwise else "conv_3x3"
+
+
 def group_of(work: Work) -> str:
-    if work["kind"] == "conv":
-        return "conv_1x1" if work["taps_down"] * work["taps_across"] == 1 else "conv_3x3"
-    if work["kind"] == "softmax":
-        return "row_norm"
-    if work["kind"] == "attention":
-        return "flash2" if work["flash2"] else "cudnn"
-    return str(work.get("access", "dense") if work["kind"] in ("elementwise", "copy") else work["kind"])
+    kind = str(work["kind"])
+    if kind == "conv":
+        return conv_group(work)
+    if kind == "linear":
+        return "linear_fp32" if work["value_bytes"] == 4 and not work.get("tf32") else kind
+    if kind == "attention":
+        return "mask" if work.get("masked") else "flash2" if work["flash2"] else "cudnn"
+    if kind in ("elementwise", "copy"):
+        return str(work.get("access", "dense"))
+    return kind + ("_planes" if work.get("planes") else "")
 
 
 def timed_rows(card: str) -> list[Sample]:
@@ -77,13 +95,13 @@ def timed_rows(card: str) -> list[Sample]:
     ]
 
 
-def timed_passes() -> list[Sample]:
-    """The median of each shape in the three models' traces."""
+def traced_operations() -> list[Sample]:
+    """The median of each shape in the models' traces."""
     times = defaultdict(list)
-    for name in TRACES:
-        trace = read_trace(files.read_bytes(DATA / f"traces/{name}.json.gz"), name)
+    for path in TRACES:
+        trace = read_trace(files.read_bytes(path), path)
         for operation, microseconds in zip(trace.operations, trace.microseconds, strict=True):
-            if "moved_bytes" in operation.work:
+            if group_of(operation.work) not in MAIN_GROUPS:
                 times[tuple(operation.work.items())].append(microseconds)
     return [(dict(work), float(np.median(each))) for work, each in times.items()]
 
@@ -100,18 +118,25 @@ DEVICES = {card: msgspec.structs.asdict(profiles.find(card)) for card in ("h100"
 
 
 def fit(group: str, samples: list[Sample], constants: Any) -> dict[str, float]:
+    """From several starts, since the models have many local minima."""
     names = list(constants[group])
-    # A model's total hangs on its long passes.
-    weights = np.array([time**0.5 if "moved_bytes" in work else 1 for work, time in samples])
+    low, high = np.log(np.array([BOUNDS[name] for name in names]) + 0.01).T
+    # A model's total hangs on its long operations.
+    weights = np.array([1 if group in MAIN_GROUPS else time**0.5 for _, time in samples])
 
-    def loss(values: Any) -> float:
-        errors = log_errors(samples, constants | {group: dict(zip(names, values, strict=True))})
-        return float(np.average(np.hypot(errors, 0.03), weights=weights))
+    def values_of(logarithms: Any) -> dict[str, float]:
+        return dict(zip(names, np.maximum(np.exp(logarithms) - 0.01, 0), strict=True))
 
-    best = differential_evolution(
-        loss, [BOUNDS[name] for name in names], maxiter=120, popsize=8, seed=0, polish=False
+    def residuals(logarithms: Any) -> Any:
+        errors = log_errors(samples, constants | {group: values_of(logarithms)})
+        return errors * np.sqrt(weights / (np.hypot(errors, 0.03) + 0.03))
+
+    starts = np.random.default_rng(0).uniform(low, high, (STARTS, len(names)))
+    best = min(
+        (least_squares(residuals, start, bounds=(low, high), ftol=1e-4, max_nfev=60) for start in starts),
+        key=lambda result: result.cost,
     )
-    return {name: float(f"{value:.4g}") for name, value in zip(names, best.x, strict=True)}
+    return {name: float(f"{value:.4g}") for name, value in values_of(best.x).items()}
 
 
 def held_out_errors(group: str, samples: list[Sample], constants: Any) -> list[float]:
@@ -136,13 +161,13 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
     constants = json.loads(CONSTANTS.read_text())
-    samples = timed_rows("h100") + timed_passes()
+    samples = timed_rows("h100") + traced_operations()
     held_out: dict[str, list[float]] = defaultdict(list)
     for group in constants:
         own = [each for each in samples if group_of(each[0]) == group]
         constants[group] = fit(group, own, constants)
         report(f"{group}, fitted", log_errors(own, constants))
-        if "moved_bytes" not in own[0][0]:
+        if group in MAIN_GROUPS:
             held_out[group.partition("_")[0]] += held_out_errors(group, own, constants)
     for kind, errors in held_out.items():
         report(f"{kind}, held out", errors)

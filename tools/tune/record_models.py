@@ -1,6 +1,7 @@
 """Profiles transformers' networks with random weights, for tests/data/models.
 
-record_models.py FOLDER [MODEL ...] leaves an eager trace of each, and prints its times.
+record_models.py FOLDER [MODEL ...] leaves an eager trace of each, and prints its times. By default,
+of those that no fit sees.
 """
 
 import gzip
@@ -35,6 +36,8 @@ def _decoder(width: int, layers: int = 4, **others: Any) -> dict[str, Any]:
 
 
 _LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 6}
+# Under torch.compile, transformers makes masks that an eager run does without, but only for names it knows.
+_UNMASKED = {"attn_implementation": "unmasked"}
 _EAGER = {"attn_implementation": "eager"}
 
 NETWORKS = {
@@ -59,11 +62,30 @@ NETWORKS = {
     "segformer": Network("segformer", (4, 3, 512, 512), channels_last=False),
     "bit": Network("bit", (16, 3, 224, 224), channels_last=False),
 }
+# No fit sees these, so that they show the simulator's error.
+UNSEEN = {
+    "roberta": Network("roberta", (16, 384), "bfloat16", _LARGE | _UNMASKED),
+    "distilbert": Network("distilbert", (64, 64), "float16", _UNMASKED),
+    "opt": Network("opt", (4, 1024), "float16", _UNMASKED),
+    "qwen2": Network("qwen2", (1, 2048), "bfloat16", _decoder(3584, **_UNMASKED)),
+    "phi3": Network("phi3", (8, 256), "bfloat16", _decoder(3072, pad_token_id=0, **_UNMASKED)),
+    "granite_short": Network("granite", (2, 16), "bfloat16", _decoder(5120, **_UNMASKED)),
+    "dinov2": Network("dinov2", (16, 3, 224, 224), "float16", _UNMASKED),
+    "siglip_vision": Network("siglip_vision_model", (48, 3, 224, 224), "bfloat16", _UNMASKED),
+    "mobilenet_v1": Network("mobilenet_v1", (32, 3, 224, 224)),
+    "resnet34": Network(
+        "resnet", (48, 3, 256, 256), "float16", {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+    ),
+    "convnextv2": Network("convnextv2", (8, 3, 256, 256), "bfloat16"),
+    "poolformer": Network("poolformer", (32, 3, 224, 224), channels_last=False),
+}
 
 
 def build(network: Network) -> tuple[Any, dict[str, Any]]:
     settings, dtype = dict(network.settings or {}), getattr(torch, network.dtype)
     attention = settings.pop("attn_implementation", None)
+    if attention == "unmasked":
+        transformers.AttentionInterface.register(attention, transformers.AttentionInterface()["sdpa"])
     configuration = transformers.AutoConfig.for_model(network.kind, **settings)
     configuration.use_cache = False
     with torch.device(DEVICE):
@@ -100,14 +122,10 @@ def busy_ms(trace: dict[str, Any]) -> float:
 @torch.no_grad()
 def prepare(job: tuple[str, Path]) -> Measurement:
     name, folder = job
-    model, inputs = build(NETWORKS[name])
+    model, inputs = build((NETWORKS | UNSEEN)[name])
     compiled = torch.compile(lambda: model(**inputs)[0], backend="ridgeline", dynamic=False)
-    try:
-        for _ in range(3):
-            compiled()
-    except Exception as e:  # TEMPORARY
-        print(name, "COMPILE FAILED", repr(e)[:600], file=sys.stderr)
-        compiled = lambda: None
+    for _ in range(3):
+        compiled()
     trace_of(compiled)
     torch.cuda.empty_cache()
 
@@ -134,4 +152,4 @@ def prepare(job: tuple[str, Path]) -> Measurement:
 
 
 if __name__ == "__main__":
-    measure_in_turns(prepare, [(name, Path(sys.argv[1])) for name in sys.argv[2:] or NETWORKS])
+    measure_in_turns(prepare, [(name, Path(sys.argv[1])) for name in sys.argv[2:] or UNSEEN])

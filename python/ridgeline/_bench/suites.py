@@ -127,7 +127,7 @@ def _linear(device: Device, seed: int) -> list[Case]:
         cubes = [
             Case("square", Linear(size, size, size, "float32"), quick=True) for size in (512, 1024, 2048)
         ]
-        return cubes + _group("diffusion", _DIFFUSION, "float32")
+        return cubes + _group("diffusion", _DIFFUSION, "float32") + _cpu_decode("bfloat16")
 
     fused = [
         Case(
@@ -154,8 +154,8 @@ def _linear(device: Device, seed: int) -> list[Case]:
 
 def _cpu_decode(weight: Storage) -> list[Case]:
     return [
-        Case("decode", QuantizedProduct(1, n, k, "bfloat16", weight), against="torch", quick=n == 1024)
-        for n, k in ((1024, 4096), *LLAMA[:2])
+        Case("decode", QuantizedProduct(1, n, k, "bfloat16", weight), against="torch", quick=n == k)
+        for n, k in LLAMA
     ]
 
 

@@ -110,7 +110,10 @@ def cpu_microseconds(calls: Mapping[str, Call]) -> Samples:
 
 
 def gpu_microseconds(
-    library: Library, sets: Sequence[Mapping[str, Call]], floor_seconds: float, most_rounds: int = _GPU_SAMPLES
+    library: Library,
+    sets: Sequence[Mapping[str, Call]],
+    floor_seconds: float,
+    most_rounds: int = _GPU_SAMPLES,
 ) -> Samples:
     """The replay of a graph that rotates through the operand sets, so that every helper kernel counts."""
     launches = len(sets) * math.ceil(max(2, _GPU_SAMPLE_SECONDS / floor_seconds) / len(sets))

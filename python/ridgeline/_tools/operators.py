@@ -78,6 +78,10 @@ def _product(a: Tensor, b: Tensor) -> Work:
     }
 
 
+def _lies_in_planes(images: Tensor) -> bool:
+    return images.shape[1] > 1 and images.strides[1] > 1
+
+
 def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Work:
     """One of one axis has a height of 1."""
     sides = [(1, 1, 1), (1, 1, 1)]
@@ -93,6 +97,7 @@ def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, g
         "batch": x.shape[0],
         "columns": weight.shape[0],
         "depth": x.shape[1],
+        "planes": _lies_in_planes(x),
         "stride": stride[-1],
         "groups": groups,
         **dict(zip(("height", "out_height", "taps_down"), sides[-2], strict=True)),
@@ -138,7 +143,10 @@ def _attention(causal_at: int, flash2: bool = False, heads_at: int = -3) -> Call
         rows_at = -5 - heads_at
         causal = len(arguments) > causal_at and arguments[causal_at] is True
         sizes = (math.prod(q[:-3]), q[heads_at], k[heads_at], q[rows_at], k[rows_at], q[-1])
-        return attention(*sizes, causal) | {"value_bytes": arguments[0].value_bytes, "flash2": flash2}
+        work = attention(*sizes, causal) | {"value_bytes": arguments[0].value_bytes, "flash2": flash2}
+        if heads_at == -3 and len(arguments) > 3 and isinstance(mask := arguments[3], Tensor):
+            work |= {"masked": True, "misaligned": len(mask.shape) > 1 and _is_misaligned(mask)}
+        return work
 
     return work
 
@@ -146,6 +154,13 @@ def _attention(causal_at: int, flash2: bool = False, heads_at: int = -3) -> Call
 def _pass(kind: str, x: Tensor, columns: int, written: bool = True) -> Work:
     moved = (x.elements + (x.elements if written else x.elements // columns)) * x.value_bytes
     return {"kind": kind, "rows": x.elements // columns, "columns": columns, "moved_bytes": moved}
+
+
+def _batch_norm(arguments: Arguments) -> Work:
+    x = arguments[0]
+    if not _lies_in_planes(x):
+        return _pass("batch_norm", x, x.elements)
+    return _pass("batch_norm", x, math.prod(x.shape[2:])) | {"planes": True}
 
 
 def _reduction(arguments: Arguments) -> Work:
@@ -325,7 +340,7 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     "native_group_norm": lambda a: _pass("group_norm", a[0], a[0].elements // a[0].shape[0] // a[6]),
     **_for_names(
         "native_batch_norm cudnn_batch_norm _native_batch_norm_legit_no_training",
-        lambda a: _pass("batch_norm", a[0], a[0].elements),
+        _batch_norm,
     ),
     **_for_names("sum mean amax amin max min argmax all any var", _reduction),
     "copy": _copy,
@@ -333,6 +348,8 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     **_for_names("upsample_nearest2d upsample_bilinear2d", _upsampling),
     **_for_names("max_pool2d_with_indices avg_pool2d", _pooling),
     "embedding": lambda a: _gather(a[0], a[1].elements * a[0].shape[1]),
+    "index_select": lambda a: _gather(a[0], a[0].elements // a[0].shape[a[1]] * a[2].elements),
+    "roll": lambda a: _resampling(a[0], len(a[1]) * a[0].elements),
     "gather": lambda a: _gather(a[0], a[2].elements),
 }
 

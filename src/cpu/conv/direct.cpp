@@ -52,11 +52,12 @@ void pack_windows(const Windows& windows, std::span<const Line> lines, int64_t g
   }
 }
 
-void pack_filters(const Matrix& weight, Channels filters, const Piece& piece, int width, float* panel) {
+void pack_filters(const Matrix& weight, Channels filters, const Piece& piece, const Microkernel& kernel,
+                  float* panel) {
   const Matrix at_tap{weight.address({0, piece.down}, piece.across, 0), weight.dtype,
                       weight.batch_strides.outer, weight.column_stride};
-  pack_panels({at_tap}, {{}, filters.first, piece.channels.first, filters.count, piece.channels.count}, width,
-              panel + int64_t{piece.offset} * width);
+  pack_panel({at_tap}, {{}, filters.first, piece.channels.first, filters.count, piece.channels.count}, kernel,
+             panel + int64_t{piece.offset} * kernel.columns);
 }
 
 std::vector<Line> lines_of(const Windows& windows, int64_t first, int64_t end) {
@@ -88,12 +89,12 @@ void convolve_directly(const ConvProblem& problem, std::span<const Line> lines, 
     for (int column = 0; column < filters.count; column += kernel.columns) {
       const Channels of_panel{filters.first + column, std::min(kernel.columns, filters.count - column)};
       for_each_piece(windows, first_k, depth, [&](const Piece& piece) {
-        pack_filters(problem.weight, of_panel, piece, kernel.columns, scratch->panel.data());
+        pack_filters(problem.weight, of_panel, piece, kernel, scratch->panel.data());
       });
       for (int64_t row = 0; row < rows; row += kernel.max_rows) {
-        kernel.multiply(static_cast<int>(std::min<int64_t>(kernel.max_rows, rows - row)), depth,
-                        &scratch->windows[row * kPackedStride], kPackedStride, scratch->panel.data(),
-                        sums + row * kSumStride + column, kSumStride);
+        kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, rows - row)), of_panel.count,
+                         depth, &scratch->windows[row * kPackedStride], kPackedStride, scratch->panel.data(),
+                         kernel.columns, sums + row * kSumStride + column, kSumStride});
       }
     }
   }

@@ -28,7 +28,6 @@ constexpr int64_t kLineFloats = int64_t{kLongestRun * kTile + 2} * kSlabChannels
 struct alignas(64) Scratch {
   std::array<float, kPoints * kSumPitch> sums;
   std::array<float, kBlockFloats> filters;
-  std::array<float, kFilterPitch> panel;
   std::array<float, kPatch * kLineFloats> lines;
 };
 
@@ -117,38 +116,19 @@ void transform_inputs(const Windows& windows, const Tiling& tiling, int64_t bloc
   });
 }
 
-// Some columns of a panel, as a panel of their own.
-const float* narrowed(const float* panel, int channels, int columns, float* copy) {
-  constexpr int kNarrowest = 8;
-  if (columns == kPanelFilters) return panel;
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    for (int i = 0; i < columns; i += kNarrowest)
-      std::memcpy(copy + channel * columns + i, panel + channel * kPanelFilters + i,
-                  kNarrowest * sizeof(float));
-  }
-  return copy;
-}
-
 void multiply_slab(const float* inputs, int tiles, int channels, const float* filters, int filter_count,
                    const Microkernel& kernel) {
   Scratch& scratch = thread_scratch();
   for (int64_t point = 0; point < kPoints; ++point, inputs += kInputPitch, filters += kFilterPitch) {
     for (int column = 0; column < filter_count; column += kernel.columns) {
-      const float* panel = narrowed(filters + column, channels, kernel.columns, scratch.panel.data());
       for (int64_t tile = 0; tile < tiles; tile += kernel.max_rows) {
-        kernel.multiply(static_cast<int>(std::min<int64_t>(kernel.max_rows, tiles - tile)), channels,
-                        inputs + tile * kSlabChannels, kSlabChannels, panel,
-                        &scratch.sums[point * kSumPitch + tile * kPanelFilters + column], kPanelFilters);
+        kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, tiles - tile)), kernel.columns,
+                         channels, inputs + tile * kSlabChannels, kSlabChannels, filters + column,
+                         kPanelFilters, &scratch.sums[point * kSumPitch + tile * kPanelFilters + column],
+                         kPanelFilters});
       }
     }
   }
-}
-
-bool all_finite(const float* values, int count) {
-  int special = 0;
-  for (int i = 0; i < count; ++i)
-    special |= (same_bits<uint32_t>(values[i]) & kFloatExponent) == kFloatExponent ? 1 : 0;
-  return special == 0;
 }
 
 // The transforms spread an infinity or a NaN over a whole tile, so such a tile is computed directly.

@@ -11,6 +11,7 @@
 #include "cpu/norm/norm.h"
 #include "cpu/pack.h"
 #include "cpu/thread_pool.h"
+#include "cpu/vectorised.h"
 
 namespace ridgeline::cpu {
 namespace {
@@ -49,9 +50,14 @@ double sum_of(const Chunk& values, int count, Term&& term) {
   constexpr int kChains = 16;
   std::array<float, kChains> sums{};
   const int whole = count - count % kChains;
-  for (int first = 0; first < whole; first += kChains) {
-    for (int i = 0; i < kChains; ++i) sums[i] += term(values[first + i]);
-  }
+  vectorised([&, term] {
+    std::array<float, kChains> chains{};
+    for (int first = 0; first < whole; first += kChains) {
+#pragma GCC unroll 1
+      for (int i = 0; i < kChains; ++i) chains[i] += term(values[first + i]);
+    }
+    sums = chains;
+  });
   for (int i = whole; i < count; ++i) sums[i - whole] += term(values[i]);
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
@@ -61,10 +67,10 @@ Moments<double> moments_of(const Chunk& values, int count, RowStatistic statisti
   if (statistic == RowStatistic::kMeanSquare)
     return {size, 0, sum_of(values, count, [](float value) { return value * value; })};
   const auto rough = static_cast<float>(sum_of(values, count, [](float value) { return value; }) / size);
-  const double shift = sum_of(values, count, [&](float value) { return value - rough; }) / size;
+  const double shift = sum_of(values, count, [=](float value) { return value - rough; }) / size;
   const auto mean = static_cast<float>(rough + shift);
   return {size, rough + shift,
-          sum_of(values, count, [&](float value) { return (value - mean) * (value - mean); })};
+          sum_of(values, count, [=](float value) { return (value - mean) * (value - mean); })};
 }
 
 void load(const RowNormProblem& problem, const Block& block, Chunk& values) {
@@ -138,7 +144,9 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
     if (problem.sum.present()) store_rows(problem.sum, block, values.data(), block.columns);
     const Chunk& weights = weight.of(block);
     const Chunk& biases = bias.of(block);
-    for (int i = 0; i < count; ++i) values[i] = (values[i] - mean) * factor * weights[i] + biases[i];
+    vectorised([&, count, mean, factor] {
+      for (int i = 0; i < count; ++i) values[i] = (values[i] - mean) * factor * weights[i] + biases[i];
+    });
     activate(activation, values.data(), count);
     if (problem.out_scales.present()) return store_quantized(problem, block, values);
     store_rows(problem.out, block, values.data(), block.columns);

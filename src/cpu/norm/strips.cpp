@@ -8,6 +8,7 @@
 #include "cpu/norm/norm.h"
 #include "cpu/pack.h"
 #include "cpu/thread_pool.h"
+#include "cpu/vectorised.h"
 
 namespace ridgeline::cpu {
 namespace {
@@ -58,10 +59,12 @@ class Strip {
       }
     }
     for_each_chunk([&](const Block& block) {
-      for (int first = 0; first < block.rows * width_; first += width_) {
-        for (int i = 0; i < width_; ++i)
-          values_[first + i] = (values_[first + i] - means[i]) * weights[i] + biases[i];
-      }
+      vectorised([&] {
+        for (int first = 0; first < block.rows * width_; first += width_) {
+          for (int i = 0; i < width_; ++i)
+            values_[first + i] = (values_[first + i] - means[i]) * weights[i] + biases[i];
+        }
+      });
       activate(problem_.activation, values_.data(), block.rows * width_);
       store_rows(problem_.out, block, values_.data(), width_);
     });
@@ -81,9 +84,11 @@ class Strip {
   template <class Term>
   Pixel sums_of(const Block& block, Term&& term) const {
     Pixel sums{};
-    for (int first = 0; first < block.rows * width_; first += width_) {
-      for (int i = 0; i < width_; ++i) sums[i] += term(values_[first + i], i);
-    }
+    vectorised([&] {
+      for (int first = 0; first < block.rows * width_; first += width_) {
+        for (int i = 0; i < width_; ++i) sums[i] += term(values_[first + i], i);
+      }
+    });
     return sums;
   }
 

@@ -1,6 +1,7 @@
 #include "cuda/attention/fallback.h"
 
 #include "cuda/ptx/execution.cuh"
+#include "cuda/quantize/run.cuh"
 #include "plan/attention/scheduler.h"
 
 namespace ridgeline::gpu {
@@ -76,19 +77,31 @@ class PlainTile {
   }
 
  private:
-  RL_DEVICE bool is_wanted(int row) const {
-    const auto [query, head] = params_.scheduler.row_of(work_, row);
-    if (query >= work_.queries || !params_.repairs) return query < work_.queries;
-    bool has_nan = false;
-    for (int column = lane_; column < problem_.value_depth; column += kLanes)
-      has_nan |= std::isnan(problem_.out.load({work_.batch, head}, work_.first_query + query, column));
-    return ptx::any_lane(has_nan);
+  // Eight lanes look at each of the warp's rows, so that all loads are under way together.
+  RL_DEVICE unsigned wanted_rows() const {
+    constexpr int kRowLanes = kLanes / kOwnRows;
+    constexpr int kRun = 8;
+    const auto [query, head] = params_.scheduler.row_of(work_, first_row_ + lane_ / kRowLanes);
+    bool wanted = query < work_.queries && !params_.repairs;
+    const int columns = query < work_.queries && params_.repairs ? problem_.value_depth : 0;
+    for (int column = lane_ % kRowLanes * kRun; column < columns; column += kRowLanes * kRun) {
+      float values[kRun];
+      load_run(problem_.out,
+               {{work_.batch, head}, work_.first_query + query, column, min(columns - column, kRun)}, values);
+#pragma unroll
+      for (const float value : values) wanted |= std::isnan(value);
+    }
+    const unsigned lanes = __ballot_sync(~0U, wanted);
+    unsigned rows = 0;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      rows |= (lanes >> i * kRowLanes) % (1U << kRowLanes) != 0 ? 1U << i : 0;
+    return rows;
   }
 
   // Returns whether the tile has any that are wanted.
   RL_DEVICE bool find_queries() {
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) wanted_ |= is_wanted(first_row_ + i) ? 1U << i : 0;
+    wanted_ = wanted_rows();
     __syncthreads();
     if (lane_ < kOwnRows) {
       const auto [query, head] = params_.scheduler.row_of(work_, first_row_ + lane_);

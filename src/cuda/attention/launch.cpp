@@ -8,6 +8,7 @@
 #include "cuda/attention/merge.h"
 #include "cuda/gemm/repack.h"
 #include "cuda/runtime/tensor_map.h"
+#include "plan/gemm/portable_tiles.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -23,6 +24,24 @@ const void* ready_kernel(int device, int tile, Dtype dtype) {
   const void* kernel = kKernels[tile](dtype);
   grants[tile][dtype == Dtype::kFloat16 ? 0 : 1].ensure(kernel, device);
   return kernel;
+}
+
+template <int... kIndices>
+constexpr auto portable_kernel_table(std::integer_sequence<int, kIndices...> /*tiles*/) {
+  return std::array{&portable_attention_kernel<kIndices>...};
+}
+
+void launch_portable(const Queue& queue, const AttentionParams& params, const GpuAttentionPlan& plan) {
+  static constexpr auto kKernels =
+      portable_kernel_table(std::make_integer_sequence<int, kPortableAttentionTileCount>());
+  static SharedMemoryGrant grants[kPortableAttentionTileCount][2];
+  const Dtype dtype = params.problem.q.dtype;
+  const void* kernel = kKernels[plan.tile](dtype);
+  grants[plan.tile][dtype == Dtype::kFloat16 ? 0 : 1].ensure(kernel, queue.device, kPortableSharedBytes);
+  launch(queue, kernel,
+         {looping_grid(params.scheduler.steps(), queue.gpu, plan.sm_limit), kPortableAttentionThreads,
+          portable_shared_bytes(plan.compiled())},
+         &params);
 }
 
 // Returns what is left of the workspace.
@@ -71,6 +90,15 @@ void describe_operands(AttentionParams& params, const AttentionTiling& tiling) {
   }
 }
 
+void launch_hopper(const Queue& queue, AttentionParams& params, const GpuAttentionPlan& plan) {
+  const AttentionTile& tile = plan.compiled();
+  describe_operands(params, plan.tiling);
+  launch(queue, ready_kernel(queue.device, plan.tile, params.problem.q.dtype),
+         {static_cast<unsigned>(std::min(params.scheduler.steps(), plan.blocks)), tile.threads(),
+          tile.layout().total, params.merges_in_cluster ? plan.tiling.splits : 1},
+         &params);
+}
+
 bool has_aligned_pairs(const Matrix& mask) {
   const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(mask.data) / size_of(mask.dtype));
   return mask.column_stride == 1 &&
@@ -83,11 +111,10 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
                       std::byte* workspace) {
   if (plan.tile == GpuAttentionPlan::kFallback)
     return launch_attention_fallback(queue, problem, plan.sm_limit);
-  const AttentionTile& tile = kAttentionTiles[plan.tile];
+  const AttentionTile& tile = plan.compiled();
   AttentionParams params{};
   params.problem = problem;
   workspace = repack_operands(queue, params.problem, plan, workspace);
-  describe_operands(params, plan.tiling);
   params.scheduler = AttentionScheduler(problem, plan.tiling);
   // The largest product has the largest score only under a positive scale.
   params.adjusts_scores = problem.mask.present() || problem.softcap > 0 || problem.scale <= 0;
@@ -102,10 +129,7 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   if (plan.merge == Merge::kByKernel)
     params.partial = {reinterpret_cast<float4*>(workspace), plan.tiling.splits, tile.part_quads()};
 
-  launch(queue, ready_kernel(queue.device, plan.tile, problem.q.dtype),
-         {static_cast<unsigned>(std::min(params.scheduler.steps(), plan.blocks)), tile.threads(),
-          tile.layout().total, params.merges_in_cluster ? plan.tiling.splits : 1},
-         &params);
+  plan.portable ? launch_portable(queue, params, plan) : launch_hopper(queue, params, plan);
   if (plan.merge == Merge::kByKernel) launch_merge(queue, problem, params.partial, plan.sm_limit);
   if (problem.mask.present()) launch_attention_repair(queue, problem, plan.sm_limit);
 }

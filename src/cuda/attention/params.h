@@ -53,4 +53,8 @@ struct AttentionParams {
 template <int kTile>
 const void* attention_kernel(Dtype dtype);
 
+// The same for kPortableAttentionTiles, which use no tensor maps.
+template <int kTile>
+const void* portable_attention_kernel(Dtype dtype);
+
 }  // namespace ridgeline::gpu

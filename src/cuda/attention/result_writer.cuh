@@ -34,14 +34,16 @@ class ResultWriter {
       }
       return;
     }
-    if (kMayUseInbox && params_.merges_in_cluster) {
-      const Inbox<Traits> inbox(params_);
+    if constexpr (kMayUseInbox) {
+      if (params_.merges_in_cluster) {
+        const Inbox<Traits> inbox(params_);
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const auto slot = inbox.slot(rows[h].valid ? place_.row(h) : 0, work.split);
-        write_part(rows[h], sums, h, [&](int quad, float4 values) { slot.store(quad, values); });
+        for (int h = 0; h < 2; ++h) {
+          const auto slot = inbox.slot(rows[h].valid ? place_.row(h) : 0, work.split);
+          write_part(rows[h], sums, h, [&](int quad, float4 values) { slot.store(quad, values); });
+        }
+        return inbox.merge(work);
       }
-      return inbox.merge(work);
     }
     float factors[] = {ptx::FastMath::reciprocal(rows[0].total.sum),
                        ptx::FastMath::reciprocal(rows[1].total.sum)};

@@ -28,9 +28,10 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
   launch_unfold(queue, lowered.copies, sm_limit);
   launch_unfold(queue, {lowered.residual_copy}, sm_limit);
   if (implicit) {
-    launch_implicit_gemm(queue, lowered.product, lowered.windows, plan.gemm);
+    launch_implicit_gemm(queue, lowered.product, lowered.windows, plan.gemm,
+                         workspace + lowered.workspace_bytes);
   } else {
-    launch_gemm(queue, lowered.product, plan.gemm, nullptr);
+    launch_gemm(queue, lowered.product, plan.gemm, workspace + lowered.workspace_bytes);
   }
   launch_unfold(queue, {lowered.result_copy}, sm_limit);
 }

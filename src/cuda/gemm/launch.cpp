@@ -9,6 +9,7 @@
 #include "cuda/gemm/fallback.h"
 #include "cuda/gemm/gather_rows.h"
 #include "cuda/gemm/params.h"
+#include "cuda/gemm/portable/launch.h"
 #include "cuda/gemm/repack.h"
 #include "cuda/gemm/scale_feed.h"
 #include "cuda/quantize/dequantize.h"
@@ -231,7 +232,7 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, const GpuGemm
 void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan,
                  std::byte* workspace) {
   if (!plan.tensor_cores) return launch_fallback(queue, problem, plan.shape.sm_limit);
-  if (plan.workspace_bytes == 0) return launch_hopper(queue, problem, plan);
+  if (plan.workspace_bytes == 0 && !plan.portable) return launch_hopper(queue, problem, plan);
 
   GemmProblem staged = problem;
   const auto stage = [&](Operand& operand, const StagedShape& shape, Staging staging) {
@@ -249,9 +250,10 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
     operand = left_to_the_kernel(operand, staging);
     operand.values = copy.matrix;
   };
-  stage(staged.a, staged_a_shape(problem, plan.shape), plan.a_staging);
+  stage(staged.a, staged_a_shape(problem, plan), plan.a_staging);
   stage(staged.b, staged_b_shape(problem, plan.shape), plan.b_staging);
   if (problem.gated()) stage(staged.b_up, staged_b_shape(problem, plan.shape), plan.b_staging);
+  if (plan.portable) return portable::launch_product(queue, staged, nullptr, plan, workspace);
   if (plan.shape.rows == RowSource::kCopied) {
     Matrix copy = ordered_rows_layout(problem, plan.shape).matrix;
     copy.data = workspace;
@@ -264,7 +266,8 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
 }
 
 void launch_implicit_gemm(const Queue& queue, const GemmProblem& problem, const Windows& windows,
-                          const GpuGemmPlan& plan) {
+                          const GpuGemmPlan& plan, std::byte* workspace) {
+  if (plan.portable) return portable::launch_product(queue, problem, &windows, plan, workspace);
   DenseGemmParams params;
   params.feeds[0] = prepare_windows(params, windows, plan);
   launch_with(params, queue, problem, plan);

@@ -11,6 +11,6 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
 
 // A dense product on tensor cores whose A is these windows, as plan/conv/gpu_plan.h describes it.
 void launch_implicit_gemm(const Queue& queue, const GemmProblem& problem, const Windows& windows,
-                          const GpuGemmPlan& plan);
+                          const GpuGemmPlan& plan, std::byte* workspace);
 
 }  // namespace ridgeline::gpu

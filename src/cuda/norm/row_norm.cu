@@ -110,8 +110,7 @@ RL_DEVICE void add_residual(const RowNormProblem& problem, const Place& place, c
   }
 }
 
-// A plain one has a weight, and neither a residual nor scales. Short rows are bound by instructions and not
-// by memory, so it has only the code and the registers for the runs that a thread holds.
+// A plain one has only the code and the registers for the runs that a thread holds.
 template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kRuns = kHeldRuns>
 __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kRuns <= 3 ? 2 : 1)
     norm_held_rows(const __grid_constant__ RowParams params) {
@@ -243,7 +242,7 @@ auto held_kernel(const RowNormProblem& problem, int team) {
   if (problem.weight.present() && problem.weight.dtype != kDtype)
     return &norm_held_rows<kDtype, Dtype::kFloat32>;
   if constexpr (size_of(kDtype) == 2) {
-    if (problem.weight.present() && !problem.residual.present() && !problem.out_scales.present()) {
+    if (is_plain_norm(problem)) {
       const int64_t runs = ceil_div(problem.columns, team * kRunValues);
       if (runs <= 2) return &norm_held_rows<kDtype, kDtype, true, 2>;
       return runs == 3 ? &norm_held_rows<kDtype, kDtype, true, 3> : &norm_held_rows<kDtype, kDtype, true>;
@@ -261,6 +260,7 @@ auto held_kernel(const RowNormProblem& problem, int team) {
 }  // namespace
 
 void launch_row_norm(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan) {
+  if (plan.short_rows) return launch_short_rows(queue, problem, plan);
   const int team = plan.team > 0 ? plan.team : (problem.columns <= kLongestWarpRow ? 32 : kLargestRowTeam);
   const int threads = std::max(team, kLeastThreads);
   const RowParams params{problem, team, threads / team, problem.all_rows(),

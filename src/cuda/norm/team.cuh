@@ -41,7 +41,6 @@ class Team {
     return values[0];
   }
 
- private:
   template <int kCount>
   RL_DEVICE static void add_among_lanes(float (&values)[kCount], int lanes) {
     const auto add_up_to = [&](int limit) {
@@ -56,6 +55,7 @@ class Team {
     lanes >= 32 ? add_up_to(32) : add_up_to(lanes);
   }
 
+ private:
   int size_;
   Scratch& by_warp_;
 };

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 
 #include "core/error.h"
@@ -17,7 +18,16 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+bool forces_portable_path() {
+  const char* setting = std::getenv("RIDGELINE_CUDA_PATH");  // NOLINT(concurrency-mt-unsafe)
+  const std::string_view path = setting != nullptr && *setting != 0 ? setting : "auto";
+  if (path != "auto" && path != "portable")
+    fail(Failure::kInvalidValue, "RIDGELINE_CUDA_PATH is '", path, "', but must be 'auto' or 'portable'");
+  return path == "portable";
+}
+
 DeviceDescription describe(int device) {
+  static const bool forced = forces_portable_path();
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, device), "querying the GPU");
   // Two transfers a clock, which is given in kHz; the bus width is in bits.
@@ -26,6 +36,7 @@ DeviceDescription describe(int device) {
   return {.device = {DeviceKind::kCuda, device},
           .name = card.name,
           .architecture = concatenate("sm_", card.major, card.minor),
+          .path = !forced && card.major == 9 ? "hopper" : "portable",
           .processors = card.multiProcessorCount,
           .cache_bytes = card.l2CacheSize,
           .bytes_per_second = bytes_per_second,
@@ -38,7 +49,7 @@ Gpu query(int device) {
     fail(Failure::kUnsupportedDevice, description.device, " is ", description.architecture, "; ",
          description.unusable_because);
   }
-  Gpu gpu{.hopper = description.architecture == "sm_90",
+  Gpu gpu{.hopper = description.path == "hopper",
           .sm_count = description.processors,
           .l2_bytes = description.cache_bytes,
           .bytes_per_second = description.bytes_per_second};

@@ -30,12 +30,12 @@ void launch(const Queue& queue, const void* kernel, const LaunchShape& shape, co
 // Needed once for each device before a launch with more than 48 KB.
 void reserve_shared_memory(const void* kernel, int device, int bytes);
 
-// Remembers on which devices one kernel may already have all of a Hopper SM's shared memory.
+// Remembers on which devices one kernel may already have all the shared memory that a block can.
 class SharedMemoryGrant {
  public:
-  void ensure(const void* kernel, int device) {
+  void ensure(const void* kernel, int device, int bytes = kHopperSharedBytes) {
     if (const uint64_t bit = uint64_t{1} << device; (devices_.load(std::memory_order_acquire) & bit) == 0) {
-      reserve_shared_memory(kernel, device, kHopperSharedBytes);
+      reserve_shared_memory(kernel, device, bytes);
       devices_.fetch_or(bit, std::memory_order_release);
     }
   }

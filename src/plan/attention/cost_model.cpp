@@ -25,6 +25,12 @@ constexpr double kLoneBlockMemoryShare = 0.87;  // Its loads pause between items
 // Lengths in device memory may be uneven, and the longest item then decides. This share of it is added.
 constexpr double kUnevenness = 0.03;
 
+// For portable tiles, also by hand.
+constexpr double kPortableBlockLatency = 1.1;
+constexpr double kPortableItem = 2;
+constexpr double kPortableScore = 2.2e-5;
+constexpr double kPortableScoreColumn[] = {0.8e-6, 0.65e-6};  // With one band, and with two.
+
 // Times that overlap, though not perfectly where they are alike.
 double overlapped(double first, double second) {
   const auto sixth_power = [](double x) { return x * x * x * x * x * x; };
@@ -44,9 +50,19 @@ double blocks_of_tile(const AttentionProblem& problem, const AttentionTiling& ti
   return std::clamp(std::ceil(seen / tiling.keys) + ends, 1.0, std::ceil(std::max(keys, 1.0) / tiling.keys));
 }
 
+double portable_step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan,
+                                  double blocks, int blocks_on_sm) {
+  const AttentionTile& tile = plan.compiled();
+  const int rows = tile.consumers > 1 ? tile.rows() : round_up(most_rows(problem, plan.tiling), kWarpRows);
+  const double score =
+      kPortableScore + (tile.depth + tile.value_depth) * kPortableScoreColumn[tile.consumers - 1];
+  const double block = overlapped(kPortableBlockLatency, blocks_on_sm * rows * tile.keys * score);
+  return (plan.tiling.pairs ? 2 : 1) * (std::ceil(blocks / plan.tiling.splits) * block + kPortableItem);
+}
+
 double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan, double blocks,
                          int blocks_on_sm) {
-  const AttentionTile& tile = kAttentionTiles[plan.tile];
+  const AttentionTile& tile = plan.compiled();
   const AttentionTiling& tiling = plan.tiling;
   const int consumers = blocks_on_sm * ceil_div(most_rows(problem, tiling), kMmaRows);
   const double columns = tile.depth + tile.value_depth;
@@ -61,7 +77,7 @@ double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan
 }  // namespace
 
 double estimate_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan, const Gpu& gpu) {
-  const AttentionTile& tile = kAttentionTiles[plan.tile];
+  const AttentionTile& tile = plan.compiled();
   const AttentionTiling& tiling = plan.tiling;
   const int steps = AttentionScheduler(problem, tiling).steps();
   if (steps == 0) return kLaunch;
@@ -73,7 +89,8 @@ double estimate_microseconds(const AttentionProblem& problem, const GpuAttention
   if (steps <= plan.blocks && !tiling.pairs && has_growing_tiles(problem) && !problem.aligns_ends)
     blocks = ceil_div(problem.keys, tiling.keys);
   const auto step = [&](int at_once) {
-    return step_microseconds(problem, plan, blocks, ceil_div(at_once, plan.sm_limit));
+    return (plan.portable ? portable_step_microseconds : step_microseconds)(problem, plan, blocks,
+                                                                            ceil_div(at_once, plan.sm_limit));
   };
   const auto wave = [&](int at_once) {
     return at_once == 0 ? 0 : overlapped(step(at_once), memory * at_once / steps);

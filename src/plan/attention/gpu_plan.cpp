@@ -1,6 +1,7 @@
 #include "plan/attention/gpu_plan.h"
 
 #include <algorithm>
+#include <span>
 #include <tuple>
 
 #include "core/error.h"
@@ -13,14 +14,18 @@ constexpr std::string_view kFallbackName = "fallback";
 constexpr std::array kSplits = {2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
 constexpr int kMostSplitWaves = 16;  // With more steps than that, the last wave matters little.
 
-bool suits_tensor_cores(const AttentionProblem& problem, const Gpu& gpu) {
+std::span<const AttentionTile> tiles_for(const Gpu& gpu) {
+  if (gpu.hopper) return kAttentionTiles;
+  return kPortableAttentionTiles;
+}
+
+bool suits_tensor_cores(const AttentionProblem& problem) {
   const auto readable = [&](const AttentionOperand& cache) {
     return tma_addressable(problem.*cache.matrix, cache.rows, cache.columns);
   };
   const auto [q, k, v] = operands_of(problem);
   // A whole cache is too much to copy for one call.
-  return gpu.hopper && size_of(problem.q.dtype) == 2 &&
-         std::min({problem.keys, problem.depth, problem.value_depth}) > 0 &&
+  return size_of(problem.q.dtype) == 2 && std::min({problem.keys, problem.depth, problem.value_depth}) > 0 &&
          (!problem.paging.present() || (readable(k) && readable(v)));
 }
 
@@ -35,7 +40,7 @@ bool can_store_directly(const AttentionProblem& problem) {
 
 // A cluster's blocks all run at once, with one item each.
 bool fits_clusters(const AttentionProblem& problem, const GpuAttentionPlan& plan, const Gpu& gpu, int steps) {
-  const AttentionTile& tile = kAttentionTiles[plan.tile];
+  const AttentionTile& tile = plan.compiled();
   const int splits = plan.tiling.splits;
   return splits <= kMaxClusterSize && round_up(most_rows(problem, plan.tiling), splits) <= tile.inbox_parts &&
          steps <= std::min(plan.blocks, gpu.resident_clusters[splits] * splits * tile.blocks_per_sm);
@@ -49,10 +54,11 @@ struct Candidate {
 
 GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int sm_limit,
                            Candidate candidate) {
-  const AttentionTile& tile = kAttentionTiles[candidate.tile];
+  const AttentionTile& tile = tiles_for(gpu)[candidate.tile];
   // TMA cannot step through heads that are broadcast.
   const int packed_heads = problem.q.batch_strides.inner == 0 ? 1 : best_packing(problem, candidate.rows);
   GpuAttentionPlan plan{.tile = candidate.tile,
+                        .portable = !gpu.hopper,
                         .sm_limit = sm_limit,
                         .blocks = sm_limit * (sm_limit < gpu.sm_count ? 1 : tile.blocks_per_sm),
                         .tiling = {candidate.rows, tile.keys, packed_heads, candidate.splits}};
@@ -73,9 +79,9 @@ GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int 
 }
 
 std::string name_of(const GpuAttentionPlan& plan) {
-  const AttentionTile& tile = kAttentionTiles[plan.tile];
-  std::string name =
-      concatenate("flash ", tile.depth, '/', tile.value_depth, ' ', tile.rows(), 'x', tile.keys);
+  const AttentionTile& tile = plan.compiled();
+  std::string name = concatenate(plan.portable ? "portable " : "flash ", tile.depth, '/', tile.value_depth,
+                                 ' ', tile.rows(), 'x', tile.keys);
   if (plan.tiling.rows < tile.rows()) name += " low";
   if (plan.tiling.splits > 1) name += concatenate(" split ", plan.tiling.splits);
   if (plan.merge == Merge::kInCluster) name += " clustered";
@@ -83,18 +89,18 @@ std::string name_of(const GpuAttentionPlan& plan) {
 }
 
 // Those of the smallest head sizes that will do.
-std::vector<int> serving_tiles(const AttentionProblem& problem, bool batch_invariant) {
+std::vector<int> serving_tiles(const AttentionProblem& problem, const Gpu& gpu, bool batch_invariant) {
+  const std::span table = tiles_for(gpu);
   std::vector<int> tiles;
-  for (int index = 0; index < kAttentionTileCount; ++index) {
-    const AttentionTile& tile = kAttentionTiles[index];
-    if (serves(tile, problem) && (tiles.empty() || tile.depth == kAttentionTiles[tiles[0]].depth))
+  for (int index = 0; index < std::ssize(table); ++index) {
+    const AttentionTile& tile = table[index];
+    if (serves(tile, problem) && (tiles.empty() || tile.depth == table[tiles[0]].depth))
       tiles.push_back(index);
   }
   if (!batch_invariant || tiles.empty()) return tiles;
   // Blocks decide a row's bits, so they must not follow the lengths. This tile is the best all round.
-  return {std::ranges::max(tiles, {}, [](int index) {
-    return std::pair(kAttentionTiles[index].consumers == 2, kAttentionTiles[index].keys);
-  })};
+  return {std::ranges::max(
+      tiles, {}, [&](int index) { return std::pair(table[index].consumers == 2, table[index].keys); })};
 }
 
 struct Ranked {
@@ -104,7 +110,7 @@ struct Ranked {
 
 // The fastest first.
 std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
-  if (!suits_tensor_cores(problem, gpu)) return {};
+  if (!suits_tensor_cores(problem)) return {};
   const int sm_limit = usable_sms(gpu, options.num_sms);
   std::vector<Ranked> ranked;
   // Returns the candidate's steps.
@@ -113,11 +119,11 @@ std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu
     ranked.push_back({plan, estimate_microseconds(problem, plan, gpu)});
     return AttentionScheduler(problem, plan.tiling).steps();
   };
-  for (const int index : serving_tiles(problem, options.batch_invariant)) {
-    const AttentionTile& tile = kAttentionTiles[index];
+  for (const int index : serving_tiles(problem, gpu, options.batch_invariant)) {
+    const AttentionTile& tile = tiles_for(gpu)[index];
     int steps = add({index, tile.rows(), 1});
     // Where half of the SMs would be idle, each can take one consumer's rows.
-    if (tile.consumers == 2 && 2 * steps <= sm_limit &&
+    if (gpu.hopper && tile.consumers == 2 && 2 * steps <= sm_limit &&
         most_rows(problem, ranked.back().plan.tiling) > kMmaRows)
       add({index, kMmaRows, 1});
     for (const int splits : kSplits) {

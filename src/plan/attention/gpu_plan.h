@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plan/attention/tiles.h"
+#include "plan/attention/portable_tiles.h"
 #include "plan/backend.h"
 #include "plan/gemm/tma_layout.h"
 #include "plan/gpu.h"
@@ -17,7 +17,8 @@ enum class Merge : uint8_t { kNone, kInCluster, kByKernel };
 struct GpuAttentionPlan {
   static constexpr int kFallback = -1;
 
-  int tile = kFallback;  // Index into kAttentionTiles.
+  int tile = kFallback;  // Index into kAttentionTiles, or kPortableAttentionTiles.
+  bool portable = false;
   int sm_limit = 0;
   int blocks = 0;  // The most that run at once.
   AttentionTiling tiling{};
@@ -25,6 +26,10 @@ struct GpuAttentionPlan {
   std::array<bool, 3> repacks{};
   Merge merge = Merge::kNone;
   size_t workspace_bytes = 0;
+
+  const AttentionTile& compiled() const {
+    return portable ? kPortableAttentionTiles[tile] : kAttentionTiles[tile];
+  }
 };
 
 // Whether a sequence's later tiles see ever more keys, as under a causal mask.

@@ -57,10 +57,9 @@ bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Op
       windows.count() > kMostIn32Bits)
     return false;
   if (route == ConvRoute::kFewChannels) return suits_few_channels(problem);
-  if (!gpu.hopper) return false;
   if (route == ConvRoute::kWinograd) {
-    return problem.algorithm != ConvAlgorithm::kDirect && windows.suit_winograd() && suits_squares(problem) &&
-           can_copy(paired::stage(problem, placeholder_address()).workspace_bytes);
+    return gpu.hopper && problem.algorithm != ConvAlgorithm::kDirect && windows.suit_winograd() &&
+           suits_squares(problem) && can_copy(paired::stage(problem, placeholder_address()).workspace_bytes);
   }
   if ((windows.x.dtype == Dtype::kFloat32 && !options.allow_tf32) || !has_even_results(problem)) return false;
   if (route == ConvRoute::kImplicit && !(tma_can_slide(windows.down) && tma_can_slide(windows.across)))
@@ -120,7 +119,7 @@ GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Opti
     if (!is_product(route)) return plan;
     const ConvAsProduct lowered = planned_product(problem, route);
     plan.gemm = plan_gpu_gemm(lowered.product, gpu, within_route);
-    plan.workspace_bytes = lowered.workspace_bytes;
+    plan.workspace_bytes = lowered.workspace_bytes + plan.gemm.workspace_bytes;
     if (plan.gemm.tensor_cores) return plan;
   }
   fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this convolution");

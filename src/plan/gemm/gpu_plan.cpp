@@ -64,9 +64,11 @@ Feed plan_feed(const Operand& operand, const Matrix& up, const StagedShape& shap
   return {copy.major, kLineBytes};
 }
 
-// The two ways to the tensor cores: through swapped tiles, or with copies made first where they are needed.
+// The two ways to the tensor cores: with B widened in registers, which on Hopper is through swapped tiles, or
+// with copies made first where they are needed.
 struct Routes {
   WeightForm swapped = WeightForm::kNone;
+  Arithmetic when_swapped{};
   std::optional<Arithmetic> staged;
 
   // Swapped tiles read B again for every 64 rows, so with enough rows one pass to a copy is cheaper.
@@ -76,19 +78,27 @@ struct Routes {
   }
 };
 
+Routes swapped_route(const GemmProblem& problem, const Gpu& gpu) {
+  if (!problem.b.quantized()) return {};
+  if (gpu.hopper) return {weight_form(problem), {problem.a.values.dtype}};
+  const auto arithmetic = arithmetic_in_registers(problem);
+  if (!arithmetic) return {};
+  return {problem.b.values.dtype == Dtype::kFloat4Pair ? WeightForm::kFp4 : WeightForm::kFp8, *arithmetic};
+}
+
 Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+  constexpr int64_t kLongestPortableK = 1 << 28;  // It counts bytes along K in 32 bits.
   const bool grouped = problem.groups.present();
-  if (!gpu.hopper || problem.k == 0 || !(grouped ? fits_grouped_scheduler(problem) : fits_32_bits(problem)))
+  if (problem.k == 0 || (!gpu.hopper && problem.k > kLongestPortableK) ||
+      !(grouped ? fits_grouped_scheduler(problem) : fits_32_bits(problem)))
     return {};
-  const WeightForm form = problem.b.quantized() ? weight_form(problem) : WeightForm::kNone;
-  if (grouped) {
-    const auto arithmetic = choose_arithmetic(problem, options);
-    return {form, arithmetic && suits_groups(problem, *arithmetic) ? arithmetic : std::nullopt};
-  }
+  Routes routes = swapped_route(problem, gpu);
+  const auto arithmetic = choose_arithmetic(problem, options, gpu.hopper);
   // The routes round differently, unless all that B needs is transposing.
-  if (options.batch_invariant && form != WeightForm::kNone && form != WeightForm::kFp8Transposed)
-    return {form};
-  return {form, choose_arithmetic(problem, options)};
+  const bool is_bound = options.batch_invariant && routes.swapped != WeightForm::kNone &&
+                        routes.swapped != WeightForm::kFp8Transposed;
+  if (grouped ? arithmetic && suits_groups(problem, *arithmetic) : !is_bound) routes.staged = arithmetic;
+  return routes;
 }
 
 // Everything but the configuration.
@@ -97,10 +107,11 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
   GpuGemmPlan plan;
   HopperShape& shape = plan.shape;
   shape.sm_limit = usable_sms(gpu, options.num_sms);
-  const auto arithmetic = swapped ? Arithmetic{problem.a.values.dtype} : routes.staged;
+  const auto arithmetic = swapped ? routes.when_swapped : routes.staged;
   if (!arithmetic) return plan;
 
   plan.tensor_cores = true;
+  if (!gpu.hopper) plan.portable.emplace();
   plan.a_staging = arithmetic->a;
   plan.b_staging = arithmetic->b;
   shape.m = static_cast<int>(problem.m);
@@ -115,17 +126,17 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
     shape.family = Family::kSwapped;
     shape.weight_form = routes.swapped;
     shape.store_type = problem.out.dtype;
-    shape.b_scale_words = scale_words(problem.b, problem.k, routes.swapped);
+    if (gpu.hopper) shape.b_scale_words = scale_words(problem.b, problem.k, routes.swapped);
   } else if (problem.quantized()) {
     plan_scales(problem, plan);
   }
 
-  const Feed a = plan_feed(problem.a, {}, staged_a_shape(problem, shape), plan.a_staging, plan);
+  const Feed a = plan_feed(problem.a, {}, staged_a_shape(problem, plan), plan.a_staging, plan);
   const Feed b = swapped ? Feed{routes.swapped == WeightForm::kFp8Transposed ? Major::kMn : Major::kK,
                                 alignment_of(problem.b.values)}
                          : plan_feed(problem.b, problem.b_up.values, staged_b_shape(problem, shape),
                                      plan.b_staging, plan);
-  shape.rows = row_source(problem, shape);
+  if (gpu.hopper) shape.rows = row_source(problem, shape);
   if (shape.rows == RowSource::kCopied) plan.workspace_bytes += ordered_rows_layout(problem, shape).bytes;
   shape.a_major = a.major;
   shape.b_major = b.major;
@@ -144,20 +155,40 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
   return plan;
 }
 
+template <class Config>
 struct Ranked {
-  HopperConfig config;
+  Config config;
   double microseconds;
   size_t position;  // Breaks ties, so that the choice does not depend on the sorting algorithm.
 };
 
-std::vector<Ranked> ranked_configs(const HopperShape& shape, const Gpu& gpu) {
-  std::vector<Ranked> ranked;
-  for (const HopperConfig& config : legal_configs(shape, gpu)) {
+template <class Config>
+std::vector<Ranked<Config>> rank(const std::vector<Config>& configs, const HopperShape& shape,
+                                 const Gpu& gpu) {
+  std::vector<Ranked<Config>> ranked;
+  ranked.reserve(configs.size());
+  for (const Config& config : configs)
     ranked.push_back({config, estimate_microseconds(shape, config, gpu), ranked.size()});
-  }
   std::ranges::sort(ranked, {},
-                    [](const Ranked& entry) { return std::pair(entry.microseconds, entry.position); });
+                    [](const auto& entry) { return std::pair(entry.microseconds, entry.position); });
   return ranked;
+}
+
+GpuGemmPlan with_config(GpuGemmPlan plan, const HopperConfig& config) {
+  plan.config = config;
+  return plan;
+}
+
+GpuGemmPlan with_config(GpuGemmPlan plan, const PortableConfig& config) {
+  plan.portable = config;
+  plan.workspace_bytes += partial_sums_bytes(plan.shape, config);
+  return plan;
+}
+
+KernelEstimate estimate_of(const GpuGemmPlan& plan, const Gpu& gpu) {
+  if (plan.portable)
+    return {name_of(*plan.portable, plan.shape), estimate_microseconds(plan.shape, *plan.portable, gpu)};
+  return {name_of(plan.config), estimate_microseconds(plan.shape, plan.config, gpu)};
 }
 
 // Ranking costs tens of microseconds, several launches' worth, so each thread remembers its answers. The key
@@ -183,7 +214,7 @@ HopperConfig best_config(const HopperShape& shape, const Gpu& gpu) {
   const Key key{shape, gpu};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kCapacity) remembered.clear();
-  return remembered.emplace(key, ranked_configs(shape, gpu).at(0).config).first->second;
+  return remembered.emplace(key, rank(legal_configs(shape, gpu), shape, gpu).at(0).config).first->second;
 }
 
 bool forces_quantizing(const Options& options) {
@@ -199,11 +230,13 @@ GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Opti
   if (chooses || options.kernel == kFallbackName) {
     const Routes routes = chooses ? routes_for(problem, gpu, options) : Routes{};
     GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, routes.prefers_swapped(problem.m));
+    if (plan.portable)
+      return with_config(plan, rank(legal_portable_configs(plan.shape), plan.shape, gpu).at(0).config);
     if (plan.tensor_cores) plan.config = best_config(plan.shape, gpu);
     return plan;
   }
   for (const GpuGemmPlan& plan : gpu_gemm_plans(problem, gpu, options)) {
-    if (name_of(plan.config) == options.kernel) return plan;
+    if (estimate_of(plan, gpu).name == options.kernel) return plan;
   }
   fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this product");
 }
@@ -214,11 +247,12 @@ std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& g
   std::vector<GpuGemmPlan> plans;
   for (const bool swapped : {preferred, !preferred}) {
     if (swapped ? routes.swapped == WeightForm::kNone : !routes.staged) continue;
-    GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, swapped);
-    for (const Ranked& ranked : ranked_configs(plan.shape, gpu)) {
-      plan.config = ranked.config;
-      plans.push_back(plan);
-    }
+    const GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, swapped);
+    const auto add = [&](const auto& configs) {
+      for (const auto& ranked : rank(configs, plan.shape, gpu))
+        plans.push_back(with_config(plan, ranked.config));
+    };
+    plan.portable ? add(legal_portable_configs(plan.shape)) : add(legal_configs(plan.shape, gpu));
   }
   return plans;
 }
@@ -246,7 +280,7 @@ std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const G
                                              const Options& options) {
   std::vector<KernelEstimate> kernels;
   for (const GpuGemmPlan& plan : gpu_gemm_plans(problem, gpu, options))
-    kernels.push_back({name_of(plan.config), estimate_microseconds(plan.shape, plan.config, gpu)});
+    kernels.push_back(estimate_of(plan, gpu));
   kernels.push_back({std::string(kFallbackName)});
   return kernels;
 }

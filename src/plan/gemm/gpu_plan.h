@@ -5,18 +5,19 @@
 
 #include "plan/backend.h"
 #include "plan/gemm/hopper_config.h"
-#include "plan/gemm/staging.h"
+#include "plan/gemm/portable_config.h"
 
 namespace ridgeline {
 
 struct GpuGemmPlan {
   bool tensor_cores = false;  // Otherwise the fallback kernel, which reads only shape.sm_limit.
-  // Copies lie in the workspace in the order a, b, b_up, and then any of a's rows in order.
+  // Copies lie in the workspace in the order a, b, b_up, and then any of a's rows in order, or partial sums.
   Staging a_staging = Staging::kInPlace;
   Staging b_staging = Staging::kInPlace;
   bool tma_store = false;  // The result, and any residual, move through TMA.
   HopperShape shape;
   HopperConfig config;
+  std::optional<PortableConfig> portable;  // Stands in for `config` on other GPUs than Hopper.
   size_t workspace_bytes = 0;
 };
 
@@ -25,9 +26,10 @@ inline StagedShape staged_b_shape(const GemmProblem& problem, const HopperShape&
 }
 
 // A group starts at any row, so its rows must not lie along the axis that TMA takes in 16-byte units.
-inline StagedShape staged_a_shape(const GemmProblem& problem, const HopperShape& shape) {
+inline StagedShape staged_a_shape(const GemmProblem& problem, const GpuGemmPlan& plan) {
+  const HopperShape& shape = plan.shape;
   return {problem.a_rows(), problem.k, problem.batch_sizes, shape.dtype,
-          shape.family == Family::kDense && !shape.grouped()};
+          shape.family == Family::kDense && !shape.grouped() && !plan.portable};
 }
 
 inline Repacked ordered_rows_layout(const GemmProblem& problem, const HopperShape& shape) {

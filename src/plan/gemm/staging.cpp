@@ -35,7 +35,8 @@ Staging staging_as_tf32(const Operand& operand) {
 
 }  // namespace
 
-std::optional<Arithmetic> choose_arithmetic(const GemmProblem& problem, const Options& options) {
+std::optional<Arithmetic> choose_arithmetic(const GemmProblem& problem, const Options& options,
+                                            bool multiplies_fp8) {
   const Operand& a = problem.a;
   const Operand& b = problem.b;
   const auto either_is = [&](Dtype dtype) { return a.values.dtype == dtype || b.values.dtype == dtype; };
@@ -43,7 +44,7 @@ std::optional<Arithmetic> choose_arithmetic(const GemmProblem& problem, const Op
     return operand.values.dtype == Dtype::kFloat8E4m3 &&
            scales_follow_stages(operand, problem.k, Dtype::kFloat8E4m3);
   };
-  if (suits_fp8(a) && suits_fp8(b)) return Arithmetic{Dtype::kFloat8E4m3};
+  if (multiplies_fp8 && suits_fp8(a) && suits_fp8(b)) return Arithmetic{Dtype::kFloat8E4m3};
   if (!either_is(Dtype::kFloat32)) {
     const Dtype half = either_is(Dtype::kFloat16) ? Dtype::kFloat16 : Dtype::kBfloat16;
     const auto a_staging = staging_as(half, a, problem.k);

@@ -26,7 +26,8 @@ struct Arithmetic {
 };
 
 // Looks at types and blocks only, so it never asks for repacking. Empty if the tensor cores are of no use.
-std::optional<Arithmetic> choose_arithmetic(const GemmProblem& problem, const Options& options);
+std::optional<Arithmetic> choose_arithmetic(const GemmProblem& problem, const Options& options,
+                                            bool multiplies_fp8);
 
 // The operand without the scales that its staging applies, and with only those.
 Operand left_to_the_kernel(Operand operand, Staging staging);

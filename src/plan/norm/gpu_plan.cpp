@@ -93,9 +93,11 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
   const auto threads = static_cast<unsigned>(ceil_div(problem.columns, kHeldRuns * kRunValues));
   plan.team =
       std::max<int>(std::bit_ceil(threads), quantizes ? RowNormProblem::kScaleColumns / kRunValues : 4);
+  plan.short_rows = is_plain_norm(problem) && plan.team <= kLargestShortRowTeam;
   // A larger team ends sooner while all rows still run at once, but a row's bits follow its size.
-  const int64_t largest = std::min({int64_t{kLargestUsefulTeam}, problem.columns / kRunValues,
-                                    int64_t{kLargestRowTeam} * plan.sm_limit / problem.all_rows()});
+  const int64_t largest =
+      std::min({int64_t{plan.short_rows ? kLargestShortRowTeam : kLargestUsefulTeam},
+                problem.columns / kRunValues, int64_t{kLargestRowTeam} * plan.sm_limit / problem.all_rows()});
   while (!options.batch_invariant && 2 * plan.team <= largest) plan.team *= 2;
   return plan;
 }

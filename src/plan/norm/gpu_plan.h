@@ -11,17 +11,25 @@ namespace ridgeline {
 
 inline constexpr int kHeldRuns = 5;  // By a thread. Diffusion models' widths are multiples of 5.
 inline constexpr int kLargestRowTeam = 512;
+inline constexpr int kLargestShortRowTeam = 32;
 inline constexpr int kGroupNormThreads = 256;
 inline constexpr int kMostStripGroups = 32;
 inline constexpr int kHoldingThreads = 512;
 inline constexpr int kMostHeldBytes = 192 << 10;
 
+inline bool is_plain_norm(const RowNormProblem& problem) {
+  return size_of(problem.x.dtype) == 2 && problem.weight.present() &&
+         problem.weight.dtype == problem.x.dtype && !problem.residual.present() &&
+         !problem.out_scales.present();
+}
+
 struct GpuRowNormPlan {
   // So many threads hold a row in their registers. 0 for the kernel that takes any row, and reads it again.
   int team = 0;
   int sm_limit = 0;
+  bool short_rows = false;  // The norm is plain, and its team at most a warp.
 
-  std::string_view name() const { return team > 0 ? "held rows" : "any rows"; }
+  std::string_view name() const { return short_rows ? "short rows" : team > 0 ? "held rows" : "any rows"; }
 };
 
 // A block takes a slice of an image's pixels, on a strip of whole groups. Several slices exchange their

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -112,6 +113,12 @@ def gpu():
     return next(
         (device for device in devices() if device.kind == "cuda" and not device.unusable_because), None
     )
+
+
+def gpu_path():
+    if emulated():
+        return "portable" if os.environ.get("RIDGELINE_CUDA_PATH") == "portable" else "hopper"
+    return gpu() and gpu().path
 
 
 BACKENDS = {

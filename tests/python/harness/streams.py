@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from harness.placement import Placed
+
 WORD = 0xFFFFFFFF
 IMPLS = ("threefry", "threefry_legacy", "philox")
 
@@ -84,3 +86,13 @@ def ulps_apart(first, second):
         np.asarray(array).view(f"i{array.dtype.itemsize}").astype(np.int64) for array in (first, second)
     ]
     return np.abs(integers[0] - integers[1])
+
+
+def drawn(backend, function, key, shape, dtype, layout="dense", **settings):
+    out = Placed(backend, shape, dtype, layout)
+    with backend.watch_allocations():
+        assert function(key, out=out.array, **settings) is out.array
+    buffer = out.download()
+    with np.errstate(invalid="ignore"):
+        out.values_after_writing(buffer)
+    return out.inside(buffer).copy()

@@ -1,4 +1,4 @@
-"""The Hopper GEMM's compiled tiles, and forcing each configuration of one."""
+"""The GEMM's compiled tiles, and forcing each configuration of one."""
 
 import re
 from typing import NamedTuple
@@ -15,16 +15,26 @@ class Tile(NamedTuple):
     family: str
     rows: int
     columns: int
-    ping_pong: bool
+    ping_pong: bool = False
+
+    @property
+    def path(self):
+        return "portable" if self.family.startswith("portable") else "hopper"
 
     def __str__(self):
         return f"{self.family} {self.rows}x{self.columns}{' ping-pong' if self.ping_pong else ''}"
 
     def runs(self, kernel):
-        return re.match(f"{self}( (?!ping)|$)", kernel) is not None
+        return re.match(f"{self}( (?!ping)|x|$)", kernel) is not None
 
 
 def tiles_of(family):
+    if family.startswith("portable"):
+        return [
+            Tile(family, *size)
+            for *size, scaled in _native.portable_tiles()
+            if scaled != (family == "portable")
+        ]
     return [Tile(*tile) for tile in _native.tiles() if tile[0] == family]
 
 

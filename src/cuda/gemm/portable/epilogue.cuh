@@ -1,0 +1,66 @@
+// A warp passes its sums through shared memory, sixteen rows at a time, so that each thread gets whole runs
+// and the code that finishes them stands only once.
+#pragma once
+
+#include "cuda/gemm/portable/run_writer.cuh"
+#include "cuda/gemm/portable/traits.cuh"
+
+namespace ridgeline::gpu::portable {
+
+// No warp may still use the stages.
+template <class Traits>
+RL_DEVICE void write_tile(const GemmParams& params, const WorkItem& work, int split,
+                          const typename Traits::Sums& sums) {
+  constexpr int kPitch = Traits::kWarpColumns + 8;
+  static_assert(Traits::kThreads / 32 * 16 * kPitch * sizeof(float) <= Traits::kStages * Traits::kStageBytes);
+  const GemmProblem& problem = params.problem;
+  float* piece = reinterpret_cast<float*>(ptx::dynamic_shared_memory()) + threadIdx.x / 32 * 16 * kPitch;
+  const int lane = ptx::lane_index();
+  const bool gated = problem.gated();
+  const int own_column = gated ? lane % (Traits::kAcross / 2) * 16 : lane % Traits::kAcross * 8;
+  const int own_row = gated ? lane / (Traits::kAcross / 2) : lane / Traits::kAcross;
+  const int row_step = (gated ? 64 : 32) / Traits::kAcross;
+  const BColumn column(problem, work, Traits::warp_column() + own_column);
+  const int length = min(static_cast<int>(problem.n) - column.index, kRunValues);
+  const int rows = length > 0 ? work.valid_rows - Traits::warp_row() : 0;
+  RunWriter writer(problem, {work.batch(), work.row, column.clamped(problem), max(length, 1)});
+
+#pragma unroll 1
+  for (int band = 0; band < Traits::kDown; ++band) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < Traits::kDown; ++i) {
+      if (i != band) continue;
+#pragma unroll
+      for (int j = 0; j < 2 * Traits::kAcross; ++j) {
+        const float* pair = &sums[i][j / 2][j % 2 * 2];
+        *reinterpret_cast<float2*>(piece + (lane / 4 + j % 2 * 8) * kPitch + j / 2 * 8 + lane % 4 * 2) = {
+            ptx::opaque_copy(pair[0]), ptx::opaque_copy(pair[1])};
+      }
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int in_band = own_row; in_band < min(16, rows - 16 * band); in_band += row_step) {
+      const auto read = [&](int offset, RunValues& values) {
+        const auto run = PackedRun<Dtype::kFloat32>::at(
+            reinterpret_cast<std::byte*>(piece + in_band * kPitch + own_column + offset));
+#pragma unroll
+        for (int i = 0; i < kRunValues; ++i) values[i] = run[i];
+      };
+      RunValues values;
+      RunValues up = {};
+      read(0, values);
+      if (gated) read(kRunValues, up);
+      const int row = work.row + Traits::warp_row() + 16 * band + in_band;
+      if (const Matrix& partial = params.partial_sums; partial.present()) {
+        PackedRun<Dtype::kFloat32>::rounded(values).store(partial.address({split, 0}, row, column.index));
+        if (gated)
+          PackedRun<Dtype::kFloat32>::rounded(up).store(partial.address({split, 1}, row, column.index));
+      } else {
+        writer.write(row, values, up);
+      }
+    }
+  }
+}
+
+}  // namespace ridgeline::gpu::portable

@@ -1,0 +1,35 @@
+# Installs the library that is in BUILD, moves it, builds EXAMPLES against it as a project of their own, and
+# checks what they print and what it exports.
+set(scratch "${BUILD}/installed")
+file(REMOVE_RECURSE "${scratch}")
+
+function(run)
+  execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY OUTPUT_VARIABLE printed ECHO_OUTPUT_VARIABLE)
+  set(printed "${printed}" PARENT_SCOPE)
+endfunction()
+
+function(expect program expected)
+  run("${scratch}/examples/${program}")
+  if(NOT printed STREQUAL "${expected}\n")
+    message(FATAL_ERROR "${program} should have printed '${expected}'")
+  endif()
+endfunction()
+
+run("${CMAKE_COMMAND}" --install "${BUILD}" --component library --prefix "${scratch}/first")
+file(RENAME "${scratch}/first" "${scratch}/prefix")
+run("${CMAKE_COMMAND}" -S "${EXAMPLES}" -B "${scratch}/examples" -G "${GENERATOR}" "-DCMAKE_PREFIX_PATH=${scratch}/prefix")
+run("${CMAKE_COMMAND}" --build "${scratch}/examples")
+expect(linear "0 6.5")
+expect(mlp "6.5 -6.5")
+
+file(GLOB library "${scratch}/prefix/lib*/libridgeline.so")
+run(nm --dynamic --defined-only --format=just-symbols "${library}")
+string(REGEX MATCHALL "[^\n]+" exported "${printed}")
+file(READ "${CMAKE_CURRENT_LIST_DIR}/../data/interface.txt" interface)
+string(REGEX MATCHALL "rl_[a-z0-9_]+\\(" pinned "${interface}")
+string(REPLACE "(" "" pinned "${pinned}")
+list(SORT exported)
+list(SORT pinned)
+if(NOT exported STREQUAL pinned)
+  message(FATAL_ERROR "The library should export only and all of ${pinned}")
+endif()
