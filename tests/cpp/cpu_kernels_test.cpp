@@ -48,13 +48,26 @@ struct Floats {
 };
 
 struct Context : ridgeline::Context {
-  explicit Context(int threads = 3) : space(16 << 20) {
+  explicit Context(int threads = 3) : space(4 << 20) {
     num_threads = threads;
     workspace = space.data();
     workspace_size = space.size();
   }
 
   std::vector<std::byte> space;
+};
+
+// A sum of one value converts it.
+struct Rounded {
+  Rounded(int64_t rows, int64_t columns, DLDataType type, unsigned seed)
+      : stored({rows, columns}, type), real({rows, columns}) {
+    const Context context;
+    ridgeline::sum(context, stored.array, Floats({rows, 1, columns}, seed).array, 1);
+    ridgeline::sum(context, real.array, Array(stored.array.data, {rows, 1, columns}, type), 1);
+  }
+
+  Stored stored;
+  Floats real;
 };
 
 void expect_product(const Floats& x, const Values& weight, const Floats& out, int64_t k) {
@@ -81,16 +94,11 @@ TEST(CpuKernels, MultipliesEveryPlainType) {
   for (const DLDataType type : {kFloat32, {kDLFloat, 16, 1}, {kDLBfloat, 16, 1}}) {
     for (const auto [m, n, even_k] : products()) {
       const int64_t k = even_k + 3;
-      const Floats x({m, k}, 1);
-      const Floats weight({n, 1, k}, 2);
-      Floats rounded({n, k});
+      const Rounded x(m, k, type, 1);
+      const Rounded weight(n, k, type, 2);
       Floats out({m, n});
-      Stored narrow({n, k}, type);
-      // A sum of one value converts it.
-      ridgeline::sum(context, narrow.array, weight.array, 1);
-      ridgeline::sum(context, rounded.array, Array(narrow.array.data, {n, 1, k}, type), 1);
-      ridgeline::linear(context, out.array, x.array, narrow.array);
-      expect_product(x, rounded.values, out, k);
+      ridgeline::linear(context, out.array, x.stored.array, weight.stored.array);
+      expect_product(x.real, weight.real.values, out, k);
     }
   }
 }

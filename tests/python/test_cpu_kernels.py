@@ -41,7 +41,7 @@ def test_every_instruction_set_at_the_edges(shape):
 @pytest.mark.parametrize("shape", [(1, 1, 128), (1, 35, 450), (4, 6, 16384 + 160)], ids=str)
 @pytest.mark.parametrize(
     "weight",
-    [*DTYPES, BLOCKS, E5M2, MXFP4, MXFP8, NVFP4, PACKED, PER_ROW, PER_TENSOR, Scheme("mxfp4", (3, 512))],
+    [*DTYPES, BLOCKS, E5M2, MXFP4, MXFP8, NVFP4, PACKED, PER_ROW, PER_TENSOR, Scheme(block=(3, 512))],
     ids=str,
 )
 def test_every_instruction_set_streams_every_format(weight, shape):

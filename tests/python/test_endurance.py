@@ -1,14 +1,16 @@
 """Every operation at once from many threads, and very many times."""
 
+import ctypes
 import gc
 import itertools
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
+import ridgeline as rl
 from harness.calls import CALLS, operands_of
 
 torch = pytest.importorskip("torch")
@@ -41,25 +43,39 @@ def test_eight_threads_on_eight_streams_for_a_minute():
         assert list(threads.map(work, range(8))) == [[]] * 8
 
 
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
+
+
 def memory_in_use(device):
+    """The bytes that malloc has given out, Python's blocks, and the GPU's bytes."""
     gc.collect()
-    host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    if device == "cpu":
-        return host, len(gc.get_objects()), 0
-    torch.cuda.synchronize()
-    return host, len(gc.get_objects()), torch.cuda.memory_reserved() + torch.cuda.memory_allocated()
+    on_gpu = 0
+    if device == "cuda":
+        torch.cuda.synchronize()
+        on_gpu = torch.cuda.memory_reserved() + torch.cuda.memory_allocated()
+        # The driver's figure counts every process.
+        if "PYTEST_XDIST_WORKER" not in os.environ:
+            on_gpu -= torch.cuda.mem_get_info()[0]
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    heap = mallinfo2()
+    return heap.uordblks + heap.hblkhd, sys.getallocatedblocks(), on_gpu
 
 
 def test_ten_thousand_calls_leave_no_memory_behind(device):
     calls = calls_on(device)
 
     def repeat(count):
-        for function, operands in itertools.islice(itertools.cycle(calls), count):
-            function(*operands)
+        # Another thread would allocate its scratch whenever it first got a task.
+        with rl.options(num_threads=1):
+            for function, operands in itertools.islice(itertools.cycle(calls), count):
+                function(*operands)
         return memory_in_use(device)
 
-    before, after = repeat(1000), repeat(10_000)
-    host, objects, on_gpu = (late - early for early, late in zip(before, after, strict=True))
-    assert host < 512 << 10
-    assert objects < 100
+    before, after = repeat(2000), repeat(10_000)
+    heap, blocks, on_gpu = (late - early for early, late in zip(before, after, strict=True))
+    assert heap < 64 << 10
+    assert blocks < 300
     assert on_gpu == 0

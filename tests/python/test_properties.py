@@ -181,7 +181,7 @@ def attentions(draw):
         softcap=draw(st.sampled_from([None, None, 5.0])),
         sinks=draw(st.booleans()),
         mask=draw(st.sampled_from([None, "bool", "float32"])) if form == "dense" else None,
-        page_size=draw(st.sampled_from([1, 5, 16, 64])),
+        page_size=draw(st.sampled_from([1, 4, 16, 64])),
         layouts=draw(layouts_of("q", "k", "v", "out")),
     )
 

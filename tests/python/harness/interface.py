@@ -40,7 +40,8 @@ def lines_of(name, value):
 
 def python_lines():
     for module in public_modules():
-        for name in sorted(getattr(module, "__all__", ())):
+        names = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+        for name in sorted(names):
             yield from lines_of(f"{module.__name__}.{name}", getattr(module, name))
 
 
