@@ -32,7 +32,7 @@ endfunction()
 
 set(hopper_sources src/cuda/conv/winograd.cu src/cuda/mlp/mlp.cu)
 add_tile_sources(hopper_sources tile plan/gemm/tiles.h Tile{ cuda/gemm/kernels.cuh
-  "hopper_gemm_kernel<TILE>(const ridgeline::HopperShape&)")
+  "hopper_gemm_kernel<TILE>(const ridgeline::GemmShape&)")
 add_tile_sources(hopper_sources attention plan/attention/tiles.h AttentionTile{ cuda/attention/kernel.cuh
   "attention_kernel<TILE>(ridgeline::Dtype)")
 

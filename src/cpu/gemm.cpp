@@ -24,6 +24,7 @@ constexpr int kBlockDepth = 256;
 // Strides that are not powers of two keep neighbouring rows in different cache sets.
 constexpr int kPackedStride = kBlockDepth + 16;
 constexpr int kSumStride = kBlockColumns + 16;
+constexpr int kPrefetchedRows = 2;
 // Packing a value costs about as much as this many multiply-adds.
 constexpr int kPackingCost = 16;
 // Waking a thread costs about as much as this many multiply-adds.
@@ -78,7 +79,14 @@ void accumulate(const Operand& b, const Block& result, int64_t first_k, int dept
     const int columns = std::min(kernel.columns, result.columns - column);
     pack_panel(b, {result.batch, result.first_column + column, first_k, columns, depth}, kernel,
                scratch.b.data());
+    // The next panel comes from memory meanwhile, a few of its rows at a time.
+    Block ahead{result.batch, result.first_column + column + columns, first_k, 0, depth};
+    int left = std::min(kernel.columns, result.columns - column - columns);
     for (int64_t row = 0; row < result.rows; row += kernel.max_rows) {
+      ahead.first_row += ahead.rows;
+      ahead.rows = std::min(left, kPrefetchedRows);
+      left -= ahead.rows;
+      prefetch(b.values, ahead);
       kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, result.rows - row)), columns,
                        depth, &scratch.a[row * kPackedStride], kPackedStride, scratch.b.data(),
                        kernel.columns, sums + row * kSumStride + column, kSumStride, first_k == 0});
@@ -97,8 +105,10 @@ void pack_a(const Operand& a, const Groups& groups, const Block& block, float* p
 void sum_packed(const GemmProblem& problem, const Operand& a, const Block& result, const Microkernel& kernel,
                 Scratch& scratch, int up_offset) {
   float* sums = scratch.sums.data();
-  for (int64_t first_k = 0; first_k < problem.k; first_k += kBlockDepth) {
-    const int depth = part_of(problem.k, first_k, kBlockDepth);
+  const int64_t passes = std::max<int64_t>(1, ceil_div(problem.k, kBlockDepth));
+  const auto even_depth = static_cast<int>(round_up(ceil_div(problem.k, passes), kWidestPanel));
+  for (int64_t first_k = 0; first_k < problem.k; first_k += even_depth) {
+    const int depth = part_of(problem.k, first_k, even_depth);
     pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, depth}, scratch.a.data(),
            kPackedStride);
     accumulate(problem.b, result, first_k, depth, kernel, scratch, sums);

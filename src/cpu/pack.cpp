@@ -126,6 +126,16 @@ void store_rows(const Matrix& matrix, const Block& block, const float* values, i
   visit_dtype(matrix.dtype, [&](auto type) { store_rows_as<type.kValue>(matrix, block, values, stride); });
 }
 
+void prefetch(const Matrix& matrix, const Block& block) {
+  constexpr int kLineBytes = 64;
+  if (!is_plain(matrix.dtype) || matrix.column_stride != 1) return;
+  for (int row = 0; row < block.rows; ++row) {
+    const std::byte* first = matrix.address(block.batch, block.first_row + row, block.first_column);
+    for (int byte = 0; byte < block.columns * size_of(matrix.dtype); byte += kLineBytes)
+      __builtin_prefetch(first + byte, 0, 2);
+  }
+}
+
 bool all_finite(const float* values, int64_t count) {
   int special = 0;
   vectorised([&] {

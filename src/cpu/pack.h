@@ -27,6 +27,9 @@ inline void store_row(const Matrix& matrix, const Block& row, const float* value
   store_rows(matrix, row, values, 0);
 }
 
+// Asks for a block of plain, contiguous rows to be brought into L2. Does nothing for any other.
+void prefetch(const Matrix& matrix, const Block& block);
+
 bool all_finite(const float* values, int64_t count);
 
 // At most a micro-kernel's columns of rows, as [column][row], padded with zeros to that width.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 
 #include "sim/findings.h"
@@ -13,9 +14,17 @@ const Interval* call_between(const std::vector<Interval>& calls, double from, do
   return found != calls.end() && found->end <= to ? &*found : nullptr;
 }
 
+// A profiler's first two operations are slow, and the host has no lead yet to hide that. This is when the
+// second began.
+double end_of_warm_up(const std::vector<Activity>& activities) {
+  const auto second = std::ranges::adjacent_find(activities, std::not_equal_to(), &Activity::requested);
+  return second != activities.end() ? second[1].requested : std::numeric_limits<double>::infinity();
+}
+
 class IdleTime {
  public:
-  explicit IdleTime(const Timeline& timeline) : timeline_(timeline) {}
+  explicit IdleTime(const Timeline& timeline)
+      : timeline_(timeline), warm_up_end_(end_of_warm_up(timeline.activities)) {}
 
   // `previous` is the activity that ended last.
   void add(const Activity& previous, const Activity& next) {
@@ -37,8 +46,8 @@ class IdleTime {
       blame(Cause::kHostSync);
     } else if (next.launch.end <= previous.time.end) {
       blame(handed_over ? Cause::kCrossStream : Cause::kDeviceLatency);
-    } else if (next.requested == timeline_.activities.front().requested && std::isfinite(next.requested)) {
-      blame(Cause::kDeviceLatency);  // A profiler's first launches are slow.
+    } else if (next.requested <= warm_up_end_ && std::isfinite(next.requested)) {
+      blame(Cause::kDeviceLatency);
     } else {
       if (handed_over) blame(Cause::kCrossStream, next.requested - previous.launch.end);
       head_start_ -= blame(Cause::kHostSync, head_start_);
@@ -50,6 +59,7 @@ class IdleTime {
 
  private:
   const Timeline& timeline_;
+  double warm_up_end_;
   double head_start_ = 0;  // That the host would still have, had it not waited.
   std::vector<Loss> losses_;
 };

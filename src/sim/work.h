@@ -31,9 +31,11 @@ enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdenti
 inline constexpr std::array<std::string_view, 6> kRoleNames = {"none",       "bias", "residual",
                                                                "activation", "gate", "identity"};
 
-// PyTorch has a kernel for each, and they differ severalfold.
-enum class Access : uint8_t { kDense, kStrided, kCast, kTransposed };
-inline constexpr std::array<std::string_view, 4> kAccessNames = {"dense", "strided", "cast", "transposed"};
+// PyTorch has a kernel for each, and they differ severalfold. An indexed pass works out each value's place by
+// division, and a windowed one reads several values for each result.
+enum class Access : uint8_t { kDense, kStrided, kCast, kTransposed, kIndexed, kWindowed };
+inline constexpr std::array<std::string_view, 6> kAccessNames = {"dense",      "strided", "cast",
+                                                                 "transposed", "indexed", "windowed"};
 
 // Every size is positive.
 struct Work {

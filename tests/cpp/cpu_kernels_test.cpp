@@ -215,7 +215,7 @@ TEST(CpuKernels, DrawsTheKnownBits) {
     ridgeline::random::normal(Context(), out.array, stream);
     for (const float value : out.values) hash = hash * 31 + std::bit_cast<uint32_t>(value);
   }
-  EXPECT_EQ(hash, 0U);
+  EXPECT_EQ(hash, 1499554982U);
 }
 
 TEST(CpuKernels, CallersOnManyThreadsGetTheSameBits) {

@@ -1,4 +1,4 @@
-// The Hopper GEMM's plans, with no GPU: what the kernel relies on must hold for every legal configuration.
+// The GEMM's plans, with no GPU: what the kernel relies on must hold for every legal configuration.
 #include <gtest/gtest.h>
 
 #include <map>
@@ -7,17 +7,18 @@
 
 #include "plan/gemm/cost_model.h"
 #include "plan/gemm/gpu_plan.h"
+#include "plan/gemm/portable_tiles.h"
 #include "plan/gemm/tma_layout.h"
 
 namespace ridgeline {
 namespace {
 
-HopperShape draw_shape(std::mt19937& random, double largest) {
+GemmShape draw_shape(std::mt19937& random, double largest) {
   const auto size = [&](double most) {
     return static_cast<int>(std::pow(most, std::uniform_real_distribution<>()(random)));
   };
   const auto chance = [&](unsigned one_in) { return random() % one_in == 0; };
-  HopperShape shape{.m = size(largest), .n = size(largest), .k = size(largest)};
+  GemmShape shape{.m = size(largest), .n = size(largest), .k = size(largest)};
   if (chance(3)) shape.batch_inner = size(5);
   if (chance(3)) shape.batch_outer = size(4);
   shape.sm_limit = chance(2) ? kH100.sm_count : size(kH100.sm_count);
@@ -43,7 +44,7 @@ HopperShape draw_shape(std::mt19937& random, double largest) {
 }
 
 // Runs the scheduler as the grid would.
-void expect_every_stage_of_every_tile_once(const HopperShape& shape, const HopperConfig& config) {
+void expect_every_stage_of_every_tile_once(const GemmShape& shape, const HopperConfig& config) {
   const TileGrid grid = tile_grid(shape, kTiles[config.tile]);
   const DenseScheduler scheduler(grid, config.cluster, config.band_height);
   std::map<std::array<int, 4>, int> stages_done;
@@ -71,7 +72,7 @@ void expect_every_stage_of_every_tile_once(const HopperShape& shape, const Hoppe
 TEST(Scheduler, CoversEveryTileOnce) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 300; ++trial) {
-    const HopperShape shape = draw_shape(random, 3000);
+    const GemmShape shape = draw_shape(random, 3000);
     for (const HopperConfig& config : legal_configs(shape, kH100)) {
       ASSERT_NO_FATAL_FAILURE(expect_every_stage_of_every_tile_once(shape, config))
           << trial << ": " << name_of(config);
@@ -79,7 +80,7 @@ TEST(Scheduler, CoversEveryTileOnce) {
   }
 }
 
-void expect_legal(const HopperShape& shape, const HopperConfig& config) {
+void expect_legal(const GemmShape& shape, const HopperConfig& config) {
   const SharedLayout layout = shared_layout(shape, config);
   ASSERT_LE(layout.total, kHopperSharedBytes);
   ASSERT_TRUE(layout.a_bytes % 1024 == 0 && layout.stage_bytes % 1024 == 0)
@@ -106,7 +107,7 @@ void expect_legal(const HopperShape& shape, const HopperConfig& config) {
 }
 
 // As far as grouped_route.h lets a product have groups.
-void give_groups(HopperShape& shape, std::mt19937& random) {
+void give_groups(GemmShape& shape, std::mt19937& random) {
   if (shape.dtype == Dtype::kFloat32 || shape.weight_form == WeightForm::kFp8Transposed) return;
   const bool can_quantize = shape.scaled() && shape.gated && shape.dtype == Dtype::kFloat8E4m3;
   shape.role = can_quantize && random() % 2 == 0 ? Role::kQuantizing : Role::kGrouped;
@@ -117,7 +118,7 @@ void give_groups(HopperShape& shape, std::mt19937& random) {
 TEST(Configs, EveryShapeHasSomeAndAllAreLegal) {
   std::mt19937 random(2);
   for (int trial = 0; trial < 10000; ++trial) {
-    HopperShape shape = draw_shape(random, 200000);
+    GemmShape shape = draw_shape(random, 200000);
     if (trial % 2 == 1) give_groups(shape, random);
     std::set<std::string> names;
     for (const HopperConfig& config : legal_configs(shape, kH100)) {
@@ -146,6 +147,25 @@ TEST(Plan, UsesTheFallbackOnlyWhereItMust) {
   EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 64, Dtype::kFloat32), kH100, {}).tensor_cores);
   EXPECT_FALSE(plan_gpu_gemm(dense_problem(64, 64, 0), kH100, {}).tensor_cores);
   EXPECT_FALSE(plan_gpu_gemm(dense_problem(int64_t{1} << 31, 8, 8), kH100, {}).tensor_cores);
+}
+
+TEST(Plan, EveryPortableConfigurationFitsAConsumerCardAndItsWorkspace) {
+  constexpr Gpu kAmpere{.sm_count = 82, .l2_bytes = 6 << 20, .bytes_per_second = 0.9e12};
+  std::mt19937 random(7);
+  for (int trial = 0; trial < 300; ++trial) {
+    const GemmShape drawn = draw_shape(random, 20000);
+    const auto plans = gpu_gemm_plans(dense_problem(drawn.m, drawn.n, drawn.k), kAmpere, {});
+    ASSERT_FALSE(plans.empty());
+    for (const GpuGemmPlan& plan : plans) {
+      ASSERT_TRUE(plan.tensor_cores && plan.portable);
+      const PortableConfig config = plan.portable.value_or(PortableConfig{});
+      const PortableTile& tile = kPortableTiles[config.tile];
+      EXPECT_LE(tile.shared_bytes(tile.depth_bytes), 99 << 10);
+      EXPECT_LE(config.splits, tile_grid(plan.shape, config).k_stages);
+      EXPECT_GE(plan.workspace_bytes,
+                config.splits > 1 ? sizeof(float) * config.splits * drawn.m * drawn.n : 0);
+    }
+  }
 }
 
 TEST(Plan, NeedsAWorkspaceOnlyForOperandsThatTmaCannotAddress) {

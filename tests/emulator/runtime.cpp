@@ -137,6 +137,7 @@ int ridgeline::gpu::count_resident_clusters(int cluster_size) {
 
 // It is not listed, so that no framework looks for it.
 cudaError_t cudaGetDeviceCount(int* /*count*/) { return cudaErrorNoDevice; }
+cudaError_t cudaDriverGetVersion(int* /*version*/) { return cudaSuccess; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "the GPU is emulated"; }

@@ -1,9 +1,12 @@
 import json
+import subprocess
 
 import numpy as np
 import pytest
 
 import ridgeline as rl
+from harness.process import python
+from ridgeline import _native
 from ridgeline._bench import floor, libraries, runner, suites
 from ridgeline._bench.linear import Linear
 from ridgeline._cli import main
@@ -106,3 +109,13 @@ def test_drawn_shapes_follow_the_seed_and_a_quarter_are_ragged():
     shapes = suites.drawn_shapes(1)
     assert shapes == suites.drawn_shapes(1) != suites.drawn_shapes(2)
     assert sum(n % 16 == 8 and k % 16 == 8 for _, n, k in shapes) == len(shapes) / 4 == 10
+
+
+@pytest.mark.skipif(not _native.built_with_cuda(), reason="needs the GPU kernels")
+def test_an_old_driver_is_named(tmp_path, monkeypatch):
+    source = "int cuDriverGetVersion(int* version) { *version = 11040; return 0; }"
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=source, text=True, check=True
+    )
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    assert "its driver is for CUDA 11.4, and this build needs" in python("-m", "ridgeline", "info").stdout

@@ -1,8 +1,10 @@
 import os
 import re
+import runpy
 
 import pytest
 
+import ridgeline as rl
 from harness.process import ROOT, python, run_python
 
 # A machine with no network can name a folder that holds the model.
@@ -100,24 +102,36 @@ def test_diffusers_pipeline(device, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/operations.md",
-        "docs/quantization.md",
-        "docs/deep_gemm.md",
-        "docs/experts.md",
-        "docs/hpc.md",
-        "docs/attention.md",
-        "docs/convolution.md",
-        "docs/compile.md",
-        "docs/random.md",
-        "docs/simulate.md",
-    ],
-)
+def python_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
 def test_python_in_the_docs_runs(page):
     pytest.importorskip("torch")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    run_python("\n".join(blocks))
+    run_python(python_of(page))
+
+
+def test_the_readme_s_chart_is_current():
+    chart = (ROOT / "docs/speed.svg").read_text()
+    rows = runpy.run_path(str(ROOT / "tools/chart.py"))["summary"]()
+    assert re.findall(r">(\d\.\d\d)<", chart)[-len(rows) :] == [f"{mean:.2f}" for _, mean, _ in rows]
+
+
+def test_every_function_has_an_example():
+    examples = "\n".join(map(python_of, PAGES))
+    names = [*rl.__all__, *(f"random.{name}" for name in rl.random.__all__)]
+    assert [name for name in names if name.islower() and f"rl.{name}" not in examples] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

@@ -29,6 +29,12 @@ def test_real_traces(command, name, expected):
     assert causes(command, trace_path(name)) == expected
 
 
+@pytest.mark.parametrize("path", sorted(DATA.glob("faults/*.json.gz")), ids=lambda path: path.name)
+def test_other_real_programs(command, path):
+    cause = path.name.partition(".")[0]
+    assert causes(command, path)[:1] == ([] if cause == "healthy" else [cause])
+
+
 def test_the_saving_is_what_the_fix_saved(command):
     before, after = (
         command.json("explain", trace_path(name)) for name in ("bias_as_matrix", "bias_in_epilogue")

@@ -30,7 +30,7 @@ struct Timing {
 };
 
 struct Measured {
-  HopperShape shape;
+  GemmShape shape;
   std::vector<Timing> timings;
   double best = INFINITY;
   double weight = 1;

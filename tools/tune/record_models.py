@@ -61,9 +61,6 @@ NETWORKS = {
     "regnet": Network("regnet", (16, 3, 224, 224)),
     "segformer": Network("segformer", (4, 3, 512, 512), channels_last=False),
     "bit": Network("bit", (16, 3, 224, 224), channels_last=False),
-}
-# No fit sees these, so that they show the simulator's error.
-UNSEEN = {
     "roberta": Network("roberta", (16, 384), "bfloat16", _LARGE | _UNMASKED),
     "distilbert": Network("distilbert", (64, 64), "float16", _UNMASKED),
     "opt": Network("opt", (4, 1024), "float16", _UNMASKED),
@@ -78,6 +75,26 @@ UNSEEN = {
     ),
     "convnextv2": Network("convnextv2", (8, 3, 256, 256), "bfloat16"),
     "poolformer": Network("poolformer", (32, 3, 224, 224), channels_last=False),
+}
+# No fit sees these, so that they show the simulator's error.
+UNSEEN = {
+    "electra": Network("electra", (24, 256), "float16", _LARGE | _UNMASKED),
+    "albert": Network("albert", (4, 512), "bfloat16", {"num_hidden_layers": 4, **_UNMASKED}),
+    "gemma": Network("gemma", (2, 1024), "bfloat16", _decoder(2560, **_UNMASKED)),
+    "olmo2": Network("olmo2", (1, 4096), "bfloat16", _decoder(4096, 2, **_UNMASKED)),
+    "starcoder2": Network("starcoder2", (16, 128), "float16", _decoder(1536, **_UNMASKED)),
+    "stablelm_short": Network("stablelm", (8, 4), "bfloat16", _decoder(6144, **_UNMASKED)),
+    "deit": Network("deit", (64, 3, 224, 224), "bfloat16", _UNMASKED),
+    "ijepa": Network("ijepa", (12, 3, 224, 224), "float16", _LARGE | _UNMASKED),
+    "mobilevit": Network("mobilevit", (32, 3, 256, 256)),
+    "cvt": Network("cvt", (32, 3, 224, 224)),
+    "focalnet": Network("focalnet", (16, 3, 224, 224)),
+    "efficientnet": Network(
+        "efficientnet",
+        (32, 3, 224, 224),
+        "float16",
+        {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
+    ),
 }
 
 

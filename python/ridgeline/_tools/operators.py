@@ -222,21 +222,15 @@ def _concatenation(arguments: Arguments) -> Work:
     return {
         "kind": "copy",
         "role": "identity" if of_channels else "none",
-        "access": "dense" if all(part.is_dense for part in parts) else "strided",
+        "access": "dense" if all(part.is_dense for part in parts) else "indexed",
         "columns": sum(part.elements for part in parts),
         "moved_bytes": 2 * _read_bytes(parts),
     }
 
 
-def _resampling(x: Tensor, results: int) -> Work:
-    """A thread finds each of its inputs by itself, as in a strided pass."""
+def _resampling(x: Tensor, results: int, access: str = "strided") -> Work:
     moved = (x.elements + results) * x.value_bytes
-    return {
-        "kind": "elementwise",
-        "access": "strided",
-        "columns": max(x.elements, results),
-        "moved_bytes": moved,
-    }
+    return {"kind": "elementwise", "access": access, "columns": results, "moved_bytes": moved}
 
 
 def _upsampling(arguments: Arguments) -> Work:
@@ -249,7 +243,7 @@ def _upsampling(arguments: Arguments) -> Work:
 def _pooling(arguments: Arguments) -> Work:
     x, window, *rest = arguments
     steps = rest[0] if rest and rest[0] else window
-    return _resampling(x, max(1, x.elements // (steps[0] * steps[-1])))
+    return _resampling(x, max(1, x.elements // (steps[0] * steps[-1])), "windowed")
 
 
 def _gather(table: Tensor, count: int) -> Work:
@@ -343,13 +337,14 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
         _batch_norm,
     ),
     **_for_names("sum mean amax amin max min argmax all any var", _reduction),
+    "linalg_vector_norm": lambda a: _reduction([a[0], *a[2:3]]),
     "copy": _copy,
     "cat": _concatenation,
     **_for_names("upsample_nearest2d upsample_bilinear2d", _upsampling),
     **_for_names("max_pool2d_with_indices avg_pool2d", _pooling),
     "embedding": lambda a: _gather(a[0], a[1].elements * a[0].shape[1]),
     "index_select": lambda a: _gather(a[0], a[0].elements // a[0].shape[a[1]] * a[2].elements),
-    "roll": lambda a: _resampling(a[0], len(a[1]) * a[0].elements),
+    "roll": lambda a: _resampling(a[0], len(a[1]) * a[0].elements, "indexed"),
     "gather": lambda a: _gather(a[0], a[2].elements),
 }
 

@@ -85,7 +85,7 @@ const void* swapped_kernel(WeightForm form) {
 }
 
 template <int kTile, Dtype kDtype>
-const void* kernel_for(const HopperShape& shape) {
+const void* kernel_for(const GemmShape& shape) {
   if constexpr (kTiles[kTile].swapped()) {
     return shape.dtype == kDtype ? swapped_kernel<kTile, kDtype>(shape.weight_form) : nullptr;
   } else {
@@ -94,7 +94,7 @@ const void* kernel_for(const HopperShape& shape) {
 }
 
 template <int kTile>
-const void* hopper_gemm_kernel(const HopperShape& shape) {
+const void* hopper_gemm_kernel(const GemmShape& shape) {
   if (const void* kernel = kernel_for<kTile, Dtype::kBfloat16>(shape)) return kernel;
 #ifndef RIDGELINE_BFLOAT16_ONLY
   if constexpr (kTiles[kTile].role != Role::kQuantizing) {

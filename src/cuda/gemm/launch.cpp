@@ -25,7 +25,7 @@ constexpr auto kernel_table(std::integer_sequence<int, kIndices...> /*tiles*/) {
   return std::array{&hopper_gemm_kernel<kIndices>...};
 }
 
-const void* ready_kernel(int device, int tile, const HopperShape& shape) {
+const void* ready_kernel(int device, int tile, const GemmShape& shape) {
   static constexpr auto kKernels = kernel_table(std::make_integer_sequence<int, kTileCount>());
   static_assert(kMaxDevices <= 64);
   // Two things choose among a tile's kernels: the operands' type, and the result's or the weights' form.
@@ -139,7 +139,7 @@ OperandFeed prepare_windows(DenseGemmParams& params, const Windows& windows, con
 
 // Where the last wave would not be full, fewer clusters take as many steps each, and share the memory and the
 // power among fewer. It gains FP8 and FP4 up to 2%, and dense products nothing.
-int launched_clusters(const HopperShape& shape, const HopperConfig& config, int steps) {
+int launched_clusters(const GemmShape& shape, const HopperConfig& config, int steps) {
   if (shape.family == Family::kDense || shape.grouped() || config.resident_b) return config.clusters;
   return ceil_div(steps, ceil_div(steps, config.clusters));
 }
@@ -147,7 +147,7 @@ int launched_clusters(const HopperShape& shape, const HopperConfig& config, int 
 // `params` is the whole of the kernel's argument, or its first part. Its feed of A is ready.
 void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& problem,
                  const GpuGemmPlan& plan) {
-  const HopperShape& shape = plan.shape;
+  const GemmShape& shape = plan.shape;
   const HopperConfig& config = plan.config;
   const Tile& tile = kTiles[config.tile];
   const ClusterShape cluster = config.cluster;
@@ -211,7 +211,7 @@ void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemm
                           tma_addressable(problem.out, problem.m, problem.n);
   }
   if constexpr (!std::is_same_v<Params, DenseGemmParams>) describe_scales(params, problem, plan);
-  const HopperShape& shape = plan.shape;
+  const GemmShape& shape = plan.shape;
   const ClusterShape cluster = plan.config.cluster;
   params.feeds[0] =
       shape.grouped() ? prepare_groups(params.grouped, problem, plan)

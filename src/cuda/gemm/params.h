@@ -157,6 +157,6 @@ struct WithGroups : Base {
 // The compiled kernel for a tile of kTiles and a shape that it suits. One generated source file for each tile
 // instantiates this.
 template <int kTile>
-const void* hopper_gemm_kernel(const HopperShape& shape);
+const void* hopper_gemm_kernel(const GemmShape& shape);
 
 }  // namespace ridgeline::gpu

@@ -28,7 +28,7 @@ ScaleSource scale_source(const Operand& operand, int k, int run_depth) {
 
 // Returns whether the scales can be copied. The tile has `tile_rows` of this operand's rows, from a multiple
 // of that number on if it is `aligned`.
-bool describe(ScaleFeed& feed, const HopperShape& shape, int tile_rows, bool aligned) {
+bool describe(ScaleFeed& feed, const GemmShape& shape, int tile_rows, bool aligned) {
   Operand& operand = feed.operand;
   if (!operand.quantized()) {
     // A global scale is then the only one, for each of the rows that the kernel counts.

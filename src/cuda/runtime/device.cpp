@@ -66,9 +66,16 @@ Gpu query(int device) {
 
 std::vector<DeviceDescription> describe_devices() {
   int count = 0;
-  if (cudaGetDeviceCount(&count) != cudaSuccess) {
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    return {};
+    int version = 0;  // Stays so if there is no driver at all.
+    cudaDriverGetVersion(&version);
+    if (status != cudaErrorInsufficientDriver || version == 0) return {};
+    return {
+        {.device = {DeviceKind::kCuda, 0},
+         .name = "NVIDIA GPU",
+         .unusable_because = concatenate("its driver is for CUDA ", version / 1000, '.', version % 1000 / 10,
+                                         ", and this build needs ", CUDART_VERSION / 1000, " or later")}};
   }
   std::vector<DeviceDescription> devices;
   devices.reserve(count);

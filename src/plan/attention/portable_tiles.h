@@ -30,10 +30,8 @@ constexpr AttentionTile portable_tile(int depth, int value_depth, int bands, int
 
 // By head size.
 inline constexpr std::array kPortableAttentionTiles = {
-    portable_tile(48, 40, 2, 3),       //
     portable_tile(48, 40, 2, 2, 128),  //
     portable_tile(64, 64, 1, 4),       //
-    portable_tile(64, 64, 2, 2),       //
     portable_tile(64, 64, 2, 2, 128),  //
     portable_tile(80, 80, 2, 2),       //
     portable_tile(80, 80, 1, 3),       //

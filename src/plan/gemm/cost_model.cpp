@@ -33,7 +33,7 @@ constexpr double kIdleConsumer = 1.03;
 constexpr double kMulticastWindows = 1.15;
 constexpr double kSplitWindows = 0.95;
 
-double factor_for_windows(const HopperShape& shape, ClusterShape cluster) {
+double factor_for_windows(const GemmShape& shape, ClusterShape cluster) {
   if (shape.a_repeats == 1) return 1;
   if (cluster.splits > 1) return kSplitWindows;
   return cluster.tiles() > 1 ? kMulticastWindows : 1;
@@ -51,7 +51,7 @@ double straddling(int alignment) { return 1 - static_cast<double>(alignment) / k
 
 class Model {
  public:
-  Model(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu, const CostConstants& constants)
+  Model(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu, const CostConstants& constants)
       : shape_(shape),
         config_(config),
         gpu_(gpu),
@@ -241,7 +241,7 @@ class Model {
     return bytes / fitted_.sm_store_rate;
   }
 
-  const HopperShape& shape_;
+  const GemmShape& shape_;
   const HopperConfig& config_;
   const Gpu& gpu_;
   const CostConstants& fitted_;
@@ -257,7 +257,7 @@ class Model {
 
 }  // namespace
 
-double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu,
+double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu,
                              const CostConstants& constants) {
   const bool idles =
       shape.grouped() && shape.scaled() && shape.m <= kWarpRows && kTiles[config.tile].rows > kMmaRows;

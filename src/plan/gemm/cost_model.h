@@ -64,12 +64,12 @@ struct CostConstants {
 };
 
 // The defaults are the dense family's. The others' fits start from those, and are kept near them.
-const CostConstants& fitted_constants(const HopperShape& shape);
+const CostConstants& fitted_constants(const GemmShape& shape);
 
-double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu,
+double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu,
                              const CostConstants& constants);
 
-inline double estimate_microseconds(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
+inline double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu) {
   return estimate_microseconds(shape, config, gpu, fitted_constants(shape));
 }
 

@@ -114,7 +114,7 @@ constexpr CostConstants kSwapped{.launch = 1.731,
 
 }  // namespace
 
-const CostConstants& fitted_constants(const HopperShape& shape) {
+const CostConstants& fitted_constants(const GemmShape& shape) {
   if (shape.scaled()) return shape.grouped() ? kGroupedScaled : kScaled;
   return shape.swapped() ? kSwapped : kDense;
 }

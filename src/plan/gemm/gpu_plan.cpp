@@ -31,7 +31,7 @@ bool suits_tma_store(const GemmProblem& problem, const Matrix& matrix, Dtype sto
 void plan_scales(const GemmProblem& problem, GpuGemmPlan& plan) {
   const Operand a = left_to_the_kernel(problem.a, plan.a_staging);
   const Operand b = left_to_the_kernel(problem.b, plan.b_staging);
-  HopperShape& shape = plan.shape;
+  GemmShape& shape = plan.shape;
   if (!a.quantized() && !b.quantized() && !a.global_scale.present() && !b.global_scale.present()) return;
   shape.family = Family::kScaled;
   shape.b_scale_run = scale_run(b, problem.b_up);
@@ -105,7 +105,7 @@ Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& opt
 GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Options& options,
                          const Routes& routes, bool swapped) {
   GpuGemmPlan plan;
-  HopperShape& shape = plan.shape;
+  GemmShape& shape = plan.shape;
   shape.sm_limit = usable_sms(gpu, options.num_sms);
   const auto arithmetic = swapped ? routes.when_swapped : routes.staged;
   if (!arithmetic) return plan;
@@ -163,8 +163,7 @@ struct Ranked {
 };
 
 template <class Config>
-std::vector<Ranked<Config>> rank(const std::vector<Config>& configs, const HopperShape& shape,
-                                 const Gpu& gpu) {
+std::vector<Ranked<Config>> rank(const std::vector<Config>& configs, const GemmShape& shape, const Gpu& gpu) {
   std::vector<Ranked<Config>> ranked;
   ranked.reserve(configs.size());
   for (const Config& config : configs)
@@ -193,9 +192,9 @@ KernelEstimate estimate_of(const GpuGemmPlan& plan, const Gpu& gpu) {
 
 // Ranking costs tens of microseconds, several launches' worth, so each thread remembers its answers. The key
 // holds no address of any array.
-HopperConfig best_config(const HopperShape& shape, const Gpu& gpu) {
+HopperConfig best_config(const GemmShape& shape, const Gpu& gpu) {
   struct Key {
-    HopperShape shape;
+    GemmShape shape;
     Gpu gpu;
     bool operator==(const Key&) const = default;
   };

@@ -15,24 +15,24 @@ struct GpuGemmPlan {
   Staging a_staging = Staging::kInPlace;
   Staging b_staging = Staging::kInPlace;
   bool tma_store = false;  // The result, and any residual, move through TMA.
-  HopperShape shape;
+  GemmShape shape;
   HopperConfig config;
   std::optional<PortableConfig> portable;  // Stands in for `config` on other GPUs than Hopper.
   size_t workspace_bytes = 0;
 };
 
-inline StagedShape staged_b_shape(const GemmProblem& problem, const HopperShape& shape) {
+inline StagedShape staged_b_shape(const GemmProblem& problem, const GemmShape& shape) {
   return {problem.n, problem.k, problem.batch_sizes, shape.dtype, shape.family == Family::kDense};
 }
 
 // A group starts at any row, so its rows must not lie along the axis that TMA takes in 16-byte units.
 inline StagedShape staged_a_shape(const GemmProblem& problem, const GpuGemmPlan& plan) {
-  const HopperShape& shape = plan.shape;
+  const GemmShape& shape = plan.shape;
   return {problem.a_rows(), problem.k, problem.batch_sizes, shape.dtype,
           shape.family == Family::kDense && !shape.grouped() && !plan.portable};
 }
 
-inline Repacked ordered_rows_layout(const GemmProblem& problem, const HopperShape& shape) {
+inline Repacked ordered_rows_layout(const GemmProblem& problem, const GemmShape& shape) {
   return repacked_layout({.dtype = shape.dtype}, problem.m, problem.k, problem.batch_sizes);
 }
 

@@ -43,7 +43,7 @@ bool suits_quantizing_tile(const GemmProblem& problem, const Arithmetic& arithme
          problem.n % kFp8StageDepth == 0 && tma_addressable(problem.out, problem.m, problem.n);
 }
 
-void assume_groups(const GemmProblem& problem, HopperShape& shape) {
+void assume_groups(const GemmProblem& problem, GemmShape& shape) {
   const Groups& groups = problem.groups;
   const int64_t rows =
       groups.expected_rows > 0 ? std::min(groups.expected_rows, most_rows(problem)) : most_rows(problem);
@@ -61,7 +61,7 @@ void assume_groups(const GemmProblem& problem, HopperShape& shape) {
   shape.role = problem.out_scales.present() ? Role::kQuantizing : Role::kGrouped;
 }
 
-RowSource row_source(const GemmProblem& problem, const HopperShape& shape) {
+RowSource row_source(const GemmProblem& problem, const GemmShape& shape) {
   if (!problem.groups.gathers()) return RowSource::kInOrder;
   // Gathering slows a tall tile by about a quarter. Copying the rows once costs about as much as gathering
   // them for four tiles.
@@ -72,7 +72,7 @@ RowSource row_source(const GemmProblem& problem, const HopperShape& shape) {
   return pays && problem.k * size_of(shape.dtype) % 16 == 0 ? RowSource::kCopied : RowSource::kGathered;
 }
 
-int large_group_rows(const HopperShape& shape) {
+int large_group_rows(const GemmShape& shape) {
   constexpr int kFewestRows = 96;
   constexpr int kMostRows = 512;
   constexpr double kLeastMixedBytes = 1e8;  // Of weights. With fewer, a block has too few steps.

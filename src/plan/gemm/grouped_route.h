@@ -16,12 +16,12 @@ bool suits_groups(const GemmProblem& problem, const Arithmetic& arithmetic);
 bool suits_quantizing_tile(const GemmProblem& problem, const Arithmetic& arithmetic);
 
 // The sizes are on the device, so the rows are taken to be spread evenly.
-void assume_groups(const GemmProblem& problem, HopperShape& shape);
+void assume_groups(const GemmProblem& problem, GemmShape& shape);
 
-RowSource row_source(const GemmProblem& problem, const HopperShape& shape);
+RowSource row_source(const GemmProblem& problem, const GemmShape& shape);
 
 // As GroupedScheduler takes it. Mixing pays where a group may be bound by either memory or arithmetic, and
 // elsewhere would only spread the tiles in flight over more of L2.
-int large_group_rows(const HopperShape& shape);
+int large_group_rows(const GemmShape& shape);
 
 }  // namespace ridgeline

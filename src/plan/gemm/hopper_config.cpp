@@ -24,7 +24,7 @@ enum class TileOrder : uint8_t {
   kResidentB,
 };
 
-bool tile_suits(const HopperShape& shape, const Tile& tile) {
+bool tile_suits(const GemmShape& shape, const Tile& tile) {
   if (shape.family != tile.family || shape.role != tile.role) return false;
   if (tile.swapped()) {
     // How many consumers share a row's K decides its bits. With one, they are a scaled tile's.
@@ -38,7 +38,7 @@ bool tile_suits(const HopperShape& shape, const Tile& tile) {
   return shape.b_major == Major::kK || tile.allows_mn_major_b(shape.gated);
 }
 
-bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
+bool cluster_suits(const GemmShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
   if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
   if (tile.swapped() && cluster.tiles() > 1) return false;
   // Only TMA can multicast.
@@ -53,7 +53,7 @@ bool cluster_suits(const HopperShape& shape, const Tile& tile, const TileGrid& g
 }
 
 // Each consumer warp's rows are summed by one block of the split, which receives the others' parts.
-int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
+int partial_sum_bytes(const GemmShape& shape, const Tile& tile, int splits) {
   if (tile.swapped()) {
     // Its own parts go through memory too.
     return round_up(tile.columns / kWarpRows, splits) * tile.ways() * kWarpRows * tile.rows * kFloatBytes;
@@ -67,7 +67,7 @@ int partial_sum_bytes(const HopperShape& shape, const Tile& tile, int splits) {
   return ceil_div(warps, splits) * (splits - 1) * tile.accumulators() * kWarpSize * kFloatBytes;
 }
 
-int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes) {
+int most_stages(const GemmShape& shape, HopperConfig config, int shared_bytes) {
   config.stages = kMinStages;
   const SharedLayout layout = shared_layout(shape, config);
   if (layout.total > shared_bytes) return 0;
@@ -80,7 +80,7 @@ int most_stages(const HopperShape& shape, HopperConfig config, int shared_bytes)
 
 // Half of the shared memory lets the next launch set itself up beside this one, and is enough for narrow
 // tiles.
-int streaming_stages(const HopperShape& shape, const HopperConfig& config, int64_t loads) {
+int streaming_stages(const GemmShape& shape, const HopperConfig& config, int64_t loads) {
   const Tile& tile = kTiles[config.tile];
   const int deep_enough = tile.swapped() ? 6 : 9;
   const int in_half = tile.light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
@@ -89,7 +89,7 @@ int streaming_stages(const HopperShape& shape, const HopperConfig& config, int64
 }
 
 // With a few rows a group, more weights on their way only lengthen the queue in which rows and scales wait.
-int grouped_stages(const HopperShape& shape, const HopperConfig& config) {
+int grouped_stages(const GemmShape& shape, const HopperConfig& config) {
   constexpr int kEnoughBytes = 64 << 10;
   if (!shape.scaled() || shape.m > kWarpRows) return config.stages;
   return std::min(config.stages,
@@ -106,7 +106,7 @@ int band_height(const Tile& tile, const HopperConfig& config, ClusterCounts coun
   return 2 * counts.rows <= 3 * square && !tile.grouped() ? counts.rows : square;
 }
 
-bool keep_b_resident(const HopperShape& shape, ClusterCounts counts, HopperConfig& config) {
+bool keep_b_resident(const GemmShape& shape, ClusterCounts counts, HopperConfig& config) {
   config.resident_b = true;
   config.clusters -= config.clusters % counts.columns;
   config.stages -= config.stages % shape.k_stages();
@@ -117,7 +117,7 @@ bool keep_b_resident(const HopperShape& shape, ClusterCounts counts, HopperConfi
 
 // TMA fetches a row's next stage too. Where results fill L2, or stages are slow, a streamed line goes before
 // its turn comes, which costs up to 12%.
-bool streams_grouped_b(const HopperShape& shape, double l2_bytes) {
+bool streams_grouped_b(const GemmShape& shape, double l2_bytes) {
   const double row_bytes = shape.k * size_of(shape.dtype) + 1.0 * shape.n * kFloatBytes;
   const double weights = shape.b_bytes() * shape.batch_inner;
   return shape.m <= kMmaRows && 3 * row_bytes * shape.m * shape.batch_inner < l2_bytes &&
@@ -125,7 +125,7 @@ bool streams_grouped_b(const HopperShape& shape, double l2_bytes) {
 }
 
 // Completes a configuration, if it is legal and differs from those of the orders before it.
-std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu, int tile_index,
+std::optional<HopperConfig> make_config(const GemmShape& shape, const Gpu& gpu, int tile_index,
                                         ClusterShape cluster, TileOrder order) {
   const Tile& tile = kTiles[tile_index];
   const TileGrid grid = tile_grid(shape, tile);
@@ -162,7 +162,7 @@ std::optional<HopperConfig> make_config(const HopperShape& shape, const Gpu& gpu
 
 }  // namespace
 
-TileGrid tile_grid(const HopperShape& shape, const Tile& tile) {
+TileGrid tile_grid(const GemmShape& shape, const Tile& tile) {
   return {.m = shape.m,
           .n = shape.n,
           .k_stages = shape.k_stages(),
@@ -172,20 +172,20 @@ TileGrid tile_grid(const HopperShape& shape, const Tile& tile) {
           .tile_columns = shape.gated ? tile.columns / 2 : tile.columns};
 }
 
-int loaded_a_rows(const HopperShape& shape, const Tile& tile, ClusterShape cluster) {
+int loaded_a_rows(const GemmShape& shape, const Tile& tile, ClusterShape cluster) {
   if (tile.swapped() || tile.grouped()) return tile.rows;
   const int granule = shape.a_major == Major::kMn ? kMmaRows : kSwizzleRows * cluster.columns;
   return round_up(std::min(shape.m, tile.rows), granule);
 }
 
-int work_entry_bytes(const HopperShape& shape, const Tile& tile) {
+int work_entry_bytes(const GemmShape& shape, const Tile& tile) {
   // Sources are read sixteen at a time.
   return kWorkEntryBytes + (shape.rows != RowSource::kInOrder
                                 ? round_up(tile.rows, kWarpRows) * static_cast<int>(sizeof(int))
                                 : 0);
 }
 
-ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
+ScaleLayout scale_layout(const GemmShape& shape, const HopperConfig& config) {
   if (!shape.scaled()) return {};
   const Tile& tile = kTiles[config.tile];
   const int b_entries = tile.columns / (shape.b_scale_run >= tile.scale_group() ? tile.scale_group() : 1);
@@ -197,7 +197,7 @@ ScaleLayout scale_layout(const HopperShape& shape, const HopperConfig& config) {
           ceil_div(config.stages, kChunkStages) + (spares_a_chunk ? 2 : 1)};
 }
 
-WordLayout word_layout(const HopperShape& shape, const Tile& tile) {
+WordLayout word_layout(const GemmShape& shape, const Tile& tile) {
   if (!shape.swapped()) return {};
   const int depth = stage_depth(shape.dtype, shape.weight_form);
   const int b_words = round_up(int{shape.b_scale_words}, kWarpSize / kWarpRows);
@@ -206,7 +206,7 @@ WordLayout word_layout(const HopperShape& shape, const Tile& tile) {
               scale_lookahead(shape.weight_form) * b_words * kWarpRows};
 }
 
-SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config) {
+SharedLayout shared_layout(const GemmShape& shape, const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   SharedLayout layout{};
   layout.a_bytes = loaded_a_rows(shape, tile, config.cluster) * shape.a_slabs() * kStageDepthBytes;
@@ -235,14 +235,14 @@ SharedLayout shared_layout(const HopperShape& shape, const HopperConfig& config)
   return layout;
 }
 
-bool streams_b(const HopperShape& shape, const HopperConfig& config, const Gpu& gpu) {
+bool streams_b(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu) {
   if (shape.grouped()) return streams_grouped_b(shape, static_cast<double>(gpu.l2_bytes));
   const bool one_pass = shape.m <= kTiles[config.tile].rows * config.cluster.rows && shape.batch_outer == 1 &&
                         shape.batch_inner == 1;
   return one_pass && 4 * shape.b_bytes() > static_cast<double>(gpu.l2_bytes);
 }
 
-std::vector<HopperConfig> legal_configs(const HopperShape& shape, const Gpu& gpu) {
+std::vector<HopperConfig> legal_configs(const GemmShape& shape, const Gpu& gpu) {
   constexpr ClusterShape kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 4, 1},
                                         {1, 1, 2}, {2, 1, 2}, {1, 2, 2}, {1, 1, 3}, {1, 1, 4},
                                         {1, 1, 5}, {1, 1, 6}, {1, 1, 8}};

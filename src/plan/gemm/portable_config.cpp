@@ -18,7 +18,7 @@ constexpr double kLaunch = 3;
 constexpr double kSecondLaunch = 2.5;
 constexpr double kLoadLatency = 0.9;
 constexpr double kMultipliedBytesOnOneSm = 4.7e6;  // Rows x columns x bytes of K, in a microsecond.
-constexpr double kResultsOnOneSm = 1.2e4;
+constexpr double kResultsOnOneSm = 7e3;
 constexpr double kMemoryShare = 0.85;
 constexpr double kLoneWarpsSlowdown = 1.35;  // Four warps cannot hide one another's waits.
 
@@ -27,7 +27,7 @@ bool scales_follow_runs(const Operand& operand, int64_t k) {
          operand.block_columns % kShortestScaledRun == 0;
 }
 
-int blocks_of(const HopperShape& shape, const PortableConfig& config) {
+int blocks_of(const GemmShape& shape, const PortableConfig& config) {
   return count_clusters(tile_grid(shape, config), {}).steps * config.splits;
 }
 
@@ -57,7 +57,7 @@ int scaled_run(const GemmProblem& problem) {
   return static_cast<int>(run);
 }
 
-TileGrid tile_grid(const HopperShape& shape, const PortableConfig& config) {
+TileGrid tile_grid(const GemmShape& shape, const PortableConfig& config) {
   const PortableTile& tile = kPortableTiles[config.tile];
   return {.m = shape.m,
           .n = shape.n,
@@ -68,19 +68,19 @@ TileGrid tile_grid(const HopperShape& shape, const PortableConfig& config) {
           .tile_columns = shape.gated ? tile.columns / 2 : tile.columns};
 }
 
-Matrix partial_sums_layout(const HopperShape& shape) {
+Matrix partial_sums_layout(const GemmShape& shape) {
   const int64_t pitch = round_up(shape.n, kRunValues);
   const int64_t half = shape.m * pitch;
   return {nullptr, Dtype::kFloat32, pitch, 1, {shape.gated ? 2 * half : half, half}};
 }
 
-size_t partial_sums_bytes(const HopperShape& shape, const PortableConfig& config) {
+size_t partial_sums_bytes(const GemmShape& shape, const PortableConfig& config) {
   if (config.splits == 1) return 0;
   return round_up(partial_sums_layout(shape).batch_strides.outer * config.splits * sizeof(float),
                   kWorkspaceAlignment);
 }
 
-std::vector<PortableConfig> legal_portable_configs(const HopperShape& shape) {
+std::vector<PortableConfig> legal_portable_configs(const GemmShape& shape) {
   const bool may_split =
       !shape.batch_invariant && !shape.grouped() && shape.batch_outer * shape.batch_inner == 1;
   std::vector<PortableConfig> configs;
@@ -99,7 +99,7 @@ std::vector<PortableConfig> legal_portable_configs(const HopperShape& shape) {
   return configs;
 }
 
-double estimate_microseconds(const HopperShape& shape, const PortableConfig& config, const Gpu& gpu) {
+double estimate_microseconds(const GemmShape& shape, const PortableConfig& config, const Gpu& gpu) {
   const PortableTile& tile = kPortableTiles[config.tile];
   const int on_sm = ceil_div(blocks_of(shape, config), shape.sm_limit);
   const double stages = ceil_div(tile_grid(shape, config).k_stages, config.splits);
@@ -122,13 +122,13 @@ double estimate_microseconds(const HopperShape& shape, const PortableConfig& con
          kExposed * (arithmetic + waits + memory) + (config.splits > 1 ? merging : 0);
 }
 
-std::string name_of(const PortableConfig& config, const HopperShape& shape) {
+std::string name_of(const PortableConfig& config, const GemmShape& shape) {
   const PortableTile& tile = kPortableTiles[config.tile];
   std::string name = concatenate("portable ",
                                  shape.swapped()  ? "widening "
                                  : shape.scaled() ? "scaled "
                                                   : "",
-                                 tile.rows, 'x', tile.columns, 'x', tile.depth_bytes);
+                                 tile.rows, 'x', tile.columns);
   if (config.splits > 1) name += concatenate(" split-k ", config.splits);
   return name;
 }

@@ -19,15 +19,15 @@ std::optional<Arithmetic> arithmetic_in_registers(const GemmProblem& problem);
 // The length of the runs along K in which neither operand's scale changes.
 int scaled_run(const GemmProblem& problem);
 
-TileGrid tile_grid(const HopperShape& shape, const PortableConfig& config);
+TileGrid tile_grid(const GemmShape& shape, const PortableConfig& config);
 
 // The sums of a split product. The outer batch index is the split, and the inner one the half of a gate.
-Matrix partial_sums_layout(const HopperShape& shape);
-size_t partial_sums_bytes(const HopperShape& shape, const PortableConfig& config);
+Matrix partial_sums_layout(const GemmShape& shape);
+size_t partial_sums_bytes(const GemmShape& shape, const PortableConfig& config);
 
-std::vector<PortableConfig> legal_portable_configs(const HopperShape& shape);
-double estimate_microseconds(const HopperShape& shape, const PortableConfig& config, const Gpu& gpu);
+std::vector<PortableConfig> legal_portable_configs(const GemmShape& shape);
+double estimate_microseconds(const GemmShape& shape, const PortableConfig& config, const Gpu& gpu);
 
-std::string name_of(const PortableConfig& config, const HopperShape& shape);
+std::string name_of(const PortableConfig& config, const GemmShape& shape);
 
 }  // namespace ridgeline

@@ -36,11 +36,10 @@ struct PortableTile {
 
 // Rows, columns, warps down and across, depth in bytes, stages, blocks, share, runs of scales.
 inline constexpr std::array kPortableTiles = {
-    PortableTile{128, 256, 2, 4, 128, 2, 1, 0.8},     //
-    PortableTile{128, 256, 2, 4, 64, 4, 1, 0.79},     //
-    PortableTile{128, 128, 2, 2, 64, 3, 2, 0.75},     //
-    PortableTile{64, 64, 2, 2, 128, 3, 4, 0.45},      //
-    PortableTile{16, 64, 1, 4, 128, 4, 4, 0.15},      //
+    PortableTile{128, 256, 2, 4, 128, 2, 1, 0.85},    //
+    PortableTile{128, 128, 2, 2, 64, 3, 2, 0.78},     //
+    PortableTile{64, 64, 2, 2, 128, 3, 4, 0.52},      //
+    PortableTile{16, 64, 1, 4, 128, 4, 4, 0.27},      //
     PortableTile{64, 128, 1, 4, 128, 3, 2, 0.4, 16},  //
     PortableTile{16, 64, 1, 4, 256, 3, 4, 0.12, 32},  //
 };

@@ -25,7 +25,7 @@ class Tile(NamedTuple):
         return f"{self.family} {self.rows}x{self.columns}{' ping-pong' if self.ping_pong else ''}"
 
     def runs(self, kernel):
-        return re.match(f"{self}( (?!ping)|x|$)", kernel) is not None
+        return re.match(f"{self}( (?!ping)|$)", kernel) is not None
 
 
 def tiles_of(family):

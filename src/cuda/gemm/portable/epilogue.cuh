@@ -1,5 +1,5 @@
 // A warp passes its sums through shared memory, sixteen rows at a time, so that each thread gets whole runs
-// and the code that finishes them stands only once.
+// and the code of the activations stands only once.
 #pragma once
 
 #include "cuda/gemm/portable/run_writer.cuh"
@@ -24,6 +24,15 @@ RL_DEVICE void write_tile(const GemmParams& params, const WorkItem& work, int sp
   const int length = min(static_cast<int>(problem.n) - column.index, kRunValues);
   const int rows = length > 0 ? work.valid_rows - Traits::warp_row() : 0;
   RunWriter writer(problem, {work.batch(), work.row, column.clamped(problem), max(length, 1)});
+  const bool plain = !params.partial_sums.present() && writer.is_plain<Traits::kDtype>();
+  std::byte* next = writer.address_of(work.row + Traits::warp_row() + own_row);
+  const int64_t step = row_step * problem.out.row_stride * size_of(Traits::kDtype);
+  const auto read = [&](int row, int offset, RunValues& values) {
+    const auto run = PackedRun<Dtype::kFloat32>::at(
+        reinterpret_cast<std::byte*>(piece + row * kPitch + own_column + offset));
+#pragma unroll
+    for (int i = 0; i < kRunValues; ++i) values[i] = run[i];
+  };
 
 #pragma unroll 1
   for (int band = 0; band < Traits::kDown; ++band) {
@@ -39,18 +48,22 @@ RL_DEVICE void write_tile(const GemmParams& params, const WorkItem& work, int sp
       }
     }
     __syncwarp();
+    if (plain) {
+      // Unrolled, so that a warp's reads and stores overlap.
+#pragma unroll
+      for (int first = 0; first < 16; first += 32 / Traits::kAcross, next += step) {
+        RunValues values;
+        read(own_row + first, 0, values);
+        if (16 * band + own_row + first < rows) writer.write_plain<Traits::kDtype>(next, values);
+      }
+      continue;
+    }
 #pragma unroll 1
     for (int in_band = own_row; in_band < min(16, rows - 16 * band); in_band += row_step) {
-      const auto read = [&](int offset, RunValues& values) {
-        const auto run = PackedRun<Dtype::kFloat32>::at(
-            reinterpret_cast<std::byte*>(piece + in_band * kPitch + own_column + offset));
-#pragma unroll
-        for (int i = 0; i < kRunValues; ++i) values[i] = run[i];
-      };
       RunValues values;
       RunValues up = {};
-      read(0, values);
-      if (gated) read(kRunValues, up);
+      read(in_band, 0, values);
+      if (gated) read(in_band, kRunValues, up);
       const int row = work.row + Traits::warp_row() + 16 * band + in_band;
       if (const Matrix& partial = params.partial_sums; partial.present()) {
         PackedRun<Dtype::kFloat32>::rounded(values).store(partial.address({split, 0}, row, column.index));

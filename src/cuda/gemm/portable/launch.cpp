@@ -28,7 +28,7 @@ const void* ready_kernel(int device, int tile, Dtype dtype, Feed feed) {
   return kernel;
 }
 
-Feed feed_of(const HopperShape& shape) {
+Feed feed_of(const GemmShape& shape) {
   if (shape.swapped()) return is_fp4(shape.weight_form) ? Feed::kFp4B : Feed::kFp8B;
   return shape.b_major == Major::kMn ? Feed::kTransposedB : Feed::kRows;
 }
@@ -45,7 +45,7 @@ ScaleBlocks scale_blocks_of(const Operand& operand, int run) {
 
 void launch_product(const Queue& queue, const GemmProblem& problem, const Windows* windows,
                     const GpuGemmPlan& plan, std::byte* workspace) {
-  const HopperShape& shape = plan.shape;
+  const GemmShape& shape = plan.shape;
   const PortableConfig& config = *plan.portable;
   const PortableTile& tile = kPortableTiles[config.tile];
   GemmParams params{.problem = problem};

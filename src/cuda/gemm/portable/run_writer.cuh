@@ -13,13 +13,33 @@ class RunWriter {
     load_biases();
   }
 
+  // Whether `write_plain` will do: whole, aligned runs of that type, with at most a bias.
+  template <Dtype kDtype>
+  RL_DEVICE bool is_plain() const {
+    const Epilogue& epilogue = problem_.epilogue;
+    const Matrix& out = problem_.out;
+    return epilogue.activation.kind == ActivationKind::kNone && !epilogue.residual.present() &&
+           epilogue.bias.row_stride == 0 && out.dtype == kDtype && run_.length == kRunValues &&
+           out.row_stride % kRunValues == 0 &&
+           holds_vector<Words<PackedRun<kDtype>::kBytes>>(out, address_of(0));
+  }
+
+  RL_DEVICE std::byte* address_of(int64_t row) const {
+    return problem_.out.address(run_.batch, row, run_.column);
+  }
+
+  template <Dtype kDtype>
+  RL_DEVICE void write_plain(std::byte* address, RunValues& values) const {
+    add_bias(values);
+    PackedRun<kDtype>::rounded(values).store(address);
+  }
+
   RL_DEVICE void write(int64_t row, RunValues& values, RunValues& up) {
     const Epilogue& epilogue = problem_.epilogue;
     run_.row = row;
     if (epilogue.bias.row_stride != 0) [[unlikely]]
       load_biases();
-#pragma unroll
-    for (int i = 0; i < kRunValues; ++i) values[i] = epilogue.alpha * values[i] + bias_[i];
+    add_bias(values);
     visit_activation<ptx::FastMath>(epilogue.activation, [&](auto function) {
 #pragma unroll
       for (float& value : values) value = function(value);
@@ -39,6 +59,11 @@ class RunWriter {
   }
 
  private:
+  RL_DEVICE void add_bias(RunValues& values) const {
+#pragma unroll
+    for (int i = 0; i < kRunValues; ++i) values[i] = problem_.epilogue.alpha * values[i] + bias_[i];
+  }
+
   RL_DEVICE void load_bias(const Matrix& bias, RunValues& terms) const {
     if (bias.present()) load_run(bias, run_, terms);
     // Adding -0 changes no value.
