@@ -177,6 +177,8 @@ add_library(ridgeline_ops STATIC
 # No value changes.
 set_source_files_properties(src/cpu/activation.cpp src/cpu/pack.cpp src/cpu/streaming.cpp
   PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+# Its wide vectors never cross a call.
+set_source_files_properties(src/cpu/conv/winograd.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 set_source_files_properties(src/cpu/random.cpp PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno;-fno-lto")
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")

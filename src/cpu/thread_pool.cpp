@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -69,8 +70,16 @@ class Job {
   std::exception_ptr failure_;
 };
 
-// Idle workers sleep and never spin, so they take nothing from a framework's own pool. A worker runs
-// where the caller may, whoever started it.
+// Until the condition holds, or for a moment. A thread that sleeps may take far longer to wake, and may then
+// share the waker's CPU. This one lets any other thread have its CPU meanwhile.
+template <class Condition>
+void watch_briefly(Condition condition) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
+  while (!condition() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
+
+// Idle workers soon sleep, so they take nothing from a framework's own pool. A worker runs where the caller
+// may, whoever started it.
 class Pool {
  public:
   void run(Job& job, int helpers) {
@@ -88,10 +97,18 @@ class Pool {
 
     std::unique_lock lock(mutex_);
     openings_ = 0;
-    finished_.wait(lock, [&] { return working_ == 0; });
+    wait(finished_, lock, [&] { return working_ == 0; });
   }
 
  private:
+  template <class Condition>
+  static void wait(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, Condition condition) {
+    lock.unlock();
+    watch_briefly(condition);
+    lock.lock();
+    signal.wait(lock, condition);
+  }
+
   void grow_to(int helpers) {
     try {
       for (; workers_ < helpers; ++workers_) std::thread([this] { serve(); }).detach();
@@ -103,7 +120,7 @@ class Pool {
     Affinity own = Affinity::current();
     std::unique_lock lock(mutex_);
     while (true) {
-      opened_.wait(lock, [&] { return openings_ > 0; });
+      wait(opened_, lock, [&] { return openings_ > 0; });
       --openings_;
       ++working_;
       Job* job = job_;
@@ -122,8 +139,9 @@ class Pool {
   std::condition_variable finished_;
   Job* job_ = nullptr;
   Affinity affinity_;
-  int openings_ = 0;
-  int working_ = 0;
+  // Changed only under the mutex.
+  std::atomic<int> openings_ = 0;
+  std::atomic<int> working_ = 0;
 };
 
 // Never destroyed, since its workers outlive main. A forked child has no workers, so it gets a new one.

@@ -97,6 +97,7 @@ class Producer {
     const int stage = stage_of(pass.role);
     if (stage <= stage_ && !(stage == stage_ && pass.role == Role::kBias)) return false;
     fusion_->activates |= pass.role == Role::kActivation;
+    fusion_->transcendental |= pass.access == Access::kTranscendental;
     fusion_->adds_residual |= pass.role == Role::kResidual;
     stage_ = stage;
     gated_ = halves;
@@ -142,7 +143,7 @@ std::vector<Fusion> find_fusions(std::span<const Work> works) {
       recent.emplace_front(work, fusions[i]);
       if (recent.size() > kRecentProducers) recent.pop_back();
       if (const size_t passes = tanh_gelu_passes(works, i); passes > 0) {
-        fusions[i].activates = true;
+        fusions[i].activates = fusions[i].transcendental = true;
         for (size_t pass = 0; pass < passes; ++pass) fusions[++i].fate = Fate::kEpilogue;
       }
     } else if (work.kind == Kind::kCopy) {

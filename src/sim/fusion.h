@@ -24,6 +24,7 @@ struct Fusion {
   std::optional<Work> whole;  // With one of the parts: what stands for all.
   // What its epilogue has taken in.
   bool activates = false;
+  bool transcendental = false;  // That activation is.
   bool adds_residual = false;
 };
 

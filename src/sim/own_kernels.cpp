@@ -1,5 +1,8 @@
 #include "sim/own_kernels.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "plan/attention/gpu_plan.h"
 #include "plan/conv/gpu_plan.h"
 
@@ -27,10 +30,28 @@ constexpr Line kDepthwise{4.5, 0.68, 2.6};
 constexpr Line kFewChannels{4.9, 0.86, 5};
 constexpr Line kUnfolding{3, 6};
 
-// The cost models rank a problem's kernels, and leave out what is the same for all.
+// The cost models rank a problem's kernels, and leave out what is the same for all. These are the medians of
+// an H100's times over theirs, at some of theirs.
+struct Correction {
+  std::array<double, 7> microseconds;
+  std::array<double, 7> factors;
+
+  double of(double predicted) const {
+    const auto above = std::lower_bound(microseconds.begin() + 1, microseconds.end() - 1, predicted);
+    const auto index = static_cast<size_t>(above - microseconds.begin());
+    const double way = std::log(predicted / above[-1]) / std::log(*above / above[-1]);
+    return predicted * std::lerp(factors[index - 1], factors[index], std::clamp(way, 0.0, 1.0));
+  }
+};
+constexpr Correction kProduct{{2.7, 4, 7, 14, 35, 100, 400}, {1.12, 1.05, 0.99, 0.94, 0.96, 1.02, 1.04}};
+constexpr Correction kAttention{{4.4, 5.5, 8, 15, 35, 100, 400}, {0.76, 0.93, 1.01, 1.03, 1.04, 0.98, 0.95}};
 constexpr double kConvLaunch = 0.27;
 constexpr double kConvSlowdown = 1.056;
 constexpr double kMaskSlowdown = 2.3;
+// What epilogues add inside networks. A K beyond kHidingDepth hides more and more of an activation.
+constexpr double kResidual = 2;
+constexpr double kTranscendentalResult = 0.35e-6;
+constexpr double kHidingDepth = 1024;
 
 Gpu gpu_of(const Profile& device) {
   Gpu gpu{.hopper = true,
@@ -104,15 +125,22 @@ AttentionProblem attention_of(const Work& work) {
           .out = queries};
 }
 
-std::optional<double> of_the_best(const std::vector<KernelEstimate>& kernels, double slowdown = 1) {
+template <class Correct>
+std::optional<double> of_the_best(const std::vector<KernelEstimate>& kernels, Correct correct) {
   if (kernels.empty() || kernels[0].microseconds <= 0) return std::nullopt;
-  return slowdown * kernels[0].microseconds;
+  return correct(kernels[0].microseconds);
+}
+
+double epilogue_microseconds(const Work& work, const Fusion& fusion) {
+  const double activation = kTranscendentalResult * work.results() * std::min(1.0, kHidingDepth / work.depth);
+  return (fusion.adds_residual ? kResidual : 0) + (fusion.transcendental ? activation : 0);
 }
 
 double conv_microseconds(const Work& work, const Profile& device) {
   if (work.is_depthwise()) return kDepthwise.at(work, device, device.fp32_flops_per_us);
   const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work), gpu_of(device), {});
-  const std::optional<double> product = of_the_best(kernels, kConvSlowdown);
+  const std::optional<double> product =
+      of_the_best(kernels, [](double time) { return kConvSlowdown * time; });
   if (!product) return kFewChannels.at(work, device, device.flops_per_us);
   return *product + (kernels[0].name.starts_with("unfolded") ? kUnfolding.at(work, device) : kConvLaunch);
 }
@@ -132,10 +160,12 @@ std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, c
   if (!work.on_tensor_cores() || !can_plan(work)) return std::nullopt;
   const Gpu gpu = gpu_of(device);
   if (work.kind == Kind::kLinear)
-    return of_the_best(gpu_gemm_kernels(product_of(work, fusion), gpu, {.allow_tf32 = true}));
+    return of_the_best(gpu_gemm_kernels(product_of(work, fusion), gpu, {.allow_tf32 = true}),
+                       [&](double time) { return kProduct.of(time) + epilogue_microseconds(work, fusion); });
   if (work.value_bytes != 2) return std::nullopt;
   if (work.kind == Kind::kAttention)
-    return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}), work.masked ? kMaskSlowdown : 1);
+    return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}),
+                       [&](double time) { return kAttention.of(time) * (work.masked ? kMaskSlowdown : 1); });
   if (work.kind != Kind::kConv) return std::nullopt;
   return conv_microseconds(work, device);
 }

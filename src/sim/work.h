@@ -33,9 +33,9 @@ inline constexpr std::array<std::string_view, 6> kRoleNames = {"none",       "bi
 
 // PyTorch has a kernel for each, and they differ severalfold. An indexed pass works out each value's place by
 // division, and a windowed one reads several values for each result.
-enum class Access : uint8_t { kDense, kStrided, kCast, kTransposed, kIndexed, kWindowed };
-inline constexpr std::array<std::string_view, 6> kAccessNames = {"dense",      "strided", "cast",
-                                                                 "transposed", "indexed", "windowed"};
+enum class Access : uint8_t { kDense, kStrided, kCast, kTransposed, kIndexed, kWindowed, kTranscendental };
+inline constexpr std::array<std::string_view, 7> kAccessNames = {
+    "dense", "strided", "cast", "transposed", "indexed", "windowed", "transcendental"};
 
 // Every size is positive.
 struct Work {

@@ -109,6 +109,16 @@ PATTERNS = {
     "spelt-out silu": (lambda x, w: (y := F.linear(x, w)) * y.sigmoid(), [ROWS, WEIGHT], {"LINEAR": 1}),
     "spelt-out gelu": (lambda x, w: tanh_gelu(F.linear(x, w).view(10, 16)), [ROWS, WEIGHT], {"LINEAR": 1}),
     "spelt-out rms norm": (rms_norm, [ROWS, BIAS], {"RMS_NORM": 1}),
+    "attention by einsum": (
+        lambda q: torch.einsum("bhlt,bhtv->bhlv", [torch.einsum("bhlk, bhtk -> bhlt", q, q).softmax(-1), q]),
+        [HEADS],
+        {"ATTENTION": 1},
+    ),
+    "einsums that are no products": (
+        lambda x: torch.einsum("ik,ik->ik", x, x) + torch.einsum("ik,kj->ij", x[:, :1], x),
+        [(5, 5)],
+        {"einsum": 2, "add": 1},
+    ),
     "spelt-out attention": (
         lambda q, mask: (q @ q.transpose(-2, -1) / 4 + mask).softmax(-1) @ q,
         [HEADS, (5, 5)],
@@ -194,6 +204,12 @@ LEFT_ALONE = {
 def test_pattern(device, name):
     function, shapes, expected = (PATTERNS | LEFT_ALONE)[name]
     assert check(lambda *arrays: function(*arrays), *normal(device, *shapes)) == expected
+
+
+def test_an_rms_norm_that_is_rounded_after_its_weight(device):
+    x, weight = (array.bfloat16() for array in normal(device, ROWS, BIAS))
+    calls = check(lambda x, w: rms_norm(x.float(), 1 + w.float()).type_as(x), x, weight)
+    assert calls == {"RMS_NORM": 1, "float": 1, "add": 1}
 
 
 class Block(nn.Module):

@@ -75,9 +75,6 @@ NETWORKS = {
     ),
     "convnextv2": Network("convnextv2", (8, 3, 256, 256), "bfloat16"),
     "poolformer": Network("poolformer", (32, 3, 224, 224), channels_last=False),
-}
-# No fit sees these, so that they show the simulator's error.
-UNSEEN = {
     "electra": Network("electra", (24, 256), "float16", _LARGE | _UNMASKED),
     "albert": Network("albert", (4, 512), "bfloat16", {"num_hidden_layers": 4, **_UNMASKED}),
     "gemma": Network("gemma", (2, 1024), "bfloat16", _decoder(2560, **_UNMASKED)),
@@ -95,6 +92,21 @@ UNSEEN = {
         "float16",
         {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
     ),
+}
+# No fit sees these, so that they show the simulator's error.
+UNSEEN = {
+    "ernie": Network("ernie", (12, 512), "bfloat16", _UNMASKED),
+    "biogpt": Network("biogpt", (6, 640), "float16", _LARGE | _UNMASKED),
+    "phi": Network("phi", (3, 768), "float16", _decoder(2560, **_UNMASKED)),
+    "cohere": Network("cohere", (1, 3072), "bfloat16", _decoder(2048, **_UNMASKED)),
+    "smollm3": Network("smollm3", (8, 384), "bfloat16", _decoder(3072, pad_token_id=0, **_UNMASKED)),
+    "arcee_short": Network("arcee", (16, 2), "bfloat16", _decoder(4608, **_UNMASKED)),
+    "beit": Network("beit", (40, 3, 224, 224), "float16", _UNMASKED),
+    "vit_msn": Network("vit_msn", (6, 3, 448, 448), "bfloat16", _LARGE | {"image_size": 448} | _UNMASKED),
+    "pvt_v2": Network("pvt_v2", (32, 3, 224, 224)),
+    "mobilevitv2": Network("mobilevitv2", (24, 3, 256, 256)),
+    "resnet101": Network("resnet", (24, 3, 288, 288), "bfloat16", {"depths": [3, 4, 23, 3]}),
+    "levit": Network("levit", (128, 3, 224, 224)),
 }
 
 

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ridgeline import _compile_report
 from ridgeline._backend import cleanup, concatenation, concurrency, freezing, fusion
 from ridgeline._backend.effects import Effects, contain_effects, storages_of
-from ridgeline._backend.idioms import IDIOMS
+from ridgeline._backend.idioms import IDIOMS, recognise_matmul
 from ridgeline._backend.lowering import LOWERINGS
 from ridgeline._backend.nodes import Node, is_tensor, name_of, rewrite, tensors_of, value_of
 from ridgeline._backend.profiling import run_timed
@@ -88,6 +88,7 @@ def _optimise(graph: Any, effects: Effects, freeze: bool) -> None:
         functools.partial(cleanup.drop_identity, effects=effects),
         functools.partial(cleanup.share_repeated, effects=effects, seen={}),
     )
+    rewrite(graph, recognise_matmul)
     rewrite(graph, *IDIOMS)
     rewrite(graph, *LOWERINGS)
     if freeze:

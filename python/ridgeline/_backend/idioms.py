@@ -1,6 +1,7 @@
 """Patterns that recognise one operation in the several by which models spell it out."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -106,8 +107,8 @@ def _normalised_by_rms(node: Node) -> tuple[Node, float, Node] | None:
 
 
 def recognise_rms_norm(node: Node) -> None:
-    """weight * (x * rsqrt(mean(x ** 2) + epsilon)), perhaps taken in fp32."""
-    for weight, normalised in operands(node, "mul"):
+    """weight * (x * rsqrt(mean(x ** 2) + epsilon)), perhaps taken in fp32 with or without the weight."""
+    for weight, normalised in operands(_before_cast(node), "mul"):
         found = (
             _normalised_by_rms(_before_cast(normalised))
             if is_tensor(weight) and is_tensor(normalised)
@@ -117,10 +118,30 @@ def recognise_rms_norm(node: Node) -> None:
             continue
         x, epsilon, earliest = found
         columns = value_of(x).shape[-1]
-        types = {value_of(each).dtype for each in (x, weight, node)}
-        if type(columns) is int and len(types) == 1 and same_sizes(value_of(weight).shape, [columns]):
+        dtype = value_of(node).dtype
+        alike = value_of(x).dtype == dtype and value_of(weight).dtype in (dtype, torch.float32)
+        if type(columns) is int and alike and same_sizes(value_of(weight).shape, [columns]):
             return _replace_in_region(node, earliest, functional.rms_norm, x, (columns,), weight, epsilon)
     return None
+
+
+def recognise_matmul(node: Node) -> None:
+    """An einsum of two batches of matrices, the second perhaps transposed."""
+    if name_of(node) != "einsum" or node.kwargs or not isinstance(node.args[0], str):
+        return
+    arrays = node.args[1] if len(node.args) == 2 and not is_node(node.args[1]) else node.args[1:]
+    found = re.fullmatch(r"(\w*)(\w)(\w),\1(\w\w)->\1\2(\w)", node.args[0].replace(" ", ""))
+    if found is None:
+        return
+    batch, row, summed, right, column = found.groups()
+    distinct = len({*batch, row, summed, column}) == len(batch) + 3
+    if not distinct or right not in (summed + column, column + summed):
+        return
+    a, b = arrays
+    # Unlike matmul, einsum would broadcast the axis that is summed.
+    if same_sizes(value_of(a).shape[-1:], [value_of(b).shape[right.index(summed) - 2]]):
+        b = b if right[0] == summed else derive(node, torch.transpose, b, -1, -2)
+        replace(node, insert(node, torch.matmul, a, b, like=node))
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:

@@ -63,7 +63,11 @@ def as_type(array: Any, dtype: Any) -> Any:
 
 
 def channels_last(images: Any) -> Any:
-    return images if images.stride(1) == 1 else images.contiguous(memory_format=torch.channels_last)
+    """Also copies a slice of channels whose pixels a copy would align, which the fast kernels need."""
+    aligned = images.stride(3) % 8 == 0 or images.shape[1] % 8 != 0
+    return (
+        images if images.stride(1) == 1 and aligned else images.contiguous(memory_format=torch.channels_last)
+    )
 
 
 def _replace_by_linear(node: Node, x: Node, weight: Node, bias: Node) -> None:

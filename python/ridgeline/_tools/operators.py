@@ -195,11 +195,12 @@ def _elementwise(name: str, arguments: Arguments) -> Work:
     count = math.prod(
         max(t.shape[-axis] for t in tensors if len(t.shape) >= axis) for axis in range(1, rank + 1)
     )
+    access = _access(tensors, count)
     read = 0 if name in _WRITERS else _read_bytes(tensors)
     return {
         "kind": "elementwise",
         "role": _role(name, tensors, count),
-        "access": _access(tensors, count),
+        "access": "transcendental" if access == "dense" and name in _TRANSCENDENTAL else access,
         "columns": count,
         "moved_bytes": read + count * max(tensor.value_bytes for tensor in tensors),
     }
@@ -261,6 +262,7 @@ def _generated(arguments: Arguments) -> Work:
 
 
 _ACTIVATIONS = {"relu", "clamp_min", "threshold", "gelu", "silu"}
+_TRANSCENDENTAL = {"gelu", "silu", "sigmoid", "mish", "erf", "softplus", "elu"}
 _WRITERS = {"fill", "zero", "normal", "uniform"}
 _ELEMENTWISE = {
     *_ACTIVATIONS,

@@ -5,12 +5,10 @@
 #include <array>
 #include <cstring>
 
+#include "cpu/vectorised.h"
 #include "plan/conv/winograd.h"
 
 namespace ridgeline::winograd {
-
-inline constexpr int kLanes = 4;
-using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
 
 inline constexpr float kNear = 0.75F;
 inline constexpr float kFar = 1.5F;
@@ -21,6 +19,7 @@ struct OfInputs {
   static constexpr int kFrom = kPatch;
   static constexpr int kTo = kPatch;
 
+  template <class Lanes>
   static std::array<Lanes, kTo> apply(const std::array<Lanes, kFrom>& d) {
     const Lanes near_even = d[4] - kFar2 * d[2];
     const Lanes near_odd = kNear * (d[3] - kFar2 * d[1]);
@@ -39,6 +38,7 @@ struct OfFilters {
   static constexpr int kFrom = 3;
   static constexpr int kTo = kPatch;
 
+  template <class Lanes>
   static std::array<Lanes, kTo> apply(const std::array<Lanes, kFrom>& g) {
     constexpr float kNearFactor = 1 / (2 * kNear2 * (kNear2 - kFar2));
     constexpr float kFarFactor = 1 / (2 * kFar2 * (kFar2 - kNear2));
@@ -57,6 +57,7 @@ struct OfProducts {
   static constexpr int kFrom = kPatch;
   static constexpr int kTo = kTile;
 
+  template <class Lanes>
   static std::array<Lanes, kTo> apply(const std::array<Lanes, kFrom>& m) {
     const Lanes near_even = m[1] + m[2];
     const Lanes near_odd = m[1] - m[2];
@@ -67,6 +68,11 @@ struct OfProducts {
   }
 };
 
+template <int kLanes>
+struct VectorOf {
+  using Type [[gnu::vector_size(kLanes * sizeof(float))]] = float;
+};
+
 // A square of rows of floats.
 template <class Float>
 struct Square {
@@ -75,9 +81,9 @@ struct Square {
   int64_t across;
 };
 
-// Down and then across, on each of `count` floats. That is rounded up to whole Lanes.
-template <class Transform>
-void transform(Square<const float> from, Square<float> to, int count) {
+template <class Transform, int kLanes>
+void transform_lanes(Square<const float> from, Square<float> to, int count) {
+  using Lanes = typename VectorOf<kLanes>::Type;
   for (int lane = 0; lane < count; lane += kLanes) {
     std::array<std::array<Lanes, Transform::kFrom>, Transform::kTo> halfway;
     for (int x = 0; x < Transform::kFrom; ++x) {
@@ -93,6 +99,17 @@ void transform(Square<const float> from, Square<float> to, int count) {
         std::memcpy(to.first + y * to.down + x * to.across + lane, &row[x], sizeof(Lanes));
     }
   }
+}
+
+// Down and then across, on each of `count` floats. That is rounded up to whole vectors.
+template <class Transform>
+void transform(Square<const float> from, Square<float> to, int count) {
+  const int lanes = cpu::microkernels().front()->lanes;
+  cpu::vectorised([=] {
+    if (lanes == 16) return transform_lanes<Transform, 16>(from, to, count);
+    if (lanes == 8) return transform_lanes<Transform, 8>(from, to, count);
+    transform_lanes<Transform, 4>(from, to, count);
+  });
 }
 
 }  // namespace ridgeline::winograd

@@ -117,15 +117,25 @@ void transform_inputs(const Windows& windows, const Tiling& tiling, int64_t bloc
 }
 
 void multiply_slab(const float* inputs, int tiles, int channels, const float* filters, int filter_count,
-                   const Microkernel& kernel) {
+                   bool starts, const Microkernel& kernel) {
   Scratch& scratch = thread_scratch();
+  // The next point's filters come from memory, and its inputs from the last cache, a part before each
+  // product.
+  const int64_t products = ceil_div(filter_count, kernel.columns) * ceil_div(tiles, kernel.max_rows);
+  const auto prefetch_part = [&](const float* next, int64_t size, int64_t index) {
+    constexpr int kLine = 16;
+    for (int64_t i = size * index / products; i < size * (index + 1) / products; i += kLine)
+      __builtin_prefetch(next + i, 0, 2);
+  };
   for (int64_t point = 0; point < kPoints; ++point, inputs += kInputPitch, filters += kFilterPitch) {
-    for (int column = 0; column < filter_count; column += kernel.columns) {
-      for (int64_t tile = 0; tile < tiles; tile += kernel.max_rows) {
+    for (int column = 0, index = 0; column < filter_count; column += kernel.columns) {
+      for (int64_t tile = 0; tile < tiles; tile += kernel.max_rows, ++index) {
+        prefetch_part(filters + kFilterPitch, kFilterPitch, index);
+        prefetch_part(inputs + kInputPitch, int64_t{tiles} * kSlabChannels, index);
         kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, tiles - tile)), kernel.columns,
                          channels, inputs + tile * kSlabChannels, kSlabChannels, filters + column,
                          kPanelFilters, &scratch.sums[point * kSumPitch + tile * kPanelFilters + column],
-                         kPanelFilters});
+                         kPanelFilters, starts});
       }
     }
   }
@@ -163,7 +173,7 @@ void finish_block(const ConvProblem& problem, const Tiling& tiling, int64_t bloc
 void compute_panel(const ConvProblem& problem, const Tiling& tiling, int64_t block, const float* inputs,
                    Channels filters, const Microkernel& kernel) {
   Scratch& scratch = thread_scratch();
-  scratch.sums.fill(0);
+  if (tiling.slabs() == 0 || filters.count < kPanelFilters) scratch.sums.fill(0);
   for (int64_t slab = 0; slab < tiling.slabs(); ++slab) {
     const Channels channels = part_of(problem.windows.channels, slab, kSlabChannels);
     const float* transformed = scratch.filters.data();
@@ -174,7 +184,7 @@ void compute_panel(const ConvProblem& problem, const Tiling& tiling, int64_t blo
       transform_panel(problem.weight, filters, channels, scratch.filters.data());
     }
     multiply_slab(inputs + slab * kSlabFloats, tiling.tiles_in(block), channels.count, transformed,
-                  filters.count, kernel);
+                  filters.count, slab == 0, kernel);
   }
   finish_block(problem, tiling, block, filters, kernel);
 }
