@@ -23,6 +23,8 @@ CHECKED_TILES = (
     "tile_68.cu",
     "attention_0.cu",
     "attention_7.cu",
+    "portable_tile_0.cu",
+    "portable_attention_0.cu",
 )
 
 

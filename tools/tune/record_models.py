@@ -37,8 +37,8 @@ def _decoder(width: int, layers: int = 4, **others: Any) -> dict[str, Any]:
 
 _LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 6}
 # Under torch.compile, transformers makes masks that an eager run does without, but only for names it knows.
-_UNMASKED = {"attn_implementation": "unmasked"}
-_EAGER = {"attn_implementation": "eager"}
+_UNMASKED: dict[str, Any] = {"attn_implementation": "unmasked"}
+_EAGER: dict[str, Any] = {"attn_implementation": "eager"}
 
 NETWORKS = {
     "bert": Network("bert", (32, 128)),
@@ -148,8 +148,8 @@ def busy_ms(trace: dict[str, Any]) -> float:
     return round(total / 1e3, 4)
 
 
-@torch.no_grad()
 def prepare(job: tuple[str, Path]) -> Measurement:
+    torch.set_grad_enabled(False)
     name, folder = job
     model, inputs = build((NETWORKS | UNSEEN)[name])
     compiled = torch.compile(lambda: model(**inputs)[0], backend="ridgeline", dynamic=False)
@@ -158,7 +158,6 @@ def prepare(job: tuple[str, Path]) -> Measurement:
     trace_of(compiled)
     torch.cuda.empty_cache()
 
-    @torch.no_grad()
     def measure() -> None:
         torch.backends.cudnn.benchmark = True
         for _ in range(3):

@@ -69,8 +69,9 @@ def calls_of(row: Row, arrays: list[Any]) -> dict[str, Call]:
         return {"": functools.partial(theirs, *arguments), OURS: functools.partial(ours, *arguments)}
 
     def attend(backend: Any) -> Any:
+        q, k, v = arrays
         with sdpa_kernel(backend):
-            return functional.scaled_dot_product_attention(*arrays, is_causal=row["causal"], enable_gqa=True)
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=row["causal"], enable_gqa=True)
 
     if row["suite"] == "linear":
         return both(functional.linear, ridgeline.linear, *arrays)
