@@ -27,9 +27,9 @@ harden: $(VENV)/.build
 	$(call cpp_tests,address,-DRIDGELINE_SANITIZE=address$(comma)undefined -DCMAKE_CXX_FLAGS='-Og -g1')
 	$(call cpp_tests,thread,-DRIDGELINE_SANITIZE=thread -DCMAKE_CXX_FLAGS='-Og -g1')
 
-# The same tests for AArch64, under qemu-user.
+# The CPU kernels' tests for AArch64, under qemu-user.
 neon: $(VENV)/.build
-	$(call cpp_tests,neon,--toolchain cmake/Aarch64.cmake -DCMAKE_CXX_FLAGS=-O2)
+	$(call cpp_tests,neon,--toolchain cmake/Aarch64.cmake -DCMAKE_CXX_FLAGS=-O2,--target ridgeline_cpu_tests,-R cpu_)
 
 # The GPU kernels' own tests, on the CPU. It installs beside the environment, which keeps the real build.
 TESTS ?=
@@ -71,12 +71,12 @@ define install
 	$(PIP) install --quiet --force-reinstall --no-deps build/$1/dist/*.whl
 endef
 
-# Builds the C++ tests in build/$1, with the CMake arguments $2, and runs them.
+# Builds the C++ tests in build/$1, with the CMake arguments $2, and runs them. $3 and $4 may choose some.
 comma = ,
 define cpp_tests
 	cmake -B build/$1 -G Ninja -DCMAKE_BUILD_TYPE=None -DRIDGELINE_CUDA=OFF -DRIDGELINE_DEVELOPER=ON $2
-	cmake --build build/$1
-	ctest --test-dir build/$1 --output-on-failure
+	cmake --build build/$1 $3
+	ctest --test-dir build/$1 --output-on-failure --no-tests=error $4
 endef
 
 $(VENV)/.build: pyproject.toml

@@ -75,7 +75,8 @@ size_t tanh_gelu_passes(std::span<const Work> works, size_t product) {
   using enum Role;
   constexpr std::array kRoles = {kIdentity, kNone, kIdentity, kResidual, kIdentity, kNone, kBias, kGate};
   for (size_t i = product + 1; const Role role : kRoles) {
-    if (!is_elementwise(works, i, works[product].results()) || works[i++].role != role) return 0;
+    if (!is_elementwise(works, i, works[product].results()) || works[i].role != role) return 0;
+    ++i;
   }
   return kRoles.size();
 }

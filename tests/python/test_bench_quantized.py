@@ -64,10 +64,10 @@ def peer_calls(monkeypatch):
 @pytest.mark.parametrize(
     ("suite", "match", "measure", "against"),
     [
-        ("fp8", "1x1024x4096", "device", "torch"),
+        ("fp8", "1x4096x4096", "device", "torch"),
         ("fp8", " tn", "device", "nt"),
         ("fp8", "quantize", "device", None),
-        ("fp4", "1x1024x4096", "device", "torch"),
+        ("fp4", "1x4096x4096", "device", "torch"),
         ("grouped", "skewed", "device", "torch"),
         ("moe", "top-2", "device", None),
         ("dispatch", "calls", "host", None),
@@ -84,7 +84,7 @@ def test_cases_run(bench, suite, match, measure, against):
 def test_without_torch_only_the_deep_gemm_rows_are_left_out(bench, monkeypatch):
     monkeypatch.setattr(libraries, "installed", lambda _: None)
     assert [case["against"] for case in bench("fp8", "--match", " tt")] == ["nt"]
-    assert [case["name"] for case in bench("dispatch", "fp4", "--match", "1x1024")] == ["1x1024x4096"]
+    assert [case["name"] for case in bench("dispatch", "fp4", "--match", "1x4096x40")] == ["1x4096x4096"]
     assert main(["bench", "dispatch", "--device", "cpu", "--match", "fp8 calls"]) == 2
 
 

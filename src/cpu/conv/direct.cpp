@@ -1,6 +1,7 @@
 // A product whose rows are packed straight from the images, blocked as in cpu/gemm.cpp.
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -16,6 +17,8 @@ constexpr int kBlockFilters = 512;
 constexpr int kBlockDepth = 256;
 constexpr int kPackedStride = kBlockDepth + 16;
 constexpr int kSumStride = kBlockFilters + 16;
+constexpr int kCopiedValues = 8;
+static_assert(kBlockDepth + kCopiedValues <= std::min(kPackedStride, kSumStride));
 
 struct alignas(64) Scratch {
   std::array<float, size_t{kMostDirectWindows} * kPackedStride> windows;
@@ -52,6 +55,38 @@ void pack_windows(const Windows& windows, std::span<const Line> lines, int64_t g
   }
 }
 
+// With few channels, a tap at a time would move single values. Here each line of the input is packed once
+// for a line of taps, which is then one run of it for each window.
+bool packs_runs(const Windows& windows) {
+  const WindowAxis& across = windows.across;
+  return windows.channels < kShortRow && windows.depth() <= kBlockDepth && across.dilation == 1 &&
+         across.stride <= across.taps;
+}
+
+void pack_runs(const Windows& windows, std::span<const Line> lines, int64_t group, Scratch& scratch) {
+  const WindowAxis& across = windows.across;
+  const Channels channels{group * windows.channels, static_cast<int>(windows.channels)};
+  const int64_t run = across.taps * windows.channels;
+  const int64_t step = across.stride * windows.channels;
+  // The sums have not begun, and have room for the runs of all windows.
+  float* inputs = scratch.sums.data();
+  float* rows = scratch.windows.data();
+  for (const Line& line : lines) {
+    for (int64_t down = 0; down < windows.down.taps; ++down) {
+      const Line first = under_tap(windows, line, down, 0);
+      const auto span = static_cast<int>((line.pixels - 1) * across.stride + across.taps);
+      pack_line(windows, {first.image, first.y, first.x, span}, channels, inputs, channels.count);
+      // Whole vectors are quicker to copy. What passes a run's end, the next run covers or nothing reads.
+      for (int64_t pixel = 0; pixel < line.pixels; ++pixel) {
+        for (int64_t i = 0; i < run; i += kCopiedValues)
+          std::memcpy(rows + pixel * kPackedStride + down * run + i, inputs + pixel * step + i,
+                      kCopiedValues * sizeof(float));
+      }
+    }
+    rows += int64_t{line.pixels} * kPackedStride;
+  }
+}
+
 void pack_filters(const Matrix& weight, Channels filters, const Piece& piece, const Microkernel& kernel,
                   float* panel) {
   const Matrix at_tap{weight.address({0, piece.down}, piece.across, 0), weight.dtype,
@@ -78,14 +113,19 @@ void convolve_directly(const ConvProblem& problem, std::span<const Line> lines, 
   int64_t rows = 0;
   for (const Line& line : lines) rows += line.pixels;
   float* sums = scratch->sums.data();
-  for (int64_t row = 0; row < rows; ++row)
+  for (int64_t row = 0; row < rows && windows.depth() == 0; ++row)
     std::fill_n(sums + row * kSumStride, round_up(filters.count, kernel.columns), 0.0F);
 
   for (int64_t first_k = 0; first_k < windows.depth(); first_k += kBlockDepth) {
     const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, windows.depth() - first_k));
-    for_each_piece(windows, first_k, depth, [&](const Piece& piece) {
-      pack_windows(windows, lines, filters.first / problem.filters, piece, scratch->windows.data());
-    });
+    const int64_t group = filters.first / problem.filters;
+    if (packs_runs(windows)) {
+      pack_runs(windows, lines, group, *scratch);
+    } else {
+      for_each_piece(windows, first_k, depth, [&](const Piece& piece) {
+        pack_windows(windows, lines, group, piece, scratch->windows.data());
+      });
+    }
     for (int column = 0; column < filters.count; column += kernel.columns) {
       const Channels of_panel{filters.first + column, std::min(kernel.columns, filters.count - column)};
       for_each_piece(windows, first_k, depth, [&](const Piece& piece) {
@@ -94,7 +134,7 @@ void convolve_directly(const ConvProblem& problem, std::span<const Line> lines, 
       for (int64_t row = 0; row < rows; row += kernel.max_rows) {
         kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, rows - row)), of_panel.count,
                          depth, &scratch->windows[row * kPackedStride], kPackedStride, scratch->panel.data(),
-                         kernel.columns, sums + row * kSumStride + column, kSumStride});
+                         kernel.columns, sums + row * kSumStride + column, kSumStride, first_k == 0});
       }
     }
   }

@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "cpu/activation.h"
 #include "cpu/epilogue.h"
+#include "cpu/vectorised.h"
 
 namespace ridgeline::cpu {
 namespace {
@@ -28,9 +29,12 @@ void finish_pixels(const ConvProblem& problem, const Block& block, float* rows, 
   if (epilogue.bias.present()) {
     std::array<float, kLongestLine> bias;
     pack_rows(epilogue.bias, {block.batch, 0, block.first_column, 1, block.columns}, bias.data(), 0);
-    for (int64_t pixel = 0; pixel < block.rows; ++pixel) {
-      for (int i = 0; i < block.columns; ++i) rows[pixel * stride + i] += bias[i];
-    }
+    vectorised([&, block, rows, stride] {
+      for (int64_t pixel = 0; pixel < block.rows; ++pixel) {
+        float* __restrict sums = rows + pixel * stride;
+        for (int i = 0; i < block.columns; ++i) sums[i] += bias[i];
+      }
+    });
   }
   for (int64_t pixel = 0; pixel < block.rows && epilogue.activation.kind != ActivationKind::kNone; ++pixel)
     activate(epilogue.activation, rows + pixel * stride, block.columns);

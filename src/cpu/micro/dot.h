@@ -42,6 +42,10 @@ struct ThroughHalves {
   static UnsignedShorts shift_down(UnsignedShorts codes, int bits) {
     return __builtin_bit_cast(UnsignedShorts, __builtin_bit_cast(Shorts, codes) >> bits);
   }
+
+ private:
+  ThroughHalves() = default;
+  friend Format;
 };
 
 // `halves` takes codes in the top bits of their units.

@@ -1,7 +1,6 @@
 // Norms that take one row, or one group, at a time.
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <tuple>
 #include <utility>
 
@@ -20,7 +19,7 @@ constexpr int kChunk = 2048;
 constexpr int64_t kValuesPerTask = 1 << 15;
 static_assert(kChunk % RowNormProblem::kScaleColumns == 0);
 
-using Chunk = std::array<float, kChunk>;
+struct alignas(64) Chunk : std::array<float, kChunk> {};
 
 // Values that share their statistics.
 struct Region {
@@ -44,22 +43,24 @@ struct Region {
   }
 };
 
-// In several chains, so that it vectorises.
+// In enough chains to fill several vectors, which hides the additions' latency.
 template <class Term>
 double sum_of(const Chunk& values, int count, Term&& term) {
-  constexpr int kChains = 16;
-  std::array<float, kChains> sums{};
-  const int whole = count - count % kChains;
-  vectorised([&, term] {
+  constexpr int kChains = 64;
+  double sum = 0;
+  vectorised([&, count, term] {
     std::array<float, kChains> chains{};
-    for (int first = 0; first < whole; first += kChains) {
-#pragma GCC unroll 1
-      for (int i = 0; i < kChains; ++i) chains[i] += term(values[first + i]);
+    const float* next = values.data();
+    for (int left = count / kChains; left > 0; --left, next += kChains) {
+      for (int i = 0; i < kChains; ++i) chains[i] += term(next[i]);
     }
-    sums = chains;
+    for (int i = 0; i < count % kChains; ++i) chains[i] += term(next[i]);
+    std::array<float, 16> folded;
+#pragma GCC unroll 1
+    for (int i = 0; i < 16; ++i) folded[i] = (chains[i] + chains[i + 16]) + (chains[i + 32] + chains[i + 48]);
+    for (int i = 0; i < 4; ++i) sum += (folded[i] + folded[i + 4]) + (folded[i + 8] + folded[i + 12]);
   });
-  for (int i = whole; i < count; ++i) sums[i - whole] += term(values[i]);
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  return sum;
 }
 
 Moments<double> moments_of(const Chunk& values, int count, RowStatistic statistic) {
@@ -132,6 +133,10 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
     Moments<double> moments{};
     region.for_each_chunk([&](const Block& block) {
       load(problem, block, values);
+      // Memory would be idle during the sums.
+      prefetch(problem.out, block);
+      prefetch(problem.x,
+               {block.batch, block.first_row + block.rows, block.first_column, block.rows, block.columns});
       moments.add(moments_of(values, block.rows * block.columns, problem.statistic));
     });
     mean = static_cast<float>(moments.mean);

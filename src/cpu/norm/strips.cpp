@@ -18,7 +18,7 @@ constexpr int kChunkPixels = 16;
 constexpr int64_t kValuesPerThread = 1 << 15;
 static_assert(kWideGroup <= kMostChannels);
 
-using Pixel = std::array<float, kMostChannels>;
+struct alignas(64) Pixel : std::array<float, kMostChannels> {};
 
 class Strip {
  public:
@@ -71,12 +71,19 @@ class Strip {
   }
 
  private:
+  int rows_from(int64_t pixel) const {
+    return static_cast<int>(std::min<int64_t>(kChunkPixels, problem_.pixels - pixel));
+  }
+
   // With the chunk in values_.
   template <class Visit>
   void for_each_chunk(Visit&& visit) {
     for (Block block = first_pixel_; block.first_row < problem_.pixels; block.first_row += kChunkPixels) {
-      block.rows = static_cast<int>(std::min<int64_t>(kChunkPixels, problem_.pixels - block.first_row));
+      block.rows = rows_from(block.first_row);
       pack_rows(problem_.x, block, values_.data(), width_);
+      // The hardware does not follow runs that are this short and far apart.
+      const int64_t next = block.first_row + block.rows;
+      prefetch(problem_.x, {block.batch, next, block.first_column, rows_from(next), width_});
       visit(block);
     }
   }
@@ -104,7 +111,7 @@ class Strip {
   int width_;
   Block first_pixel_;
   std::array<Moments<double>, kMostChannels> by_channel_{};
-  std::array<float, size_t{kChunkPixels} * kMostChannels> values_;
+  alignas(64) std::array<float, size_t{kChunkPixels} * kMostChannels> values_;
 };
 
 }  // namespace

@@ -46,6 +46,7 @@ ScaleBlocks scale_blocks_of(const Operand& operand, int run) {
 void launch_product(const Queue& queue, const GemmProblem& problem, const Windows* windows,
                     const GpuGemmPlan& plan, std::byte* workspace) {
   const GemmShape& shape = plan.shape;
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a portable plan comes here.
   const PortableConfig& config = *plan.portable;
   const PortableTile& tile = kPortableTiles[config.tile];
   GemmParams params{.problem = problem};
