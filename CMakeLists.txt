@@ -179,7 +179,8 @@ set_source_files_properties(src/cpu/activation.cpp src/cpu/pack.cpp src/cpu/stre
   PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 # Its wide vectors never cross a call.
 set_source_files_properties(src/cpu/conv/winograd.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
-set_source_files_properties(src/cpu/random.cpp PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno;-fno-lto")
+set_source_files_properties(src/cpu/random.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno;-fno-lto" SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
 if(with_cuda)
@@ -237,6 +238,14 @@ if(RIDGELINE_DEVELOPER)
     add_executable(ridgeline_sweep tools/tune/sweep.cu)
     set_target_properties(ridgeline_sweep PROPERTIES CUDA_ARCHITECTURES 90-real)
     target_link_libraries(ridgeline_sweep PRIVATE ridgeline_ops)
+  endif()
+  # The standard headers are half the time of a sanitized or cross build. clang-tidy cannot read GCC's precompiled
+  # ones, so the build that it checks has none.
+  if(RIDGELINE_SANITIZE OR CMAKE_CROSSCOMPILING)
+    foreach(target ridgeline_plan ridgeline_sim ridgeline_ops ridgeline)
+      target_precompile_headers(${target} PRIVATE
+        <algorithm> <array> <cmath> <functional> <memory> <optional> <span> <sstream> <string> <vector>)
+    endforeach()
   endif()
   enable_testing()
   add_subdirectory(tests/cpp)
