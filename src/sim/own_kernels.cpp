@@ -9,26 +9,43 @@
 namespace ridgeline::sim {
 namespace {
 
-// The share of its nominal rate that an H100's memory reaches. The cost models take the nominal one.
-constexpr double kReachedShare = 3.19 / 3.352;
+// What an H100's memory reaches, of its nominal 3.352 TB/s.
+constexpr double kH100BytesPerUs = 3.19e6;
 constexpr int kScaleBlock = 128;
 
-// Fitted to an H100's times, for kernels that have no cost model.
+// Fitted to measured times, for kernels that have no cost model.
 struct Line {
   double launch;
   double over_memory_time;
-  double over_arithmetic_time = 0;
 
-  double at(const Work& work, const Profile& device, double flops_per_us = 1) const {
-    return launch + over_memory_time * work.bytes() / device.bytes_per_us +
-           over_arithmetic_time * work.flops() / flops_per_us;
+  double at(const Work& work, const Profile& device) const {
+    return launch + over_memory_time * work.bytes() / device.bytes_per_us;
   }
 };
 constexpr Line kRowNorm{1.9, 0.8};
 constexpr Line kGroupNorm{3.6, 1.67};
-constexpr Line kDepthwise{4.5, 0.68, 2.6};
-constexpr Line kFewChannels{4.9, 0.86, 5};
-constexpr Line kUnfolding{3, 6};
+
+// Of a kernel whose threads walk a window's taps. An item's times are on one SM.
+struct TapLoop {
+  Line line;
+  double tap;  // Which even one wave waits for.
+  double item;
+  double item_tap;
+
+  double at(const Work& work, const Profile& device, double items, double taps) const {
+    return line.at(work, device) + tap * taps + items * (item + item_tap * taps) / device.processors;
+  }
+};
+constexpr TapLoop kDepthwise{{2.1, 0.72}, 0.1, 0, 13e-6};
+constexpr double kStridedDepthwise = 1.45;
+constexpr double kDepthwiseTranscendental = 95e-6;
+constexpr TapLoop kFewChannels{{3.1, 0.67}, 0.032, 2410e-6, 169e-6};
+constexpr int64_t kFewChannelsFilters = 64;  // Of an item.
+
+// For 16 bytes on one SM. Channels that do not fill such units are fetched one by one.
+constexpr double kUnfoldedUnit = 1.4e-3;
+constexpr double kGatheredUnit = 6.6e-3;
+constexpr int64_t kUnitValues = 8;
 
 // The cost models rank a problem's kernels, and leave out what is the same for all. These are the medians of
 // an H100's times over theirs, at some of theirs.
@@ -53,11 +70,21 @@ constexpr double kResidual = 2;
 constexpr double kTranscendentalResult = 0.35e-6;
 constexpr double kHidingDepth = 1024;
 
+// The cost models were fitted to an H100, whose L2 they cannot tell from its memory. So they plan for that
+// memory, and another changes a time as it changes the floor, as far as the kernel comes near the floor.
+double with_own_memory(double microseconds, const Work& work, const Profile& device) {
+  Profile planned = device;
+  planned.bytes_per_us = kH100BytesPerUs;
+  const double floor = planned.floor_us(work);
+  const double change = device.floor_us(work) - floor;
+  return microseconds + change * std::min(floor / microseconds, microseconds / floor);
+}
+
 Gpu gpu_of(const Profile& device) {
   Gpu gpu{.hopper = true,
           .sm_count = static_cast<int>(device.processors),
           .l2_bytes = static_cast<int64_t>(device.cache_bytes),
-          .bytes_per_second = 1e6 * device.bytes_per_us / kReachedShare};
+          .bytes_per_second = kH100.bytes_per_second};
   for (int size = 1; size <= kMaxClusterSize; ++size)
     gpu.resident_clusters[size] = kH100.resident_clusters[size] * gpu.sm_count / kH100.sm_count;
   return gpu;
@@ -136,13 +163,25 @@ double epilogue_microseconds(const Work& work, const Fusion& fusion) {
   return (fusion.adds_residual ? kResidual : 0) + (fusion.transcendental ? activation : 0);
 }
 
-double conv_microseconds(const Work& work, const Profile& device) {
-  if (work.is_depthwise()) return kDepthwise.at(work, device, device.fp32_flops_per_us);
+double depthwise_microseconds(const Work& work, const Fusion& fusion, const Profile& device, double taps) {
+  return kDepthwise.at(work, device, work.results(), taps * (work.stride > 1 ? kStridedDepthwise : 1)) +
+         (fusion.transcendental ? kDepthwiseTranscendental * work.results() / device.processors : 0);
+}
+
+double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& device) {
+  const double taps = 1.0 * work.taps_down * work.taps_across;
+  if (work.is_depthwise()) return depthwise_microseconds(work, fusion, device, taps);
+  const double windows = work.results() / work.columns;
   const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work), gpu_of(device), {});
   const std::optional<double> product =
-      of_the_best(kernels, [](double time) { return kConvSlowdown * time; });
-  if (!product) return kFewChannels.at(work, device, device.flops_per_us);
-  return *product + (kernels[0].name.starts_with("unfolded") ? kUnfolding.at(work, device) : kConvLaunch);
+      of_the_best(kernels, [&](double time) { return with_own_memory(kConvSlowdown * time, work, device); });
+  if (!product)
+    return kFewChannels.at(work, device, windows * ceil_div(work.columns, kFewChannelsFilters), taps);
+  if (!kernels[0].name.starts_with("unfolded")) return *product + kConvLaunch;
+  const double unit = work.depth / work.groups % kUnitValues == 0 ? kUnfoldedUnit : kGatheredUnit;
+  constexpr double kLineValues = 64;
+  const double units = windows * std::ceil(taps * work.depth / kLineValues) * kLineValues / kUnitValues;
+  return *product + device.launch_us + unit * units / device.processors;
 }
 
 // Planning counts in 32 bits, and no array that fits a card's memory comes near this.
@@ -160,14 +199,17 @@ std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, c
   if (!work.on_tensor_cores() || !can_plan(work)) return std::nullopt;
   const Gpu gpu = gpu_of(device);
   if (work.kind == Kind::kLinear)
-    return of_the_best(gpu_gemm_kernels(product_of(work, fusion), gpu, {.allow_tf32 = true}),
-                       [&](double time) { return kProduct.of(time) + epilogue_microseconds(work, fusion); });
+    return of_the_best(
+        gpu_gemm_kernels(product_of(work, fusion), gpu, {.allow_tf32 = true}), [&](double time) {
+          return with_own_memory(kProduct.of(time), work, device) + epilogue_microseconds(work, fusion);
+        });
   if (work.value_bytes != 2) return std::nullopt;
   if (work.kind == Kind::kAttention)
-    return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}),
-                       [&](double time) { return kAttention.of(time) * (work.masked ? kMaskSlowdown : 1); });
+    return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}), [&](double time) {
+      return with_own_memory(kAttention.of(time) * (work.masked ? kMaskSlowdown : 1), work, device);
+    });
   if (work.kind != Kind::kConv) return std::nullopt;
-  return conv_microseconds(work, device);
+  return conv_microseconds(work, fusion, device);
 }
 
 }  // namespace ridgeline::sim

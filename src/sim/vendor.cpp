@@ -181,7 +181,10 @@ double vendor_microseconds(const Work& work, const Profile& device, const Vendor
       return work.planes ? pass_microseconds(work, device, constants.batch_norm_planes)
                          : pass_microseconds(work, device, constants.batch_norm);
     case Kind::kReduction: return pass_microseconds(work, device, constants.reduction);
-    default: return pass_microseconds(work, device, constants.elementwise[static_cast<size_t>(work.access)]);
+    default: {
+      const PassConstants& pass = constants.elementwise[static_cast<size_t>(work.access)];
+      return pass_microseconds(work, device, pass) + (work.batch - 1) * pass.launch;
+    }
   }
 }
 

@@ -43,7 +43,7 @@ struct Work {
   Role role = Role::kNone;
   Access access = Access::kDense;
   int64_t value_bytes = 2;
-  int64_t batch = 1;
+  int64_t batch = 1;  // An elementwise pass launches a kernel for each.
   // A product's M, N and K; attention's queries, keys and head size; a pass's results, as rows that it treats
   // together. A convolution's columns are its filters and its depth its channels, both in all groups.
   int64_t rows = 1;

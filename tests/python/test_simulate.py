@@ -245,6 +245,20 @@ def test_a_module(place):
     assert place == "meta" or not (model.norm.num_batches_tracked.any() or model.norm.running_mean.any())
 
 
+def test_windows_and_margins_move_their_input_and_their_result():
+    torch = pytest.importorskip("torch")
+    layers = torch.nn
+    for layer, shape in [
+        (layers.Unfold(3, dilation=2, padding=1, stride=2), (4, 8, 17, 20)),
+        (layers.Fold((16, 12), 2, stride=2), (4, 32, 48)),
+        (layers.AdaptiveAvgPool2d((3, 5)), (4, 8, 17, 20)),
+        (layers.ReflectionPad2d((1, 2, 3, 4)), (4, 8, 17, 20)),
+        (layers.GLU(), (4, 8, 20)),
+    ]:
+        x = torch.zeros(shape)
+        assert [op["bytes"] for op in rl.simulate(layer, x)["ops"]] == [x.nbytes + layer(x).nbytes], layer
+
+
 def test_pytorch_s_own_layers_and_functions_that_read_their_data():
     torch = pytest.importorskip("torch")
     layer, x = torch.nn.TransformerEncoderLayer(64, 2, batch_first=True).eval(), torch.ones(2, 10, 64)

@@ -95,18 +95,18 @@ NETWORKS = {
 }
 # No fit sees these, so that they show the simulator's error.
 UNSEEN = {
-    "ernie": Network("ernie", (12, 512), "bfloat16", _UNMASKED),
-    "biogpt": Network("biogpt", (6, 640), "float16", _LARGE | _UNMASKED),
-    "phi": Network("phi", (3, 768), "float16", _decoder(2560, **_UNMASKED)),
-    "cohere": Network("cohere", (1, 3072), "bfloat16", _decoder(2048, **_UNMASKED)),
-    "smollm3": Network("smollm3", (8, 384), "bfloat16", _decoder(3072, pad_token_id=0, **_UNMASKED)),
-    "arcee_short": Network("arcee", (16, 2), "bfloat16", _decoder(4608, **_UNMASKED)),
-    "beit": Network("beit", (40, 3, 224, 224), "float16", _UNMASKED),
-    "vit_msn": Network("vit_msn", (6, 3, 448, 448), "bfloat16", _LARGE | {"image_size": 448} | _UNMASKED),
-    "pvt_v2": Network("pvt_v2", (32, 3, 224, 224)),
-    "mobilevitv2": Network("mobilevitv2", (24, 3, 256, 256)),
-    "resnet101": Network("resnet", (24, 3, 288, 288), "bfloat16", {"depths": [3, 4, 23, 3]}),
-    "levit": Network("levit", (128, 3, 224, 224)),
+    "camembert": Network("camembert", (20, 192), "bfloat16", _UNMASKED),
+    "gpt_bigcode": Network("gpt_bigcode", (6, 896), "float16", _UNMASKED),
+    "nemotron": Network("nemotron", (3, 640), "bfloat16", _decoder(3072, **_UNMASKED)),
+    "glm": Network("glm", (1, 2560), "float16", _decoder(2048, pad_token_id=0, **_UNMASKED)),
+    "helium": Network("helium", (12, 320), "bfloat16", _decoder(2560, **_UNMASKED)),
+    "olmo_short": Network("olmo", (6, 8), "bfloat16", _decoder(3584, **_UNMASKED)),
+    "data2vec_vision": Network("data2vec-vision", (24, 3, 224, 224), "bfloat16"),
+    "yolos": Network("yolos", (2, 3, 512, 864), "float16", _UNMASKED),
+    "pvt": Network("pvt", (24, 3, 224, 224)),
+    "hiera": Network("hiera", (16, 3, 224, 224)),
+    "swiftformer": Network("swiftformer", (64, 3, 224, 224)),
+    "resnet152": Network("resnet", (12, 3, 320, 320), "float16", {"depths": [3, 8, 36, 3]}),
 }
 
 

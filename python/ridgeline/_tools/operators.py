@@ -247,6 +247,35 @@ def _pooling(arguments: Arguments) -> Work:
     return _resampling(x, max(1, x.elements // (steps[0] * steps[-1])), "windowed")
 
 
+def _adaptive_pooling(arguments: Arguments) -> Work:
+    x, size = arguments[:2]
+    return _resampling(x, math.prod((*x.shape[:-2], *size)), "windowed")
+
+
+def _padding(arguments: Arguments) -> Work:
+    x, margins = arguments[:2]
+    sides = list(x.shape)
+    for index, margin in enumerate(margins):
+        sides[-1 - index // 2] += margin
+    return _resampling(x, math.prod(sides), "indexed")
+
+
+def _unfolding(arguments: Arguments) -> Work:
+    x, window, dilation, padding, stride = arguments
+    axes = zip(x.shape[-2:], window, dilation, padding, stride, strict=True)
+    values = x.shape[-3] * math.prod(
+        taps * ((size + 2 * pad - spread * (taps - 1) - 1) // step + 1)
+        for size, taps, spread, pad, step in axes
+    )
+    images = math.prod(x.shape[:-3])
+    return _resampling(x, images * values, "indexed") | {"batch": images, "columns": values}
+
+
+def _folding(arguments: Arguments) -> Work:
+    x, size, window = arguments[:3]
+    return _resampling(x, x.elements // x.shape[-1] // math.prod(window) * math.prod(size), "windowed")
+
+
 def _gather(table: Tensor, count: int) -> Work:
     return {"kind": "elementwise", "columns": count, "moved_bytes": 2 * count * table.value_bytes}
 
@@ -310,7 +339,7 @@ _ELEMENTWISE = {
         "tril",
         "triu",
     ),
-    *("floor", "round", "isneginf", "native_dropout"),
+    *("floor", "round", "isneginf", "native_dropout", "_prelu_kernel"),
 }
 
 
@@ -344,6 +373,12 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     "cat": _concatenation,
     **_for_names("upsample_nearest2d upsample_bilinear2d", _upsampling),
     **_for_names("max_pool2d_with_indices avg_pool2d", _pooling),
+    **_for_names("_adaptive_avg_pool2d adaptive_max_pool2d", _adaptive_pooling),
+    **_for_names("reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d", _padding),
+    "im2col": _unfolding,
+    "col2im": _folding,
+    "glu": lambda a: _resampling(a[0], a[0].elements // 2),
+    "flip": lambda a: _resampling(a[0], a[0].elements),
     "embedding": lambda a: _gather(a[0], a[1].elements * a[0].shape[1]),
     "index_select": lambda a: _gather(a[0], a[0].elements // a[0].shape[a[1]] * a[2].elements),
     "roll": lambda a: _resampling(a[0], len(a[1]) * a[0].elements, "indexed"),
