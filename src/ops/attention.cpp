@@ -1,6 +1,7 @@
 // attention: PyTorch's scaled_dot_product_attention, with a window, a cap and sinks.
 #include "core/error.h"
 #include "ops/attention_rules.h"
+#include "ops/axes.h"
 #include "ops/product.h"
 
 namespace ridgeline {
@@ -58,22 +59,29 @@ ResultSpec infer(const Arguments& arguments) {
   return result;
 }
 
-// A problem has the last batch axis. This is the one at the nth index of those before it.
-AttentionProblem nth_problem(const Arguments& arguments, AttentionProblem problem, int64_t n) {
-  for (int axis = kLayout.batch + 1; axis < arguments.out->rank(); ++axis) {
-    const int64_t index = n % arguments.out->size_from_end(axis);
-    n /= arguments.out->size_from_end(axis);
-    const auto advance = [&](Matrix& matrix, const Tensor* tensor, int missing_axes = 0) {
-      if (matrix.present())
-        matrix.data += index * tensor->stride_from_end(axis - missing_axes) * size_of(matrix.dtype);
-    };
-    advance(problem.q, arguments.inputs[kQ]);
-    advance(problem.k, arguments.inputs[kK]);
-    advance(problem.v, arguments.inputs[kV]);
-    advance(problem.mask, arguments.inputs[kMask]);
-    advance(problem.out, arguments.out);
-    advance(problem.log_sum_exp, arguments.second, 1);
-  }
+enum Array : uint8_t { kQueries, kKeys, kValues, kMasks, kOut, kLogSumExp, kArrays };
+
+Axis<kArrays> axis_at(const Arguments& arguments, int from_end) {
+  const auto stride = [&](const Tensor* tensor, int missing_axes = 0) {
+    return tensor == nullptr ? 0 : tensor->stride_from_end(from_end - missing_axes);
+  };
+  const auto& inputs = arguments.inputs;
+  return {arguments.out->size_from_end(from_end),
+          {stride(inputs[kQ]), stride(inputs[kK]), stride(inputs[kV]), stride(inputs[kMask]),
+           stride(arguments.out), stride(arguments.second, 1)}};
+}
+
+AttentionProblem placed(AttentionProblem problem, const Batch<kArrays>& batch) {
+  const int sharing_heads = problem.heads / problem.kv_heads;
+  problem.sequences = static_cast<int>(batch.outer.size);
+  problem.heads = static_cast<int>(batch.inner.size);
+  problem.kv_heads = problem.heads / sharing_heads;
+  batch.place(kQueries, problem.q);
+  batch.place(kKeys, problem.k);
+  batch.place(kValues, problem.v);
+  batch.place(kMasks, problem.mask);
+  batch.place(kOut, problem.out);
+  batch.place(kLogSumExp, problem.log_sum_exp);
   return problem;
 }
 
@@ -82,10 +90,18 @@ void lower(const Arguments& arguments, Program& program) {
   // Later keys are never read, whatever they hold.
   problem.keys = std::min(problem.keys, problem.queries + problem.right);
   if (const Tensor* mask = arguments.inputs[kMask]) problem.mask = attention::matrices_of(*mask, kLayout);
-  int64_t problems = 1;
-  for (int axis = kLayout.batch + 1; axis < arguments.out->rank(); ++axis)
-    problems *= arguments.out->size_from_end(axis);
-  for (int64_t n = 0; n < problems; ++n) program.add(nth_problem(arguments, problem, n));
+  if (arguments.out->rank() <= kLayout.batch + 1) {
+    program.add(problem);
+    return;
+  }
+
+  // Heads that share no keys and have no sinks are one more batch axis.
+  const bool plain_heads = problem.heads == problem.kv_heads && !problem.sinks.present();
+  Axes<kArrays> axes;
+  for (int axis = plain_heads ? kLayout.head : kLayout.batch; axis < arguments.out->rank(); ++axis)
+    axes.add(axis_at(arguments, axis));
+  const Axis<kArrays> heads = plain_heads ? axes.take_longest() : axis_at(arguments, kLayout.head);
+  axes.for_each_batch(heads, [&](const Batch<kArrays>& batch) { program.add(placed(problem, batch)); });
 }
 
 }  // namespace

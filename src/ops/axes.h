@@ -73,13 +73,14 @@ class Axes {
     return axes_.remove(static_cast<int>(best - axes_.begin()));
   }
 
-  // The two longest axes become the batch, and each index of the others a launch.
+  Axis<kArrays> take_longest() {
+    return take_best([](const Axis<kArrays>& axis) { return axis.size; });
+  }
+
+  // The longest axis becomes the batch's outer one, and each index of the others a launch.
   template <class Visit>
-  void for_each_batch(Visit&& visit) {
-    const auto by_size = [](const Axis<kArrays>& axis) { return axis.size; };
-    Batch<kArrays> batch;
-    batch.inner = take_best(by_size);
-    batch.outer = take_best(by_size);
+  void for_each_batch(const Axis<kArrays>& inner, Visit&& visit) {
+    Batch<kArrays> batch{.outer = take_longest(), .inner = inner, .offsets = {}};
     int64_t launches = 1;
     for (const Axis<kArrays>& axis : axes_) launches *= axis.size;
     for (int64_t launch = 0; launch < launches; ++launch) {
@@ -91,6 +92,12 @@ class Axes {
       }
       visit(batch);
     }
+  }
+
+  // With the two longest axes as the batch.
+  template <class Visit>
+  void for_each_batch(Visit&& visit) {
+    for_each_batch(take_longest(), visit);
   }
 
  private:

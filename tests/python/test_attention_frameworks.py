@@ -1,5 +1,7 @@
 """Attention beside PyTorch's, and under the frameworks' machinery."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,45 @@ def test_any_rank_and_broadcasting(device, shapes, dtype, tolerance):
     expected = sdpa(*(array.double() for array in arrays), is_causal=True)
     got = rl.attention(*arrays, is_causal=True)
     torch.testing.assert_close(got.double(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.parametrize("mask_shape", [None, (1, 1, 1), (3, 1, 1), (1, 5, 4), (3, 5, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("key_shape", "has_sinks"),
+    [((3, 5, 4), False), ((3, 5, 4), True), ((3, 5, 2), False), ((3, 1, 4), False)],
+)
+def test_two_batch_axes_give_what_a_loop_over_one_does(device, order, mask_shape, key_shape, has_sinks):
+    def laid_out(leading, *rest):
+        (array,) = normal(device, (*(leading[axis] for axis in order), *rest), dtype=torch.float16)
+        return array.movedim((0, 1, 2), order)
+
+    q, k, v = laid_out((3, 5, 4), 20, 64), laid_out(key_shape, 24, 64), laid_out(key_shape, 24, 64)
+    arrays = [q, k, v, *([laid_out(mask_shape, 20, 24)] if mask_shape else [])]
+    sinks = torch.randn(4, device=device) if has_sinks else None
+    with rl.options(batch_invariant=True):
+        whole = rl.attention(*arrays, sinks=sinks, return_lse=True)
+        for index in range(3):
+            parts = rl.attention(
+                *(array[index % len(array)] for array in arrays), sinks=sinks, return_lse=True
+            )
+            for got, expected in zip(whole, parts, strict=True):
+                torch.testing.assert_close(got[index], expected, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_batch_axes_share_launches():
+    # The profiler's hooks would stay in this process.
+    launches = run_python("""
+import torch, ridgeline as rl
+for groups, heads, kv_heads in (4, 1, 1), (2, 49, 49), (3, 4, 2):
+    q, k = (torch.randn(16, 32, n, groups, 64).half().cuda().transpose(1, 3) for n in (heads, kv_heads))
+    with torch.profiler.profile() as profiler:
+        rl.attention(q, k, k)
+        torch.cuda.synchronize()
+    print(sum("_attention<" in event.name for event in profiler.events()))
+""")
+    assert launches.split() == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
