@@ -62,9 +62,13 @@ void mark_rms_norm(std::span<const Work> works, size_t mean, std::vector<Fusion>
       !on_values(mean + 3))
     return;
   const bool casts = on_values(mean - 2) && works[mean - 2].access == Access::kCast;
-  size_t end = mean + 4;
-  while (end < mean + (casts ? 6 : 5) && on_values(end)) ++end;
-  for (size_t i = mean - (casts ? 2 : 1); i < end; ++i) fusions[i].fate = Fate::kNormPart;
+  for (size_t i = mean - (casts ? 2 : 1); i < mean + 4; ++i) fusions[i].fate = Fate::kNormPart;
+  size_t next = mean + 4;
+  for (int left = casts ? 2 : 1; left > 0; --left) {
+    // Passes over the weight alone stay.
+    while (whole.rows > 1 && is_elementwise(works, next, static_cast<double>(whole.columns))) ++next;
+    if (on_values(next)) fusions[next++].fate = Fate::kNormPart;
+  }
   whole.kind = Kind::kRowNorm;
   whole.moved_bytes = works[mean - 1].moved_bytes / (casts ? 2 : 1);
   fusions[mean].whole = whole;

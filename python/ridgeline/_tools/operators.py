@@ -165,8 +165,13 @@ def _batch_norm(arguments: Arguments) -> Work:
 
 def _reduction(arguments: Arguments) -> Work:
     x, axes = arguments[0], arguments[1] if len(arguments) > 1 else None
+    if isinstance(axes, Tensor):  # `min` and `max` also compare two arrays.
+        return _elementwise("maximum", arguments)
     axes = [axes] if type(axes) is int else axes if isinstance(axes, list) else []
     columns = math.prod(x.shape[axis] for axis in axes) if axes else x.elements
+    if axes and x.order and x.order[0] not in (axis % len(x.shape) - len(x.shape) for axis in axes):
+        least_of_a_thread = 16  # Where results lie side by side, a thread takes several.
+        columns = min(max(columns, least_of_a_thread), x.elements)
     most_of_a_block = 1 << 14  # A longer row is shared out.
     return _pass("reduction", x, min(columns, most_of_a_block), written=False)
 
