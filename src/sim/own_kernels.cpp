@@ -46,6 +46,8 @@ constexpr int64_t kFewChannelsFilters = 64;  // Of an item.
 constexpr double kUnfoldedUnit = 1.4e-3;
 constexpr double kGatheredUnit = 6.6e-3;
 constexpr int64_t kUnitValues = 8;
+constexpr int64_t kLineValues = 64;
+constexpr double kWeightCopy = 2.7;  // Its launch, for which the product must wait.
 
 // The cost models rank a problem's kernels, and leave out what is the same for all. These are the medians of
 // an H100's times over theirs, at some of theirs.
@@ -177,11 +179,17 @@ double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& 
       of_the_best(kernels, [&](double time) { return with_own_memory(kConvSlowdown * time, work, device); });
   if (!product)
     return kFewChannels.at(work, device, windows * ceil_div(work.columns, kFewChannelsFilters), taps);
-  if (!kernels[0].name.starts_with("unfolded")) return *product + kConvLaunch;
-  const double unit = work.depth / work.groups % kUnitValues == 0 ? kUnfoldedUnit : kGatheredUnit;
-  constexpr double kLineValues = 64;
-  const double units = windows * std::ceil(taps * work.depth / kLineValues) * kLineValues / kUnitValues;
-  return *product + device.launch_us + unit * units / device.processors;
+  const int64_t channels = work.depth / work.groups;
+  const auto copy = [&](double lines) {
+    const double unit = channels % kUnitValues == 0 ? kUnfoldedUnit : kGatheredUnit;
+    return unit * lines * kLineValues / kUnitValues / device.processors;
+  };
+  if (kernels[0].name.starts_with("unfolded"))
+    return *product + device.launch_us + copy(windows * std::ceil(taps * work.depth / kLineValues));
+  const bool pads_weight =
+      kernels[0].name.starts_with("implicit") && channels % kLineValues != 0 && (taps > 1 || work.stride > 1);
+  return *product + kConvLaunch +
+         (pads_weight ? kWeightCopy + copy(taps * work.columns * ceil_div(channels, kLineValues)) : 0);
 }
 
 // Planning counts in 32 bits, and no array that fits a card's memory comes near this.
