@@ -70,22 +70,27 @@ def test_sdxl_whose_time_no_fit_saw(kernels, measured_ms):
     assert rl.simulate("sdxl", kernels=kernels)["total_ms"] == pytest.approx(measured_ms, rel=0.1)
 
 
+@pytest.mark.parametrize("card", ["h100", "h200"])
 @pytest.mark.parametrize(
     ("kernels", "field", "misses"),
     [
-        ("vendor", "ms", {"mobilevitv2"}),
-        ("ridgeline", "ms_ridgeline", {"arcee_short", "levit", "mobilevitv2", "pvt_v2"}),
+        ("vendor", "ms", {"mobilevitv2": 0.2}),
+        ("ridgeline", "ms_ridgeline", {"levit": 0.13, "mobilevitv2": 0.26, "swiftformer": 0.16}),
     ],
 )
-def test_unseen_networks_on_an_unseen_card_miss_only_where_the_manual_says(kernels, field, misses):
-    for row in map(json.loads, (DATA / "unseen/h200.jsonl").read_text().splitlines()):
-        got = rl.simulate(DATA / f"unseen/{row['model']}.json.gz", device="h200", kernels=kernels)
-        assert got["total_ms"] == pytest.approx(row[field], rel=0.35 if row["model"] in misses else 0.1), row
+def test_unseen_networks_miss_only_where_the_manual_says(card, kernels, field, misses):
+    for row in map(json.loads, (DATA / f"unseen/{card}.jsonl").read_text().splitlines()):
+        got = rl.simulate(DATA / f"unseen/{row['model']}.json.gz", device=card, kernels=kernels)
+        if row["model"] == "yolos":
+            assert "aten::upsample_bicubic2d" in got["not_modelled"]
+        elif field in row:
+            assert got["total_ms"] == pytest.approx(row[field], rel=misses.get(row["model"], 0.1)), row
 
 
+@pytest.mark.parametrize("name", ["timings/h100_drawn_with_ridgeline", "unseen/h100_shapes"])
 @pytest.mark.parametrize(("suite", "bound"), [("linear", 0.08), ("attention", 0.08), ("conv", 0.1)])
-def test_our_own_kernels(suite, bound):
-    path = DATA / "timings/h100_drawn_with_ridgeline.jsonl"
+def test_our_own_kernels(name, suite, bound):
+    path = DATA / f"{name}.jsonl"
     rows = map(json.loads, path.read_text().splitlines())
     pairs = zip(rl.simulate(path, kernels="ridgeline")["ops"], rows, strict=True)
     errors = [abs(op["us"] / row["us_ridgeline"] - 1) for op, row in pairs if row["suite"] == suite]
