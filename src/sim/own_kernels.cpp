@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "plan/attention/gpu_plan.h"
+#include "plan/conv/as_product.h"
 #include "plan/conv/gpu_plan.h"
 
 namespace ridgeline::sim {
@@ -186,10 +187,11 @@ double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& 
   };
   if (kernels[0].name.starts_with("unfolded"))
     return *product + device.launch_us + copy(windows * std::ceil(taps * work.depth / kLineValues));
-  const bool pads_weight =
-      kernels[0].name.starts_with("implicit") && channels % kLineValues != 0 && (taps > 1 || work.stride > 1);
-  return *product + kConvLaunch +
-         (pads_weight ? kWeightCopy + copy(taps * work.columns * ceil_div(channels, kLineValues)) : 0);
+  const bool is_plain_product = taps == 1 && work.stride == 1;
+  if (is_plain_product || !kernels[0].name.starts_with("implicit")) return *product + kConvLaunch;
+  const auto [x_copy, weight_copy] = as_product(conv_of(work), true, placeholder_address()).copies;
+  const double lines = static_cast<double>(weight_copy.bytes()) / kLineValues / work.value_bytes;
+  return *product + kConvLaunch + (lines > 0 ? kWeightCopy + copy(lines) : 0);
 }
 
 // Planning counts in 32 bits, and no array that fits a card's memory comes near this.
