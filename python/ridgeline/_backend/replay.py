@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ridgeline._collector import collector_paused
 from ridgeline._options import state
 
 _MOST_RECORDINGS = 64
@@ -127,6 +128,7 @@ class Replayer:
         graph = torch.cuda.CUDAGraph()
         pool = next((earlier.graph.pool() for earlier in self._recordings.values() if earlier), None)
 
+        @collector_paused()
         def captured() -> Any:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:

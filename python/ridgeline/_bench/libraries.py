@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ridgeline._collector import collector_paused
 from ridgeline._ndarray import NUMPY_DTYPES
 from ridgeline._schema import Array
 
@@ -70,7 +71,7 @@ class TorchLibrary:
         cuda = self.xp.cuda
         graph = cuda.CUDAGraph()
         cuda.synchronize()
-        with cuda.stream(self._stream):
+        with cuda.stream(self._stream), collector_paused():
             calls[0]()  # cuBLAS sets up each stream on first use, which a graph cannot record.
             graph.capture_begin()
             for call in calls:
