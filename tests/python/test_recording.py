@@ -1,6 +1,7 @@
-"""Recording a CUDA graph, in the back end and in the benchmarks, while another has become garbage."""
+"""Recording a CUDA graph, in the back end and in the benchmarks, whatever else the process does."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,6 +53,28 @@ def test_a_benchmark_records(doomed_graphs):
     replay()
     assert not doomed_graphs
     assert not x.any()
+
+
+@pytest.mark.gpu
+def test_a_benchmark_records_while_another_thread_uses_the_gpu():
+    x, event = torch.ones(8, device="cuda"), torch.cuda.Event()
+    event.record()
+    with ThreadPoolExecutor(1) as other:
+        replay = TorchLibrary(torch, "cuda:0", 0).capture(
+            [x.zero_, lambda: other.submit(event.query).result()]
+        )
+    x.fill_(1)
+    replay()
+    assert not x.any()
+
+
+@pytest.mark.gpu
+def test_a_benchmark_that_raises_leaves_the_gpu_usable():
+    x = torch.ones(8, device="cuda")
+    with pytest.raises(ZeroDivisionError):
+        TorchLibrary(torch, "cuda:0", 0).capture([x.zero_, lambda: 1 / 0])
+    torch.cuda.synchronize()
+    assert torch.randn(8, device="cuda").isfinite().all()
 
 
 def test_the_collector_is_left_as_it_was():

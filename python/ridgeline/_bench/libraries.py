@@ -73,10 +73,13 @@ class TorchLibrary:
         cuda.synchronize()
         with cuda.stream(self._stream), collector_paused():
             calls[0]()  # cuBLAS sets up each stream on first use, which a graph cannot record.
-            graph.capture_begin()
-            for call in calls:
-                call()
-            graph.capture_end()
+            # In the default mode a call from any other thread, such as one of JAX's, can spoil it.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph.capture_end()
         cuda.synchronize()
         start, stop = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
 
