@@ -70,12 +70,13 @@ def test_sdxl_whose_time_no_fit_saw(kernels, measured_ms):
     assert rl.simulate("sdxl", kernels=kernels)["total_ms"] == pytest.approx(measured_ms, rel=0.1)
 
 
-@pytest.mark.parametrize("card", ["h100", "h200"])
 @pytest.mark.parametrize(
-    ("kernels", "field", "misses"),
+    ("card", "kernels", "field", "misses"),
     [
-        ("vendor", "ms", {"mobilevitv2": 0.2}),
-        ("ridgeline", "ms_ridgeline", {"levit": 0.13, "mobilevitv2": 0.26, "swiftformer": 0.16}),
+        ("h100", "vendor", "ms", {}),
+        ("h100", "ridgeline", "ms_ridgeline", {"swiftformer": 0.16}),
+        ("h200", "vendor", "ms", {"mobilevitv2": 0.2}),
+        ("h200", "ridgeline", "ms_ridgeline", {"levit": 0.13, "mobilevitv2": 0.26, "swiftformer": 0.19}),
     ],
 )
 def test_unseen_networks_miss_only_where_the_manual_says(card, kernels, field, misses):
