@@ -78,4 +78,4 @@ def test_ten_thousand_calls_leave_no_memory_behind(device):
     heap, blocks, on_gpu = (late - early for early, late in zip(before, after, strict=True))
     assert heap < 64 << 10
     assert blocks < 300
-    assert on_gpu == 0
+    assert on_gpu == 0, "other processes on this GPU count too"
