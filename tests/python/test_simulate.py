@@ -54,12 +54,14 @@ def test_the_architectures_have_the_real_models_products():
     assert layers == pytest.approx(2 * 7.505e9, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["h100_drawn", "h100_listed", "h200_listed"])
+@pytest.mark.parametrize(
+    "name", ["timings/h100_drawn", "timings/h100_listed", "timings/h200_listed", "unseen/h100_shapes"]
+)
 @pytest.mark.parametrize(("suite", "bound"), [("linear", 0.08), ("attention", 0.08), ("conv", 0.1)])
 def test_the_vendor_s_kernels(name, suite, bound):
-    path = DATA / f"timings/{name}.jsonl"
+    path = DATA / f"{name}.jsonl"
     rows = map(json.loads, path.read_text().splitlines())
-    pairs = zip(rl.simulate(path, device=name[:4])["ops"], rows, strict=True)
+    pairs = zip(rl.simulate(path, device=path.name[:4])["ops"], rows, strict=True)
     assert (
         statistics.median(abs(op["us"] / row["us"] - 1) for op, row in pairs if row["suite"] == suite) < bound
     )
@@ -84,7 +86,7 @@ def test_unseen_networks_miss_only_where_the_manual_says(card, kernels, field, m
         got = rl.simulate(DATA / f"unseen/{row['model']}.json.gz", device=card, kernels=kernels)
         if row["model"] == "yolos":
             assert "aten::upsample_bicubic2d" in got["not_modelled"]
-        elif field in row:
+        else:
             assert got["total_ms"] == pytest.approx(row[field], rel=misses.get(row["model"], 0.1)), row
 
 
