@@ -50,7 +50,9 @@ typedef enum {
   /* Gated: the weight has 2N rows, and the result N columns. */
   RL_ACTIVATION_SWIGLU = 5,
   RL_ACTIVATION_GEGLU = 6,
-  RL_ACTIVATION_CLAMPED_SWIGLU = 7
+  RL_ACTIVATION_CLAMPED_SWIGLU = 7,
+  /* A ReLU that follows the residual. Only rl_linear and rl_conv2d take it. */
+  RL_ACTIVATION_ADD_RELU = 8
 } rl_activation;
 
 /* Where the gate's rows are in a gated weight. */

@@ -56,7 +56,7 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
     *,
-    activation: PlainActivation | None = None,
+    activation: PlainActivation | Literal["add_relu"] | None = None,
     residual: Array | None = None,
     upsample: int = 1,
     algorithm: Literal["auto", "direct", "winograd"] = "auto",
@@ -70,7 +70,8 @@ def conv2d(
         x: `[N, C, H, W]` or `[C, H, W]`, in float16, bfloat16 or float32.
         weight: `[filters, C / groups, height, width]` in x's dtype, or a `Prepared`.
         bias: `[filters]`, or `[N, filters]` for one in each image; in any of the three dtypes.
-        activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
+        activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`. `"add_relu"` is a ReLU that follows the
+            residual.
         residual: broadcasts to the result, in any of the three dtypes.
         upsample: first repeats each pixel so many times, down and across.
         algorithm: `"winograd"` is for 3x3 filters at a stride and dilation of 1. It is less accurate than

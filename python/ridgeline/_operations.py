@@ -67,7 +67,7 @@ def linear(
     weight: Array,
     bias: Array | None = None,
     *,
-    activation: Activation | None = None,
+    activation: Activation | Literal["add_relu"] | None = None,
     gate_layout: GateLayout = "first",
     residual: Array | None = None,
     quantize_input: Format | None = None,
@@ -82,6 +82,7 @@ def linear(
         weight: `[N, K]` in x's dtype, a `Quantized` or a `Prepared`; `[2N, K]` for a gated activation.
         bias: one value for each row of `weight`, in any of the three dtypes.
         activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or gated: `"swiglu"`, `"geglu"`, `SwiGLU`.
+            `"add_relu"` is a ReLU that follows the residual.
         gate_layout: whether the gate's rows come `"first"` (Llama), `"second"` (diffusers) or `"interleaved"`
             at the even indices (gpt-oss).
         residual: broadcasts to the result, in any of the three dtypes.

@@ -2,8 +2,8 @@
 //
 //   activation(alpha * sum + bias_scale * bias) + residual_scale * residual
 //
-// Each product and sum is rounded on its own (no fused multiply-add), so a term gives the same bits whether
-// it arrives as a bias or as a residual.
+// A ReLU may follow the residual, as in a ResNet's blocks. Each product and sum is rounded on its own (no
+// fused multiply-add), so a term gives the same bits whether it arrives as a bias or as a residual.
 #pragma once
 
 #include "core/activation.h"
@@ -16,6 +16,7 @@ struct Epilogue {
   float bias_scale = 1.0F;
   float residual_scale = 1.0F;
   Activation activation;
+  bool relu_after_residual = false;  // Set only if there is a residual.
   Matrix bias;     // Constant along its rows or along its columns: one of those strides is 0.
   Matrix bias_up;  // For the second half of a gated product.
   Matrix residual;
@@ -32,7 +33,7 @@ struct Epilogue {
       value *= gate_factor<Math>(up, activation);
     }
     if (residual.present()) value += residual_scale * residual.load(batch, row, column);
-    return value;
+    return relu_after_residual ? Math::at_least(value, 0.0F) : value;
   }
 };
 

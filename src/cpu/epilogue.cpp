@@ -26,6 +26,7 @@ void finish_row(const Epilogue& epilogue, const Matrix& out, const Block& row, f
     for (int i = 0; i < row.columns; ++i) values[i] *= gate_factor<LibraryMath>(up[i], epilogue.activation);
   }
   add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
+  if (epilogue.relu_after_residual) activate({ActivationKind::kRelu}, values, row.columns);
   store_row(out, row, values);
 }
 

@@ -70,6 +70,8 @@ void execute(const Operation& operation, const Request& request, const Given& ou
       fail(Failure::kInvalidValue, spec.name, " is ", value.choice, ", but must be 0 to ",
            spec.choices.size() - 1);
     }
+    if (spec.is_choice() && spec.choices[value.choice].empty())
+      fail(Failure::kInvalidValue, spec.name, " is ", value.choice, ", which this operation does not take");
     store.attributes()[i] = value;
   }
   add_array(store, ArgumentStore::kOut, out);

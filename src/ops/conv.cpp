@@ -17,6 +17,13 @@ constexpr InputSpec kInputs[] = {{.name = "x"},
 // In the order of ConvAlgorithm.
 constexpr std::array<std::string_view, 3> kAlgorithms = {"auto", "direct", "winograd"};
 
+// Those of linear, under the same numbers, without the gated ones.
+constexpr auto kActivations = [] {
+  auto names = layer::kLinearActivations;
+  for (size_t gated = images::kActivations.size(); gated < layer::kAddRelu; ++gated) names[gated] = "";
+  return names;
+}();
+
 // The first three are pairs: down, and then across.
 enum Attribute : uint8_t {
   kStride,
@@ -37,7 +44,7 @@ constexpr AttributeSpec kAttributes[] = {{"stride_down"},
                                          {"same_padding"},
                                          {"groups"},
                                          {"upsample"},
-                                         {"activation", images::kActivations},
+                                         {"activation", kActivations},
                                          {"algorithm", kAlgorithms}};
 
 enum FromEnd : uint8_t { kAcross, kDown, kChannel, kImage };
@@ -178,18 +185,25 @@ void lower_pointwise(const Arguments& arguments, const Epilogue& epilogue, Progr
   lower_product(product, program);
 }
 
+Epilogue epilogue_of(const Arguments& arguments) {
+  const Tensor* residual = arguments.inputs[kResidual];
+  const int choice = arguments.attributes[kActivation].choice;
+  if (choice != layer::kAddRelu)
+    return {.activation = {static_cast<ActivationKind>(choice)}, .residual = images_of(residual)};
+  if (residual == nullptr) return {.activation = {ActivationKind::kRelu}};
+  return {.relu_after_residual = true, .residual = images_of(residual)};
+}
+
 void lower(const Arguments& arguments, Program& program) {
   const Tensor& weight = *arguments.inputs[kWeight];
   const Windows windows = checked_windows(arguments);
-  ConvProblem problem{
-      .windows = windows,
-      .filters = weight.shape[0] / windows.groups,
-      .weight = images_of(&weight),
-      .weight_settled = weight.constant,
-      .algorithm = algorithm_of(arguments),
-      .out = images_of(arguments.out),
-      .epilogue = {.activation = {static_cast<ActivationKind>(arguments.attributes[kActivation].choice)},
-                   .residual = images_of(arguments.inputs[kResidual])}};
+  ConvProblem problem{.windows = windows,
+                      .filters = weight.shape[0] / windows.groups,
+                      .weight = images_of(&weight),
+                      .weight_settled = weight.constant,
+                      .algorithm = algorithm_of(arguments),
+                      .out = images_of(arguments.out),
+                      .epilogue = epilogue_of(arguments)};
   Matrix& bias = problem.epilogue.bias;
   if (const Tensor* given = arguments.inputs[kBias])
     bias = {given->data, given->dtype, 0, given->stride_from_end(0), {given->stride_from_end(1), 0}};

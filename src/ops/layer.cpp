@@ -7,8 +7,6 @@
 namespace ridgeline::layer {
 namespace {
 
-constexpr int kClampedSwiglu = 7;
-
 enum class GateLayout : uint8_t { kFirst, kSecond, kInterleaved };
 
 void multiply_into_result(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program) {
@@ -23,6 +21,7 @@ void multiply_into_result(const Arguments& arguments, const Tensor& x, Multiply 
 
 Activation activation_of(const Arguments& arguments) {
   const int choice = arguments.attributes[kActivation].choice;
+  if (choice == kAddRelu) return {ActivationKind::kRelu};
   if (choice != kClampedSwiglu) return {.kind = static_cast<ActivationKind>(choice)};
   const auto number = [&](Attribute which) { return static_cast<float>(arguments.attributes[which].number); };
   const Activation swiglu{ActivationKind::kSwiglu, number(kSwigluAlpha), number(kSwigluLimit),

@@ -6,9 +6,13 @@
 
 namespace ridgeline::layer {
 
-// In the order of ActivationKind, and then SwiGLU with its parameters.
-inline constexpr std::array<std::string_view, 8> kActivations = {"none", "relu",   "gelu",  "gelu_tanh",
-                                                                 "silu", "swiglu", "geglu", "clamped_swiglu"};
+// In the order of ActivationKind, then SwiGLU with its parameters, and then the ReLU that follows the
+// residual.
+inline constexpr std::array<std::string_view, 9> kLinearActivations = {
+    "none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "clamped_swiglu", "add_relu"};
+inline constexpr int kClampedSwiglu = 7;
+inline constexpr int kAddRelu = 8;
+inline constexpr std::span<const std::string_view> kActivations(kLinearActivations.data(), kAddRelu);
 inline constexpr std::array<std::string_view, 3> kGateLayouts = {"first", "second", "interleaved"};
 
 enum Attribute : uint8_t {
@@ -33,6 +37,7 @@ inline constexpr AttributeSpec kAttributes[] = {{"activation", kActivations},
 // Every layer's first two inputs.
 enum Input : uint8_t { kX, kWeight };
 
+// Of "add_relu", it is the plain ReLU that applies where there is no residual.
 Activation activation_of(const Arguments& arguments);
 GateRows gate_rows(const Arguments& arguments, int64_t n);
 

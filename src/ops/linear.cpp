@@ -11,6 +11,12 @@ constexpr InputSpec kInputs[] = {{.name = "x", .kind = InputKind::kOperand},
                                  {.name = "bias", .optional = true},
                                  {.name = "residual", .optional = true, .may_be_out = true}};
 
+constexpr auto kAttributes = [] {
+  auto specs = std::to_array(layer::kAttributes);
+  specs[layer::kActivation].choices = layer::kLinearActivations;
+  return specs;
+}();
+
 ResultSpec infer(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
   const Tensor& weight = *arguments.inputs[kWeight];
@@ -39,7 +45,9 @@ ResultSpec infer(const Arguments& arguments) {
 void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
   Product product({x}, {*arguments.inputs[kWeight]}, out, arguments.inputs[kResidual]);
   product.follows_own_launch = &x != arguments.inputs[kX] && !x.empty();
-  product.epilogue.activation = layer::activation_of(arguments);
+  product.epilogue.relu_after_residual = arguments.attributes[layer::kActivation].choice == layer::kAddRelu &&
+                                         arguments.inputs[kResidual] != nullptr;
+  if (!product.epilogue.relu_after_residual) product.epilogue.activation = layer::activation_of(arguments);
   product.gate_rows = layer::gate_rows(arguments, out.size_from_end(0));
   if (const Tensor* bias = arguments.inputs[kBias]) product.epilogue.bias = matrix_of(*bias);
   lower_product(product, program);
@@ -49,6 +57,6 @@ void lower(const Arguments& arguments, Program& program) { layer::lower(argument
 
 }  // namespace
 
-constinit const Operation kLinear{"linear", kInputs, layer::kAttributes, infer, lower};
+constinit const Operation kLinear{"linear", kInputs, kAttributes, infer, lower};
 
 }  // namespace ridgeline

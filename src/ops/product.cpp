@@ -56,6 +56,7 @@ void turn_broadcast_residual_into_bias(Epilogue& epilogue) {
   if (!broadcast || epilogue.bias.present() || epilogue.activation.kind != ActivationKind::kNone) return;
   epilogue.bias = std::exchange(epilogue.residual, {});
   epilogue.bias_scale = epilogue.residual_scale;
+  if (std::exchange(epilogue.relu_after_residual, false)) epilogue.activation.kind = ActivationKind::kRelu;
 }
 
 // Kernels write rows fastest, so a column-major result is computed as its transpose. Of two unlike operands,

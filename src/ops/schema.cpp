@@ -9,9 +9,11 @@ namespace ridgeline {
 
 int AttributeSpec::index_of(std::string_view choice) const {
   const auto found = std::ranges::find(choices, choice);
-  if (found != choices.end()) return static_cast<int>(found - choices.begin());
+  if (found != choices.end() && !choice.empty()) return static_cast<int>(found - choices.begin());
   std::string list;
-  for (const std::string_view known : choices) list += concatenate(list.empty() ? "'" : ", '", known, "'");
+  for (const std::string_view known : choices) {
+    if (!known.empty()) list += concatenate(list.empty() ? "'" : ", '", known, "'");
+  }
   fail(Failure::kInvalidValue, name, " is '", choice, "', but must be one of ", list);
 }
 

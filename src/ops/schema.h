@@ -22,7 +22,7 @@ struct InputSpec {
   bool may_be_out = false;  // `out` may be exactly this array.
 };
 
-// A number, or one of a list of names.
+// A number, or one of a list of names. An empty name stands for a number that the operation does not take.
 struct AttributeSpec {
   std::string_view name;
   std::span<const std::string_view> choices = {};

@@ -15,7 +15,8 @@ void for_each_address(Operand& operand, Visit&& visit) {
 
 template <class Visit>
 void for_each_address(Epilogue& epilogue, Visit&& visit) {
-  auto& [alpha, bias_scale, residual_scale, activation, bias, bias_up, residual] = epilogue;
+  auto& [alpha, bias_scale, residual_scale, activation, relu_after_residual, bias, bias_up, residual] =
+      epilogue;
   for (Matrix* matrix : {&bias, &bias_up, &residual}) visit(matrix->data);
 }
 

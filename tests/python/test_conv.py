@@ -36,6 +36,9 @@ def test_any_layout(backend, case, layout):
         ("per image", "silu", "out"),
         ("shared", "gelu", "per image"),
         ("shared", "gelu_tanh", "whole"),
+        ("shared", "add_relu", "whole"),
+        (None, "add_relu", "per image"),
+        ("per image", "add_relu", None),
     ],
 )
 def test_epilogues(backend, case, dtype, bias, activation, residual):
@@ -158,6 +161,7 @@ def test_winograd_keeps_a_special_value_to_the_windows_that_hold_it(special):
         ({"dilation": 1.5}, ValueError, "dilation is 1.5"),
         ({"dilation": 3}, ValueError, "a filter, which spans 7"),
         ({"upsample": None}, TypeError, "upsample is of type NoneType"),
+        ({"activation": ""}, ValueError, "'silu', 'add_relu'"),
         ({"activation": "swiglu"}, ValueError, "activation is 'swiglu'"),
         ({"algorithm": "winograd", "stride": 2}, ValueError, "needs 3x3 filters"),
     ],

@@ -55,7 +55,13 @@ def test_transposed_operands(hopper, tile):
 def test_epilogues(hopper, tile):
     rows, columns = tile.rows, tile.columns
     m, n = rows + 30, columns + 40
-    for activation, out_dtype in [("gelu", None), ("gelu_tanh", None), ("silu", "float32")]:
+    for activation, out_dtype in [
+        ("gelu", None),
+        ("gelu_tanh", None),
+        ("silu", "float32"),
+        ("add_relu", None),
+        ("add_relu", "float32"),
+    ]:
         case = linear(m, n, 200, activation=activation, residual=True, out_dtype=out_dtype, integers=False)
         assert run_all(hopper, case, tile, num_sms=8)
     for gate, gate_layout, layouts in [

@@ -29,7 +29,9 @@ def test_edges_and_the_persistent_loop(hopper, tile, schemes, dtype):
     if not run_all(hopper, pair(schemes, 1, tile.columns - 7, 32, dtype=dtype), tile):
         assert tile.rows > 16, "only wide tiles lack the registers for a form"
         return
-    case = pair(schemes, tile.rows + 1, 2 * tile.columns + 9, 2272, dtype=dtype, residual=True)
+    case = pair(
+        schemes, tile.rows + 1, 2 * tile.columns + 9, 2272, dtype=dtype, residual=True, activation="add_relu"
+    )
     assert any("split-k 3" in name for name in run_all(hopper, case, tile))
     assert run_all(hopper, case, tile, num_sms=1)
 

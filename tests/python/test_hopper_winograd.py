@@ -31,6 +31,7 @@ def both_algorithms(backend, x, weight, dtype="float16", **settings):
     "case",
     [
         Case(136, 168, (33, 15), 1, residual="out", activation="silu"),
+        Case(136, 168, (33, 15), 1, residual="whole", activation="add_relu"),
         Case(64, 32, (1, 1), 3, dtype="bfloat16", bias="per image"),
         Case(20, 13, (18, 19), 1, padding=(0, 3), layout="dense", residual="per image"),
         Case(72, 40, (9, 10), 1, upsample=2),

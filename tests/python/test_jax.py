@@ -104,6 +104,11 @@ GRADIENTS = {
         lambda x, w, b, r: jax.nn.gelu(x @ w.T + b, approximate=False) + r,
         [*LAYER, (3, 1)],
     ),
+    "relu after residual": (
+        lambda x, w, b, r: rl.linear(x, w, b, activation="add_relu", residual=r),
+        lambda x, w, b, r: jax.nn.relu(x @ w.T + b + r),
+        [*LAYER, (3, 1)],
+    ),
     "gate": (
         lambda *layer: rl.linear(*layer, activation="swiglu", gate_layout="second"),
         lambda x, w, b: gate(x @ w.T + b, jax.nn.silu),

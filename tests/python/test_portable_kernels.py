@@ -43,7 +43,9 @@ def test_edges(portable, tile, dtype):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("tile", DENSE, ids=str)
 def test_blocks_that_take_several_tiles_and_splits(portable, tile):
-    case = linear(2 * tile.rows + 3, tile.columns + 8, 72, activation="relu", residual=True, in_place=True)
+    case = linear(
+        2 * tile.rows + 3, tile.columns + 8, 72, activation="add_relu", residual=True, in_place=True
+    )
     assert run_all(portable, case, tile, num_sms=2)
     assert len(run_all(portable, linear(9, 50, 520, layouts={"b": "transposed"}), tile)) > 1
 

@@ -33,6 +33,8 @@ def torch_linear(x, weight, bias, residual, activation, gate_layout):
     plain["gelu_tanh"] = lambda y: functional.gelu(y, approximate="tanh")
     if activation in plain:
         return plain[activation](sums) + residual
+    if activation == "add_relu":
+        return torch.relu(sums + residual)
     first, second = sums.chunk(2, -1)
     gate, up = {
         "first": (first, second),
@@ -63,7 +65,7 @@ def test_cases_on_cpu_tensors(case):
 
 
 @pytest.mark.parametrize("gate_layout", cases.GATE_LAYOUTS)
-@pytest.mark.parametrize("activation", [None, *cases.PLAIN_ACTIVATIONS, *cases.GATES], ids=str)
+@pytest.mark.parametrize("activation", [None, *cases.PLAIN_ACTIVATIONS, "add_relu", *cases.GATES], ids=str)
 def test_linear_gradients(device, activation, gate_layout):
     columns = 6 if activation in cases.GATES else 12
     inputs = normal(device, (2, 5, 4), (12, 4), (12,), (5, columns), requires_grad=True)

@@ -84,8 +84,11 @@ def _added(sums: Array, term: Array | None, factor: float = 1) -> Array:
 
 def _linear(inputs: Any, attributes: dict[str, Any], options: OptionValues) -> Array:
     x, weight, bias, residual = inputs
-    sums = _activated(_added(_multiplied(x, jnp.atleast_2d(weight), True, options), bias), attributes)
-    return _added(sums[..., 0] if weight.ndim == 1 else sums, residual)
+    sums = _added(_multiplied(x, jnp.atleast_2d(weight), True, options), bias)
+    relu_is_last = attributes["activation"] == "add_relu"
+    sums = sums if relu_is_last else _activated(sums, attributes)
+    sums = _added(sums[..., 0] if weight.ndim == 1 else sums, residual)
+    return jax.nn.relu(sums) if relu_is_last else sums
 
 
 def _matmul(inputs: Any, _attributes: dict[str, Any], options: OptionValues) -> Array:

@@ -80,11 +80,16 @@ def _through_activation(gradient: Array, sums: Array, attributes: dict[str, Any]
 
 
 def _linear(call: Backward, gradient: Array) -> tuple[Array, ...]:
-    x, weight, bias, _ = call.inputs
+    x, weight, bias, residual = call.inputs
+    if call.attributes["activation"] == "add_relu":
+        sums = call.matmul(x, weight.mT if weight.dim() == 2 else weight, "float32")
+        if bias is not None:
+            sums = sums + (bias if weight.dim() == 2 else bias.reshape(()))
+        gradient = gradient * ((sums if residual is None else sums + residual) > 0)
     to_residual = gradient.sum_to_size(call.shapes[3]) if call.needed[3] else None
     if weight.dim() == 1:
         weight, gradient = weight.unsqueeze(0), gradient.unsqueeze(-1)
-    if call.attributes["activation"] != "none" and any(call.needed[:3]):
+    if call.attributes["activation"] not in ("none", "add_relu") and any(call.needed[:3]):
         # The forward pass never stored what went into the activation.
         sums = call.matmul(x, weight.mT, "float32")
         gradient = _through_activation(
@@ -129,9 +134,15 @@ def _addmm(call: Backward, gradient: Array) -> tuple[Array, ...]:
     return *factors, _scaled(gradient.sum_to_size(call.shapes[2]), beta) if call.needed[2] else None
 
 
-# For each operation: its gradient, and how many of its leading inputs that needs.
-GRADIENTS: dict[str, tuple[Callable[[Backward, Array], tuple[Array, ...]], int]] = {
-    "linear": (_linear, 3),
-    "matmul": (_matmul, 2),
-    "addmm": (_addmm, 2),
+GRADIENTS: dict[str, Callable[[Backward, Array], tuple[Array, ...]]] = {
+    "linear": _linear,
+    "matmul": _matmul,
+    "addmm": _addmm,
 }
+
+
+def inputs_needed(operation: str, attributes: dict[str, Any]) -> int:
+    """How many of the operation's leading inputs its gradient reads."""
+    if operation != "linear":
+        return 2
+    return 4 if attributes["activation"] == "add_relu" else 3

@@ -11,7 +11,7 @@ from ridgeline._options import OPTION_TYPES, OptionValues
 from ridgeline._quantized import Quantized
 from ridgeline._schema import DTYPES, SCHEMAS, Array, Attributes, Inputs, Schema, dtype_name
 from ridgeline._torch import quantized_operators
-from ridgeline._torch.gradients import GRADIENTS, Backward
+from ridgeline._torch.gradients import GRADIENTS, Backward, inputs_needed
 from ridgeline._torch.registration import check_if_concrete, define, library, scalar_parameters
 from ridgeline._torch.shapes import empty_result
 
@@ -61,12 +61,13 @@ def _define_functional(operation: int, schema: Schema) -> Any:
 
 
 def _register_gradient(schema: Schema) -> None:
-    gradient_of, kept = GRADIENTS[schema.name]
+    gradient_of = GRADIENTS[schema.name]
     count = len(schema.inputs)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
         arrays, ctx.attributes, ctx.options = _split(schema, tuple(inputs))
         ctx.shapes = tuple(None if array is None else array.shape for array in arrays)
+        kept = inputs_needed(schema.name, schema.named_attributes(ctx.attributes))
         ctx.save_for_backward(*arrays[:kept], *[None] * (count - kept))
 
     def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:

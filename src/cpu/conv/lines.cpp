@@ -42,6 +42,8 @@ void finish_pixels(const ConvProblem& problem, const Block& block, float* rows, 
     add_scaled(epilogue.residual, 1,
                {block.batch, block.first_row + pixel, block.first_column, 1, block.columns},
                rows + pixel * stride);
+  for (int64_t pixel = 0; pixel < block.rows && epilogue.relu_after_residual; ++pixel)
+    activate({ActivationKind::kRelu}, rows + pixel * stride, block.columns);
   store_rows(problem.out, block, rows, stride);
 }
 

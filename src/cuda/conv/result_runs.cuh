@@ -56,7 +56,7 @@ class ResultRuns {
       for (int pixel = 0; pixel < kRunPixels; ++pixel)
         residuals[pixel] = Packed::at(address_in(compact_residual_, pixel), inside(pixel));
 #pragma unroll
-      for (int pixel = 0; pixel < kRunPixels; ++pixel) add(sums[pixel], residuals[pixel]);
+      for (int pixel = 0; pixel < kRunPixels; ++pixel) add_residual(sums[pixel], residuals[pixel]);
     }
 #pragma unroll
     for (int pixel = 0; pixel < kRunPixels; ++pixel) {
@@ -77,6 +77,14 @@ class ResultRuns {
   RL_DEVICE static void add(RunValues& sums, const Terms& terms) {
 #pragma unroll
     for (int i = 0; i < kRunValues; ++i) sums[i] += terms[i];
+  }
+
+  template <class Terms>
+  RL_DEVICE void add_residual(RunValues& sums, const Terms& terms) const {
+    add(sums, terms);
+    if (!epilogue_.relu_after_residual) return;
+#pragma unroll
+    for (float& sum : sums) sum = ptx::FastMath::at_least(sum, 0.0F);
   }
 
   template <Dtype kDtype>
@@ -106,7 +114,7 @@ class ResultRuns {
         if (epilogue_.residual.present()) {
           RunValues residual;
           load_run(epilogue_.residual, run_of(pixel), residual);
-          add(sums[0], residual);
+          add_residual(sums[0], residual);
         }
         store_run(out, run_of(pixel), sums[0]);
       }

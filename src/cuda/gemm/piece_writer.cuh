@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/store_slots.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace ridgeline::gpu {
 
@@ -81,6 +82,10 @@ class PieceWriter {
         values[column / 2 + 2 * i] += scale * widen(pairs[i] & 0xffffU, Traits::kStoreType);
         values[column / 2 + 2 * i + 1] += scale * widen(pairs[i] >> 16, Traits::kStoreType);
       }
+    }
+    if (params_.epilogue.relu_after_residual) {
+#pragma unroll
+      for (float& value : values) value = ptx::FastMath::at_least(value, 0.0F);
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/pieces.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace ridgeline::gpu {
 
@@ -30,6 +31,10 @@ RL_DEVICE void write_column(const GemmParams& params, BatchIndex batch, const Pi
           values[i] += params.epilogue.residual_scale * widen(bits, dtype.kValue);
         }
       });
+      if (params.epilogue.relu_after_residual) {
+#pragma unroll
+        for (float& value : values) value = ptx::FastMath::at_least(value, 0.0F);
+      }
     }
     visit_dtype(out.dtype, [&](auto dtype) {
 #pragma unroll

@@ -186,6 +186,13 @@ class SwappedEpilogue {
       }
     });
     if (epilogue.residual.present()) add(epilogue.residual, epilogue.residual_scale);
+    if (epilogue.relu_after_residual) {
+#pragma unroll
+      for (auto& [first, second] : values) {
+        first = ptx::FastMath::at_least(first, 0.0F);
+        second = ptx::FastMath::at_least(second, 0.0F);
+      }
+    }
   }
 
   RL_DEVICE void store(std::byte* first, const Place& place, Values& values) const {

@@ -50,6 +50,11 @@ EPILOGUES = [
         linear(70, 136, 72, dtype, residual=True, out_dtype=out_dtype, term_dtype=term_dtype)
         for dtype, out_dtype, term_dtype in product(DTYPES, DTYPES, DTYPES)
     ),
+    *(
+        linear(m, n, 72, dtype, activation="add_relu", residual=residual)
+        for (m, n), dtype, residual in product([(150, 264), (3, 77)], DTYPES, (False, True))
+    ),
+    *(Product("linear", (20, 32), (48, 32), addend=row, activation="add_relu") for row in [(48,), (20, 1)]),
     *(linear(150, 264, 72, dtype, activation="relu", residual=True, in_place=True) for dtype in DTYPES),
     *(
         Product("linear", (3, 20, 32), (24, 32), addend=shape)

@@ -134,7 +134,7 @@ class Trial:
             expected = expected.plus(
                 self._place("residual", (*shape[:2], 1, 1) if case.residual == "per image" else shape)
             )
-        self.expected = expected
+        self.expected = reference.after_residual(expected, case.activation)
         self.out = (
             self.inputs.pop("residual")
             if case.residual == "out"

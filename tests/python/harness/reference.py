@@ -59,7 +59,7 @@ def _through(function, sums):
 
 
 def activate(sums, activation, gate_layout):
-    if activation is None:
+    if activation in (None, "add_relu"):
         return sums
     if not is_gated(activation):
         return _through(PLAIN_ACTIVATIONS[activation], sums)
@@ -82,6 +82,10 @@ def activate(sums, activation, gate_layout):
     value = gate.value * up.value
     error = gate.error * (np.abs(up.value) + up.error) + up.error * np.abs(gate.value)
     return Bounded(value, error + FP32_ULP * np.abs(value))
+
+
+def after_residual(sums, activation):
+    return Bounded(np.maximum(sums.value, 0), sums.error) if activation == "add_relu" else sums
 
 
 def rounded(values, dtype):

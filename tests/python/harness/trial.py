@@ -69,6 +69,7 @@ class Trial:
         expected = reference.activate(expected, case.activation, case.gate_layout)
         if case.addend is not None:
             expected = expected.plus(case.beta * self._draw("addend", case.addend, term_dtype))
+        expected = reference.after_residual(expected, case.activation)
         self.expected = reference.Bounded(np.asarray(expected.value), np.asarray(expected.error))
 
         shape, layout = self.expected.value.shape, case.layouts.get("out", "dense")
@@ -134,7 +135,7 @@ class Trial:
     def judge(self):
         written = self.out.download()
         if not np.array_equal(written, self._verified):
-            exact = self.case.integers and self.case.activation in (None, "relu")
+            exact = self.case.integers and self.case.activation in (None, "relu", "add_relu")
             reference.assert_matches(
                 self.out.values_after_writing(written), self.expected, self.out.dtype, exact
             )

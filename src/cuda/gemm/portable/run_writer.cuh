@@ -54,6 +54,10 @@ class RunWriter {
       load_run(epilogue.residual, run_, residual);
 #pragma unroll
       for (int i = 0; i < kRunValues; ++i) values[i] += epilogue.residual_scale * residual[i];
+      if (epilogue.relu_after_residual) {
+#pragma unroll
+        for (float& value : values) value = ptx::FastMath::at_least(value, 0.0F);
+      }
     }
     store_run(problem_.out, run_, values);
   }
