@@ -20,6 +20,7 @@ class CompileReport:
     operations: tuple[OperationCost, ...]  # The costliest first.
     graphs: int  # More than one shows that Dynamo broke the graph. What ran between them is not listed.
     not_replayed: tuple[str, ...]  # For each graph on a GPU that is not replayed as a CUDA graph, why.
+    not_fused: tuple[str, ...] = ()  # For each graph that was kept from Inductor, or that it failed on, why.
 
     def __str__(self) -> str:
         total = sum(operation.microseconds for operation in self.operations) or 1
@@ -30,18 +31,18 @@ class CompileReport:
             for each in self.operations
         ]
         lines.append(f"{self.graphs} graph{'' if self.graphs == 1 else 's'}")
-        return "\n".join(
-            [*lines, *(f"Not replayed as a CUDA graph: {reason}" for reason in self.not_replayed)]
-        )
+        lines += [f"Not replayed as a CUDA graph: {reason}" for reason in self.not_replayed]
+        lines += [f"Not fused by Inductor: {reason}" for reason in self.not_fused]
+        return "\n".join(lines)
 
 
 class ReportBuilder:
     def __init__(self) -> None:
         self._times: dict[tuple[str, bool, str], list[float]] = {}
-        self._graphs: list[str] = []
+        self._graphs: list[tuple[str, str]] = []
 
-    def add_graph(self, not_replayed: str) -> None:
-        self._graphs.append(not_replayed)
+    def add_graph(self, not_replayed: str, not_fused: str) -> None:
+        self._graphs.append((not_replayed, not_fused))
 
     def add_call(self, name: str, in_ridgeline: bool, microseconds: float, reason: str) -> None:
         self._times.setdefault((name, in_ridgeline, reason), []).append(microseconds)
@@ -54,7 +55,8 @@ class ReportBuilder:
         return CompileReport(
             tuple(sorted(costs, key=lambda cost: -cost.microseconds)),
             len(self._graphs),
-            tuple(filter(None, self._graphs)),
+            tuple(not_replayed for not_replayed, _ in self._graphs if not_replayed),
+            tuple(not_fused for _, not_fused in self._graphs if not_fused),
         )
 
 

@@ -61,10 +61,14 @@ def jax_device(device):
 
 
 @pytest.fixture
-def fresh_compiler():
+def fresh_compiler(caplog):
+    """Where compiling fails, the back end only logs that, and still gives the right result."""
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     torch.compiler.reset()
+    caplog.set_level("DEBUG", "ridgeline")
+    yield
+    assert not [record.getMessage() for record in caplog.get_records("call") if record.name == "ridgeline"]
 
 
 def backend_on(path):

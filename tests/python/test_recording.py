@@ -34,7 +34,9 @@ def doomed_graphs(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("fresh_compiler")
 @torch.no_grad()
-def test_the_back_end_records(doomed_graphs):
+def test_the_back_end_records(doomed_graphs, monkeypatch):
+    monkeypatch.setattr("ridgeline._compile.replay.gains_from_replay", lambda *_: True)
+
     def function(x, weight):
         return torch.nn.functional.linear(x, weight).relu()
 

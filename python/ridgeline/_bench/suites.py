@@ -13,8 +13,9 @@ from ridgeline._bench.fill import Fill
 from ridgeline._bench.grouped import GroupedProduct
 from ridgeline._bench.linear import PLAIN, Linear
 from ridgeline._bench.mlp import AddmmLoop, Mlp
-from ridgeline._bench.models import Model
+from ridgeline._bench.models import INDUCTOR, Model
 from ridgeline._bench.moe import Moe
+from ridgeline._bench.networks import NETWORKS
 from ridgeline._bench.norm import COMPILED, GroupNorm, LayerNorm
 from ridgeline._bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._bench.random import Normals, NormalSum, Sum
@@ -320,18 +321,23 @@ def _mlp(device: Device, _seed: int) -> list[Case]:
 def _models(device: Device, _seed: int) -> list[Case]:
     if device.kind == "cpu":
         return [Case("step", Model("tiny", dtype="float32"), needs_torch=True)]
+
+    def step(group: str, model: Model) -> Case:
+        # Enough calls that the wait for the last counts for little.
+        return Case(group, model, "eager", repeats=max(3, min(20, round(2e13 / model.cost.flops))))
+
     cases = [
         *(
             case
             for network in ("sd15", "sdxl")
             for case in (
-                Case("first result", Model(network), measure="first"),
-                Case("step", Model(network)),
-                Case("frozen step", Model(network, freeze=True)),
+                Case("first result", Model(network), measure="first", against=INDUCTOR),
+                step("step", Model(network)),
+                step("frozen step", Model(network, freeze=True)),
                 Case("loop", Model(network, steps=30), measure="eager"),
             )
         ),
-        Case("decoder", Model("vae")),
+        *(step("step", Model(network)) for network in NETWORKS if network not in ("sd15", "sdxl", "tiny")),
     ]
     return [replace(case, needs_torch=True) for case in cases]
 
@@ -415,4 +421,4 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
 }
 
 # A suite that cannot run without these packages.
-REQUIREMENTS = {"models": ("torch", "diffusers")}
+REQUIREMENTS = {"models": ("torch", "diffusers", "transformers")}

@@ -22,13 +22,24 @@ def normal(device, *shapes):
     ]
 
 
+def network(device):
+    nn = torch.nn
+    layers = (nn.Conv2d(8, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 8, 1))
+    return nn.Sequential(*layers).to(device, dtype_on(device)).eval()
+
+
 def assert_close(got, expected):
     for one, other in zip(*map(torch.utils._pytree.tree_leaves, (got, expected)), strict=True):
+        if not torch.is_tensor(other):
+            assert one == other
+            continue
         tolerance = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}.get(other.dtype, 1e-9)
-        torch.testing.assert_close(one, other, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(one, other, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def compiled(function, dynamic=False, **options):
+def compiled(function, dynamic=False, inductor=False, **options):
+    """Inductor takes seconds for each graph, so a test has to ask for it."""
+    options |= {"inductor": inductor}
     return torch.compile(function, backend="ridgeline", fullgraph=True, dynamic=dynamic, options=options)
 
 
@@ -41,11 +52,39 @@ def calls_in(report):
     return dict(counts)
 
 
+def layouts_of(tree):
+    """For each tensor: the strides that matter, the first tensor in its memory, and how far from that it lies."""
+    tensors = [
+        leaf for leaf in torch.utils._pytree.tree_leaves(tree) if torch.is_tensor(leaf) and leaf.numel()
+    ]
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return [
+        (
+            [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1],
+            first := storages.index(storage),
+            tensor.data_ptr() - tensors[first].data_ptr(),
+        )
+        for tensor, storage in zip(tensors, storages, strict=True)
+    ]
+
+
+def assert_like_eager(ours, function, inputs, seed=0):
+    """Values, dtypes, strides, shared memory, the inputs afterwards, and the state of the generator."""
+    outcomes = []
+    for each in (ours, function):
+        given = copy.deepcopy(inputs)
+        torch.manual_seed(seed)
+        results = each(*given)
+        devices = {leaf.device for leaf in given if torch.is_tensor(leaf)}
+        outcomes.append((given, results, [torch.rand(2, device=device) for device in devices]))
+    assert_close(*outcomes)
+    assert layouts_of(outcomes[0]) == layouts_of(outcomes[1])
+
+
 @torch.no_grad()
 def check(function, *inputs, **settings):
-    """Results, and inputs afterwards, match PyTorch's at first and in replays. Returns the calls made."""
+    """It matches eager PyTorch at first and in replays. Returns the calls made."""
     ours = compiled(function, **settings)
-    for _ in range(3):
-        own, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
-        assert_close((ours(*own), own), (function(*theirs), theirs))
+    for seed in range(5 if any(torch.is_tensor(given) and given.is_cuda for given in inputs) else 2):
+        assert_like_eager(ours, function, inputs, seed)
     return calls_in(rl.compile_report(ours, *copy.deepcopy(inputs)))

@@ -4,9 +4,11 @@ import math
 
 import pytest
 
+import ridgeline as rl
+
 torch = pytest.importorskip("torch")
 
-from harness.compiled import check, dtype_on, normal  # noqa: E402
+from harness.compiled import assert_close, calls_in, check, compiled, dtype_on, normal  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -27,6 +29,11 @@ def tanh_gelu(x):
 def rms_norm(x, weight):
     wide = x.to(torch.float32)
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def repeat_heads(k):
+    batch, heads, keys, size = k.shape
+    return k[:, :, None].expand(batch, heads, 3, keys, size).reshape(batch, 3 * heads, keys, size)
 
 
 def gated(x, weight, activation, order):
@@ -152,15 +159,83 @@ PATTERNS = {
         [ROWS, (40, 16), (40,), (16, 40)],
         {"MLP": 1},
     ),
+    "relu after residual": (lambda x, w: F.relu(F.linear(x, w) + x), [ROWS, WEIGHT], {"LINEAR": 1}),
+    "residual block": (lambda x, w: (conv(x, w) + x).relu_(), [IMAGES, FILTERS], {"CONV2D": 1}),
+    "rows that do not flatten": (
+        lambda x, w, b: F.gelu(F.linear(x.transpose(0, 1), w, b)),
+        [ROWS, WEIGHT, BIAS],
+        {"LINEAR": 1},
+    ),
+    "matrix and vector": (lambda w, x: w @ x, [WEIGHT, BIAS], {"LINEAR": 1}),
+    "scaled batched product": (
+        lambda x, c: torch.baddbmm(c, x, x.mT, beta=0.5, alpha=0.25),
+        [ROWS, (5, 5)],
+        {"ADDMM": 1},
+    ),
+    "gate by slices": (
+        lambda x, w: F.silu((y := F.linear(x, w))[..., :16]) * y[..., 16:],
+        [ROWS, (32, 16)],
+        {"LINEAR": 1},
+    ),
+    "rms norm without a weight": (lambda x: F.rms_norm(x, (16,), eps=0.1), [ROWS], {"RMS_NORM": 1}),
+    "boolean mask": (
+        lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask > 0),
+        [HEADS, (5, 5)],
+        {"ATTENTION": 1, "gt": 1},
+    ),
+    "causal mask": (
+        lambda q: F.scaled_dot_product_attention(q, q, q, torch.ones(5, 5, device=q.device).tril() > 0),
+        [HEADS],
+        {"ATTENTION": 1},
+    ),
+    "mask that hides nothing": (
+        lambda q: F.scaled_dot_product_attention(q, q, q, torch.zeros(5, 5, dtype=q.dtype, device=q.device)),
+        [HEADS],
+        {"ATTENTION": 1},
+    ),
+    "constant mask of another kind": (
+        lambda q: F.scaled_dot_product_attention(
+            q, q, q, torch.ones(5, 5, dtype=bool, device=q.device).tril(1)
+        ),
+        [HEADS],
+        {"ATTENTION": 1, "ones": 1, "tril": 1},
+    ),
+    "repeated key heads": (
+        lambda q, k, v: F.scaled_dot_product_attention(q, repeat_heads(k), v.repeat_interleave(3, 1)),
+        [(2, 6, 5, 16), HEADS, HEADS],
+        {"ATTENTION": 1},
+    ),
+    "repeated key heads, spelt out": (
+        lambda q, k: (
+            (q @ repeat_heads(k).mT * 0.25).softmax(-1, dtype=torch.float32).to(q.dtype) @ repeat_heads(k)
+        ),
+        [(2, 6, 5, 16), HEADS],
+        {"ATTENTION": 1},
+    ),
+    "values of another size": (
+        lambda q: F.scaled_dot_product_attention(q, q, q[..., :5], is_causal=True),
+        [ROWS],
+        {"ATTENTION": 1},
+    ),
+    "a row that a filled mask hides": (
+        lambda q, mask: (q @ q.mT).masked_fill(mask[:, :1] > 0, -math.inf).softmax(-1) @ q,
+        [HEADS, (5, 5)],
+        {"ATTENTION": 1, "gt": 1, "logical_not": 1},
+    ),
+    "upsampling to a size": (
+        lambda x, w: conv(F.interpolate(x.float(), (12, 12), mode="nearest-exact").to(x.dtype), w),
+        [IMAGES, FILTERS],
+        {"CONV2D": 1},
+    ),
     "in place": (in_place, [ROWS, WEIGHT], {"LINEAR": 1}),
 }
 
 LEFT_ALONE = {
     "result used twice": (used_twice, [ROWS, WEIGHT], {"LINEAR": 1, "relu": 1}),
-    "activation after residual": (
-        lambda x, w: F.relu(F.linear(x, w) + x),
+    "other activation after residual": (
+        lambda x, w: F.silu(F.linear(x, w) + x),
         [ROWS, WEIGHT],
-        {"LINEAR": 1, "relu": 1},
+        {"LINEAR": 1, "silu": 1},
     ),
     "scaled residual": (
         lambda x, w: torch.add(F.linear(x, w), x, alpha=2),
@@ -194,6 +269,23 @@ LEFT_ALONE = {
         [IMAGES, FILTERS],
         {"CONV2D": 1, "LINEAR": 1, "cat": 1},
     ),
+    "tiled key heads": (
+        lambda q, k: F.scaled_dot_product_attention(
+            q, *[k[:, None].expand(2, 3, 2, 5, 16).flatten(1, 2)] * 2
+        ),
+        [(2, 6, 5, 16), HEADS],
+        {"ATTENTION": 1},
+    ),
+    "attention whose weights are returned": (
+        lambda q: ((weights := (q @ q.mT).softmax(-1)) @ q, weights),
+        [HEADS],
+        {"matmul": 2, "softmax": 1},
+    ),
+    "boolean term of the scores": (
+        lambda q, mask: (q @ q.mT / 4 + (mask > 0)).softmax(-1) @ q,
+        [HEADS, (5, 5)],
+        {"matmul": 2, "softmax": 1, "truediv": 1, "add": 1, "gt": 1},
+    ),
     "norm of two axes": (lambda x: F.layer_norm(x, (5, 16)), [ROWS], {"layer_norm": 1}),
     "softmax of another axis": (lambda q: (q @ q.mT).softmax(-2) @ q, [HEADS], {"MATMUL": 2, "softmax": 1}),
     "float64": (lambda x, w: F.linear(x.double(), w.double()), [ROWS, WEIGHT], {"linear": 1, "double": 2}),
@@ -204,6 +296,47 @@ LEFT_ALONE = {
 def test_pattern(device, name):
     function, shapes, expected = (PATTERNS | LEFT_ALONE)[name]
     assert check(lambda *arrays: function(*arrays), *normal(device, *shapes)) == expected
+
+
+# These hold only where all sizes are known.
+STATIC = (
+    "skip connection",
+    "concatenation that is written",
+    "causal mask",
+    "mask that hides nothing",
+    "values of another size",
+    "upsampling to a size",
+)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_pattern_with_symbolic_sizes(device, name):
+    function, shapes, expected = PATTERNS[name]
+    calls = check(lambda *arrays: function(*arrays), *normal(device, *shapes), dynamic=True)
+    assert name in STATIC or calls == expected
+
+
+def test_groups_of_rows(device):
+    def experts(x, gate_and_up, down, ends):
+        gate, up = torch._grouped_mm(x, gate_and_up.mT, ends).chunk(2, -1)
+        return torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
+
+    x, *weights = (each.bfloat16() for each in normal(device, (24, 16), (3, 32, 16), (3, 16, 16)))
+    ends = torch.tensor([7, 7, 24], dtype=torch.int32, device=device)
+    assert check(experts, x, *weights, ends)["GROUPED_LINEAR"] == 2
+
+
+@pytest.mark.parametrize(("x_scales", "weight_scales"), [((), ()), ((16, 1), (1, 32))])
+def test_scaled_products(device, x_scales, weight_scales):
+    x, weight = (each.to(torch.float8_e4m3fn) for each in normal(device, (16, 64), (32, 64)))
+    scales = [torch.rand(shape, device=device) + 0.5 for shape in (x_scales, weight_scales)]
+    bias = torch.randn(32, device=device, dtype=torch.bfloat16)
+    ours = compiled(lambda *given: torch._scaled_mm(*given, out_dtype=torch.bfloat16).relu())
+    inputs = (x, weight.T, *scales, bias)
+    assert_close(
+        ours(*inputs), ((x.float() * scales[0]) @ (weight.T.float() * scales[1]) + bias).relu().bfloat16()
+    )
+    assert calls_in(rl.compile_report(ours, *inputs)) == {"LINEAR": 1}
 
 
 def test_an_rms_norm_that_is_rounded_after_its_weight(device):

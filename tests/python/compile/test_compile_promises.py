@@ -6,18 +6,14 @@ import weakref
 import pytest
 
 import ridgeline as rl
+from ridgeline._options import forced_kernel
 
 torch = pytest.importorskip("torch")
 
-from harness.compiled import assert_close, calls_in, check, compiled, dtype_on, normal  # noqa: E402
+from harness.compiled import assert_close, calls_in, check, compiled, dtype_on, network, normal  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-def network(device):
-    layers = (nn.Conv2d(8, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 8, 1))
-    return nn.Sequential(*layers).to(device, dtype_on(device)).eval()
 
 
 @torch.no_grad()
@@ -62,14 +58,17 @@ def test_new_shapes_are_right_and_earlier_results_stay(device, dynamic, freeze):
     assert calls_in(rl.compile_report(ours, inputs[-1])) == {"CONV2D": 2, "GROUP_NORM": 1}
 
 
-def test_gradients_are_right(device):
+@pytest.mark.parametrize("inductor", [False, True])
+def test_gradients_are_right(device, inductor):
     model, (x,) = network(device), normal(device, (2, 8, 5, 5))
-    ours = compiled(model)
+    ours = compiled(model, inductor=inductor)
     gradients = [
         torch.autograd.grad(each(x).square().mean(), list(model.parameters())) for each in (ours, model)
     ]
     assert_close(*gradients)
-    assert all("needs gradients" in operation.reason for operation in rl.compile_report(ours, x).operations)
+    report = rl.compile_report(ours, x)
+    assert {"needs gradients" in operation.reason for operation in report.operations} == {True}
+    assert bool(report.not_fused) != inductor
 
 
 def writes_its_input(x, weight):
@@ -229,48 +228,41 @@ def test_bad_options(options, message):
         compiled(lambda x: x + 1, **options)(torch.ones(2))
 
 
-@pytest.mark.gpu
 @torch.no_grad()
-def test_later_calls_replay_a_cuda_graph(monkeypatch):
-    replays = []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    model, (x,) = network("cuda"), normal("cuda", (2, 8, 5, 5))
+def test_inductor_gets_a_norm_beside_other_work_and_the_report_says_so(device):
+    def function(x, weight, scale):
+        modulated = F.layer_norm(F.linear(x, weight), (64,)) * (1 + scale)
+        return F.linear(F.layer_norm(F.linear(modulated, weight), (64,)), weight)
 
-    def function(x, step):
-        return model(x) * torch.tensor([step], device=x.device).to(x.dtype)
-
-    ours = compiled(function)
-    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()) * 2:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            assert_close(ours(x, 2), function(x, 2))
-    assert len(replays) == 3
-    compiled(model, cuda_graphs=False)(x)
-    assert len(replays) == 3
+    ours, inputs = compiled(function, inductor=True), normal(device, (256, 64), (64, 64), (64,))
+    assert_close(ours(*inputs), function(*inputs))
+    report = rl.compile_report(ours, *inputs)
+    assert calls_in(report) == {"LINEAR": 3, "LAYER_NORM": 1, "layer_norm": 1, "add": 1, "mul": 1}
+    assert {each.name: each.reason for each in report.operations if each.reason} == {
+        "layer_norm": "Inductor fuses it with the work beside it"
+    }
+    assert all(operation.microseconds > 0 for operation in report.operations)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("inductor", [False, True])
 @torch.no_grad()
-def test_what_cannot_be_recorded_still_runs():
-    def function(x, weight):
-        return torch.linalg.inv(F.linear(x, weight).float() + 9 * torch.eye(16, device=x.device))
-
-    ours, inputs = compiled(function), normal("cuda", (16, 16), (16, 16))
-    for _ in range(3):
-        torch.testing.assert_close(ours(*inputs), function(*inputs), atol=1e-3, rtol=0)
-    assert rl.compile_report(ours, *inputs).not_replayed == ("an operation waits for the GPU",)
+def test_options_are_read_in_each_call(inductor):
+    ours = compiled(lambda x, weight: F.linear(x, weight).sin() * 2, inductor=inductor)
+    inputs = normal("cpu", (8, 16), (16, 16))
+    ours(*inputs)
+    with forced_kernel("no such kernel"), pytest.raises(ValueError, match="no such kernel"):
+        ours(*inputs)
 
 
-@pytest.mark.gpu
 @torch.no_grad()
-def test_inside_the_caller_s_own_graph():
-    model, (x,) = network("cuda"), normal("cuda", (2, 8, 5, 5))
-    ours = compiled(model)
-    ours(x)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = ours(x)
-    x.normal_()
-    graph.replay()
-    assert_close(result, model(x))
+def test_each_operation_that_we_also_have_gets_a_reason(device):
+    def function(x, w, q):
+        images = F.conv_transpose2d(x, w) + F.conv3d(x[:, :, None], w[:, :, None], padding=(0, 2, 2))[:, :, 0]
+        rows = F.layer_norm(F.scaled_dot_product_attention(q, q, q, dropout_p=0.5), (5, 16))
+        return images, F.linear(rows.double(), q[0, 0].double()), q.flatten() @ q.flatten()
+
+    inputs = normal(device, (2, 8, 5, 5), (8, 8, 3, 3), (2, 2, 5, 16))
+    report = rl.compile_report(compiled(function), *inputs)
+    assert {each.name for each in report.operations if each.reason} == {
+        *("conv_transpose2d", "conv3d", "scaled_dot_product_attention", "layer_norm", "linear", "matmul")
+    }

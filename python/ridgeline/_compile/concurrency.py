@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import ridgeline
-from ridgeline._backend.nodes import Node, calls, insert, region_of, replace, value_of
+from ridgeline._compile import kernels
+from ridgeline._compile.nodes import Node, calls, insert, is_static, replace, value_of
 from ridgeline._options import OPTION_TYPES, state
 
 # A larger layer keeps the whole of an H100 busy.
@@ -28,14 +30,14 @@ def _side_streams(device: Any) -> list[Any]:
     return list(by_device[device])
 
 
-def _deal(layers: Sequence[dict[str, Any]], sms: int) -> list[tuple[list[int], int]]:
+def _deal(weights: Sequence[Any], sms: int) -> list[tuple[list[int], int]]:
     """Into lanes, each with its layers and its SMs. Two hide each other's launches, and more gain nothing."""
-    lanes: list[list[int]] = [[] for _ in range(3 if len(layers) == 3 else 2)]
+    lanes: list[list[int]] = [[] for _ in range(3 if len(weights) == 3 else 2)]
     loads = [0] * len(lanes)
-    for index, layer in enumerate(layers):
+    for index, weight in enumerate(weights):
         lightest = loads.index(min(loads))
         lanes[lightest].append(index)
-        loads[lightest] += layer["weight"].shape[0]
+        loads[lightest] += weight.shape[0]
     # Even counts leave no SM out of a cluster of two.
     return [
         (lane, max(1, 2 * round(sms * load / sum(loads) / 2)))
@@ -43,39 +45,45 @@ def _deal(layers: Sequence[dict[str, Any]], sms: int) -> list[tuple[list[int], i
     ]
 
 
-def linear_side_by_side(x: Any, layers: Sequence[dict[str, Any]]) -> list[Any]:
-    """Only a CUDA graph gains from streams, but the shares of SMs decide the bits, so they always hold."""
-    results = [x.new_empty((*x.shape[:-1], layer["weight"].shape[0])) for layer in layers]
+def _results(x: Any, weights: Sequence[Any], *_: Any) -> list[Any]:
+    return [x.new_empty((*x.shape[:-1], weight.shape[0])) for weight in weights]
+
+
+@kernels.kernel_with_fake(_results)
+def linear_side_by_side(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    residuals: Sequence[Tensor | None],
+    constant: bool,
+) -> list[Tensor]:
+    results = _results(x, weights)
     present = torch.cuda.get_device_properties(x.device).multi_processor_count
     allowed = int(state.values[_NUM_SMS])
-    lanes = _deal(layers, min(present, allowed or present))
+    lanes = _deal(weights, min(present, allowed or present))
     own = torch.cuda.current_stream(x.device)
-    sides = _side_streams(x.device)[: len(lanes) - 1] if torch.cuda.is_current_stream_capturing() else []
+    sides = _side_streams(x.device)[: len(lanes) - 1]
     for side in sides:
         side.wait_stream(own)
-    for number, (lane, sms) in enumerate(lanes):
-        with (
-            torch.cuda.stream(sides[number] if number < len(sides) else None),
-            ridgeline.options(num_sms=sms),
-        ):
+    for stream, (lane, sms) in zip([*sides, own], lanes, strict=True):
+        with torch.cuda.stream(stream), ridgeline.options(num_sms=sms):
             for index in lane:
-                ridgeline.linear(x, **layers[index], out=results[index])
+                settings = {"residual": residuals[index], "constant": constant, "into": results[index]}
+                kernels.linear(x, weights[index], biases[index], **settings)
     for side in sides:
         own.wait_stream(side)
     return results
 
 
 def _is_small(layer: Node) -> bool:
-    if not calls(layer, ridgeline.linear) or "gate_layout" in layer.kwargs or "out" in layer.kwargs:
+    if not calls(layer, kernels.linear) or layer.kwargs.get("activation") or "into" in layer.kwargs:
         return False
     x, weight, result = value_of(layer.kwargs["x"]), value_of(layer.kwargs["weight"]), value_of(layer)
-    if result is None or weight is None or not all(type(size) is int for size in (*x.shape, *weight.shape)):
-        return False
-    results = result.numel()
     return bool(
-        0 < results <= _MOST_RESULTS
+        is_static((*x.shape, *weight.shape))
+        and 0 < result.numel() <= _MOST_RESULTS
         and weight.numel() <= _MOST_WEIGHTS
-        and results * x.shape[-1] <= _MOST_PRODUCTS
+        and result.numel() * x.shape[-1] <= _MOST_PRODUCTS
     )
 
 
@@ -83,19 +91,18 @@ def run_siblings_together(node: Node) -> None:
     """Such as the queries, keys and values, or every block's keys and values of one prompt."""
     if not _is_small(node):
         return
-    x = node.kwargs["x"]
+    x, constant = node.kwargs["x"], node.kwargs.get("constant", False)
     layers = sorted(
         user
         for user in x.users
         if _is_small(user)
         and user >= node
-        and user.kwargs["x"] is x
-        and region_of(user) == region_of(node)
+        and (user.kwargs["x"], user.kwargs.get("constant", False)) == (x, constant)
         and all(source < node for source in user.all_input_nodes)
     )
     if len(layers) < 2:
         return
-    settings = [{name: value for name, value in layer.kwargs.items() if name != "x"} for layer in layers]
-    together = insert(node, linear_side_by_side, x, settings)
+    lists = ([layer.kwargs.get(name) for layer in layers] for name in ("weight", "bias", "residual"))
+    together = insert(node, linear_side_by_side, x, *lists, constant, like=list(map(value_of, layers)))
     for index, layer in enumerate(layers):
         replace(layer, insert(layer, operator.getitem, together, index, like=layer))

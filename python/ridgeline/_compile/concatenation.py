@@ -1,22 +1,28 @@
-"""The pattern by which layers write straight into the array that concatenates their results."""
+"""The pattern by which layers write straight into the array that concatenates their results.
+
+It makes the graph write in place, so it comes last, and never in a graph for Inductor.
+"""
 
 from typing import Any
 
 import torch
 
-import ridgeline
-from ridgeline._backend.nodes import (
-    REQUIRED,
+from ridgeline._compile import kernels
+from ridgeline._compile.layouts import is_observed
+from ridgeline._compile.nodes import (
     Node,
     arguments,
+    aten,
     calls,
     derive,
+    dtype_of,
     insert,
-    region_of,
+    is_static,
     replace,
+    shape_of,
     value_of,
 )
-from ridgeline._backend.views import behind_views, undone
+from ridgeline._compile.views import behind_views, permutation, undone
 
 # Otherwise the next part would start at an awkward address.
 _CHANNEL_MULTIPLE = 8
@@ -34,27 +40,34 @@ def once_written(whole: Any, *_parts: Any) -> Any:
 def _chain_to(part: Node) -> list[Node]:
     """From the layer that could write it. Only the part itself may have other users."""
     chain = behind_views(part)
-    layer = chain[0] if chain else None
-    writes = calls(layer, ridgeline.conv2d, ridgeline.linear, ridgeline.mlp) and "out" not in chain[0].kwargs
-    return chain if writes else []
+    writes = (
+        chain
+        and calls(chain[0], kernels.conv2d, kernels.linear, kernels.mlp)
+        and "into" not in chain[0].kwargs
+    )
+    return chain if writes and not is_observed(part) else []
 
 
 def _is_undone_by_views(chain: list[Node], slot: Any) -> bool:
     """A reshape that copied would have the layer write into the copy."""
-    scratch = torch.fx.Graph()
-    start = scratch.placeholder("slot")
-    start.meta["example_value"] = slot
-    end = scratch.output(None)
-    end.meta["region"] = 0
-    target = value_of(undone(chain, start, end))
-    columns = 1 if calls(chain[0], ridgeline.conv2d) else -1
-    return bool(target._base is slot._base and target.stride(columns) == 1)
+    target = slot
+    for view in chain[:0:-1]:
+        order = permutation(view)
+        inverse = order and [order.index(axis) for axis in range(len(order))]
+        target = (
+            target.permute(inverse)
+            if inverse
+            else target.reshape([int(size) for size in shape_of(view.args[0])])
+        )
+    return bool(
+        target._base is slot._base and target.stride(1 if calls(chain[0], kernels.conv2d) else -1) == 1
+    )
 
 
 def write_in_place(node: Node) -> None:
     """Images joined along their channels, such as a UNet's skip connections."""
-    given = arguments(node, "cat", tensors=REQUIRED, dim=0)
-    if given is None or given["dim"] not in (1, -3) or not isinstance(given["tensors"], tuple | list):
+    given = arguments(node, aten.cat)
+    if not given or given["dim"] not in (1, -3):
         return
     parts, result = given["tensors"], value_of(node)
     if result.ndim != 4 or len(set(parts)) < len(parts):
@@ -62,14 +75,12 @@ def write_in_place(node: Node) -> None:
     chains = [_chain_to(part) for part in parts]
     links = [link for chain in chains for link in chain]
     if not all(chains) or not all(
-        region_of(link) == region_of(node)
-        and value_of(link).dtype == result.dtype
-        and all(type(size) is int and size > 0 for size in value_of(link).shape)
+        dtype_of(link) == result.dtype and is_static(shape_of(link)) and value_of(link).numel() > 0
         for link in links
     ):
         return
-    widths = [value_of(part).shape[1] for part in parts]
-    shape = tuple(result.shape)
+    widths = [int(shape_of(part)[1]) for part in parts]
+    shape = tuple(int(size) for size in result.shape)
     slots = empty_images(shape, result.dtype, "meta").split(widths, 1)
     if any(width % _CHANNEL_MULTIPLE for width in widths) or not all(map(_is_undone_by_views, chains, slots)):
         return
@@ -78,7 +89,7 @@ def write_in_place(node: Node) -> None:
     whole = insert(min(links), empty_images, shape, result.dtype, result.device, like=like)
     start = 0
     for chain, width in zip(chains, widths, strict=True):
-        slot = derive(chain[0], torch.narrow, whole, 1, start, width)
-        chain[0].update_kwarg("out", undone(chain, slot, chain[0]))
+        slot = derive(chain[0], aten.slice.Tensor, whole, 1, start, start + width)
+        chain[0].update_kwarg("into", undone(chain, slot, chain[0]))
         start += width
     replace(node, insert(node, once_written, whole, *parts, like=node))

@@ -1,0 +1,1 @@
+"""The `torch.compile` back end. Its patterns rewrite AOTAutograd's functional graph, and Inductor fuses the rest."""

@@ -1,0 +1,154 @@
+"""The pattern that turns PyTorch's fused attention into ours, with the fewest heads and the simplest mask."""
+
+import math
+from typing import Any
+
+import torch
+
+from ridgeline._compile import kernels
+from ridgeline._compile.constants import evaluated
+from ridgeline._compile.nodes import (
+    Node,
+    arguments,
+    aten,
+    calls,
+    first_result,
+    hint,
+    insert,
+    replace,
+    same_sizes,
+    shape_of,
+    value_of,
+)
+from ridgeline._compile.selection import ATTENTIONS, leave, takes
+from ridgeline._compile.views import (
+    before_reshapes,
+    is_copy,
+    reshaped,
+)
+
+_LARGEST_FAST_HEAD = 256
+_LARGEST_HEAD = 576
+
+
+def _unrepeated(heads: Node) -> Node | None:
+    """Of `[..., kv_heads, 1, keys, size]` expanded along its new axis and reshaped: the first, which is a view."""
+    expanded = before_reshapes(heads)
+    if not calls(expanded, aten.expand) or not 3 < value_of(expanded).ndim == value_of(heads).ndim + 1:
+        return None
+    *batch, kv_heads, repeats, keys, size = shape_of(expanded)
+    is_grouped = same_sizes(shape_of(expanded.args[0]), (*batch, kv_heads, 1, keys, size))
+    return (
+        expanded.args[0]
+        if is_grouped and same_sizes(shape_of(heads), (*batch, kv_heads * repeats, keys, size))
+        else None
+    )
+
+
+def as_grouped_query(before: Node, k: Node, v: Node) -> tuple[Node, Node]:
+    """Our kernel shares one head of keys among several of queries, so the cache needs no copy."""
+    few_k, few_v = _unrepeated(k), _unrepeated(v)
+    if few_k is None or few_v is None or not same_sizes(shape_of(few_k)[:-1], shape_of(few_v)[:-1]):
+        return k, v
+    k, v = (
+        reshaped(before, before_reshapes(few), (*shape_of(few)[:-3], *shape_of(few)[-2:]))
+        for few in (few_k, few_v)
+    )
+    return k, v
+
+
+def _filler(node: Node) -> Any:
+    return node.args[0] if calls(node, aten.scalar_tensor) else None
+
+
+def _as_given(mask: Node) -> Node:
+    """PyTorch turns a boolean mask into an additive one, aligns its rows and expands it. We need none of that."""
+    while calls(mask, aten.expand) or is_copy(mask):
+        mask = mask.args[0]
+    cut = arguments(mask, aten.slice)
+    padding = arguments(cut.get("self"), aten.constant_pad_nd)
+    if (
+        padding
+        and not cut["start"]
+        and cut["step"] == 1
+        and len(padding["pad"]) == 2
+        and padding["pad"][0] == 0
+    ):
+        mask = padding["self"] if same_sizes(shape_of(padding["self"]), shape_of(mask)) else mask
+    choice = arguments(mask, aten.where.self)
+    if choice and (_filler(choice["self"]), _filler(choice["other"])) == (0, -math.inf):
+        return choice["condition"]
+    return mask
+
+
+def _simplified(mask: Node | None, is_causal: bool, queries: Any, keys: Any) -> tuple[Node | None, bool]:
+    """A mask that is made from the sizes alone often hides nothing, or just what `is_causal` hides."""
+    if mask is None:
+        return None, is_causal
+    mask = _as_given(mask)
+    if "known" not in mask.meta:
+        mask.meta["known"] = _kind_of(evaluated(mask))
+    if mask.meta["known"] == "empty":
+        return None, is_causal
+    if mask.meta["known"] == "causal" and same_sizes(shape_of(mask)[-2:], (queries, keys)):
+        return None, True
+    return mask, is_causal
+
+
+def _kind_of(mask: Any) -> str:
+    if mask is None:
+        return "other"
+    visible = mask if mask.dtype == torch.bool else mask == 0
+    if visible.all():
+        return "empty"
+    # Models also hide a key with the least finite value, which no score makes up for outside float16.
+    least = -math.inf if mask.dtype in (torch.bool, torch.float16) else torch.finfo(mask.dtype).min
+    hides = mask.dtype == torch.bool or bool((visible | (mask <= least)).all())
+    return (
+        "causal"
+        if hides and mask.ndim > 1 and torch.equal(visible, torch.ones_like(visible).tril_())
+        else "other"
+    )
+
+
+def attend(
+    node: Node, q: Node, k: Node, v: Node, mask: Node | None, is_causal: bool, **settings: Any
+) -> Node | None:
+    """Our call, placed before the node, or None if we leave it."""
+    sizes = (shape_of(q)[-1], shape_of(v)[-1])
+    if value_of(q).is_cuda and max(map(hint, sizes)) > _LARGEST_FAST_HEAD:
+        leave(node, f"on a GPU, ridgeline is fast only for heads of up to {_LARGEST_FAST_HEAD}")
+        return None
+    mask, is_causal = _simplified(mask, is_causal, shape_of(q)[-2], shape_of(k)[-2])
+    if mask is None:
+        settings.pop("masked_rows_are_nan", None)
+    settings |= {"q": q, "k": k, "v": v, "mask": mask, "is_causal": is_causal}
+    if not takes(node, kernels.attention, settings, q, k, v):
+        return None
+    # Of a symbolic size, this adds a guard, so that a larger head is compiled anew.
+    if not all(size <= _LARGEST_HEAD for size in sizes):
+        return None
+    return insert(
+        node, kernels.attention, **settings, like=value_of(q).new_empty((*shape_of(q)[:-1], sizes[1]))
+    )
+
+
+def lower_fused_attention(node: Node) -> None:
+    if not (given := arguments(node, *ATTENTIONS)):
+        return
+    q, k, v = given["query"], given["key"], given["value"]
+    if given["dropout_p"] != 0:
+        leave(node, "it has dropout")
+    elif (result := first_result(node)) is None:
+        leave(node, "the graph uses its other results")
+    elif (
+        calls(node, aten._scaled_dot_product_flash_attention)
+        and given["is_causal"]
+        and not same_sizes(shape_of(q)[-2:-1], shape_of(k)[-2:-1])
+    ):
+        leave(node, "its causal mask starts from the last key")
+    else:
+        mask = given.get("attn_mask", given.get("attn_bias"))
+        ours = attend(node, q, *as_grouped_query(node, k, v), mask, given["is_causal"], scale=given["scale"])
+        if ours is not None:
+            replace(result, ours)

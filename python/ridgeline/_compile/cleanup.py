@@ -1,0 +1,100 @@
+"""Patterns that remove what would stand between two operations that can fuse, or in the way of a CUDA graph."""
+
+from typing import Any
+
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.node import map_arg
+
+from ridgeline._compile.constants import evaluated, is_about, unscaled
+from ridgeline._compile.kernels import is_kernel
+from ridgeline._compile.layouts import is_observed
+from ridgeline._compile.nodes import (
+    Node,
+    aten,
+    calls,
+    discard,
+    dtype_of,
+    insert,
+    is_tensor,
+    replace,
+    same_sizes,
+    shape_of,
+    size_arguments,
+    value_of,
+)
+from ridgeline._compile.views import behind_views, is_cast, is_copy
+
+_REPEATABLE = (aten.silu, aten.relu, aten.gelu, aten.sigmoid, aten.tanh, aten.reshape)
+
+
+def compute_size_from_inputs(node: Node) -> None:
+    """Or the tensor whose size it reads would seem to have one more user."""
+    if not calls(node, aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset):
+        return
+    if node.args[0].op != "placeholder" and not has_free_unbacked_symbols(value_of(node)):
+        (size,) = size_arguments(node, [value_of(node)])
+        for user in list(node.users):
+            user.args, user.kwargs = map_arg(
+                (user.args, user.kwargs), lambda each: size if each is node else each
+            )
+        discard(node)
+
+
+def relax_view(node: Node) -> None:
+    """`view` would refuse a layout that `reshape` copies."""
+    if calls(node, aten.view.default, aten._unsafe_view):
+        node.target = aten.reshape.default
+
+
+def _unchanged(node: Node) -> Node | None:
+    """The operand whose values the node has."""
+    if is_copy(node):
+        return node.args[0]
+    if is_cast(node) and is_cast(wide := node.args[0]) and dtype_of(wide).itemsize > dtype_of(node).itemsize:
+        return wide.args[0]
+    scaling = unscaled(node)
+    return scaling[0] if scaling and is_about(scaling[1], 1) else None
+
+
+def drop_identity(node: Node) -> None:
+    """A copy, a factor of 1, or an upcast that is rounded back."""
+    source = _unchanged(node)
+    if not is_tensor(source) or not same_sizes(shape_of(source), shape_of(node)):
+        return
+    if (dtype_of(source), value_of(source).device) != (dtype_of(node), value_of(node).device):
+        return
+    # What is observed needs memory of its own, which it can take over from a kernel that nothing else reads.
+    chain = behind_views(source, node)
+    if not is_observed(node) or (chain and is_kernel(chain[0])):
+        replace(node, source)
+
+
+def share_repeated(node: Node, seen: dict[Any, Node]) -> None:
+    """Every block of a UNet takes the same activation of its time embedding, and every layer flattens its input."""
+    if not calls(node, *_REPEATABLE):
+        return
+    settings = tuple(map(str, shape_of(node))) if calls(node, aten.reshape) else tuple(node.kwargs.items())
+    first: Node = seen.setdefault((node.target, node.args[0], settings), node)
+    if first is not node and not first._erased and not is_observed(node):
+        replace(node, first)
+
+
+def keep_constant_on_device(node: Node) -> None:
+    """A CUDA graph cannot record `torch.tensor([step], device="cuda")`, which copies from the host."""
+    if not calls(node, aten._to_copy) or not value_of(node).is_cuda or not value_of(node.args[0]).is_cpu:
+        return
+    source, module = node.args[0], node.graph.owning_module
+    if (constant := evaluated(source)) is not None:
+        name = f"{node.name}_on_device"
+        module.register_buffer(name, constant.to(value_of(node).device))
+        with node.graph.inserting_before(node):
+            held = node.graph.get_attr(name)
+        held.meta["val"] = value_of(source).to(value_of(node).device)
+        node.replace_input_with(source, held)
+        return
+    single = source.args[0][0] if calls(source, aten.stack) and len(source.args[0]) == 1 else source
+    if calls(single, aten.scalar_tensor) and dtype_of(single) == dtype_of(node):
+        settings = {"dtype": dtype_of(node), "device": value_of(node).device}
+        replace(
+            node, insert(node, aten.full.default, list(shape_of(node)), single.args[0], **settings, like=node)
+        )

@@ -1,0 +1,99 @@
+"""Patterns that turn PyTorch's convolutions into ours, with the upsampling before them."""
+
+import torch
+
+from ridgeline._compile import kernels
+from ridgeline._compile.constants import evaluated
+from ridgeline._compile.layouts import channels_last
+from ridgeline._compile.nodes import (
+    Node,
+    arguments,
+    aten,
+    calls,
+    discard,
+    dtype_of,
+    feeds_only,
+    hint,
+    insert,
+    is_node,
+    replace,
+    same_sizes,
+    shape_of,
+    value_of,
+)
+from ridgeline._compile.selection import leave, takes
+from ridgeline._compile.views import before_upcast, is_cast, is_copy
+
+
+def _why_cudnn_is_faster(weight: Node, groups: int) -> str:
+    _, channels, height, width = map(hint, shape_of(weight))
+    if groups > 1 and channels == 1 and height * width > 9:
+        return "cuDNN is faster on depthwise filters larger than 3x3"
+    if groups > 1 and 1 < channels < 32:
+        return "cuDNN is faster on groups of under 32 channels"
+    return ""
+
+
+def lower_convolution(node: Node) -> None:
+    if not (given := arguments(node, aten.convolution)):
+        return
+    x, weight, bias = given["input"], given["weight"], given["bias"]
+    if given["transposed"] or value_of(x).ndim != 4:
+        leave(node, "ridgeline's convolution has two dimensions, and is not transposed")
+        return
+    settings = {name: given[name] for name in ("weight", "bias", "stride", "padding", "dilation", "groups")}
+    if not takes(node, kernels.conv2d, {"x": x, **settings}, x, weight, bias):
+        return
+    if value_of(x).is_cuda and (reason := _why_cudnn_is_faster(weight, given["groups"])):
+        leave(node, reason)
+        return
+    # A result is channels-last if x is, so only a network's first convolution copies.
+    x = insert(node, channels_last, x, like=x)
+    replace(node, insert(node, kernels.conv2d, x=x, **settings, like=node))
+
+
+def _repeats_each_twice(index: Node, shape: tuple[int, ...]) -> bool:
+    positions = evaluated(index, at_example_sizes=True)
+    return (
+        positions is not None
+        and positions.shape == shape
+        and positions.flatten().tolist() == [position // 2 for position in range(shape[0])]
+    )
+
+
+def _before_doubling(node: Node) -> Node | None:
+    """PyTorch traces nearest upsampling as a gather, whose indices it computes from the sizes alone."""
+    if not calls(node, aten._unsafe_index) or [is_node(index) for index in node.args[1]] != [
+        False,
+        False,
+        True,
+        True,
+    ]:
+        return None
+    small, (_, _, rows, columns) = node.args
+    height, width = map(hint, shape_of(node)[2:])
+    doubles = same_sizes(shape_of(node)[2:], [2 * size for size in shape_of(small)[2:]])
+    return (
+        small
+        if doubles and _repeats_each_twice(rows, (height, 1)) and _repeats_each_twice(columns, (width,))
+        else None
+    )
+
+
+def fuse_upsampling(node: Node) -> None:
+    if not calls(node, kernels.conv2d):
+        return
+    images = node.kwargs["x"]
+    large, user = images.args[0], images
+    # On the way, 16-bit values are upcast and rounded back.
+    while (is_copy(large) or (is_cast(large) and dtype_of(large.args[0]) == torch.float32)) and feeds_only(
+        large, user
+    ):
+        large, user = large.args[0], large
+    if not feeds_only(large, user) or (small := _before_doubling(large)) is None:
+        return
+    if dtype_of(small) != dtype_of(images):
+        small = before_upcast(small)
+    if dtype_of(small) == dtype_of(images):
+        node.kwargs = {**node.kwargs, "x": insert(node, channels_last, small, like=small), "upsample": 2}
+        discard(images)

@@ -1,0 +1,148 @@
+"""Hands a graph to Inductor, set so that it gives eager PyTorch's results."""
+
+import functools
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.inductor_prims import force_stride_order
+
+from ridgeline._compile import kernels
+from ridgeline._compile.layouts import READS_MEMORY, with_strides
+from ridgeline._compile.nodes import (
+    Node,
+    aten,
+    calls,
+    derive,
+    dtype_of,
+    is_aten,
+    is_random,
+    is_tensor,
+    rewrite,
+    tensors_of,
+    value_of,
+)
+from ridgeline._compile.selection import is_fusible
+from ridgeline._compile.views import is_cast, is_view, readers_of
+
+_log = logging.getLogger("ridgeline")
+
+
+@functools.cache
+def _in_turn(overload: Any) -> Any:
+    """The same operator with one more argument, which is only there to come first. Inductor cannot see into it."""
+
+    def run(_earlier: Any, *args: Any, **kwargs: Any) -> Any:
+        return overload(*args, **kwargs)
+
+    parameters = str(overload._schema).partition("(")[2]
+    return kernels.define(str(overload).replace(".", "_"), f"(Tensor[] earlier, {parameters}", run, run)
+
+
+class _KeepRandomNumbers(CustomGraphPass):  # type: ignore[misc]
+    """What a random operator gives depends on those before it and on its operand's strides.
+
+    Inductor would reorder them, drop those that nothing reads, and choose other strides.
+    """
+
+    def __call__(self, graph: Any) -> None:
+        earlier: list[Any] = []
+        for node in [node for node in graph.nodes if is_aten(node) and is_random(node)]:
+            if not node.users or node.target._schema.is_mutable:
+                raise NotImplementedError(f"it could change the random numbers that follow {node.target}")
+            node.target, node.args = _in_turn(node.target), (earlier, *node.args)
+            if "eager_input_vals" in node.meta:
+                arguments, keywords = node.meta["eager_input_vals"]
+                node.meta["eager_input_vals"] = ([each.meta["val"] for each in earlier], *arguments), keywords
+            earlier = [node if torch.is_tensor(node.meta["val"]) else min(node.users)]
+
+    def uuid(self) -> Any:
+        return get_hash_for_files((__file__,))
+
+
+_SETTINGS = {
+    "fallback_random": True,
+    "post_grad_custom_post_pass": _KeepRandomNumbers(),
+    # It would turn `x / 1.0` into x itself, which a later write would then change.
+    "joint_graph_constant_folding": False,
+    # These are the back end's own to do.
+    "freezing": False,
+    "triton.cudagraphs": False,
+}
+
+
+def _force_observed_strides(node: Node) -> None:
+    """Inductor keeps the strides of a graph's results, but not always those that an operator reads."""
+    if calls(node, with_strides) and any(
+        is_random(user) or calls(user, *READS_MEMORY) for user in _users_through_views(node)
+    ):
+        node.target = force_stride_order
+
+
+def _users_through_views(node: Node) -> list[Node]:
+    return [
+        each for user in node.users for each in (user, *(_users_through_views(user) if is_view(user) else ()))
+    ]
+
+
+def _keep_rounding(node: Node) -> None:
+    """Inductor computes in float32, and would skip a cast to 16 bits that the program upcasts again."""
+    if not is_cast(node) or not dtype_of(node).itemsize == 2 < dtype_of(node.args[0]).itemsize:
+        return
+    results = (tensor for reader in readers_of(node) if is_fusible(reader) for tensor in tensors_of(reader))
+    if any(tensor.is_floating_point() and tensor.itemsize > 2 for tensor in results):
+        users, following = list(node.users), node.next
+        bits = derive(following, aten.view.dtype, node, torch.int16)
+        rounded = derive(following, aten.view.dtype, bits, dtype_of(node))
+        for user in users:
+            if user.op != "output":
+                user.replace_input_with(node, rounded)
+
+
+def _call_operator(node: Node) -> None:
+    node.target = kernels.OPERATORS.get(node.target, node.target)
+
+
+def copy_of(module: Any) -> Any:
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return torch.fx.GraphModule(module, graph)
+
+
+def failure(what: str, error: Exception) -> str:
+    """Logs it, and returns it in one line for the report. Dynamo's request to trace again is no failure."""
+    if isinstance(error, RestartAnalysis):
+        raise error
+    reason = f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    _log.warning("ridgeline: %s", reason, exc_info=_log.isEnabledFor(logging.DEBUG))
+    return reason
+
+
+def compiled(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Inductor may change the module."""
+    from torch._inductor.compile_fx import compile_fx
+
+    function: Callable[..., Any] = compile_fx(module, list(inputs), config_patches=_SETTINGS)
+    return function
+
+
+def _first_tensor(node: Node) -> Node:
+    return node if is_tensor(node) else derive(node.graph.output_node(), operator.getitem, node, 0)
+
+
+def compiled_around_kernels(rewritten: Any) -> Callable[..., Any]:
+    module = copy_of(rewritten)
+    graph = module.graph
+    rewrite(graph, _force_observed_strides, _keep_rounding, _call_operator)
+    # A random tensor that nothing reads becomes one more result, or it would not be drawn.
+    unread = [_first_tensor(node) for node in list(graph.nodes) if is_random(node) and not node.users]
+    (results,) = graph.output_node().args
+    graph.output_node().args = ((*results, *unread),)
+    module.recompile()
+    run = compiled(module, list(map(value_of, graph.find_nodes(op="placeholder"))))
+    count = len(results)
+    return (lambda *inputs: run(*inputs)[:count]) if unread else run

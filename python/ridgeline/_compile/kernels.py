@@ -1,0 +1,230 @@
+"""What a rewritten graph calls: ridgeline's operations, with only tensors and scalars as arguments.
+
+Each is also an operator in `torch.ops.ridgeline_compiled`, which is how Inductor's code calls it. Unlike those of
+`torch.ops.ridgeline`, these read `ridgeline.options` when they run, not when they are traced.
+
+`constant` declares a weight prepared. `into` is where to write, and is never set in a graph for Inductor.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+import ridgeline
+from ridgeline._prepared import standing_for
+from ridgeline._torch import operators  # noqa: F401 - fake tensors need them.
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+library = torch.library.Library("ridgeline_compiled", "DEF")
+OPERATORS: dict[Any, Any] = {}
+
+_FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+
+
+def define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    library.define(name + signature, tags=(torch.Tag.needs_exact_strides,))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ridgeline_compiled::{name}", fake, lib=library)
+    return getattr(torch.ops.ridgeline_compiled, name).default
+
+
+def kernel_with_fake(fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        signature = torch.library.infer_schema(function, mutates_args=())
+        OPERATORS[function] = define(function.__name__, signature, function, fake)
+        return function
+
+    return register
+
+
+def kernel(function: Function) -> Function:
+    """Ridgeline's own functions take fake tensors too."""
+    return kernel_with_fake(function)(function)
+
+
+def is_kernel(node: Any) -> bool:
+    return bool(node.op == "call_function" and node.target in OPERATORS)
+
+
+def _choice(name: str | None) -> Any:
+    """A schema has no literal types."""
+    return name
+
+
+@kernel
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    gate_layout: str = "first",
+    residual: Tensor | None = None,
+    constant: bool = False,
+    into: Tensor | None = None,
+) -> Tensor:
+    return ridgeline.linear(
+        x,
+        standing_for(weight) if constant else weight,
+        bias,
+        activation=_choice(activation),
+        gate_layout=_choice(gate_layout),
+        residual=residual,
+        out=into,
+    )
+
+
+@kernel
+def mlp(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str | None = None,
+    gate_layout: str = "first",
+    residual: Tensor | None = None,
+    constant: bool = False,
+    into: Tensor | None = None,
+) -> Tensor:
+    first, second = (standing_for(w1), standing_for(w2)) if constant else (w1, w2)
+    return ridgeline.mlp(
+        x,
+        first,
+        b1,
+        second,
+        b2,
+        activation=_choice(activation),
+        gate_layout=_choice(gate_layout),
+        residual=residual,
+        out=into,
+    )
+
+
+@kernel
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return ridgeline.matmul(a, b)
+
+
+@kernel
+def addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
+    return ridgeline.addmm(c, a, b, alpha=alpha, beta=beta)
+
+
+@kernel
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    activation: str | None = None,
+    gate_layout: str = "first",
+    constant: bool = False,
+) -> Tensor:
+    return ridgeline.grouped_linear(
+        x,
+        standing_for(weight) if constant else weight,
+        offsets,
+        activation=_choice(activation),
+        gate_layout=_choice(gate_layout),
+    )
+
+
+@kernel
+def scaled_linear(
+    x: Tensor,
+    x_scales: Tensor,
+    x_block: Sequence[int],
+    weight: Tensor,
+    weight_scales: Tensor,
+    weight_block: Sequence[int],
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    activation: str | None = None,
+    gate_layout: str = "first",
+    residual: Tensor | None = None,
+) -> Tensor:
+    def quantized(data: Tensor, scales: Tensor, block: Sequence[int]) -> ridgeline.Quantized:
+        return ridgeline.Quantized(data, scales, _choice(_FP8_FORMATS[data.dtype]), (block[0], block[1]))
+
+    return ridgeline.linear(
+        quantized(x, x_scales, x_block),
+        quantized(weight, weight_scales, weight_block),
+        bias,
+        activation=_choice(activation),
+        gate_layout=_choice(gate_layout),
+        residual=residual,
+        out_dtype=dtype,
+    )
+
+
+@kernel
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    upsample: int = 1,
+    constant: bool = False,
+    transformed: Tensor | None = None,
+    into: Tensor | None = None,
+) -> Tensor:
+    return ridgeline.conv2d(
+        x,
+        standing_for(weight, transformed) if constant else weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        activation=_choice(activation),
+        residual=residual,
+        upsample=upsample,
+        out=into,
+    )
+
+
+@kernel
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    masked_rows_are_nan: bool = False,
+) -> Tensor:
+    """A row whose keys are all masked gives zeros in PyTorch's attention, as in ours, but NaN in its softmax."""
+    if not masked_rows_are_nan:
+        return ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale)
+    result, lse = ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale, return_lse=True)
+    return result.masked_fill_(lse.isneginf().unsqueeze(-1), math.nan)
+
+
+@kernel
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None = None,
+) -> Tensor:
+    return ridgeline.group_norm(x, groups, weight, bias, eps, activation=_choice(activation))
+
+
+@kernel
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return ridgeline.layer_norm(x, weight, bias, eps)
+
+
+@kernel
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    return ridgeline.rms_norm(x, weight, eps)

@@ -1,0 +1,55 @@
+"""The order in which the patterns run."""
+
+from functools import partial
+from typing import Any
+
+from ridgeline._compile import cleanup, concatenation, convolutions, freezing, fusion, layouts, norms
+from ridgeline._compile.attention import lower_fused_attention
+from ridgeline._compile.batch_norm import fold_batch_norm
+from ridgeline._compile.idioms import IDIOMS
+from ridgeline._compile.kernels import is_kernel
+from ridgeline._compile.matmuls import MATMULS
+from ridgeline._compile.nodes import discard, rewrite
+from ridgeline._compile.unfused_attention import recognise_attention
+
+
+def _sweep(graph: Any) -> None:
+    """A pattern that gives up may leave views that nothing reads."""
+    for node in reversed(graph.nodes):
+        if node.op == "call_function":
+            discard(node)
+
+
+def lower(graph: Any) -> None:
+    """Calls our kernels wherever that is faster even if Inductor compiles the rest."""
+    layouts.remember_eager_layouts(graph)
+    rewrite(graph, cleanup.compute_size_from_inputs)
+    rewrite(graph, recognise_attention, lower_fused_attention)
+    rewrite(graph, *MATMULS, convolutions.lower_convolution, norms.lower_group_norm)
+    _sweep(graph)
+    layouts.keep_observed_layouts(graph)
+    rewrite(graph, cleanup.relax_view, cleanup.keep_constant_on_device)
+    rewrite(graph, partial(cleanup.share_repeated, seen={}))
+    # Inductor's own patterns expect the graph as PyTorch traced it.
+    if any(map(is_kernel, graph.nodes)):
+        rewrite(graph, cleanup.drop_identity, partial(cleanup.share_repeated, seen={}))
+        rewrite(graph, *IDIOMS, convolutions.fuse_upsampling, fusion.fuse_bias)
+        rewrite(graph, fold_batch_norm, freezing.merge_gate, fusion.fuse_gate)
+        rewrite(
+            graph,
+            partial(fusion.fuse_activation, beside_inductor=True),
+            fusion.fuse_image_bias,
+            fusion.fuse_residual,
+        )
+        rewrite(graph, fusion.fuse_mlp)
+    rewrite(graph, partial(norms.lower_row_norm, beside_inductor=True))
+    rewrite(graph, freezing.fold_constant_residual)
+    rewrite(graph, freezing.merge_siblings)
+    rewrite(graph, freezing.prepare_weights)
+
+
+def lower_without_inductor(graph: Any) -> None:
+    """Also takes what Inductor would have fused."""
+    rewrite(graph, partial(fusion.fuse_activation, beside_inductor=False))
+    rewrite(graph, partial(norms.lower_row_norm, beside_inductor=False))
+    rewrite(graph, concatenation.write_in_place)

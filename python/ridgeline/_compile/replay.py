@@ -1,0 +1,229 @@
+"""Decides, for each set of sizes, whether a graph gains from being a CUDA graph, and replays it if so."""
+
+import math
+import threading
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ridgeline._compile import costs
+from ridgeline._compile.layouts import READS_MEMORY
+from ridgeline._compile.nodes import (
+    Node,
+    aten,
+    calls,
+    is_aten,
+    is_random,
+    is_static,
+    is_tensor,
+    tensors_of,
+    value_of,
+)
+from ridgeline._compile.recording import Arena, Recording, bytes_copied
+from ridgeline._compile.views import base_of
+from ridgeline._options import state
+
+_MOST_SIZES = 64
+_MOST_WEIGHT_SETS = 1024  # For each set of sizes. Repeated blocks share a graph, and each has its own.
+
+# What a CUDA graph saves the GPU between two kernels.
+_GAP_SECONDS = 1e-6
+# What a replay takes the host, and each of its copies.
+_REPLAY_SECONDS = 8e-6
+_COPY_SECONDS = 3e-6
+# A smaller gain is not worth a recording's memory.
+_LEAST_GAIN = 0.01
+_LARGE_COPY_BYTES = 16 << 20
+# While a call is timed, the GPU first spins for so many cycles for each kernel, so that it never waits for the host.
+_HEAD_START = 100_000
+
+_arenas: dict[tuple[int, int], Arena] = {}
+# PyTorch's warnings of synchronisation are global.
+_timing = threading.RLock()
+
+
+def _is_on_gpu(node: Node) -> bool:
+    return any(tensor.is_cuda for tensor in tensors_of(node))
+
+
+def why_never_replayed(graph: Any, weights: Collection[Node]) -> str:
+    """A recording fixes whatever the host computes, which is harmless only for the scalars that are in its key."""
+    if len({tensor.device for node in graph.nodes for tensor in tensors_of(node) if not tensor.is_cpu}) != 1:
+        return "its tensors are not all on one GPU"
+    for node in graph.nodes:
+        if "unbacked_bindings" in node.meta:
+            return "an operation waits for the GPU"
+        if any(tensor.is_cpu for tensor in tensors_of(node)):
+            is_scalar = all(tensor.ndim == 0 for tensor in tensors_of(node)) and not is_random(node)
+            is_result = any(user.op == "output" for user in node.users)
+            if (
+                not is_scalar
+                or is_result
+                or calls(node, aten.copy_)
+                or any(map(_is_on_gpu, node.all_input_nodes))
+            ):
+                return "its tensors are not all on one GPU"
+        if calls(node, aten.copy_, aten.set_, aten.resize_, *READS_MEMORY):
+            base = base_of(node.args[0])
+            if base.op == "placeholder" and base not in weights:
+                return "an input is written, or its strides matter"
+        if _has_unknown_effects(node):
+            return "it calls a function whose effects are unknown"
+    return ""
+
+
+def _has_unknown_effects(node: Node) -> bool:
+    """An operator of another library may compute on the host, or talk to other processes."""
+    if calls(node, torch.ops.higher_order.flex_attention):
+        return False
+    wraps = isinstance(node.target, torch._ops.HigherOrderOperator)
+    called = (
+        node.args[0]
+        if wraps
+        and isinstance(node.args[0], torch._ops.OpOverload)
+        and "auto_functionalized" in str(node.target)
+        else node.target
+    )
+    if isinstance(called, torch._ops.OpOverload):
+        return not (is_aten(node) or called.namespace.startswith("ridgeline"))
+    return wraps
+
+
+def gains_from_replay(
+    host_seconds: float, device_seconds: float, kernels: int, copies: Sequence[int]
+) -> bool:
+    """Given the times of a direct call, and the bytes of each copy that a replay needs."""
+    replayed = max(
+        _REPLAY_SECONDS + _COPY_SECONDS * len(copies),
+        device_seconds - _GAP_SECONDS * kernels + 2 * sum(copies) / costs.GPU.bytes_per_second,
+    )
+    return replayed < (1 - _LEAST_GAIN) * max(host_seconds, device_seconds)
+
+
+@dataclass
+class _Sizes:
+    """What is known of the calls with one set of sizes."""
+
+    calls: int = 0
+    host_seconds: float = math.inf
+    pays: bool | None = None
+    recordings: OrderedDict[Any, Recording | None] = field(
+        default_factory=OrderedDict
+    )  # By the weights' addresses.
+
+
+def _recent(entries: OrderedDict[Any, Any], key: Any, new: Callable[[], Any], most: int) -> Any:
+    if key in entries:
+        entries.move_to_end(key)
+        return entries[key]
+    if len(entries) == most:
+        entries.popitem(last=False)
+    return entries.setdefault(key, new())
+
+
+class Replayer:
+    """The first call with some sizes runs directly, and the second is timed. If a CUDA graph would be faster, each
+    set of weights is then recorded when it comes a second time."""
+
+    def __init__(self, graph: Any, weights: Collection[int], run: Callable[..., Any]) -> None:
+        inputs = list(enumerate(graph.find_nodes(op="placeholder")))
+        on_gpu = [(index, node) for index, node in inputs if _is_on_gpu(node)]
+        self._weights = [index for index, node in on_gpu if index in weights]
+        self._copied = [index for index, node in on_gpu if index not in weights]
+        # Dynamo's guards hold the others, and the dtypes.
+        self._varying = [
+            index
+            for index, node in on_gpu
+            if not is_static((*value_of(node).shape, *value_of(node).stride()))
+        ]
+        self._scalars = [
+            index for index, node in inputs if is_tensor(node) and not _is_on_gpu(node) and node.users
+        ]
+        self._numbers = [index for index, node in inputs if not is_tensor(node)]
+        self._device = value_of(on_gpu[0][1]).device
+        self._kernels = sum(map(costs.does_work, graph.nodes))
+        self._run = run
+        self._sizes: OrderedDict[Any, _Sizes] = OrderedDict()
+        self._refusal = ""
+
+    def why_not_replayed(self, inputs: Sequence[Any]) -> str:
+        known = self._sizes.get(self._key(inputs))
+        return self._refusal or ("at these sizes it is no faster so" if known and known.pays is False else "")
+
+    def _key(self, inputs: Sequence[Any]) -> Any:
+        return (
+            *[(inputs[index].shape, inputs[index].stride()) for index in self._varying],
+            # As text, 0.0 differs from -0.0, and NaN equals itself.
+            *[repr(inputs[index].item()) for index in self._scalars],
+            *[inputs[index] for index in self._numbers],
+            state.values,
+        )
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self._refusal:
+            return self._run(*inputs)
+        if torch.cuda.current_device() != self._device.index:
+            with torch.cuda.device(self._device):
+                return self(*inputs)
+        if torch.cuda.is_current_stream_capturing():
+            return self._run(*inputs)
+        with _timing:
+            sizes = _recent(self._sizes, self._key(inputs), _Sizes, _MOST_SIZES)
+        return self._run(*inputs) if sizes.pays is False else self._replay_if_known(sizes, inputs)
+
+    def _replay_if_known(self, sizes: _Sizes, inputs: Sequence[Any]) -> Any:
+        stream = (self._device.index, torch._C._cuda_getCurrentRawStream(self._device.index))
+        arena = _arenas.get(stream) or _arenas.setdefault(stream, Arena(self._device))
+        key = (stream, *[inputs[index].data_ptr() for index in self._weights])
+        with arena.lock:
+            is_known = key in sizes.recordings
+            recording = _recent(sizes.recordings, key, lambda: None, _MOST_WEIGHT_SETS)
+            sizes.calls += 1
+            if sizes.pays is None and sizes.calls > 1:
+                return self._timed(sizes, inputs)
+            if recording is None and is_known:
+                try:
+                    recording = sizes.recordings[key] = Recording(arena, self._run, inputs, self._copied)
+                except RuntimeError as error:
+                    self._refusal = f"recording failed: {str(error).splitlines()[0]}"
+            return self._run(*inputs) if recording is None else recording.replay(inputs)
+
+    def _timed(self, sizes: _Sizes, inputs: Sequence[Any]) -> Any:
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START * self._kernels)
+        begin.record()
+        results, host = self._watched(inputs)
+        end.record()
+        end.synchronize()
+        device = begin.elapsed_time(end) / 1e3
+        copies = bytes_copied(inputs, self._copied, results)
+        is_first, sizes.host_seconds = sizes.host_seconds == math.inf, min(sizes.host_seconds, host)
+        gains = gains_from_replay(sizes.host_seconds, device, self._kernels, copies)
+        # A new allocation can hold up the host once, which must not buy large copies. They wait for a second time.
+        if not (gains and is_first and sum(copies) > _LARGE_COPY_BYTES):
+            sizes.pays = gains
+        return results
+
+    def _watched(self, inputs: Sequence[Any]) -> tuple[Any, float]:
+        """The results, and the host's time. It also finds out whether anything waits for the GPU."""
+        with _timing, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            mode = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode(max(mode, 1))
+            try:
+                start = time.perf_counter()
+                results = self._run(*inputs)
+                seconds = time.perf_counter() - start
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        for warning in caught:
+            if "synchronizing CUDA operation" in str(warning.message):
+                self._refusal = "an operation waits for the GPU"
+            elif "debug mode" not in str(warning.message):
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        return results, seconds

@@ -1,0 +1,35 @@
+"""Seeded random programs, full of views, writes in place and changes of shape, against eager PyTorch."""
+
+import os
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from harness.compiled import assert_like_eager, compiled  # noqa: E402
+from harness.programs import random_program  # noqa: E402
+from ridgeline._compile import costs  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+PROGRAMS = int(os.environ.get("RIDGELINE_TEST_PROGRAMS", "120"))
+
+
+@torch.no_grad()
+def compare(seed, device, **settings):
+    function, inputs, source = random_program(seed, device)
+    print(source)
+    ours = compiled(function, **settings)
+    for call in range(5 if device == "cuda" else 1):
+        assert_like_eager(ours, function, inputs, call)
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_program(device, seed):
+    compare(seed, device, dynamic=seed % 6 == 0)
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS // 10))
+def test_program_through_inductor(device, seed, monkeypatch):
+    monkeypatch.setattr(costs, "is_worth_fusing", lambda graph: True)
+    compare(-1 - seed, device, inductor=True)

@@ -1,0 +1,23 @@
+"""Which calls gain from a CUDA graph, given their times."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from ridgeline._compile.replay import gains_from_replay
+
+MEGABYTE = 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("host_seconds", "device_seconds", "kernels", "copies", "gains"),
+    [
+        pytest.param(12e-3, 5e-3, 400, [65536] * 3, True, id="the host is behind"),
+        pytest.param(1e-3, 2e-3, 120, [19 * MEGABYTE], True, id="many short kernels"),
+        pytest.param(2e-5, 1e-3, 1, [512 * MEGABYTE] * 2, False, id="the copies outlast the kernel"),
+        pytest.param(1e-3, 17e-3, 30, [MEGABYTE], False, id="few long kernels"),
+        pytest.param(6e-6, 3e-6, 1, [1024] * 3, False, id="more copies than kernels"),
+    ],
+)
+def test_policy(host_seconds, device_seconds, kernels, copies, gains):
+    assert gains_from_replay(host_seconds, device_seconds, kernels, copies) == gains
