@@ -47,6 +47,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`torch.compile` calls this for each graph. Modes are Inductor's, and ignored."""
     settings = _checked(options or {})
+    _remove_idle_dropout(module)
     traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     route = _with_gradients if _needs_gradients(module.graph, traced) else _for_inference
     try:
@@ -64,6 +65,19 @@ def compile_graph(
 
 
 compile_graph.reset = derived.forget_all  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
+
+
+def _remove_idle_dropout(module: Any) -> None:
+    """Eager PyTorch returns its input itself. Some releases trace it as a copy, which loses a write to it."""
+    functions = (torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default)
+    for node in [
+        node for node in module.graph.nodes if node.op == "call_function" and node.target in functions
+    ]:
+        given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+        if given.get("training", given.get("train")) is False or given.get("p") == 0:
+            node.replace_all_uses_with(given["input"])
+            module.graph.erase_node(node)
+    module.recompile()
 
 
 def _needs_gradients(graph: Any, inputs: Sequence[Any]) -> bool:
@@ -89,7 +103,7 @@ def _with_gradients(
             with torch._functorch.config.patch(
                 enable_autograd_cache=False, enable_remote_autograd_cache=False
             ):
-                compiled = inductor.compiled(inductor.copy_of(module), inputs)
+                compiled = inductor.compiled(module, inputs)
             return WholeGraph(compiled, _NEEDS_GRADIENTS, fused=True), _written_inputs()
         except Exception as error:
             inductor.failure("Inductor could not compile the graph", error)

@@ -19,6 +19,7 @@ from ridgeline._compile.nodes import (
     calls,
     derive,
     dtype_of,
+    insert,
     is_aten,
     is_random,
     is_tensor,
@@ -27,9 +28,16 @@ from ridgeline._compile.nodes import (
     value_of,
 )
 from ridgeline._compile.selection import is_fusible
-from ridgeline._compile.views import is_cast, is_view, readers_of
+from ridgeline._compile.views import base_of, is_cast, is_view, readers_of
 
 _log = logging.getLogger("ridgeline")
+
+# Inductor removes each of these where it changes no value.
+_MAY_ONLY_COPY = (
+    *(aten.clone, aten._to_copy, aten.repeat, aten.constant_pad_nd, aten.pow.Tensor_Scalar),
+    *(aten.ceil, aten.floor, aten.round, aten.trunc, torch.ops.prims.convert_element_type),
+)
+_CLONE = kernels.define("aten_clone", "(Tensor x) -> Tensor", torch.clone, torch.clone)
 
 
 @functools.cache
@@ -64,9 +72,12 @@ class _KeepRandomNumbers(CustomGraphPass):  # type: ignore[misc]
         return get_hash_for_files((__file__,))
 
 
-_SETTINGS = {
+_RANDOM_SETTINGS = {
     "fallback_random": True,
+    "reorder_for_locality": False,
     "post_grad_custom_post_pass": _KeepRandomNumbers(),
+}
+_SETTINGS = {
     # It would turn `x / 1.0` into x itself, which a later write would then change.
     "joint_graph_constant_folding": False,
     # These are the back end's own to do.
@@ -103,6 +114,29 @@ def _keep_rounding(node: Node) -> None:
                 user.replace_input_with(node, rounded)
 
 
+def _copied_from(node: Node) -> Node:
+    """The earliest node that it is nothing but a copy of, whole or in part."""
+    while True:
+        if calls(node, aten.copy, aten.slice_scatter):
+            node = node.args[1]
+        elif calls(node, aten.cat):
+            node = node.args[0][0]
+        elif is_view(node) or calls(node, with_strides, *_MAY_ONLY_COPY):
+            node = node.args[0]
+        else:
+            return node
+
+
+def _keep_old_values(graph: Any) -> None:
+    """Where one input is written and another gets what it held before, Inductor would drop the copy between."""
+    writes = list(graph.find_nodes(op="call_function", target=aten.copy_.default))
+    written = {base_of(write.args[0]) for write in writes}
+    for write in writes:
+        source = write.args[1]
+        if _copied_from(source) in written:
+            write.update_arg(1, insert(writes[0], _CLONE, source, like=source))
+
+
 def _call_operator(node: Node) -> None:
     node.target = kernels.OPERATORS.get(node.target, node.target)
 
@@ -122,11 +156,13 @@ def failure(what: str, error: Exception) -> str:
     return reason
 
 
-def compiled(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+def compiled(module: Any, inputs: Sequence[Any], may_be_random: bool = True) -> Callable[..., Any]:
     """Inductor may change the module."""
     from torch._inductor.compile_fx import compile_fx
 
-    function: Callable[..., Any] = compile_fx(module, list(inputs), config_patches=_SETTINGS)
+    function: Callable[..., Any] = compile_fx(
+        module, list(inputs), config_patches=_SETTINGS | (_RANDOM_SETTINGS if may_be_random else {})
+    )
     return function
 
 
@@ -138,11 +174,15 @@ def compiled_around_kernels(rewritten: Any) -> Callable[..., Any]:
     module = copy_of(rewritten)
     graph = module.graph
     rewrite(graph, _force_observed_strides, _keep_rounding, _call_operator)
+    _keep_old_values(graph)
     # A random tensor that nothing reads becomes one more result, or it would not be drawn.
     unread = [_first_tensor(node) for node in list(graph.nodes) if is_random(node) and not node.users]
     (results,) = graph.output_node().args
     graph.output_node().args = ((*results, *unread),)
     module.recompile()
-    run = compiled(module, list(map(value_of, graph.find_nodes(op="placeholder"))))
+    # The branches of a condition are graphs of their own.
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    is_any_random = any(is_random(node) for each in graphs for node in each.nodes)
+    run = compiled(module, list(map(value_of, graph.find_nodes(op="placeholder"))), is_any_random)
     count = len(results)
     return (lambda *inputs: run(*inputs)[:count]) if unread else run
