@@ -1,8 +1,9 @@
-"""The networks of the `models` suite, as transformers and diffusers define them, with random weights."""
+"""The networks of the `models` suite, as diffusers, transformers and timm define them, with random weights."""
 
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ridgeline._bench.libraries import Library
@@ -48,7 +49,7 @@ def _two_linear_layers() -> Any:
     return nn.Sequential(nn.Linear(256, 768), nn.Linear(768, 256))
 
 
-def _first_result(model: Any, **inputs: Array) -> Array:
+def _first_result(model: Any, **inputs: Any) -> Array:
     return model(**inputs, return_dict=False)[0]
 
 
@@ -71,14 +72,18 @@ def _unet(side: int, flops: float, parameters: float, **configuration: Any) -> N
 
 
 def _language_model(kind: str, flops: float, parameters: float, **configuration: Any) -> Network:
-    """A prompt of 2048 tokens, with the logits of each."""
+    """A prompt of 2048 tokens, with the logits of the last, as in generating."""
     build = _of_transformers(kind, vocab_size=_VOCABULARY, head_dim=128, **configuration)
-    return Network(build, {"input_ids": (1, 2048)}, _first_result, flops, parameters)
+    return Network(
+        build, {"input_ids": (1, 2048)}, partial(_first_result, logits_to_keep=1), flops, parameters
+    )
 
 
-def _classifier(kind: str, flops: float, parameters: float) -> Network:
-    build = _of_transformers(f"{kind}ForImageClassification", num_labels=1000)
-    return Network(build, {"pixel_values": (64, 3, 224, 224)}, _first_result, flops, parameters)
+def _classifier(name: str, flops: float, parameters: float, **settings: Any) -> Network:
+    def build() -> Any:
+        return importlib.import_module("timm").create_model(name, **settings)
+
+    return Network(build, {"x": (64, 3, 224, 224)}, lambda model, x: model(x), flops, parameters)
 
 
 NETWORKS = {
@@ -116,8 +121,8 @@ NETWORKS = {
     "two linear layers": Network(
         _two_linear_layers, {"input": (1 << 20, 256)}, lambda model, input: model(input), 8.25e11, 3.9e5
     ),
-    "vit-b/16": _classifier("ViT", 2.25e12, 8.66e7),
-    "resnet-50": _classifier("ResNet", 5.23e11, 2.56e7),
+    "vit-b/16": _classifier("vit_base_patch16_224", 2.25e12, 8.66e7),
+    "resnet-50": _classifier("resnet50", 5.23e11, 2.56e7, zero_init_last=False),
     "flux, 6 blocks": Network(
         _of_diffusers("FluxTransformer2DModel", num_layers=2, num_single_layers=4, guidance_embeds=True),
         {
@@ -149,7 +154,7 @@ NETWORKS = {
     ),
     "qwen3-0.6b, 8 layers": _language_model(
         "Qwen3ForCausalLM",
-        1.29e12,
+        6.5e11,
         2.81e8,
         hidden_size=1024,
         intermediate_size=3072,
@@ -160,7 +165,7 @@ NETWORKS = {
     ),
     "qwen3-30b-a3b, 4 layers": _language_model(
         "Qwen3MoeForCausalLM",
-        2.34e12,
+        1.07e12,
         3.11e9,
         hidden_size=2048,
         num_hidden_layers=4,
@@ -206,6 +211,6 @@ def inputs_of(name: str, library: Library, dtype: str) -> Operands:
         if role == "timestep" and not shape:
             return library.integers([500])[0]
         array = library.normal(shape, dtype)
-        return _channels_last(array) if role == "pixel_values" else array
+        return _channels_last(array) if role == "x" else array
 
     return {role: drawn(role, shape) for role, shape in NETWORKS[name].shapes.items()}

@@ -15,6 +15,7 @@ from ridgeline._compile.nodes import (
     first_result,
     hint,
     insert,
+    is_static,
     replace,
     same_sizes,
     shape_of,
@@ -29,6 +30,7 @@ from ridgeline._compile.views import (
 
 _LARGEST_FAST_HEAD = 256
 _LARGEST_HEAD = 576
+_FEW_QUERIES = 16
 
 
 def _unrepeated(heads: Node) -> Node | None:
@@ -101,14 +103,10 @@ def _kind_of(mask: Any) -> str:
     visible = mask if mask.dtype == torch.bool else mask == 0
     if visible.all():
         return "empty"
-    # Models also hide a key with the least finite value, which no score makes up for outside float16.
-    least = -math.inf if mask.dtype in (torch.bool, torch.float16) else torch.finfo(mask.dtype).min
-    hides = mask.dtype == torch.bool or bool((visible | (mask <= least)).all())
-    return (
-        "causal"
-        if hides and mask.ndim > 1 and torch.equal(visible, torch.ones_like(visible).tril_())
-        else "other"
-    )
+    # Models, and PyTorch for cuDNN, also hide a key with the least finite value, of float16 or a wider type.
+    hides = mask.dtype == torch.bool or bool((visible | (mask <= torch.finfo(torch.float16).min)).all())
+    is_causal = hides and mask.ndim > 1 and torch.equal(visible, torch.ones_like(visible).tril_())
+    return "causal" if is_causal else "other"
 
 
 def attend(
@@ -133,6 +131,20 @@ def attend(
     )
 
 
+def _stays_in_cudnn(node: Node, mask: Node | None, q: Node, k: Node, is_repeated: bool) -> bool:
+    """A mask doubles our time. It costs cuDNN less, unless its rows are not aligned."""
+    queries, keys = shape_of(q)[-2], shape_of(k)[-2]
+    if (
+        not calls(node, aten._scaled_dot_product_cudnn_attention)
+        or _simplified(mask, False, queries, keys)[0] is None
+    ):
+        return False
+    # In decoding, we read shared keys once, and need no new plan for each length of the cache.
+    if hint(queries) <= _FEW_QUERIES and (is_repeated or not is_static([keys])):
+        return False
+    return hint(keys) % 8 == 0
+
+
 def lower_fused_attention(node: Node) -> None:
     if not (given := arguments(node, *ATTENTIONS)):
         return
@@ -149,6 +161,12 @@ def lower_fused_attention(node: Node) -> None:
         leave(node, "its causal mask starts from the last key")
     else:
         mask = given.get("attn_mask", given.get("attn_bias"))
-        ours = attend(node, q, *as_grouped_query(node, k, v), mask, given["is_causal"], scale=given["scale"])
-        if ours is not None:
+        few_k, few_v = as_grouped_query(node, k, v)
+        if _stays_in_cudnn(node, mask, q, k, is_repeated=few_k is not k):
+            leave(node, "cuDNN is faster with a mask")
+            # It has grouped-query attention too.
+            node.args = (q, few_k, few_v, *node.args[3:])
+        elif (
+            ours := attend(node, q, few_k, few_v, mask, given["is_causal"], scale=given["scale"])
+        ) is not None:
             replace(result, ours)

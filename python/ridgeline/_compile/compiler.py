@@ -9,9 +9,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 from ridgeline import _compile_report
-from ridgeline._compile import costs, derived, freezing, inductor, kernels, passes
+from ridgeline._compile import costs, derived, freezing, inductor, kernels, older_releases, passes
 from ridgeline._compile.aliasing import OverlapCheck
-from ridgeline._compile.concurrency import run_siblings_together
+from ridgeline._compile.concurrency import linear_side_by_side, run_siblings_together
 from ridgeline._compile.constants import note_symbols
 from ridgeline._compile.nodes import aten, is_static, is_tensor, rewrite, tensors_of, value_of
 from ridgeline._compile.profiling import leftovers_of, note_origins, run_timed
@@ -47,7 +47,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`torch.compile` calls this for each graph. Modes are Inductor's, and ignored."""
     settings = _checked(options or {})
-    _remove_idle_dropout(module)
+    older_releases.correct(module)
     traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     route = _with_gradients if _needs_gradients(module.graph, traced) else _for_inference
     try:
@@ -65,19 +65,6 @@ def compile_graph(
 
 
 compile_graph.reset = derived.forget_all  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it.
-
-
-def _remove_idle_dropout(module: Any) -> None:
-    """Eager PyTorch returns its input itself. Some releases trace it as a copy, which loses a write to it."""
-    functions = (torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default)
-    for node in [
-        node for node in module.graph.nodes if node.op == "call_function" and node.target in functions
-    ]:
-        given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
-        if given.get("training", given.get("train")) is False or given.get("p") == 0:
-            node.replace_all_uses_with(given["input"])
-            module.graph.erase_node(node)
-    module.recompile()
 
 
 def _needs_gradients(graph: Any, inputs: Sequence[Any]) -> bool:
@@ -218,9 +205,9 @@ class InferenceGraph:
         if fused:
             return inductor.compiled_around_kernels(module)
         for node in module.graph.nodes:
-            # So that the report sees one operation, and not also PyTorch's part of it.
-            if node.kwargs.get("masked_rows_are_nan"):
-                node.target = kernels.OPERATORS[node.target]
+            # These make several calls, which the report should time as one.
+            if node.kwargs.get("masked_rows_are_nan") or node.target is linear_side_by_side:
+                kernels.call_as_operator(node)
         module.recompile()
         run: Callable[..., Any] = module.forward
         return run

@@ -1,5 +1,7 @@
 """Patterns that turn PyTorch's convolutions into ours, with the upsampling before them."""
 
+import math
+
 import torch
 
 from ridgeline._compile import kernels
@@ -24,14 +26,23 @@ from ridgeline._compile.nodes import (
 from ridgeline._compile.selection import leave, takes
 from ridgeline._compile.views import before_upcast, is_cast, is_copy
 
+# Under this size a convolution takes little more than its launches, of which ours has the fewest.
+_FEW_WINDOW_BYTES = 4 << 20
 
-def _why_cudnn_is_faster(weight: Node, groups: int) -> str:
+
+def _why_cudnn_is_faster(node: Node, weight: Node, stride: list[int], groups: int) -> str:
+    """Our kernels for tensor cores take 64 channels at a time, so fewer are padded, or their windows copied."""
     _, channels, height, width = map(hint, shape_of(weight))
-    if groups > 1 and channels == 1 and height * width > 9:
-        return "cuDNN is faster on depthwise filters larger than 3x3"
-    if groups > 1 and 1 < channels < 32:
-        return "cuDNN is faster on groups of under 32 channels"
-    return ""
+    images, _, *pixels = map(hint, shape_of(node))
+    window_bytes = images * math.prod(pixels) * groups * channels * height * width * dtype_of(node).itemsize
+    windows_overlap = height > stride[0] or width > stride[-1]
+    is_depthwise = groups > 1 and channels == 1
+    if window_bytes <= _FEW_WINDOW_BYTES or is_depthwise or (groups == 1 and not windows_overlap):
+        return ""
+    if groups == 1 and channels <= 4:
+        return "cuDNN is faster on few channels at a stride above 2" if max(stride) > 2 else ""
+    least = 32 if groups == 1 else 64
+    return f"cuDNN is faster with under {least} channels in a group" if channels < least else ""
 
 
 def lower_convolution(node: Node) -> None:
@@ -44,7 +55,9 @@ def lower_convolution(node: Node) -> None:
     settings = {name: given[name] for name in ("weight", "bias", "stride", "padding", "dilation", "groups")}
     if not takes(node, kernels.conv2d, {"x": x, **settings}, x, weight, bias):
         return
-    if value_of(x).is_cuda and (reason := _why_cudnn_is_faster(weight, given["groups"])):
+    if value_of(x).is_cuda and (
+        reason := _why_cudnn_is_faster(node, weight, given["stride"], given["groups"])
+    ):
         leave(node, reason)
         return
     # A result is channels-last if x is, so only a network's first convolution copies.

@@ -137,10 +137,6 @@ def _keep_old_values(graph: Any) -> None:
             write.update_arg(1, insert(writes[0], _CLONE, source, like=source))
 
 
-def _call_operator(node: Node) -> None:
-    node.target = kernels.OPERATORS.get(node.target, node.target)
-
-
 def copy_of(module: Any) -> Any:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -173,7 +169,7 @@ def _first_tensor(node: Node) -> Node:
 def compiled_around_kernels(rewritten: Any) -> Callable[..., Any]:
     module = copy_of(rewritten)
     graph = module.graph
-    rewrite(graph, _force_observed_strides, _keep_rounding, _call_operator)
+    rewrite(graph, _force_observed_strides, _keep_rounding, kernels.call_as_operator)
     _keep_old_values(graph)
     # A random tensor that nothing reads becomes one more result, or it would not be drawn.
     unread = [_first_tensor(node) for node in list(graph.nodes) if is_random(node) and not node.users]

@@ -6,7 +6,9 @@ Each is also an operator in `torch.ops.ridgeline_compiled`, which is how Inducto
 `constant` declares a weight prepared. `into` is where to write, and is never set in a graph for Inductor.
 """
 
+import inspect
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -34,7 +36,8 @@ def define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..
 
 def kernel_with_fake(fake: Callable[..., Any]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        signature = torch.library.infer_schema(function, mutates_args=())
+        # Without defaults, Inductor passes every argument by position, which takes the host less time.
+        signature = re.sub(r"=[^,)]+", "", torch.library.infer_schema(function, mutates_args=()))
         OPERATORS[function] = define(function.__name__, signature, function, fake)
         return function
 
@@ -48,6 +51,13 @@ def kernel(function: Function) -> Function:
 
 def is_kernel(node: Any) -> bool:
     return bool(node.op == "call_function" and node.target in OPERATORS)
+
+
+def call_as_operator(node: Any) -> None:
+    if is_kernel(node):
+        given = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+        given.apply_defaults()
+        node.target, node.args, node.kwargs = OPERATORS[node.target], given.args, {}
 
 
 def _choice(name: str | None) -> Any:

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 from torch._inductor.inductor_prims import force_stride_order
-from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._prims_common import is_contiguous_or_false
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ridgeline._compile.kernels import is_kernel
 from ridgeline._compile.nodes import (
     Node,
     aten,
     calls,
+    hint,
     insert,
     is_aten,
     is_random,
@@ -87,11 +89,13 @@ def _reads_only_values(node: Node) -> bool:
 
 
 def _is_dense(tensor: Any) -> bool:
-    return bool(
-        tensor.layout == torch.strided
-        and is_non_overlapping_and_dense_or_false(tensor)
-        and same_sizes([tensor.storage_offset()], [0])
-    )
+    """Whether it has no gaps and no repeats. Symbolic sizes are judged by their examples, which adds no guard."""
+    if tensor.layout != torch.strided or not same_sizes([tensor.storage_offset()], [0]):
+        return False
+    if has_free_unbacked_symbols(tensor):
+        return bool(is_contiguous_or_false(tensor))
+    shape, strides = ([hint(each) for each in sizes] for sizes in (tensor.shape, tensor.stride()))
+    return bool(aten.is_non_overlapping_and_dense(torch.empty_strided(shape, strides, device="meta")))
 
 
 def keep_observed_layouts(graph: Any) -> None:

@@ -1,5 +1,6 @@
 """Patterns that turn PyTorch's matrix multiplications into ours."""
 
+import math
 from typing import Any
 
 import torch
@@ -26,10 +27,26 @@ from ridgeline._compile.views import before_reshapes, reshaped, transposed
 # With more, cuBLAS is faster where a scale covers a whole row or tensor.
 _MOST_ROWS_OF_FP8 = 128
 _FP8_BLOCK = 128
+_MANY_MATRICES = 512
+# We split K over one cluster at most, so such a matmul leaves most SMs idle.
+_LONG_K = 1 << 15
+_FEW_RESULTS = 1 << 17
+
+
+def _is_ours_faster(node: Node, function: Any) -> bool:
+    if not value_of(node).is_cuda or function is kernels.grouped_linear:
+        return True
+    *batch, m, n = (1, 1, *map(hint, shape_of(node)))
+    k = hint(shape_of(node.args[1 if calls(node, aten.addmm, aten.baddbmm) else 0])[-1])
+    if function is not kernels.linear and math.prod(batch) >= _MANY_MATRICES:
+        return leave(node, "cuBLAS is faster on a batch of many matrices")
+    if k >= _LONG_K and math.prod(batch) * m * n <= _FEW_RESULTS:
+        return leave(node, "cuBLAS is faster where K is very long and the result small")
+    return True
 
 
 def _lower(node: Node, function: Any, *plain: Node, **settings: Any) -> None:
-    if takes(node, function, settings, node, *plain):
+    if takes(node, function, settings, node, *plain) and _is_ours_faster(node, function):
         replace(node, insert(node, function, **settings, like=node))
 
 
@@ -72,7 +89,7 @@ def lower_bmm(node: Node) -> None:
         if not same_sizes(shape_of(a)[:-2], shape_of(b)[:-2]):
             a, b = node.args
         function, settings = kernels.matmul, {"a": a, "b": b}
-    if takes(node, function, settings, node, a, b):
+    if takes(node, function, settings, node, a, b) and _is_ours_faster(node, function):
         like = value_of(node).new_empty((*shape_of(a)[:-1], shape_of(node)[-1]))
         replace(node, reshaped(node, insert(node, function, **settings, like=like), shape_of(node)))
 

@@ -10,6 +10,8 @@ import torch
 from ridgeline._collector import collector_paused
 from ridgeline._compile.aliasing import span
 
+_LARGE_BYTES = 16 << 20
+
 
 class Arena:
     """The memory that all recordings for one stream share. Only one of them runs at a time."""
@@ -49,10 +51,15 @@ def _with_gaps(tensor: Any) -> Any:
 
 
 def _copy(targets: list[Any], sources: list[Any]) -> None:
-    if len(targets) == 1:
-        targets[0].copy_(sources[0])
-    elif targets:
-        torch._foreach_copy_(targets, sources)
+    """Small tensors share a launch. A large one is copied faster by its own."""
+    small = []
+    for pair in zip(targets, sources, strict=True):
+        if len(targets) == 1 or pair[0].nbytes > _LARGE_BYTES:
+            pair[0].copy_(pair[1])
+        else:
+            small.append(pair)
+    if small:
+        torch._foreach_copy_(*zip(*small, strict=True))
 
 
 def bytes_copied(inputs: Sequence[Any], copied: Sequence[int], results: Sequence[Any]) -> list[int]:

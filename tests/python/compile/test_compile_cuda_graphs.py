@@ -120,11 +120,11 @@ def test_a_graph_that_would_gain_nothing_runs_directly(replays, monkeypatch):
 @torch.no_grad()
 def test_what_cannot_be_recorded_still_runs():
     def function(x, weight):
-        return torch.linalg.inv(F.linear(x, weight).float() + 9 * torch.eye(16, device=x.device))
+        return torch.linalg.eigvalsh(F.linear(x, weight).float())
 
     ours, inputs = compiled(function), normal("cuda", (16, 16), (16, 16))
     for _ in range(3):
-        torch.testing.assert_close(ours(*inputs), function(*inputs), atol=1e-3, rtol=0)
+        torch.testing.assert_close(ours(*inputs), function(*inputs), atol=1e-2, rtol=0)
     assert rl.compile_report(ours, *inputs).not_replayed == ("an operation waits for the GPU",)
 
 

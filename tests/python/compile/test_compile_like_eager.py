@@ -154,6 +154,16 @@ def test_what_ridgeline_refuses_is_left_to_pytorch(device):
 
 
 @torch.no_grad()
+def test_a_singular_matrix_still_raises(device, inductor, caplog):
+    ours = compiled(lambda x: torch.linalg.inv(x) * 2 + 1, inductor=inductor)
+    for _ in range(4):
+        assert_close(ours(torch.eye(2, device=device)), 2 * torch.eye(2, device=device) + 1)
+    with pytest.raises(torch.linalg.LinAlgError):
+        ours(torch.zeros(2, 2, device=device))
+    caplog.clear()  # In PyTorch 2.10, Inductor cannot take the check.
+
+
+@torch.no_grad()
 def test_symbolic_floats(device):
     def function(q, dropout, eps, factor):
         q = F.layer_norm(q, (16,), eps=eps)

@@ -178,10 +178,10 @@ PATTERNS = {
         {"LINEAR": 1},
     ),
     "rms norm without a weight": (lambda x: F.rms_norm(x, (16,), eps=0.1), [ROWS], {"RMS_NORM": 1}),
-    "boolean mask": (
-        lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask > 0),
+    "additive mask": (
+        lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),
         [HEADS, (5, 5)],
-        {"ATTENTION": 1, "gt": 1},
+        {"ATTENTION": 1},
     ),
     "causal mask": (
         lambda q: F.scaled_dot_product_attention(q, q, q, torch.ones(5, 5, device=q.device).tril() > 0),
@@ -192,13 +192,6 @@ PATTERNS = {
         lambda q: F.scaled_dot_product_attention(q, q, q, torch.zeros(5, 5, dtype=q.dtype, device=q.device)),
         [HEADS],
         {"ATTENTION": 1},
-    ),
-    "constant mask of another kind": (
-        lambda q: F.scaled_dot_product_attention(
-            q, q, q, torch.ones(5, 5, dtype=bool, device=q.device).tril(1)
-        ),
-        [HEADS],
-        {"ATTENTION": 1, "ones": 1, "tril": 1},
     ),
     "repeated key heads": (
         lambda q, k, v: F.scaled_dot_product_attention(q, repeat_heads(k), v.repeat_interleave(3, 1)),
@@ -314,6 +307,34 @@ def test_pattern_with_symbolic_sizes(device, name):
     function, shapes, expected = PATTERNS[name]
     calls = check(lambda *arrays: function(*arrays), *normal(device, *shapes), dynamic=True)
     assert name in STATIC or calls == expected
+
+
+@pytest.mark.parametrize("keys", [5, 24])
+@pytest.mark.parametrize("queries", [1, 24])
+@pytest.mark.parametrize("mask", ["given", "constant"])
+def test_a_cache_of_repeated_heads_is_never_copied(device, mask, queries, keys):
+    def function(q, k, v, given):
+        constant = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(1)
+        return F.scaled_dot_product_attention(
+            q, repeat_heads(k), repeat_heads(v), given if mask == "given" else constant
+        )
+
+    inputs = (
+        *normal(device, (2, 6, queries, 16), *[(2, 2, keys, 16)] * 2),
+        torch.rand(queries, keys, device=device) > 0.2,
+    )
+    calls = check(function, *inputs)
+    assert "reshape" not in calls
+    assert "ATTENTION" in calls or (device, queries, keys) == ("cuda", 24, 24)
+
+
+def test_a_row_of_the_least_value_gives_the_mean(device):
+    q, mask = (
+        normal(device, (2, 2, 64, 64))[0].bfloat16(),
+        torch.zeros(64, 64, device=device, dtype=torch.bfloat16),
+    )
+    mask[3] = torch.finfo(torch.bfloat16).min
+    assert check(lambda q, mask: (q @ q.mT / 8 + mask).softmax(-1) @ q, q, mask) == {"ATTENTION": 1}
 
 
 def test_groups_of_rows(device):
