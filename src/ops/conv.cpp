@@ -185,6 +185,25 @@ void lower_pointwise(const Arguments& arguments, const Epilogue& epilogue, Progr
   lower_product(product, program);
 }
 
+// A patch embedding has wide windows that do not overlap, over a few channels. Where each row of a window is
+// contiguous in x and in the weight, it counts as one pixel of many channels, which is copied in whole
+// vectors.
+void merge_rows_of_patches(ConvProblem& problem) {
+  constexpr int kVector = 8;
+  Windows& windows = problem.windows;
+  const WindowAxis across = windows.across;
+  const auto has_dense_rows = [&](const Matrix& images) {
+    return images.column_stride == 1 && images.row_stride == windows.channels;
+  };
+  const int64_t merged = windows.channels * across.taps;
+  if (across.taps < kVector || across.stride != across.taps || across.dilation != 1 || across.padding != 0 ||
+      windows.groups != 1 || windows.upsample != 1 || windows.channels % kVector == 0 ||
+      merged % kVector != 0 || !has_dense_rows(windows.x) || !has_dense_rows(problem.weight))
+    return;
+  windows.channels = windows.x.row_stride = problem.weight.row_stride = merged;
+  windows.across = {.input = across.output, .output = across.output};
+}
+
 Epilogue epilogue_of(const Arguments& arguments) {
   const Tensor* residual = arguments.inputs[kResidual];
   const int choice = arguments.attributes[kActivation].choice;
@@ -221,6 +240,7 @@ void lower(const Arguments& arguments, Program& program) {
     if (transformed->shape == needed.shape && transformed->dtype == needed.dtype)
       problem.transformed = transformed->data;
   }
+  merge_rows_of_patches(problem);
   program.add(problem);
 }
 

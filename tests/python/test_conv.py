@@ -18,6 +18,13 @@ def test_drawn_convolutions(backend, seed):
     assert Trial(backend, drawn_case(seed)).run_each_route()
 
 
+@pytest.mark.parametrize("layout", ["channels-last", "dense"])
+@pytest.mark.parametrize(("side", "size"), [(16, (32, 48)), (8, (19, 27)), (14, (28, 28))])
+def test_patch_embeddings(backend, layout, side, size):
+    case = Case(3, 40, size, taps=(side, side), stride=(side, side), padding=(0, 0), layout=layout)
+    assert Trial(backend, case).run_each_route()
+
+
 @pytest.mark.parametrize("case", [Case(), Case(3, 20), Case(taps=(1, 1), padding=(0, 0)), DEPTHWISE], ids=str)
 @pytest.mark.parametrize("layout", [*LAYOUTS, "channels-last-padded"])
 def test_any_layout(backend, case, layout):

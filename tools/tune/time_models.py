@@ -2,8 +2,8 @@
 
     python tools/tune/time_models.py sd15 "sd15, frozen" "sd15, 30 steps" resnet-50
 
-It measures as `ridgeline bench models` does, but compiles the networks side by side, which takes a fraction of the
-time. It adds each one's first result, peak memory and error.
+It measures as `ridgeline bench models` does, but compiles the networks side by side, which takes a fraction
+of the time. It adds each one's first result, peak memory and error.
 """
 
 import json
@@ -38,7 +38,7 @@ def prepare(case: Case) -> Measurement:
     torch.cuda.empty_cache()
 
     def measure() -> None:
-        line = {
+        line: dict[str, object] = {
             "model": model.name,
             "first_s": {name: round(time / 1e6, 1) for name, (time,) in first.items()},
             "peak_mb": {name: peak_megabytes(call) for name, call in plain.items()},

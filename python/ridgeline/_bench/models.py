@@ -37,8 +37,9 @@ def error_ratios(network: str, model: Any, inputs: Operands, *results: Array) ->
 
 
 def in_a_cuda_graph(torch: Any, call: Call) -> Call:
-    """With no guard and no copy, which is the most that a CUDA graph can gain. The second call records."""
-    graph, results = torch.cuda.CUDAGraph(), []
+    """With no guard and no copy, which is the most that a CUDA graph can gain."""
+    graph = torch.cuda.CUDAGraph()
+    results: list[Array] = []
 
     def replay() -> Array:
         if not results:

@@ -1,4 +1,4 @@
-"""The networks of the `models` suite, as diffusers, transformers and timm define them, with random weights."""
+"""The networks of the `models` suite, from diffusers, transformers and timm, with random weights."""
 
 import importlib
 from collections.abc import Callable
@@ -43,10 +43,15 @@ def _decoder_of(autoencoder: Callable[[], Any]) -> Callable[[], Any]:
     return build
 
 
-def _two_linear_layers() -> Any:
-    from torch import nn
+def _two_linear_layers(*between: str) -> Network:
+    def build() -> Any:
+        from torch import nn
 
-    return nn.Sequential(nn.Linear(256, 768), nn.Linear(768, 256))
+        return nn.Sequential(
+            nn.Linear(256, 768), *(getattr(nn, name)() for name in between), nn.Linear(768, 256)
+        )
+
+    return Network(build, {"rows": (1 << 20, 256)}, lambda model, rows: model(rows), 8.25e11, 3.9e5)
 
 
 def _first_result(model: Any, **inputs: Any) -> Array:
@@ -118,9 +123,8 @@ NETWORKS = {
         2.51e12,
         4.9e7,
     ),
-    "two linear layers": Network(
-        _two_linear_layers, {"input": (1 << 20, 256)}, lambda model, input: model(input), 8.25e11, 3.9e5
-    ),
+    "two linear layers": _two_linear_layers(),
+    "mlp with gelu": _two_linear_layers("GELU"),
     "vit-b/16": _classifier("vit_base_patch16_224", 2.25e12, 8.66e7),
     "resnet-50": _classifier("resnet50", 5.23e11, 2.56e7, zero_init_last=False),
     "flux, 6 blocks": Network(

@@ -1,1 +1,4 @@
-"""The `torch.compile` back end. Its patterns rewrite AOTAutograd's functional graph, and Inductor fuses the rest."""
+"""The `torch.compile` back end.
+
+Its patterns rewrite AOTAutograd's functional graph, and Inductor fuses what they leave.
+"""

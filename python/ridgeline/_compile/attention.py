@@ -34,7 +34,7 @@ _FEW_QUERIES = 16
 
 
 def _unrepeated(heads: Node) -> Node | None:
-    """Of `[..., kv_heads, 1, keys, size]` expanded along its new axis and reshaped: the first, which is a view."""
+    """The `[..., kv_heads, 1, keys, size]` that the heads repeat, by `expand` and a reshape."""
     expanded = before_reshapes(heads)
     if not calls(expanded, aten.expand) or not 3 < value_of(expanded).ndim == value_of(heads).ndim + 1:
         return None
@@ -64,7 +64,7 @@ def _filler(node: Node) -> Any:
 
 
 def _as_given(mask: Node) -> Node:
-    """PyTorch turns a boolean mask into an additive one, aligns its rows and expands it. We need none of that."""
+    """PyTorch makes a boolean mask additive, aligns its rows and expands it. We need none of that."""
     while calls(mask, aten.expand) or is_copy(mask):
         mask = mask.args[0]
     cut = arguments(mask, aten.slice)
@@ -131,18 +131,18 @@ def attend(
     )
 
 
-def _stays_in_cudnn(node: Node, mask: Node | None, q: Node, k: Node, is_repeated: bool) -> bool:
-    """A mask doubles our time. It costs cuDNN less, unless its rows are not aligned."""
+def _stays_in_cudnn(node: Node, mask: Node | None, q: Node, k: Node, is_grouped: bool) -> bool:
+    """A mask doubles our time. It costs cuDNN less, unless the count of keys is odd."""
     queries, keys = shape_of(q)[-2], shape_of(k)[-2]
     if (
         not calls(node, aten._scaled_dot_product_cudnn_attention)
         or _simplified(mask, False, queries, keys)[0] is None
     ):
         return False
-    # In decoding, we read shared keys once, and need no new plan for each length of the cache.
-    if hint(queries) <= _FEW_QUERIES and (is_repeated or not is_static([keys])):
+    # We need no new plan for each length of a cache, and read shared keys once for several queries.
+    if hint(queries) <= _FEW_QUERIES and (not is_static([keys]) or (is_grouped and hint(queries) > 1)):
         return False
-    return hint(keys) % 8 == 0
+    return hint(keys) % 2 == 0
 
 
 def lower_fused_attention(node: Node) -> None:
@@ -162,7 +162,9 @@ def lower_fused_attention(node: Node) -> None:
     else:
         mask = given.get("attn_mask", given.get("attn_bias"))
         few_k, few_v = as_grouped_query(node, k, v)
-        if _stays_in_cudnn(node, mask, q, k, is_repeated=few_k is not k):
+        if _stays_in_cudnn(
+            node, mask, q, k, is_grouped=not same_sizes(shape_of(few_k)[:-2], shape_of(q)[:-2])
+        ):
             leave(node, "cuDNN is faster with a mask")
             # It has grouped-query attention too.
             node.args = (q, few_k, few_v, *node.args[3:])

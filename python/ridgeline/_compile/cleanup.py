@@ -1,4 +1,4 @@
-"""Patterns that remove what would stand between two operations that can fuse, or in the way of a CUDA graph."""
+"""Patterns that remove what would stand in the way of a fusion, or of a CUDA graph."""
 
 from typing import Any
 
@@ -70,7 +70,7 @@ def drop_identity(node: Node) -> None:
 
 
 def share_repeated(node: Node, seen: dict[Any, Node]) -> None:
-    """Every block of a UNet takes the same activation of its time embedding, and every layer flattens its input."""
+    """Each block of a UNet activates the same time embedding, and sibling layers flatten one input."""
     if not calls(node, *_REPEATABLE):
         return
     settings = tuple(map(str, shape_of(node))) if calls(node, aten.reshape) else tuple(node.kwargs.items())

@@ -38,7 +38,7 @@ def _symbol_of(node: Node) -> Any:
 
 
 def _ancestry(node: Node, allows: Callable[[Node], bool]) -> list[Node]:
-    """The node and all that it depends on, in order. Empty if any is not allowed, or may differ between calls."""
+    """The node and all that it depends on, in order. Empty if any is not allowed, or has effects."""
     found, pending = {node}, [node]
     while pending:
         each = pending.pop()
@@ -118,7 +118,7 @@ def is_about(argument: Any, number: float, tolerance: float = 0.0) -> bool:
 
 
 def unscaled(node: Node) -> tuple[Node, Any, int] | None:
-    """If the node multiplies or divides by a number: the other operand, the number, and 1 or -1 as its power."""
+    """Of a product or quotient with a number: the other operand, the number, and 1 or -1 as its power."""
     quotient = arguments(node, aten.div.Tensor, aten.div.Scalar, aten.true_divide)
     if quotient and is_number(quotient["other"]) and not is_about(quotient["other"], 0):
         return quotient["self"], quotient["other"], -1

@@ -31,7 +31,7 @@ _FEW_WINDOW_BYTES = 4 << 20
 
 
 def _why_cudnn_is_faster(node: Node, weight: Node, stride: list[int], groups: int) -> str:
-    """Our kernels for tensor cores take 64 channels at a time, so fewer are padded, or their windows copied."""
+    """Our implicit GEMM takes 64 channels at a time, so fewer are padded, or their windows copied."""
     _, channels, height, width = map(hint, shape_of(weight))
     images, _, *pixels = map(hint, shape_of(node))
     window_bytes = images * math.prod(pixels) * groups * channels * height * width * dtype_of(node).itemsize

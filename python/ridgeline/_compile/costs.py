@@ -22,7 +22,7 @@ _CPU = _Rates(4e-6, 2e10, 1e11)
 # What Dynamo's guards and wrappers add to any call.
 _CALL_SECONDS = 5e-5
 # Under this share of a call, what Inductor could save is not worth the time that it takes to compile.
-_NEGLIGIBLE_SHARE = 0.02
+_NEGLIGIBLE_SHARE = 0.01
 
 
 def update_values(graph: Any) -> None:
@@ -84,6 +84,8 @@ def seconds(node: Node) -> float:
         _elements(each.shape) * each.itemsize for each in (results * 2 if gathers else (*results, *operands))
     )
     flops = _flops(node) if kernels.is_kernel(node) else 0
+    # PyTorch's kernels that join, broadcast or permute reach about half of the bandwidth.
+    moved *= 2 if is_fusible(node) else 1
     return rates.launch_seconds + max(moved / rates.bytes_per_second, flops / rates.flops_per_second)
 
 

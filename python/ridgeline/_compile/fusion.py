@@ -1,7 +1,10 @@
 """Patterns that fold a neighbour into the epilogue of one of our kernels."""
 
+import math
 import operator
 from typing import Any
+
+import torch
 
 from ridgeline._compile import kernels
 from ridgeline._compile.nodes import (
@@ -10,7 +13,9 @@ from ridgeline._compile.nodes import (
     aten,
     calls,
     derive,
+    dtype_of,
     feeds_only,
+    hint,
     insert,
     is_last_axis,
     is_tensor,
@@ -25,6 +30,8 @@ from ridgeline._compile.views import before_reshapes, behind_views, keeps_rows, 
 
 GATES = {"silu": "swiglu", "gelu": "geglu"}
 
+# With fewer multiplications, composing two weights would take longer than it saves.
+_LEAST_PRODUCTS_TO_COMPOSE = 1 << 33
 _LAYERS = (kernels.linear, kernels.scaled_linear, kernels.grouped_linear)
 _WITH_RESIDUAL = (kernels.linear, kernels.scaled_linear, kernels.conv2d)
 
@@ -98,7 +105,7 @@ def fuse_gate(node: Node) -> None:
 
 
 def _terms(node: Node) -> list[tuple[list[Node], Node]]:
-    """Of a sum: the views from a kernel that nothing else reads, and the other term. The later kernel is first."""
+    """Of a sum: each chain of views that nothing else reads, with the other term. The later is first."""
     found = [
         (chain, term)
         for own, term in operands(node, aten.add)
@@ -156,6 +163,38 @@ def fuse_residual(node: Node) -> None:
         if same_sizes(shape_of(term), shape_of(node)):
             return _move_to(node, chain, residual=undone(chain, term, node))
     return None
+
+
+def compose_layers(node: Node) -> None:
+    """Two linear layers with nothing between them are one, whose weight is the product of theirs.
+
+    That weight is rounded in place of the hidden layer, so not in float16, where it could underflow.
+    """
+    chain = behind_views(node.kwargs["x"], node) if calls(node, kernels.linear) else []
+    if (
+        not chain
+        or not is_bare(chain[0], kernels.linear)
+        or not keeps_rows(chain)
+        or dtype_of(node) == torch.float16
+    ):
+        return
+    first, second = chain[0].kwargs, node.kwargs
+    (hidden, k), n = map(hint, shape_of(first["weight"])), hint(shape_of(second["weight"])[0])
+    rows = math.prod(map(hint, shape_of(node)[:-1]))
+    apart, composed = rows * hidden * (k + n), k * n * (rows + hidden)
+    if (
+        apart < max(_LEAST_PRODUCTS_TO_COMPOSE, 2 * composed)
+        or sum(given is chain[-1] for given in second.values()) > 1
+    ):
+        return
+    bias = second["bias"]
+    if first["bias"] is not None:
+        bias = derive(node, kernels.linear, x=first["bias"], weight=second["weight"], bias=bias)
+    x = reshaped(node, first["x"], (*shape_of(node)[:-1], shape_of(first["x"])[-1]))
+    weight = derive(node, kernels.matmul, a=second["weight"], b=first["weight"])
+    replace(
+        node, insert(node, kernels.linear, **{**second, "x": x, "weight": weight, "bias": bias}, like=node)
+    )
 
 
 def fuse_mlp(node: Node) -> None:

@@ -42,7 +42,7 @@ _CLONE = kernels.define("aten_clone", "(Tensor x) -> Tensor", torch.clone, torch
 
 @functools.cache
 def _in_turn(overload: Any) -> Any:
-    """The same operator with one more argument, which is only there to come first. Inductor cannot see into it."""
+    """The same operator, opaque to Inductor, with a first argument that only makes it wait for another."""
 
     def run(_earlier: Any, *args: Any, **kwargs: Any) -> Any:
         return overload(*args, **kwargs)
@@ -128,7 +128,7 @@ def _copied_from(node: Node) -> Node:
 
 
 def _keep_old_values(graph: Any) -> None:
-    """Where one input is written and another gets what it held before, Inductor would drop the copy between."""
+    """Where one input is written and another gets its old values, Inductor would drop the copy between."""
     writes = list(graph.find_nodes(op="call_function", target=aten.copy_.default))
     written = {base_of(write.args[0]) for write in writes}
     for write in writes:

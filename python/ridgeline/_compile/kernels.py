@@ -1,7 +1,7 @@
 """What a rewritten graph calls: ridgeline's operations, with only tensors and scalars as arguments.
 
-Each is also an operator in `torch.ops.ridgeline_compiled`, which is how Inductor's code calls it. Unlike those of
-`torch.ops.ridgeline`, these read `ridgeline.options` when they run, not when they are traced.
+Each is also an operator in `torch.ops.ridgeline_compiled`, which is how Inductor's code calls it. Unlike
+those of `torch.ops.ridgeline`, these read `ridgeline.options` when they run, not when they are traced.
 
 `constant` declares a weight prepared. `into` is where to write, and is never set in a graph for Inductor.
 """
@@ -211,7 +211,7 @@ def attention(
     scale: float | None,
     masked_rows_are_nan: bool = False,
 ) -> Tensor:
-    """A row whose keys are all masked gives zeros in PyTorch's attention, as in ours, but NaN in its softmax."""
+    """A row that is all masked gives zeros in PyTorch's attention, as in ours, but NaN in its softmax."""
     if not masked_rows_are_nan:
         return ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale)
     result, lse = ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale, return_lse=True)

@@ -1,8 +1,8 @@
 """Gives back eager PyTorch's layout wherever something could notice another.
 
-Our kernels choose the strides of their results, and patterns remove copies. That is invisible to an operator that
-reads only values. Every other reader, and the caller, gets its tensor through `with_strides`. No pattern looks
-through that call, so it also keeps its argument in memory of its own.
+Our kernels choose the strides of their results, and patterns remove copies. That is invisible to an operator
+that reads only values. Every other reader, and the caller, gets its tensor through `with_strides`. No pattern
+looks through that call, so it also keeps its argument in memory of its own.
 """
 
 import operator
@@ -37,13 +37,14 @@ _STRIDED_VIEWS = (*READS_MEMORY, aten.view.dtype, aten.view_as_complex, aten.vie
 _READS_ONLY_VALUES = tuple(
     getattr(aten, name)
     for name in """
-        _to_copy clone copy cat stack repeat flip roll tril triu constant_pad_nd reflection_pad2d replication_pad2d
-        index _unsafe_index index_select gather embedding index_put index_copy slice_scatter select_scatter
-        sum mean amax amin max min var var_mean std linalg_vector_norm any all argmax argmin cumsum sort topk
-        _softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm _native_batch_norm_legit_no_training
-        gelu silu mish glu elu leaky_relu hardtanh hardswish hardsigmoid softplus _prelu_kernel masked_fill where
-        mm addmm bmm baddbmm convolution max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d
-        pixel_shuffle pixel_unshuffle sym_size zeros_like ones_like full_like new_zeros new_ones new_full
+        _to_copy clone copy cat stack repeat flip roll tril triu constant_pad_nd reflection_pad2d
+        replication_pad2d index _unsafe_index index_select gather embedding index_put index_copy
+        slice_scatter select_scatter sum mean amax amin max min var var_mean std linalg_vector_norm any all
+        argmax argmin cumsum sort topk _softmax _safe_softmax _log_softmax native_layer_norm _fused_rms_norm
+        _native_batch_norm_legit_no_training gelu silu mish glu elu leaky_relu hardtanh hardswish
+        hardsigmoid softplus _prelu_kernel masked_fill where mm addmm bmm baddbmm convolution
+        max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d pixel_shuffle pixel_unshuffle sym_size
+        zeros_like ones_like full_like new_zeros new_ones new_full
     """.split()  # noqa: SIM905
 )
 
@@ -89,7 +90,7 @@ def _reads_only_values(node: Node) -> bool:
 
 
 def _is_dense(tensor: Any) -> bool:
-    """Whether it has no gaps and no repeats. Symbolic sizes are judged by their examples, which adds no guard."""
+    """Whether it has no gaps or repeats. Symbolic sizes are judged by their examples, with no guard."""
     if tensor.layout != torch.strided or not same_sizes([tensor.storage_offset()], [0]):
         return False
     if has_free_unbacked_symbols(tensor):

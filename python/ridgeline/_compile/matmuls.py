@@ -82,6 +82,7 @@ def lower_bmm(node: Node) -> None:
     if not calls(node, aten.bmm.default) or "left_because" in node.meta:
         return
     a, b = map(_with_batch_axes, node.args)
+    function: Any
     shared = b.args[0] if calls(b, aten.expand) else b
     if value_of(shared).ndim == 2 and same_sizes(shape_of(shared), shape_of(b)[-2:]):
         function, settings = kernels.linear, {"x": a, "weight": transposed(node, shared), "bias": None}

@@ -86,7 +86,7 @@ def _normalised_by_rms(node: Node) -> tuple[Node, Any, Node] | None:
                 mean and is_tensor(x) and is_number(epsilon) and mean["keepdim"] and mean["dtype"] is None
             ):
                 continue
-            squared, axes = base_of_power(mean["self"], 2), mean["dim"] or ()
+            squared, axes = base_of_power(mean["self"], 2), list(mean["dim"] or ())
             if len(axes) == 1 and is_last_axis(axes[0], x) and before_upcast(squared) is before_upcast(x):
                 return x, epsilon, root
     return None

@@ -41,7 +41,7 @@ def lower(graph: Any) -> None:
             fusion.fuse_image_bias,
             fusion.fuse_residual,
         )
-        rewrite(graph, fusion.fuse_mlp)
+        rewrite(graph, fusion.compose_layers, fusion.fuse_mlp)
     rewrite(graph, partial(norms.lower_row_norm, beside_inductor=True))
     rewrite(graph, freezing.fold_constant_residual)
     rewrite(graph, freezing.merge_siblings)

@@ -155,7 +155,7 @@ def run_timed(
     fused: bool,
     reason: str = "",
 ) -> Any:
-    """An operator that runs by itself is timed. Those that run together share their time by their estimates."""
+    """An operator that runs by itself is timed. Those that are fused share their time by estimates."""
     with _Stopwatch(any(torch.is_tensor(given) and given.is_cuda for given in inputs)) as stopwatch:
         results = run(*inputs)
         stopwatch.lap()
@@ -175,7 +175,7 @@ def run_timed(
             times.update(zip(callers, measured.pop(packet), strict=True))
     together = [index for index in range(len(leftovers)) if index not in times]
     if together:
-        total = sum(map(sum, measured.values())) + (sum(between) if fused else 0)
+        total = sum(map(sum, measured.values())) + (sum(between) if fused or not measured else 0)
         estimate = sum(leftovers[index].estimate for index in together)
         times.update({index: total * leftovers[index].estimate / estimate for index in together})
     else:

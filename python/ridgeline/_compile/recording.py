@@ -1,5 +1,6 @@
 """One CUDA graph, which copies its inputs in and its results out, and so keeps no memory between replays."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -70,6 +71,20 @@ def bytes_copied(inputs: Sequence[Any], copied: Sequence[int], results: Sequence
     return [*(span(inputs[index]) * inputs[index].itemsize for index in copied), *sizes.values()]
 
 
+def _end_capture(graph: Any, pool: Any) -> None:
+    """Where an operation has spoilt the capture, PyTorch leaves its allocator and its generator capturing."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with contextlib.suppress(RuntimeError):  # Some releases have already done it.
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        harmless = torch.cuda.CUDAGraph()
+        harmless.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device="cuda")
+        harmless.capture_end()
+        raise
+
+
 class Recording:
     def __init__(
         self, arena: Arena, run: Callable[..., Any], inputs: Sequence[Any], copied: Sequence[int]
@@ -78,8 +93,9 @@ class Recording:
         self._graph = torch.cuda.CUDAGraph()
         arguments = list(inputs)
         earlier = next(iter(arena.graphs), None)
+        pool = torch.cuda.graph_pool_handle() if earlier is None else earlier.pool()
         with torch.cuda.stream(arena.capture_stream), collector_paused():
-            self._graph.capture_begin(pool=earlier and earlier.pool(), capture_error_mode="thread_local")
+            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 for index in copied:
                     arguments[index] = inputs[index].new_empty_strided(
@@ -87,7 +103,7 @@ class Recording:
                     )
                 outputs = run(*arguments)
             finally:
-                self._graph.capture_end()
+                _end_capture(self._graph, pool)
         arena.graphs.add(self._graph)
         self._copied = [(index, _is_dense(inputs[index])) for index in copied]
         self._inputs = [

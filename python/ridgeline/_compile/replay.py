@@ -39,7 +39,7 @@ _COPY_SECONDS = 3e-6
 # A smaller gain is not worth a recording's memory.
 _LEAST_GAIN = 0.01
 _LARGE_COPY_BYTES = 16 << 20
-# While a call is timed, the GPU first spins for so many cycles for each kernel, so that it never waits for the host.
+# Before a timed call the GPU spins for so many cycles a kernel, so that it never waits for the host.
 _HEAD_START = 100_000
 
 _arenas: dict[tuple[int, int], Arena] = {}
@@ -52,7 +52,7 @@ def _is_on_gpu(node: Node) -> bool:
 
 
 def why_never_replayed(graph: Any, weights: Collection[Node]) -> str:
-    """A recording fixes whatever the host computes, which is harmless only for the scalars that are in its key."""
+    """A recording fixes what the host computes, which is harmless only for the scalars in its key."""
     if len({tensor.device for node in graph.nodes for tensor in tensors_of(node) if not tensor.is_cpu}) != 1:
         return "its tensors are not all on one GPU"
     for node in graph.nodes:
@@ -127,8 +127,8 @@ def _recent(entries: OrderedDict[Any, Any], key: Any, new: Callable[[], Any], mo
 
 
 class Replayer:
-    """The first call with some sizes runs directly, and the second is timed. If a CUDA graph would be faster, each
-    set of weights is then recorded when it comes a second time."""
+    """The first call with some sizes runs directly, and the second is timed. If a CUDA graph would be
+    faster, each set of weights is then recorded when it comes a second time."""
 
     def __init__(self, graph: Any, weights: Collection[int], run: Callable[..., Any]) -> None:
         inputs = list(enumerate(graph.find_nodes(op="placeholder")))
@@ -204,7 +204,7 @@ class Replayer:
         copies = bytes_copied(inputs, self._copied, results)
         is_first, sizes.host_seconds = sizes.host_seconds == math.inf, min(sizes.host_seconds, host)
         gains = gains_from_replay(sizes.host_seconds, device, self._kernels, copies)
-        # A new allocation can hold up the host once, which must not buy large copies. They wait for a second time.
+        # A new allocation can hold up the host once, so large copies must pay in a second timing too.
         if not (gains and is_first and sum(copies) > _LARGE_COPY_BYTES):
             sizes.pays = gains
         return results

@@ -89,7 +89,7 @@ def _refusal(function: Any, settings: dict[str, Any]) -> str:
 
 
 def takes(node: Node, function: Any, settings: dict[str, Any], *plain: Node, multiplies: bool = True) -> bool:
-    """Whether that call of ours can stand for the node, and has a fast kernel. `plain` are its floating-point operands."""
+    """Whether that call can stand for the node, and has a fast kernel. `plain` are its unquantised arrays."""
     given: list[Any] = []
     torch.fx.node.map_arg(settings, lambda argument: given.append(value_of(argument)))
     if not all(map(torch.is_tensor, given)):

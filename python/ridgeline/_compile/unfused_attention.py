@@ -46,7 +46,7 @@ class _Masking(NamedTuple):
 
 
 def _step_back(node: Node, user: Node, dtype: Any) -> Node | None:
-    """Over reshapes that keep the last axis, copies, and casts that round no more than attention in that dtype.
+    """Over reshapes that keep the last axis, copies, and casts to that dtype or float32.
 
     None unless the user alone needs what is found.
     """
@@ -137,7 +137,7 @@ def _behind_fusible_work(node: Node) -> Node:
 
 def recognise_attention(node: Node) -> None:
     """softmax(q @ k * scale + mask) @ v, if nothing else needs the weights."""
-    softmax = _behind_fusible_work(node.args[0]) if calls(node, aten.bmm.default) else None
+    softmax: Node = _behind_fusible_work(node.args[0]) if calls(node, aten.bmm.default) else None
     if not calls(softmax, aten._softmax, aten._safe_softmax) or not is_last_axis(softmax.args[1], softmax):
         return
     if _step_back(node.args[0], node, dtype_of(node)) is softmax:

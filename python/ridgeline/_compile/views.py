@@ -130,9 +130,9 @@ def transposed(before: Node, matrices: Node) -> Node:
 
 
 def behind_views(node: Node, user: Node = None) -> list[Node]:
-    """The node and whatever it reshapes or permutes, the source first. Empty unless nothing else uses any of them.
+    """The node and whatever it reshapes or permutes, the source first.
 
-    With no user, the node itself may have any.
+    Empty unless nothing else uses any of them. With no user, the node itself may have any.
     """
     chain = []
     while is_node(node) and is_tensor(node) and (user is None or feeds_only(node, user)):

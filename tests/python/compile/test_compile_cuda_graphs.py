@@ -118,14 +118,18 @@ def test_a_graph_that_would_gain_nothing_runs_directly(replays, monkeypatch):
 
 
 @torch.no_grad()
-def test_what_cannot_be_recorded_still_runs():
+def test_what_cannot_be_recorded_still_runs(replays):
     def function(x, weight):
         return torch.linalg.eigvalsh(F.linear(x, weight).float())
 
     ours, inputs = compiled(function), normal("cuda", (16, 16), (16, 16))
-    for _ in range(3):
+    for _ in range(4):
         torch.testing.assert_close(ours(*inputs), function(*inputs), atol=1e-2, rtol=0)
-    assert rl.compile_report(ours, *inputs).not_replayed == ("an operation waits for the GPU",)
+    assert rl.compile_report(ours, *inputs).not_replayed
+    assert torch.randn(8, device="cuda").isfinite().all()
+    other = compiled(lambda x, weight: F.dropout(F.linear(x, weight), 0.5))
+    assert len({other(*inputs).sum().item() for _ in range(4)}) == 4
+    assert len(replays) == 2
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Programs on which a compiler is easily wrong. Each must act as in eager PyTorch, with Inductor and without."""
+"""Programs that compilers get wrong. Each must act as in eager PyTorch, with Inductor and without."""
 
 import pytest
 

@@ -325,7 +325,7 @@ def test_a_cache_of_repeated_heads_is_never_copied(device, mask, queries, keys):
     )
     calls = check(function, *inputs)
     assert "reshape" not in calls
-    assert "ATTENTION" in calls or (device, queries, keys) == ("cuda", 24, 24)
+    assert "ATTENTION" in calls or (device, keys) == ("cuda", 24)
 
 
 def test_a_row_of_the_least_value_gives_the_mean(device):
@@ -335,6 +335,16 @@ def test_a_row_of_the_least_value_gives_the_mean(device):
     )
     mask[3] = torch.finfo(torch.bfloat16).min
     assert check(lambda q, mask: (q @ q.mT / 8 + mask).softmax(-1) @ q, q, mask) == {"ATTENTION": 1}
+
+
+@pytest.mark.parametrize(
+    ("hidden", "expected"), [(64, {"MATMUL": 1, "LINEAR": 2}), (4, {"MLP": 1})], ids=["wide", "low rank"]
+)
+def test_layers_with_nothing_between_them(device, monkeypatch, hidden, expected):
+    monkeypatch.setattr("ridgeline._compile.fusion._LEAST_PRODUCTS_TO_COMPOSE", 0)
+    inputs = normal(device, (2, 200, 16), (hidden, 16), (hidden,), (16, hidden), BIAS)
+    inputs = [each.bfloat16() for each in inputs] if device == "cuda" else inputs
+    assert check(lambda x, w, b, v, c: F.linear(F.linear(x, w, b), v, c) + x, *inputs) == expected
 
 
 def test_groups_of_rows(device):

@@ -53,7 +53,7 @@ def calls_in(report):
 
 
 def layouts_of(tree):
-    """For each tensor: the strides that matter, the first tensor in its memory, and how far from that it lies."""
+    """For each tensor: the strides that matter, the first tensor in its memory, and its offset from that."""
     tensors = [
         leaf for leaf in torch.utils._pytree.tree_leaves(tree) if torch.is_tensor(leaf) and leaf.numel()
     ]

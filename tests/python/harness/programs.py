@@ -1,4 +1,4 @@
-"""Writes random PyTorch programs. A statement is kept only if eager PyTorch accepts it and its values stay tame."""
+"""Writes random PyTorch programs. A statement is kept if eager PyTorch accepts it and its values are tame."""
 
 import copy
 import random
