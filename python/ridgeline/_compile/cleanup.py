@@ -7,13 +7,15 @@ from torch.fx.node import map_arg
 
 from ridgeline._compile.constants import evaluated, is_about, unscaled
 from ridgeline._compile.kernels import is_kernel
-from ridgeline._compile.layouts import is_observed
+from ridgeline._compile.layouts import is_dense, is_observed
 from ridgeline._compile.nodes import (
     Node,
+    arguments,
     aten,
     calls,
     discard,
     dtype_of,
+    feeds_only,
     insert,
     is_tensor,
     replace,
@@ -22,7 +24,7 @@ from ridgeline._compile.nodes import (
     size_arguments,
     value_of,
 )
-from ridgeline._compile.views import behind_views, is_cast, is_copy
+from ridgeline._compile.views import behind_views, is_cast, is_copy, is_view
 
 _REPEATABLE = (aten.silu, aten.relu, aten.gelu, aten.sigmoid, aten.tanh, aten.reshape)
 
@@ -38,6 +40,28 @@ def compute_size_from_inputs(node: Node) -> None:
                 (user.args, user.kwargs), lambda each: size if each is node else each
             )
         discard(node)
+
+
+def relax_as_strided(node: Node) -> None:
+    """Global pooling sets only the strides of axes of one element, which reads no memory by its address."""
+    given = arguments(node, aten.as_strided)
+    if (
+        not given
+        or not feeds_only(given["self"], node)
+        or is_view(given["self"])
+        or given["self"].op == "placeholder"
+    ):
+        return
+    before, after = value_of(given["self"]), value_of(node)
+    if (
+        same_sizes((*before.shape, 0), (*after.shape, after.storage_offset()))
+        and is_dense(before)
+        and all(
+            same_sizes([size], [1]) or same_sizes([old], [new])
+            for size, old, new in zip(before.shape, before.stride(), after.stride(), strict=True)
+        )
+    ):
+        replace(node, insert(node, aten.clone.default, given["self"], like=node))
 
 
 def relax_view(node: Node) -> None:

@@ -16,6 +16,7 @@ from ridgeline._compile.constants import note_symbols
 from ridgeline._compile.nodes import aten, is_static, is_tensor, rewrite, tensors_of, value_of
 from ridgeline._compile.profiling import leftovers_of, note_origins, run_timed
 from ridgeline._compile.replay import Replayer, why_never_replayed
+from ridgeline._compile.safeguards import why_unsafe
 from ridgeline._compile.views import base_of
 
 _NEEDS_GRADIENTS = "the graph needs gradients; call the model under torch.no_grad() if it should not"
@@ -178,8 +179,8 @@ class InferenceGraph:
         alone = inductor.copy_of(module)
         passes.lower_without_inductor(alone.graph)
         costs.update_values(alone.graph)
-        self._not_fused = "" if options.inductor else "the option inductor is off"
-        self._fused = options.inductor and costs.is_worth_fusing(alone.graph)
+        self._not_fused = why_unsafe(graph) if options.inductor else "the option inductor is off"
+        self._fused = not self._not_fused and costs.is_worth_fusing(alone.graph)
         if self._fused:
             try:
                 self._run = self._finished(module, replays, fused=True)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor.inductor_prims import force_stride_order
 from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
@@ -61,7 +60,9 @@ def with_strides(array: Any, strides: Sequence[int]) -> Any:
     if is_real:
         return array.new_empty_strided(array.shape, strides).copy_(array)
     # Inductor would give the result of `copy_` the strides of its source.
-    return force_stride_order(array, strides)
+    order = sorted(range(array.ndim), key=lambda axis: -hint(strides[axis]))
+    ordered = array.permute(order).clone(memory_format=torch.contiguous_format)
+    return ordered.permute([order.index(axis) for axis in range(array.ndim)])
 
 
 def channels_last(images: Any) -> Any:
@@ -89,7 +90,7 @@ def _reads_only_values(node: Node) -> bool:
     return is_view(node) or torch.Tag.pointwise in node.target.tags or calls(node, *_READS_ONLY_VALUES)
 
 
-def _is_dense(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
     """Whether it has no gaps or repeats. Symbolic sizes are judged by their examples, with no guard."""
     if tensor.layout != torch.strided or not same_sizes([tensor.storage_offset()], [0]):
         return False
@@ -105,7 +106,7 @@ def keep_observed_layouts(graph: Any) -> None:
     for node in reversed(graph.nodes):
         seen_by = [user for user in node.users if user in observers]
         eager = node.meta.get("eager")
-        if seen_by and eager is not None and _is_dense(eager):
+        if seen_by and eager is not None and is_dense(eager):
             following = node.next
             strides = size_arguments(following, eager.stride())
             restored = insert(following, with_strides, node, strides, like=eager)

@@ -22,8 +22,9 @@ def _sweep(graph: Any) -> None:
 
 def lower(graph: Any) -> None:
     """Calls our kernels wherever that is faster even if Inductor compiles the rest."""
-    layouts.remember_eager_layouts(graph)
     rewrite(graph, cleanup.compute_size_from_inputs)
+    rewrite(graph, cleanup.relax_as_strided)
+    layouts.remember_eager_layouts(graph)
     rewrite(graph, recognise_attention, lower_fused_attention)
     rewrite(graph, *MATMULS, convolutions.lower_convolution, norms.lower_group_norm)
     _sweep(graph)

@@ -140,7 +140,7 @@ def recognise_attention(node: Node) -> None:
     softmax: Node = _behind_fusible_work(node.args[0]) if calls(node, aten.bmm.default) else None
     if not calls(softmax, aten._softmax, aten._safe_softmax) or not is_last_axis(softmax.args[1], softmax):
         return
-    if _step_back(node.args[0], node, dtype_of(node)) is softmax:
+    if softmax == _step_back(node.args[0], node, dtype_of(node)):
         logits = _step_back(softmax.args[0], softmax, dtype_of(node))
         for masking, user in [
             (_Masking(softmax.args[0]), softmax),

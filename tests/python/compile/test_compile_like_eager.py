@@ -66,6 +66,19 @@ def swaps(x, y):
     y.copy_(kept)
 
 
+def writes_inputs_that_it_reads_in_another_layout(x, y, w):
+    first = F.conv2d(x, w, padding=1) + y
+    y.add_(x.sin())
+    x.add_(first.sin())
+    return F.conv2d(x, w, padding=1)
+
+
+def writes_a_cache(cache, x):
+    before = cache.sum(0)
+    cache.index_copy_(0, torch.arange(1, 5, device=x.device), x.sin())
+    return cache.cos().sum(0) + before
+
+
 def with_noise(x, w):
     m = F.conv2d(x, w)
     return m + torch.randn_like(m)
@@ -87,17 +100,38 @@ PROGRAMS = {
     "a constant that overflows": (overflows, [ROWS, WEIGHT]),
     "operations that change nothing": (lambda x: (x / 1.0, x + 0, x.clone(), x**1, x.repeat(1, 1)), [ROWS]),
     "copies, then a write": (copies_and_then_writes, [ROWS, WEIGHT]),
+    "writes beside reads": (writes_inputs_that_it_reads_in_another_layout, [(2, 8, 4, 4)] * 2 + [FILTERS]),
+    "a cache": (writes_a_cache, [(9, 16), ROWS]),
     "a swap": (swaps, [ROWS, ROWS]),
     "views of one result": (lambda x, w: ((y := F.conv2d(x, w).sin()), y[1], y.mT), [IMAGES, FILTERS]),
+    "windows of a result": (lambda x, w: F.conv2d(x, w).unfold(2, 2, 1).diagonal(0, 1, 2), [IMAGES, FILTERS]),
+    "memory beyond a view": (
+        lambda x, w: F.linear(x, w).sin()[:, 1].as_strided((2, 8), (3, 2)) + 1,
+        [ROWS, WEIGHT],
+    ),
+    "noise that is overwritten": (lambda x: F.silu(F.dropout(x, 0.5)).copy_(x + 1), [ROWS]),
+    "global pooling": (
+        lambda x, w: F.adaptive_avg_pool2d(F.conv2d(x, w.contiguous(memory_format=torch.channels_last)), 1),
+        [IMAGES, FILTERS],
+    ),
     "bits of a result": (lambda x, w: F.conv2d(x, w).sign().view(torch.uint8) + 1, [IMAGES, FILTERS]),
     "deliberate rounding": (lambda x: ((y := x.float() * 64) - y.bfloat16(), y - y.half().float()), [ROWS]),
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@torch.no_grad()
 def test_program(device, inductor, name):
     function, shapes = PROGRAMS[name]
-    assert check(function, *normal(device, *shapes), inductor=inductor) is not None
+    ours, inputs = compiled(function, inductor=inductor), normal(device, *shapes)
+    for seed in range(5 if device == "cuda" else 2):
+        assert_like_eager(ours, function, inputs, seed)
+
+
+@pytest.mark.parametrize("name", ["strides, then a write", "noise", "views of one result"])
+def test_program_with_symbolic_sizes(device, inductor, name):
+    function, shapes = PROGRAMS[name]
+    assert "CONV2D" in check(function, *normal(device, *shapes), inductor=inductor, dynamic=True)
 
 
 @torch.no_grad()

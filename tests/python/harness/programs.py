@@ -41,6 +41,8 @@ VIEWS = [
     "{a}[:1].expand_as({a})",
     "{a}.as_strided((2, 8), (3, 2))",
     "{a}.detach()",
+    "{a}.diagonal(0, {i}, {j})",
+    "{a}.unfold({i}, 2, 2)",
 ]
 COPIES = [
     "{a}.contiguous()",
