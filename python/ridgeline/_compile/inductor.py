@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def _random_operators() -> dict[Any, Any]:
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("aten::")
     )
-    overloads = (
+    overloads: Iterator[Any] = (
         getattr(getattr(aten, name, None), overload or "default", None) for name, _, overload in names
     )
     return {

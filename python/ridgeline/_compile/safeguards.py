@@ -9,7 +9,7 @@ from torch._inductor.inductor_prims import force_stride_order
 from torch.fx.node import map_arg
 
 from ridgeline._compile import kernels
-from ridgeline._compile.layouts import READS_MEMORY, is_dense, with_strides
+from ridgeline._compile.layouts import READS_MEMORY, with_strides
 from ridgeline._compile.nodes import (
     Node,
     aten,
@@ -32,6 +32,7 @@ _SCATTERS = (
     *(aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.scatter, aten.scatter_add),
     *(aten.scatter_reduce, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter),
 )
+_NEVER_COPIES = (aten.index, aten.index_select, aten.gather, aten.add, aten.sub, aten.mul)
 
 
 def _copy_with_strides(array: Any, strides: Sequence[int]) -> Any:
@@ -64,15 +65,21 @@ def _keep_rounding(node: Node) -> None:
                 user.replace_input_with(node, rounded)
 
 
-def _writes_only_a_part(write: Node) -> bool:
-    """Such as of a cache. Inductor does that in place, where a copy of the whole would cost too much."""
-    source = base_of(write.args[1])
+def _is_safe_in_place(write: Node) -> bool:
+    """Whether it changes only a part of an input, such as a cache, whose old values nothing copies."""
+    target, source = write.args[0], base_of(write.args[1])
     if calls(source, with_strides):
         source = base_of(source.args[0])
     if calls(source, aten.slice_scatter) and same_sizes(shape_of(source.args[1]), shape_of(source)):
         return False
+
+    def may_keep_a_copy(reader: Node) -> bool:
+        if calls(reader, *_SCATTERS, aten.copy, aten.copy_):
+            return any(base_of(operand) is target for operand in reader.all_input_nodes[1:])
+        return is_fusible(reader) and not calls(reader, *_NEVER_COPIES)
+
     # An operator of another library that writes its argument is a call with several results.
-    return calls(source, *_SCATTERS, operator.getitem)
+    return calls(source, *_SCATTERS, operator.getitem) and not any(map(may_keep_a_copy, readers_of(target)))
 
 
 def _first_tensor(node: Node) -> Node:
@@ -83,36 +90,45 @@ def _write(inputs: Sequence[Any], positions: Sequence[int], values: Sequence[Any
     torch._foreach_copy_([inputs[position] for position in positions], values)
 
 
+def _apart(tensor: Any, seen: set[int]) -> Any:
+    """Two copies of one tensor may come from Inductor as that tensor twice."""
+    if (address := torch._C._storage_address(tensor)) in seen:
+        return tensor.clone()
+    seen.add(address)
+    return tensor
+
+
 def _split_off_ending(graph: Any) -> Callable[..., Any] | None:
     """Takes out of the graph the last steps that Inductor can get wrong.
 
-    It would close the gaps in a view such as `y.diagonal()`, and may overwrite an input before its last read.
+    It would close the gaps in a view such as `y.diagonal()`, may drop the copy in `y.clone().view(-1)`, and
+    may overwrite an input before its last read.
     """
     end = graph.output_node()
     (results,) = end.args
-    has_gaps = [
-        is_view(each) and base_of(each).op != "placeholder" and not is_dense(value_of(each))
-        for each in results
-    ]
+    are_views = [is_view(each) and base_of(each).op != "placeholder" for each in results]
     inputs = list(graph.find_nodes(op="placeholder"))
     writes = [
         write
         for write in graph.find_nodes(op="call_function", target=aten.copy_.default)
-        if write.args[0].op == "placeholder" and not write.users and not _writes_only_a_part(write)
+        if write.args[0].op == "placeholder" and not write.users and not _is_safe_in_place(write)
     ]
     # A random tensor that nothing reads would not be drawn. Each waits for the one before it.
     draws = [node for node in graph.nodes if is_random(node)]
     unread = [_first_tensor(node) for node in draws if node is draws[-1] or not node.users]
-    if not (unread or writes or any(has_gaps)):
+    if not (unread or writes or any(are_views) or len(results) > 1):
         return None
 
     ending = torch.fx.Graph()
     given, computed = ending.placeholder("given"), ending.placeholder("computed")
+    seen = ending.call_function(set)
     handed_over: dict[Node, Node] = {}
 
     def as_result(node: Node) -> Node:
         if node not in handed_over:
             handed_over[node] = ending.call_function(operator.getitem, (computed, len(handed_over)))
+            if calls(node, with_strides, force_stride_order):
+                handed_over[node] = ending.call_function(_apart, (handed_over[node], seen))
         return handed_over[node]
 
     def as_view(node: Node) -> Node:
@@ -124,7 +140,7 @@ def _split_off_ending(graph: Any) -> Callable[..., Any] | None:
         positions = [inputs.index(write.args[0]) for write in writes]
         ending.call_function(_write, (given, positions, [as_result(write.args[1]) for write in writes]))
     ending.output(
-        [map_arg(each, as_view if gaps else as_result) for each, gaps in zip(results, has_gaps, strict=True)]
+        [map_arg(each, as_view if view else as_result) for each, view in zip(results, are_views, strict=True)]
     )
     end.args = (tuple(handed_over),)
     for write in writes:

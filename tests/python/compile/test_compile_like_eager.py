@@ -79,6 +79,12 @@ def writes_a_cache(cache, x):
     return cache.cos().sum(0) + before
 
 
+def views_a_copy_and_then_writes_a_part(x):
+    kept = x.clone().unsqueeze(0)
+    x[1].zero_()
+    return kept.relu() + x
+
+
 def with_noise(x, w):
     m = F.conv2d(x, w)
     return m + torch.randn_like(m)
@@ -102,6 +108,12 @@ PROGRAMS = {
     "copies, then a write": (copies_and_then_writes, [ROWS, WEIGHT]),
     "writes beside reads": (writes_inputs_that_it_reads_in_another_layout, [(2, 8, 4, 4)] * 2 + [FILTERS]),
     "a cache": (writes_a_cache, [(9, 16), ROWS]),
+    "a copy, then a part": (views_a_copy_and_then_writes_a_part, [ROWS]),
+    "views of copies": (lambda x: ((y := x.sin()), y.clone()[None], y.clone(), x.clone().view(-1)), [ROWS]),
+    "copies of a hidden tensor": (
+        lambda x, w: ((y := x.double() @ w.double()).clone(), y.clone()),
+        [ROWS, WEIGHT],
+    ),
     "a swap": (swaps, [ROWS, ROWS]),
     "views of one result": (lambda x, w: ((y := F.conv2d(x, w).sin()), y[1], y.mT), [IMAGES, FILTERS]),
     "windows of a result": (lambda x, w: F.conv2d(x, w).unfold(2, 2, 1).diagonal(0, 1, 2), [IMAGES, FILTERS]),
@@ -262,3 +274,23 @@ def test_without_a_compiler_the_rest_runs_as_it_is(caplog, tmp_path):
     assert "compiler" in report.not_fused[0]
     assert "Inductor could not compile" in caplog.text
     caplog.clear()
+
+
+@torch.no_grad()
+def test_a_cache_is_written_in_place(device):
+    def function(cache, position, x):
+        cache.index_copy_(1, position, x.sin())
+        cache[:, 0] = x[:, 0]
+        return F.scaled_dot_product_attention(x, cache, cache) * 2
+
+    cache, x = normal(device, (2, 4096, 64), (2, 1, 64))
+    inputs = (cache, torch.tensor([7], device=device), x)
+    ours = compiled(function, inductor=True)
+    assert_like_eager(ours, function, inputs)
+    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profile:
+        ours(*inputs)
+    events = profile.events()
+    assert not [
+        event for event in events if "copy_" in event.name and list(cache.shape) in event.input_shapes
+    ]
+    assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in events) < cache.nbytes
