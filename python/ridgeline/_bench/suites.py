@@ -324,7 +324,7 @@ def _models(device: Device, _seed: int) -> list[Case]:
 
     def step(group: str, model: Model) -> Case:
         # Enough calls that the wait for the last counts for little.
-        return Case(group, model, "eager", repeats=max(3, min(20, round(2e13 / model.cost.flops))))
+        return Case(group, model, "eager", repeats=max(8, min(20, round(2e13 / model.cost.flops))))
 
     cases = [
         *(

@@ -1,6 +1,7 @@
 """Decides, for each set of sizes, whether a graph gains from being a CUDA graph, and replays it if so."""
 
 import math
+import re
 import threading
 import time
 import warnings
@@ -42,6 +43,9 @@ _LARGE_COPY_BYTES = 16 << 20
 # Before a timed call the GPU spins for so many cycles a kernel, so that it never waits for the host.
 _HEAD_START = 100_000
 
+# cuSOLVER may wait where PyTorch does not see it, and stays broken after a capture that this has spoilt.
+_SOLVERS = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|geqrf|ormqr|triangular_solve")
+
 _arenas: dict[tuple[int, int], Arena] = {}
 # PyTorch's warnings of synchronisation are global.
 _timing = threading.RLock()
@@ -56,7 +60,7 @@ def why_never_replayed(graph: Any, weights: Collection[Node]) -> str:
     if len({tensor.device for node in graph.nodes for tensor in tensors_of(node) if not tensor.is_cpu}) != 1:
         return "its tensors are not all on one GPU"
     for node in graph.nodes:
-        if "unbacked_bindings" in node.meta:
+        if "unbacked_bindings" in node.meta or (is_aten(node) and _SOLVERS.search(node.target.__name__)):
             return "an operation waits for the GPU"
         if any(tensor.is_cpu for tensor in tensors_of(node)):
             is_scalar = all(tensor.ndim == 0 for tensor in tensors_of(node)) and not is_random(node)
@@ -103,6 +107,19 @@ def gains_from_replay(
         device_seconds - _GAP_SECONDS * kernels + 2 * sum(copies) / costs.GPU.bytes_per_second,
     )
     return replayed < (1 - _LEAST_GAIN) * max(host_seconds, device_seconds)
+
+
+class _Call(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(_context: Any, work: Callable[[], None]) -> None:
+        work()
+
+
+def _with_python_warnings(work: Callable[[], Any]) -> Any:
+    """Through `torch.ops`, an operator only prints its warnings, unless it runs inside another binding."""
+    results = []
+    _Call.apply(lambda: results.append(work()))
+    return results[0]
 
 
 @dataclass
@@ -217,7 +234,7 @@ class Replayer:
             torch.cuda.set_sync_debug_mode(max(mode, 1))
             try:
                 start = time.perf_counter()
-                results = self._run(*inputs)
+                results = _with_python_warnings(lambda: self._run(*inputs))
                 seconds = time.perf_counter() - start
             finally:
                 torch.cuda.set_sync_debug_mode(mode)

@@ -117,16 +117,27 @@ def test_a_graph_that_would_gain_nothing_runs_directly(replays, monkeypatch):
     assert "no faster" in rl.compile_report(ours, x).not_replayed[0]
 
 
+@pytest.mark.parametrize("waits", [torch.linalg.eigvalsh, torch.histc], ids=["solver", "histogram"])
 @torch.no_grad()
-def test_what_cannot_be_recorded_still_runs(replays):
+def test_what_waits_for_the_gpu_runs_directly(replays, waits):
     def function(x, weight):
-        return torch.linalg.eigvalsh(F.linear(x, weight).float())
+        return waits(F.linear(x, weight).float()).sum()
 
     ours, inputs = compiled(function), normal("cuda", (16, 16), (16, 16))
     for _ in range(4):
         torch.testing.assert_close(ours(*inputs), function(*inputs), atol=1e-2, rtol=0)
-    assert rl.compile_report(ours, *inputs).not_replayed
-    assert torch.randn(8, device="cuda").isfinite().all()
+    assert rl.compile_report(ours, *inputs).not_replayed == ("an operation waits for the GPU",)
+
+
+@torch.no_grad()
+def test_a_recording_that_fails_leaves_the_gpu_usable(replays, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    ours, inputs = (
+        compiled(lambda x, weight: F.linear(x, weight).float().histc().sum()),
+        normal("cuda", (16, 16), (16, 16)),
+    )
+    assert [ours(*inputs).item() for _ in range(4)] == [256] * 4
+    assert rl.compile_report(ours, *inputs).not_replayed[0].startswith("recording failed")
     other = compiled(lambda x, weight: F.dropout(F.linear(x, weight), 0.5))
     assert len({other(*inputs).sum().item() for _ in range(4)}) == 4
     assert len(replays) == 2

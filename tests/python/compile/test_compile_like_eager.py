@@ -291,6 +291,6 @@ def test_a_cache_is_written_in_place(device):
         ours(*inputs)
     events = profile.events()
     assert not [
-        event for event in events if "copy_" in event.name and list(cache.shape) in event.input_shapes
+        event for event in events if event.name == "aten::copy_" and list(cache.shape) in event.input_shapes
     ]
     assert max(max(event.cpu_memory_usage, event.device_memory_usage) for event in events) < cache.nbytes

@@ -2,9 +2,9 @@
 
 import pytest
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
-from ridgeline._compile.replay import gains_from_replay
+from ridgeline._compile.replay import _with_python_warnings, gains_from_replay  # noqa: E402
 
 MEGABYTE = 1 << 20
 
@@ -21,3 +21,9 @@ MEGABYTE = 1 << 20
 )
 def test_policy(host_seconds, device_seconds, kernels, copies, gains):
     assert gains_from_replay(host_seconds, device_seconds, kernels, copies) == gains
+
+
+def test_an_operator_s_warnings_can_be_caught():
+    """That is how a timed call learns that an operator waits for the GPU."""
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        assert _with_python_warnings(lambda: torch.ops.aten.std.correction(torch.ones(1))).isnan()
