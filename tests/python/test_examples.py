@@ -98,7 +98,7 @@ def test_diffusers_pipeline(device, tmp_path):
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert float(re.search(r"mean difference: (\S+)", finished.stdout)[1]) < 1
     assert re.search(r"conv2d +ridgeline", finished.stdout)
-    assert "Not replayed" not in finished.stdout
+    assert "Not fused" not in finished.stdout
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
