@@ -152,7 +152,9 @@ def prepare(job: tuple[str, Path]) -> Measurement:
     torch.set_grad_enabled(False)
     name, folder = job
     model, inputs = build((NETWORKS | UNSEEN)[name])
-    compiled = torch.compile(lambda: model(**inputs)[0], backend="ridgeline", dynamic=False)
+    compiled = torch.compile(
+        lambda: model(**inputs)[0], backend="ridgeline", dynamic=False, options={"inductor": False}
+    )
     for _ in range(3):
         compiled()
     trace_of(compiled)
