@@ -53,5 +53,48 @@ TEST(Emulator, ACopyLandsOnlyWhenItIsWaitedFor) {
             "");
 }
 
+enum class Fence : uint8_t { kNone, kInFirstWarp, kInSecondWarp };
+
+// The first warp touches the start of shared memory, and after a barrier the second has TMA copy it.
+std::string error_of_handover(void (*touch)(uint32_t), emulator::Access copy, Fence fence) {
+  alignas(16) std::array<std::byte, 128> global{};
+  const emulator::TensorMap row{global.data(), {128, 1, 1, 1, 1}, {1}, {128, 1, 1, 1, 1}, 128};
+  CUtensorMap map{};
+  std::memcpy(&map, &row, sizeof(row));
+  return error_of([&] {
+    std::byte* shared = ptx::dynamic_shared_memory();
+    auto* barrier = reinterpret_cast<uint64_t*>(shared + global.size());
+    const bool first = threadIdx.x < emulator::kLanes;
+    if (first) touch(ptx::shared_address(shared));
+    if (first && fence == Fence::kInFirstWarp) cuda::ptx::fence_proxy_async({});
+    __syncthreads();
+    if (threadIdx.x != emulator::kLanes) return;
+    if (fence == Fence::kInSecondWarp) cuda::ptx::fence_proxy_async({});
+    if (copy == emulator::Access::kRead) {
+      ptx::tma_store(map, {}, shared);
+      cuda::ptx::cp_async_bulk_commit_group();
+      cuda::ptx::cp_async_bulk_wait_group_read(0);
+    } else {
+      cuda::ptx::mbarrier_init(barrier, 1);
+      cuda::ptx::mbarrier_arrive_expect_tx({}, {}, {}, barrier, global.size());
+      ptx::tma_load(shared, map, {}, barrier);
+      cuda::ptx::mbarrier_try_wait_parity(barrier, 0);
+    }
+  });
+}
+
+TEST(Emulator, FindsAMissingProxyFence) {
+  using enum emulator::Access;
+  const auto read = [](uint32_t address) { ptx::load_word(address); };
+  const auto write = [](uint32_t address) { ptx::store_matrices(address, {}); };
+  EXPECT_TRUE(error_of_handover(read, kWrite, Fence::kNone).ends_with("no proxy fence"));
+  EXPECT_TRUE(error_of_handover(write, kRead, Fence::kNone).ends_with("no proxy fence"));
+  EXPECT_EQ(error_of_handover(read, kRead, Fence::kNone), "");
+  for (const Fence fence : {Fence::kInFirstWarp, Fence::kInSecondWarp}) {
+    EXPECT_EQ(error_of_handover(read, kWrite, fence), "");
+    EXPECT_EQ(error_of_handover(write, kRead, fence), "");
+  }
+}
+
 }  // namespace
 }  // namespace ridgeline

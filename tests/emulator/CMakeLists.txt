@@ -1,4 +1,4 @@
-add_library(ridgeline_emulator STATIC copies.cpp fiber.cpp machine.cpp runtime.cpp tensor_core.cpp)
+add_library(ridgeline_emulator STATIC copies.cpp fiber.cpp machine.cpp proxies.cpp runtime.cpp tensor_core.cpp)
 target_include_directories(ridgeline_emulator PUBLIC ..)
 target_include_directories(ridgeline_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(ridgeline_emulator PUBLIC ridgeline_settings)

@@ -6,6 +6,7 @@
 
 #include "core/dtype.h"
 #include "emulator/pending.h"
+#include "emulator/proxies.h"
 
 namespace ridgeline::emulator {
 namespace {
@@ -136,7 +137,10 @@ void wait_for_barrier(uint32_t barrier, uint32_t parity) {
 void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier,
               std::optional<Tap> tap) {
   const Box box(map, corner, destination, tap);
-  box.for_each_unit([](std::byte* shared, auto... /*source*/) { std::memset(shared, kPoison, kUnitBytes); });
+  box.for_each_unit([](std::byte* shared, auto... /*source*/) {
+    check_async_access(Access::kWrite, shared);
+    std::memset(shared, kPoison, kUnitBytes);
+  });
   defer([box, barrier] {
     box.for_each_unit([&](std::byte* shared, const std::byte* global, int64_t bytes) {
       std::memset(shared, 0, kUnitBytes);
@@ -148,7 +152,10 @@ void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint3
 }
 
 void store_box(const CUtensorMap& map, Corner corner, uint32_t source) {
-  stores().add([box = Box(map, corner, source)] {
+  const Box box(map, corner, source);
+  box.for_each_unit(
+      [](const std::byte* shared, auto... /*destination*/) { check_async_access(Access::kRead, shared); });
+  stores().add([box] {
     box.for_each_unit([](const std::byte* shared, std::byte* global, int64_t bytes) {
       if (bytes > 0) std::memcpy(global, shared, bytes);
     });
@@ -162,8 +169,9 @@ void copy_async(uint32_t destination, const void* source, int size, int bytes) {
   require(destination % size == 0 && reinterpret_cast<uintptr_t>(source) % size == 0, "a copy is misaligned");
   require(bytes >= 0 && bytes <= size, "a copy reads more than it writes");
   std::memset(shared_at(destination, size), kPoison, size);
-  copies().own()->add([=] {
+  copies().own()->add([=, warp = own_warp()] {
     std::byte* shared = shared_at(destination, size);
+    note_generic_access(Access::kWrite, shared, warp);
     std::memset(shared, 0, size);
     if (bytes > 0) std::memcpy(shared, source, bytes);
   });

@@ -7,6 +7,7 @@
 #include "core/narrow.h"
 #include "emulator/builtins.h"
 #include "emulator/copies.h"
+#include "emulator/proxies.h"
 #include "emulator/tensor_core.h"
 
 namespace ridgeline::ptx {
@@ -79,6 +80,15 @@ inline std::byte* aligned_at(uint32_t address, size_t bytes) {
   emulator::require(address % bytes == 0, "an address in shared memory is misaligned");
   return emulator::shared_at(address, bytes);
 }
+inline std::byte* accessed_at(emulator::Access access, uint32_t address, size_t bytes) {
+  std::byte* shared = aligned_at(address, bytes);
+  emulator::note_generic_access(access, shared, emulator::own_warp());
+  return shared;
+}
+template <class T>
+T load_shared(uint32_t address) {
+  return read_at<T>(accessed_at(emulator::Access::kRead, address, sizeof(T)));
+}
 inline void arrive_remotely(uint32_t barrier) { emulator::update_barrier(barrier, 1, 0); }
 inline void send(uint32_t address, uint32_t barrier, float x, float y, float z, float w) {
   emulator::defer([=] {
@@ -86,9 +96,9 @@ inline void send(uint32_t address, uint32_t barrier, float x, float y, float z, 
     emulator::update_barrier(barrier, 0, -int{sizeof(float4)});
   });
 }
-inline uint32_t load_16_bits(uint32_t address) { return read_at<uint16_t>(aligned_at(address, 2)); }
-inline uint32_t load_word(uint32_t address) { return read_at<uint32_t>(aligned_at(address, 4)); }
-inline uint4 load_16_bytes(uint32_t address) { return read_at<uint4>(aligned_at(address, 16)); }
+inline uint32_t load_16_bits(uint32_t address) { return load_shared<uint16_t>(address); }
+inline uint32_t load_word(uint32_t address) { return load_shared<uint32_t>(address); }
+inline uint4 load_16_bytes(uint32_t address) { return load_shared<uint4>(address); }
 inline void copy_word(void* destination, const void* source, int bytes = 4) {
   emulator::copy_async(shared_address(destination), source, 4, bytes);
 }
@@ -110,23 +120,26 @@ inline void wait_for_copied_words() {
 
 // Calls move(matrix, at), where at(row, column) is the place of one of its values.
 template <class Move>
-void move_matrices(uint32_t address, Move&& move) {
+void move_matrices(emulator::Access access, uint32_t address, Move&& move) {
   const emulator::LaneValues& rows = emulator::exchange("ldmatrix or stmatrix", address);
   for (int matrix = 0; matrix < 4; ++matrix)
-    move(matrix, [&](int row, int column) { return aligned_at(rows[8 * matrix + row], 16) + 2 * column; });
+    move(matrix,
+         [&](int row, int column) { return accessed_at(access, rows[8 * matrix + row], 16) + 2 * column; });
   emulator::exchange("ldmatrix or stmatrix", 0);
 }
 inline void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {
   const int lane = lane_index();
-  move_matrices(address, [&](int i, auto at) { write_at(at(lane / 4, lane % 4 * 2), pairs[i]); });
+  move_matrices(emulator::Access::kWrite, address,
+                [&](int i, auto at) { write_at(at(lane / 4, lane % 4 * 2), pairs[i]); });
 }
 inline void load_matrices(uint32_t address, uint32_t (&pairs)[4]) {
   const int lane = lane_index();
-  move_matrices(address, [&](int i, auto at) { pairs[i] = read_at<uint32_t>(at(lane / 4, lane % 4 * 2)); });
+  move_matrices(emulator::Access::kRead, address,
+                [&](int i, auto at) { pairs[i] = read_at<uint32_t>(at(lane / 4, lane % 4 * 2)); });
 }
 inline void load_matrices_transposed(uint32_t address, uint32_t (&pairs)[4]) {
   const int lane = lane_index();
-  move_matrices(address, [&](int i, auto at) {
+  move_matrices(emulator::Access::kRead, address, [&](int i, auto at) {
     pairs[i] = read_at<uint16_t>(at(lane % 4 * 2, lane / 4)) |
                uint32_t{read_at<uint16_t>(at(lane % 4 * 2 + 1, lane / 4))} << 16;
   });
@@ -255,7 +268,7 @@ void discard_registers(T (&values)[kCount]) {
 // NOLINTBEGIN(readability-identifier-naming)
 namespace cuda::ptx {
 
-// Memory is sequentially consistent here, so scopes and fences mean nothing.
+// Memory is sequentially consistent here, so scopes and most fences mean nothing.
 enum Qualifier : uint8_t { sem_relaxed, sem_release, scope_cta, scope_cluster, space_shared };
 template <int kValue>
 using n32_t = std::integral_constant<int, kValue>;
@@ -272,7 +285,7 @@ inline bool mbarrier_try_wait_parity(uint64_t* barrier, uint32_t parity) {
   return true;
 }
 inline void fence_mbarrier_init(Qualifier, Qualifier) {}
-inline void fence_proxy_async(Qualifier) {}
+inline void fence_proxy_async(Qualifier) { ridgeline::emulator::fence_async_proxy(); }
 inline void barrier_cluster_arrive(Qualifier) {}
 inline void barrier_cluster_wait() { ridgeline::emulator::cluster_barrier(); }
 inline void cp_async_bulk_commit_group() { ridgeline::emulator::commit_stores(); }

@@ -9,6 +9,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "emulator/fiber.h"
+#include "emulator/proxies.h"
 #include "plan/gpu.h"
 
 namespace ridgeline::emulator {
@@ -161,6 +162,7 @@ std::string run_cluster_at(const Launch& launch, uint3 first_block, std::mt19937
   }
   for (int rank = 0; rank < launch.cluster_size; ++rank)
     std::memset(shared_memory[rank], kPoison, launch.shared_bytes);
+  forget_generic_accesses();
   cluster = &state;
   run_cluster(random);
   cluster = nullptr;
@@ -243,6 +245,8 @@ std::byte* shared_at(uint32_t address, size_t bytes) {
 }
 
 std::byte* own_shared_memory() { return shared_memory[place().rank]; }
+
+size_t offset_in_cluster(const std::byte* shared) { return shared - shared_memory[0]; }
 
 void at_exit(std::function<void()> action) { cluster->current->exit_actions.push_back(std::move(action)); }
 

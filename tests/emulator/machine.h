@@ -56,6 +56,7 @@ uint32_t shared_address_of(const void* pointer);
 uint32_t in_block(uint32_t address, int rank);
 std::byte* shared_at(uint32_t address, size_t bytes);
 std::byte* own_shared_memory();
+size_t offset_in_cluster(const std::byte* shared);
 
 // Runs when the calling thread exits.
 void at_exit(std::function<void()> action);

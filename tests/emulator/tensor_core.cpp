@@ -6,6 +6,7 @@
 #include "core/narrow.h"
 #include "emulator/copies.h"
 #include "emulator/pending.h"
+#include "emulator/proxies.h"
 
 namespace ridgeline::emulator {
 namespace {
@@ -46,6 +47,7 @@ void read_tile(const MmaOperand& operand, Dtype dtype, int first_row, int rows, 
                                   ? row / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + row % 64 * size
                                   : row / 8 * field(32) + row % 8 * 128 + k * size;
       const std::byte* unit = shared_at(swizzled(start + offset, 128), kUnitBytes);
+      check_async_access(Access::kRead, unit);
       for (int j = 0; j < in_unit; ++j)
         (along_rows ? values[k][i + j] : values[k + j][i]) = value_at(unit + j * size, dtype);
     }

@@ -174,8 +174,7 @@ class KeyLoader {
       }
     }
     ptx::wait_for_copied_words();
-    // wgmma reads through another path than these rows were written by.
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    fence_async_proxy();
     __syncwarp();
   }
 

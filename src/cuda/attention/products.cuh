@@ -31,6 +31,8 @@ class ScoreProduct {
       for (int step = 0; step < kSteps; ++step)
         ptx::load_matrices((own ^ offset_of(step, 0)) + step / kStepsInSlab * Traits::kQuerySlabBytes,
                            held_[step]);
+      // Nothing has used these registers yet, so TMA could otherwise overtake the loads.
+      fence_async_proxy();
       queries_.empty(queries_.stage()).arrive();
       queries_.advance();
     }

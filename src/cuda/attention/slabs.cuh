@@ -39,7 +39,7 @@ RL_DEVICE void clear_spare_columns(const AttentionParams& params, const Ring& ri
       std::byte* slab = ring.first_stage() + (row / kRows * kSlabs + unit / kUnitsInRow) * kSlabBytes;
       reinterpret_cast<uint4*>(slab + row % kRows * kStageDepthBytes)[(unit ^ row) % kUnitsInRow] = {};
     }
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    fence_async_proxy();
   }
 }
 

@@ -27,6 +27,7 @@ RL_DEVICE void load_patches(const WinogradParams& params) {
     for (int i = 0; i < kPhases * params.slabs; ++i, ring.advance()) {
       const int slab = i < params.slabs ? i : i - params.slabs;
       ring.wait_until_empty();
+      fence_async_proxy();  // The consumers read a patch with ldmatrix.
       Barrier& full = ring.full(ring.stage());
       full.arrive_expecting(params.patch_side * params.patch_side * kStageDepthBytes);
       ptx::tma_load(ring.data(), params.patch_map, {slab * kSlabChannels, x, y, tile.corner.image},

@@ -89,7 +89,7 @@ class GroupedLoader : public TmaLoader<Traits> {
   }
 
   // Eight lanes copy a row's 128 bytes, into the places where TMA's swizzle would put them. A lane arrives
-  // only once its copies are in shared memory, so wgmma needs no fence to see them.
+  // when its copies land, without waiting for them, so the proxy fence is left to the consumers.
   RL_DEVICE void gather(const WorkItem& work, int k, std::byte* stage) const {
     const int unit = ptx::lane_index() % kUnitsInRow;
     const int first_row = ptx::lane_index() / kUnitsInRow * kOwnRows;

@@ -23,7 +23,7 @@ class StageReader {
  public:
   RL_DEVICE StageReader(const GemmParams& params, const ConsumerWarp& warp, ClusterPosition position,
                         Ring ring)
-      : ring_(ring) {
+      : ring_(ring), gathers_(params.gathers) {
     const uint32_t stage = ptx::shared_address(ring.first_stage());
     first_a_ = ptx::keep_uniform(ptx::tile_origin(stage + warp.consumer_row * kStageDepthBytes, kSlabBytes));
     first_b_ = ptx::keep_uniform(ptx::tile_origin(stage + params.layout.a_bytes, kSlabBytes));
@@ -59,6 +59,7 @@ class StageReader {
     const Stage stage{ring_.stage(), ptx::advanced(first_a_, ring_.offset()),
                       ptx::advanced(first_b_, ring_.offset())};
     ring_.wait_until_full();
+    if (Traits::kGrouped && gathers_) fence_async_proxy();  // Gathered rows come by cp.async.
     return stage;
   }
   RL_DEVICE int stage_index() const { return ring_.stage(); }
@@ -73,6 +74,7 @@ class StageReader {
 
  private:
   Ring ring_;
+  const bool& gathers_;
   uint32_t first_a_;  // Origins in the first stage.
   uint32_t first_b_;
   uint32_t first_release_;  // The first stage's barrier in the block that this lane signals, or 0.

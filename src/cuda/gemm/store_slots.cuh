@@ -60,7 +60,7 @@ class StoreSlots {
   // Runs `send` in one lane, once the copy engine can see what the warp wrote. Its stores form one group.
   template <class Send>
   RL_DEVICE static void send_group(Send&& send) {
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    fence_async_proxy();
     __syncwarp();
     if (ptx::elect_one()) {
       send();

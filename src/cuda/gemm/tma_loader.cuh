@@ -85,7 +85,7 @@ class TmaLoader {
     if (usual && gated() && feed_.boxes == 2) return stream<false>(work, {first, box_at(work, 1)}, bytes);
 #pragma unroll 1
     for (int k = work.k_begin; k < work.k_end; ++k, ring_.advance()) {
-      ring_.wait_until_empty();
+      acquire_stage();
       Barrier& full = ring_.full(ring_.stage());
       if (feed_.resident && ring_.has_lapped()) {
         full.arrive();
@@ -142,6 +142,12 @@ class TmaLoader {
   }
 
  private:
+  // The fence stands here because the consumers have less time to spare.
+  RL_DEVICE void acquire_stage() const {
+    ring_.wait_until_empty();
+    if (Traits::kLoadsBToRegisters && loads_b_ && ring_.has_lapped()) fence_async_proxy();
+  }
+
   RL_DEVICE bool k_major() const { return feed_.major == Major::kK; }
   RL_DEVICE int slabs() const { return loads_b_ ? 1 : Traits::kASlabs; }
   RL_DEVICE bool gated() const { return Traits::kAllowsGate && feed_.first_up_box < feed_.boxes; }
@@ -163,7 +169,7 @@ class TmaLoader {
     const int y_step = stage_depth() - x_step;
 #pragma unroll 1
     for (int left = work.k_end - work.k_begin; left > 0; --left, ring_.advance()) {
-      ring_.wait_until_empty();
+      acquire_stage();
       Barrier& full = ring_.full(ring_.stage());
       full.arrive_expecting(bytes);
 #pragma unroll

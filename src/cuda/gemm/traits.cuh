@@ -14,6 +14,7 @@ struct BlockTraits {
   static constexpr int kConsumers = kTiles[kTile].consumers;
   static constexpr int kConsumerWarps = kTiles[kTile].consumer_warps();
   static constexpr bool kMulticasts = !kTiles[kTile].swapped();
+  static constexpr bool kLoadsBToRegisters = kTiles[kTile].swapped();
   static constexpr bool kGrouped = kTiles[kTile].grouped();
   static constexpr bool kPingPong = kTiles[kTile].ping_pong;
   static constexpr bool kAllowsGate = kTiles[kTile].allows_gate();

@@ -23,6 +23,7 @@ RL_DEVICE void load_inputs(const MlpParams& params) {
 #pragma unroll 1
     for (int consumer = 0; consumer < kMlpConsumers; ++consumer, ring.advance()) {
       ring.wait_until_empty();
+      fence_async_proxy();  // The consumers read part of x with ldmatrix.
       Barrier& full = ring.full(ring.stage());
       full.arrive_expecting(MlpLayout(kWidth).stage_bytes);
 #pragma unroll 1

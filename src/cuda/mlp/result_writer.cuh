@@ -73,7 +73,7 @@ RL_DEVICE void write_result(const MlpParams& params, int tile_row, float (&sums)
       round_fragment<kDtype>(own + 8 * step, fragment);
       ptx::store_matrices(ptx::shared_address(slot) + (fragment_offset() ^ step << 5), fragment);
     }
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    fence_async_proxy();
     __syncwarp();
     if (ptx::elect_one()) {
       if (first_row < params.rows && slab * kMlpSlab < params.outputs)

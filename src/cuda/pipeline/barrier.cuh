@@ -42,6 +42,11 @@ class Barrier {
   uint64_t state_;
 };
 
+// TMA and wgmma reach shared memory through the async proxy, and all other instructions through the generic
+// one. A barrier does not order the two. So a generic access needs this fence before an async one to the same
+// bytes, in either thread, unless both only read. The other order needs none.
+RL_DEVICE void fence_async_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
 // After this, every block of the cluster may use every block's barriers.
 RL_DEVICE void publish_barriers(bool clustered) {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
