@@ -95,26 +95,26 @@ class CpuBackend final : public Backend {
     auto choice = plan.choice<CpuChoice>();
     // The affinity may have changed since the plan was made.
     if (choice.threads == 0) choice.threads = available_threads();
-    std::visit(Overloaded{[&](const GemmProblem& it) {
-                            gemm(it, *choice.kernel, choice.threads, choice.batch_invariant);
-                          },
-                          [&](const FillProblem& it) { fill(it, choice.threads); },
-                          [&](const QuantizeProblem& it) { quantize(it, choice.threads); },
-                          [&](const DequantizeProblem& it) { dequantize(it, choice.threads); },
-                          [](const RouteProblem& it) { route(it); },
-                          [&](const CombineProblem& it) { combine(it, choice.threads); },
-                          [](const NarrowProblem& it) { narrow(it); },
-                          [&](const AttentionProblem& it) { attention(it, *choice.kernel, choice.threads); },
-                          [&](const ConvProblem& it) { conv(it, choice, workspace); },
-                          [&](const TransformProblem& it) { transform_filters(it, choice.threads); },
-                          [&](const RowNormProblem& it) { row_norm(it, choice.threads); },
-                          [&](const GroupNormProblem& it) { group_norm(it, choice.threads); },
-                          [&](const DrawProblem& it) { draw(it, *choice.kernel, choice.threads); },
-                          [&](const DrawnSumProblem& it) { drawn_sum(it, *choice.kernel, choice.threads); },
-                          [&](const SumProblem& it) { sum(it, *choice.kernel, choice.threads); },
-                          [](const MlpProblem& /*never asked for*/) {},
-                          [](const BoundsProblem& it) { check_and_copy_bounds(it); }},
-               problem);
+    std::visit(
+        Overloaded{
+            [&](const GemmProblem& it) { gemm(it, *choice.kernel, choice.threads, choice.batch_invariant); },
+            [&](const FillProblem& it) { fill(it, choice.threads); },
+            [&](const QuantizeProblem& it) { quantize(it, choice.threads); },
+            [&](const DequantizeProblem& it) { dequantize(it, choice.threads); },
+            [](const RouteProblem& it) { route(it); },
+            [&](const CombineProblem& it) { combine(it, choice.threads); },
+            [](const NarrowProblem& it) { narrow(it); },
+            [&](const AttentionProblem& it) { attention(it, *choice.kernel, choice.threads); },
+            [&](const ConvProblem& it) { conv(it, choice, workspace); },
+            [&](const TransformProblem& it) { transform_filters(it, choice.threads); },
+            [&](const RowNormProblem& it) { row_norm(it, choice.threads); },
+            [&](const GroupNormProblem& it) { group_norm(it, choice.threads); },
+            [&](const DrawProblem& it) { draw(it, *choice.kernel, choice.threads); },
+            [&](const DrawnSumProblem& it) { drawn_sum(it, *choice.kernel, choice.threads); },
+            [&](const SumProblem& it) { sum(it, *choice.kernel, choice.threads); },
+            [](const MlpProblem&) { fail(Failure::kUnsupportedDevice, "the CPU has no fused MLP"); },
+            [](const BoundsProblem& it) { check_and_copy_bounds(it); }},
+        problem);
   }
 };
 

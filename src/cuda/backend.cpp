@@ -43,7 +43,11 @@ class CudaBackend final : public Backend {
             [](const DrawProblem&) { return Kernels{{"random"}}; },
             [](const DrawnSumProblem&) { return Kernels{{"random"}}; },
             [](const SumProblem&) { return Kernels{{"sum"}}; },
-            [](const auto& /*step of moe*/) { return Kernels{{"moe"}}; }},
+            [](const BoundsProblem&) { return Kernels{{"bounds"}}; },
+            [](const TransformProblem&) { return Kernels{{"filter transform"}}; },
+            [](const RouteProblem&) { return Kernels{{"moe"}}; },
+            [](const CombineProblem&) { return Kernels{{"moe"}}; },
+            [](const NarrowProblem&) { return Kernels{{"moe"}}; }},
         problem);
   }
 
