@@ -137,6 +137,7 @@ add_library(ridgeline_ops STATIC
   src/cpu/gemm.cpp
   src/cpu/groups.cpp
   src/cpu/instruction_sets.cpp
+  src/cpu/interrupt.cpp
   src/cpu/moe.cpp
   src/cpu/norm/regions.cpp
   src/cpu/norm/strips.cpp

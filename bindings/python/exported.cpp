@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "ops/dlpack.h"
 #include "python/call.h"
+#include "python/gil.h"
 
 namespace ridgeline::python {
 namespace {
@@ -106,7 +107,7 @@ Object run_exported(PyObject* const* slots) {
   }
   if (PyErr_Occurred() != nullptr) throw PythonError();
   {
-    const WithoutGil unlocked;
+    WithoutGil unlocked;
     program.launch(stream, address);
   }
   return share(Py_None);

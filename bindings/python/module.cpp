@@ -4,6 +4,7 @@
 #include "plan/gemm/tiles.h"
 #include "python/call.h"
 #include "python/exported.h"
+#include "python/gil.h"
 #include "python/pytorch.h"
 #include "python/simulator.h"
 #include "xla/handler.h"
@@ -145,4 +146,11 @@ PyModuleDef definition{PyModuleDef_HEAD_INIT, "ridgeline._native", nullptr, -1, 
 }  // namespace ridgeline::python
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): Python fixes this name.
-PyMODINIT_FUNC PyInit__native() { return PyModule_Create(&ridgeline::python::definition); }
+PyMODINIT_FUNC PyInit__native() {
+  try {
+    ridgeline::python::WithoutGil::find_main_thread();
+  } catch (...) {
+    return ridgeline::python::raise_current_exception(nullptr);
+  }
+  return PyModule_Create(&ridgeline::python::definition);
+}

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "ops/dlpack.h"
 #include "python/call.h"
+#include "python/gil.h"
 #include "python/signature.h"
 
 namespace ridgeline::python {
@@ -204,7 +205,7 @@ Object run_again(const KnownCall& known, PyObject* const* slots, Addresses addre
                                    [&](const DLTensor& view) { addresses.push_back(address_of(view)); });
   if (!known.replay.suits(addresses)) return nullptr;
   const Resources resources(slots, result.get(), known.result.device, known.replay.workspace_bytes());
-  const WithoutGil unlocked;
+  WithoutGil unlocked;
   known.replay.launch(addresses, resources.stream, resources.workspace);
   return result;
 }
@@ -224,7 +225,7 @@ using ViewOf = DLTensor (*)(PyObject*);
   const Program program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
   const Resources resources(slots, result.get(), spec.device, program.workspace_bytes());
   signature.remember(spec, program, resources.workspace);
-  const WithoutGil unlocked;
+  WithoutGil unlocked;
   program.launch(resources.stream, resources.workspace);
   return result;
 }

@@ -9,8 +9,9 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
+
+#include "cpu/interrupt.h"
 
 namespace ridgeline::cpu {
 namespace {
@@ -51,7 +52,10 @@ class Job {
 
   void work() noexcept {
     try {
-      for (int64_t index = next_++; index < count_; index = next_++) task_(index);
+      for (int64_t index = next_++; index < count_; index = next_++) {
+        task_(index);
+        InterruptScope::poll();
+      }
     } catch (...) {
       next_ = count_;
       if (!failed_.exchange(true)) failure_ = std::current_exception();
@@ -83,8 +87,8 @@ void watch_briefly(Condition condition) {
 class Pool {
  public:
   void run(Job& job, int helpers) {
-    const std::unique_lock ownership(owner_, std::try_to_lock);
-    if (!ownership.owns_lock()) return job.work();
+    // A signal handler may call in from the thread that has the pool, so this is no mutex.
+    if (taken_.exchange(true)) return job.work();
     grow_to(helpers);
     {
       const std::scoped_lock lock(mutex_);
@@ -98,6 +102,7 @@ class Pool {
     std::unique_lock lock(mutex_);
     openings_ = 0;
     wait(finished_, lock, [&] { return working_ == 0; });
+    taken_ = false;
   }
 
  private:
@@ -112,7 +117,7 @@ class Pool {
   void grow_to(int helpers) {
     try {
       for (; workers_ < helpers; ++workers_) std::thread([this] { serve(); }).detach();
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads give the same result.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): fewer threads give the same result.
     }
   }
 
@@ -132,7 +137,7 @@ class Pool {
     }
   }
 
-  std::mutex owner_;
+  std::atomic<bool> taken_ = false;
   int workers_ = 0;
   std::mutex mutex_;
   std::condition_variable opened_;

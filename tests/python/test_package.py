@@ -18,7 +18,7 @@ LAYERS = {
     "src/cuda": ["core", "plan"],
     "src/ops": ["core", "plan", "cpu/backend.h", "cuda/backend.h", "ridgeline/ridgeline.h"],
     "src/sim": ["core", "plan"],
-    "bindings": ["core", "plan", "ops", "sim", "python", "xla"],
+    "bindings": ["core", "plan", "ops", "sim", "python", "xla", "cpu/interrupt.h"],
     "include/ridgeline": [],
 }
 
