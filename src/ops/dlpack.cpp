@@ -1,5 +1,7 @@
 #include "ops/dlpack.h"
 
+#include <cmath>
+
 #include "core/error.h"
 
 namespace ridgeline {
@@ -39,6 +41,27 @@ std::string_view dtypes_of(InputKind kind) {
   }
 }
 
+// CuPy divides a stride's bytes as an unsigned number, so it exports -1 as 2^64 / size - 1. That is the same
+// address modulo 2^64.
+int64_t signed_stride(int64_t stride, int element_bytes) {
+  return static_cast<int64_t>(static_cast<uint64_t>(stride) * element_bytes) / element_bytes;
+}
+
+// So that no later sum of offsets overflows. A stride that is never taken may be anything.
+void check_extent(const ArrayName& name, Tensor& tensor) {
+  constexpr double kMostBytes = 0x1p57;  // No processor has longer addresses.
+  double extent = 0;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const double step = std::abs(static_cast<double>(tensor.strides[axis])) * size_of(tensor.dtype);
+    if (step > kMostBytes && (tensor.shape[axis] == 1 || tensor.empty())) tensor.strides[axis] = 0;
+    extent += step * static_cast<double>(tensor.shape[axis] - 1);
+  }
+  if (extent > kMostBytes && !tensor.empty()) {
+    fail(Failure::kInvalidValue, name, " has shape ", tensor.shape, " and strides ", tensor.strides,
+         ", which reach beyond any memory");
+  }
+}
+
 }  // namespace
 
 void refuse_dtype(const ArrayName& name, std::string_view dtype) {
@@ -68,9 +91,11 @@ void read_dlpack(const ArrayName& name, const DLTensor& source, Tensor& tensor) 
     if (source.shape[axis] < 0)
       fail(Failure::kInvalidValue, name, " has a negative size, ", source.shape[axis]);
     tensor.shape.push_back(source.shape[axis]);
-    if (source.strides != nullptr) tensor.strides.push_back(source.strides[axis]);
+    if (source.strides != nullptr)
+      tensor.strides.push_back(signed_stride(source.strides[axis], size_of(tensor.dtype)));
   }
   if (source.strides == nullptr) tensor.strides = contiguous_strides(tensor.shape);
+  check_extent(name, tensor);
 }
 
 }  // namespace ridgeline

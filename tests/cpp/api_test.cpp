@@ -29,6 +29,22 @@ class Api : public testing::Test {
   ridgeline::Context context;
 };
 
+TEST_F(Api, TakesCupysStrideOfAReversedView) {
+  std::vector<int64_t> strides{(int64_t{1} << 62) - 2, (int64_t{1} << 62) - 1};
+  out.data = &result.back();
+  out.strides = strides.data();
+  ridgeline::matmul(context, out, a, b);
+  EXPECT_EQ(result, (Values{50, 43, 22, 19}));
+  a.data = result.data();
+  EXPECT_THROW(ridgeline::matmul(context, out, a, b), ridgeline::Error);
+}
+
+TEST_F(Api, RefusesStridesThatReachBeyondAnyMemory) {
+  std::vector<int64_t> strides{int64_t{1} << 60, 1};
+  a.strides = strides.data();
+  expect_failure(rl_matmul(&context, &out, &a, &b, nullptr), RL_INVALID_VALUE, "beyond any memory");
+}
+
 TEST_F(Api, RunsEachOperation) {
   ridgeline::matmul(context, out, a, b);
   EXPECT_EQ(result, (Values{19, 22, 43, 50}));
