@@ -202,7 +202,7 @@ typedef struct {
   int64_t start;               /* The index in the stream of the slice's first element. */
   int64_t total;      /* The whole stream's length, or 0. A slice from RL_THREEFRY_LEGACY needs it. */
   int32_t generator;  /* An rl_generator. */
-  int32_t in_float32; /* Nonzero: 16-bit normals are float32's, rounded. */
+  int32_t in_float32; /* 16-bit normals are float32's, rounded, unless this is -1, for JAX's coarse ones. */
 } rl_random_stream;
 
 RL_API const char* rl_version(void);

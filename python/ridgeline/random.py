@@ -121,11 +121,14 @@ def uniform(
     return values.to(unit.dtype) if framework_of(unit) == "torch" else values.astype(unit.dtype)
 
 
-def _in_float32(function: str, draw_dtype: Any, dtype: str) -> bool:
-    name = dtype if draw_dtype is None else dtype_name(draw_dtype)
+def _in_float32(function: str, draw_dtype: Any, dtype: str) -> int:
+    """As in the C ABI: 1 for yes, -1 for no, and 0 for the default."""
+    if draw_dtype is None:
+        return 0
+    name = dtype_name(draw_dtype)
     if name not in (dtype, "float32"):
         raise ValueError(f"{function}: draw_dtype is {name}, but must be float32 or the result's {dtype}")
-    return name == "float32"
+    return 1 if name == "float32" else -1
 
 
 def normal(
@@ -141,8 +144,8 @@ def normal(
 ) -> Array:
     """Standard normals, in float32 (the default), float16, bfloat16 or float64.
 
-    As in JAX, Threefry's take only 128 values in bfloat16 and 1024 in float16. With `draw_dtype="float32"`
-    they are float32's, rounded, as Philox's always are.
+    The 16-bit ones are float32's, rounded. With `draw_dtype` set to the result's dtype, Threefry gives JAX's
+    instead, which have no tails and take only 128 values in bfloat16 and 1024 in float16.
     """
     form = result_form("normal", shape, dtype, out, _REALS)
     return draw("normal", key, form, (_in_float32("normal", draw_dtype, form[1]),), start, total, like, out)

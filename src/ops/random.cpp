@@ -137,15 +137,15 @@ Stream uniform(const Arguments& arguments) {
   return stream;
 }
 
-// Philox has no 16-bit normals of JAX's to match.
+// A negative `in_float32` asks for JAX's coarse 16-bit normals. Philox has none of those to match.
 Stream normals(const Arguments& arguments, int64_t count) {
   Stream stream = sized_stream(arguments, Distribution::kNormal, count);
   Recipe& recipe = stream.recipe;
-  const bool in_float32 = arguments.attributes[kOwn].number != 0;
+  const double in_float32 = arguments.attributes[kOwn].number;
   if (recipe.stored == Dtype::kFloat64) {
-    if (in_float32)
+    if (in_float32 > 0)
       fail(Failure::kInvalidValue, "draw_dtype is float32, but must not be narrower than float64");
-  } else if (in_float32 || recipe.generator == Generator::kPhilox) {
+  } else if (in_float32 >= 0 || recipe.generator == Generator::kPhilox) {
     recipe.drawn = Dtype::kFloat32;
   }
   return stream;

@@ -119,8 +119,17 @@ def test_philox_normals_are_box_muller_pairs(backend):
 def test_normals_drawn_in_float32_are_rounded(backend, impl, dtype):
     key = random.key(5, impl)
     wide = drawn(backend, random.normal, key, (1001,), "float32")
-    got = drawn(backend, random.normal, key, (1001,), dtype, draw_dtype="float32")
-    np.testing.assert_array_equal(got, wide.astype(NUMPY_DTYPES[dtype]))
+    for draw_dtype in (None, "float32"):
+        got = drawn(backend, random.normal, key, (1001,), dtype, draw_dtype=draw_dtype)
+        np.testing.assert_array_equal(got, wide.astype(NUMPY_DTYPES[dtype]))
+
+
+@every_impl
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_normals_have_tails_and_no_bias(impl, dtype):
+    values = random.normal(random.key(0, impl), 2**22, dtype).astype(float)
+    assert values.min() < -4 < 4 < values.max()
+    assert abs(values.mean()) < 0.002
 
 
 # Streams may never change, on any device. The other tests say why these bits are right.
@@ -137,8 +146,8 @@ def test_normals_are_pinned(backend, impl, settings):
     key, digest = random.key(6, impl), hashlib.sha256()
     with rl.options(**settings):
         for dtype in REALS:
-            digest.update(drawn(backend, random.normal, key, (70_001,), dtype).tobytes())
-            digest.update(summed(backend, key, 70_001, dtype).tobytes())
+            digest.update(drawn(backend, random.normal, key, (70_001,), dtype, draw_dtype=dtype).tobytes())
+            digest.update(summed(backend, key, 70_001, dtype, draw_dtype=dtype).tobytes())
             digest.update(
                 drawn(backend, random.uniform, key, (999,), dtype, minval=0.1, maxval=2.8).tobytes()
             )

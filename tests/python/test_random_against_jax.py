@@ -48,10 +48,9 @@ def test_split_and_fold_in(keys):
 )
 def test_exactly_equal(keys, function, dtype):
     """So many that a 16-bit normal takes every value that it can."""
-    ours, theirs = (
-        getattr(module, function)(key, (151, 199), dtype)
-        for module, key in zip((random, jax.random), keys, strict=True)
-    )
+    as_jax = {"draw_dtype": dtype} if function == "normal" else {}
+    ours = getattr(random, function)(keys[0], (151, 199), dtype, **as_jax)
+    theirs = getattr(jax.random, function)(keys[1], (151, 199), dtype)
     assert ours.dtype == theirs.dtype
     np.testing.assert_array_equal(ours, theirs)
     if function == "normal":
