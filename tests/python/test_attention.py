@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,6 +11,8 @@ from harness import reference
 from harness.attention import Case, Trial, dense
 from harness.backends import emulated
 from harness.placement import Placed
+from ridgeline._ndarray import NUMPY_DTYPES
+from ridgeline._options import forced_kernel
 
 RULES = [
     {},
@@ -113,6 +116,30 @@ def test_a_cache_that_is_nan_but_for_one_row(backend, hidden_by):
     q, kv = placed(backend, np.ones((1, 2, 1, 64))), placed(backend, cache)
     got = result_of(backend, rl.attention, q.shape, q, kv, kv, **settings)
     assert np.array_equal(got, cache[:, :, :1])
+
+
+@pytest.mark.parametrize("keys", [7, 300])
+@pytest.mark.parametrize(
+    ("dtype", "mask_dtype"),
+    [("float32", "float32"), ("float16", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")],
+)
+def test_a_row_of_the_least_mask_value_gives_the_mean_of_v(backend, dtype, mask_dtype, keys):
+    """transformers masks a padding token's row so. The mask absorbs the scores, which are then all equal."""
+    trial = Trial(backend, dense(5, keys, batch=1, dtype=dtype, mask=mask_dtype))
+    least = float(ml_dtypes.finfo(NUMPY_DTYPES[mask_dtype]).min)
+    mask = np.full((1, 2, 5, keys), least)
+    mask[:, :, 1, -1] = 0
+    trial.inputs["attn_mask"] = Placed(backend, mask.shape, mask_dtype, values=mask)
+    v = np.arange(2 * keys * 64).reshape(1, 2, keys, 64) % 13
+    trial.inputs["v"] = Placed(backend, v.shape, dtype, values=v)
+    expected = np.repeat(v.mean(2, keepdims=True), 5, 2)
+    expected[:, :, 1] = v[:, :, -1]
+    for kernel in trial.kernels():
+        trial.out.reset()
+        with forced_kernel(kernel):
+            trial.call(out=trial.out.array)
+        got = trial.out.values_after_writing(trial.out.download())
+        reference.assert_matches(got, reference.Bounded(expected, 1e-5 * expected), dtype)
 
 
 def test_a_nan_stays_with_the_queries_that_it_belongs_to(backend):

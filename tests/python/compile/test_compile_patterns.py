@@ -370,6 +370,25 @@ def test_scaled_products(device, x_scales, weight_scales):
     assert calls_in(rl.compile_report(ours, *inputs)) == {"LINEAR": 1}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_block_rows", [1, 128])
+def test_products_scaled_in_blocks(weight_block_rows):
+    """PyTorch has these only on a GPU, and wants the scales in cuBLAS's layouts."""
+    x, weight = (torch.randn(rows, 512, device="cuda").to(torch.float8_e4m3fn) for rows in (128, 256))
+    x_scales = (torch.rand(4, 128, device="cuda") + 0.5).T
+    weight_scales = torch.rand(4, 256 // weight_block_rows, device="cuda") + 0.5
+    if weight_block_rows > 1:
+        weight_scales = weight_scales.T.contiguous().T
+    real_x = x.float() * x_scales.repeat_interleave(128, 1)
+    real_weight = weight.T.float() * weight_scales.repeat_interleave(128, 0).repeat_interleave(
+        weight_block_rows, 1
+    )
+    ours = compiled(lambda *given: torch._scaled_mm(*given, out_dtype=torch.bfloat16))
+    inputs = (x, weight.T, x_scales, weight_scales)
+    assert_close(ours(*inputs), (real_x @ real_weight).bfloat16())
+    assert calls_in(rl.compile_report(ours, *inputs)) == {"LINEAR": 1}
+
+
 def test_an_rms_norm_that_is_rounded_after_its_weight(device):
     x, weight = (array.bfloat16() for array in normal(device, ROWS, BIAS))
     calls = check(lambda x, w: rms_norm(x.float(), 1 + w.float()).type_as(x), x, weight)
