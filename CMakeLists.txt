@@ -10,6 +10,13 @@ option(RIDGELINE_PYTHON "Build the Python extension" OFF)
 option(RIDGELINE_DEVELOPER "Build the C++ tests and the tuning tools" OFF)
 set(RIDGELINE_SANITIZE "" CACHE STRING "Sanitizers for the host code, as -fsanitize takes them")
 
+find_program(CCACHE ccache)
+foreach(language C CXX CUDA)
+  if(CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+    set(CMAKE_${language}_COMPILER_LAUNCHER "${CCACHE}")
+  endif()
+endforeach()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -55,36 +62,19 @@ if(has_no_plt)
   target_compile_options(ridgeline_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fno-plt>)
 endif()
 
-add_library(ridgeline_plan STATIC
-  src/plan/attention/cost_model.cpp
-  src/plan/attention/gpu_plan.cpp
-  src/plan/conv/as_product.cpp
-  src/plan/conv/gpu_plan.cpp
-  src/plan/conv/hopper_winograd.cpp
-  src/plan/conv/unfolding.cpp
-  src/plan/gemm/cost_model.cpp
-  src/plan/gemm/fitted_constants.cpp
-  src/plan/gemm/gpu_plan.cpp
-  src/plan/gemm/grouped_route.cpp
-  src/plan/gemm/hopper_config.cpp
-  src/plan/gemm/portable_config.cpp
-  src/plan/gemm/staging.cpp
-  src/plan/gemm/tma_layout.cpp
-  src/plan/gemm/weight_form.cpp
-  src/plan/mlp/gpu_plan.cpp
-  src/plan/norm/gpu_plan.cpp
-  src/plan/quantize/gpu_plan.cpp)
+# A new source file needs no line here.
+function(find_sources variable)
+  list(TRANSFORM ARGN PREPEND "${PROJECT_SOURCE_DIR}/")
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" ${ARGN})
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
+find_sources(plan_sources src/backend/cuda/plan/*.cpp)
+add_library(ridgeline_plan STATIC ${plan_sources})
 target_link_libraries(ridgeline_plan PUBLIC ridgeline_settings)
 
-add_library(ridgeline_sim STATIC
-  src/sim/architectures.cpp
-  src/sim/busy_losses.cpp
-  src/sim/fusion.cpp
-  src/sim/idle_losses.cpp
-  src/sim/own_kernels.cpp
-  src/sim/simulate.cpp
-  src/sim/vendor.cpp
-  src/sim/work.cpp)
+find_sources(sim_sources src/sim/*.cpp)
+add_library(ridgeline_sim STATIC ${sim_sources})
 target_link_libraries(ridgeline_sim PUBLIC ridgeline_plan)
 
 # The micro-kernel is compiled once for each instruction set, and is the only code that may fuse a multiply-add.
@@ -96,7 +86,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 set(backend_objects "")
 foreach(isa ${instruction_sets})
-  add_library(ridgeline_${isa} OBJECT src/cpu/micro/microkernel.cpp)
+  add_library(ridgeline_${isa} OBJECT src/backend/cpu/micro/microkernel.cpp)
   target_include_directories(ridgeline_${isa} PRIVATE src)
   target_compile_definitions(ridgeline_${isa} PRIVATE RIDGELINE_ISA=${isa})
   target_compile_options(ridgeline_${isa} PRIVATE ${${isa}_flags} -Wall -Wextra -ffp-contract=fast)
@@ -123,64 +113,23 @@ endif()
 
 # Everything below the bindings.
 find_package(Threads REQUIRED)
-add_library(ridgeline_ops STATIC
-  ${backend_objects}
-  src/cpu/activation.cpp
-  src/cpu/attention.cpp
-  src/cpu/backend.cpp
-  src/cpu/conv/depthwise.cpp
-  src/cpu/conv/direct.cpp
-  src/cpu/conv/lines.cpp
-  src/cpu/conv/winograd.cpp
-  src/cpu/epilogue.cpp
-  src/cpu/fill.cpp
-  src/cpu/gemm.cpp
-  src/cpu/groups.cpp
-  src/cpu/instruction_sets.cpp
-  src/cpu/interrupt.cpp
-  src/cpu/moe.cpp
-  src/cpu/norm/regions.cpp
-  src/cpu/norm/strips.cpp
-  src/cpu/pack.cpp
-  src/cpu/quantize.cpp
-  src/cpu/random.cpp
-  src/cpu/sequences.cpp
-  src/cpu/streaming.cpp
-  src/cpu/sum.cpp
-  src/cpu/thread_pool.cpp
-  src/ops/attention.cpp
-  src/ops/attention_rules.cpp
-  src/ops/check.cpp
-  src/ops/conv.cpp
-  src/ops/dlpack.cpp
-  src/ops/fill.cpp
-  src/ops/grouped_linear.cpp
-  src/ops/grouped_matmul.cpp
-  src/ops/grouped_product.cpp
-  src/ops/images.cpp
-  src/ops/layer.cpp
-  src/ops/linear.cpp
-  src/ops/matmul.cpp
-  src/ops/mlp.cpp
-  src/ops/moe.cpp
-  src/ops/norm.cpp
-  src/ops/overlap.cpp
-  src/ops/product.cpp
-  src/ops/program.cpp
-  src/ops/quantize.cpp
-  src/ops/quantized.cpp
-  src/ops/ragged_attention.cpp
-  src/ops/random.cpp
-  src/ops/replay.cpp
-  src/ops/schema.cpp
-  src/ops/sum.cpp)
+find_sources(ops_sources src/dispatch/*.cpp src/ops/*.cpp)
+list(FILTER ops_sources EXCLUDE REGEX /c_)
+find_sources(cpu_sources src/backend/cpu/*.cpp)
+list(FILTER cpu_sources EXCLUDE REGEX /micro/)
+if(RIDGELINE_CUDA STREQUAL "EMULATED")
+  set(cpu_sources "")
+endif()
+add_library(ridgeline_ops STATIC ${backend_objects} ${cpu_sources} ${ops_sources})
+# Operations and kernels register themselves, so no symbol refers to their files.
+set(whole_library "$<LINK_LIBRARY:WHOLE_ARCHIVE,ridgeline_ops>")
 # Otherwise GCC will not vectorise their branches and square roots, and its link-time optimiser brings errno back.
 # No value changes.
-set_source_files_properties(src/cpu/activation.cpp src/cpu/pack.cpp src/cpu/streaming.cpp
+set_source_files_properties(src/backend/cpu/activation.cpp src/backend/cpu/pack.cpp src/backend/cpu/streaming.cpp
   PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 # Its wide vectors never cross a call.
-set_source_files_properties(src/cpu/conv/winograd.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
-set_source_files_properties(src/cpu/random.cpp PROPERTIES
+set_source_files_properties(src/backend/cpu/conv/winograd.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
+set_source_files_properties(src/backend/cpu/random.cpp PROPERTIES
   COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno;-fno-lto" SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(ridgeline_ops PUBLIC ridgeline_plan ridgeline_dlpack Threads::Threads)
 target_compile_definitions(ridgeline_ops PUBLIC RIDGELINE_VERSION="${PROJECT_VERSION}")
@@ -214,15 +163,15 @@ if(RIDGELINE_PYTHON)
     bindings/xla/handler.cpp)
   target_include_directories(_native PRIVATE bindings)
   target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
-  target_link_libraries(_native PRIVATE ridgeline_ops ridgeline_sim)
+  target_link_libraries(_native PRIVATE ${whole_library} ridgeline_sim)
   set_target_properties(_native PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
   install(TARGETS _native DESTINATION ridgeline COMPONENT python)
 endif()
 
-add_library(ridgeline SHARED src/ops/c_api.cpp src/ops/c_attention.cpp src/ops/c_call.cpp src/ops/c_conv.cpp
-  src/ops/c_norm.cpp src/ops/c_random.cpp)
+add_library(ridgeline SHARED src/dispatch/c_api.cpp src/ops/attention/c_attention.cpp src/dispatch/c_call.cpp src/ops/conv/c_conv.cpp
+  src/ops/norm/c_norm.cpp src/ops/random/c_random.cpp)
 target_include_directories(ridgeline PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-target_link_libraries(ridgeline PUBLIC $<BUILD_INTERFACE:ridgeline_dlpack> PRIVATE ridgeline_ops)
+target_link_libraries(ridgeline PUBLIC $<BUILD_INTERFACE:ridgeline_dlpack> PRIVATE ${whole_library})
 set_target_properties(ridgeline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 # The standard library's templates would be exported too.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -238,7 +187,7 @@ if(RIDGELINE_DEVELOPER)
   if(with_cuda)
     add_executable(ridgeline_sweep tools/tune/sweep.cu)
     set_target_properties(ridgeline_sweep PROPERTIES CUDA_ARCHITECTURES 90-real)
-    target_link_libraries(ridgeline_sweep PRIVATE ridgeline_ops)
+    target_link_libraries(ridgeline_sweep PRIVATE ${whole_library})
   endif()
   # The standard headers are half the time of a sanitized or cross build. clang-tidy cannot read GCC's precompiled
   # ones, so the build that it checks has none.

@@ -14,7 +14,7 @@ set_target_properties(ridgeline_hopper PROPERTIES
   CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${CMAKE_CURRENT_LIST_DIR}/CheckPtxas.cmake;--")
 target_compile_options(ridgeline_hopper PRIVATE -Xptxas=-v)
 
-add_library(ridgeline_cuda OBJECT ${cuda_sources} src/cuda/runtime/cluster_probe.cu)
+add_library(ridgeline_cuda OBJECT ${cuda_sources} src/backend/cuda/common/runtime/cluster_probe.cu)
 set_target_properties(ridgeline_cuda PROPERTIES CUDA_ARCHITECTURES "80;90-real")
 
 # The code for sm_90 comes from Ampere's PTX, as the driver would make it for a later card.

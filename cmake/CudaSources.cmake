@@ -30,50 +30,20 @@ function(add_tile_sources sources prefix table row_start header instance)
   set(${sources} ${${sources}} PARENT_SCOPE)
 endfunction()
 
-set(hopper_sources src/cuda/conv/winograd.cu src/cuda/mlp/mlp.cu)
-add_tile_sources(hopper_sources tile plan/gemm/tiles.h Tile{ cuda/gemm/kernels.cuh
+set(hopper_sources src/backend/cuda/sm90/conv/winograd.cu src/backend/cuda/sm90/mlp/mlp.cu)
+add_tile_sources(hopper_sources tile backend/cuda/plan/gemm/tiles.h Tile{ backend/cuda/sm90/gemm/kernels.cuh
   "hopper_gemm_kernel<TILE>(const ridgeline::GemmShape&)")
-add_tile_sources(hopper_sources attention plan/attention/tiles.h AttentionTile{ cuda/attention/kernel.cuh
+add_tile_sources(hopper_sources attention backend/cuda/plan/attention/tiles.h AttentionTile{ backend/cuda/sm90/attention/kernel.cuh
   "attention_kernel<TILE>(ridgeline::Dtype)")
 
-set(portable_sources src/cuda/gemm/portable/add_splits.cu)
-add_tile_sources(portable_sources portable_tile plan/gemm/portable_tiles.h PortableTile{ cuda/gemm/portable/kernel.cuh
+set(portable_sources src/backend/cuda/sm80/gemm/add_splits.cu)
+add_tile_sources(portable_sources portable_tile backend/cuda/plan/gemm/portable_tiles.h PortableTile{ backend/cuda/sm80/gemm/kernel.cuh
   "portable::gemm_kernel<TILE>(ridgeline::Dtype, ridgeline::gpu::portable::Feed)")
-add_tile_sources(portable_sources portable_attention plan/attention/portable_tiles.h portable_tile
-  cuda/attention/portable/kernel.cuh "portable_attention_kernel<TILE>(ridgeline::Dtype)")
+add_tile_sources(portable_sources portable_attention backend/cuda/plan/attention/portable_tiles.h portable_tile
+  backend/cuda/sm80/attention/kernel.cuh "portable_attention_kernel<TILE>(ridgeline::Dtype)")
 
-set(cuda_sources
-  src/cuda/attention/bounds.cu
-  src/cuda/attention/fallback.cu
-  src/cuda/attention/merge.cu
-  src/cuda/conv/depthwise.cu
-  src/cuda/conv/depthwise_runs.cu
-  src/cuda/conv/fallback.cu
-  src/cuda/conv/few_channels.cu
-  src/cuda/conv/filter_transform.cu
-  src/cuda/conv/unfold.cu
-  src/cuda/fill/fill.cu
-  src/cuda/gemm/fallback.cu
-  src/cuda/gemm/gather_rows.cu
-  src/cuda/gemm/repack.cu
-  src/cuda/gemm/transpose.cu
-  src/cuda/moe/moe.cu
-  src/cuda/norm/group_norm.cu
-  src/cuda/norm/row_norm.cu
-  src/cuda/norm/short_rows.cu
-  src/cuda/quantize/dequantize.cu
-  src/cuda/quantize/quantize.cu
-  src/cuda/random/random.cu
-  src/cuda/sum/sum.cu)
+find_sources(cuda_sources src/backend/cuda/common/*.cu)
+list(FILTER cuda_sources EXCLUDE REGEX cluster_probe)
 
-set(cuda_host_sources
-  src/cuda/attention/launch.cpp
-  src/cuda/backend.cpp
-  src/cuda/conv/launch.cpp
-  src/cuda/gemm/launch.cpp
-  src/cuda/gemm/portable/launch.cpp
-  src/cuda/gemm/scale_feed.cpp
-  src/cuda/runtime/device.cpp
-  src/cuda/runtime/driver.cpp
-  src/cuda/runtime/launch.cpp
-  src/cuda/runtime/tensor_map.cpp)
+find_sources(cuda_host_sources src/backend/cuda/*.cpp)
+list(FILTER cuda_host_sources EXCLUDE REGEX /plan/)

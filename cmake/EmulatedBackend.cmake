@@ -5,14 +5,13 @@ add_subdirectory(tests/emulator)
 set(cuda_runtime ridgeline_emulator)
 
 # Two folders, because <cuda/ptx> is a file and cuda/ptx/ a folder.
-file(GLOB replaced RELATIVE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/src/cuda/ptx/*.cuh")
+file(GLOB replaced RELATIVE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/src/backend/cuda/common/ptx/*.cuh")
 list(TRANSFORM replaced PREPEND "ours/")
 foreach(header ${replaced} "toolkit/cuda/ptx")
   file(CONFIGURE OUTPUT "${generated}/${header}" CONTENT "#include \"emulator/instructions.h\"\n")
 endforeach()
 
 set_source_files_properties(${hopper_sources} ${portable_sources} ${cuda_sources} PROPERTIES LANGUAGE CXX)
-set_source_files_properties(src/cpu/backend.cpp PROPERTIES HEADER_FILE_ONLY ON)
 add_library(ridgeline_hopper OBJECT ${hopper_sources})
 add_library(ridgeline_cuda OBJECT ${cuda_sources})
 add_library(ridgeline_portable OBJECT ${portable_sources})

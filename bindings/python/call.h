@@ -10,9 +10,9 @@
 // Where there is a second result, it and the first come in a list.
 #pragma once
 
-#include "ops/argument_store.h"
-#include "ops/check.h"
-#include "ops/program.h"
+#include "dispatch/argument_store.h"
+#include "dispatch/check.h"
+#include "dispatch/program.h"
 #include "python/object.h"
 
 namespace ridgeline::python {

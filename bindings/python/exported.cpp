@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "ops/dlpack.h"
+#include "dispatch/dlpack.h"
 #include "python/call.h"
 #include "python/gil.h"
 

@@ -1,12 +1,12 @@
 // Runs kernels without the GIL, but still lets Python handle its signals.
 #pragma once
 
-#include "cpu/interrupt.h"
+#include "core/interrupt.h"
 #include "python/object.h"
 
 namespace ridgeline::python {
 
-class WithoutGil final : cpu::InterruptScope {
+class WithoutGil final : InterruptScope {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}
   WithoutGil(const WithoutGil&) = delete;

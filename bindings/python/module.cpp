@@ -1,7 +1,7 @@
 // ridgeline._native: the table of entries, and those that only describe the library.
-#include "plan/attention/portable_tiles.h"
-#include "plan/gemm/portable_tiles.h"
-#include "plan/gemm/tiles.h"
+#include "backend/cuda/plan/attention/portable_tiles.h"
+#include "backend/cuda/plan/gemm/portable_tiles.h"
+#include "backend/cuda/plan/gemm/tiles.h"
 #include "python/call.h"
 #include "python/exported.h"
 #include "python/gil.h"
@@ -69,8 +69,8 @@ Object portable_tiles() {
 template <const auto& kTable>
 Object attention_tiles() {
   return tuple_of(kTable, [](const AttentionTile& tile) {
-    return own(Py_BuildValue("(iiiiOi)", tile.depth, tile.value_depth, tile.rows(), tile.keys,
-                             tile.takes_mask ? Py_True : Py_False, tile.inbox_parts));
+    return own(Py_BuildValue("(iiiiOi)", tile.head_dim, tile.head_dim_v, tile.rows(), tile.keys,
+                             tile.takes_mask ? Py_True : Py_False, tile.reduction_buffer_parts));
   });
 }
 

@@ -4,8 +4,8 @@
 
 #include <memory>
 
-#include "ops/dlpack.h"
-#include "ops/replay.h"
+#include "dispatch/dlpack.h"
+#include "dispatch/replay.h"
 #include "python/call.h"
 
 namespace ridgeline::python {

@@ -20,13 +20,22 @@ struct Field {
   Type Work::* member;
 };
 
-constexpr Field<int64_t> kSizes[] = {
-    {"value_bytes", &Work::value_bytes}, {"batch", &Work::batch},         {"rows", &Work::rows},
-    {"columns", &Work::columns},         {"depth", &Work::depth},         {"heads", &Work::heads},
-    {"kv_heads", &Work::kv_heads},       {"height", &Work::height},       {"width", &Work::width},
-    {"out_height", &Work::out_height},   {"out_width", &Work::out_width}, {"taps_down", &Work::taps_down},
-    {"taps_across", &Work::taps_across}, {"stride", &Work::stride},       {"groups", &Work::groups},
-    {"moved_bytes", &Work::moved_bytes}};
+constexpr Field<int64_t> kSizes[] = {{"value_bytes", &Work::value_bytes},
+                                     {"batch", &Work::batch},
+                                     {"rows", &Work::rows},
+                                     {"columns", &Work::columns},
+                                     {"depth", &Work::depth},
+                                     {"heads", &Work::heads},
+                                     {"kv_heads", &Work::kv_heads},
+                                     {"height", &Work::height},
+                                     {"width", &Work::width},
+                                     {"out_height", &Work::out_height},
+                                     {"out_width", &Work::out_width},
+                                     {"filter_size_h", &Work::filter_size_h},
+                                     {"filter_size_w", &Work::filter_size_w},
+                                     {"stride", &Work::stride},
+                                     {"groups", &Work::groups},
+                                     {"moved_bytes", &Work::moved_bytes}};
 constexpr Field<bool> kFlags[] = {{"causal", &Work::causal},         {"cross", &Work::cross},
                                   {"flash2", &Work::flash2},         {"tf32", &Work::tf32},
                                   {"misaligned", &Work::misaligned}, {"masked", &Work::masked},

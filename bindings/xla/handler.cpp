@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "core/error.h"
-#include "ops/argument_store.h"
-#include "ops/check.h"
-#include "ops/dlpack.h"
-#include "ops/program.h"
+#include "dispatch/argument_store.h"
+#include "dispatch/check.h"
+#include "dispatch/dlpack.h"
+#include "dispatch/program.h"
 
 namespace ridgeline {
 namespace {

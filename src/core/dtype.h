@@ -85,7 +85,7 @@ RL_HOST_DEVICE To same_bits(From from) {
   return to;
 }
 
-RL_HOST_DEVICE float widen_bfloat16(uint32_t bits) { return same_bits<float>(bits << 16); }
+RL_HOST_DEVICE float upcast_bfloat16(uint32_t bits) { return same_bits<float>(bits << 16); }
 
 RL_HOST_DEVICE uint16_t round_to_bfloat16(float value) {
 #ifdef __CUDA_ARCH__
@@ -97,7 +97,7 @@ RL_HOST_DEVICE uint16_t round_to_bfloat16(float value) {
 #endif
 }
 
-RL_HOST_DEVICE float widen_float16(uint32_t bits) {
+RL_HOST_DEVICE float upcast_float16(uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
 #else
@@ -106,8 +106,8 @@ RL_HOST_DEVICE float widen_float16(uint32_t bits) {
   const uint32_t rebias = magnitude >= 0x7c00U ? 0x70000000U : 0x38000000U;
   const auto subnormal = same_bits<uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
   const uint32_t is_subnormal = magnitude < 0x400U ? ~0U : 0U;
-  const uint32_t widened = (subnormal & is_subnormal) | (((magnitude << 13) + rebias) & ~is_subnormal);
-  return same_bits<float>(widened | ((bits & 0x8000U) << 16));
+  const uint32_t upcasted = (subnormal & is_subnormal) | (((magnitude << 13) + rebias) & ~is_subnormal);
+  return same_bits<float>(upcasted | ((bits & 0x8000U) << 16));
 #endif
 }
 
@@ -129,9 +129,9 @@ RL_HOST_DEVICE uint16_t round_to_float16(float value) {
 #endif
 }
 
-RL_HOST_DEVICE float widen(uint32_t bits, Dtype dtype) {
+RL_HOST_DEVICE float upcast(uint32_t bits, Dtype dtype) {
   if (dtype == Dtype::kFloat32) return same_bits<float>(bits);
-  return dtype == Dtype::kBfloat16 ? widen_bfloat16(bits) : widen_float16(bits);
+  return dtype == Dtype::kBfloat16 ? upcast_bfloat16(bits) : upcast_float16(bits);
 }
 
 // Rounds to nearest, ties to even.

@@ -32,7 +32,7 @@ struct Matrix {
     return data + (first + row * row_stride + column * column_stride) * size_of(dtype);
   }
   RL_HOST_DEVICE float load(BatchIndex batch, int64_t row, int64_t column) const {
-    return widen(load_bits(address(batch, row, column), dtype), dtype);
+    return upcast(load_bits(address(batch, row, column), dtype), dtype);
   }
   RL_HOST_DEVICE void store(BatchIndex batch, int64_t row, int64_t column, float value) const {
     store_bits(address(batch, row, column), dtype, round_to(value, dtype));

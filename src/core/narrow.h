@@ -22,7 +22,7 @@ struct NarrowFloat {
   static constexpr uint32_t kRebias = kSmallestNormal - (1U << kFloatFractionBits);
   static constexpr uint32_t kLargest = (kLargestCode << kDropped) + kRebias;
 
-  RL_HOST_DEVICE static float widen(uint32_t code) {
+  RL_HOST_DEVICE static float upcast(uint32_t code) {
     const uint32_t magnitude = code % (1U << kSignShift);
     uint32_t bits = (magnitude << kDropped) + kRebias;
     if (bits < kSmallestNormal) {
@@ -63,7 +63,7 @@ RL_HOST_DEVICE float largest_value(Dtype dtype) {
 }
 
 // UE8M0: 2^(code - 127), and NaN for 255.
-RL_HOST_DEVICE float widen_e8m0(uint32_t code) {
+RL_HOST_DEVICE float upcast_e8m0(uint32_t code) {
   const uint32_t top_fraction_bit = code == 0 || code == 255 ? 1U << (kFloatFractionBits - 1) : 0;
   return same_bits<float>(code << kFloatFractionBits | top_fraction_bit);
 }

@@ -26,7 +26,7 @@ struct Operand {
   // this is set.
   bool packs_rows = false;
   // The launch just before writes no part of it, so a kernel that overlaps that one can already read it.
-  bool settled = false;
+  bool pdl_safe = false;
   // Half of a gated weight: row r is row first_row + r * row_step of the whole. `values` has already been
   // narrowed to those rows, unless its bytes straddle them.
   int64_t first_row = 0;
@@ -52,19 +52,19 @@ struct Operand {
     const Slot slot = value_slot(batch, row, column);
     const uint32_t byte = read_at<uint8_t>(slot.address);
     const uint32_t code = values.dtype == Dtype::kFloat4Pair ? (byte >> slot.shift) % 16 : byte;
-    return visit_narrow<float>(values.dtype, [&](auto format) { return format.widen(code); });
+    return visit_narrow<float>(values.dtype, [&](auto format) { return format.upcast(code); });
   }
 
   RL_HOST_DEVICE uint32_t scale_bits(BatchIndex batch, int64_t block_row, int64_t block_column) const {
     const std::byte* address = scale_address(batch, block_row, block_column);
     return is_plain(scales.dtype) ? load_bits(address, scales.dtype) : read_at<uint8_t>(address);
   }
-  RL_HOST_DEVICE float widen_scale(uint32_t bits) const {
-    if (is_plain(scales.dtype)) return widen(bits, scales.dtype);
-    return scales.dtype == Dtype::kFloat8E4m3 ? E4m3::widen(bits) : widen_e8m0(bits);
+  RL_HOST_DEVICE float upcast_scale(uint32_t bits) const {
+    if (is_plain(scales.dtype)) return upcast(bits, scales.dtype);
+    return scales.dtype == Dtype::kFloat8E4m3 ? E4m3::upcast(bits) : upcast_e8m0(bits);
   }
   RL_HOST_DEVICE float block_scale(BatchIndex batch, int64_t block_row, int64_t block_column) const {
-    return widen_scale(scale_bits(batch, block_row, block_column));
+    return upcast_scale(scale_bits(batch, block_row, block_column));
   }
 
   // The two factors of a value. Each is 1 if absent.
@@ -89,7 +89,7 @@ struct Operand {
             block_columns,
             block_rows,
             !packs_rows,
-            settled};
+            pdl_safe};
   }
   Operand rows(int64_t first, int64_t step) const {
     Operand part = *this;

@@ -31,7 +31,7 @@ struct ScaleRule {
     if (most_bits >= kFloatExponent || magnitude_bits(global) >= kFloatExponent)
       return {same_bits<float>(uint32_t{kFloatNan}), 0.0F};
     float scale = fmaxf(same_bits<float>(most_bits), least_magnitude) / largest;
-    if (rounding == ScaleRounding::kToE4m3) scale = E4m3::widen(E4m3::round(scale / global));
+    if (rounding == ScaleRounding::kToE4m3) scale = E4m3::upcast(E4m3::round(scale / global));
     scale = fmaxf(scale, least_scale);
     if (rounding == ScaleRounding::kUpToPowerOfTwo)
       scale =

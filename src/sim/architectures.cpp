@@ -122,8 +122,8 @@ class UNet : public Sequence {
          .width = side_,
          .out_height = side_ / stride,
          .out_width = side_ / stride,
-         .taps_down = taps,
-         .taps_across = taps,
+         .filter_size_h = taps,
+         .filter_size_w = taps,
          .stride = stride});
     side_ /= stride;
     channels_ = filters;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/attention/gpu_plan.h"
-#include "plan/conv/as_product.h"
-#include "plan/conv/gpu_plan.h"
+#include "backend/cuda/plan/attention/gpu_plan.h"
+#include "backend/cuda/plan/conv/as_gemm.h"
+#include "backend/cuda/plan/conv/gpu_plan.h"
 
 namespace ridgeline::sim {
 namespace {
@@ -130,11 +130,11 @@ ConvProblem conv_of(const Work& work) {
   return {.windows = {.images = work.batch,
                       .groups = work.groups,
                       .channels = channels,
-                      .down = axis(work.height, work.out_height, work.taps_down),
-                      .across = axis(work.width, work.out_width, work.taps_across),
+                      .along_h = axis(work.height, work.out_height, work.filter_size_h),
+                      .along_w = axis(work.width, work.out_width, work.filter_size_w),
                       .x = dense(work.width, work.depth, work.height)},
           .filters = work.columns / work.groups,
-          .weight = dense(work.taps_across, channels, work.taps_down),
+          .weight = dense(work.filter_size_w, channels, work.filter_size_h),
           .out = dense(work.out_width, work.columns, work.out_height)};
 }
 
@@ -146,8 +146,8 @@ AttentionProblem attention_of(const Work& work) {
           .kv_heads = static_cast<int>(work.kv_heads),
           .queries = static_cast<int>(work.rows),
           .keys = static_cast<int>(work.columns),
-          .depth = static_cast<int>(work.depth),
-          .value_depth = static_cast<int>(work.depth),
+          .head_dim = static_cast<int>(work.depth),
+          .head_dim_v = static_cast<int>(work.depth),
           .right = work.causal ? 0 : kLongestAttentionAxis,
           .q = queries,
           .k = keys,
@@ -172,7 +172,7 @@ double depthwise_microseconds(const Work& work, const Fusion& fusion, const Prof
 }
 
 double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& device) {
-  const double taps = 1.0 * work.taps_down * work.taps_across;
+  const double taps = 1.0 * work.filter_size_h * work.filter_size_w;
   if (work.is_depthwise()) return depthwise_microseconds(work, fusion, device, taps);
   const double windows = work.results() / work.columns;
   const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work), gpu_of(device), {});
@@ -189,7 +189,7 @@ double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& 
     return *product + device.launch_us + copy(windows * std::ceil(taps * work.depth / kLineValues));
   const bool is_plain_product = taps == 1 && work.stride == 1;
   if (is_plain_product || !kernels[0].name.starts_with("implicit")) return *product + kConvLaunch;
-  const auto [x_copy, weight_copy] = as_product(conv_of(work), true, placeholder_address()).copies;
+  const auto [x_copy, weight_copy] = as_gemm(conv_of(work), true, placeholder_address()).copies;
   const double lines = static_cast<double>(weight_copy.bytes()) / kLineValues / work.value_bytes;
   return *product + kConvLaunch + (lines > 0 ? kWeightCopy + copy(lines) : 0);
 }

@@ -41,7 +41,7 @@ Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device,
   switch (kernels.model) {
     case Model::kTheoretical: break;
     case Model::kWinograd:
-      if (work.kind == Kind::kConv && work.taps_down == 3 && work.taps_across == 3)
+      if (work.kind == Kind::kConv && work.filter_size_h == 3 && work.filter_size_w == 3)
         ideal.microseconds /= kWinogradGain;
       break;
     case Model::kRoofline: return {fusion.work_class, device.floor_us(work)};

@@ -31,7 +31,7 @@ double waves_of(double blocks, const Profile& device, double whole_waves) {
   return std::max(1.0, std::lerp(waves, std::ceil(waves), std::min(whole_waves, 1.0)));
 }
 
-struct Product {
+struct Gemm {
   double count;
   double rows;
   double columns;
@@ -39,8 +39,8 @@ struct Product {
 };
 
 // The best of the tiles that such libraries have.
-double product_microseconds(const Work& work, const Product& product, const Profile& device,
-                            const ProductConstants& constants) {
+double product_microseconds(const Work& work, const Gemm& product, const Profile& device,
+                            const GemmConstants& constants) {
   const double rate = constants.tensor_share * device.peak_for(work) / device.processors /
                       (work.misaligned ? kMisalignedSlowdown : 1);
   const double memory = work.bytes() / (constants.memory_share * device.bytes_per_us);
@@ -52,7 +52,7 @@ double product_microseconds(const Work& work, const Product& product, const Prof
       const double loaded =
           (std::min(rows, product.rows) + std::min(columns, product.columns)) * work.value_bytes;
       const double step = std::max({2 * rows * columns * kStepDepth / rate,
-                                    loaded * kStepDepth / constants.feed_bytes, constants.shortest_step});
+                                    loaded * kStepDepth / constants.load_bytes, constants.shortest_step});
       for (const double splits : {1, 2, 4, 8}) {
         const double tile = std::ceil(product.steps / splits) * step +
                             constants.tile_end * rows * columns / (kBlockSide * kBlockSide);
@@ -65,12 +65,12 @@ double product_microseconds(const Work& work, const Product& product, const Prof
   return constants.launch + (work.stride > 1 ? constants.strided : 0) + best;
 }
 
-Product as_product(const Work& work) {
+Gemm as_gemm(const Work& work) {
   const auto steps = [](double depth) { return std::ceil(depth / kStepDepth); };
   const auto size = [](int64_t count) { return static_cast<double>(count); };
   if (work.kind == Kind::kLinear)
     return {size(work.batch), size(work.rows), size(work.columns), steps(work.depth)};
-  const double taps = size(work.taps_down) * size(work.taps_across);
+  const double taps = size(work.filter_size_h) * size(work.filter_size_w);
   const double channels = std::max(size(work.depth) / size(work.groups), kLeastChannels);
   return {size(work.groups), work.results() / size(work.columns), size(work.columns) / size(work.groups),
           channels < kStepDepth ? steps(taps * channels) : taps * steps(channels)};
@@ -151,10 +151,10 @@ double pass_microseconds(const Work& work, const Profile& device, const RowConst
 double conv_microseconds(const Work& work, const Profile& device, const VendorConstants& constants) {
   if (work.is_depthwise()) return pass_microseconds(work, device, constants.depthwise);
   if (work.has_few_channels())
-    return product_microseconds(work, as_product(work), device, constants.conv_few_channels);
+    return product_microseconds(work, as_gemm(work), device, constants.conv_few_channels);
   const bool pointwise = class_of(work) == Class::kConv1x1;
-  const double product = product_microseconds(work, as_product(work), device,
-                                              pointwise ? constants.conv_1x1 : constants.conv_3x3);
+  const double product =
+      product_microseconds(work, as_gemm(work), device, pointwise ? constants.conv_1x1 : constants.conv_3x3);
   if (!work.planes || (pointwise && work.stride == 1)) return product;
   const Work copies{.kind = Kind::kCopy,
                     .columns = static_cast<int64_t>(std::min(work.bytes(), 0x1p60) / 2),
@@ -168,7 +168,7 @@ double vendor_microseconds(const Work& work, const Profile& device, const Vendor
   switch (work.kind) {
     case Kind::kUnknown: return 0;
     case Kind::kLinear:
-      return product_microseconds(work, as_product(work), device,
+      return product_microseconds(work, as_gemm(work), device,
                                   work.on_tensor_cores() ? constants.linear : constants.linear_fp32);
     case Kind::kConv: return conv_microseconds(work, device, constants);
     case Kind::kAttention:

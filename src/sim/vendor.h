@@ -6,11 +6,11 @@
 
 namespace ridgeline::sim {
 
-struct ProductConstants {
+struct GemmConstants {
   double launch;
   double tensor_share;
   double memory_share;
-  double feed_bytes;     // That reach an SM in a microsecond.
+  double load_bytes;     // That reach an SM in a microsecond.
   double shortest_step;  // Over 64 of K.
   double tile_end;       // For a tile of 128 by 128.
   double split;          // Of adding up the parts of a split K.
@@ -61,11 +61,11 @@ struct RowConstants {
 };
 
 struct VendorConstants {
-  ProductConstants linear;
-  ProductConstants linear_fp32;
-  ProductConstants conv_1x1;
-  ProductConstants conv_3x3;
-  ProductConstants conv_few_channels;
+  GemmConstants linear;
+  GemmConstants linear_fp32;
+  GemmConstants conv_1x1;
+  GemmConstants conv_3x3;
+  GemmConstants conv_few_channels;
   PassConstants depthwise;    // Its values are multiplications.
   PassConstants conv_layout;  // The copies to and from channels-last.
   AttentionConstants cudnn;

@@ -25,7 +25,7 @@ double Work::scores() const {
 double Work::flops() const {
   switch (kind) {
     case Kind::kLinear: return 2 * results() * product(depth);
-    case Kind::kConv: return 2 * results() * product(depth / groups, taps_down, taps_across);
+    case Kind::kConv: return 2 * results() * product(depth / groups, filter_size_h, filter_size_w);
     case Kind::kAttention: return 4 * scores() * product(depth);
     case Kind::kSoftmax: return kFlopsPerScore * results();
     default:
@@ -43,10 +43,10 @@ double Work::bytes() const {
     case Kind::kLinear: return written + product(value_bytes, batch, rows + columns, depth);
     case Kind::kConv: {
       const double pixels =
-          std::min(product(height, width), product(out_height, out_width, taps_down, taps_across));
+          std::min(product(height, width), product(out_height, out_width, filter_size_h, filter_size_w));
       return written +
              product(value_bytes, depth) *
-                 (product(batch) * pixels + product(columns, taps_down, taps_across) / product(groups));
+                 (product(batch) * pixels + product(columns, filter_size_h, filter_size_w) / product(groups));
     }
     case Kind::kAttention: return 2 * (written + product(value_bytes, batch, kv_heads, columns, depth));
     default: return product(moved_bytes);
@@ -56,7 +56,7 @@ double Work::bytes() const {
 Class class_of(const Work& work) {
   switch (work.kind) {
     case Kind::kLinear: return Class::kOtherGemm;
-    case Kind::kConv: return work.taps_down * work.taps_across == 1 ? Class::kConv1x1 : Class::kConv3x3;
+    case Kind::kConv: return work.filter_size_h * work.filter_size_w == 1 ? Class::kConv1x1 : Class::kConv3x3;
     case Kind::kAttention: return work.cross ? Class::kCrossAttention : Class::kSelfAttention;
     case Kind::kSoftmax: return Class::kSoftmax;
     case Kind::kRowNorm:

@@ -55,8 +55,8 @@ struct Work {
   int64_t width = 1;
   int64_t out_height = 1;
   int64_t out_width = 1;
-  int64_t taps_down = 1;
-  int64_t taps_across = 1;
+  int64_t filter_size_h = 1;
+  int64_t filter_size_w = 1;
   int64_t stride = 1;
   int64_t groups = 1;
   int64_t moved_bytes = 1;  // By a pass.

@@ -12,7 +12,7 @@ FetchContent_MakeAvailable(googletest)
 
 add_executable(ridgeline_unit_tests
   attention_plan_test.cpp core_test.cpp groups_test.cpp overlap_test.cpp plan_test.cpp replay_test.cpp)
-target_link_libraries(ridgeline_unit_tests PRIVATE ridgeline_ops GTest::gtest_main)
+target_link_libraries(ridgeline_unit_tests PRIVATE ${whole_library} GTest::gtest_main)
 add_test(NAME unit COMMAND ridgeline_unit_tests)
 
 if(with_cuda AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 
-#include "plan/attention/gpu_plan.h"
+#include "backend/cuda/plan/attention/gpu_plan.h"
 
 namespace ridgeline {
 namespace {
@@ -108,17 +108,17 @@ TEST(AttentionScheduler, EachQuerySeesEachOfItsKeysOnce) {
   }
 }
 
-AttentionProblem dense_problem(int heads, int queries, int keys, int depth) {
+AttentionProblem dense_problem(int heads, int queries, int keys, int head_dim) {
   const auto matrix = [&](int rows) {
-    return Matrix{nullptr, Dtype::kBfloat16, depth, 1, {0, int64_t{rows} * depth}};
+    return Matrix{nullptr, Dtype::kBfloat16, head_dim, 1, {0, int64_t{rows} * head_dim}};
   };
   return {.sequences = 1,
           .heads = heads,
           .kv_heads = heads,
           .queries = queries,
           .keys = keys,
-          .depth = depth,
-          .value_depth = depth,
+          .head_dim = head_dim,
+          .head_dim_v = head_dim,
           .q = matrix(queries),
           .k = matrix(keys),
           .v = matrix(keys),
@@ -141,18 +141,18 @@ TEST(AttentionPlan, CausalStepsAreEquallyLong) {
 }
 
 TEST(AttentionPlan, AnInvariantPlanHasOneBlockSizeAndNoSplits) {
-  for (int depth = 8; depth <= 256; depth += 8) {
+  for (int head_dim = 8; head_dim <= 256; head_dim += 8) {
     std::set<int> block_sizes;
     for (const int queries : {1, 300, 9000}) {
       for (const int keys : {77, 1000, 30000}) {
         const GpuAttentionPlan plan =
-            plan_gpu_attention(dense_problem(2, queries, keys, depth), kH100, {.batch_invariant = true});
+            plan_gpu_attention(dense_problem(2, queries, keys, head_dim), kH100, {.batch_invariant = true});
         ASSERT_NE(plan.tile, GpuAttentionPlan::kFallback);
         EXPECT_EQ(plan.tiling.splits, 1);
         block_sizes.insert(plan.tiling.keys);
       }
     }
-    EXPECT_EQ(block_sizes.size(), 1U) << "head size " << depth;
+    EXPECT_EQ(block_sizes.size(), 1U) << "head size " << head_dim;
   }
 }
 

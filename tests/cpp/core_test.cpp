@@ -28,24 +28,24 @@ TEST(Float16, EveryFiniteValueWidensByTheDefinition) {
     const int fraction = bits & 0x3ff;
     const double expected =
         exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
-    ASSERT_EQ(widen_float16(bits), expected) << bits;
-    ASSERT_EQ(widen_float16(bits | 0x8000), -expected) << bits;
+    ASSERT_EQ(upcast_float16(bits), expected) << bits;
+    ASSERT_EQ(upcast_float16(bits | 0x8000), -expected) << bits;
   }
 }
 
 TEST(Rounding, GoesToNearestAndTiesToEven) {
   for (const auto& [dtype, infinity] : {std::pair{Dtype::kFloat16, 0x7c00U}, {Dtype::kBfloat16, 0x7f80U}}) {
     for (uint32_t bits = 0; bits + 1 < infinity; ++bits) {
-      const float value = widen(bits, dtype);
-      const float tie = value + (widen(bits + 1, dtype) - value) / 2;
+      const float value = upcast(bits, dtype);
+      const float tie = value + (upcast(bits + 1, dtype) - value) / 2;
       ASSERT_EQ(round_to(-value, dtype), bits | 0x8000);
       ASSERT_EQ(round_to(std::nextafter(tie, 0.0F), dtype), bits);
       ASSERT_EQ(round_to(tie, dtype), bits + bits % 2);
       ASSERT_EQ(round_to(std::nextafter(tie, INFINITY), dtype), bits + 1);
     }
     EXPECT_EQ(round_to(std::numeric_limits<float>::max(), dtype), infinity);
-    EXPECT_EQ(widen(infinity, dtype), INFINITY);
-    EXPECT_TRUE(std::isnan(widen(round_to(same_bits<float>(0x7f800001U), dtype), dtype)));
+    EXPECT_EQ(upcast(infinity, dtype), INFINITY);
+    EXPECT_TRUE(std::isnan(upcast(round_to(same_bits<float>(0x7f800001U), dtype), dtype)));
   }
 }
 

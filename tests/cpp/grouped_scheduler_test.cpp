@@ -1,5 +1,5 @@
 // The grouped scheduler, on an emulated warp, against the plain walk over the groups.
-#include "plan/gemm/grouped_scheduler.h"
+#include "backend/cuda/plan/gemm/grouped_scheduler.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The walk over groups, on indices that hold anything.
-#include "plan/gemm/groups.h"
+#include "problem/gemm/groups.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The overlap checks against listing every byte.
-#include "ops/overlap.h"
+#include "dispatch/overlap.h"
 
 #include <gtest/gtest.h>
 

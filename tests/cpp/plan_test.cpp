@@ -5,10 +5,10 @@
 #include <random>
 #include <set>
 
-#include "plan/gemm/cost_model.h"
-#include "plan/gemm/gpu_plan.h"
-#include "plan/gemm/portable_tiles.h"
-#include "plan/gemm/tma_layout.h"
+#include "backend/cuda/plan/gemm/cost_model.h"
+#include "backend/cuda/plan/gemm/gpu_plan.h"
+#include "backend/cuda/plan/gemm/portable_tiles.h"
+#include "backend/cuda/plan/gemm/tma_layout.h"
 
 namespace ridgeline {
 namespace {
@@ -85,9 +85,8 @@ void expect_legal(const GemmShape& shape, const HopperConfig& config) {
   ASSERT_LE(layout.total, kHopperSharedBytes);
   ASSERT_TRUE(layout.a_bytes % 1024 == 0 && layout.stage_bytes % 1024 == 0)
       << "the swizzle repeats every 1024 bytes";
-  ASSERT_TRUE(layout.partial_sums % 16 == 0 && layout.bias % 8 == 0 && layout.ring_barriers % 8 == 0);
-  ASSERT_LE((config.stages - 1) * layout.stage_bytes + kTiles[config.tile].rows * kStageDepthBytes,
-            layout.total);
+  ASSERT_TRUE(layout.partial_sums % 16 == 0 && layout.bias % 8 == 0 && layout.pipeline_barriers % 8 == 0);
+  ASSERT_LE((config.stages - 1) * layout.stage_bytes + kTiles[config.tile].rows * kStageKBytes, layout.total);
   ASSERT_EQ(config.stages % kTiles[config.tile].ways(), 0) << "each consumer keeps to its own stages";
   if (shape.scaled()) {
     const ScaleLayout scales = scale_layout(shape, config);
@@ -198,9 +197,9 @@ TEST(Plan, WidensOnlyWhatTheTensorCoresCannotTakeAndNeverRounds) {
   };
   using enum Staging;
   EXPECT_EQ(route(fp8, fp8), std::tuple(Dtype::kFloat8E4m3, true, kInPlace, kInPlace));
-  EXPECT_EQ(route(fp16, fp8), std::tuple(Dtype::kFloat16, true, kInPlace, kWiden));
+  EXPECT_EQ(route(fp16, fp8), std::tuple(Dtype::kFloat16, true, kInPlace, kUpcast));
   EXPECT_EQ(route(bf16, mxfp4), std::tuple(Dtype::kBfloat16, false, kInPlace, kApplyScales));
-  EXPECT_EQ(route(fp8, mxfp4), std::tuple(Dtype::kBfloat16, true, kWiden, kApplyScales));
+  EXPECT_EQ(route(fp8, mxfp4), std::tuple(Dtype::kBfloat16, true, kUpcast, kApplyScales));
   EXPECT_EQ(route(fp16, quantized(Dtype::kFloat8E4m3, Dtype::kUint8, 1, 32)),
             std::tuple(Dtype::kFloat32, false, kDequantize, kDequantize));
   EXPECT_FALSE(plan(bf16, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 8)).tensor_cores);

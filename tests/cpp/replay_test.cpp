@@ -1,5 +1,5 @@
 // A replay against the checks and the program that it stands in for.
-#include "ops/replay.h"
+#include "dispatch/replay.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <random>
 
 #include "core/error.h"
-#include "ops/check.h"
+#include "dispatch/check.h"
 
 namespace ridgeline {
 namespace {

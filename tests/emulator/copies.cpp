@@ -30,10 +30,10 @@ struct Box {
   TensorMap map;
   Corner corner;
   uint32_t address;
-  Tap tap;
+  Im2colOffset tap;
 
-  Box(const CUtensorMap& encoded, Corner at, uint32_t in_shared, std::optional<Tap> of_windows = {})
-      : corner(at), address(in_shared), tap(of_windows.value_or(Tap{})) {
+  Box(const CUtensorMap& encoded, Corner at, uint32_t in_shared, std::optional<Im2colOffset> of_windows = {})
+      : corner(at), address(in_shared), tap(of_windows.value_or(Im2colOffset{})) {
     std::memcpy(&map, &encoded, sizeof(map));
     require(map.strides[0] >= 1 && map.strides[0] <= 4, "a tensor map was never encoded");
     require(address % 128 == 0, "a box is misaligned in shared memory");
@@ -135,7 +135,7 @@ void wait_for_barrier(uint32_t barrier, uint32_t parity) {
 }
 
 void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier,
-              std::optional<Tap> tap) {
+              std::optional<Im2colOffset> tap) {
   const Box box(map, corner, destination, tap);
   box.for_each_unit([](std::byte* shared, auto... /*source*/) {
     check_async_access(Access::kWrite, shared);

@@ -34,9 +34,9 @@ static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
 inline uint32_t swizzled(uint32_t address, uint32_t span) { return address ^ ((address >> 3) & (span - 16)); }
 
 using Corner = std::array<int, 5>;
-using Tap = std::array<int, 2>;
+using Im2colOffset = std::array<int, 2>;
 void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier,
-              std::optional<Tap> tap = {});
+              std::optional<Im2colOffset> tap = {});
 void store_box(const CUtensorMap& map, Corner corner, uint32_t source);
 void commit_stores();
 void wait_for_stores(size_t groups_still_pending);

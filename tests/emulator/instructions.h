@@ -41,8 +41,8 @@ uint16_t round_fp8_pair(float low, float high) {
   using Format = std::conditional_t<kDtype == Dtype::kFloat8E4m3, E4m3, E5m2>;
   return Format::round(low) | Format::round(high) << 8;
 }
-inline uint32_t widen_e4m3_pair_to_float16(uint16_t pair) {
-  return round_to_float16(E4m3::widen(pair % 256)) | round_to_float16(E4m3::widen(pair / 256)) << 16;
+inline uint32_t upcast_e4m3_pair_to_float16(uint16_t pair) {
+  return round_to_float16(E4m3::upcast(pair % 256)) | round_to_float16(E4m3::upcast(pair / 256)) << 16;
 }
 inline void prefetch(const void* /*address*/) {}
 using FastMath = LibraryMath;
@@ -66,8 +66,8 @@ inline uint32_t add_byte_products(uint32_t x, uint32_t y, uint32_t addend) {
   return addend;
 }
 inline uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {
-  return round_pair<Dtype::kBfloat16>(widen_bfloat16(x) + widen_bfloat16(y),
-                                      widen_bfloat16(x >> 16) + widen_bfloat16(y >> 16));
+  return round_pair<Dtype::kBfloat16>(upcast_bfloat16(x) + upcast_bfloat16(y),
+                                      upcast_bfloat16(x >> 16) + upcast_bfloat16(y >> 16));
 }
 
 // shared_memory.cuh
@@ -167,19 +167,19 @@ inline void tma_load(void* destination, const CUtensorMap& map, BoxCorner at, ui
                      L2Policy policy = L2Policy::kNone) {
   tma_multicast(destination, map, at, barrier, policy, 1 << emulator::place().rank);
 }
-struct WindowTap {
-  uint16_t across;
-  uint16_t down;
+struct Im2colOffset {
+  uint16_t along_w;
+  uint16_t along_h;
 };
-inline void tma_multicast_windows(void* destination, const CUtensorMap& map, BoxCorner at, WindowTap tap,
+inline void tma_multicast_windows(void* destination, const CUtensorMap& map, BoxCorner at, Im2colOffset tap,
                                   uint64_t* barrier, uint16_t blocks) {
   for (int rank = 0; blocks >> rank != 0; ++rank) {
     if ((blocks >> rank & 1) == 0) continue;
     emulator::load_box(address_in_block(destination, rank), map, {at.x, at.y, at.z, at.w},
-                       address_in_block(barrier, rank), emulator::Tap{tap.across, tap.down});
+                       address_in_block(barrier, rank), emulator::Im2colOffset{tap.along_w, tap.along_h});
   }
 }
-inline void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at, WindowTap tap,
+inline void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at, Im2colOffset tap,
                              uint64_t* barrier) {
   tma_multicast_windows(destination, map, at, tap, barrier, 1 << emulator::place().rank);
 }
@@ -203,7 +203,7 @@ void warp_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t first_b, uint32_t 
   for (int i = 0; i < 4; ++i) {
     for (int k = 0; k < 4 * kPerLane; ++k) {
       const auto value = [&](const emulator::LaneValues& values, int row) {
-        return widen(values[4 * row + k / kPerLane] >> k % kPerLane * bits_of(kDtype), kDtype);
+        return upcast(values[4 * row + k / kPerLane] >> k % kPerLane * bits_of(kDtype), kDtype);
       };
       d[i] += value(rows[i / 2], lane / 4) * value(columns, lane % 4 * 2 + i % 2);
     }
@@ -215,8 +215,8 @@ inline uint32_t round_to_tf32(uint32_t bits) {
 template <Dtype kDtype>
 uint32_t multiply_add_pairs(uint32_t x, uint32_t factor, uint32_t addend) {
   const auto at = [&](int shift) {
-    return std::fma(widen(x >> shift, kDtype), widen(factor >> shift, kDtype),
-                    widen(addend >> shift, kDtype));
+    return std::fma(upcast(x >> shift, kDtype), upcast(factor >> shift, kDtype),
+                    upcast(addend >> shift, kDtype));
   };
   return round_pair<kDtype>(at(0), at(16));
 }
@@ -243,8 +243,8 @@ struct RegisterWgmma {
         {kDtype, kWidth, d, {.registers = {a[0], a[1], a[2], a[3]}}, {b, kTransposeB}, accumulate});
   }
 };
-inline uint32_t tile_origin(uint32_t shared_address, uint32_t slab_bytes) {
-  return (slab_bytes / 16 << 16) | (shared_address % (1 << 18) / 16);
+inline uint32_t tile_origin(uint32_t shared_address, uint32_t atom_bytes) {
+  return (atom_bytes / 16 << 16) | (shared_address % (1 << 18) / 16);
 }
 inline uint32_t advanced(uint32_t origin, uint32_t bytes) { return origin + bytes / 16; }
 inline uint64_t swizzled_descriptor(uint32_t origin) {

@@ -6,11 +6,11 @@
 #include <random>
 #include <vector>
 
+#include "backend/cuda/plan/gpu.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "emulator/fiber.h"
 #include "emulator/proxies.h"
-#include "plan/gpu.h"
 
 namespace ridgeline::emulator {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "backend/cuda/plan/gpu.h"
 #include "emulator/machine.h"
-#include "plan/gpu.h"
 
 namespace ridgeline::emulator {
 namespace {

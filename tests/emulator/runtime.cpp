@@ -8,12 +8,12 @@
 #include <string_view>
 #include <utility>
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "cuda/runtime/cluster_probe.h"
+#include "backend/cpu/backend.h"
+#include "backend/cuda/backend.h"
+#include "backend/cuda/common/runtime/cluster_probe.h"
+#include "backend/cuda/plan/gpu.h"
 #include "emulator/copies.h"
 #include "emulator/machine.h"
-#include "plan/gpu.h"
 
 namespace ridgeline::emulator {
 namespace {

@@ -21,12 +21,12 @@ using WarpMma = std::array<Mma, kLanes>;
 float value_at(const std::byte* bytes, Dtype dtype) {
   static const auto fp8 = [] {
     std::array<float, 256> values;
-    for (uint32_t code = 0; code < values.size(); ++code) values[code] = E4m3::widen(code);
+    for (uint32_t code = 0; code < values.size(); ++code) values[code] = E4m3::upcast(code);
     return values;
   }();
   if (dtype == Dtype::kFloat8E4m3) return fp8[read_at<uint8_t>(bytes)];
   if (dtype == Dtype::kFloat32) return same_bits<float>(read_at<uint32_t>(bytes) & ~0x1fffU);
-  return widen(read_at<uint16_t>(bytes), dtype);
+  return upcast(read_at<uint16_t>(bytes), dtype);
 }
 
 // Fills values[k][row], from `first_row` on.

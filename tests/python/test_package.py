@@ -16,9 +16,9 @@ LAYERS = {
     "src/plan": ["core"],
     "src/cpu": ["core", "plan"],
     "src/cuda": ["core", "plan"],
-    "src/ops": ["core", "plan", "cpu/backend.h", "cuda/backend.h", "ridgeline/ridgeline.h"],
+    "src/ops": ["core", "plan", "backend/cpu/backend.h", "backend/cuda/backend.h", "ridgeline/ridgeline.h"],
     "src/sim": ["core", "plan"],
-    "bindings": ["core", "plan", "ops", "sim", "python", "xla", "cpu/interrupt.h"],
+    "bindings": ["core", "plan", "ops", "sim", "python", "xla", "core/interrupt.h"],
     "include/ridgeline": [],
 }
 

@@ -16,7 +16,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/gemm/cost_model.h"
+#include "backend/cuda/plan/gemm/cost_model.h"
 #include "products.h"
 
 namespace ridgeline {
@@ -48,8 +48,8 @@ std::vector<Measured> read_timings(const char* path, double weight) {
   }
   std::vector<Measured> shapes;
   for (const auto& [key, times] : rows) {
-    const TunedProduct product{product_kind(key[0]), std::stoi(key[1]), std::stoi(key[2]), std::stoi(key[3]),
-                               std::stoi(key[4])};
+    const TunedGemm product{gemm_kind(key[0]), std::stoi(key[1]), std::stoi(key[2]), std::stoi(key[3]),
+                            std::stoi(key[4])};
     Measured measured{.weight = weight};
     for (const GpuGemmPlan& plan : product.plans(kH100)) {
       measured.shape = plan.shape;

@@ -59,7 +59,7 @@ def fold_of(work: Work) -> int:
 
 
 def conv_group(work: Work) -> str:
-    pointwise = work["taps_down"] * work["taps_across"] == 1
+    pointwise = work["filter_size_h"] * work["filter_size_w"] == 1
     if 1 < work["groups"] == work["depth"]:
         return "depthwise"
     if work["depth"] < 8:

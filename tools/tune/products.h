@@ -5,29 +5,28 @@
 #include <array>
 #include <string_view>
 
+#include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "core/error.h"
-#include "plan/gemm/gpu_plan.h"
 
 namespace ridgeline {
 
 // FP8 has fp32 scales, 1x128 for the input and 128x128 for the weight. FP4 is MXFP4.
-struct ProductKind {
+struct GemmKind {
   std::string_view name;
   Dtype input;
   Dtype weight;
   bool transposed_weight = false;
 };
 
-inline constexpr std::array kProductKinds = {
-    ProductKind{"bf16", Dtype::kBfloat16, Dtype::kBfloat16},
-    ProductKind{"fp8", Dtype::kFloat8E4m3, Dtype::kFloat8E4m3},
-    ProductKind{"fp8-nn", Dtype::kFloat8E4m3, Dtype::kFloat8E4m3, true},
-    ProductKind{"fp8-fp4", Dtype::kFloat8E4m3, Dtype::kFloat4Pair},
-    ProductKind{"bf16-fp4", Dtype::kBfloat16, Dtype::kFloat4Pair},
-    ProductKind{"bf16-fp8", Dtype::kBfloat16, Dtype::kFloat8E4m3}};
+inline constexpr std::array kGemmKinds = {GemmKind{"bf16", Dtype::kBfloat16, Dtype::kBfloat16},
+                                          GemmKind{"fp8", Dtype::kFloat8E4m3, Dtype::kFloat8E4m3},
+                                          GemmKind{"fp8-nn", Dtype::kFloat8E4m3, Dtype::kFloat8E4m3, true},
+                                          GemmKind{"fp8-fp4", Dtype::kFloat8E4m3, Dtype::kFloat4Pair},
+                                          GemmKind{"bf16-fp4", Dtype::kBfloat16, Dtype::kFloat4Pair},
+                                          GemmKind{"bf16-fp8", Dtype::kBfloat16, Dtype::kFloat8E4m3}};
 
-inline const ProductKind& product_kind(std::string_view name) {
-  for (const ProductKind& kind : kProductKinds) {
+inline const GemmKind& gemm_kind(std::string_view name) {
+  for (const GemmKind& kind : kGemmKinds) {
     if (kind.name == name) return kind;
   }
   fail(Failure::kInvalidValue, "there is no kind of product '", name, "'");
@@ -42,8 +41,8 @@ struct Pools {
   std::byte* offsets = placeholder_address();  // Of the groups, as int32.
 };
 
-struct TunedProduct {
-  ProductKind kind;
+struct TunedGemm {
+  GemmKind kind;
   int64_t groups;  // 0 for a whole product.
   int64_t m;       // Of each group.
   int64_t n;

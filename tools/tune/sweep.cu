@@ -11,12 +11,12 @@
 #include <thread>
 #include <vector>
 
+#include "backend/cuda/common/gemm/fallback.h"
+#include "backend/cuda/common/runtime/device.h"
+#include "backend/cuda/common/runtime/driver.h"
+#include "backend/cuda/gemm.h"
+#include "backend/cuda/plan/gemm/cost_model.h"
 #include "core/error.h"
-#include "cuda/gemm/fallback.h"
-#include "cuda/gemm/launch.h"
-#include "cuda/runtime/device.h"
-#include "cuda/runtime/driver.h"
-#include "plan/gemm/cost_model.h"
 #include "products.h"
 
 namespace ridgeline::gpu {
@@ -54,8 +54,8 @@ __global__ void draw_scales(float* scales, uint32_t* powers, size_t count) {
 __global__ void count_mismatches(const uint16_t* got, const uint16_t* expected, size_t count,
                                  int* mismatches) {
   for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += size_t{kBlocks} * kThreads) {
-    const float want = widen_bfloat16(expected[i]);
-    if (!(fabsf(widen_bfloat16(got[i]) - want) <= 0.05F + fabsf(want) / 100)) atomicAdd(mismatches, 1);
+    const float want = upcast_bfloat16(expected[i]);
+    if (!(fabsf(upcast_bfloat16(got[i]) - want) <= 0.05F + fabsf(want) / 100)) atomicAdd(mismatches, 1);
   }
 }
 
@@ -77,7 +77,7 @@ class Sweep {
                                                    kPoolBytes / 4);
   }
 
-  void run(const TunedProduct& product, double slack, size_t most) {
+  void run(const TunedGemm& product, double slack, size_t most) {
     product_ = product;
     std::vector<int32_t> offsets;
     for (int64_t group = 0; group <= product.groups; ++group)
@@ -160,7 +160,7 @@ class Sweep {
   cudaStream_t stream_ = nullptr;
   cudaEvent_t start_ = nullptr;
   cudaEvent_t stop_ = nullptr;
-  TunedProduct product_{};
+  TunedGemm product_{};
 };
 
 }  // namespace
@@ -173,7 +173,7 @@ int main(int argc, char** argv) {
     ridgeline::gpu::Sweep sweep;
     std::string kind;
     for (int64_t groups = 0, m = 0, n = 0, k = 0; std::cin >> kind >> groups >> m >> n >> k;)
-      sweep.run({ridgeline::product_kind(kind), groups, m, n, k}, slack, most);
+      sweep.run({ridgeline::gemm_kind(kind), groups, m, n, k}, slack, most);
   } catch (const std::exception& error) {
     std::cerr << "ridgeline_sweep: " << error.what() << '\n';
     return 1;

@@ -100,8 +100,8 @@ def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, g
         "planes": _lies_in_planes(x),
         "stride": stride[-1],
         "groups": groups,
-        **dict(zip(("height", "out_height", "taps_down"), sides[-2], strict=True)),
-        **dict(zip(("width", "out_width", "taps_across"), sides[-1], strict=True)),
+        **dict(zip(("height", "out_height", "filter_size_h"), sides[-2], strict=True)),
+        **dict(zip(("width", "out_width", "filter_size_w"), sides[-1], strict=True)),
     }
 
 

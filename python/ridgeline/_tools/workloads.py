@@ -94,7 +94,7 @@ class _Conv(msgspec.Struct):
         work = {
             **{"kind": "conv", "batch": self.n, "columns": self.cout, "depth": self.cin},
             **{"height": self.hw, "width": self.hw, "out_height": side, "out_width": side},
-            **{"taps_down": self.r, "taps_across": self.r, "stride": self.stride, "groups": self.groups},
+            **{"filter_size_h": self.r, "filter_size_w": self.r, "stride": self.stride, "groups": self.groups},
         }
         return [work, operators.bias_pass(work)] if self.bias else [work]
 
@@ -133,7 +133,7 @@ def operations_of_row(line: bytes | bytearray, where: str) -> list[Operation]:
 def _shapes_of(work: Work) -> str:
     batch, rows, columns, depth = (work.get(name, 1) for name in ("batch", "rows", "columns", "depth"))
     if work["kind"] == "conv":
-        taps = f"{work['taps_down']}x{work['taps_across']}" + (
+        taps = f"{work['filter_size_h']}x{work['filter_size_w']}" + (
             f" stride {work['stride']}" if work["stride"] > 1 else ""
         )
         return f"{batch} x {work['height']}x{work['width']} x {depth}>{columns}, {taps}"

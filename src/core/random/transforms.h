@@ -113,12 +113,12 @@ RL_HOST_DEVICE double inverted_normal(uint64_t bits) {
 template <Dtype kDtype>
 struct Narrow {
   static constexpr int kMantissaBits = kDtype == Dtype::kFloat16 ? 10 : 7;
-  static constexpr int kDrawnBits = kDtype == Dtype::kFloat16 ? 16 : 8;
+  static constexpr int kSampledBits = kDtype == Dtype::kFloat16 ? 16 : 8;
 
-  RL_HOST_DEVICE static float rounded(float value) { return widen(round_to(value, kDtype), kDtype); }
+  RL_HOST_DEVICE static float rounded(float value) { return upcast(round_to(value, kDtype), kDtype); }
 
   RL_HOST_DEVICE static float unit(uint32_t bits) {
-    return unit_uniform(bits >> (kDrawnBits - kMantissaBits) << (32 - kMantissaBits));
+    return unit_uniform(bits >> (kSampledBits - kMantissaBits) << (32 - kMantissaBits));
   }
   // Its last rounding is left to the caller.
   RL_HOST_DEVICE static float normal(uint32_t bits) {

@@ -1,0 +1,98 @@
+#include "backend/cpu/backend.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "backend/cpu/instruction_sets.h"
+#include "backend/cpu/registry.h"
+#include "backend/cpu/thread_pool.h"
+#include "core/error.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+const Microkernel* choose_microkernel(std::string_view name) {
+  for (const Microkernel* kernel : microkernels()) {
+    if (name.empty() || name == kernel->name) return kernel;
+  }
+  fail(Failure::kInvalidValue, "kernel '", name, "' cannot run on this CPU");
+}
+
+std::string model_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name")) return line.substr(std::min(line.find(':') + 2, line.size()));
+  }
+  return "CPU";
+}
+
+int64_t last_level_cache_bytes() {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  return std::max({0L, sysconf(_SC_LEVEL3_CACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE)});
+#else
+  return 0;
+#endif
+}
+
+struct CpuChoice {
+  const Microkernel* kernel;
+  int threads;
+  bool batch_invariant;
+};
+
+template <class Kind>
+const Implementation<Kind>& implementation(const Kind& /*problem*/) {
+  if (implementation_of<Kind>.run == nullptr)
+    fail(Failure::kUnsupportedDevice, "the CPU has no kernel for it");
+  return implementation_of<Kind>;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  std::vector<DeviceDescription> devices() const override {
+    return {{.name = model_name(),
+             .architecture = microkernels().front()->name,
+             .processors = available_threads(),
+             .cache_bytes = last_level_cache_bytes()}};
+  }
+
+  std::vector<KernelEstimate> kernels(const Problem& problem, int /*device*/,
+                                      const Options& /*options*/) const override {
+    if (!has_choice_of_kernels(problem)) return {{"stream"}};
+    std::vector<KernelEstimate> names;
+    for (const Microkernel* kernel : microkernels()) names.push_back({kernel->name});
+    return names;
+  }
+
+  Plan plan(const Problem& problem, int /*device*/, const Options& options) const override {
+    const auto workspace_bytes = [&](const auto& kind) {
+      const auto function = implementation(kind).workspace_bytes;
+      return function == nullptr ? 0 : function(kind, options);
+    };
+    return Plan(CpuChoice{choose_microkernel(has_choice_of_kernels(problem) ? options.kernel : ""),
+                          options.num_threads, options.batch_invariant},
+                std::visit(workspace_bytes, problem));
+  }
+
+  bool checks_indices() const override { return true; }
+
+  void launch(const Problem& problem, const Plan& plan, int /*device*/, void* /*stream*/,
+              std::byte* workspace) const override {
+    auto choice = plan.choice<CpuChoice>();
+    // The affinity may have changed since the plan was made.
+    if (choice.threads == 0) choice.threads = available_threads();
+    const Context context{*choice.kernel, choice.threads, choice.batch_invariant, workspace};
+    std::visit([&](const auto& kind) { implementation(kind).run(kind, context); }, problem);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "backend/backend.h"
+
+namespace ridgeline::cpu {
+
+const Backend& backend();
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,39 @@
+#include <algorithm>
+
+#include "backend/cpu/registry.h"
+#include "backend/cpu/thread_pool.h"
+#include "core/arithmetic.h"
+#include "problem/fill/problem.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+constexpr int64_t kElementsPerTask = 1 << 19;
+
+template <class Bits>
+void fill_elements(const FillProblem& problem, int64_t begin, int64_t end) {
+  const auto bits = static_cast<Bits>(problem.bits);
+  while (begin < end) {
+    const int64_t offset = begin % problem.run_length;
+    const int64_t count = std::min(end - begin, problem.run_length - offset);
+    std::byte* run = problem.run_address(begin / problem.run_length);
+    for (int64_t i = offset; i < offset + count; ++i) write_at(run + i * sizeof(Bits), bits);
+    begin += count;
+  }
+}
+
+}  // namespace
+
+void fill(const FillProblem& problem, int threads) {
+  const int64_t total = problem.run_count() * problem.run_length;
+  const auto fill_range = size_of(problem.dtype) == 2 ? fill_elements<uint16_t> : fill_elements<uint32_t>;
+  parallel_for(ceil_div(total, kElementsPerTask), threads, [&](int64_t task) {
+    fill_range(problem, task * kElementsPerTask, std::min(total, (task + 1) * kElementsPerTask));
+  });
+}
+
+const Registration<FillProblem> kFill({[](const FillProblem& problem, const Context& context) {
+  fill(problem, context.threads);
+}});
+
+}  // namespace ridgeline::cpu

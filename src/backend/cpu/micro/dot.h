@@ -1,0 +1,138 @@
+// Microkernel::dot and arrange. Weights are widened in registers, as they stream from memory.
+//
+// Nothing moves between lanes to put the values in order: the input is arranged to match instead. A format
+// cuts a step into units of kPhases values, and phase j holds value j of every unit.
+#pragma once
+
+#include "backend/cpu/micro/vector.h"
+#include "backend/cpu/microkernel.h"
+
+namespace ridgeline::cpu::RIDGELINE_ISA {
+
+// How far ahead of each row's reading its bytes are asked for.
+inline constexpr int kPrefetchBytes = 1024;
+
+// A format with 32-bit units gives one vector in a phase, and one with 16-bit units two, by `half`.
+struct Float32Format {
+  static constexpr int kPhases = 1;
+  static constexpr int kHalves = 1;
+  static Vector values(const std::byte* step, int /*phase*/, int /*half*/) { return load(step); }
+};
+
+struct Bfloat16Format {
+  static constexpr int kPhases = 2;
+  static constexpr int kHalves = 1;
+  static Vector values(const std::byte* step, int phase, int /*half*/) {
+    const auto pairs = load<Integers>(step);
+    return __builtin_bit_cast(Vector, phase == 0 ? pairs << 16 : pairs & ~0xffff);
+  }
+};
+
+// The others pass through fp16, which the hardware widens at full speed, subnormals too. That leaves them too
+// small by a factor of kRebias.
+template <int kBits, class Format>
+struct ThroughHalves {
+  static constexpr int kPhases = 16 / kBits;
+  static constexpr int kHalves = 2;
+  static Vector values(const std::byte* step, int phase, int half) {
+    const UnsignedShorts halves = Format::halves(load<UnsignedShorts>(step) << (16 - kBits * (phase + 1)));
+    return half == 0 ? upcast_halves<0>(halves) : upcast_halves<1>(halves);
+  }
+  // Copies of the sign fill the bits that this frees.
+  static UnsignedShorts shift_down(UnsignedShorts codes, int bits) {
+    return __builtin_bit_cast(UnsignedShorts, __builtin_bit_cast(Shorts, codes) >> bits);
+  }
+
+ private:
+  ThroughHalves() = default;
+  friend Format;
+};
+
+// `halves` takes codes in the top bits of their units.
+struct Float16Format : ThroughHalves<16, Float16Format> {
+  static UnsignedShorts halves(UnsignedShorts codes) { return codes; }
+};
+
+struct E5m2Format : ThroughHalves<8, E5m2Format> {
+  static constexpr float kRebias = 1;
+  static UnsignedShorts halves(UnsignedShorts codes) { return codes & 0xff00; }
+};
+
+struct E4m3Format : ThroughHalves<8, E4m3Format> {
+  static constexpr float kRebias = 0x1p8F;
+  // Adding 1 to a magnitude flips the bit above it only if it is all ones, which is NaN. So this clears the
+  // exponent's top bit for a number, and sets it for NaN.
+  static UnsignedShorts halves(UnsignedShorts codes) {
+    const UnsignedShorts shifted = shift_down(codes & 0xff00, 1);
+    return shifted ^ ((shifted + 0x80) & 0x4000);
+  }
+};
+
+struct E2m1Format : ThroughHalves<4, E2m1Format> {
+  static constexpr float kRebias = 0x1p14F;
+  static UnsignedShorts halves(UnsignedShorts codes) { return shift_down(codes, 3) & 0x8e00; }
+};
+
+template <class Visit>
+void visit_format(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::kFloat32) return visit(Float32Format());
+  if (dtype == Dtype::kBfloat16) return visit(Bfloat16Format());
+  if (dtype == Dtype::kFloat16) return visit(Float16Format());
+  if (dtype == Dtype::kFloat8E4m3) return visit(E4m3Format());
+  if (dtype == Dtype::kFloat8E5m2) return visit(E5m2Format());
+  visit(E2m1Format());
+}
+
+// A half of a step is kLanes units, and so that many runs of kPhases values, each within one block.
+template <class Format>
+void dot_as(const MicroDots& dots) {
+  constexpr int kHalfStep = Format::kPhases * kLanes;
+  Integers block_of_lane;
+  for (int lane = 0; lane < kLanes; ++lane) block_of_lane[lane] = lane * Format::kPhases >> dots.block_shift;
+  Vector sums[kDottedRows] = {};
+  for (int64_t first = 0, byte = 0; first < dots.depth;
+       first += Format::kHalves * kHalfStep, byte += kVectorBytes) {
+#pragma GCC unroll 4
+    for (int row = 0; row < kDottedRows; ++row) {
+      const std::byte* step = dots.rows[row] + byte;
+      __builtin_prefetch(step + kPrefetchBytes);
+#pragma GCC unroll 2
+      for (int half = 0; half < Format::kHalves; ++half) {
+        const int64_t start = first + int64_t{half} * kHalfStep;
+        Vector part = Format::values(step, 0, half) * load(dots.input + start);
+#pragma GCC unroll 4
+        for (int phase = 1; phase < Format::kPhases; ++phase)
+          part += Format::values(step, phase, half) * load(dots.input + start + int64_t{phase} * kLanes);
+        if constexpr (!requires { Format::kRebias; }) {
+          sums[row] += part;
+        } else if constexpr (kHalfStep <= kFinestDotBlock) {
+          sums[row] += part * Format::kRebias * dots.scales[row][start >> dots.block_shift];
+        } else {
+          sums[row] += part * Format::kRebias *
+                       pick_lanes(load(dots.scales[row] + (start >> dots.block_shift)), block_of_lane);
+        }
+      }
+    }
+  }
+  for (int row = 0; row < kDottedRows; ++row) dots.sums[row] += sum_of_lanes(sums[row]);
+}
+
+inline void dot(const MicroDots& dots) {
+  visit_format(dots.dtype, [&](auto format) { dot_as<decltype(format)>(dots); });
+}
+
+inline void arrange(Dtype dtype, float* input, int depth) {
+  visit_format(dtype, [&](auto format) {
+    constexpr int kPhases = decltype(format)::kPhases;
+    for (int first = 0; first < depth; first += kPhases * kLanes) {
+      float run[kPhases * kLanes];
+      __builtin_memcpy(run, input + first, sizeof(run));
+      for (int lane = 0; lane < kLanes; ++lane) {
+        for (int phase = 0; phase < kPhases; ++phase)
+          input[first + phase * kLanes + lane] = run[lane * kPhases + phase];
+      }
+    }
+  });
+}
+
+}  // namespace ridgeline::cpu::RIDGELINE_ISA

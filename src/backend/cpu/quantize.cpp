@@ -1,0 +1,101 @@
+#include <algorithm>
+#include <array>
+
+#include "backend/cpu/pack.h"
+#include "backend/cpu/registry.h"
+#include "backend/cpu/thread_pool.h"
+#include "problem/quantize/problem.h"
+
+namespace ridgeline::cpu {
+namespace {
+
+constexpr int kRunLength = 1024;
+constexpr int64_t kValuesPerTask = 1 << 16;
+
+using Run = std::array<float, kRunLength>;
+
+// Calls visit(index) for each of `count` items, with enough of them in a task to pay for its thread.
+template <class Visit>
+void for_each_item(int64_t count, int64_t values_per_item, int threads, Visit&& visit) {
+  const int64_t per_task = ceil_div(kValuesPerTask, values_per_item);
+  parallel_for(ceil_div(count, per_task), threads, [&](int64_t task) {
+    for (int64_t item = task * per_task; item < std::min(count, (task + 1) * per_task); ++item) visit(item);
+  });
+}
+
+template <class Visit>
+void for_each_run(BatchIndex batch, int64_t row, int64_t begin, int64_t end, Visit&& visit) {
+  for (int64_t column = begin; column < end; column += kRunLength)
+    visit(Block{batch, row, column, 1, static_cast<int>(std::min<int64_t>(kRunLength, end - column))});
+}
+
+void encode(const Operand& target, const Block& run, const Run& values, const BlockScale& block) {
+  std::array<uint8_t, kRunLength> codes;
+  if (block.valid()) {
+    visit_narrow(target.values.dtype, [&](auto format) {
+      for (int i = 0; i < run.columns; ++i) codes[i] = format.round(values[i] * block.multiplier);
+    });
+  } else {
+    std::fill_n(codes.begin(), run.columns, 0);
+  }
+  std::byte* address = target.value_slot(run.batch, run.first_row, run.first_column).address;
+  const bool paired = target.values.dtype == Dtype::kFloat4Pair;
+  for (int i = 0; i < run.columns; i += paired ? 2 : 1, address += target.values.column_stride)
+    write_at(address, static_cast<uint8_t>(paired ? codes[i] | codes[i + 1] << 4 : codes[i]));
+}
+
+void quantize_block(const QuantizeProblem& problem, BatchIndex batch, int64_t block_row,
+                    int64_t block_column) {
+  const Operand& target = problem.quantized;
+  const int64_t first_row = block_row * target.block_rows;
+  const int64_t first_column = block_column * target.block_columns;
+  const int64_t end_column = std::min(problem.columns, first_column + target.block_columns);
+  Run values;
+  const auto sweep = [&](auto&& use) {
+    for (int64_t row = first_row; row < std::min(problem.rows, first_row + target.block_rows); ++row) {
+      for_each_run(batch, row, first_column, end_column, [&](const Block& run) {
+        pack_rows(problem.plain, run, values.data(), 0);
+        use(run);
+      });
+    }
+  };
+
+  uint32_t most = 0;
+  sweep([&](const Block& run) {
+    for (int i = 0; i < run.columns; ++i) most = std::max(most, magnitude_bits(values[i]));
+  });
+  const BlockScale block = problem.rule.choose(most, target.global(batch, first_row));
+  store_scale(target, batch, block_row, block_column, end_column == problem.columns, block);
+  if (target.values.present()) sweep([&](const Block& run) { encode(target, run, values, block); });
+}
+
+}  // namespace
+
+void quantize(const QuantizeProblem& problem, int threads) {
+  const int64_t per_row = problem.column_blocks();
+  const int64_t per_matrix = problem.row_blocks() * per_row;
+  for_each_item(problem.block_count(), problem.rows * problem.columns / per_matrix + 1, threads,
+                [&](int64_t block) {
+                  quantize_block(problem, problem.batch_sizes.at(block / per_matrix),
+                                 block % per_matrix / per_row, block % per_row);
+                });
+}
+
+void dequantize(const DequantizeProblem& problem, int threads) {
+  for_each_item(problem.batch_count() * problem.rows, problem.columns, threads, [&](int64_t row) {
+    const BatchIndex batch = problem.batch_sizes.at(row / problem.rows);
+    for_each_run(batch, row % problem.rows, 0, problem.columns, [&](const Block& run) {
+      Run values;
+      pack_rows(problem.quantized, run, values.data(), 0);
+      store_row(problem.plain, run, values.data());
+    });
+  });
+}
+
+const Registration<QuantizeProblem> kQuantize({[](const QuantizeProblem& problem, const Context& context) {
+  quantize(problem, context.threads);
+}});
+const Registration<DequantizeProblem> kDequantize(
+    {[](const DequantizeProblem& problem, const Context& context) { dequantize(problem, context.threads); }});
+
+}  // namespace ridgeline::cpu

@@ -1,0 +1,43 @@
+#include "backend/cpu/sequences.h"
+
+#include "backend/cpu/groups.h"
+#include "backend/cpu/registry.h"
+#include "core/error.h"
+
+namespace ridgeline::cpu {
+
+void check_and_copy_bounds(const BoundsProblem& problem) {
+  for (const BoundsProblem::Side* side : {&problem.queries, &problem.keys}) {
+    if (!side->given.present()) continue;
+    const std::string_view name = side == &problem.queries ? "cu_seqlens_q" : "cu_seqlens_k";
+    side->starts.set(0, 0);
+    for (int index = 0; index < problem.count; ++index)
+      side->starts.set(index + 1, checked_index(name, side->given, index, side->starts[index], side->rows));
+    side->starts.set(problem.count + 1, side->rows);
+  }
+}
+
+void check_pages(const AttentionProblem& problem) {
+  const Paging& paging = problem.paging;
+  const int outside = problem.packed() ? 1 : 0;
+  for (int index = outside; index < problem.sequences - outside; ++index) {
+    const Sequence sequence = problem.sequence(index);
+    checked_index("kv_lengths", paging.lengths, sequence.table_row, 0, problem.keys);
+    if (sequence.queries == 0 || sequence.keys == 0) continue;
+    const int first_key = larger(sequence.keys - sequence.queries - problem.left, 0);
+    for (int entry = first_key >> paging.page_shift; entry <= (sequence.keys - 1) >> paging.page_shift;
+         ++entry) {
+      if (const int64_t page = paging.table.at(sequence.table_row, entry);
+          page < 0 || page >= paging.page_count) {
+        fail(Failure::kInvalidValue, "page_table[", sequence.table_row, ", ", entry, "] is ", page,
+             ", but must be from 0 to ", paging.page_count - 1);
+      }
+    }
+  }
+}
+
+const Registration<BoundsProblem> kBounds({[](const BoundsProblem& problem, const Context& /*context*/) {
+  check_and_copy_bounds(problem);
+}});
+
+}  // namespace ridgeline::cpu

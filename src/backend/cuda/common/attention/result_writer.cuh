@@ -1,0 +1,128 @@
+// Takes a thread's sums to the result, or to where its splits are merged.
+#pragma once
+
+#include "backend/cuda/common/attention/cluster_reduction.cuh"
+#include "backend/cuda/common/attention/online_softmax.cuh"
+
+namespace ridgeline::gpu {
+
+template <class Traits>
+class ResultWriter {
+ public:
+  using Accumulators = typename Traits::Accumulators;
+
+  RL_DEVICE ResultWriter(const AttentionParams& params, const ThreadPlace& place)
+      : params_(params), problem_(params.problem), place_(place) {}
+
+  // The whole warp calls this.
+  template <bool kMayUseReductionBuffer>
+  RL_DEVICE void write(const AttentionWork& shared_work, const RowTotals& totals, Accumulators& acc) const {
+    const AttentionWork work = shared_work;
+    Row rows[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto [query, head] = params_.scheduler.row_of(work, place_.row(h));
+      rows[h] = {work.batch, head, work.first_query + query, query < work.queries,
+                 totals.whole(h, params_.score_unit)};
+    }
+    if (params_.partial.parts != nullptr) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        float4* part = params_.partial.of(problem_, {work.batch, rows[h].head}, rows[h].query) +
+                       work.split * Traits::kPartQuads;
+        write_part(rows[h], acc, h, [&](int quad, float4 values) { part[quad] = values; });
+      }
+      return;
+    }
+    if constexpr (kMayUseReductionBuffer) {
+      if (params_.merges_in_cluster) {
+        const ClusterReduction<Traits> reduction_buffer(params_);
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+          const auto slot = reduction_buffer.slot(rows[h].valid ? place_.row(h) : 0, work.split);
+          write_part(rows[h], acc, h, [&](int quad, float4 values) { slot.store(quad, values); });
+        }
+        return reduction_buffer.merge(work);
+      }
+    }
+    float factors[] = {ptx::FastMath::reciprocal(rows[0].total.sum),
+                       ptx::FastMath::reciprocal(rows[1].total.sum)};
+    if (problem_.sinks.present() || problem_.log_sum_exp.present() ||
+        ptx::any_lane(rows[0].total.sum == 0 || rows[1].total.sum == 0)) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) factors[h] = finish_with_care(rows[h], acc, h);
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) write_final(rows[h], factors[h], acc, h);
+  }
+
+ private:
+  static constexpr int kRuns = Traits::kHeadDimV / 8;  // Of columns, in each of which a thread has two.
+
+  struct Row {
+    int batch;
+    int head;
+    int query;
+    bool valid;
+    SoftmaxTotal total;
+
+    template <class Element>
+    RL_DEVICE Element* in(const Matrix& matrix) const {
+      return reinterpret_cast<Element*>(matrix.data) + batch * matrix.batch_strides.outer +
+             head * matrix.batch_strides.inner + query * matrix.row_stride;
+    }
+  };
+
+  // store(quad, values) writes one quad of the part.
+  template <class Store>
+  RL_DEVICE void write_part(const Row& row, const Accumulators& acc, int h, Store&& store) const {
+    if (!row.valid) return;
+    const int own = place_.lane % 4;
+#pragma unroll
+    for (int run = 0; run < kRuns; run += 2) {
+      const int first = 4 * run + 2 * h;
+      const int second = run + 1 < kRuns ? first + 4 : first;
+      store(2 * run + own, float4{acc[first], acc[first + 1], acc[second], acc[second + 1]});
+    }
+    if (own == 0) store(Traits::kPartQuads - 1, float4{row.total.most, row.total.sum, 0, 0});
+  }
+
+  // Returns the factor for the row's sums. With no sink and any key, that has the reciprocal's bits.
+  RL_DEVICE float finish_with_care(const Row& row, Accumulators& acc, int h) const {
+    const SoftmaxEnd end = finish_softmax<ptx::FastMath>(row.total, problem_.sink_of(row.head));
+    if (row.valid && problem_.log_sum_exp.present() && place_.first_column() == 0)
+      *row.template in<float>(problem_.log_sum_exp) = end.log_sum_exp;
+#pragma unroll
+    for (int i = 0; i < Traits::kHeadDimV / 2; ++i) {
+      if (half_of(i) == h && end.factor == 0) acc[i] = 0;
+    }
+    return end.factor;
+  }
+
+  // Neighbouring lanes trade pairs of columns, so that a row's stores fill whole sectors.
+  RL_DEVICE void write_final(const Row& row, float factor, const Accumulators& acc, int h) const {
+    const auto pair = [&](int run) {
+      return ptx::round_pair<Traits::kDtype>(acc[4 * run + 2 * h] * factor,
+                                             acc[4 * run + 2 * h + 1] * factor);
+    };
+    auto* first = row.template in<uint16_t>(problem_.out);
+    const int columns = row.valid ? problem_.head_dim_v : 0;
+    const bool odd = place_.lane % 2 != 0;
+    const int column = (odd ? 8 : 0) + place_.lane % 4 / 2 * 4;
+#pragma unroll
+    for (int run = 0; run + 1 < kRuns; run += 2) {
+      const uint32_t own[] = {pair(run), pair(run + 1)};
+      const uint32_t traded = __shfl_xor_sync(~0U, odd ? own[0] : own[1], 1);
+      if (8 * run < columns - column)
+        *reinterpret_cast<uint2*>(first + column + 8 * run) = {odd ? traded : own[0], odd ? own[1] : traded};
+    }
+    if (const int last = 8 * (kRuns - 1) + place_.first_column(); kRuns % 2 != 0 && last < columns)
+      *reinterpret_cast<uint32_t*>(first + last) = pair(kRuns - 1);
+  }
+
+  const AttentionParams& params_;
+  const AttentionProblem& problem_;
+  const ThreadPlace place_;
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,91 @@
+// Transforms filters for Winograd's convolution. A thread takes a run of channels, in one column of a filter.
+#include "backend/cuda/common/conv/launch.h"
+#include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/quantize/packed_vector.cuh"
+#include "backend/cuda/common/runtime/registry.h"
+
+namespace ridgeline::gpu {
+namespace {
+
+using namespace paired;
+
+constexpr int kThreads = 256;
+constexpr int kAtomRuns = kAtomChannels / kVectorValues;
+
+struct TransformParams {
+  TransformProblem problem;
+  int64_t row_runs;  // Of one point.
+  int64_t runs;
+  bool whole_runs;
+};
+
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kThreads)
+    transform_filters(const __grid_constant__ TransformParams params) {
+  using Packed = PackedVector<kDtype>;
+  const TransformProblem& problem = params.problem;
+  Matrix weight = problem.weight;
+  weight.dtype = kDtype;
+  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < params.runs;
+       index += int64_t{gridDim.x} * kThreads) {
+    const int64_t row = index / params.row_runs;
+    const int64_t stage = index % params.row_runs / kAtomRuns;
+    const auto in_group = static_cast<int>(row % kInterleavedFilters);
+    const int64_t filter = row - in_group + interleaved_filter(in_group);
+    const int64_t channel = stage / kTaps * kAtomChannels + index % kAtomRuns * kVectorValues;
+    const int length = filter < problem.filters
+                           ? static_cast<int>(smaller<int64_t>(kVectorValues, problem.channels - channel))
+                           : 0;
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    Packed lines[kTaps];
+    if (params.whole_runs) {
+#pragma unroll
+      for (int along_h = 0; along_h < kTaps; ++along_h)
+        lines[along_h] = Packed::at(weight.address({filter, along_h}, stage % kTaps, channel), length > 0);
+    } else {
+#pragma unroll
+      for (int along_h = 0; along_h < kTaps; ++along_h) {
+        VectorValues values;
+        load_vector(weight, {{filter, along_h}, stage % kTaps, channel, length}, values);
+        lines[along_h] = Packed::rounded(values);
+      }
+    }
+    // A quarter, and not a half, cannot overflow. The kernel makes up for it.
+    VectorValues even;
+    VectorValues odd;
+#pragma unroll
+    for (int i = 0; i < kVectorValues; ++i) {
+      const float outer = fmaf(0.25F, lines[0][i], 0.25F * lines[2][i]);
+      even[i] = fmaf(0.25F, lines[1][i], outer);
+      odd[i] = fmaf(-0.25F, lines[1][i], outer);
+    }
+    const int64_t phase_runs = kPhasePoints * params.row_runs;
+    Packed* first = reinterpret_cast<Packed*>(problem.transformed) + row * kPhases * phase_runs +
+                    stage * kPhasePoints * kAtomRuns + index % kAtomRuns;
+    first[0] = Packed::rounded(even);
+    first[kAtomRuns] = Packed::rounded(odd);
+    first[phase_runs] = lines[0];
+    first[phase_runs + kAtomRuns] = lines[2];
+  }
+}
+
+}  // namespace
+
+void launch_filter_transform(const Queue& queue, const TransformProblem& problem, int sm_limit) {
+  const Dtype dtype = problem.weight.dtype;
+  const Dims shape = transformed_shape(problem.filters, problem.channels);
+  const int64_t row_runs = shape[1] / (int64_t{kPhases} * kPhasePoints * kVectorValues);
+  const TransformParams params{
+      problem, row_runs, shape[0] * row_runs,
+      problem.channels % kVectorValues == 0 && has_whole_vectors(problem.weight, dtype)};
+  const auto kernel =
+      dtype == Dtype::kFloat16 ? &transform_filters<Dtype::kFloat16> : &transform_filters<Dtype::kBfloat16>;
+  launch(queue, reinterpret_cast<const void*>(kernel),
+         {looping_grid(ceil_div(params.runs, kThreads), queue.gpu, sm_limit), kThreads}, &params);
+}
+
+const Registration kTransformKernel(
+    simple_kernel<TransformProblem, launch_filter_transform>("filter transform"));
+
+}  // namespace ridgeline::gpu

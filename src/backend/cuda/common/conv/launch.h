@@ -1,0 +1,21 @@
+#pragma once
+
+#include "backend/cuda/common/runtime/launch.h"
+#include "backend/cuda/plan/conv/gpu_plan.h"
+
+namespace ridgeline::gpu {
+
+void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPlan& plan,
+                 std::byte* workspace);
+void launch_filter_transform(const Queue& queue, const TransformProblem& problem, int sm_limit);
+
+// A convolution's steps.
+void launch_conv_fallback(const Queue& queue, const ConvProblem& problem, int sm_limit);
+void launch_depthwise(const Queue& queue, const ConvProblem& problem, int sm_limit);
+void launch_depthwise_vectorized(const Queue& queue, const ConvProblem& problem, int sm_limit);
+void launch_few_channels(const Queue& queue, const ConvProblem& problem, int sm_limit);
+void launch_unfold(const Queue& queue, const std::array<Unfolding, 2>& copies, int sm_limit);
+void launch_winograd(const Queue& queue, const ConvProblem& problem, const paired::Staged& staged,
+                     const paired::Config& config);
+
+}  // namespace ridgeline::gpu

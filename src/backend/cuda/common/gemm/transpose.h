@@ -1,0 +1,14 @@
+// Turns an FP8 operand whose rows are its contiguous axis, since wgmma takes FP8 only along K.
+#pragma once
+
+#include "backend/cuda/common/runtime/launch.h"
+#include "backend/cuda/plan/gemm/tma_layout.h"
+
+namespace ridgeline::gpu {
+
+bool transposes_in_vectors(const Matrix& source, int64_t rows);
+
+void launch_transpose(const Queue& queue, const Matrix& source, const Repacked& copy, int64_t rows, int64_t k,
+                      int sm_limit);
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,160 @@
+// Group norm. A block measures its slice, and then reads it again, from shared memory or a cache as a rule,
+// to write the result.
+#include <bit>
+
+#include "backend/cuda/common/norm/held_strip.cuh"
+#include "backend/cuda/common/norm/launch.h"
+#include "backend/cuda/common/ptx/execution.cuh"
+
+namespace ridgeline::gpu {
+namespace {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr bool kHasClusters = false;
+#else
+constexpr bool kHasClusters = true;
+#endif
+
+// A cluster's blocks are the slices of one strip. Otherwise neighbours take the strips of the same pixels.
+RL_DEVICE Slice slice_at(const GroupParams& params, int64_t block) {
+  const GpuGroupNormPlan& plan = params.plan;
+  const int64_t in_image = block % (params.strips * plan.slices);
+  const auto index = static_cast<int>(plan.clustered ? in_image % plan.slices : in_image / params.strips);
+  const int64_t strip = plan.clustered ? in_image / plan.slices : in_image % params.strips;
+  const int64_t first_pixel = index * plan.slice_pixels;
+  return {block / (params.strips * plan.slices), strip * plan.strip_groups, index, first_pixel,
+          smaller(plan.slice_pixels, params.problem.pixels - first_pixel)};
+}
+
+RL_DEVICE void open_reduction_buffer(const GpuGroupNormPlan& plan) {
+  if (threadIdx.x == 0) {
+    Barrier& barrier = GroupShared::get().reduction_buffer_barrier;
+    barrier.initialise(1);
+    barrier.arrive_expecting(plan.strip_groups * plan.slices * sizeof(float4));
+  }
+  __syncwarp();
+  publish_barriers(true);
+}
+
+// Every block of the cluster gets every slice's part of each group.
+RL_DEVICE void exchange_parts(const GpuGroupNormPlan& plan, const Slice& slice, const Team& team,
+                              const Part& own) {
+  GroupShared& shared = GroupShared::get();
+  if (team.index() < plan.strip_groups && team.member() < plan.slices) {
+    ptx::send(ptx::address_in_block(&shared.reduction_buffer[team.index()][slice.index], team.member()),
+              ptx::address_in_block(&shared.reduction_buffer_barrier, team.member()), own.count, own.mean,
+              own.squares, 0);
+  }
+  shared.reduction_buffer_barrier.wait(0);
+  __syncwarp();
+}
+
+template <class Layout>
+__global__ void __launch_bounds__(Layout::kThreads, Layout::kBlocksPerSm)
+    group_norm(const __grid_constant__ GroupParams params) {
+  GroupShared& shared = GroupShared::get();
+  const GroupNormProblem& problem = params.problem;
+  const GpuGroupNormPlan& plan = params.plan;
+  const Team team(params.team, shared.scratch);
+  const bool has_group = team.index() < plan.strip_groups;
+  const auto values = static_cast<float>(problem.pixels * problem.channels);
+  if constexpr (kHasClusters && !Layout::kHolds) {
+    if (plan.clustered) open_reduction_buffer(plan);
+  }
+  for (int64_t block = blockIdx.x; block < params.blocks; block += gridDim.x) {
+    const Slice slice = slice_at(params, block);
+    const int64_t first_part =
+        (slice.image * problem.groups + slice.first_group + team.index()) * plan.slices;
+    Layout layout(params, slice);
+    __syncthreads();
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    if (!params.measures_only) layout.fetch();
+    // Under the loads, since a block that needs a whole SM seldom starts early. A cluster's has no second
+    // turn.
+    if constexpr (kHasClusters && Layout::kHolds) {
+      if (plan.clustered) open_reduction_buffer(plan);
+    }
+    Part whole = params.parts == nullptr || params.measures_only
+                     ? layout.measure(team)
+                     : merged(team, has_group ? plan.slices : 0, values,
+                              [&](int index) { return params.parts[first_part + index]; });
+    const bool leads = has_group && team.member() == 0;
+    if (params.measures_only) {
+      if (leads) params.parts[first_part + slice.index] = whole;
+      continue;
+    }
+    if constexpr (kHasClusters) {
+      if (plan.clustered) {
+        exchange_parts(plan, slice, team, whole);
+        whole = merged(Team(kMaxClusterSize, shared.scratch), has_group ? plan.slices : 0, values,
+                       [&](int index) {
+                         const float4 part = shared.reduction_buffer[team.index()][index];
+                         return Part{part.x, part.y, part.z};
+                       });
+      }
+    }
+    if (leads) shared.by_group[team.index()] = {whole.mean, whole.inverse_deviation(problem.epsilon)};
+    __syncthreads();
+    layout.adopt(shared.by_group);
+    if (problem.activation.kind == ActivationKind::kNone) layout.write([](float value) { return value; });
+    visit_activation<ptx::FastMath>(problem.activation, [&](auto function) { layout.write(function); });
+  }
+}
+
+auto strip_kernel(Dtype dtype) {
+  if (dtype == Dtype::kFloat32) return &group_norm<ChannelStrip<Dtype::kFloat32>>;
+  return dtype == Dtype::kFloat16 ? &group_norm<ChannelStrip<Dtype::kFloat16>>
+                                  : &group_norm<ChannelStrip<Dtype::kBfloat16>>;
+}
+
+template <Dtype kDtype>
+const void* holding_kernel(int device) {
+  static SharedMemoryGrant grant;
+  const auto* kernel = reinterpret_cast<const void*>(&group_norm<HeldStrip<kDtype>>);
+  grant.ensure(kernel, device);
+  return kernel;
+}
+
+const void* kernel_for(const GpuGroupNormPlan& plan, Dtype dtype, int device) {
+  if (plan.held_bytes == 0)
+    return reinterpret_cast<const void*>(plan.channels_last ? strip_kernel(dtype) : &group_norm<Planes>);
+  return dtype == Dtype::kFloat16 ? holding_kernel<Dtype::kFloat16>(device)
+                                  : holding_kernel<Dtype::kBfloat16>(device);
+}
+
+static_assert(sizeof(GroupShared) + kMostHeldBytes <= kHopperSharedBytes);
+
+}  // namespace
+
+void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, const GpuGroupNormPlan& plan,
+                       std::byte* workspace) {
+  const int channels = plan.channels_last ? static_cast<int>(problem.channels) : kVectorValues;
+  const int runs = plan.strip_groups * channels / kVectorValues;
+  const int64_t strips = problem.groups / plan.strip_groups;
+  // A held strip has so few parts that a warp, which needs no barrier, merges them sooner.
+  const int team = plan.threads / static_cast<int>(std::bit_ceil<unsigned>(plan.strip_groups));
+  GroupParams params{
+      problem,
+      plan,
+      FastDivisor(channels),
+      FastDivisor(runs),
+      FastDivisor(plan.threads / runs),
+      plan.held_bytes > 0 ? std::min(team, 32) : team,
+      strips,
+      problem.images * strips * plan.slices,
+      plan.workspace_bytes > 0 ? reinterpret_cast<Part*>(workspace) : nullptr,
+      false,
+      has_whole_vectors(problem.weight, problem.x.dtype) && has_whole_vectors(problem.bias, problem.x.dtype)};
+  const void* kernel = kernel_for(plan, problem.x.dtype, queue.device);
+  for (const bool measures_only : {true, false}) {
+    if (measures_only && params.parts == nullptr) continue;
+    params.measures_only = measures_only;
+    launch(queue, kernel,
+           {looping_grid(params.blocks, queue.gpu, plan.sm_limit), plan.threads,
+            int{sizeof(GroupShared)} + plan.held_bytes, plan.clustered ? plan.slices : 1},
+           &params);
+  }
+}
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,274 @@
+// Layer and RMS norms. A team of threads takes each row.
+#include "backend/cuda/common/norm/launch.h"
+#include "backend/cuda/common/norm/team.cuh"
+#include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/quantize/narrow.cuh"
+#include "backend/cuda/common/quantize/packed_vector.cuh"
+
+namespace ridgeline::gpu {
+namespace {
+
+constexpr int kLeastThreads = 128;
+constexpr int kScaleColumns = RowNormProblem::kScaleColumns;
+constexpr int kLongestWarpRow = 2048;
+
+using Place = RowNormProblem::Place;
+
+struct RowParams {
+  RowNormProblem problem;
+  int team;
+  int block_rows;
+  int64_t rows;
+  float inverse_columns;
+};
+
+struct Normalizer {
+  float mean = 0;
+  float factor = 1;
+
+  RL_DEVICE float operator()(float value) const { return (value - mean) * factor; }
+};
+
+// `for_each(visit)` visits this thread's values. The pass that squares their distances from the mean also
+// finds that mean's rounding error, so that a constant row gives zeros.
+template <class ForEach>
+RL_DEVICE Normalizer measure(const RowParams& params, const Team& team, ForEach&& for_each) {
+  float mean = 0;
+  float sums[2] = {};
+  if (params.problem.statistic == RowStatistic::kVariance) {
+    for_each([&](float value) { mean += value; });
+    mean = team.sum(mean) * params.inverse_columns;
+    for_each([&](float value) {
+      const float distance = value - mean;
+      sums[0] += distance;
+      sums[1] = fmaf(distance, distance, sums[1]);
+    });
+    team.add_up(sums);
+  } else {
+    for_each([&](float value) { sums[1] = fmaf(value, value, sums[1]); });
+    sums[1] = team.sum(sums[1]);
+  }
+  const float shift = sums[0] * params.inverse_columns;
+  const float variance = ptx::FastMath::at_least(fmaf(-shift, shift, sums[1] * params.inverse_columns), 0);
+  return {mean + shift, 1.0F / sqrtf(variance + params.problem.epsilon)};
+}
+
+// The whole warp calls this. Each `kLanes` neighbouring lanes hold one block, whose values become ready to
+// round.
+template <int kLanes, int kCount>
+RL_DEVICE BlockScale scale_block(float (&values)[kCount]) {
+  uint32_t most = 0;
+#pragma unroll
+  for (const float value : values) most = max(most, magnitude_bits(value));
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    most = max(most, __shfl_xor_sync(Team::kWholeWarp, most, distance));
+  const BlockScale block = RowNormProblem::scale_rule().choose(most, 1.0F);
+#pragma unroll
+  for (float& value : values) value = block.valid() ? value * block.multiplier : 0.0F;
+  return block;
+}
+
+RL_DEVICE void store_quantized(const RowNormProblem& problem, const Place& place, int column, bool inside,
+                               VectorValues& values) {
+  const BlockScale block = scale_block<kScaleColumns / kVectorValues>(values);
+  if (!inside) return;
+  write_at(problem.out.address(place.batch, place.row, column),
+           Words<kVectorValues>{{round_four<E4m3>(values), round_four<E4m3>(values + 4)}});
+  if (column % kScaleColumns == 0)
+    write_at(problem.out_scales.address(place.batch, place.row, column / kScaleColumns), block.scale);
+}
+
+// A thread's runs of one row.
+template <Dtype kDtype, int kRuns = kHeldRuns>
+struct HeldRuns {
+  PackedVector<kDtype> runs[kRuns];
+
+  RL_DEVICE void load(const Matrix& matrix, const Place& place, const Team& team, int held) {
+    const std::byte* first =
+        matrix.address(place.batch, place.row, 0) + team.member() * PackedVector<kDtype>::kBytes;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      runs[i] = PackedVector<kDtype>::at(first + i * team.size() * PackedVector<kDtype>::kBytes,
+                                         i < held && matrix.present());
+  }
+};
+
+template <Dtype kDtype>
+RL_DEVICE void add_residual(const RowNormProblem& problem, const Place& place, const Team& team, int held,
+                            HeldRuns<kDtype>& row) {
+  HeldRuns<kDtype> residual;
+  residual.load(problem.residual, place, team, held);
+  std::byte* sum = problem.sum.address(place.batch, place.row, 0);
+#pragma unroll
+  for (int i = 0; i < kHeldRuns; ++i) {
+    VectorValues values;
+#pragma unroll
+    for (int j = 0; j < kVectorValues; ++j) values[j] = row.runs[i][j] + residual.runs[i][j];
+    row.runs[i] = PackedVector<kDtype>::rounded(values);
+    if (i < held) row.runs[i].store(sum + (i * team.size() + team.member()) * PackedVector<kDtype>::kBytes);
+  }
+}
+
+// A plain one has only the code and the registers for the runs that a thread holds.
+template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kRuns = kHeldRuns>
+__global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kRuns <= 3 ? 2 : 1)
+    norm_held_rows(const __grid_constant__ RowParams params) {
+  // Where the registers allow, the factors are fetched along with the row.
+  constexpr bool kFetchesEarly = size_of(kFactors) == 2;
+  const RowNormProblem& problem = params.problem;
+  __shared__ Team::Scratch scratch;
+  const Team team(params.team, scratch);
+  const int runs = (static_cast<int>(problem.columns) / kVectorValues - team.member() + team.size() - 1) >>
+                   (__ffs(team.size()) - 1);
+  for (int64_t first = int64_t{blockIdx.x} * params.block_rows; first < params.rows;
+       first += int64_t{gridDim.x} * params.block_rows) {
+    const int held = first + team.index() < params.rows ? runs : 0;
+    const Place place = problem.place_of(first + team.index());
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    HeldRuns<kDtype, kRuns> row;
+    HeldRuns<kFactors, kRuns> weight;
+    HeldRuns<kFactors, kRuns> bias;
+    row.load(problem.x, place, team, held);
+    if constexpr (!kPlain) {
+      if (problem.residual.present()) add_residual(problem, place, team, held, row);
+    }
+    if constexpr (kFetchesEarly) {
+      weight.load(problem.weight, {}, team, held);
+      bias.load(problem.bias, {}, team, held);
+    }
+    const Normalizer normalizer = measure(params, team, [&](auto&& visit) {
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        if (i >= held) break;
+#pragma unroll
+        for (int j = 0; j < kVectorValues; ++j) visit(row.runs[i][j]);
+      }
+    });
+
+    std::byte* out = problem.out.address(place.batch, place.row, 0);
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (i * team.size() * kVectorValues >= problem.columns) break;
+      const int column = (i * team.size() + team.member()) * kVectorValues;
+      if constexpr (!kFetchesEarly) {
+        weight.runs[i] = PackedVector<kFactors>::at(problem.weight.data + column * size_of(kFactors),
+                                                    i < held && problem.weight.present());
+        bias.runs[i] = PackedVector<kFactors>::at(problem.bias.data + column * size_of(kFactors),
+                                                  i < held && problem.bias.present());
+      }
+      VectorValues values;
+#pragma unroll
+      for (int j = 0; j < kVectorValues; ++j)
+        values[j] = fmaf(normalizer(row.runs[i][j]),
+                         kPlain || problem.weight.present() ? weight.runs[i][j] : 1.0F, bias.runs[i][j]);
+      if (!kPlain && problem.out_scales.present()) {
+#pragma unroll
+        for (float& value : values) value = i < held ? value : 0;
+        store_quantized(problem, place, column, i < held, values);
+      } else if (i < held) {
+        PackedVector<kDtype>::rounded(values).store(out + column * size_of(kDtype));
+      }
+    }
+  }
+}
+
+RL_DEVICE float summed_value(const RowNormProblem& problem, const Place& place, int64_t column) {
+  const float x = problem.x.load(place.batch, place.row, column);
+  if (!problem.residual.present()) return x;
+  return upcast(round_to(x + problem.residual.load(place.batch, place.row, column), problem.sum.dtype),
+                problem.sum.dtype);
+}
+
+// A warp's share is the columns under one scale.
+RL_DEVICE void write_share(const RowNormProblem& problem, const Place& place, int64_t first,
+                           const Normalizer& normalizer) {
+  constexpr int kPerLane = kScaleColumns / 32;
+  const auto [batch, row] = place;
+  first += ptx::lane_index();
+  float values[kPerLane] = {};
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int64_t column = first + 32 * i;
+    if (column >= problem.columns) continue;
+    const float value = summed_value(problem, place, column);
+    if (problem.sum.present()) problem.sum.store(batch, row, column, value);
+    values[i] = fmaf(normalizer(value), problem.weight.present() ? problem.weight.load({}, 0, column) : 1.0F,
+                     problem.bias.present() ? problem.bias.load({}, 0, column) : 0.0F);
+  }
+  if (problem.out_scales.present()) {
+    const BlockScale block = scale_block<32>(values);
+    if (ptx::lane_index() == 0)
+      write_at(problem.out_scales.address(batch, row, first / kScaleColumns), block.scale);
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int64_t column = first + 32 * i;
+    if (column >= problem.columns) continue;
+    if (problem.out_scales.present()) {
+      write_at(problem.out.address(batch, row, column), static_cast<uint8_t>(E4m3::round(values[i])));
+    } else {
+      problem.out.store(batch, row, column, values[i]);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kLargestRowTeam) norm_any_rows(const __grid_constant__ RowParams params) {
+  const RowNormProblem& problem = params.problem;
+  __shared__ Team::Scratch scratch;
+  const Team team(params.team, scratch);
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  for (int64_t first = int64_t{blockIdx.x} * params.block_rows; first < params.rows;
+       first += int64_t{gridDim.x} * params.block_rows) {
+    const int64_t columns = first + team.index() < params.rows ? problem.columns : 0;
+    const Place place = problem.place_of(first + team.index());
+    Normalizer normalizer;
+    if (problem.statistic != RowStatistic::kNone) {
+      normalizer = measure(params, team, [&](auto&& visit) {
+        for (int64_t column = team.member(); column < columns; column += team.size())
+          visit(summed_value(problem, place, column));
+      });
+    }
+    for (int64_t column = team.member() / 32 * kScaleColumns; column < columns;
+         column += team.size() / 32 * kScaleColumns)
+      write_share(problem, place, column, normalizer);
+  }
+}
+
+template <Dtype kDtype>
+auto held_kernel(const RowNormProblem& problem, int team) {
+  if (problem.weight.present() && problem.weight.dtype != kDtype)
+    return &norm_held_rows<kDtype, Dtype::kFloat32>;
+  if constexpr (size_of(kDtype) == 2) {
+    if (is_plain_norm(problem)) {
+      const int64_t runs = ceil_div(problem.columns, team * kVectorValues);
+      if (runs <= 2) return &norm_held_rows<kDtype, kDtype, true, 2>;
+      return runs == 3 ? &norm_held_rows<kDtype, kDtype, true, 3> : &norm_held_rows<kDtype, kDtype, true>;
+    }
+  }
+  return &norm_held_rows<kDtype, kDtype>;
+}
+
+auto held_kernel(const RowNormProblem& problem, int team) {
+  if (problem.x.dtype == Dtype::kFloat32) return held_kernel<Dtype::kFloat32>(problem, team);
+  return problem.x.dtype == Dtype::kFloat16 ? held_kernel<Dtype::kFloat16>(problem, team)
+                                            : held_kernel<Dtype::kBfloat16>(problem, team);
+}
+
+}  // namespace
+
+void launch_row_norm(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan) {
+  if (plan.short_rows) return launch_short_rows(queue, problem, plan);
+  const int team = plan.team > 0 ? plan.team : (problem.columns <= kLongestWarpRow ? 32 : kLargestRowTeam);
+  const int threads = std::max(team, kLeastThreads);
+  const RowParams params{problem, team, threads / team, problem.all_rows(),
+                         1.0F / static_cast<float>(problem.columns)};
+  const auto kernel = plan.team > 0 ? held_kernel(problem, team) : &norm_any_rows;
+  launch(queue, reinterpret_cast<const void*>(kernel),
+         {looping_grid(ceil_div(params.rows, params.block_rows), queue.gpu, plan.sm_limit), threads},
+         &params);
+}
+
+}  // namespace ridgeline::gpu

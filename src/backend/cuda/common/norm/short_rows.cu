@@ -1,0 +1,119 @@
+// Plain layer and RMS norms of 16-bit rows that a warp, or a part of one, holds. These are bound by
+// instructions and not by memory, so all that can be is fixed when compiling, or worked out before the
+// previous kernel ends.
+#include "backend/cuda/common/norm/launch.h"
+#include "backend/cuda/common/norm/team.cuh"
+#include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/quantize/packed_vector.cuh"
+
+namespace ridgeline::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct ShortRowParams {
+  RowNormProblem problem;
+  int64_t rows;
+  float columns;
+  float inverse_columns;
+};
+
+template <Dtype kDtype, int kTeam, int kRuns>
+__global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constant__ ShortRowParams params) {
+  using Packed = PackedVector<kDtype>;
+  constexpr int kStep = kTeam * Packed::kBytes;
+  const RowNormProblem& problem = params.problem;
+  const int own_byte = static_cast<int>(threadIdx.x % kTeam) * Packed::kBytes;
+#pragma unroll 1
+  for (int64_t first = int64_t{blockIdx.x} * (kThreads / kTeam); first < params.rows;
+       first += int64_t{gridDim.x} * (kThreads / kTeam)) {
+    const int64_t index = first + threadIdx.x / kTeam;
+    const auto [batch, row] = problem.place_of(index);
+    const auto own_in = [&](const Matrix& matrix) {
+      const int64_t offset = batch.outer * matrix.batch_strides.outer +
+                             batch.inner * matrix.batch_strides.inner + row * matrix.row_stride;
+      return const_cast<std::byte*>(ptx::opaque_copy(matrix.data + 2 * offset + own_byte));
+    };
+    const std::byte* x = own_in(problem.x);
+    std::byte* out = own_in(problem.out);
+    const int bytes = index < params.rows ? 2 * static_cast<int>(problem.columns) - own_byte : 0;
+    ptx::wait_for_previous_kernel();
+
+    Packed runs[kRuns];
+    Packed weights[kRuns];
+    Packed biases[kRuns];
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) runs[i] = Packed::at(x + i * kStep, i * kStep < bytes);
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      weights[i] = Packed::at(problem.weight.data + own_byte + i * kStep, i * kStep < bytes);
+      biases[i] =
+          Packed::at(problem.bias.data + own_byte + i * kStep, i * kStep < bytes && problem.bias.present());
+    }
+    VectorValues values[kRuns];
+    float sum[1] = {};
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      float of_run = 0;
+#pragma unroll
+      for (int j = 0; j < kVectorValues; ++j) of_run += values[i][j] = runs[i][j];
+      sum[0] += of_run;
+    }
+    Team::add_among_lanes(sum, kTeam);
+    // A constant row's sum is exact, and the correction makes its mean so too.
+    const float rough = sum[0] * params.inverse_columns;
+    const float mean = problem.statistic == RowStatistic::kVariance
+                           ? fmaf(fmaf(-rough, params.columns, sum[0]), params.inverse_columns, rough)
+                           : 0.0F;
+    float squares[1] = {};
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      float of_run = 0;
+#pragma unroll
+      for (float& value : values[i]) {
+        value -= mean;
+        of_run = fmaf(value, value, of_run);
+      }
+      if (i * kStep < bytes) squares[0] += of_run;
+    }
+    Team::add_among_lanes(squares, kTeam);
+    // Any sooner, the next kernel's first instructions would delay these.
+    ptx::allow_next_kernel();
+    const float factor = rsqrtf(fmaf(squares[0], params.inverse_columns, problem.epsilon));
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+#pragma unroll
+      for (int j = 0; j < kVectorValues; ++j)
+        values[i][j] = fmaf(values[i][j] * factor, weights[i][j], biases[i][j]);
+      if (i * kStep < bytes) Packed::rounded(values[i]).store(out + i * kStep);
+    }
+  }
+}
+
+template <Dtype kDtype, int kTeam>
+auto kernel_for(int64_t columns) {
+  return columns <= 3 * kTeam * kVectorValues ? &norm_short_rows<kDtype, kTeam, 3>
+                                              : &norm_short_rows<kDtype, kTeam, kHeldRuns>;
+}
+
+template <Dtype kDtype>
+auto kernel_for(int64_t columns, int team) {
+  if (team == 4) return kernel_for<kDtype, 4>(columns);
+  if (team == 8) return kernel_for<kDtype, 8>(columns);
+  return team == 16 ? kernel_for<kDtype, 16>(columns) : kernel_for<kDtype, 32>(columns);
+}
+
+}  // namespace
+
+void launch_short_rows(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan) {
+  const auto columns = static_cast<float>(problem.columns);
+  const ShortRowParams params{problem, problem.all_rows(), columns, 1 / columns};
+  const auto kernel = problem.x.dtype == Dtype::kFloat16
+                          ? kernel_for<Dtype::kFloat16>(problem.columns, plan.team)
+                          : kernel_for<Dtype::kBfloat16>(problem.columns, plan.team);
+  launch(queue, reinterpret_cast<const void*>(kernel),
+         {looping_grid(ceil_div(params.rows, kThreads / plan.team), queue.gpu, plan.sm_limit), kThreads},
+         &params);
+}
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,56 @@
+// Four quantised values at a time, with the conversion instructions where the GPU has them.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/cuda/common/ptx/fp8.cuh"
+#include "core/narrow.h"
+
+namespace ridgeline::gpu {
+
+template <class Format>
+inline constexpr int kCodeBits = Format::kSignShift + 1;
+
+// The codes, first in the lowest bits. No value may be a NaN.
+template <class Format>
+RL_DEVICE uint32_t round_four(const float* values) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kCodeBits<Format> == 8) {
+    constexpr Dtype kDtype = std::is_same_v<Format, E4m3> ? Dtype::kFloat8E4m3 : Dtype::kFloat8E5m2;
+    return __byte_perm(ptx::round_fp8_pair<kDtype>(values[0], values[1]),
+                       ptx::round_fp8_pair<kDtype>(values[2], values[3]), 0x5410);
+  }
+#endif
+  uint32_t codes = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) codes |= Format::round(values[i]) << i * kCodeBits<Format>;
+  return codes;
+}
+
+template <class Format>
+RL_DEVICE void upcast_four(uint32_t codes, float* values) {
+  uint32_t halves[2] = {};
+  if constexpr (std::is_same_v<Format, E2m1>) {
+    // To E5M2, from a table of the eight magnitudes. A selector's top bit would ask for a byte's sign.
+    const uint32_t signs = __byte_perm(codes << 4, codes, 0x5140) & 0x80808080U;
+    codes = __byte_perm(0x3e3c3800, 0x46444240, codes & 0x7777) | signs;
+  }
+  if constexpr (!std::is_same_v<Format, E4m3>) {
+    // E5M2 is the upper half of an fp16.
+    halves[0] = __byte_perm(codes, 0, 0x1404);
+    halves[1] = __byte_perm(codes, 0, 0x3424);
+  } else {
+#if __CUDA_ARCH__ >= 890
+    halves[0] = ptx::upcast_e4m3_pair_to_float16(static_cast<uint16_t>(codes));
+    halves[1] = ptx::upcast_e4m3_pair_to_float16(static_cast<uint16_t>(codes >> 16));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      halves[i / 2] |= round_to_float16(E4m3::upcast((codes >> 8 * i) % 256)) << i % 2 * 16;
+#endif
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] = upcast_float16(halves[i / 2] >> i % 2 * 16);
+}
+
+}  // namespace ridgeline::gpu

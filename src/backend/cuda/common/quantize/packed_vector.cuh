@@ -1,0 +1,46 @@
+// A whole, aligned run whose type is known when compiling. It stays as it is stored, so a thread can have
+// many loads in flight in few registers.
+#pragma once
+
+#include "backend/cuda/common/ptx/math.cuh"
+#include "backend/cuda/common/quantize/vector.cuh"
+#include "backend/cuda/plan/vectors.h"
+
+namespace ridgeline::gpu {
+
+using VectorValues = float[kVectorValues];
+
+template <Dtype kDtype>
+struct PackedVector {
+  static constexpr int kValueBytes = size_of(kDtype);
+  static constexpr int kBytes = kVectorValues * kValueBytes;
+
+  Words<kBytes> vector;
+
+  // Zeros unless `wanted`.
+  RL_DEVICE static PackedVector at(const std::byte* address, bool wanted = true) {
+    PackedVector run{};
+    if (wanted) run.vector = read_at<Words<kBytes>>(address);
+    return run;
+  }
+
+  RL_DEVICE static PackedVector rounded(const VectorValues& values) {
+    PackedVector run;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) {
+      if constexpr (kValueBytes == 4) {
+        run.vector.words[i] = same_bits<uint32_t>(values[i]);
+      } else {
+        run.vector.words[i] = ptx::round_pair<kDtype>(values[2 * i], values[2 * i + 1]);
+      }
+    }
+    return run;
+  }
+
+  RL_DEVICE float operator[](int i) const {
+    return upcast(vector.words[i * kValueBytes / 4] >> i * kValueBytes % 4 * 8, kDtype);
+  }
+  RL_DEVICE void store(std::byte* address) const { write_at(address, vector); }
+};
+
+}  // namespace ridgeline::gpu

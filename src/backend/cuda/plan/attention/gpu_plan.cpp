@@ -1,0 +1,180 @@
+#include "backend/cuda/plan/attention/gpu_plan.h"
+
+#include <algorithm>
+#include <span>
+#include <tuple>
+
+#include "backend/cuda/plan/attention/cost_model.h"
+#include "core/error.h"
+
+namespace ridgeline {
+namespace {
+
+constexpr std::string_view kFallbackName = "fallback";
+constexpr std::array kSplits = {2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
+constexpr int kMostSplitWaves = 16;  // With more steps than that, the last wave matters little.
+
+std::span<const AttentionTile> tiles_for(const Gpu& gpu) {
+  if (gpu.hopper) return kAttentionTiles;
+  return kPortableAttentionTiles;
+}
+
+bool suits_tensor_cores(const AttentionProblem& problem) {
+  const auto readable = [&](const AttentionOperand& cache) {
+    return tma_addressable(problem.*cache.matrix, cache.rows, cache.columns);
+  };
+  const auto [q, k, v] = operands_of(problem);
+  // A whole cache is too much to copy for one call.
+  return size_of(problem.q.dtype) == 2 &&
+         std::min({problem.keys, problem.head_dim, problem.head_dim_v}) > 0 &&
+         (!problem.paging.present() || (readable(k) && readable(v)));
+}
+
+bool serves(const AttentionTile& tile, const AttentionProblem& problem) {
+  return tile.head_dim >= problem.head_dim && tile.head_dim_v >= problem.head_dim_v &&
+         (tile.takes_mask || !problem.mask.present());
+}
+
+bool can_store_directly(const AttentionProblem& problem) {
+  return problem.head_dim_v % 4 == 0 && tma_addressable(problem.out, problem.queries, problem.head_dim_v);
+}
+
+// A cluster's blocks all run at once, with one item each.
+bool fits_clusters(const AttentionProblem& problem, const GpuAttentionPlan& plan, const Gpu& gpu, int steps) {
+  const AttentionTile& tile = plan.compiled();
+  const int splits = plan.tiling.splits;
+  return splits <= kMaxClusterSize &&
+         round_up(most_rows(problem, plan.tiling), splits) <= tile.reduction_buffer_parts &&
+         steps <= std::min(plan.blocks, gpu.resident_clusters[splits] * splits * tile.blocks_per_sm);
+}
+
+struct Candidate {
+  int tile;
+  int rows;
+  int splits;
+};
+
+GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int sm_limit,
+                           Candidate candidate) {
+  const AttentionTile& tile = tiles_for(gpu)[candidate.tile];
+  // TMA cannot step through heads that are broadcast.
+  const int packed_heads = problem.q.batch_strides.inner == 0 ? 1 : best_packing(problem, candidate.rows);
+  GpuAttentionPlan plan{.tile = candidate.tile,
+                        .portable = !gpu.hopper,
+                        .sm_limit = sm_limit,
+                        .blocks = sm_limit * (sm_limit < gpu.sm_count ? 1 : tile.blocks_per_sm),
+                        .tiling = {candidate.rows, tile.keys, packed_heads, candidate.splits}};
+  const int steps = AttentionScheduler(problem, plan.tiling).steps();
+  plan.tiling.pairs =
+      has_growing_tiles(problem) && problem.queries > 2 * plan.tiling.queries() && steps > plan.blocks;
+  if (candidate.splits > 1 && fits_clusters(problem, plan, gpu, steps)) {
+    plan.merge = Merge::kInCluster;
+  } else if (candidate.splits > 1 || !can_store_directly(problem)) {
+    plan.merge = Merge::kByKernel;
+    plan.workspace_bytes = part_count(problem, candidate.splits) * tile.part_bytes();
+  }
+  for (int i = 0; const AttentionOperand& operand : operands_of(problem)) {
+    plan.repacks[i] = !tma_addressable(problem.*operand.matrix, operand.rows, operand.columns);
+    if (plan.repacks[i++]) plan.workspace_bytes += operand.copy_in(problem).bytes;
+  }
+  return plan;
+}
+
+std::string name_of(const GpuAttentionPlan& plan) {
+  const AttentionTile& tile = plan.compiled();
+  std::string name = concatenate(plan.portable ? "portable " : "flash ", tile.head_dim, '/', tile.head_dim_v,
+                                 ' ', tile.rows(), 'x', tile.keys);
+  if (plan.tiling.rows < tile.rows()) name += " low";
+  if (plan.tiling.splits > 1) name += concatenate(" split ", plan.tiling.splits);
+  if (plan.merge == Merge::kInCluster) name += " clustered";
+  return name;
+}
+
+// Those of the smallest head sizes that will do.
+std::vector<int> serving_tiles(const AttentionProblem& problem, const Gpu& gpu, bool batch_invariant) {
+  const std::span table = tiles_for(gpu);
+  std::vector<int> tiles;
+  for (int index = 0; index < std::ssize(table); ++index) {
+    const AttentionTile& tile = table[index];
+    if (serves(tile, problem) && (tiles.empty() || tile.head_dim == table[tiles[0]].head_dim))
+      tiles.push_back(index);
+  }
+  if (!batch_invariant || tiles.empty()) return tiles;
+  // Blocks decide a row's bits, so they must not follow the lengths. This tile is the best all round.
+  return {std::ranges::max(
+      tiles, {}, [&](int index) { return std::pair(table[index].consumers == 2, table[index].keys); })};
+}
+
+struct Ranked {
+  GpuAttentionPlan plan;
+  double microseconds;
+};
+
+// The fastest first.
+std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
+  if (!suits_tensor_cores(problem)) return {};
+  const int sm_limit = usable_sms(gpu, options.num_sms);
+  std::vector<Ranked> ranked;
+  // Returns the candidate's steps.
+  const auto add = [&](Candidate candidate) {
+    const GpuAttentionPlan plan = make_plan(problem, gpu, sm_limit, candidate);
+    ranked.push_back({plan, estimate_microseconds(problem, plan, gpu)});
+    return AttentionScheduler(problem, plan.tiling).steps();
+  };
+  for (const int index : serving_tiles(problem, gpu, options.batch_invariant)) {
+    const AttentionTile& tile = tiles_for(gpu)[index];
+    int steps = add({index, tile.rows(), 1});
+    // Where half of the SMs would be idle, each can take one consumer's rows.
+    if (gpu.hopper && tile.consumers == 2 && 2 * steps <= sm_limit &&
+        most_rows(problem, ranked.back().plan.tiling) > kMmaRows)
+      add({index, kMmaRows, 1});
+    for (const int splits : kSplits) {
+      if (options.batch_invariant || steps > kMostSplitWaves * sm_limit ||
+          splits > ceil_div(problem.keys, tile.keys))
+        break;
+      steps = add({index, tile.rows(), splits});
+    }
+  }
+  // Ties go to the simpler plan.
+  std::ranges::sort(ranked, {}, [](const Ranked& entry) {
+    return std::tuple(entry.microseconds, entry.plan.tile, entry.plan.tiling.splits, -entry.plan.tiling.rows);
+  });
+  return ranked;
+}
+
+}  // namespace
+
+Repacked AttentionOperand::copy_in(const AttentionProblem& problem) const {
+  const Matrix& source = problem.*matrix;
+  return repacked_layout({.dtype = source.dtype, .batch_strides = source.batch_strides}, rows, columns,
+                         batch_sizes);
+}
+
+std::array<AttentionOperand, 3> operands_of(const AttentionProblem& problem) {
+  const Paging& paging = problem.paging;
+  const int key_rows = paging.present() ? 1 << paging.page_shift : problem.keys;
+  const BatchIndex kv_sizes{paging.present() ? paging.page_count : problem.batches(), problem.kv_heads};
+  return {{{&AttentionProblem::q, problem.queries, problem.head_dim, {problem.batches(), problem.heads}},
+           {&AttentionProblem::k, key_rows, problem.head_dim, kv_sizes},
+           {&AttentionProblem::v, key_rows, problem.head_dim_v, kv_sizes}}};
+}
+
+GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
+  for (const Ranked& ranked : ranked_plans(problem, gpu, options)) {
+    if (options.kernel.empty() || options.kernel == name_of(ranked.plan)) return ranked.plan;
+  }
+  if (!options.kernel.empty() && options.kernel != kFallbackName)
+    fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this attention");
+  return {.sm_limit = usable_sms(gpu, options.num_sms)};
+}
+
+std::vector<KernelEstimate> gpu_attention_kernels(const AttentionProblem& problem, const Gpu& gpu,
+                                                  const Options& options) {
+  std::vector<KernelEstimate> kernels;
+  for (const Ranked& ranked : ranked_plans(problem, gpu, options))
+    kernels.push_back({name_of(ranked.plan), ranked.microseconds});
+  kernels.push_back({std::string(kFallbackName)});
+  return kernels;
+}
+
+}  // namespace ridgeline

@@ -1,0 +1,48 @@
+// The compiled tiles of attention on other GPUs than Hopper. A block has four warps, each of which takes as
+// many bands of sixteen rows as the tile has consumers. Its queries, keys and values have one stage each.
+#pragma once
+
+#include "backend/cuda/plan/attention/tiles.h"
+
+namespace ridgeline {
+
+inline constexpr int kPortableAttentionThreads = 128;
+
+// An odd number of 16-byte units, so that a unit of eight neighbouring rows meets all banks.
+RL_HOST_DEVICE constexpr int padded_row_bytes(int columns) { return 2 * round_up(columns, 16) + 16; }
+
+constexpr int portable_shared_bytes(const AttentionTile& tile) {
+  return (tile.rows() + tile.keys) * padded_row_bytes(tile.head_dim) +
+         tile.keys * padded_row_bytes(tile.head_dim_v);
+}
+
+// Two bands halve the reads of keys and values from shared memory. One leaves registers for a mask.
+constexpr AttentionTile portable_tile(int head_dim, int head_dim_v, int bands, int blocks_per_sm,
+                                      int keys = 64) {
+  return {.head_dim = head_dim,
+          .head_dim_v = head_dim_v,
+          .keys = keys,
+          .stages = 1,
+          .takes_mask = bands == 1,
+          .consumers = bands,
+          .blocks_per_sm = blocks_per_sm};
+}
+
+// By head size.
+inline constexpr std::array kPortableAttentionTiles = {
+    portable_tile(48, 40, 2, 2, 128),  //
+    portable_tile(64, 64, 1, 4),       //
+    portable_tile(64, 64, 2, 2, 128),  //
+    portable_tile(80, 80, 2, 2),       //
+    portable_tile(80, 80, 1, 3),       //
+    portable_tile(96, 96, 2, 2),       //
+    portable_tile(128, 128, 1, 3),     //
+    portable_tile(128, 128, 2, 2),     //
+    portable_tile(160, 160, 1, 2),     //
+    portable_tile(192, 192, 1, 2),     //
+    portable_tile(256, 256, 1, 2),     //
+};
+
+inline constexpr int kPortableAttentionTileCount = static_cast<int>(kPortableAttentionTiles.size());
+
+}  // namespace ridgeline

@@ -1,0 +1,153 @@
+#include "backend/cuda/plan/conv/as_gemm.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "backend/cuda/plan/gemm/tma_layout.h"
+#include "backend/cuda/plan/vectors.h"
+
+namespace ridgeline {
+namespace {
+
+// The step from a pixel to the next, if it is the same at the end of a row.
+std::optional<int64_t> pixel_stride(const Matrix& images, int64_t height, int64_t width) {
+  if (width == 1) return images.batch_strides.inner;
+  if (height == 1 || images.batch_strides.inner == width * images.row_stride) return images.row_stride;
+  return std::nullopt;
+}
+
+std::optional<int64_t> pixel_stride(const Matrix& results, const Windows& windows) {
+  return pixel_stride(results, windows.along_h.output, windows.along_w.output);
+}
+
+bool images_make_one_matrix(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  const auto continues = [&](const Matrix& results) {
+    return results.batch_strides.outer == windows.per_image() * pixel_stride(results, windows).value_or(0);
+  };
+  return windows.images == 1 ||
+         std::ranges::all_of(std::array{problem.out, problem.epilogue.bias, problem.epilogue.residual},
+                             continues);
+}
+
+// One window for each filter, which covers it.
+Windows filters_of(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  return {.images = windows.groups * problem.filters,
+          .channels = windows.channels,
+          .along_h = {.input = windows.along_h.filter_size, .filter_size = windows.along_h.filter_size},
+          .along_w = {.input = windows.along_w.filter_size, .filter_size = windows.along_w.filter_size},
+          .x = problem.weight};
+}
+
+// With a row for each filter. Absent unless TMA can read it so.
+Matrix weight_in_place(const ConvProblem& problem, int64_t tap_pitch) {
+  const Windows& windows = problem.windows;
+  const Matrix& weight = problem.weight;
+  const Matrix rows{weight.data, weight.dtype, weight.batch_strides.outer, 1};
+  const bool dense = tap_pitch == windows.channels && (windows.channels == 1 || weight.column_stride == 1) &&
+                     (windows.filter_area() == 1 || pixel_stride(weight, windows.along_h.filter_size,
+                                                                 windows.along_w.filter_size) == tap_pitch);
+  return dense && tma_addressable(rows, windows.groups * problem.filters, windows.depth()) ? rows : Matrix{};
+}
+
+ConvAsGemm with_results_in_place(const ConvProblem& problem, bool implicit, std::byte* workspace) {
+  const Windows& windows = problem.windows;
+  const Dtype dtype = windows.x.dtype;
+  const int64_t tap_pitch = implicit ? round_up(windows.channels, stage_channels(windows)) : windows.channels;
+  const int64_t matrices = images_make_one_matrix(problem) ? 1 : windows.images;
+  ConvAsGemm lowered{.windows = windows,
+                     .product = {.m = windows.count() / matrices,
+                                 .n = problem.filters,
+                                 .k = windows.filter_area() * tap_pitch,
+                                 .batch_sizes = {windows.groups, matrices},
+                                 .out = problem.out,
+                                 .epilogue = problem.epilogue}};
+  GemmProblem& product = lowered.product;
+  const auto by_batch = [&](int64_t group_stride, int64_t image_stride) {
+    return BatchIndex{windows.groups > 1 ? group_stride : 0, matrices > 1 ? image_stride : 0};
+  };
+
+  auto& [x_copy, weight_copy] = lowered.copies;
+  if (implicit) {
+    product.a.values = {placeholder_address(), dtype, product.k, 1};
+    product.a_repeats =
+        static_cast<int>(ceil_div(windows.filter_area(), windows.along_h.stride * windows.along_w.stride));
+    const ReadableImages readable = readable_images(windows, workspace);
+    lowered.windows = readable.windows;
+    x_copy = readable.copy;
+  } else {
+    x_copy = unfolding_of(windows, tap_pitch, workspace);
+    const int64_t row = windows.groups * x_copy.pitch;
+    product.a.values = {workspace, dtype, row, 1, by_batch(x_copy.pitch, product.m * row)};
+  }
+
+  Matrix& b = product.b.values = weight_in_place(problem, tap_pitch);
+  product.b.pdl_safe = b.present() && (problem.weight_pdl_safe || x_copy.pitch > 0);
+  if (!b.present()) {
+    // Tap by tap, neighbouring threads read neighbouring values of a weight that is not channels-last.
+    const Windows filters = implicit ? pixels_of(filters_of(problem)) : filters_of(problem);
+    weight_copy = unfolding_of(filters, tap_pitch, workspace + x_copy.bytes());
+    b = {weight_copy.destination, dtype, weight_copy.pitch * filters.per_image(), 1};
+  }
+  b.batch_strides = by_batch(problem.filters * b.row_stride, 0);
+
+  for (Matrix* results : {&product.out, &product.epilogue.bias, &product.epilogue.residual}) {
+    results->row_stride = pixel_stride(*results, windows).value_or(0);
+    results->batch_strides = by_batch(problem.filters * results->column_stride, results->batch_strides.outer);
+  }
+  lowered.workspace_bytes = x_copy.bytes() + weight_copy.bytes();
+  return lowered;
+}
+
+// Whether the result is dense, channel after channel, in planes of whole units.
+bool has_planar_result(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  const Matrix& out = problem.out;
+  return pixel_stride(out, windows) == 1 && out.column_stride == windows.per_image() &&
+         (windows.images == 1 ||
+          out.batch_strides.outer == windows.groups * problem.filters * out.column_stride) &&
+         out.column_stride % kVectorValues == 0 &&
+         reinterpret_cast<uintptr_t>(out.data) % kPlannedAlignment == 0;
+}
+
+// Of `rows` pixels in each image, into rows of `pitch` channels.
+Unfolding dense_copy(const Matrix& source, int64_t images, int64_t rows, int64_t channels, int64_t pitch,
+                     std::byte* destination) {
+  return {{.images = images, .channels = channels, .along_w = {.input = rows, .output = rows}, .x = source},
+          pitch,
+          pitch,
+          destination};
+}
+
+}  // namespace
+
+bool has_even_results(const ConvProblem& problem) {
+  return pixel_stride(problem.out, problem.windows) &&
+         pixel_stride(problem.epilogue.residual, problem.windows);
+}
+
+ConvAsGemm as_gemm(const ConvProblem& problem, bool implicit, std::byte* workspace) {
+  if (!has_planar_result(problem)) return with_results_in_place(problem, implicit, workspace);
+  const Windows& windows = problem.windows;
+  const int64_t pixels = windows.per_image();
+  const int64_t filters = windows.groups * problem.filters;
+  const int64_t pitch = round_up(filters, kVectorValues);
+  ConvProblem turned = problem;
+  turned.out = {workspace, problem.out.dtype, pitch, 1, {pixels * pitch, windows.along_w.output * pitch}};
+  Matrix residual = problem.epilogue.residual;
+  residual.row_stride = pixel_stride(residual, windows).value_or(0);
+  const Unfolding residual_copy = dense_copy(residual, windows.images, pixels, filters, pitch, workspace);
+  const bool copies_residual = residual.row_stride == 1 && residual.dtype == problem.out.dtype;
+  if (copies_residual) turned.epilogue.residual = turned.out;
+
+  const size_t bytes = dense_copy(turned.out, windows.images, pixels, filters, pitch, workspace).bytes();
+  ConvAsGemm lowered = with_results_in_place(turned, implicit, workspace + bytes);
+  if (copies_residual) lowered.residual_copy = residual_copy;
+  lowered.result_copy =
+      dense_copy(turned.out.transposed(), windows.images, filters, pixels, pixels, problem.out.data);
+  lowered.workspace_bytes += bytes;
+  return lowered;
+}
+
+}  // namespace ridgeline

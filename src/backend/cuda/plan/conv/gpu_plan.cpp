@@ -1,0 +1,150 @@
+#include "backend/cuda/plan/conv/gpu_plan.h"
+
+#include <algorithm>
+
+#include "backend/cuda/plan/conv/as_gemm.h"
+#include "backend/cuda/plan/conv/compact.h"
+#include "backend/cuda/plan/gemm/cost_model.h"
+#include "backend/cuda/plan/vectors.h"
+#include "core/error.h"
+
+namespace ridgeline {
+namespace {
+
+constexpr std::array<std::string_view, 6> kRouteNames = {"fallback", "depthwise", "few-channels",
+                                                         "winograd", "implicit",  "unfolded"};
+constexpr int kUnitBytes = 16;
+constexpr int64_t kMostIn32Bits = (int64_t{1} << 31) - (1 << 20);
+constexpr int kSharedBytesWithoutAsking = 48 << 10;
+
+std::string_view name_of(ConvRoute route) { return kRouteNames[static_cast<size_t>(route)]; }
+
+bool is_product(ConvRoute route) { return route >= ConvRoute::kImplicit; }
+
+ConvAsGemm planned_product(const ConvProblem& problem, ConvRoute route) {
+  return as_gemm(problem, route == ConvRoute::kImplicit, placeholder_address());
+}
+
+bool tma_can_slide(const WindowAxis& axis) {
+  const auto in_a_byte = [](int64_t corner) { return corner >= -128 && corner < 128; };
+  return axis.stride <= 8 && in_a_byte(-axis.padding) && in_a_byte(axis.last_from_end()) &&
+         (axis.filter_size - 1) * axis.dilation < 256 && axis.input < kMostIn32Bits;
+}
+
+// The copying kernel may round the count of windows up to twice itself.
+bool can_copy(size_t bytes) { return 2 * bytes / kUnitBytes < kMostIn32Bits; }
+
+bool suits_squares(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  return windows.groups == 1 && size_of(windows.x.dtype) == 2 && problem.filters < kMostIn32Bits &&
+         Squares(windows).count() * ceil_div(problem.filters, paired::kInterleavedFilters) < kMostIn32Bits;
+}
+
+bool suits_few_channels(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  return suits_squares(problem) && windows.channels <= FewChannelsLayout::kChannels &&
+         CompactWindows::suit(problem, kSquareSide) &&
+         std::max(patch_side(windows.along_h), patch_side(windows.along_w)) < kSharedBytesWithoutAsking &&
+         FewChannelsLayout(windows).total <= kSharedBytesWithoutAsking;
+}
+
+bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Options& options) {
+  const Windows& windows = problem.windows;
+  if (route == ConvRoute::kFallback) return true;
+  if (route == ConvRoute::kDepthwise)
+    return problem.depthwise() && windows.count() < kMostIn32Bits / (windows.groups * problem.filters);
+  if (windows.channels == 0 || windows.along_h.input == 0 || windows.along_w.input == 0 ||
+      windows.count() > kMostIn32Bits)
+    return false;
+  if (route == ConvRoute::kFewChannels) return suits_few_channels(problem);
+  if (route == ConvRoute::kWinograd) {
+    return gpu.hopper && problem.algorithm != ConvAlgorithm::kDirect && windows.suit_winograd() &&
+           suits_squares(problem) && can_copy(paired::stage(problem, placeholder_address()).workspace_bytes);
+  }
+  if ((windows.x.dtype == Dtype::kFloat32 && !options.allow_tf32) || !has_even_results(problem)) return false;
+  if (route == ConvRoute::kImplicit && !(tma_can_slide(windows.along_h) && tma_can_slide(windows.along_w)))
+    return false;
+  const ConvAsGemm lowered = planned_product(problem, route);
+  return can_copy(lowered.workspace_bytes) &&
+         plan_gpu_gemm(lowered.product, gpu, {.allow_tf32 = options.allow_tf32}).tensor_cores;
+}
+
+// Against the best of the other routes.
+bool prefers_winograd(const ConvProblem& problem, ConvRoute other, const Gpu& gpu, const Options& options) {
+  if (problem.algorithm == ConvAlgorithm::kWinograd) return true;
+  // The choice follows the count of images.
+  if (options.batch_invariant || other != ConvRoute::kImplicit) return false;
+  const GpuGemmPlan direct =
+      plan_gpu_gemm(planned_product(problem, other).product, gpu, {.num_sms = options.num_sms});
+  return paired::ranked_configs(problem, direct.shape.sm_limit)[0].microseconds <
+         estimate_microseconds(direct.shape, direct.config, gpu);
+}
+
+// The best first.
+std::vector<ConvRoute> routes_for(const ConvProblem& problem, const Gpu& gpu, const Options& options) {
+  std::vector routes = {ConvRoute::kDepthwise, ConvRoute::kFewChannels, ConvRoute::kImplicit,
+                        ConvRoute::kUnfolded, ConvRoute::kFallback};
+  // An implicit product gives every tap whole stages, which a few channels would leave mostly empty.
+  if (2 * problem.windows.channels < stage_channels(problem.windows)) std::swap(routes[2], routes[3]);
+  std::erase_if(routes, [&](ConvRoute route) { return !suits(route, problem, gpu, options); });
+  if (suits(ConvRoute::kWinograd, problem, gpu, options))
+    routes.insert(routes.begin() + (prefers_winograd(problem, routes[0], gpu, options) ? 0 : 1),
+                  ConvRoute::kWinograd);
+  return routes;
+}
+
+}  // namespace
+
+bool has_channel_vectors(const ConvProblem& problem) {
+  const Windows& windows = problem.windows;
+  return problem.filters == 1 && windows.groups % kVectorValues == 0 &&
+         windows.filter_area() <= kMostRunTaps && CompactWindows::suit(problem, kStripRows) &&
+         has_whole_vectors(windows.x, windows.x.dtype);
+}
+
+GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Options& options) {
+  for (const ConvRoute route : routes_for(problem, gpu, options)) {
+    if (!options.kernel.empty() && !options.kernel.starts_with(name_of(route))) continue;
+    Options within_route = options;
+    within_route.kernel.remove_prefix(std::min(options.kernel.size(), name_of(route).size() + 1));
+    GpuConvPlan plan{.route = route};
+    const int sm_limit = plan.gemm.shape.sm_limit = usable_sms(gpu, options.num_sms);
+    if (route == ConvRoute::kWinograd) {
+      plan.workspace_bytes = paired::stage(problem, placeholder_address()).workspace_bytes;
+      for (const paired::Config& config : paired::ranked_configs(problem, sm_limit)) {
+        plan.winograd = config;
+        if (within_route.kernel.empty() || within_route.kernel == config.name()) return plan;
+      }
+      continue;
+    }
+    if (!is_product(route)) return plan;
+    const ConvAsGemm lowered = planned_product(problem, route);
+    plan.gemm = plan_gpu_gemm(lowered.product, gpu, within_route);
+    plan.workspace_bytes = lowered.workspace_bytes + plan.gemm.workspace_bytes;
+    if (plan.gemm.tensor_cores) return plan;
+  }
+  fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this convolution");
+}
+
+std::vector<KernelEstimate> gpu_conv_kernels(const ConvProblem& problem, const Gpu& gpu,
+                                             const Options& options) {
+  std::vector<KernelEstimate> kernels;
+  for (const ConvRoute route : routes_for(problem, gpu, options)) {
+    const auto add = [&](const std::string& name, double microseconds) {
+      kernels.push_back({concatenate(name_of(route), ' ', name), microseconds});
+    };
+    if (route == ConvRoute::kWinograd) {
+      for (const auto& config : paired::ranked_configs(problem, usable_sms(gpu, options.num_sms)))
+        add(config.name(), config.microseconds);
+    } else if (is_product(route)) {
+      auto products = gpu_gemm_kernels(planned_product(problem, route).product, gpu, options);
+      products.pop_back();  // Its fallback.
+      for (const auto& [name, microseconds] : products) add(name, microseconds);
+    } else {
+      kernels.push_back({std::string(name_of(route))});
+    }
+  }
+  return kernels;
+}
+
+}  // namespace ridgeline

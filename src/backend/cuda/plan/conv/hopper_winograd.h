@@ -1,0 +1,92 @@
+// Winograd's F(2, 3) down the columns of an image, on Hopper: its sizes, and which configuration is fastest.
+//
+// Lines d0 to d3 of x and g0 to g2 of a filter give two lines of results from four products, not six:
+//
+//   first  = (d1 + d2)(g0 + g1 + g2) / 2 + (d2 - d1)(g0 - g1 + g2) / 2 + (d0 - d2) g0
+//   second = (d1 + d2)(g0 + g1 + g2) / 2 - (d2 - d1)(g0 - g1 + g2) / 2 + (d3 - d1) g2
+//
+// A first phase sums the two shared products over all of K. Their sum and difference then take their places,
+// and a second phase adds the last terms. So a result has one accumulator, as in a direct convolution.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "backend/cuda/plan/conv/patches.h"
+#include "backend/cuda/plan/conv/unfolding.h"
+#include "backend/cuda/plan/gpu.h"
+#include "core/tensor.h"
+
+namespace ridgeline::paired {
+
+inline constexpr int kPhases = 2;
+inline constexpr int kPhasePoints = 2;
+inline constexpr int kTaps = 3;
+inline constexpr int kAtomChannels = kStageKBytes / 2;
+inline constexpr int kPatchSide = kSquareSide + kTaps - 1;
+inline constexpr int kHalvedPatchSide = kPatchSide / 2 + 1;  // Before an upsampling by two.
+inline constexpr int kPatchBytes = round_up(kPatchSide * kPatchSide * kStageKBytes, 1024);
+inline constexpr int kPatchStages = 2;
+inline constexpr std::array kWidths = {128, 160};  // The filters of a tile.
+inline constexpr int kInterleavedFilters = 32;
+
+// A thread's sums are two neighbouring columns in every eight. With filter f in this column they are a run of
+// neighbouring filters, which it can store as a vector. The function is its own inverse.
+RL_HOST_DEVICE constexpr int interleaved_filter(int filter) {
+  return (filter & ~0x1e) | (filter & 0x18) >> 2 | (filter & 0x06) << 2;
+}
+
+// Transformed filters are dense, in the weight's type. Their rows are interleaved filters, and their columns
+// run over [phase][slab of channels][tap across][point][channel]. What is past a last filter or channel is
+// zero.
+inline Dims transformed_shape(int64_t filters, int64_t channels) {
+  return {round_up(filters, kInterleavedFilters),
+          round_up(channels, kAtomChannels) * kPhases * kTaps * kPhasePoints};
+}
+
+// Byte offsets into a block's shared memory, which starts with the ring of patches.
+struct Layout {
+  static constexpr int kBarrierBytes = 256;
+  static constexpr int kFilters = kPatchStages * kPatchBytes;
+
+  int stage_bytes;  // A phase's points at one tap.
+  int stages;
+  int barriers;
+  int total;
+
+  RL_HOST_DEVICE explicit constexpr Layout(int width)
+      : stage_bytes(kPhasePoints * width * kStageKBytes),
+        stages((kHopperSharedBytes - kFilters - kBarrierBytes) / stage_bytes),
+        barriers(kFilters + stages * stage_bytes),
+        total(barriers + kBarrierBytes) {}
+};
+
+struct Config {
+  int width = 0;
+  int blocks = 0;
+  double microseconds = 0;
+
+  std::string name() const;
+};
+
+// An upsampling by two stays in the kernel, which reads each pixel of the patch twice.
+struct Staged {
+  ReadableImages images;  // Those in memory.
+  bool doubles_pixels;
+  Matrix transformed;
+  bool transforms;  // Otherwise `prepare` has.
+  size_t workspace_bytes;
+};
+Staged stage(const ConvProblem& problem, std::byte* workspace);
+
+// Then d1 is d2, and one of the four products is zero.
+inline bool repeats_lines(const Windows& windows) {
+  return windows.upsample == 2 && windows.along_h.padding % 2 == 1;
+}
+
+// The fastest first. Their times count the filters' transform even if it is prepared, so that preparing
+// changes no choice and no bits.
+std::vector<Config> ranked_configs(const ConvProblem& problem, int sm_limit);
+
+}  // namespace ridgeline::paired

@@ -1,0 +1,45 @@
+#include "backend/cuda/plan/conv/unfolding.h"
+
+#include "backend/cuda/plan/gemm/tma_layout.h"
+
+namespace ridgeline {
+namespace {
+
+bool tma_can_read(const Windows& windows) {
+  const Matrix& x = windows.x;
+  const bool broadcast = (windows.images > 1 && x.batch_strides.outer == 0) ||
+                         (windows.along_h.input > 1 && x.batch_strides.inner == 0);
+  // Past its last channel a stage must find zeros, and not the next group.
+  return windows.upsample == 1 && !broadcast &&
+         (windows.groups == 1 || windows.channels % stage_channels(windows) == 0) &&
+         tma_addressable(x, windows.along_w.input, windows.groups * windows.channels);
+}
+
+}  // namespace
+
+Windows pixels_of(Windows windows) {
+  for (WindowAxis* axis : {&windows.along_h, &windows.along_w})
+    *axis = {.input = axis->input, .output = axis->input};
+  return windows;
+}
+
+// Its rows start on sectors, or on cache lines once they are longer than one.
+Unfolding unfolding_of(const Windows& source, int64_t tap_pitch, std::byte* destination) {
+  const int64_t depth = source.filter_area() * tap_pitch;
+  const int64_t line = stage_channels(source);
+  return {source, tap_pitch, round_up(depth, depth < line ? line / 4 : line), destination};
+}
+
+ReadableImages readable_images(const Windows& windows, std::byte* workspace) {
+  if (tma_can_read(windows)) return {windows};
+  const int64_t channels = round_up(windows.channels, stage_channels(windows));
+  const int64_t pixel = windows.groups * channels;
+  const int64_t row = windows.along_w.input * pixel;
+  ReadableImages readable{windows, unfolding_of(pixels_of(windows), channels, workspace)};
+  readable.windows.x = {workspace, windows.x.dtype, pixel, 1, {windows.along_h.input * row, row}};
+  readable.windows.channels = channels;
+  readable.windows.upsample = 1;
+  return readable;
+}
+
+}  // namespace ridgeline

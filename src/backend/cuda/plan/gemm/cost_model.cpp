@@ -1,0 +1,268 @@
+#include "backend/cuda/plan/gemm/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace ridgeline {
+namespace {
+
+constexpr double kMultiplyAddsPerCycle =
+    2048;  // For one SM, on 16-bit operands; TF32 has half the depth too.
+constexpr int kStageDepth16 = kStageKBytes / 2;
+
+// What other epilogues add, in units of the plain one's arithmetic. From timelines, since the fit's products
+// have only a bias.
+constexpr double kHeavyEpilogue = 3.0;
+constexpr double kResidualEpilogue = 2.5;
+
+// What a scale for each column, and not for each group, multiplies the tensor cores' time by. An estimate.
+constexpr double kColumnPromotion = 1.5;
+
+// And what promoting does to a consumer whose partners sit the tile out, and so cannot fill its gaps.
+constexpr double kLonePromotion = 2.0;
+
+// What a warp takes to gather a stage's rows, which the fit's products never do. From timelines.
+constexpr double kGatherIssue = 0.25;
+
+// With a few rows a group, memory sets the pace of every tile, but one whose consumers sit out takes longer
+// to begin and to end.
+constexpr double kIdleConsumer = 1.03;
+
+// Timings of 24 convolutions, which the fit leaves out, show that windows gain less from multicast than rows
+// do, and more from a split of K.
+constexpr double kMulticastWindows = 1.15;
+constexpr double kSplitWindows = 0.95;
+
+double factor_for_windows(const GemmShape& shape, ClusterShape cluster) {
+  if (shape.a_repeats == 1) return 1;
+  if (cluster.splits > 1) return kSplitWindows;
+  return cluster.tiles() > 1 ? kMulticastWindows : 1;
+}
+
+// Limits that overlap imperfectly: the largest, and more when others come close to it.
+template <class... Times>
+double soft_max(Times... times) {
+  const auto eighth_power = [](double x) { return (x * x) * (x * x) * (x * x) * (x * x); };
+  return std::sqrt(std::sqrt(std::sqrt((eighth_power(times) + ...))));
+}
+
+// The share of a box's rows that cross a cache line, and so take two requests.
+double straddling(int alignment) { return 1 - static_cast<double>(alignment) / kLineBytes; }
+
+class Model {
+ public:
+  Model(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu, const CostConstants& constants)
+      : shape_(shape),
+        config_(config),
+        gpu_(gpu),
+        fitted_(constants),
+        tile_(kTiles[config.tile]),
+        grid_(tile_grid(shape, tile_)),
+        counts_(count_clusters(grid_, config.cluster)),
+        layout_(shared_layout(shape, config)),
+        blocks_(config.clusters * config.cluster.size()),
+        waves_(ceil_div(counts_.steps, config.clusters)),
+        busy_blocks_(static_cast<double>(counts_.steps) * config.cluster.size() / waves_),
+        stages_(ceil_div(grid_.k_stages, config.cluster.splits)) {}
+
+  double total() const {
+    const double mainloop = stages_ * stage_time();
+    const double on_chip = (waves_ - 1) * tile_period(mainloop) + mainloop;
+    const double memory = memory_time();
+    const double streaming =
+        soft_max(on_chip, memory) + fitted_.serial_share * on_chip * memory / (on_chip + memory);
+    if (tile_.swapped()) return launch_time() + streaming + swapped_epilogue();
+    const double reduction = (layout_.bias - layout_.partial_sums) / fitted_.split_rate;
+    return launch_time() + streaming + reduction +
+           (tile_.scaled() && config_.cluster.splits > 1 ? fitted_.split_latency : 0) +
+           soft_max(epilogue_arithmetic(), store_time());
+  }
+
+ private:
+  double launch_time() const {
+    const bool overlaps = tile_.light() && layout_.total <= kHalfSharedBytes;
+    return fitted_.launch + (config_.cluster.size() > 1 ? fitted_.cluster_launch : 0) -
+           (overlaps ? fitted_.overlapped_launch_saving : 0);
+  }
+
+  // From one tile's start to the next one's. Stores drain under the next mainloop, except what neither the
+  // slots nor the registers can hold. Ping-pong consumers hide the rest too, unless it is longer than a
+  // mainloop.
+  double tile_period(double mainloop) const {
+    if (tile_.swapped()) return mainloop + swapped_epilogue();
+    const double store = store_time();
+    const bool holds = tile_.holds_last_round() && !shape_.heavy_epilogue && !shape_.residual;
+    const double waited_for = store * (tile_.store_rounds() - (holds ? 2 : 1)) / tile_.store_rounds();
+    const double whole =
+        mainloop + soft_max(epilogue_arithmetic(), waited_for) + (tile_.scaled() ? fitted_.tile_start : 0);
+    return soft_max(tile_.ping_pong ? soft_max(mainloop + fitted_.turn_gap, whole / 2) : whole, store);
+  }
+
+  // What one block receives for a stage, on average.
+  double a_bytes() const {
+    return 1.0 * shape_.a_atoms() * kStageKBytes * shape_.m / (counts_.rows * config_.cluster.rows);
+  }
+  double b_bytes() const {
+    const double loaded = config_.resident_b ? std::min(1.0, config_.stages / (stages_ * waves_)) : 1;
+    return loaded * kStageKBytes * shape_.n * (shape_.gated ? 2 : 1) /
+           (counts_.columns * config_.cluster.columns);
+  }
+
+  double promotion() const {
+    if (!shape_.scaled()) return 1;
+    if (shape_.b_scale_run < tile_.scale_group()) return kColumnPromotion;
+    if (tile_.overlaps_promotion()) return fitted_.overlapped_promotion;
+    return multiplied_rows() == kMmaRows ? kLonePromotion : fitted_.promotion;
+  }
+
+  // A swapped tile's pace is set by its consumers' instructions, and more of them hide more latency.
+  double upcasting_time() const {
+    const WeightForm form = shape_.weight_form;
+    const bool to_fp8 = is_float8(shape_.dtype);
+    const double upcast = to_fp8                                      ? fitted_.upcast_to_fp8
+                          : has_pair_table(tile_, shape_.dtype, form) ? fitted_.look_up
+                          : is_fp4(form)                              ? fitted_.upcast_to_half
+                                                                      : fitted_.upcast_fp8;
+    const double each = upcast + fitted_.promote * tile_.rows / scale_block_k(form);
+    return (each * stage_k(shape_.dtype, form) + fitted_.strip_stage / kMmaRows) * tile_.columns *
+           (1 + fitted_.few_consumers / tile_.consumers);
+  }
+
+  double swapped_epilogue() const {
+    const int groups = ceil_div(std::min(shape_.m, tile_.rows), 8 * tile_.ways());
+    return fitted_.tile_epilogue + fitted_.consumer_start * tile_.consumers + fitted_.row_group * groups +
+           fitted_.swapped_split * (config_.cluster.splits - 1) * std::sqrt(tile_.rows / 8.0);
+  }
+
+  // In a grouped tile, a consumer that has no rows sits the tile out.
+  int multiplied_rows() const {
+    if (!tile_.grouped()) return tile_.rows;
+    return std::min(tile_.rows, round_up(ceil_div(shape_.m, counts_.rows), kMmaRows));
+  }
+
+  // Each wgmma reads both of its operands from shared memory, and the copies write there.
+  double shared_time() const {
+    const int mmas = multiplied_rows() / kMmaRows * (tile_.columns / tile_.pass_columns());
+    const double read = 1.0 * mmas * (kMmaRows + tile_.pass_columns()) * kStageKBytes;
+    return (read + a_bytes() + b_bytes()) / fitted_.shared_rate;
+  }
+
+  double stage_time() const {
+    const double l2 = l2_time();
+    // The chip runs at its power limit, and moving data takes part of that power.
+    const double tensor = multiplied_rows() * tile_.columns * kStageDepth16 / kMultiplyAddsPerCycle *
+                              fitted_.cycle * promotion() +
+                          fitted_.l2_power * l2;
+    // With one consumer at work, nothing fills the gap between its stages.
+    const double gap = tile_.consumers_per_tile() == 1 ? fitted_.lone_consumer_gap : 0;
+    // SMs come in pairs with one port.
+    const double intake = (a_bytes() + b_bytes()) / fitted_.sm_intake_rate *
+                          (2 * blocks_ > gpu_.sm_count ? 1 + fitted_.sm_pair_loss : 1);
+    const double round_trip =
+        fitted_.load_latency + (config_.cluster.tiles() > 1 ? fitted_.multicast_latency : 0);
+    const double refilled = std::max(0.0, 1 - config_.stages / (stages_ * waves_));
+    const double latency = refilled * round_trip / (config_.stages - 1);
+    // Every cluster in a row of tiles wants the same lines of A at once.
+    const double hot_lines = fitted_.hot_line * std::min(counts_.columns, config_.clusters);
+    const double issue =
+        shape_.rows == RowSource::kGathered && tile_.scaled() ? kGatherIssue : fitted_.stage_issue;
+    return soft_max(tile_.swapped() ? upcasting_time() : tensor + gap, l2, intake, latency, hot_lines, issue,
+                    tile_.scaled() ? shared_time() : 0.0);
+  }
+
+  int band_height() const { return std::min(config_.band_height, counts_.rows); }
+
+  // The chip merges plain requests that nearby SMs make for one line at about one time, which spares the
+  // operand that stays fixed along a run of tiles. Single blocks land side by side; clusters are dealt out
+  // over the chip, so only a long run brings two of them together.
+  double l2_time() const {
+    const bool runs_along_rows = band_height() == 1;
+    const int run = runs_along_rows ? counts_.columns : band_height();
+    const double fixed_saving = config_.cluster.size() == 1
+                                    ? (run > 1 ? fitted_.neighbour_saving : 0)
+                                    : fitted_.long_run_saving * (run - 1) / (run + fitted_.long_run);
+    const auto requested = [&](double bytes, int alignment, int sharers, bool fixed) {
+      const double share =
+          sharers > 1 ? fitted_.multicast_cost / sharers : 1 / (1 + (fixed ? fixed_saving : 0));
+      return bytes * share * (1 + fitted_.straddle_loss * straddling(alignment));
+    };
+    const double bytes = requested(a_bytes(), shape_.a_alignment, config_.cluster.columns, runs_along_rows) +
+                         requested(b_bytes(), shape_.b_alignment, config_.cluster.rows, !runs_along_rows);
+    return busy_blocks_ * bytes / fitted_.l2_rate;
+  }
+
+  // How much of a working set is gone from L2 by the time it is used again.
+  double evicted(double bytes, double cache_share) const {
+    return std::clamp(bytes / (cache_share * static_cast<double>(gpu_.l2_bytes)) - 1, 0.0, 1.0);
+  }
+
+  double memory_time() const {
+    const double batches = static_cast<double>(shape_.batch_outer) * shape_.batch_inner;
+    const double a = static_cast<double>(shape_.m) * shape_.k * size_of(shape_.dtype) / shape_.a_repeats;
+    const double b = shape_.b_bytes() * (shape_.gated ? 2 : 1);
+    const double result = batches * shape_.m * shape_.n * size_of(shape_.store_type);
+    // Each band reads all of B, and each wave within a band reads the band's rows of A.
+    const double bands = ceil_div(counts_.rows, config_.band_height);
+    const double passes_over_b = std::max(1.0, std::min(bands, waves_ / batches));
+    const double passes_over_a = std::max(1.0, waves_ / batches / bands);
+    const double b_evicted = evicted(b + a / passes_over_b, fitted_.operand_cache_share);
+    const double a_evicted = evicted(a / bands + b / passes_over_a, fitted_.operand_cache_share);
+    const double reads =
+        batches * (b * (1 + (passes_over_b - 1) * b_evicted) + a * (1 + (passes_over_a - 1) * a_evicted));
+    const double writes = result * evicted(result + a + b, fitted_.result_cache_share) * fitted_.write_cost *
+                          (1 + fitted_.narrow_write_loss * kLineBytes / tile_.columns);
+    // In a last wave that is not full, too few blocks are left to keep the memory busy.
+    const double tail = 1 + fitted_.imbalance * (1 - busy_blocks_ / blocks_);
+    const double memory =
+        (reads + writes + (shape_.residual ? result : 0)) * tail / (gpu_.bytes_per_second / 1e6);
+    // L2 has two halves, and an operand that several clusters read ends up in both.
+    const auto copies = [&](int readers) { return 2 - 1 / (1 + fitted_.crossing_spread * (readers - 1)); };
+    return soft_max(
+        memory, batches * (a * copies(counts_.columns) + b * copies(counts_.rows)) / fitted_.crossing_rate);
+  }
+
+  double epilogue_arithmetic() const {
+    const int consumers = ceil_div(std::min(shape_.m, tile_.rows), tile_.consumer_rows());
+    const double bytes =
+        2.0 * tile_.consumer_rows() * grid_.tile_columns * ceil_div(consumers, config_.cluster.splits);
+    const int boxes = tile_.consumer_rows() / kMmaRows * grid_.tile_columns / tile_.store_box_columns();
+    const double extra =
+        (shape_.heavy_epilogue ? kHeavyEpilogue : 0) + (shape_.residual ? kResidualEpilogue : 0);
+    // A lone warp on a scheduler has no other to hide its latencies, so two consumers take little longer than
+    // one.
+    const double extra_bytes = extra * bytes * (consumers == 1 ? 1.5 : 1);
+    return fitted_.tile_epilogue + fitted_.store_box * boxes + (bytes + extra_bytes) / fitted_.epilogue_rate;
+  }
+
+  double store_time() const {
+    const double bytes = 1.0 * std::min(shape_.m, tile_.rows) * grid_.tile_columns *
+                         size_of(shape_.store_type) / config_.cluster.splits *
+                         (1 + fitted_.straddle_store_loss * straddling(shape_.out_alignment));
+    return bytes / fitted_.sm_store_rate;
+  }
+
+  const GemmShape& shape_;
+  const HopperConfig& config_;
+  const Gpu& gpu_;
+  const CostConstants& fitted_;
+  const Tile& tile_;
+  TileGrid grid_;
+  ClusterCounts counts_;
+  SharedLayout layout_;
+  int blocks_;
+  double waves_;
+  double busy_blocks_;  // On average over the waves.
+  double stages_;       // Of one block, for one tile.
+};
+
+}  // namespace
+
+double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu,
+                             const CostConstants& constants) {
+  const bool idles =
+      shape.grouped() && shape.scaled() && shape.m <= kWarpRows && kTiles[config.tile].rows > kMmaRows;
+  return Model(shape, config, gpu, constants).total() * (idles ? kIdleConsumer : 1) *
+         factor_for_windows(shape, config.cluster);
+}
+
+}  // namespace ridgeline

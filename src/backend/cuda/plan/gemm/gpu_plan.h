@@ -1,0 +1,51 @@
+// Chooses how a GPU runs a product.
+#pragma once
+
+#include <vector>
+
+#include "backend/cuda/plan/gemm/hopper_config.h"
+#include "backend/cuda/plan/gemm/portable_config.h"
+#include "backend/plan.h"
+#include "problem/gemm/problem.h"
+
+namespace ridgeline {
+
+struct GpuGemmPlan {
+  bool tensor_cores = false;  // Otherwise the fallback kernel, which reads only shape.sm_limit.
+  // Copies lie in the workspace in the order a, b, b_up, and then any of a's rows in order, or partial sums.
+  Staging a_staging = Staging::kInPlace;
+  Staging b_staging = Staging::kInPlace;
+  bool tma_store = false;  // The result, and any residual, move through TMA.
+  GemmShape shape;
+  HopperConfig config;
+  std::optional<PortableConfig> portable;  // Stands in for `config` on other GPUs than Hopper.
+  size_t workspace_bytes = 0;
+};
+
+inline StagedShape staged_b_shape(const GemmProblem& problem, const GemmShape& shape) {
+  return {problem.n, problem.k, problem.batch_sizes, shape.dtype, shape.family == Family::kDense};
+}
+
+// A group starts at any row, so its rows must not lie along the axis that TMA takes in 16-byte units.
+inline StagedShape staged_a_shape(const GemmProblem& problem, const GpuGemmPlan& plan) {
+  const GemmShape& shape = plan.shape;
+  return {problem.a_rows(), problem.k, problem.batch_sizes, shape.dtype,
+          shape.family == Family::kDense && !shape.grouped() && !plan.portable};
+}
+
+inline Repacked ordered_rows_layout(const GemmProblem& problem, const GemmShape& shape) {
+  return repacked_layout({.dtype = shape.dtype}, problem.m, problem.k, problem.batch_sizes);
+}
+
+GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options);
+
+// Every way to run the product on tensor cores, the planned one first.
+std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& gpu, const Options& options);
+
+// Whether a problem with `out_scales` can run, and sooner than an fp32 product and a pass that quantises it.
+bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const Options& options);
+
+std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,
+                                             const Options& options);
+
+}  // namespace ridgeline

@@ -1,0 +1,28 @@
+// Which matrices the copy engine (TMA) can address, and how the others are repacked so that it can.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "backend/cuda/plan/gemm/tiles.h"
+#include "core/matrix.h"
+
+namespace ridgeline {
+
+// Whether TMA can walk the matrix with its columns as the contiguous axis.
+bool tma_addressable(const Matrix& matrix, int64_t rows, int64_t columns);
+
+// How TMA can feed the operand to wgmma as it lies, if it can.
+std::optional<Major> tma_major(const Matrix& operand, int64_t rows, int64_t k);
+
+// A dense, aligned copy of an operand. Broadcast batch axes stay broadcast.
+struct Repacked {
+  Matrix matrix;  // With no address yet.
+  Major major;
+  BatchIndex batch_sizes;
+  size_t bytes;
+};
+
+Repacked repacked_layout(const Matrix& operand, int64_t rows, int64_t k, BatchIndex batch_sizes);
+
+}  // namespace ridgeline

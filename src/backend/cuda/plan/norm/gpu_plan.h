@@ -1,0 +1,58 @@
+// How a GPU divides a norm among its threads.
+#pragma once
+
+#include <string_view>
+
+#include "backend/cuda/plan/gpu.h"
+#include "backend/cuda/plan/vectors.h"
+#include "problem/norm/problem.h"
+
+namespace ridgeline {
+
+inline constexpr int kHeldRuns = 5;  // By a thread. Diffusion models' widths are multiples of 5.
+inline constexpr int kLargestRowTeam = 512;
+inline constexpr int kLargestShortRowTeam = 32;
+inline constexpr int kGroupNormThreads = 256;
+inline constexpr int kMostStripGroups = 32;
+inline constexpr int kHoldingThreads = 512;
+inline constexpr int kMostHeldBytes = 192 << 10;
+
+inline bool is_plain_norm(const RowNormProblem& problem) {
+  return size_of(problem.x.dtype) == 2 && problem.weight.present() &&
+         problem.weight.dtype == problem.x.dtype && !problem.residual.present() &&
+         !problem.out_scales.present();
+}
+
+struct GpuRowNormPlan {
+  // So many threads hold a row in their registers. 0 for the kernel that takes any row, and reads it again.
+  int team = 0;
+  int sm_limit = 0;
+  bool short_rows = false;  // The norm is plain, and its team at most a warp.
+
+  std::string_view name() const { return short_rows ? "short rows" : team > 0 ? "held rows" : "any rows"; }
+};
+
+// A block takes a slice of an image's pixels, on a strip of whole groups. Several slices exchange their
+// Moments within a cluster, or a first launch leaves them in the workspace, as [image][group][slice].
+struct GpuGroupNormPlan {
+  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
+  bool channels_last = false;
+  bool clustered = false;
+  int strip_groups = 1;
+  int slices = 1;
+  int64_t slice_pixels = 0;
+  int threads = kGroupNormThreads;
+  int held_bytes = 0;  // Of shared memory for the slice. With none, x is read twice.
+  int sm_limit = 0;
+  size_t workspace_bytes = 0;
+
+  std::string_view name() const {
+    if (held_bytes > 0) return "held strips";
+    return channels_last ? "channel strips" : "planes";
+  }
+};
+
+GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, const Options& options);
+GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options);
+
+}  // namespace ridgeline

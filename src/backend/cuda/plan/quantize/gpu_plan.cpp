@@ -1,0 +1,40 @@
+#include "backend/cuda/plan/quantize/gpu_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backend/plan.h"
+#include "core/matrix.h"
+
+namespace ridgeline {
+namespace {
+
+bool fits_in_a_warp(const QuantizeProblem& problem) {
+  const Operand& target = problem.quantized;
+  const int64_t lanes = target.block_columns / kQuantizeVectorLength;
+  return target.block_rows == 1 && target.block_columns % kQuantizeVectorLength == 0 && lanes <= 32 &&
+         std::has_single_bit(static_cast<uint64_t>(lanes)) && problem.block_count() * lanes < (1 << 30);
+}
+
+}  // namespace
+
+GpuQuantizePlan plan_gpu_quantize(const QuantizeProblem& problem, int sm_limit) {
+  const Operand& target = problem.quantized;
+  GpuQuantizePlan plan{.sm_limit = sm_limit};
+  if (fits_in_a_warp(problem)) {
+    plan.lanes_per_block = static_cast<int>(target.block_columns / kQuantizeVectorLength);
+    return plan;
+  }
+  constexpr int kLeastSliceValues = 4 * kQuantizeThreads * kQuantizeVectorLength;
+  constexpr int kSlicesPerSm = 8;
+  const int64_t block_values =
+      std::min(problem.rows, target.block_rows) * std::min(problem.columns, target.block_columns);
+  const int64_t wanted = ceil_div(int64_t{kSlicesPerSm} * sm_limit, problem.block_count());
+  plan.slices = static_cast<int>(std::clamp<int64_t>(block_values / kLeastSliceValues, 1, wanted));
+  if (plan.slices > 1)
+    plan.workspace_bytes =
+        round_up(problem.block_count() * plan.slices * sizeof(uint32_t), kWorkspaceAlignment);
+  return plan;
+}
+
+}  // namespace ridgeline

@@ -1,0 +1,23 @@
+// A run is a few neighbouring values of a row, which one GPU thread moves as a vector.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/plan.h"
+#include "core/matrix.h"
+
+namespace ridgeline {
+
+inline constexpr int kVectorValues = 8;
+
+// Whether every run along the columns is one aligned vector of this type, or two.
+inline bool has_whole_vectors(const Matrix& matrix, Dtype dtype) {
+  const int64_t alignment = std::min(kPlannedAlignment, kVectorValues * size_of(dtype));
+  const auto aligned = [&](int64_t stride) { return stride * size_of(dtype) % alignment == 0; };
+  return !matrix.present() ||
+         (matrix.dtype == dtype && matrix.column_stride == 1 &&
+          reinterpret_cast<uintptr_t>(matrix.data) % alignment == 0 && aligned(matrix.row_stride) &&
+          aligned(matrix.batch_strides.outer) && aligned(matrix.batch_strides.inner));
+}
+
+}  // namespace ridgeline

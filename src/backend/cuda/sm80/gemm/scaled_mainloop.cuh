@@ -1,0 +1,139 @@
+// The sums of a tile whose operands have scales. Each run along K is summed apart, and then added in under
+// the product of its two scales.
+#pragma once
+
+#include "backend/cuda/sm80/gemm/fragments.cuh"
+#include "backend/cuda/sm80/gemm/loaders.cuh"
+#include "backend/cuda/sm80/gemm/upcast.cuh"
+
+namespace ridgeline::gpu::portable {
+
+// For each of some runs: the factor of each of the tile's rows, and then of each of its columns.
+template <class Traits>
+class ScaleTable {
+ public:
+  // The whole block calls this.
+  RL_DEVICE static void fill(const GemmParams& params, const WorkItem& work, int first_run) {
+    constexpr int kAtOnce = 8;
+    const GemmProblem& problem = params.problem;
+    const int runs = ((static_cast<int>(problem.k) - 1) >> params.run_shift) + 1 - first_run;
+    const int wanted = min(Traits::kTableRuns, (work.k_end * Traits::kDepth >> params.run_shift) - first_run);
+#pragma unroll 1
+    for (auto item = static_cast<int>(threadIdx.x); item / kEntries * kAtOnce < wanted;
+         item += Traits::kThreads) {
+      const int entry = item % kEntries;
+      const int first = item / kEntries * kAtOnce;
+      const bool of_b = entry >= Traits::kRows;
+      const BColumn column(problem, work, entry - Traits::kRows);
+      const Operand& operand = of_b ? column.operand : problem.a;
+      const int row = of_b ? column.clamped(problem) : a_row_of(problem, work, entry);
+      const ScaleBlocks& blocks = params.scale_blocks[of_b ? 1 : 0];
+      const int block_row =
+          blocks.rows
+              .divide(static_cast<int>(operand.first_row +
+                                       (row + (of_b ? 0 : work.scale_shift)) * operand.row_step))
+              .quotient;
+      const float global = operand.global(work.batch(), row);
+      uint32_t bits[kAtOnce] = {};
+      if (operand.quantized()) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          bits[i] = operand.scale_bits(work.batch(), block_row,
+                                       blocks.runs.divide(first_run + min(first + i, runs - 1)).quotient);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float scale = operand.quantized() ? operand.upcast_scale(bits[i]) : 1.0F;
+        of_run(first + i)[entry] = first + i < runs ? scale * global : 0.0F;
+      }
+    }
+  }
+
+  // Leaves `unscaled` zero.
+  RL_DEVICE static void add_run(int run, typename Traits::Accumulators& unscaled,
+                                typename Traits::Accumulators& acc) {
+    const int lane = ptx::lane_index();
+    const float* rows = of_run(run) + Traits::warp_row() + lane / 4;
+    const float* columns = of_run(run) + Traits::kRows + Traits::warp_column() + lane % 4 * 2;
+#pragma unroll
+    for (int j = 0; j < Traits::kW; ++j) {
+      const float2 pair = *reinterpret_cast<const float2*>(columns + 8 * j);
+#pragma unroll
+      for (int i = 0; i < 4 * Traits::kH; ++i) {
+        float& sum = acc[i / 4][j][i % 4];
+        sum = fmaf(unscaled[i / 4][j][i % 4], rows[i / 2 * 8] * (i % 2 == 0 ? pair.x : pair.y), sum);
+        unscaled[i / 4][j][i % 4] = 0;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kEntries = Traits::kRows + Traits::kColumns;
+
+  RL_DEVICE static float* of_run(int run) {
+    return reinterpret_cast<float*>(ptx::dynamic_shared_memory() + Traits::kStages * Traits::kStageBytes) +
+           run * kEntries;
+  }
+};
+
+template <class Traits>
+RL_DEVICE void upcast_b(uint32_t stage, int step, Fragments<Traits>& fragments) {
+  constexpr int kBytes = 16 / Traits::kValuesInByte;  // Of a row, in a step.
+  const int lane = ptx::lane_index();
+  const uint32_t own = swizzled<Traits::kBDepthBytes>(Traits::warp_column() + lane / 4, 0);
+#pragma unroll
+  for (int i = 0; i < 2 * Traits::kW; ++i) {
+    const uint32_t half = stage + Traits::kBOffset + (own ^ step * kBytes) +
+                          i / 2 * 8 * Traits::kBDepthBytes + i % 2 * kBytes / 2;
+    if constexpr (Traits::kLoadKind == LoadKind::kFp8B) {
+      fragments.b[i / 4][i % 4] = upcast_e4m3_pair<Traits::kDtype>(ptx::load_16_bits(half + lane % 4 * 2));
+    } else {
+      fragments.b[i / 4][i % 4] =
+          upcast_e2m1_pair<Traits::kDtype>(ptx::permute(ptx::load_word(half), 0, 0x4440 + lane % 4));
+    }
+  }
+}
+
+template <class Traits>
+RL_DEVICE void sum_scaled(const GemmParams& params, const WorkItem& work,
+                          typename Traits::Accumulators& acc) {
+  StageLoader<Traits> loader(params, work);
+  loader.load_first(Traits::kStages - 1);
+  uint32_t stage = Traits::first_stage();
+  uint32_t released = stage + (Traits::kStages - 1) * Traits::kStageBytes;
+  typename Traits::Accumulators unscaled = {};
+  const int within_run = (1 << params.run_shift) - 1;
+  int run = Traits::kTableRuns;
+#pragma unroll 1
+  for (int k = work.k_begin; k < work.k_end; ++k) {
+    if (run == Traits::kTableRuns) {
+      __syncthreads();
+      ScaleTable<Traits>::fill(params, work, k * Traits::kDepth >> params.run_shift);
+      run = 0;
+    }
+    ptx::wait_for_copied_words<Traits::kStages - 2>();
+    __syncthreads();
+    loader.load_next(released);
+    Fragments<Traits> fragments[2];
+    const auto read = [&](int step) {
+      fragments[step % 2].load_a(stage, step);
+      if constexpr (Traits::kLoadKind == LoadKind::kRows) {
+        fragments[step % 2].load_b(stage, step);
+      } else {
+        upcast_b(stage, step, fragments[step % 2]);
+      }
+    };
+    read(0);
+#pragma unroll
+    for (int step = 1; step <= Traits::kSteps; ++step) {
+      if (step < Traits::kSteps) read(step);
+      fragments[(step - 1) % 2].multiply(unscaled);
+      if (const int depth = 16 * step; depth % kLongestScaledRun == 0 || (depth & within_run) == 0)
+        ScaleTable<Traits>::add_run(run++, unscaled, acc);
+    }
+    released = stage;
+    stage = loader.after(stage);
+  }
+}
+
+}  // namespace ridgeline::gpu::portable

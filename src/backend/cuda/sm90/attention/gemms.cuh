@@ -1,0 +1,122 @@
+// A consumer's two products, and its side of the rings that feed them.
+#pragma once
+
+#include "backend/cuda/common/ptx/math.cuh"
+#include "backend/cuda/common/ptx/wgmma.cuh"
+#include "backend/cuda/sm90/attention/traits.cuh"
+
+namespace ridgeline::gpu {
+
+inline constexpr int kMmaK16 = 16;  // Of one wgmma on 16-bit values.
+
+// One lane of each consumer warp releases a stage that only wgmma has read.
+RL_DEVICE void release_by_warp(Pipeline& pipeline, int lane) {
+  if (lane == 0) pipeline.empty(pipeline.stage()).arrive();
+  pipeline.advance();
+}
+
+// Queries times keys.
+template <class Traits>
+class QkGemm {
+ public:
+  RL_DEVICE explicit QkGemm(const ThreadPlace& place) : place_(place) {}
+
+  RL_DEVICE void begin_tile() {
+    queries_.consumer_wait();
+    if constexpr (Traits::kHoldsQueries) {
+      const int row = place_.warp_row + place_.lane % kWarpRows;
+      const uint32_t own = ptx::shared_address(queries_.data()) + row * kStageKBytes +
+                           (place_.lane / kWarpRows ^ row % 8) * sizeof(uint4);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        ptx::load_matrices((own ^ offset_of(step, 0)) + step / kStepsInAtom * Traits::kQueryAtomBytes,
+                           held_[step]);
+      // Nothing has used these registers yet, so TMA could otherwise overtake the loads.
+      fence_async_proxy();
+      queries_.empty(queries_.stage()).arrive();
+      queries_.advance();
+    }
+  }
+
+  RL_DEVICE void wait_for_keys() const { keys_.consumer_wait(); }
+
+  RL_DEVICE void issue(typename Traits::Scores& scores) const {
+    const uint32_t queries =
+        ptx::tile_origin(ptx::shared_address(queries_.data()) + place_.consumer * kMmaRows * kStageKBytes, 0);
+    const uint32_t keys = ptx::tile_origin(ptx::shared_address(keys_.data()), 0);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint64_t b =
+          ptx::swizzled_descriptor(ptx::advanced(keys, offset_of(step, Traits::kKeyAtomBytes)));
+      if constexpr (Traits::kHoldsQueries) {
+        ptx::RegisterWgmma<Traits::kDtype, Traits::kKeys>::issue(scores, held_[step], b, step > 0);
+      } else {
+        const uint64_t a =
+            ptx::swizzled_descriptor(ptx::advanced(queries, offset_of(step, Traits::kQueryAtomBytes)));
+        ptx::Wgmma<Traits::kDtype, Traits::kKeys>::template issue<false, false>(scores, a, b, step > 0);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  // Once the product has finished.
+  RL_DEVICE void release(bool ends_tile) {
+    release_by_warp(keys_, place_.lane);
+    if (!Traits::kHoldsQueries && ends_tile) release_by_warp(queries_, place_.lane);
+  }
+
+ private:
+  static constexpr int kSteps = Traits::kHeadDim / kMmaK16;
+  static constexpr int kStepsInAtom = kAtomColumns / kMmaK16;
+
+  RL_DEVICE static constexpr int offset_of(int step, int atom_bytes) {
+    return step / kStepsInAtom * atom_bytes + step % kStepsInAtom * kMmaK16 * 2;
+  }
+
+  const ThreadPlace& place_;
+  Pipeline queries_ = Traits::query_pipeline();
+  Pipeline keys_ = Traits::key_pipeline();
+  uint32_t held_[Traits::kHoldsQueries ? kSteps : 1][4] = {};
+};
+
+// Weights times values.
+template <class Traits>
+class PvGemm {
+ public:
+  RL_DEVICE explicit PvGemm(const ThreadPlace& place) : place_(place) {}
+
+  // The layout of wgmma's result is that of its first operand, so rounding is all that it takes.
+  RL_DEVICE void take(const typename Traits::Scores& weights, bool begins_tile) {
+    adds_ = !begins_tile;
+#pragma unroll
+    for (int i = 0; i < Traits::kKeys / 4; ++i)
+      weights_[i / 4][i % 4] = ptx::round_pair<Traits::kDtype>(weights[2 * i], weights[2 * i + 1]);
+#pragma unroll
+    for (auto& fragment : weights_) ptx::pin_registers(fragment);
+  }
+
+  RL_DEVICE void wait_for_values() const { values_.consumer_wait(); }
+
+  RL_DEVICE void issue(typename Traits::Accumulators& acc) const {
+    const uint32_t values = ptx::tile_origin(ptx::shared_address(values_.data()), Traits::kKeyAtomBytes);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      ptx::RegisterWgmma<Traits::kDtype, Traits::kHeadDimV>::template issue<true>(
+          acc, weights_[step], ptx::swizzled_descriptor(ptx::advanced(values, step * kMmaK16 * kStageKBytes)),
+          step > 0 || adds_);
+    }
+    ptx::wgmma_commit();
+  }
+
+  RL_DEVICE void release() { release_by_warp(values_, place_.lane); }
+
+ private:
+  static constexpr int kSteps = Traits::kKeys / kMmaK16;
+
+  const ThreadPlace& place_;
+  Pipeline values_ = Traits::value_pipeline();
+  uint32_t weights_[kSteps][4] = {};
+  bool adds_ = false;
+};
+
+}  // namespace ridgeline::gpu

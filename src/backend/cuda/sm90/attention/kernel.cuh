@@ -1,0 +1,87 @@
+// Attention on Hopper: a persistent, warp-specialised kernel. This file owns the roles and their barriers.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/cuda/sm90/attention/consumer.cuh"
+#include "backend/cuda/sm90/attention/loaders.cuh"
+#include "backend/cuda/sm90/attention/warm_up.cuh"
+
+namespace ridgeline::gpu {
+
+// The producer warps, and the rings that they fill.
+enum AttentionRole : uint8_t { kWorkRole, kQueryRole, kKeyRole, kValueRole };
+
+template <class Traits>
+RL_DEVICE void initialise_pipeline(const AttentionParams& params, int role) {
+  constexpr int kLoaders = 3;
+  const int warps = params.consumers * kWarpgroupSize / kWarpSize;
+  if (role == kWorkRole) Traits::work_pipeline().initialise(0, 1, 1, (warps + kLoaders) * kWarpSize);
+  if (role == kQueryRole)
+    Traits::query_pipeline().initialise(0, 1, 1, warps * (Traits::kHoldsQueries ? kWarpSize : 1));
+  if (role == kKeyRole) Traits::key_pipeline().initialise(0, 1, 1, warps);
+  if (role == kValueRole) Traits::value_pipeline().initialise(0, 1, 1, warps);
+  if (Traits::kHasReductionBuffer && role == kWorkRole) Traits::reduction_buffer_barrier().initialise(1);
+}
+
+template <class Traits, class Loader>
+RL_DEVICE void load_items(const AttentionParams& params) {
+  Loader loader(params);
+  WorkPipeline items(Traits::work_pipeline());
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (std::is_same_v<Loader, QueryLoader<Traits>> && !touch_pages(params)) return;
+#pragma unroll 1
+  for (; items.wait_for_item(); items.release()) loader.load(items.item());
+}
+
+template <class Traits>
+__global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
+    hopper_attention(const __grid_constant__ AttentionParams params) {
+  constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
+  const int warp = ptx::warp_index();
+  const int role = warp - Traits::kConsumers * kWarpsPerConsumer;
+  if (role == kWorkRole && params.problem.paging.present()) prefetch_paging(params.problem);
+  __syncwarp();
+  if (ptx::elect_one()) {
+    if (role < 0) {
+      initialise_pipeline<Traits>(params, warp);
+    } else if (role == kQueryRole || (role != kWorkRole && params.key_box_rows > 0)) {
+      prefetch_atom_maps(params, role - kQueryRole);
+    }
+  }
+  __syncwarp();
+  clear_spare_columns<Traits, Traits::kRows>(params, Traits::query_pipeline());
+  clear_spare_columns<Traits, Traits::kKeys>(params, Traits::key_pipeline());
+  publish_barriers(Traits::kHasReductionBuffer && params.merges_in_cluster);
+
+  if (role < 0) {
+    if (!touch_parameters(params)) return;
+    ptx::grow_registers<Traits::kConsumerRegisters>();
+    if constexpr (Traits::kConsumers == 1) prefetch_first_keys<Traits>(params);
+    const ThreadPlace place{warp / kWarpsPerConsumer, warp * kWarpRows, ptx::lane_index()};
+    if (place.consumer < params.consumers) AttentionConsumer<Traits>(params, place).run();
+  } else {
+    ptx::shrink_registers<Traits::kProducerRegisters>();
+    if (role == kQueryRole) {
+      load_items<Traits, QueryLoader<Traits>>(params);
+    } else if (role == kKeyRole) {
+      load_items<Traits, KeyLoader<Traits, false>>(params);
+    } else if (role == kValueRole) {
+      load_items<Traits, KeyLoader<Traits, true>>(params);
+    } else if (ptx::elect_one()) {
+      WorkPipeline(Traits::work_pipeline()).schedule(params);
+    }
+  }
+}
+
+template <int kTile>
+const void* attention_kernel([[maybe_unused]] Dtype dtype) {
+#ifndef RIDGELINE_BFLOAT16_ONLY
+  if (dtype == Dtype::kFloat16)
+    return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, Dtype::kFloat16>>);
+#endif
+  return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, Dtype::kBfloat16>>);
+}
+
+}  // namespace ridgeline::gpu

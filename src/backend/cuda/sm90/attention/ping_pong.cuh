@@ -1,0 +1,44 @@
+// Consumers pass through one phase of their loop in turn. Left alone, they would fall into step, and leave
+// the tensor cores idle through their softmaxes.
+#pragma once
+
+#include "backend/cuda/sm90/attention/traits.cuh"
+
+namespace ridgeline::gpu {
+
+class Turns {
+ public:
+  RL_DEVICE Turns(int consumer, int consumers)
+      : own_(kFirstBarrier + consumer),
+        next_(consumer + 1 == consumers ? kFirstBarrier : own_ + 1),
+        shared_(consumers > 1) {
+    if (next_ == kFirstBarrier) pass();
+  }
+
+  RL_DEVICE void wait() const {
+    if (shared_) ptx::named_barrier_sync(own_, kThreads);
+  }
+  RL_DEVICE void pass() const {
+    if (shared_) ptx::named_barrier_arrive(next_, kThreads);
+  }
+  // ptxas would move a barrier ahead of arithmetic that it does not depend on.
+  RL_DEVICE void pass_after(float result) const {
+    if (shared_)
+      ptx::named_barrier_arrive(next_ + static_cast<int>(ptx::zero_from(same_bits<uint32_t>(result))),
+                                kThreads);
+  }
+  // Takes the turn that the last consumer passed last.
+  RL_DEVICE void finish() const {
+    if (own_ == kFirstBarrier) wait();
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 1;  // Barrier 0 is __syncthreads.
+  static constexpr int kThreads = 2 * kWarpgroupSize;
+
+  int own_;
+  int next_;
+  bool shared_;
+};
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,102 @@
+// A row of the table of tiles, as compile-time constants, and the rings in its shared memory.
+#pragma once
+
+#include "backend/cuda/common/attention/params.h"
+#include "backend/cuda/sm90/pipeline/pipeline.cuh"
+
+namespace ridgeline::gpu {
+
+template <int kTile, Dtype kValueType>
+struct AttentionTraits {
+  static constexpr Dtype kDtype = kValueType;
+  static constexpr int kHeadDim = kAttentionTiles[kTile].head_dim;
+  static constexpr int kHeadDimV = kAttentionTiles[kTile].head_dim_v;
+  static constexpr int kRows = kAttentionTiles[kTile].rows();
+  static constexpr int kKeys = kAttentionTiles[kTile].keys;
+  static constexpr bool kHoldsQueries = kAttentionTiles[kTile].holds_queries;
+  static constexpr bool kTakesMask = kAttentionTiles[kTile].takes_mask;
+  static constexpr int kQueryAtomBytes = kRows * kStageKBytes;
+  static constexpr int kKeyAtomBytes = kKeys * kStageKBytes;
+  static constexpr int kPartQuads = kAttentionTiles[kTile].part_quads();
+  static constexpr bool kHasReductionBuffer = kAttentionTiles[kTile].reduction_buffer_parts > 0;
+
+  static constexpr Overlap kOverlap = kAttentionTiles[kTile].overlap;
+  static constexpr int kConsumers = kAttentionTiles[kTile].consumers;
+  static constexpr int kThreads = kAttentionTiles[kTile].threads();
+  static constexpr int kBlocksPerSm = kAttentionTiles[kTile].blocks_per_sm;
+  // Consumers take what the producers give up of the registers that the block was launched with.
+  static constexpr int kLaunchRegisters = 65536 / kBlocksPerSm / kThreads / 8 * 8;
+  static constexpr int kProducerRegisters = kConsumers <= 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+
+  // As wgmma lays them out: [4j + 2h + c] is column 8j + 2 (lane % 4) + c of the thread's row h.
+  using Scores = float[kKeys / 2];
+  using Accumulators = float[kHeadDimV / 2];
+
+  RL_DEVICE static Pipeline work_pipeline() {
+    return pipeline<kAttentionWorkStages>(kWorkOffset, sizeof(AttentionWork), 0);
+  }
+  RL_DEVICE static Pipeline query_pipeline() {
+    return pipeline<kQueryStages>(0, kQueryBytes, kAttentionWorkStages);
+  }
+  RL_DEVICE static Pipeline key_pipeline() {
+    return pipeline<kStages>(kKeyOffset, kKeyBytes, kAttentionWorkStages + kQueryStages);
+  }
+  RL_DEVICE static Pipeline value_pipeline() {
+    return pipeline<kStages>(kValueOffset, kValueBytes, kAttentionWorkStages + kQueryStages + kStages);
+  }
+  RL_DEVICE static const std::byte** row_table(bool of_values) {
+    return reinterpret_cast<const std::byte**>(ptx::dynamic_shared_memory() + kTableOffset) +
+           (of_values ? kKeys : 0);
+  }
+
+  RL_DEVICE static const float4* reduction_buffer() {
+    return reinterpret_cast<const float4*>(ptx::dynamic_shared_memory() + kReductionBufferOffset);
+  }
+  // It follows the last ring's.
+  RL_DEVICE static Barrier& reduction_buffer_barrier() { return value_pipeline().full(kStages); }
+
+ private:
+  static constexpr int kStages = kAttentionTiles[kTile].stages;
+  static constexpr int kQueryStages = kAttentionTiles[kTile].query_stages;
+  static constexpr int kQueryBytes = kAttentionTiles[kTile].query_bytes();
+  static constexpr int kKeyBytes = kAttentionTiles[kTile].key_bytes();
+  static constexpr int kValueBytes = kAttentionTiles[kTile].value_bytes();
+  static constexpr int kKeyOffset = kAttentionTiles[kTile].layout().keys;
+  static constexpr int kValueOffset = kAttentionTiles[kTile].layout().values;
+  static constexpr int kTableOffset = kAttentionTiles[kTile].layout().row_tables;
+  static constexpr int kReductionBufferOffset = kAttentionTiles[kTile].layout().reduction_buffer;
+  static constexpr int kWorkOffset = kAttentionTiles[kTile].layout().work;
+  static constexpr int kBarrierOffset = kAttentionTiles[kTile].layout().barriers;
+  static_assert(kAttentionTiles[kTile].layout().total <=
+                (kBlocksPerSm == 1 ? kHopperSharedBytes : kHalfSharedBytes));
+
+  template <int kCount>
+  RL_DEVICE static Pipeline pipeline(int offset, int stage_bytes, int earlier_stages) {
+    constexpr FastDivisor kDivisor(kCount);
+    std::byte* shared = ptx::dynamic_shared_memory();
+    return {shared + offset, stage_bytes,
+            reinterpret_cast<Barrier*>(shared + kBarrierOffset) + 2 * earlier_stages, kDivisor};
+  }
+};
+
+// Where a consumer thread stands in its tile.
+struct ThreadPlace {
+  int consumer;
+  int warp_row;  // The first of its warp's sixteen.
+  int lane;
+
+  // For code that seldom runs, so that nothing is worked out for it ahead of the loop and kept in registers.
+  // The whole warp calls this.
+  RL_DEVICE ThreadPlace anew() const { return {consumer, warp_row, static_cast<int>(ptx::keep(lane))}; }
+
+  RL_DEVICE int row(int h) const { return warp_row + lane / 4 + 8 * h; }
+  RL_DEVICE int first_column() const { return lane % 4 * 2; }
+};
+
+// Of element i of a thread's Scores or Sums.
+RL_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
+RL_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+}  // namespace ridgeline::gpu

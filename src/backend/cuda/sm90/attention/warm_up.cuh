@@ -1,0 +1,80 @@
+// A short decode is a chain of loads that each wait for the one before. These shorten its links.
+#pragma once
+
+#include "backend/cuda/common/attention/params.h"
+#include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/ptx/global_memory.cuh"
+
+namespace ridgeline::gpu {
+
+inline constexpr int kPageEntriesInSector = 8;
+
+// A warp of every block asks L2 for a little of the lengths and the page table, which is harmless even while
+// the previous kernel writes them.
+RL_DEVICE void prefetch_paging(const AttentionProblem& problem) {
+  const Paging& paging = problem.paging;
+  const int runs = ceil_div(problem.keys >> paging.page_shift, kPageEntriesInSector);
+  const auto own = static_cast<int>(ptx::lane_index() * gridDim.x + blockIdx.x);
+  const int row = own / runs;
+  if (row >= problem.sequences - (problem.packed() ? 2 : 0)) return;
+  if (own % runs == 0) ptx::prefetch(paging.lengths.address(0, row));
+  ptx::prefetch(paging.table.address(row, int64_t{own % runs} * kPageEntriesInSector));
+}
+
+// The length and the pages that the first consumer finds before the previous kernel has ended are nearly
+// always the right ones. So as soon as it has, each thread can ask L2 for a key and its value.
+template <class Traits>
+RL_DEVICE void prefetch_first_keys(const AttentionParams& params) {
+  constexpr int kLineBytes = 128;
+  const AttentionProblem& problem = params.problem;
+  const Paging& paging = problem.paging;
+  if (problem.packed() || !paging.present() || params.streams_keys) return;
+  const auto guess = [](const Indices& indices, int index, int most) {
+    return AttentionProblem::clamped(indices.value_of(indices.latest(index)), most);
+  };
+  const auto step = static_cast<int>(blockIdx.x);
+  const int sequence = params.scheduler.sequence_of(step);
+  const AttentionWork work =
+      params.scheduler.supposed_item(problem, step, guess(paging.lengths, sequence, problem.keys));
+  const int key = work.block_begin * Traits::kKeys + static_cast<int>(threadIdx.x);
+  if (work.reaches(key) && key < work.block_end * Traits::kKeys) {
+    Indices pages = paging.table;
+    pages.data += sequence * pages.row_step;
+    const BatchIndex page{guess(pages, key >> paging.page_shift, paging.page_count - 1), work.kv_head};
+    const int row = key & ((1 << paging.page_shift) - 1);
+    const std::byte* rows[] = {ptx::opaque_copy(problem.k.address(page, row, 0)),
+                               ptx::opaque_copy(problem.v.address(page, row, 0))};
+    ptx::wait_for_previous_kernel();
+#pragma unroll
+    for (int offset = 0; offset < 2 * Traits::kHeadDim; offset += kLineBytes) {
+      if (offset < 2 * problem.head_dim) ptx::prefetch(rows[0] + offset);
+      if (offset < 2 * problem.head_dim_v) ptx::prefetch(rows[1] + offset);
+    }
+  }
+  __syncwarp();
+}
+
+// The next two always return true. Their loads are kept only if the caller uses that.
+
+// Brings the start of the first item's page table into L1, while its length is on the way.
+RL_DEVICE bool touch_pages(const AttentionParams& params) {
+  const AttentionProblem& problem = params.problem;
+  if (problem.packed() || !problem.paging.present()) return true;
+  const int entry = ptx::lane_index() * kPageEntriesInSector;
+  const int sequence = params.scheduler.sequence_of(static_cast<int>(blockIdx.x));
+  const int64_t page =
+      entry < problem.keys >> problem.paging.page_shift ? problem.paging.table.at(sequence, entry) : 0;
+  return !ptx::any_lane(ptx::zero_from(static_cast<uint32_t>(page)) != 0);
+}
+
+// Every launch's parameters start cold, and their lines would otherwise miss one after another.
+RL_DEVICE bool touch_parameters(const AttentionParams& params) {
+  constexpr size_t kLineBytes = 64;
+  uint32_t words = 0;
+#pragma unroll
+  for (size_t offset = sizeof(params.maps); offset < sizeof(params); offset += kLineBytes)
+    words |= reinterpret_cast<const uint32_t*>(&params)[offset / sizeof(words)];
+  return ptx::zero_from(words) == 0;
+}
+
+}  // namespace ridgeline::gpu

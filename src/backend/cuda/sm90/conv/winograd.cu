@@ -1,0 +1,137 @@
+// Winograd's convolution on Hopper, as backend/cuda/plan/conv/hopper_winograd.h sets it out: a persistent
+// kernel with two consumers, and a thread each to load the patches and the filters.
+#include "backend/cuda/common/conv/launch.h"
+#include "backend/cuda/common/ptx/tma.cuh"
+#include "backend/cuda/common/runtime/tensor_map.h"
+#include "backend/cuda/sm90/conv/winograd_consumer.cuh"
+
+namespace ridgeline::gpu {
+namespace {
+
+using namespace paired;
+
+constexpr int kConsumerWarps = kSquareThreads / kWarpSize;
+constexpr int kThreads = kSquareThreads + kWarpgroupSize;
+constexpr int kProducerRegisters = 40;
+constexpr int kConsumerRegisters = 232;
+
+// Each phase loads them anew.
+template <int kWidth>
+RL_DEVICE void load_patches(const WinogradParams& params) {
+  Pipeline pipeline = WinogradPipelines<kWidth>::patches();
+  for_each_step(params, [&](int step) {
+    const WinogradTile tile = tile_at<kWidth>(params, step);
+    const int x = (tile.corner.x - params.padding_w) >> params.pixel_shift;
+    const int y = (tile.corner.y - params.padding_h) >> params.pixel_shift;
+#pragma unroll 1
+    for (int i = 0; i < kPhases * params.atoms; ++i, pipeline.advance()) {
+      const int atom = i < params.atoms ? i : i - params.atoms;
+      pipeline.producer_acquire();
+      fence_async_proxy();  // The consumers read a patch with ldmatrix.
+      Barrier& full = pipeline.full(pipeline.stage());
+      full.arrive_expecting(params.patch_side * params.patch_side * kStageKBytes);
+      ptx::tma_load(pipeline.data(), params.patch_map, {atom * kAtomChannels, x, y, tile.corner.image},
+                    full.word());
+    }
+  });
+}
+
+template <int kWidth>
+RL_DEVICE void load_filters(const WinogradParams& params) {
+  const int phase_stages = params.atoms * kTaps;
+  Pipeline pipeline = WinogradPipelines<kWidth>::filters();
+  for_each_step(params, [&](int step) {
+    const WinogradTile tile = tile_at<kWidth>(params, step);
+#pragma unroll 1
+    for (int stage = 0; stage < kPhases * phase_stages; ++stage, pipeline.advance()) {
+      const int points = params.repeats_lines && stage < phase_stages ? 1 : kPhasePoints;
+      pipeline.producer_acquire();
+      Barrier& full = pipeline.full(pipeline.stage());
+      full.arrive_expecting(points * kWidth * kStageKBytes);
+#pragma unroll 1
+      for (int point = 0; point < points; ++point) {
+        ptx::tma_load(pipeline.data() + point * kWidth * kStageKBytes, params.filter_map,
+                      {(stage * kPhasePoints + point) * kAtomChannels, tile.first_filter}, full.word());
+      }
+    }
+  });
+}
+
+template <Dtype kDtype, int kWidth>
+__global__ void __launch_bounds__(kThreads, 1) winograd(const __grid_constant__ WinogradParams params) {
+  const int warp = ptx::warp_index();
+  const int producer = warp - kConsumerWarps;
+  if (ptx::elect_one()) {
+    if (producer == 0) {
+      ptx::prefetch_tensor_map(params.patch_map);
+      WinogradPipelines<kWidth>::patches().initialise(0, 1, 1, kSquareThreads);
+    } else if (producer == 1) {
+      ptx::prefetch_tensor_map(params.filter_map);
+      WinogradPipelines<kWidth>::filters().initialise(0, 1, 1, kConsumerWarps);
+    }
+  }
+  __syncwarp();
+  publish_barriers(false);
+
+  if (producer < 0) {
+    ptx::grow_registers<kConsumerRegisters>();
+    WinogradConsumer<kDtype, kWidth> consumer(params);
+    // A full stage shows that the previous kernel has ended.
+    for_each_step(params, [&](int step) __attribute__((always_inline)) { consumer.compute(step); });
+  } else {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (producer < 2 && ptx::elect_one()) {
+      ptx::wait_for_previous_kernel();
+      ptx::allow_next_kernel();
+      if (producer == 0) {
+        load_patches<kWidth>(params);
+      } else {
+        load_filters<kWidth>(params);
+      }
+    }
+  }
+}
+
+template <Dtype kDtype, int kWidth>
+const void* ready_kernel(int device) {
+  static SharedMemoryGrant grant;
+  const auto* kernel = reinterpret_cast<const void*>(&winograd<kDtype, kWidth>);
+  grant.ensure(kernel, device);
+  return kernel;
+}
+
+template <Dtype kDtype>
+const void* ready_kernel(int device, int width) {
+  static_assert(kWidths.size() == 2);
+  return width == kWidths[0] ? ready_kernel<kDtype, kWidths[0]>(device)
+                             : ready_kernel<kDtype, kWidths[1]>(device);
+}
+
+}  // namespace
+
+void launch_winograd(const Queue& queue, const ConvProblem& problem, const Staged& staged,
+                     const Config& config) {
+  const Windows& windows = problem.windows;
+  const Squares squares(windows);
+  const auto filter_blocks = static_cast<int>(ceil_div(problem.filters, config.width));
+  WinogradParams params{.results = VectorEpilogue(problem),
+                        .padding_h = static_cast<int>(windows.along_h.padding),
+                        .padding_w = static_cast<int>(windows.along_w.padding),
+                        .squares = squares,
+                        .filter_blocks = FastDivisor(filter_blocks),
+                        .steps = filter_blocks * squares.count(),
+                        .atoms = static_cast<int>(ceil_div(windows.channels, kAtomChannels)),
+                        .patch_side = staged.doubles_pixels ? kHalvedPatchSide : kPatchSide,
+                        .pixel_shift = staged.doubles_pixels ? 1 : 0,
+                        .repeats_lines = repeats_lines(windows)};
+  encode_patch_map(params.patch_map, staged.images.windows, params.patch_side);
+  const Dims shape = transformed_shape(problem.filters, windows.channels);
+  encode_tensor_map(params.filter_map, staged.transformed, {shape[0], shape[1]}, {1, 1},
+                    {config.width, kAtomChannels});
+  launch(queue,
+         windows.x.dtype == Dtype::kFloat16 ? ready_kernel<Dtype::kFloat16>(queue.device, config.width)
+                                            : ready_kernel<Dtype::kBfloat16>(queue.device, config.width),
+         {dim3(config.blocks), kThreads, Layout(config.width).total}, &params);
+}
+
+}  // namespace ridgeline::gpu

@@ -1,0 +1,150 @@
+// The bias. One along the columns comes through a ring of its own, as scaled fp32, from a warp that does
+// nothing else: its address arithmetic and its latency then never stop the tensor cores.
+#pragma once
+
+#include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/sm90/gemm/params.h"
+#include "backend/cuda/sm90/gemm/traits.cuh"
+#include "backend/cuda/sm90/pipeline/pipeline.cuh"
+
+namespace ridgeline::gpu {
+
+RL_DEVICE bool has_column_bias(const Epilogue& epilogue) {
+  return epilogue.bias.present() && epilogue.bias.row_stride == 0;
+}
+
+template <class Traits>
+RL_DEVICE Pipeline bias_pipeline(const GemmParams& params, std::byte* shared) {
+  constexpr FastDivisor kStages(kBiasStages);
+  return {shared + params.layout.bias, Traits::kColumns * sizeof(float),
+          reinterpret_cast<Barrier*>(shared + params.layout.bias_barriers), kStages};
+}
+
+template <class Traits>
+class BiasLoader {
+ public:
+  RL_DEVICE BiasLoader(const GemmParams& params, std::byte* shared)
+      : epilogue_(params.epilogue), pipeline_(bias_pipeline<Traits>(params, shared)) {}
+
+  RL_DEVICE static bool needed(const GemmParams& params) { return has_column_bias(params.epilogue); }
+
+  // By one thread.
+  RL_DEVICE void initialise_barriers() {
+    pipeline_.initialise(0, 1, kWarpSize, Traits::kWarpsPerTile * kWarpSize);
+  }
+
+  // By the whole warp.
+  template <class Work>
+  RL_DEVICE void serve(Work& items) {
+    items.template for_each<true>([&](const WorkItem& work, bool /*last*/) { load(work); });
+  }
+
+  RL_DEVICE void load(const WorkItem& work) {
+    const Matrix& bias = epilogue_.bias;
+    const int lane = ptx::lane_index();
+    const bool gated = Traits::kAllowsGate && epilogue_.activation.gated();
+    const std::byte* address = bias.address(work.batch(), 0, work.column + lane);
+    visit_dtype(bias.dtype, [&](auto dtype) {
+      const int64_t step = bias.column_stride * kWarpSize * size_of(dtype.kValue);
+      int columns_left = work.valid_columns - lane;
+      ptx::wait_for_previous_kernel();
+      uint32_t bits[kPerLane];
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i, address += step, columns_left -= kWarpSize) {
+        if (gated && i == kPerLane / 2) {
+          address += epilogue_.bias_up.data - bias.data - i * step;
+          columns_left += i * kWarpSize;
+        }
+        bits[i] = columns_left > 0 ? load_bits(address, dtype.kValue) : 0;
+      }
+      pipeline_.producer_acquire();
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (const int column = i * kWarpSize + lane; column < Traits::kColumns) {
+          reinterpret_cast<float*>(pipeline_.data())[column] =
+              epilogue_.bias_scale * upcast(bits[i], dtype.kValue);
+        }
+      }
+    });
+    pipeline_.full(pipeline_.stage()).arrive();
+    pipeline_.advance();
+  }
+
+ private:
+  static constexpr int kPerLane = ceil_div(Traits::kColumns, kWarpSize);
+
+  const Epilogue& epilogue_;
+  Pipeline pipeline_;
+};
+
+// A consumer warp's side.
+template <class Traits>
+class TileBias {
+ public:
+  RL_DEVICE TileBias(const GemmParams& params, const ConsumerWarp& warp, std::byte* shared)
+      : epilogue_(params.epilogue), warp_(warp), pipeline_(bias_pipeline<Traits>(params, shared)) {}
+
+  // Every warp calls these for each of its tiles, whether or not it has rows there.
+  RL_DEVICE void acquire() const {
+    if (has_column_bias(epilogue_)) pipeline_.consumer_wait();
+  }
+  RL_DEVICE void release() {
+    if (has_column_bias(epilogue_)) pipeline_.empty(pipeline_.stage()).arrive();
+    pipeline_.advance();
+  }
+  RL_DEVICE void sit_out() {
+    acquire();
+    release();
+  }
+  // For a tile that the other consumer takes.
+  RL_DEVICE void skip() { pipeline_.advance(); }
+
+  RL_DEVICE void add_to_columns(typename Traits::Accumulators& acc) const {
+    if (!has_column_bias(epilogue_)) return;
+    const auto* pairs = reinterpret_cast<const float2*>(pipeline_.data()) + warp_.lane % 4;
+    update(acc, [&](float sum, int, int i) {
+      return sum + (i % 2 == 0 ? pairs[i / 4 * 4].x : pairs[i / 4 * 4].y);
+    });
+  }
+
+  // alpha * sum + bias, in place.
+  RL_DEVICE void apply(const WorkItem& work, typename Traits::Accumulators& acc) const {
+    if (epilogue_.alpha != 1.0F) [[unlikely]] {
+      update(acc, [&](float sum, int, int) { return sum * epilogue_.alpha; });
+    }
+    add_to_columns(acc);
+    if (has_row_bias()) {
+      ptx::wait_for_previous_kernel();
+      float by_row[Traits::kRowBlocks][2];
+#pragma unroll
+      for (int i = 0; i < 2 * Traits::kRowBlocks; ++i) {
+        by_row[i / 2][i % 2] = row_bias(work, warp_.row + i / 2 * kMmaRows + i % 2 * 8 + warp_.lane / 4);
+      }
+      update(acc, [&](float sum, int block, int i) { return sum + by_row[block][i / 2 % 2]; });
+    }
+  }
+
+ private:
+  template <class Function>
+  RL_DEVICE static void update(typename Traits::Accumulators& acc, Function&& function) {
+#pragma unroll
+    for (int i = 0; i < Traits::kColumns / 2; ++i) {
+#pragma unroll
+      for (int block = 0; block < Traits::kRowBlocks; ++block)
+        acc[block][i] = function(acc[block][i], block, i);
+    }
+  }
+
+  RL_DEVICE bool has_row_bias() const { return epilogue_.bias.present() && !has_column_bias(epilogue_); }
+
+  RL_DEVICE float row_bias(const WorkItem& work, int row) const {
+    return row < work.valid_rows ? epilogue_.bias_scale * epilogue_.bias.load(work.batch(), work.row + row, 0)
+                                 : 0.0F;
+  }
+
+  const Epilogue& epilogue_;
+  const ConsumerWarp& warp_;
+  Pipeline pipeline_;
+};
+
+}  // namespace ridgeline::gpu

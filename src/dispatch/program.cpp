@@ -1,0 +1,86 @@
+#include "dispatch/program.h"
+
+#include "backend/cpu/backend.h"
+#include "core/arithmetic.h"
+#include "core/error.h"
+
+#ifdef RIDGELINE_WITH_CUDA
+#include "backend/cuda/backend.h"
+#endif
+
+namespace ridgeline {
+
+const Backend* backend_for(DeviceKind kind) {
+#ifdef RIDGELINE_WITH_CUDA
+  if (kind == DeviceKind::kCuda) return &gpu::backend();
+#endif
+  return kind == DeviceKind::kCpu ? &cpu::backend() : nullptr;
+}
+
+std::byte* aligned_workspace(void* workspace) {
+  const auto address = reinterpret_cast<uintptr_t>(workspace);
+  return static_cast<std::byte*>(workspace) + (round_up(address, kWorkspaceAlignment) - address);
+}
+
+Program::Program(const Operation& operation, const Arguments& arguments, const Options& options,
+                 std::byte* temporaries)
+    : operation_(operation),
+      arguments_(arguments),
+      device_(arguments.out->device),
+      backend_(backend_for(device_.kind)),
+      options_(options),
+      temporaries_(temporaries) {
+  if (options.num_sms < 0 || options.num_threads < 0) {
+    fail(Failure::kInvalidValue, "num_sms is ", options.num_sms, " and num_threads is ", options.num_threads,
+         ", but neither may be negative");
+  }
+  if (backend_ == nullptr) {
+    fail(Failure::kUnsupportedDevice, "the arrays are on ", device_,
+         ", but this build has no GPU kernels; reinstall with nvcc on the PATH");
+  }
+  const bool has_second = arguments.second != nullptr && !arguments.second->empty();
+  if (!arguments.out->empty() || arguments.out->parts != nullptr || has_second)
+    operation.lower(arguments, *this);
+}
+
+Tensor Program::temporary(const PartSpec& spec) {
+  Tensor tensor{.data = temporaries_ == nullptr ? placeholder_address() : temporaries_ + temporary_bytes_,
+                .dtype = spec.dtype,
+                .device = device_,
+                .shape = spec.shape,
+                .strides = contiguous_strides(spec.shape)};
+  auto bytes = static_cast<size_t>(size_of(spec.dtype));
+  for (const int64_t size : spec.shape) bytes *= static_cast<size_t>(size);
+  temporary_bytes_ += round_up(bytes, kWorkspaceAlignment);
+  return tensor;
+}
+
+Tensor Program::temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts) {
+  const auto specs = part_specs("a temporary", shape, spec);
+  parts.scheme = spec.scheme;
+  parts.has_global_scale = spec.has_global_scale;
+  for (int i = 0; i < specs.size(); ++i) parts.part(i) = temporary(specs[i]);
+  Tensor tensor;
+  assemble_quantized("a temporary", parts, tensor);
+  return tensor;
+}
+
+void Program::launch(void* stream, void* workspace) const {
+  std::byte* scratch = aligned_workspace(workspace) + temporary_bytes_;
+  if (temporary_bytes_ == 0) return launch_steps(stream, scratch);
+  placed_in(workspace).launch_steps(stream, scratch);
+}
+
+void Program::launch_steps(void* stream, std::byte* scratch) const {
+  for (const Step& step : steps_) backend_->launch(step.problem, step.plan, device_.index, stream, scratch);
+}
+
+std::vector<KernelEstimate> Program::kernels() const {
+  if (steps_.empty()) return {};
+  const auto product =
+      std::ranges::find_if(steps_, [](const Step& step) { return has_choice_of_kernels(step.problem); });
+  return backend_->kernels((product != steps_.end() ? *product : steps_.front()).problem, device_.index,
+                           options_);
+}
+
+}  // namespace ridgeline

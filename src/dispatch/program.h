@@ -1,0 +1,84 @@
+// A checked call, as planned problems that are ready to launch.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "backend/backend.h"
+#include "dispatch/schema.h"
+
+namespace ridgeline {
+
+// Null if this build has none for that kind of device.
+const Backend* backend_for(DeviceKind kind);
+
+// Where the temporaries start in a workspace of any alignment.
+std::byte* aligned_workspace(void* workspace);
+
+class Program {
+ public:
+  // The arguments, `out` included, must have passed check_shapes, and must outlive this. Writes nothing.
+  Program(const Operation& operation, const Arguments& arguments, const Options& options)
+      : Program(operation, arguments, options, nullptr) {}
+
+  template <class Kind>
+  void add(const Kind& problem) {
+    const Step& step = steps_.emplace_back(problem, *this);
+    scratch_bytes_ = std::max(scratch_bytes_, step.plan.workspace_bytes());
+  }
+
+  bool quantizes_result(const GemmProblem& problem) const {
+    return backend_->quantizes_result(problem, device_.index, options_);
+  }
+
+  bool fuses(const MlpProblem& problem) const { return backend_->fuses(problem, device_.index, options_); }
+
+  bool checks_indices() const { return backend_->checks_indices(); }
+
+  // Dense arrays in the workspace, through which one problem hands its result to a later one.
+  Tensor temporary(const PartSpec& spec);
+  Tensor temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts);
+
+  // The workspace may have any alignment. Problems run one after another, so they share their scratch.
+  size_t workspace_bytes() const {
+    const size_t bytes = temporary_bytes_ + scratch_bytes_;
+    return bytes == 0 ? 0 : bytes + kWorkspaceAlignment;
+  }
+  void launch(void* stream, void* workspace) const;
+
+  // The candidates for the first problem that has several, or else the very first, the planned one first.
+  std::vector<KernelEstimate> kernels() const;
+
+ private:
+  friend class Replay;
+
+  Program(const Operation& operation, const Arguments& arguments, const Options& options,
+          std::byte* temporaries);
+  // Problems hold addresses, and those of the temporaries are known only once there is a workspace.
+  Program placed_in(void* workspace) const {
+    return {operation_, arguments_, options_, aligned_workspace(workspace)};
+  }
+  void launch_steps(void* stream, std::byte* scratch) const;
+
+  // Built in place, since a problem is most of a kilobyte.
+  struct Step {
+    template <class Kind>
+    Step(const Kind& given, const Program& program)
+        : problem(given), plan(program.backend_->plan(problem, program.device_.index, program.options_)) {}
+
+    Problem problem;
+    Plan plan;
+  };
+
+  const Operation& operation_;
+  const Arguments& arguments_;
+  Device device_;
+  const Backend* backend_;
+  Options options_;
+  std::vector<Step> steps_;
+  std::byte* temporaries_;  // Null until there is a workspace.
+  size_t temporary_bytes_ = 0;
+  size_t scratch_bytes_ = 0;
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,175 @@
+#include "dispatch/quantized.h"
+
+#include "core/arithmetic.h"
+#include "core/error.h"
+
+namespace ridgeline {
+namespace {
+
+constexpr int kScalesPerWord = 4;
+
+void check_scheme(std::string_view name, const Scheme& scheme) {
+  const auto refuse = [&](std::string_view need) {
+    fail(Failure::kInvalidValue, name, " has block (", scheme.block_rows, ", ", scheme.block_columns,
+         "), but ", need);
+  };
+  for (const int64_t size : {scheme.block_rows, scheme.block_columns}) {
+    if ((size < 1 && size != -1) || size > kWholeAxis)
+      refuse("each size must be positive, or -1 for the whole axis");
+  }
+  if (!scheme.is_fp4()) return;
+  const int64_t length = scheme.packs_rows() ? scheme.block_rows : scheme.block_columns;
+  if ((!scheme.packs_rows() && scheme.block_rows != 1) || (length != -1 && length % 2 != 0))
+    refuse("an FP4 block must be an even number of values along one axis");
+}
+
+// For a vector, which is one row, this may be -1.
+int packed_axis(const Scheme& scheme, int rank) { return rank - (scheme.packs_rows() ? 2 : 1); }
+
+void check_rank(std::string_view name, const Dims& shape, const Scheme& scheme) {
+  if (packed_axis(scheme, shape.size()) >= 0) return;
+  fail(Failure::kInvalidValue, name, " has shape ", shape, ", but needs at least ",
+       scheme.packs_rows() ? "two axes" : "one axis");
+}
+
+Dims scales_shape(const Dims& shape, const Scheme& scheme, Dtype scale_dtype) {
+  const auto count = [](int64_t& size, int64_t block) { size = block == -1 ? 1 : ceil_div(size, block); };
+  Dims counts = shape;
+  count(counts.back(), scheme.block_columns);
+  if (shape.size() > 1) count(counts[shape.size() - 2], scheme.block_rows);
+  if (scale_dtype == Dtype::kInt32) count(counts[packed_axis(scheme, shape.size())], kScalesPerWord);
+  return counts;
+}
+
+void check_dtypes(std::string_view name, const Quantized& parts) {
+  const FormatSpec& format = parts.scheme.spec();
+  if (const Dtype data = parts.data.dtype;
+      data != format.values && data != Dtype::kUint8 && data != Dtype::kInt8) {
+    fail(Failure::kInvalidType, name, ".data is ", name_of(data), ", but for ", format.name, " must be ",
+         name_of(format.values), " or uint8");
+  }
+  if (const Dtype scales = parts.scales.dtype;
+      scales == Dtype::kFloat8E5m2 || scales == Dtype::kFloat4Pair || scales > Dtype::kUint8) {
+    fail(Failure::kInvalidType, name, ".scales is ", name_of(scales),
+         ", but must be float32, bfloat16, float16, float8_e4m3fn, or UE8M0 as float8_e8m0fnu, uint8 or "
+         "int32");
+  }
+  if (parts.has_global_scale && parts.global_scale.dtype != Dtype::kFloat32) {
+    fail(Failure::kInvalidType, name, ".global_scale is ", name_of(parts.global_scale.dtype),
+         ", but must be float32");
+  }
+}
+
+// [..., K / 32, 16] becomes [..., K / 2].
+void merge_block_axis(std::string_view name, Quantized& parts) {
+  Tensor& data = parts.data;
+  const int rank = parts.scales.rank();
+  if (!parts.scheme.is_fp4() || rank == 0 || data.rank() != rank + 1 ||
+      2 * data.shape[rank] != parts.scheme.block_columns ||
+      data.shape[rank - 1] != parts.scales.shape.back()) {
+    return;
+  }
+  if (data.shape[rank - 1] > 1 && !data.empty() &&
+      data.strides[rank - 1] != data.shape[rank] * data.strides[rank]) {
+    fail(Failure::kInvalidValue, name, ".data has shape ", data.shape, " and strides ", data.strides,
+         ", but its last two axes must form one; reshape it");
+  }
+  data.shape[rank - 1] *= data.shape[rank];
+  data.shape.remove(rank);
+  data.strides.remove(rank - 1);
+}
+
+// An axis that one scale covers whole may have been left out, and leading axes broadcast.
+void restore_axes(const ArrayName& name, Tensor& part, const Dims& full, const Scheme& scheme) {
+  const Dims given = part.shape;
+  const int rank = full.size();
+  if (part.rank() < rank && scheme.block_columns == -1) part.insert_unit_axis(part.rank());
+  if (part.rank() < rank && part.rank() > 0 && scheme.block_rows == -1)
+    part.insert_unit_axis(part.rank() - 1);
+  while (part.rank() < rank) part.insert_unit_axis(0);
+  while (part.rank() > rank && part.shape[0] == 1) {
+    part.shape.remove(0);
+    part.strides.remove(0);
+  }
+  bool fits = part.rank() == rank;
+  for (int axis = 0; fits && axis < rank; ++axis)
+    fits = part.shape[axis] == full[axis] || (part.shape[axis] == 1 && axis < rank - 2);
+  if (fits) return;
+  fail(Failure::kInvalidValue, name, " has shape ", given, ", but must be ", full, " for blocks of (",
+       scheme.block_rows, ", ", scheme.block_columns, ')');
+}
+
+}  // namespace
+
+void assemble_quantized(std::string_view name, Quantized& parts, Tensor& tensor) {
+  const Scheme& scheme = parts.scheme;
+  check_scheme(name, scheme);
+  check_dtypes(name, parts);
+  merge_block_axis(name, parts);
+  check_rank(name, parts.data.shape, scheme);
+  tensor = parts.data;
+  tensor.parts = &parts;
+  tensor.dtype = scheme.spec().values;
+  if (scheme.is_fp4()) tensor.shape[packed_axis(scheme, tensor.rank())] *= 2;
+
+  restore_axes({name, "scales"}, parts.scales, scales_shape(tensor.shape, scheme, parts.scales.dtype),
+               scheme);
+  if (parts.has_global_scale) {
+    const Scheme whole{scheme.format, -1, -1};
+    restore_axes({name, "global_scale"}, parts.global_scale,
+                 scales_shape(tensor.shape, whole, Dtype::kFloat32), whole);
+  }
+  for_each_part(name, tensor, [&](const ArrayName& part_name, const Tensor& part) {
+    if (part.device == tensor.device) return;
+    fail(Failure::kInvalidValue, part_name, " is on ", part.device, ", but must be on ", tensor.device,
+         " like ", name, ".data");
+  });
+}
+
+Matrix matrix_of(const Tensor& tensor) {
+  return {tensor.data, tensor.dtype, tensor.stride_from_end(1), tensor.stride_from_end(0)};
+}
+
+Operand operand_of(const Tensor& tensor) {
+  Operand operand{.values = matrix_of(tensor), .pdl_safe = tensor.constant};
+  const Quantized* parts = tensor.parts;
+  if (parts == nullptr) return operand;
+  operand.scales = matrix_of(parts->scales);
+  if (operand.scales.dtype == Dtype::kUint8) operand.scales.dtype = Dtype::kFloat8E8m0;
+  if (parts->has_global_scale) operand.global_scale = matrix_of(parts->global_scale);
+  const auto block = [](int64_t given, int64_t size) {
+    return given == -1 || (given >= size && size > 0) ? kWholeAxis : given;
+  };
+  operand.block_rows = block(parts->scheme.block_rows, tensor.size_from_end(1));
+  operand.block_columns = block(parts->scheme.block_columns, tensor.size_from_end(0));
+  operand.packs_rows = parts->scheme.packs_rows();
+  return operand;
+}
+
+QuantizedSpec default_spec(Format format) {
+  const FormatSpec& spec = kFormats[static_cast<size_t>(format)];
+  return {{format, 1, spec.block_columns}, spec.scales, format == Format::kNvfp4};
+}
+
+SmallVector<PartSpec, 3> part_specs(std::string_view name, const Dims& shape, const QuantizedSpec& spec) {
+  const Scheme& scheme = spec.scheme;
+  check_scheme(name, scheme);
+  check_rank(name, shape, scheme);
+  SmallVector<PartSpec, 3> parts{{shape, scheme.spec().values},
+                                 {scales_shape(shape, scheme, spec.scale_dtype), spec.scale_dtype}};
+  if (scheme.is_fp4()) {
+    int64_t& size = parts[0].shape[packed_axis(scheme, shape.size())];
+    if (size % 2 != 0)
+      fail(Failure::kInvalidValue, name, " has shape ", shape,
+           ", but FP4 needs an even size along its blocks");
+    size /= 2;
+    parts[0].dtype = Dtype::kUint8;
+  }
+  if (spec.has_global_scale) {
+    parts.push_back({{}, Dtype::kFloat32});
+    for (int axis = 0; axis < shape.size() - 2; ++axis) parts.back().shape.push_back(shape[axis]);
+  }
+  return parts;
+}
+
+}  // namespace ridgeline

@@ -1,0 +1,100 @@
+#include "dispatch/replay.h"
+
+#include "problem/addresses.h"
+
+namespace ridgeline {
+namespace {
+
+int64_t number_of(const std::byte* address) { return reinterpret_cast<intptr_t>(address); }
+
+Span moved(Span span, int64_t distance) { return {span.begin + distance, span.end + distance}; }
+
+}  // namespace
+
+Replay::Replay(const Program& program, void* workspace)
+    : backend_(program.backend_),
+      device_(program.device_.index),
+      workspace_bytes_(program.workspace_bytes()),
+      temporary_bytes_(program.temporary_bytes_),
+      steps_(temporary_bytes_ == 0 ? program.steps_ : program.placed_in(workspace).steps_) {
+  arrays_.reserve(kMaxArrays + 1);
+  for (const Tensor* input : program.arguments_.inputs) add_arrays(input);
+  const auto first_written = static_cast<int>(arrays_.size());
+  add_arrays(program.arguments_.out);
+  add_arrays(program.arguments_.second);
+  relate_arrays(first_written);
+  const int64_t temporaries = number_of(aligned_workspace(workspace));
+  arrays_.push_back({temporaries, {temporaries, temporaries + static_cast<int64_t>(temporary_bytes_)}});
+  find_owners();
+}
+
+void Replay::add_arrays(const Tensor* tensor) {
+  if (tensor == nullptr) return;
+  for_each_part({}, *tensor, [&](const ArrayName& /*name*/, const Tensor& part) {
+    // The address of an empty array could pass for one in its neighbour.
+    usable_ = usable_ && !part.empty();
+    arrays_.push_back({number_of(part.data), span_of(part)});
+  });
+}
+
+void Replay::relate_arrays(int first_written) {
+  for (int second = 1; second < std::ssize(arrays_); ++second) {
+    for (int first = 0; first < second; ++first) {
+      if (arrays_[first].span.meets(arrays_[second].span)) {
+        together_.push_back({first, second});
+      } else if (second >= first_written) {
+        apart_.push_back({first, second});
+      }
+    }
+  }
+}
+
+// Where several spans hold an address, any will do, since those arrays move together.
+void Replay::find_owners() {
+  for (Program::Step& step : steps_) {
+    for_each_address(step.problem, [&](const std::byte* address) {
+      if (address == nullptr) return;
+      const Span byte{number_of(address), number_of(address) + 1};
+      const auto owner =
+          std::ranges::find_if(arrays_, [&](const Array& array) { return array.span.meets(byte); });
+      usable_ = usable_ && owner != arrays_.end();
+      owners_.push_back(static_cast<int>(owner - arrays_.begin()));
+    });
+  }
+}
+
+int64_t Replay::distance_moved(const Addresses& addresses, int array) const {
+  return number_of(addresses[array]) - arrays_[array].address;
+}
+
+bool Replay::suits(const Addresses& addresses) const {
+  if (!usable_ || addresses.size() + 1 != std::ssize(arrays_)) return false;
+  for (int array = 0; array < addresses.size(); ++array) {
+    if (addresses[array] == nullptr || distance_moved(addresses, array) % kPlannedAlignment != 0)
+      return false;
+  }
+  const auto gained = [&](Pair pair) {
+    return distance_moved(addresses, pair.first) - distance_moved(addresses, pair.second);
+  };
+  return std::ranges::all_of(together_, [&](Pair pair) { return gained(pair) == 0; }) &&
+         std::ranges::none_of(apart_, [&](Pair pair) {
+           return moved(arrays_[pair.first].span, gained(pair)).meets(arrays_[pair.second].span);
+         });
+}
+
+void Replay::launch(const Addresses& addresses, void* stream, void* workspace) const {
+  std::byte* temporaries = aligned_workspace(workspace);
+  auto owner = owners_.begin();
+  for (const Program::Step& step : steps_) {
+    Problem problem = step.problem;
+    for_each_address(problem, [&](std::byte*& address) {
+      if (address == nullptr) return;
+      const int array = *owner++;
+      std::byte* start = array < addresses.size() ? addresses[array] : temporaries;
+      address = start + (number_of(address) - arrays_[array].address);
+    });
+    backend_->launch(problem, step.plan, device_, stream, temporaries + temporary_bytes_);
+  }
+}
+
+}  // namespace ridgeline

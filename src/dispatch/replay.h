@@ -1,0 +1,56 @@
+// A program that can run again, with no checking, lowering or planning, for a call that differs only in where
+// its arrays are. It holds nothing of their contents.
+#pragma once
+
+#include <vector>
+
+#include "dispatch/overlap.h"
+#include "dispatch/program.h"
+
+namespace ridgeline {
+
+inline constexpr int kMaxArrays = kMaxInputs + 2 + 2 * kMaxQuantized;
+
+// Of the inputs that are present and then of the results, each part by part.
+using Addresses = SmallVector<std::byte*, kMaxArrays>;
+
+class Replay {
+ public:
+  // The program's arguments must have passed check_memory. `workspace` is the one that it is launched with.
+  Replay(const Program& program, void* workspace);
+
+  // Whether check_memory would accept arrays at these addresses, and planning decide the same. False also
+  // where only a longer look could tell.
+  bool suits(const Addresses& addresses) const;
+
+  size_t workspace_bytes() const { return workspace_bytes_; }
+  void launch(const Addresses& addresses, void* stream, void* workspace) const;
+
+ private:
+  struct Array {
+    int64_t address;
+    Span span;
+  };
+  struct Pair {
+    int first;
+    int second;
+  };
+
+  void add_arrays(const Tensor* tensor);
+  void relate_arrays(int first_written);
+  void find_owners();
+  int64_t distance_moved(const Addresses& addresses, int array) const;
+
+  const Backend* backend_;
+  int device_;
+  size_t workspace_bytes_;
+  size_t temporary_bytes_;
+  std::vector<Program::Step> steps_;
+  std::vector<Array> arrays_;   // As Addresses lists them, and then the temporaries as one.
+  std::vector<Pair> together_;  // Their spans met, so they must move by the same distance.
+  std::vector<Pair> apart_;     // The second is written, so their spans must still not meet.
+  std::vector<int> owners_;     // For each address in the steps, the array that it points into.
+  bool usable_ = true;
+};
+
+}  // namespace ridgeline

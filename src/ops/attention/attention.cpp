@@ -1,0 +1,111 @@
+// attention: PyTorch's scaled_dot_product_attention, with a window, a cap and sinks.
+#include "core/error.h"
+#include "ops/attention/attention_rules.h"
+#include "ops/axes.h"
+#include "ops/gemm/lowering.h"
+
+namespace ridgeline {
+namespace {
+
+using attention::kK;
+using attention::kQ;
+using attention::kV;
+
+constexpr int kMask = attention::kOwnInputs;
+constexpr InputSpec kInputs[] = {{.name = "q"},
+                                 {.name = "k"},
+                                 {.name = "v"},
+                                 {.name = "sinks", .optional = true},
+                                 {.name = "attn_mask", .kind = InputKind::kMask, .optional = true}};
+
+constexpr attention::Layout kLayout = attention::kHeadsFirst;
+
+// q's, with the batch axes of all three broadcast together.
+Dims broadcast_queries(const Arguments& arguments) {
+  Dims shape = arguments.inputs[kQ]->shape;
+  for (const int which : {kQ, kK, kV}) {
+    const Tensor& tensor = *arguments.inputs[which];
+    if (tensor.rank() < 2)
+      fail(Failure::kInvalidValue, kInputs[which].name, " has shape ", tensor.shape,
+           ", but must be [..., heads, length, size]");
+    while (shape.size() < tensor.rank()) shape.insert(0, 1);
+    for (int axis = kLayout.batch; axis < tensor.rank(); ++axis) {
+      int64_t& size = shape[shape.size() - 1 - axis];
+      if (size == 1) size = tensor.size_from_end(axis);
+      if (tensor.size_from_end(axis) != size && tensor.size_from_end(axis) != 1)
+        fail(Failure::kInvalidValue, kInputs[which].name, " has shape ", tensor.shape,
+             ", but its batch axes must broadcast with those of ", shape);
+    }
+  }
+  return shape;
+}
+
+void check_mask(const Arguments& arguments, Dims scores) {
+  const Tensor& mask = *arguments.inputs[kMask];
+  const Dtype dtype = arguments.inputs[kQ]->dtype;
+  if (mask.dtype != Dtype::kBool && mask.dtype != Dtype::kFloat32 && mask.dtype != dtype)
+    fail(Failure::kInvalidType, "attn_mask is ", name_of(mask.dtype),
+         ", but must be bool, float32 or q's dtype, ", name_of(dtype));
+  scores.back() = arguments.inputs[kK]->size_from_end(kLayout.row);
+  if (!broadcasts_to(mask, scores))
+    fail(Failure::kInvalidValue, "attn_mask has shape ", mask.shape,
+         ", but must broadcast to the scores' shape ", scores);
+}
+
+ResultSpec infer(const Arguments& arguments) {
+  const Dims shape = broadcast_queries(arguments);
+  ResultSpec result = attention::check_heads(kAttention, arguments, {kLayout, kLayout}, shape);
+  if (arguments.inputs[kMask] != nullptr) check_mask(arguments, shape);
+  return result;
+}
+
+enum Array : uint8_t { kQueries, kKeys, kValues, kMasks, kOut, kLogSumExp, kArrays };
+
+Axis<kArrays> axis_at(const Arguments& arguments, int from_end) {
+  const auto stride = [&](const Tensor* tensor, int missing_axes = 0) {
+    return tensor == nullptr ? 0 : tensor->stride_from_end(from_end - missing_axes);
+  };
+  const auto& inputs = arguments.inputs;
+  return {arguments.out->size_from_end(from_end),
+          {stride(inputs[kQ]), stride(inputs[kK]), stride(inputs[kV]), stride(inputs[kMask]),
+           stride(arguments.out), stride(arguments.second, 1)}};
+}
+
+AttentionProblem placed(AttentionProblem problem, const Batch<kArrays>& batch) {
+  const int sharing_heads = problem.heads / problem.kv_heads;
+  problem.sequences = static_cast<int>(batch.outer.size);
+  problem.heads = static_cast<int>(batch.inner.size);
+  problem.kv_heads = problem.heads / sharing_heads;
+  batch.place(kQueries, problem.q);
+  batch.place(kKeys, problem.k);
+  batch.place(kValues, problem.v);
+  batch.place(kMasks, problem.mask);
+  batch.place(kOut, problem.out);
+  batch.place(kLogSumExp, problem.log_sum_exp);
+  return problem;
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  AttentionProblem problem = attention::problem_of(arguments, {kLayout, kLayout});
+  // Later keys are never read, whatever they hold.
+  problem.keys = std::min(problem.keys, problem.queries + problem.right);
+  if (const Tensor* mask = arguments.inputs[kMask]) problem.mask = attention::matrices_of(*mask, kLayout);
+  if (arguments.out->rank() <= kLayout.batch + 1) {
+    program.add(problem);
+    return;
+  }
+
+  // Heads that share no keys and have no sinks are one more batch axis.
+  const bool plain_heads = problem.heads == problem.kv_heads && !problem.sinks.present();
+  Axes<kArrays> axes;
+  for (int axis = plain_heads ? kLayout.head : kLayout.batch; axis < arguments.out->rank(); ++axis)
+    axes.add(axis_at(arguments, axis));
+  const Axis<kArrays> heads = plain_heads ? axes.take_longest() : axis_at(arguments, kLayout.head);
+  axes.for_each_batch(heads, [&](const Batch<kArrays>& batch) { program.add(placed(problem, batch)); });
+}
+
+}  // namespace
+
+constinit const Operation kAttention{"attention", kInputs, attention::kAttributes, infer, lower, "lse"};
+
+}  // namespace ridgeline

@@ -1,0 +1,132 @@
+// attention_varlen and attention_paged: attention over sequences whose lengths are in the device's memory.
+#include <bit>
+
+#include "core/error.h"
+#include "ops/attention/attention_rules.h"
+#include "ops/gemm/grouped_lowering.h"
+
+namespace ridgeline {
+namespace {
+
+using attention::kK;
+using attention::kQ;
+using attention::kRowsFirst;
+using attention::kV;
+
+enum VarlenInput : uint8_t { kQueryStarts = attention::kOwnInputs, kKeyStarts };
+constexpr InputSpec kVarlenInputs[] = {{.name = "q"},
+                                       {.name = "k"},
+                                       {.name = "v"},
+                                       {.name = "sinks", .optional = true},
+                                       {.name = "cu_seqlens_q", .kind = InputKind::kIndices},
+                                       {.name = "cu_seqlens_k", .kind = InputKind::kIndices}};
+
+enum PagedInput : uint8_t { kTable = kQueryStarts + 1, kLengths };
+constexpr InputSpec kPagedInputs[] = {{.name = "q"},
+                                      {.name = "k_cache"},
+                                      {.name = "v_cache"},
+                                      {.name = "sinks", .optional = true},
+                                      {.name = "cu_seqlens_q", .kind = InputKind::kIndices, .optional = true},
+                                      {.name = "page_table", .kind = InputKind::kIndices},
+                                      {.name = "kv_lengths", .kind = InputKind::kIndices}};
+
+void check_rank(std::string_view name, const Tensor& tensor, int rank, std::string_view axes) {
+  if (tensor.rank() != rank)
+    fail(Failure::kInvalidValue, name, " has shape ", tensor.shape, ", but must be ", axes);
+}
+
+// Returns their number.
+int64_t check_sequences(const Arguments& arguments) {
+  const Tensor& q = *arguments.inputs[kQ];
+  const Tensor& starts = *arguments.inputs[kQueryStarts];
+  check_rank("q", q, 3, "[tokens, heads, size]");
+  if (starts.rank() != 1 || starts.empty())
+    fail(Failure::kInvalidValue, "cu_seqlens_q has shape ", starts.shape, ", but must be [sequences + 1]");
+  attention::check_count(
+      "the sequences of all heads",
+      static_cast<double>(starts.shape[0]) * static_cast<double>(std::max<int64_t>(q.shape[1], 1)));
+  return starts.shape[0] - 1;
+}
+
+// `key_starts` is null with pages.
+void add_bounds(const Tensor& query_starts, const Tensor* key_starts, AttentionProblem& problem,
+                Program& program) {
+  BoundsProblem bounds{.count = static_cast<int>(query_starts.shape[0])};
+  const auto side = [&](const Tensor& given, int rows) {
+    return BoundsProblem::Side{indices_of(given),
+                               indices_of(program.temporary({{bounds.count + 2}, Dtype::kInt32})), rows};
+  };
+  bounds.queries = side(query_starts, problem.queries);
+  if (key_starts != nullptr) bounds.keys = side(*key_starts, problem.keys);
+  program.add(bounds);
+  problem.sequences = bounds.count + 1;
+  problem.query_starts = bounds.queries.starts;
+  problem.key_starts = bounds.keys.starts;
+}
+
+ResultSpec infer_varlen(const Arguments& arguments) {
+  check_shape("cu_seqlens_k", *arguments.inputs[kKeyStarts], {check_sequences(arguments) + 1});
+  for (const int which : {kK, kV})
+    check_rank(kVarlenInputs[which].name, *arguments.inputs[which], 3, "[tokens, kv_heads, size]");
+  return attention::check_heads(kAttentionVarlen, arguments, {kRowsFirst, kRowsFirst},
+                                arguments.inputs[kQ]->shape);
+}
+
+void lower_varlen(const Arguments& arguments, Program& program) {
+  AttentionProblem problem = attention::problem_of(arguments, {kRowsFirst, kRowsFirst});
+  problem.aligns_ends = true;
+  add_bounds(*arguments.inputs[kQueryStarts], arguments.inputs[kKeyStarts], problem, program);
+  program.add(problem);
+}
+
+attention::Layouts paged_layouts(const Arguments& arguments) {
+  constexpr attention::Layout kOneToken{.batch = 2, .head = 1, .row = 3};
+  if (arguments.inputs[kQueryStarts] != nullptr) return {kRowsFirst, kRowsFirst};
+  return {arguments.inputs[kQ]->rank() == 3 ? kOneToken : attention::kHeadsFirst, kRowsFirst};
+}
+
+ResultSpec infer_paged(const Arguments& arguments) {
+  const Tensor& q = *arguments.inputs[kQ];
+  const Tensor& k = *arguments.inputs[kK];
+  const Tensor& v = *arguments.inputs[kV];
+  const Tensor& table = *arguments.inputs[kTable];
+  const bool packed = arguments.inputs[kQueryStarts] != nullptr;
+  if (!packed && q.rank() != 3) check_rank("q", q, 4, "[batch, heads, length, size] or [batch, heads, size]");
+  const int64_t sequences = packed ? check_sequences(arguments) : q.shape[0];
+  for (const int which : {kK, kV})
+    check_rank(kPagedInputs[which].name, *arguments.inputs[which], 4, "[pages, page_size, kv_heads, size]");
+  if (!std::has_single_bit(static_cast<uint64_t>(k.shape[1])))
+    fail(Failure::kInvalidValue, "k_cache has shape ", k.shape, ", but its page size must be a power of two");
+  if (v.shape[0] != k.shape[0])
+    fail(Failure::kInvalidValue, "v_cache has shape ", v.shape, ", but must have k_cache's ", k.shape[0],
+         " pages");
+  if (table.rank() != 2 || table.shape[0] != sequences)
+    fail(Failure::kInvalidValue, "page_table has shape ", table.shape, ", but must be [", sequences,
+         ", pages of a sequence]");
+  check_shape("kv_lengths", *arguments.inputs[kLengths], {sequences});
+  attention::check_count("the pages", static_cast<double>(k.shape[0]));
+  attention::check_count("the keys in a row of page_table",
+                         static_cast<double>(table.shape[1]) * static_cast<double>(k.shape[1]));
+  return attention::check_heads(kAttentionPaged, arguments, paged_layouts(arguments), q.shape);
+}
+
+void lower_paged(const Arguments& arguments, Program& program) {
+  const Dims& cache = arguments.inputs[kK]->shape;
+  const Tensor& table = *arguments.inputs[kTable];
+  AttentionProblem problem = attention::problem_of(arguments, paged_layouts(arguments));
+  problem.aligns_ends = true;
+  problem.keys = cache[0] == 0 ? 0 : static_cast<int>(table.shape[1] * cache[1]);
+  problem.paging = {indices_of(table), indices_of(*arguments.inputs[kLengths]), static_cast<int>(cache[0]),
+                    std::countr_zero(static_cast<uint64_t>(cache[1])), true};
+  if (const Tensor* starts = arguments.inputs[kQueryStarts]) add_bounds(*starts, nullptr, problem, program);
+  program.add(problem);
+}
+
+}  // namespace
+
+constinit const Operation kAttentionVarlen{"attention_varlen", kVarlenInputs, attention::kAttributes,
+                                           infer_varlen,       lower_varlen,  "lse"};
+constinit const Operation kAttentionPaged{"attention_paged", kPagedInputs, attention::kAttributes,
+                                          infer_paged,       lower_paged,  "lse"};
+
+}  // namespace ridgeline

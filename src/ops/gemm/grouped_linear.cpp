@@ -1,0 +1,47 @@
+// grouped_linear: linear, with a weight and a bias for each run of x's rows.
+#include "core/error.h"
+#include "ops/gemm/grouped_lowering.h"
+#include "ops/gemm/layer.h"
+
+namespace ridgeline {
+namespace {
+
+enum Input : uint8_t { kX, kWeight, kOffsets, kBias, kResidual };
+constexpr InputSpec kInputs[] = {{.name = "x", .kind = InputKind::kOperand},
+                                 {.name = "weight", .kind = InputKind::kOperand},
+                                 {.name = "offsets", .kind = InputKind::kIndices},
+                                 {.name = "bias", .optional = true},
+                                 {.name = "residual", .optional = true, .may_be_out = true}};
+
+ResultSpec infer(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  const Tensor& weight = *arguments.inputs[kWeight];
+  if (x.rank() != 2) fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [rows, K]");
+  check_grouped_weight("weight", weight, x.shape[1]);
+  check_shape("offsets", *arguments.inputs[kOffsets], {weight.shape[0] + 1});
+  check_grouped_bias("bias", arguments.inputs[kBias], weight);
+  const Dims shape{x.shape[0], layer::result_columns(arguments, "weight", weight)};
+  if (const Tensor* residual = arguments.inputs[kResidual]) check_broadcasts_to("residual", *residual, shape);
+  return layer::result_of(arguments, shape);
+}
+
+void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
+  program.add(problem_of({.x = x,
+                          .weight = *arguments.inputs[kWeight],
+                          .out = out,
+                          .groups = {.layout = GroupLayout::kOffsets,
+                                     .fills_gaps = true,
+                                     .indices = indices_of(*arguments.inputs[kOffsets])},
+                          .bias = arguments.inputs[kBias],
+                          .residual = arguments.inputs[kResidual],
+                          .activation = layer::activation_of(arguments),
+                          .gate_rows = layer::gate_rows(arguments, out.shape[1])}));
+}
+
+void lower(const Arguments& arguments, Program& program) { layer::lower(arguments, multiply, program); }
+
+}  // namespace
+
+constinit const Operation kGroupedLinear{"grouped_linear", kInputs, layer::kAttributes, infer, lower};
+
+}  // namespace ridgeline

@@ -1,0 +1,33 @@
+// What the grouped operations share: their checks, and their lowering to a GemmProblem with groups.
+#pragma once
+
+#include "ops/gemm/lowering.h"
+
+namespace ridgeline {
+
+// [groups, N, k]
+void check_grouped_weight(std::string_view name, const Tensor& weight, int64_t k);
+
+// One value for each row of each of the weight's matrices, or what broadcasts to that. It may be null.
+void check_grouped_bias(std::string_view name, const Tensor* bias, const Tensor& weight);
+
+void check_shape(std::string_view name, const Tensor& tensor, const Dims& needed);
+
+// The last two axes.
+Indices indices_of(const Tensor& tensor);
+
+// Checked arguments.
+struct GroupedGemm {
+  const Tensor& x;       // [rows, K], or with a matrix for each group.
+  const Tensor& weight;  // [groups, N, K]
+  const Tensor& out;     // Plain, not empty, and with x's rank.
+  Groups groups;         // But for their count.
+  const Tensor* bias = nullptr;
+  const Tensor* residual = nullptr;
+  Activation activation = {};
+  GateRows gate_rows = {};
+};
+
+GemmProblem problem_of(const GroupedGemm& product);
+
+}  // namespace ridgeline

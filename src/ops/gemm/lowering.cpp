@@ -1,0 +1,152 @@
+#include "ops/gemm/lowering.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+#include "dispatch/program.h"
+#include "ops/axes.h"
+
+namespace ridgeline {
+namespace {
+
+// The arrays that have a stride along each axis of the result other than N.
+enum Array : uint8_t { kA, kB = kA + 3, kOut = kB + 3, kResidual, kArrays };
+using GemmAxis = Axis<kArrays>;
+
+// A vector operand is a matrix of one row, whose axis the result gets back.
+void restore_vector_axes(Gemm& product) {
+  for (Tensor* result : {&product.out, &product.residual}) {
+    if (product.b.tensor.rank() == 1) result->insert_unit_axis(result->rank());
+    if (product.a.tensor.rank() == 1 && result->rank() > 0) result->insert_unit_axis(result->rank() - 1);
+  }
+}
+
+GemmAxis axis_at(const Gemm& product, int from_end) {
+  GemmAxis axis{product.out.size_from_end(from_end), {}};
+  axis.set_operand_strides(kA, product.a.tensor, product.a.axis(from_end));
+  if (from_end > 1) axis.set_operand_strides(kB, product.b.tensor, from_end);
+  axis.strides[kOut] = product.out.stride_from_end(from_end);
+  axis.strides[kResidual] = product.residual.stride_from_end(from_end);
+  return axis;
+}
+
+Operand operand_of(const Factor& factor) {
+  const Operand operand = operand_of(factor.tensor);
+  return factor.axis(0) == 0 ? operand : operand.transposed();
+}
+
+// Whether each row is a stride from the last in every part, so that any axis can serve as the rows.
+bool has_even_rows(const Operand& a) {
+  const bool packed = a.values.dtype == Dtype::kFloat4Pair || a.scales.dtype == Dtype::kInt32;
+  return (a.block_rows == 1 || a.block_rows == kWholeAxis) && !(packed && a.packs_rows);
+}
+
+// M is simply an axis along which b is broadcast, so [batch, length, K] against one weight becomes one tall
+// matrix. The longest makes the fullest tiles, unless another is the contiguous one of a or out.
+int64_t merit_as_rows(const GemmAxis& axis) {
+  if (axis.strides[kB] != 0 || axis.strides[kB + 1] != 0 || axis.strides[kB + 2] != 0) return 0;
+  return axis.strides[kA] == 1 || axis.strides[kOut] == 1 ? std::numeric_limits<int64_t>::max() : axis.size;
+}
+
+// A residual that is the same along rows or columns is read once a tile, as a bias, not once an element.
+void turn_broadcast_residual_into_bias(Epilogue& epilogue) {
+  const Matrix& residual = epilogue.residual;
+  const bool broadcast = residual.present() && (residual.row_stride == 0 || residual.column_stride == 0);
+  if (!broadcast || epilogue.bias.present() || epilogue.activation.kind != ActivationKind::kNone) return;
+  epilogue.bias = std::exchange(epilogue.residual, {});
+  epilogue.bias_scale = epilogue.residual_scale;
+  if (std::exchange(epilogue.relu_after_residual, false)) epilogue.activation.kind = ActivationKind::kRelu;
+}
+
+// Kernels write rows fastest, so a column-major result is computed as its transpose. Of two unlike operands,
+// though, they want the narrower as b.
+void orient(GemmProblem& problem) {
+  const int a_bits = bits_of(problem.a.values.dtype);
+  const int b_bits = bits_of(problem.b.values.dtype);
+  const bool column_major = problem.out.row_stride == 1 && problem.n > 1;
+  if (problem.gated() || !(a_bits == b_bits ? column_major : a_bits < b_bits)) return;
+  std::swap(problem.m, problem.n);
+  std::swap(problem.a, problem.b);
+  for (Matrix* matrix : {&problem.out, &problem.epilogue.bias, &problem.epilogue.residual}) {
+    *matrix = matrix->transposed();
+  }
+}
+
+GemmProblem make_problem(const Gemm& product, const Operand& a, const GemmAxis& rows,
+                         const Batch<kArrays>& batch) {
+  GemmProblem problem{.m = rows.size,
+                      .n = product.out.size_from_end(0),
+                      .k = product.a.depth(),
+                      .batch_sizes = batch.sizes(),
+                      .a = a,
+                      .b = operand_of(product.b),
+                      .out = matrix_of(product.out),
+                      .epilogue = product.epilogue};
+  problem.epilogue.residual = matrix_of(product.residual);
+  problem.b.pdl_safe |= product.follows_own_launch;
+  problem.a.values.row_stride = rows.strides[kA];
+  problem.a.scales.row_stride = rows.strides[kA + 1];
+  problem.a.global_scale.row_stride = rows.strides[kA + 2];
+  problem.out.row_stride = rows.strides[kOut];
+  problem.epilogue.residual.row_stride = rows.strides[kResidual];
+  batch.place(kA, problem.a);
+  batch.place(kB, problem.b);
+  batch.place(kOut, problem.out);
+  batch.place(kResidual, problem.epilogue.residual);
+  if (problem.gated()) split_gate(problem, product.gate_rows);
+  turn_broadcast_residual_into_bias(problem.epilogue);
+  orient(problem);
+  return problem;
+}
+
+}  // namespace
+
+Dtype gemm_dtype(std::string_view a_name, const Tensor& a, std::string_view b_name, const Tensor& b) {
+  if (a.parts != nullptr) return b.parts != nullptr ? Dtype::kBfloat16 : b.dtype;
+  if (b.parts != nullptr || b.dtype == a.dtype) return a.dtype;
+  fail(Failure::kInvalidType, b_name, " is ", name_of(b.dtype), ", but must be ", name_of(a.dtype), " like ",
+       a_name);
+}
+
+bool broadcasts_to(const Tensor& tensor, const Dims& shape) {
+  bool fits = tensor.rank() <= shape.size();
+  for (int axis = 0; fits && axis < tensor.rank(); ++axis) {
+    const int64_t size = tensor.size_from_end(axis);
+    fits = size == 1 || size == shape[shape.size() - 1 - axis];
+  }
+  return fits;
+}
+
+void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims& result_shape) {
+  if (broadcasts_to(tensor, result_shape)) return;
+  fail(Failure::kInvalidValue, name, " has shape ", tensor.shape,
+       ", but must broadcast to the result's shape ", result_shape);
+}
+
+void split_gate(GemmProblem& problem, const GateRows& rows) {
+  problem.b_up = problem.b.rows(rows.first_up, rows.step);
+  problem.b = problem.b.rows(rows.first_gate, rows.step);
+  Matrix& bias = problem.epilogue.bias;
+  if (!bias.present()) return;
+  std::byte* up = bias.address({}, 0, rows.first_up);
+  bias.data = bias.address({}, 0, rows.first_gate);
+  bias.column_stride *= rows.step;
+  problem.epilogue.bias_up = bias;
+  problem.epilogue.bias_up.data = up;
+}
+
+void lower_gemm(Gemm& product, Program& program) {
+  restore_vector_axes(product);
+  Operand a = operand_of(product.a);
+  const bool any_rows = has_even_rows(a);
+  if (any_rows) a.block_rows = 1;
+  Axes<kArrays> axes;
+  for (int from_end = any_rows ? 1 : 2; from_end < product.out.rank(); ++from_end)
+    axes.add(axis_at(product, from_end));
+  const GemmAxis rows = any_rows ? axes.take_best(merit_as_rows) : axis_at(product, 1);
+  axes.for_each_batch(
+      [&](const Batch<kArrays>& batch) { program.add(make_problem(product, a, rows, batch)); });
+}
+
+}  // namespace ridgeline

@@ -1,0 +1,243 @@
+// moe: each token through its experts' two layers, and the weighted sum of what they give.
+#include <algorithm>
+
+#include "core/error.h"
+#include "ops/gemm/grouped_lowering.h"
+#include "ops/gemm/layer.h"
+
+namespace ridgeline {
+namespace {
+
+// With `hidden_factor`, the hidden values are multiplied by it and rounded to E4M3 with no scale, and x may
+// be bare FP8 too. That, and the last two attributes, are private to the compatibility layers.
+enum Input : uint8_t { kX, kGateUp, kDown, kIds, kWeights, kGateUpBias, kDownBias, kResidual, kHiddenFactor };
+constexpr InputSpec kInputs[] = {{.name = "x", .kind = InputKind::kOperandOrBareFp8},
+                                 {.name = "w_gate_up", .kind = InputKind::kOperand},
+                                 {.name = "w_down", .kind = InputKind::kOperand},
+                                 {.name = "expert_ids", .kind = InputKind::kIndices},
+                                 {.name = "expert_weights"},
+                                 {.name = "b_gate_up", .optional = true},
+                                 {.name = "b_down", .optional = true},
+                                 {.name = "residual", .optional = true, .may_be_out = true},
+                                 {.name = "hidden_factor", .optional = true}};
+
+// A layer's, up to out_format. `all_experts` is 0 if every expert is here.
+enum Attribute : uint8_t { kFirstExpert = layer::kOutFormat, kAllExperts };
+constexpr auto kAttributes = [] {
+  std::array<AttributeSpec, kAllExperts + 1> specs;
+  std::copy_n(layer::kAttributes, kFirstExpert, specs.begin());
+  specs[kFirstExpert] = {"first_expert"};
+  specs[kAllExperts] = {"all_experts"};
+  return specs;
+}();
+
+std::optional<QuantizedSpec> input_spec(const Arguments& arguments) {
+  return optional_spec(arguments.attributes[layer::kQuantizeInput].choice);
+}
+
+bool is_plain(const Tensor& tensor) { return ridgeline::is_plain(tensor.dtype); }
+
+Dims hidden_shape(const Arguments& arguments) {
+  const Tensor& ids = *arguments.inputs[kIds];
+  return {ids.shape[0] * ids.shape[1], arguments.inputs[kDown]->shape[2]};
+}
+
+void check_experts(const Arguments& arguments) {
+  const int64_t width = arguments.inputs[kX]->shape[1];
+  const Tensor& gate_up = *arguments.inputs[kGateUp];
+  const Tensor& down = *arguments.inputs[kDown];
+  check_grouped_weight("w_gate_up", gate_up, width);
+  check_shape("w_down", down,
+              {gate_up.shape[0], width, layer::result_columns(arguments, "w_gate_up", gate_up)});
+  check_grouped_bias("b_gate_up", arguments.inputs[kGateUpBias], gate_up);
+  check_grouped_bias("b_down", arguments.inputs[kDownBias], down);
+}
+
+void check_routing(const Arguments& arguments) {
+  const int64_t tokens = arguments.inputs[kX]->shape[0];
+  const Tensor& ids = *arguments.inputs[kIds];
+  if (ids.rank() != 2 || ids.shape[0] != tokens)
+    fail(Failure::kInvalidValue, "expert_ids has shape ", ids.shape, ", but must be [", tokens, ", top_k]");
+  if (tokens > 0 && ids.shape[1] > INT32_MAX / tokens)
+    fail(Failure::kInvalidValue, "expert_ids has shape ", ids.shape,
+         ", but must have fewer than 2^31 elements");
+  check_shape("expert_weights", *arguments.inputs[kWeights], ids.shape);
+
+  const auto experts = static_cast<double>(arguments.inputs[kDown]->shape[0]);
+  const double first = arguments.attributes[kFirstExpert].number;
+  const double all = arguments.attributes[kAllExperts].number;
+  if (!(first >= 0 && all <= INT32_MAX && first + experts <= (all == 0 ? experts : all))) {
+    fail(Failure::kInvalidValue, "this device has ", experts, " experts from ", first,
+         " on, but the layer has ", all);
+  }
+}
+
+void check_types(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  if (const Tensor* factor = arguments.inputs[kHiddenFactor]) {
+    check_broadcasts_to("hidden_factor", *factor, {1});
+  } else if (!is_plain(x) && x.parts == nullptr) {
+    fail(Failure::kInvalidType, "x is ", name_of(x.dtype), ", but must be a Quantized, with its scales");
+  }
+  if (const auto spec = input_spec(arguments)) {
+    if (is_plain(x)) part_specs("x", x.shape, *spec);
+    part_specs("the hidden layer", hidden_shape(arguments), *spec);
+  } else if (is_plain(x)) {
+    gemm_dtype("x", x, "w_gate_up", *arguments.inputs[kGateUp]);
+    gemm_dtype("x", x, "w_down", *arguments.inputs[kDown]);
+  }
+}
+
+Dtype usual_dtype(const Tensor& x) { return is_plain(x) ? x.dtype : Dtype::kBfloat16; }
+
+ResultSpec infer(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  if (x.rank() != 2) fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [tokens, H]");
+  check_experts(arguments);
+  check_routing(arguments);
+  check_types(arguments);
+  if (const Tensor* residual = arguments.inputs[kResidual])
+    check_broadcasts_to("residual", *residual, x.shape);
+  return {x.shape, result_dtype(arguments, arguments.attributes[layer::kOutDtype].choice, usual_dtype(x)),
+          x.device};
+}
+
+Routing routing_of(const Arguments& arguments) {
+  const Tensor& ids = *arguments.inputs[kIds];
+  const int64_t experts = arguments.inputs[kDown]->shape[0];
+  const auto number = [&](Attribute which) {
+    return static_cast<int64_t>(arguments.attributes[which].number);
+  };
+  return {.tokens = ids.shape[0],
+          .top_k = ids.shape[1],
+          .experts = experts,
+          .first_expert = number(kFirstExpert),
+          .all_experts = std::max(number(kAllExperts), experts),
+          .ids = indices_of(ids)};
+}
+
+// A few slots seldom share an expert, so each can be a group of its own, with no launch to sort them.
+bool can_stay_unsorted(const Arguments& arguments, const Routing& routing) {
+  constexpr int64_t kMostSlots = 32;
+  const auto spec = input_spec(arguments);
+  const bool few =
+      routing.slots() <= kMostSlots && (routing.tokens == 1 || 4 * routing.slots() <= routing.experts);
+  const bool in_one_run =
+      routing.tokens == 1 || routing.ids.row_step == routing.top_k * routing.ids.column_step;
+  return few && in_one_run && routing.first_expert == 0 && arguments.inputs[kDown]->shape[2] > 0 &&
+         !(spec && spec->has_global_scale);
+}
+
+Groups unsorted_slots(const Routing& routing) {
+  return {.layout = GroupLayout::kRowIds, .indices = routing.ids, .source_repeats = routing.top_k};
+}
+
+Groups add_sort(Routing& routing, Program& program) {
+  const auto indices = [&](int64_t count) { return indices_of(program.temporary({{count}, Dtype::kInt32})); };
+  routing.positions = indices(routing.slots());
+  const RouteProblem route{routing, indices(routing.experts + 1), indices(routing.slots())};
+  program.add(route);
+  return {.layout = GroupLayout::kOffsets, .indices = route.offsets, .sources = route.sources};
+}
+
+// What the caller wrote was finished before the call's first launch began, so later ones can read the weights
+// at once.
+GemmProblem with_weights_pdl_safe(const GroupedGemm& product, bool pdl_safe) {
+  GemmProblem problem = problem_of(product);
+  problem.b.pdl_safe |= pdl_safe;
+  return problem;
+}
+
+// Its result is left to be filled in.
+GemmProblem first_product(const Arguments& arguments, Groups groups, Program& program) {
+  const Tensor& x = *arguments.inputs[kX];
+  const auto spec = input_spec(arguments);
+  const bool quantizes = spec && is_plain(x);
+  groups.pdl_safe = quantizes;
+  // A global scale would otherwise depend on whatever the unused rows held.
+  groups.fills_gaps = spec && spec->has_global_scale;
+  groups.source_rows = x.shape[0];
+  const Dims shape = hidden_shape(arguments);
+  Quantized parts;
+  return with_weights_pdl_safe({.x = quantizes ? layer::quantized_copy(x, *spec, parts, program) : x,
+                                .weight = *arguments.inputs[kGateUp],
+                                .out = {.shape = shape, .strides = contiguous_strides(shape)},
+                                .groups = groups,
+                                .bias = arguments.inputs[kGateUpBias],
+                                .activation = layer::activation_of(arguments),
+                                .gate_rows = layer::gate_rows(arguments, shape[1])},
+                               quantizes || groups.layout == GroupLayout::kOffsets);
+}
+
+Tensor add_into_temporary(GemmProblem product, Dtype dtype, Program& program) {
+  Tensor result = program.temporary({{product.m, product.n}, dtype});
+  product.out = matrix_of(result);
+  program.add(product);
+  return result;
+}
+
+Tensor add_and_quantize(const GemmProblem& product, const QuantizedSpec& spec, Quantized& parts,
+                        Program& program) {
+  Tensor result = program.temporary({product.m, product.n}, spec, parts);
+  GemmProblem fused = product;
+  fused.out = operand_of(result).values;
+  fused.out_scales = operand_of(result).scales;
+  if (spec.scheme.format == Format::kFp8E4m3 && program.quantizes_result(fused)) {
+    program.add(fused);
+  } else {
+    lower_quantize(add_into_temporary(product, Dtype::kFloat32, program), result, {}, program);
+  }
+  return result;
+}
+
+// As the second product takes it.
+Tensor hidden_layer(const Arguments& arguments, const Groups& groups, Quantized& parts, Program& program) {
+  const Tensor& down = *arguments.inputs[kDown];
+  const Dtype dtype = is_plain(down) ? down.dtype : usual_dtype(*arguments.inputs[kX]);
+  if (down.shape[2] == 0) return program.temporary({hidden_shape(arguments), dtype});
+  const GemmProblem product = first_product(arguments, groups, program);
+  if (const Tensor* factor = arguments.inputs[kHiddenFactor]) {
+    const Tensor hidden = add_into_temporary(product, Dtype::kFloat32, program);
+    Tensor codes = program.temporary({hidden.shape, Dtype::kFloat8E4m3});
+    program.add(NarrowProblem{product.m * product.n, matrix_of(*factor), hidden.data, codes.data});
+    return codes;
+  }
+  const auto spec = input_spec(arguments);
+  return spec ? add_and_quantize(product, *spec, parts, program)
+              : add_into_temporary(product, dtype, program);
+}
+
+void add_products(const Arguments& arguments, Routing& routing, const Tensor& rows, Program& program) {
+  // The CPU checks the ids as it sorts them.
+  const bool sorts = program.checks_indices() || !can_stay_unsorted(arguments, routing);
+  Groups groups = sorts ? add_sort(routing, program) : unsorted_slots(routing);
+  // Under even routing, this device gets its share of the slots.
+  groups.expected_rows = routing.slots() * routing.experts / std::max<int64_t>(routing.all_experts, 1);
+  Quantized parts;
+  const Tensor hidden = hidden_layer(arguments, groups, parts, program);
+  program.add(with_weights_pdl_safe({.x = hidden,
+                                     .weight = *arguments.inputs[kDown],
+                                     .out = rows,
+                                     .groups = {.layout = groups.layout,
+                                                .pdl_safe = hidden.shape[1] > 0,
+                                                .indices = groups.indices,
+                                                .expected_rows = groups.expected_rows},
+                                     .bias = arguments.inputs[kDownBias]},
+                                    true));
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  const Tensor& out = *arguments.out;
+  Routing routing = routing_of(arguments);
+  const Tensor rows = program.temporary({{routing.slots(), out.shape[1]}, out.dtype});
+  if (!rows.empty()) add_products(arguments, routing, rows, program);
+  const Tensor* residual = arguments.inputs[kResidual];
+  program.add(CombineProblem{routing, out.shape[1], matrix_of(*arguments.inputs[kWeights]), matrix_of(rows),
+                             residual != nullptr ? matrix_of(*residual) : Matrix{}, matrix_of(out)});
+}
+
+}  // namespace
+
+constinit const Operation kMoe{"moe", kInputs, kAttributes, infer, lower};
+
+}  // namespace ridgeline

@@ -1,0 +1,27 @@
+// Quantising as a step of another operation.
+#pragma once
+
+#include <optional>
+
+#include "dispatch/program.h"
+
+namespace ridgeline {
+
+inline constexpr std::array<std::string_view, 5> kOptionalFormats = {"none", kFormatNames[0], kFormatNames[1],
+                                                                     kFormatNames[2], kFormatNames[3]};
+
+// For a choice among those: the format, with its usual blocks and scales.
+std::optional<QuantizedSpec> optional_spec(int choice);
+
+// The choices of quantize's scale_format.
+enum class ScaleFormat : uint8_t { kAuto, kFloat32, kUe8m0, kUe8m0Packed, kUe8m0Float32, kE4m3 };
+
+// Scales are rounded as the type that holds them needs. fp32 ones are rounded only if `power_of_two` is set.
+struct ScaleSettings {
+  bool power_of_two = false;
+  float least_magnitude = 0;
+};
+
+void lower_quantize(const Tensor& source, const Tensor& out, const ScaleSettings& settings, Program& program);
+
+}  // namespace ridgeline

@@ -1,0 +1,230 @@
+// Random numbers: a slice of a key's stream, in out's shape and type. The key and the slice's start are
+// numbers, or arrays on out's device.
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "dispatch/program.h"
+#include "ops/axes.h"
+
+namespace ridgeline {
+namespace {
+
+enum Input : uint8_t { kKey, kOffset };
+constexpr InputSpec kKeyInput{.name = "key", .kind = InputKind::kKey, .optional = true, .may_be_out = true};
+constexpr InputSpec kInputs[] = {kKeyInput, {.name = "start", .kind = InputKind::kCounter, .optional = true}};
+constexpr InputSpec kFoldInputs[] = {kKeyInput,
+                                     {.name = "data", .kind = InputKind::kCounter, .optional = true}};
+
+// In the order of Generator.
+constexpr std::array<std::string_view, 3> kGenerators = {"threefry", "threefry_legacy", "philox"};
+
+// Every operation's begin alike. A total of 0 is the slice's end.
+enum Attribute : uint8_t { kImpl, kKeyFirst, kKeySecond, kFirst, kTotal, kOwn };
+template <class... Own>
+constexpr std::array<AttributeSpec, kOwn + sizeof...(Own)> attributes_with(Own... own) {
+  return {{{"impl", kGenerators}, {"key_first"}, {"key_second"}, {"first"}, {"total"}, {own}...}};
+}
+constexpr auto kAttributes = attributes_with();
+constexpr auto kUniformAttributes = attributes_with("minval", "maxval");
+constexpr auto kNormalAttributes = attributes_with("in_float32");
+constexpr auto kNormalSumAttributes = attributes_with("in_float32", "count");
+constexpr auto kBernoulliAttributes = attributes_with("p");
+
+// Attributes are doubles, which hold every whole number below this.
+constexpr double kLongestStream = 0x1p53;
+
+int64_t whole_number(std::string_view name, double value) {
+  if (!(value >= 0 && value < kLongestStream) || value != std::trunc(value))
+    fail(Failure::kInvalidValue, name, " is ", value, ", but must be a whole number from 0 to 2^53 - 1");
+  return static_cast<int64_t>(value);
+}
+
+int64_t count_of(const Tensor& out) {
+  double count = 1;
+  for (const int64_t size : out.shape) count *= static_cast<double>(size);
+  return whole_number("the number of elements", count);
+}
+
+Indices indices_of(const Tensor* array) {
+  if (array == nullptr) return {};
+  return {.data = array->data,
+          .column_step = array->stride_from_end(0) * size_of(array->dtype),
+          .wide = array->dtype == Dtype::kInt64};
+}
+
+// Checks all but the type.
+Stream stream_of(const Arguments& arguments, Distribution distribution, int64_t count) {
+  const Attributes& attributes = arguments.attributes;
+  const Tensor* key = arguments.inputs[kKey];
+  const Tensor* offset = arguments.inputs[kOffset];
+  if (key != nullptr && key->shape != Dims{2})
+    fail(Failure::kInvalidValue, "key has shape ", key->shape, ", but must be one key, of shape [2]");
+  if (offset != nullptr && count_of(*offset) != 1) {
+    fail(Failure::kInvalidValue, distribution == Distribution::kKeys ? "data" : "start", " has shape ",
+         offset->shape, ", but must be one number");
+  }
+  const auto word = [&](int index) {
+    return static_cast<uint32_t>(whole_number("key", attributes[index].number));
+  };
+  const Dtype dtype = arguments.out->dtype;
+  Stream stream{.recipe = {static_cast<Generator>(attributes[kImpl].choice), distribution, dtype, dtype},
+                .offset_is_unsigned = offset != nullptr && offset->dtype == Dtype::kUint32,
+                .key = {word(kKeyFirst), word(kKeySecond)},
+                .key_array = indices_of(key),
+                .offset = indices_of(offset),
+                .start = whole_number("start", attributes[kFirst].number),
+                .total = whole_number("total", attributes[kTotal].number)};
+  if (stream.total > 0 && stream.start + count > stream.total) {
+    fail(Failure::kInvalidValue, "total is ", stream.total, ", but the slice has ", count, " elements from ",
+         stream.start);
+  }
+  return stream;
+}
+
+Stream sized_stream(const Arguments& arguments, Distribution distribution, int64_t count) {
+  Stream stream = stream_of(arguments, distribution, count);
+  if (stream.recipe.generator != Generator::kThreefryLegacy || stream.total > 0) return stream;
+  if (stream.start > 0 || arguments.inputs[kOffset] != nullptr)
+    fail(Failure::kInvalidValue, "total is missing, but a slice of a 'threefry_legacy' stream depends on it");
+  stream.total = count;
+  return stream;
+}
+
+Stream filling(const Arguments& arguments, Distribution distribution) {
+  return sized_stream(arguments, distribution, count_of(*arguments.out));
+}
+
+Stream bits(const Arguments& arguments) { return filling(arguments, Distribution::kBits); }
+
+Stream as_keys(const Arguments& arguments, Stream stream) {
+  if (arguments.out->size_from_end(0) != 2)
+    fail(Failure::kInvalidValue, "out has shape ", arguments.out->shape, ", but keys have a last axis of 2");
+  stream.recipe.drawn = stream.recipe.stored = Dtype::kUint32;
+  return stream;
+}
+
+Stream split(const Arguments& arguments) {
+  return as_keys(arguments, filling(arguments, Distribution::kKeys));
+}
+
+// In both of Threefry's layouts it is the partitionable one's child `data`.
+Stream fold_in(const Arguments& arguments) {
+  if (arguments.out->shape != Dims{2})
+    fail(Failure::kInvalidValue, "out has shape ", arguments.out->shape,
+         ", but must be one key, of shape [2]");
+  Stream stream = stream_of(arguments, Distribution::kKeys, 2);
+  if (stream.recipe.generator == Generator::kThreefryLegacy) stream.recipe.generator = Generator::kThreefry;
+  stream.start *= 2;
+  return as_keys(arguments, stream);
+}
+
+double rounded(double value, Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? value : upcast(round_to(static_cast<float>(value), dtype), dtype);
+}
+
+Stream uniform(const Arguments& arguments) {
+  Stream stream = filling(arguments, Distribution::kUniform);
+  const Dtype dtype = stream.recipe.drawn;
+  const double minval = arguments.attributes[kOwn].number;
+  const double maxval = arguments.attributes[kOwn + 1].number;
+  stream.low = rounded(minval, dtype);
+  stream.span = rounded(rounded(maxval, dtype) - stream.low, dtype);
+  if (!std::isfinite(stream.span) || minval > maxval) {
+    fail(Failure::kInvalidValue, "minval is ", minval, " and maxval is ", maxval,
+         ", but they must be in order, and their difference finite in ", name_of(dtype));
+  }
+  return stream;
+}
+
+// A negative `in_float32` asks for JAX's coarse 16-bit normals. Philox has none of those to match.
+Stream normals(const Arguments& arguments, int64_t count) {
+  Stream stream = sized_stream(arguments, Distribution::kNormal, count);
+  Recipe& recipe = stream.recipe;
+  const double in_float32 = arguments.attributes[kOwn].number;
+  if (recipe.stored == Dtype::kFloat64) {
+    if (in_float32 > 0)
+      fail(Failure::kInvalidValue, "draw_dtype is float32, but must not be narrower than float64");
+  } else if (in_float32 >= 0 || recipe.generator == Generator::kPhilox) {
+    recipe.drawn = Dtype::kFloat32;
+  }
+  return stream;
+}
+
+Stream normal(const Arguments& arguments) { return normals(arguments, count_of(*arguments.out)); }
+
+int64_t summed_count(const Arguments& arguments) {
+  return whole_number("the number of elements", arguments.attributes[kOwn + 1].number);
+}
+
+Stream normal_sum(const Arguments& arguments) {
+  if (arguments.out->rank() > 0)
+    fail(Failure::kInvalidValue, "out has shape ", arguments.out->shape, ", but the result has shape []");
+  return normals(arguments, summed_count(arguments));
+}
+
+Stream bernoulli(const Arguments& arguments) {
+  Stream stream = filling(arguments, Distribution::kBernoulli);
+  stream.recipe.drawn = Dtype::kFloat32;
+  stream.low = arguments.attributes[kOwn].number;
+  if (!(stream.low >= 0 && stream.low <= 1))
+    fail(Failure::kInvalidValue, "p is ", stream.low, ", but must be from 0 to 1");
+  return stream;
+}
+
+using StreamOf = Stream (*)(const Arguments&);
+
+template <StreamOf kStream>
+ResultSpec infer(const Arguments& arguments) {
+  const Tensor* out = arguments.out;
+  if (out == nullptr) fail(Failure::kInvalidType, "out is missing, but must be an array");
+  kStream(arguments);
+  const Tensor* given = arguments.inputs[arguments.inputs[kKey] != nullptr ? kKey : kOffset];
+  return {out->shape, out->dtype, (given != nullptr ? given : out)->device};
+}
+
+template <StreamOf kStream>
+void lower(const Arguments& arguments, Program& program) {
+  const Tensor& out = *arguments.out;
+  const Stream whole = kStream(arguments);
+  Axes<2> axes;  // In out, and in the stream.
+  int64_t index_stride = 1;
+  for (int axis = out.rank() - 1; axis >= 0; index_stride *= out.shape[axis--])
+    axes.add({out.shape[axis], {out.strides[axis] * size_of(out.dtype), index_stride}});
+  const Axis<2> run = axes.take_best([](const Axis<2>& axis) { return axis.strides[1] == 1 ? 1 : 0; });
+  axes.for_each_batch([&](const Batch<2>& batch) {
+    Stream stream = whole;
+    stream.start += batch.offsets[1];
+    program.add(RandomProblem{.stream = stream,
+                              .length = run.size,
+                              .runs = batch.sizes(),
+                              .index_strides = {batch.outer.strides[1], batch.inner.strides[1]},
+                              .out = out.data + batch.offsets[0],
+                              .step = run.strides[0],
+                              .run_steps = {batch.outer.strides[0], batch.inner.strides[0]}});
+  });
+}
+
+void lower_sum(const Arguments& arguments, Program& program) {
+  program.add(RandomSumProblem{normal_sum(arguments), summed_count(arguments), arguments.out->data});
+}
+
+template <StreamOf kStream>
+consteval Operation drawing(std::string_view name, std::span<const AttributeSpec> attributes,
+                            InputKind out_kind, std::span<const InputSpec> inputs = kInputs) noexcept {
+  return {name, inputs, attributes, infer<kStream>, lower<kStream>, {}, out_kind};
+}
+
+}  // namespace
+
+constinit const Operation kSplit = drawing<split>("split", kAttributes, InputKind::kKey);
+constinit const Operation kFoldIn = drawing<fold_in>("fold_in", kAttributes, InputKind::kKey, kFoldInputs);
+constinit const Operation kBits = drawing<bits>("bits", kAttributes, InputKind::kUnsigned);
+constinit const Operation kUniform = drawing<uniform>("uniform", kUniformAttributes, InputKind::kReal);
+constinit const Operation kNormal = drawing<normal>("normal", kNormalAttributes, InputKind::kReal);
+constinit const Operation kBernoulli =
+    drawing<bernoulli>("bernoulli", kBernoulliAttributes, InputKind::kBool);
+constinit const Operation kNormalSum{"normal_sum", kInputs, kNormalSumAttributes, infer<normal_sum>,
+                                     lower_sum,    {},      InputKind::kReal};
+
+}  // namespace ridgeline

@@ -1,0 +1,133 @@
+// Attention over dense, packed or paged sequences.
+#pragma once
+
+#include <array>
+
+#include "core/arithmetic.h"
+#include "core/indices.h"
+#include "core/matrix.h"
+#include "core/softmax.h"
+
+namespace ridgeline {
+
+// Of rows, columns and windows, so that the sum of three fits an int.
+inline constexpr int kLongestAttentionAxis = 1 << 29;
+
+// Where the keys of a cache are. The outer batch axis of k and v then counts pages.
+struct Paging {
+  Indices table;  // For each sequence, its pages in order.
+  Indices lengths;
+  int page_count = 0;
+  int page_shift = 0;  // A page has 2^page_shift rows.
+  bool in_use = false;
+
+  RL_HOST_DEVICE bool present() const { return in_use; }
+};
+
+struct Sequence {
+  int batch;  // In q and the results, and in k and v unless they are paged.
+  int table_row;
+  int first_query;
+  int queries;
+  int first_key;
+  int keys;
+};
+
+// A matrix's inner batch axis is the head. A query sees the keys from `left` before its position to `right`
+// after it.
+struct AttentionProblem {
+  int sequences = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int queries = 0;  // Rows of q's matrices.
+  int keys = 0;     // And of k's, or the most that a row of the page table has room for.
+  int head_dim = 0;
+  int head_dim_v = 0;
+  int left = kLongestAttentionAxis;
+  int right = kLongestAttentionAxis;
+  bool aligns_ends = false;  // The last query's position is the last key's. Otherwise the first's is 0.
+  float scale = 1;
+  float softcap = 0;
+  Matrix q;
+  Matrix k;
+  Matrix v;
+  Matrix out;
+  Matrix log_sum_exp;
+  Matrix mask;  // Queries by keys: bool, or what is added to the scores.
+  Matrix sinks;
+  // Those of a BoundsProblem, if sequences lie one after another in one matrix. The first and last sequences
+  // are then the rows outside the caller's, and have no keys.
+  Indices query_starts;
+  Indices key_starts;
+  Paging paging;
+
+  RL_HOST_DEVICE bool packed() const { return query_starts.present(); }
+  // Whether rows that are not a sequence's may lie beside its keys.
+  RL_HOST_DEVICE bool ragged() const { return packed() || paging.present(); }
+  RL_HOST_DEVICE int batches() const { return packed() ? 1 : sequences; }
+
+  RL_HOST_DEVICE static int start_of(const Indices& starts, int index) {
+    return read_at<int32_t>(starts.data + index * int64_t{sizeof(int32_t)});
+  }
+
+  RL_HOST_DEVICE Sequence sequence(int index) const {
+    Sequence found{index, index, 0, queries, 0, keys};
+    if (packed()) {
+      const int first = start_of(query_starts, index);
+      found = {0, index - 1, first, start_of(query_starts, index + 1) - first, 0, 0};
+      if (index == 0 || index == sequences - 1) return found;
+    }
+    if (paging.present()) {
+      found.keys = clamped(paging.lengths[found.table_row], keys);
+    } else if (packed()) {
+      found.first_key = start_of(key_starts, index);
+      found.keys = start_of(key_starts, index + 1) - found.first_key;
+    }
+    return found;
+  }
+
+  // The batch and the row, in k and v, of a key that the sequence has.
+  struct KeyPlace {
+    int batch;
+    int row;
+  };
+  RL_HOST_DEVICE KeyPlace place_of(int batch, int table_row, int key) const {
+    if (!paging.present()) return {batch, key};
+    return {clamped(paging.table.at(table_row, key >> paging.page_shift), paging.page_count - 1),
+            key & ((1 << paging.page_shift) - 1)};
+  }
+
+  RL_HOST_DEVICE float capped_score(float product) const {
+    return softcap > 0 ? softcap * tanhf(product * scale / softcap) : product * scale;
+  }
+  // A key that is masked out has no score, even if its product is NaN.
+  RL_HOST_DEVICE float masked_score(float score, BatchIndex batch, int query, int key) const {
+    if (mask.dtype == Dtype::kBool)
+      return read_at<uint8_t>(mask.address(batch, query, key)) != 0 ? score : kNoScore;
+    const float added = mask.load(batch, query, key);
+    return added == kNoScore ? kNoScore : score + added;
+  }
+  RL_HOST_DEVICE float sink_of(int head) const {
+    return sinks.present() ? sinks.load({0, head}, 0, 0) : kNoScore;
+  }
+
+  RL_HOST_DEVICE static int clamped(int64_t value, int most) {
+    return static_cast<int>(smaller(larger(value, int64_t{0}), int64_t{most}));
+  }
+};
+
+// Makes cumulative lengths safe to follow. `starts` is dense int32: 0, then each of the given ones, clamped
+// to lie between the one before it and `rows`, and then `rows`.
+struct BoundsProblem {
+  struct Side {
+    Indices given;
+    Indices starts;
+    int rows = 0;
+  };
+
+  int count = 0;  // Of the given ones.
+  Side queries;
+  Side keys;  // Absent with pages.
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,201 @@
+// Cuts attention into tiles of queries, each with the blocks of keys that it sees. Every back end runs this
+// same code.
+#pragma once
+
+#include "problem/attention/problem.h"
+
+namespace ridgeline {
+
+struct AttentionTiling {
+  int rows;  // Of a tile.
+  int keys;  // Of a block.
+  // A tile's rows are this many heads of one query, then of the next. They all share their keys.
+  int packed_heads = 1;
+  int splits = 1;  // Of a tile's blocks, into items of their own.
+  // A step is an early tile and the matching late one, so that causal steps are equally long.
+  bool pairs = false;
+
+  constexpr int queries() const { return rows / packed_heads; }
+};
+
+// The number of heads to pack that leaves the fewest tiles, and of those the largest.
+inline int best_packing(const AttentionProblem& problem, int rows) {
+  const int sharing = problem.heads / problem.kv_heads;
+  const int queries =
+      problem.packed() ? ceil_div(problem.queries, larger(problem.sequences - 2, 1)) : problem.queries;
+  const auto tiles = [&](int heads) { return int64_t{ceil_div(queries, rows / heads)} * (sharing / heads); };
+  int best = 1;
+  for (int heads = 2; heads <= smaller(sharing, rows); ++heads) {
+    if (sharing % heads == 0 && tiles(heads) <= tiles(best)) best = heads;
+  }
+  return best;
+}
+
+struct AttentionWork {
+  int batch;
+  int table_row;
+  int first_head;
+  int kv_head;
+  int first_query;  // In q's matrix.
+  int queries;
+  int position;   // Of the first query, among the sequence's keys.
+  int first_key;  // The sequence's, in k's matrix.
+  // Some query of the tile sees each of these keys.
+  int key_begin;
+  int key_end;
+  // Never empty, even if there is no key.
+  int block_begin;
+  int block_end;
+  // Every query sees all of these blocks.
+  int clear_begin;
+  int clear_end;
+  int split;
+
+  struct Keys {
+    int begin;
+    int end;
+  };
+  RL_HOST_DEVICE Keys keys_of(const AttentionProblem& problem, int query) const {
+    return {position + query - problem.left, smaller(position + query + problem.right + 1, key_end)};
+  }
+  RL_HOST_DEVICE bool reaches(int key) const { return key >= key_begin && key < key_end; }
+};
+
+class AttentionScheduler {
+ public:
+  AttentionScheduler() = default;
+
+  AttentionScheduler(const AttentionProblem& problem, const AttentionTiling& tiling)
+      : packed_heads_(tiling.packed_heads),
+        tile_queries_(tiling.queries()),
+        block_keys_(tiling.keys),
+        splits_(tiling.splits),
+        head_groups_(problem.heads / tiling.packed_heads),
+        sharing_heads_(problem.heads / problem.kv_heads),
+        pairs_(tiling.pairs) {
+    const int tiles = ceil_div(problem.queries, tiling.queries());
+    const int slots = problem.packed() ? problem.queries / tiling.queries() + problem.sequences
+                                       : (pairs_ ? ceil_div(tiles, 2) : tiles);
+    slots_ = FastDivisor(slots);
+    steps_ = problem.batches() * head_groups_.divisor() * slots * tiling.splits;
+  }
+
+  RL_HOST_DEVICE int steps() const { return steps_; }
+  RL_HOST_DEVICE const FastDivisor& splits() const { return splits_; }
+  RL_HOST_DEVICE int rows_of(const AttentionWork& work) const {
+    return work.queries * packed_heads_.divisor();
+  }
+  // Unless sequences are packed.
+  RL_HOST_DEVICE int sequence_of(int step) const {
+    return dense_slot(splits_.divide(step).quotient).sequence;
+  }
+
+  // A step's first item, if its sequence has so many keys. Unless sequences are packed.
+  RL_HOST_DEVICE AttentionWork supposed_item(const AttentionProblem& problem, int step, int keys) const {
+    const auto [rest, split] = splits_.divide(step);
+    const Slot slot = dense_slot(rest);
+    const int last_tile = tile_queries_.divide(problem.queries - 1).quotient;
+    return work_at(problem, {slot.sequence, slot.sequence, 0, problem.queries, 0, keys}, slot.head_group,
+                   last_tile - slot.index, split);
+  }
+
+  struct Row {
+    int query;  // In the tile.
+    int head;
+  };
+  RL_HOST_DEVICE Row row_of(const AttentionWork& work, int row) const {
+    const auto [query, head] = packed_heads_.divide(row);
+    return {query, work.first_head + head};
+  }
+
+  // Calls visit(work) for none, one or two items. Neighbouring steps share their keys, or are equally long.
+  // Late tiles come first, since they are the longest under a causal mask.
+  template <class Visit>
+  RL_HOST_DEVICE void for_each_item(const AttentionProblem& problem, int step, Visit&& visit) const {
+    const auto [rest, split] = splits_.divide(step);
+    const Slot slot = problem.packed() ? packed_slot(problem, rest) : dense_slot(rest);
+    const Sequence sequence = problem.sequence(slot.sequence);
+    const int tiles = tile_queries_.divide(sequence.queries + tile_queries_.divisor() - 1).quotient;
+    for (int tile = tiles - 1 - slot.index; tile >= 0; tile = pairs_ && tile > slot.index ? slot.index : -1)
+      visit(work_at(problem, sequence, slot.head_group, tile, split));
+  }
+
+ private:
+  struct Slot {
+    int sequence;
+    int head_group;
+    int index;
+  };
+
+  RL_HOST_DEVICE Slot dense_slot(int number) const {
+    const auto [matrix, index] = slots_.divide(number);
+    const auto [sequence, head_group] = head_groups_.divide(matrix);
+    return {sequence, head_group, index};
+  }
+
+  // A sequence's slots begin at a number that follows from its start alone, so there are no sums of tiles to
+  // take. It has a slot for each of its tiles, and at most one to spare.
+  RL_HOST_DEVICE Slot packed_slot(const AttentionProblem& problem, int number) const {
+    const auto [slot, head_group] = head_groups_.divide(number);
+    const auto first_slot = [&](int sequence) {
+      return tile_queries_.divide(AttentionProblem::start_of(problem.query_starts, sequence)).quotient +
+             sequence;
+    };
+    int sequence = 0;
+    for (int end = problem.sequences; end - sequence > 1;) {
+      const int middle = (sequence + end) / 2;
+      if (first_slot(middle) <= slot) {
+        sequence = middle;
+      } else {
+        end = middle;
+      }
+    }
+    return {sequence, head_group, slot - first_slot(sequence)};
+  }
+
+  RL_HOST_DEVICE int blocks_below(int key) const { return block_keys_.divide(larger(key, 0)).quotient; }
+  RL_HOST_DEVICE int blocks_touching(int key) const { return blocks_below(key + block_keys_.divisor() - 1); }
+
+  RL_HOST_DEVICE AttentionWork work_at(const AttentionProblem& problem, const Sequence& sequence,
+                                       int head_group, int tile, int split) const {
+    const int first_head = head_group * packed_heads_.divisor();
+    const int earlier = tile * tile_queries_.divisor();
+    const int queries = smaller(sequence.queries - earlier, tile_queries_.divisor());
+    const int position = earlier + (problem.aligns_ends ? sequence.keys - sequence.queries : 0);
+    AttentionWork work{.batch = sequence.batch,
+                       .table_row = sequence.table_row,
+                       .first_head = first_head,
+                       .kv_head = sharing_heads_.divide(first_head).quotient,
+                       .first_query = sequence.first_query + earlier,
+                       .queries = queries,
+                       .position = position,
+                       .first_key = sequence.first_key,
+                       .block_end = 1,
+                       .split = split};
+    const int key_begin = larger(position - problem.left, 0);
+    const int key_end = smaller(position + queries + problem.right, sequence.keys);
+    const int first_block = blocks_below(key_begin);
+    const int blocks = key_begin < key_end ? blocks_touching(key_end) - first_block : 0;
+    const auto [each, longer] = splits_.divide(blocks);
+    if (each == 0 && split >= longer) return work;
+    work.key_begin = key_begin;
+    work.key_end = key_end;
+    work.block_begin = first_block + split * each + smaller(split, longer);
+    work.block_end = work.block_begin + each + (split < longer ? 1 : 0);
+    work.clear_begin = blocks_touching(position + queries - 1 - problem.left);
+    work.clear_end = blocks_below(smaller(position + problem.right + 1, key_end));
+    return work;
+  }
+
+  FastDivisor packed_heads_;
+  FastDivisor tile_queries_;
+  FastDivisor block_keys_;
+  FastDivisor splits_;
+  FastDivisor head_groups_;
+  FastDivisor sharing_heads_;
+  FastDivisor slots_;
+  int steps_ = 0;
+  bool pairs_ = false;
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,38 @@
+// The form that every product is lowered to.
+#pragma once
+
+#include <cstdint>
+
+#include "core/epilogue.h"
+#include "core/operand.h"
+#include "problem/gemm/groups.h"
+
+namespace ridgeline {
+
+// out[m, n] = epilogue(a[m, k] x b[n, k]^T), for every batch index. `m` and `n` are never 0.
+// A gated product has a second right-hand factor, `b_up`, which differs from b only in its first row:
+// all gate layouts come down to that pair of views. Both are broadcast along the outer batch axis.
+// With groups, the inner batch index is the group, and only that group's rows are computed.
+struct GemmProblem {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  BatchIndex batch_sizes{1, 1};
+  Operand a;
+  Operand b;
+  Operand b_up;
+  Matrix out;
+  // If present, `out` is E4M3, and these are its fp32 scales, as `quantize` makes them by default. Only for a
+  // back end that has said that it `quantizes_result`.
+  Matrix out_scales;
+  Epilogue epilogue;
+  Groups groups;
+  int a_repeats = 1;  // If its rows are overlapping windows: how many of them hold each value in memory.
+
+  RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
+  RL_HOST_DEVICE bool quantized() const { return !is_plain(a.values.dtype) || !is_plain(b.values.dtype); }
+  int64_t a_rows() const { return groups.gathers() ? groups.source_rows : m; }
+  RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
+};
+
+}  // namespace ridgeline

@@ -1,0 +1,31 @@
+// Everything that a back end can be asked to do.
+#pragma once
+
+#include <variant>
+
+#include "problem/attention/problem.h"
+#include "problem/conv/problem.h"
+#include "problem/fill/problem.h"
+#include "problem/gemm/problem.h"
+#include "problem/mlp/problem.h"
+#include "problem/moe/problem.h"
+#include "problem/norm/problem.h"
+#include "problem/quantize/problem.h"
+#include "problem/random/problem.h"
+#include "problem/sum/problem.h"
+
+namespace ridgeline {
+
+using Problem =
+    std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem, CombineProblem,
+                 NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem, TransformProblem,
+                 RowNormProblem, GroupNormProblem, MlpProblem, RandomProblem, RandomSumProblem, SumProblem>;
+
+inline bool has_choice_of_kernels(const Problem& problem) {
+  return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) ||
+         std::holds_alternative<ConvProblem>(problem) || std::holds_alternative<MlpProblem>(problem) ||
+         std::holds_alternative<RandomProblem>(problem) ||
+         std::holds_alternative<RandomSumProblem>(problem) || std::holds_alternative<SumProblem>(problem);
+}
+
+}  // namespace ridgeline
