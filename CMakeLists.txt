@@ -114,7 +114,7 @@ endif()
 # Everything below the bindings.
 find_package(Threads REQUIRED)
 find_sources(ops_sources src/dispatch/*.cpp src/ops/*.cpp)
-list(FILTER ops_sources EXCLUDE REGEX /c_)
+list(FILTER ops_sources EXCLUDE REGEX /c_call)
 find_sources(cpu_sources src/backend/cpu/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX /micro/)
 if(RIDGELINE_CUDA STREQUAL "EMULATED")
@@ -153,14 +153,8 @@ set_target_properties(ridgeline_plan ridgeline_ops PROPERTIES INTERPROCEDURAL_OP
 
 if(RIDGELINE_PYTHON)
   find_package_headers(XLA_INCLUDE_DIR jaxlib xla/ffi/api/ffi.h)
-  Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
-    bindings/python/call.cpp
-    bindings/python/exported.cpp
-    bindings/python/module.cpp
-    bindings/python/pytorch.cpp
-    bindings/python/signature.cpp
-    bindings/python/simulator.cpp
-    bindings/xla/handler.cpp)
+  find_sources(binding_sources bindings/*.cpp)
+  Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI ${binding_sources})
   target_include_directories(_native PRIVATE bindings)
   target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
   target_link_libraries(_native PRIVATE ${whole_library} ridgeline_sim)
@@ -168,8 +162,10 @@ if(RIDGELINE_PYTHON)
   install(TARGETS _native DESTINATION ridgeline COMPONENT python)
 endif()
 
-add_library(ridgeline SHARED src/dispatch/c_api.cpp src/ops/attention/c_attention.cpp src/dispatch/c_call.cpp src/ops/conv/c_conv.cpp
-  src/ops/norm/c_norm.cpp src/ops/random/c_random.cpp)
+include(GenerateCEntries)
+set(c_entries "${PROJECT_BINARY_DIR}/generated/c_entries.cpp")
+ridgeline_generate_c_entries("${PROJECT_SOURCE_DIR}/include/ridgeline/ridgeline.h" "${c_entries}")
+add_library(ridgeline SHARED src/dispatch/c_call.cpp "${c_entries}")
 target_include_directories(ridgeline PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(ridgeline PUBLIC $<BUILD_INTERFACE:ridgeline_dlpack> PRIVATE ${whole_library})
 set_target_properties(ridgeline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)

@@ -1,9 +1,11 @@
 #include "python/call.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "core/error.h"
+#include "dispatch/dlpack.h"
 
 namespace ridgeline::python {
 namespace {
@@ -34,18 +36,64 @@ class Wrapper {
 Wrapper quantized_class;
 Wrapper prepared_class;
 
-AttributeValue read_attribute(const AttributeSpec& spec, PyObject* value) {
-  if (spec.is_choice()) {
-    if (!PyUnicode_Check(value))
-      fail(Failure::kInvalidType, spec.name, " is of type ", type_name(value), ", but must be a string");
-    return {.choice = spec.index_of(text_of(value))};
+[[noreturn]] void refuse_type(std::string_view name, PyObject* value, std::string_view needed) {
+  PyErr_Clear();
+  fail(Failure::kInvalidType, name, " is of type ", type_name(value), ", but must be ", needed);
+}
+
+double read_real(std::string_view name, PyObject* value) {
+  const double number = PyFloat_AsDouble(value);
+  if (number == -1 && PyErr_Occurred() != nullptr) refuse_type(name, value, "a real number");
+  return number;
+}
+
+// A whole float will do. A number beyond 64 bits becomes the nearest that fits, which range checks then
+// refuse.
+int64_t read_integer(std::string_view name, PyObject* value) {
+  using Limits = std::numeric_limits<int64_t>;
+  if (PyLong_Check(value)) {
+    int overflow = 0;
+    const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    return overflow == 0 ? number : (overflow > 0 ? Limits::max() : Limits::min());
   }
   const double number = PyFloat_AsDouble(value);
-  if (number == -1 && PyErr_Occurred() != nullptr) {
-    PyErr_Clear();
-    fail(Failure::kInvalidType, spec.name, " is of type ", type_name(value), ", but must be a real number");
+  if (number == -1 && PyErr_Occurred() != nullptr) refuse_type(name, value, "an integer");
+  if (number != std::trunc(number))
+    fail(Failure::kInvalidValue, name, " is ", number, ", but must be a whole number");
+  return std::abs(number) < 0x1p63 ? static_cast<int64_t>(number)
+                                   : (number > 0 ? Limits::max() : Limits::min());
+}
+
+AttributeValue read_attribute(const AttributeSpec& spec, PyObject* value) {
+  AttributeValue read;
+  switch (spec.type) {
+    case AttributeType::kReal: read.real = read_real(spec.name, value); break;
+    case AttributeType::kInteger:
+    case AttributeType::kFlag: read.integer = read_integer(spec.name, value); break;
+    case AttributeType::kChoice:
+      if (!PyUnicode_Check(value)) refuse_type(spec.name, value, "a string");
+      read.integer = spec.index_of(text_of(value));
+      break;
+    case AttributeType::kIntegers: {
+      const Object items = own(PySequence_Tuple(value));
+      for (Py_ssize_t i = 0; i < PyTuple_Size(items.get()); ++i)
+        spec.append(read.integers, read_integer(spec.name, item(items.get(), i)));
+    }
   }
-  return {.number = number};
+  return read;
+}
+
+bool is_immutable_scalar(PyObject* value) {
+  return PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyLong_CheckExact(value) ||
+         PyBool_Check(value);
+}
+
+bool is_immutable(PyObject* value) {
+  if (!PyTuple_CheckExact(value)) return is_immutable_scalar(value);
+  for (Py_ssize_t i = 0; i < PyTuple_Size(value); ++i) {
+    if (!is_immutable_scalar(item(value, i))) return false;
+  }
+  return true;
 }
 
 int count_of(PyObject* number) {
@@ -83,7 +131,7 @@ PyObject* quantized_fields(PyObject* object) {
 }
 
 Scheme read_scheme(PyObject* quantized) {
-  const int format = read_attribute({"format", kFormatNames}, item(quantized, 3)).choice;
+  const int format = AttributeSpec::choice("format", kFormatNames).index_of(text_of(item(quantized, 3)));
   return {static_cast<Format>(format), integer_of(item(quantized, 4)), integer_of(item(quantized, 5))};
 }
 
@@ -95,17 +143,9 @@ Object make_quantized(PyObject* parts, const Scheme& scheme) {
                            static_cast<long long>(scheme.block_columns)));
 }
 
-Object make_results(PyObject* first, PyObject* second) { return own(Py_BuildValue("[OO]", first, second)); }
-
-PyObject* list_item(PyObject* list, Py_ssize_t index) {
-  PyObject* found = PyList_GetItem(list, index);
-  if (found == nullptr) throw PythonError();
-  return found;
-}
-
 // Most calls pass the very tuple that the last one did. That is kept alive, so its address cannot be reused,
 // and it is remembered only if it holds nothing mutable. The GIL guards this.
-Attributes read_attributes(PyObject* const* slots) {
+const Attributes& read_attributes(PyObject* const* slots) {
   const Operation& operation = operation_at(slots[kOperationSlot]);
   PyObject* values = slots[kAttributesSlot];
   static struct {
@@ -114,18 +154,22 @@ Attributes read_attributes(PyObject* const* slots) {
     Attributes parsed;
   } last;
   if (values == last.values && &operation == last.operation) return last.parsed;
-  Attributes parsed{};
+  Attributes parsed;
   bool immutable = true;
   for (size_t i = 0; i < operation.attributes.size(); ++i) {
     PyObject* value = item(values, i);
-    parsed[i] = read_attribute(operation.attributes[i], value);
-    immutable = immutable && (PyFloat_CheckExact(value) || PyUnicode_CheckExact(value));
+    parsed.push_back(read_attribute(operation.attributes[i], value));
+    immutable = immutable && is_immutable(value);
   }
-  if (immutable) {
-    const Object previous(last.values);
-    last = {&operation, Py_NewRef(values), parsed};
-  }
-  return parsed;
+  const Object previous(last.values);
+  last = {&operation, immutable ? Py_NewRef(values) : nullptr, parsed};
+  return last.parsed;
+}
+
+Dtype dtype_named(const ArrayName& name, PyObject* text) {
+  const auto* known = std::ranges::find(kDtypeNames, text_of(text));
+  if (known == kDtypeNames.end()) refuse_dtype(name, text_of(text));
+  return static_cast<Dtype>(known - kDtypeNames.begin());
 }
 
 Options read_options(PyObject* options) {
@@ -136,13 +180,9 @@ Options read_options(PyObject* options) {
           .kernel = text_of(item(options, 4))};
 }
 
-Object make_shape(const Dims& shape) {
-  return tuple_of(shape, [](int64_t size) { return own(PyLong_FromLongLong(size)); });
-}
-
-PyObject* raise_current_exception(const Operation* operation) noexcept {
+PyObject* raise_current_exception(std::string_view operation) noexcept {
   // The names are literals, so they end in a null.
-  const char* name = operation != nullptr ? operation->name.data() : "ridgeline";
+  const char* name = operation.data();
   try {
     throw;
   } catch (const PythonError&) {

@@ -7,7 +7,7 @@
 //
 //   (data, scales, global scale or None, format, block rows, block columns)
 //
-// Where there is a second result, it and the first come in a list.
+// A call returns None if it has no result, the result if it has one, and otherwise a list of them.
 #pragma once
 
 #include "dispatch/argument_store.h"
@@ -24,7 +24,7 @@ const Operation& operation_at(PyObject* index);
 // Lets instances of a class stand for the tuple in their `_parts`.
 PyObject* bind_quantized(PyObject* module, PyObject* type) noexcept;
 
-// The same for prepared weights, which stand for their `_weight`.
+// Lets prepared weights stand for their `_weight`.
 PyObject* bind_prepared(PyObject* module, PyObject* type) noexcept;
 
 // What a prepared weight stands for, borrowed; anything else as it is.
@@ -35,72 +35,64 @@ PyObject* quantized_fields(PyObject* object);
 
 Scheme read_scheme(PyObject* quantized);
 
-// `parts` is a tuple of the arrays that part_specs asks for.
+// Makes the tuple of a quantised array. `parts` is a tuple in the order of parts_of.
 Object make_quantized(PyObject* parts, const Scheme& scheme);
 
-Object make_results(PyObject* first, PyObject* second);
-
-// Borrowed.
-PyObject* list_item(PyObject* list, Py_ssize_t index);
-inline PyObject* first_result(PyObject* results) {
-  return PyList_CheckExact(results) ? list_item(results, 0) : results;
-}
-
-Attributes read_attributes(PyObject* const* slots);
+// The reference is valid until the next call.
+const Attributes& read_attributes(PyObject* const* slots);
 
 // The arrays are only borrowed: the Python objects must outlive the call.
 class Call : public ArgumentStore {
  public:
+  Call(const Operation& operation, const Attributes& values) : ArgumentStore(operation) {
+    attributes() = values;
+  }
+
   // `read(name, object, tensor)` describes an array.
   template <class Read>
-  Call(PyObject* const* slots, Read&& read) : Call(slots, read_attributes(slots), read) {}
-
-  template <class Read>
   Call(PyObject* const* slots, const Attributes& values, Read&& read)
-      : ArgumentStore(operation_at(slots[kOperationSlot])) {
-    attributes() = values;
+      : Call(operation_at(slots[kOperationSlot]), values) {
     for (size_t i = 0; i < operation().inputs.size(); ++i) {
       PyObject* given = item(slots[kInputsSlot], i);
       PyObject* array = unprepared(given);
-      add(i, array, read);
+      read_argument(i, array, read);
       if (array != given) declare_constant(i);
     }
-    add_results(slots[kOutSlot], read);
+    if (!operation().results.empty()) read_argument(kFirstResult, slots[kOutSlot], read);
   }
 
   template <class Read>
-  void add_results(PyObject* results, Read&& read) {
-    add(kOut, first_result(results), read);
-    if (PyList_CheckExact(results)) add(kSecond, list_item(results, 1), read);
-  }
-
-  template <class Read>
-  void add(size_t slot, PyObject* object, Read&& read) {
+  void read_argument(size_t slot, PyObject* object, Read&& read) {
     if (object == Py_None) return;
     PyObject* fields = quantized_fields(object);
-    if (fields == nullptr)
-      return add_plain(slot, [&](const ArrayName& name, Tensor& tensor) { read(name, object, tensor); });
-    add_quantized(
-        slot, read_scheme(fields), item(fields, 2) != Py_None,
-        [&](int part, const ArrayName& name, Tensor& tensor) { read(name, item(fields, part), tensor); });
+    if (fields == nullptr) return read(name(slot), object, add(slot));
+    add_quantized(slot, read_scheme(fields), item(fields, 2) != Py_None,
+                  [&](int part, const ArrayName& part_name, Tensor& tensor) {
+                    read(part_name, item(fields, part), tensor);
+                  });
   }
 };
 
+Dtype dtype_named(const ArrayName& name, PyObject* text);
+
 Options read_options(PyObject* options);
 
-Object make_shape(const Dims& shape);
+template <class Numbers>
+Object make_integers(const Numbers& numbers) {
+  return tuple_of(numbers, [](int64_t number) { return own(PyLong_FromLongLong(number)); });
+}
 
 // Sets the Python exception for the C++ one being handled, with the operation's name in front, and returns
 // null.
-PyObject* raise_current_exception(const Operation* operation) noexcept;
+PyObject* raise_current_exception(std::string_view operation = "ridgeline") noexcept;
 
 // Makes a METH_FASTCALL entry of a function that takes a call and may throw.
 template <Object (*kBody)(PyObject* const*), Py_ssize_t kArgumentCount>
 PyObject* call_entry(PyObject* /*module*/, PyObject* const* slots, Py_ssize_t count) noexcept {
   if (count != kArgumentCount) return PyErr_Format(PyExc_TypeError, "expected %zd arguments", kArgumentCount);
-  const Operation* operation = nullptr;
+  std::string_view operation = "ridgeline";
   try {
-    operation = &operation_at(slots[kOperationSlot]);
+    operation = operation_at(slots[kOperationSlot]).name;
     return kBody(slots).release();
   } catch (...) {
     return raise_current_exception(operation);

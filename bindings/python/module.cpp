@@ -3,8 +3,9 @@
 #include "backend/cuda/plan/gemm/portable_tiles.h"
 #include "backend/cuda/plan/gemm/tiles.h"
 #include "python/call.h"
-#include "python/exported.h"
+#include "python/described.h"
 #include "python/gil.h"
+#include "python/ndarrays.h"
 #include "python/pytorch.h"
 #include "python/simulator.h"
 #include "xla/handler.h"
@@ -12,20 +13,43 @@
 namespace ridgeline::python {
 namespace {
 
+PyObject* borrowed_bool(bool value) { return value ? Py_True : Py_False; }
+
+// The fields of each part of a schema are in the order of its class in _schema.py.
+Object describe_input(const InputSpec& input) {
+  const bool quantizable = input.kind == ArrayKind::kOperand || input.kind == ArrayKind::kOperandOrBareFp8;
+  return own(PyTuple_Pack(6, make_string(input.name).get(), borrowed_bool(input.optional),
+                          borrowed_bool(quantizable), borrowed_bool(input.written),
+                          borrowed_bool(input.autocast), make_string(input.derived_from).get()));
+}
+
+Object describe_attribute(const AttributeSpec& attribute) {
+  // In the order of AttributeType, and as PyTorch's schemas spell them.
+  constexpr std::array kTypes = {"float", "int", "bool", "str", "int[]"};
+  return own(PyTuple_Pack(3, make_string(attribute.name).get(),
+                          make_string(kTypes[static_cast<size_t>(attribute.type)]).get(),
+                          tuple_of(attribute.choices, make_string).get()));
+}
+
+Object describe_result(const ResultSpec& result) {
+  return own(PyTuple_Pack(4, make_string(result.name).get(), borrowed_bool(result.required),
+                          make_string(result.format_attribute).get(),
+                          make_string(result.block_attribute).get()));
+}
+
 Object schemas() {
   return tuple_of(all_operations(), [](const Operation* operation) {
-    const Object inputs = tuple_of(operation->inputs, [](const InputSpec& input) {
-      const auto flag = [](bool value) { return value ? Py_True : Py_False; };
-      const bool operand = input.kind == InputKind::kOperand || input.kind == InputKind::kOperandOrBareFp8;
-      return own(PyTuple_Pack(3, make_string(input.name).get(), flag(input.optional), flag(operand)));
-    });
-    const Object attributes = tuple_of(operation->attributes, [](const AttributeSpec& attribute) {
-      return own(
-          PyTuple_Pack(2, make_string(attribute.name).get(), tuple_of(attribute.choices, make_string).get()));
-    });
-    return own(PyTuple_Pack(4, make_string(operation->name).get(), inputs.get(), attributes.get(),
-                            make_string(operation->second_name).get()));
+    return own(PyTuple_Pack(5, make_string(operation->name).get(),
+                            tuple_of(operation->inputs, describe_input).get(),
+                            tuple_of(operation->attributes, describe_attribute).get(),
+                            tuple_of(operation->results, describe_result).get(),
+                            borrowed_bool(operation->weight.axes != WeightSpec::kNone)));
   });
+}
+
+Object try_direct(PyObject* const* slots) {
+  Object results = try_ndarrays(slots);
+  return results != nullptr ? std::move(results) : try_torch(slots);
 }
 
 Object dtypes() { return tuple_of(kDtypeNames, make_string); }
@@ -88,7 +112,7 @@ PyObject* query_entry(PyObject* /*module*/, PyObject* /*unused*/) noexcept {
   try {
     return kBody().release();
   } catch (...) {
-    return raise_current_exception(nullptr);
+    return raise_current_exception();
   }
 }
 
@@ -103,7 +127,7 @@ PyObject* tool_entry(PyObject* /*module*/, PyObject* const* slots, Py_ssize_t co
   try {
     return kBody(slots).release();
   } catch (...) {
-    return raise_current_exception(nullptr);
+    return raise_current_exception();
   }
 }
 
@@ -125,11 +149,13 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          query<built_with_cuda>("built_with_cuda"),
                          query<version>("version"),
                          query<xla_handlers>("xla_handlers"),
-                         with_arguments<call_entry<check_exported, kOptionsSlot>>("check"),
+                         with_arguments<call_entry<check_described, kOptionsSlot>>("check"),
+                         with_arguments<call_entry<infer_described, kCallSlots>>("infer"),
                          with_arguments<call_entry<list_kernels, kCallSlots>>("kernels"),
-                         with_arguments<call_entry<run_exported, kCallSlots + 2>>("run"),
+                         {"plan_prepared", plan_prepared, METH_VARARGS, nullptr},
+                         with_arguments<call_entry<try_direct, kCallSlots>>("try_direct"),
                          with_arguments<call_entry<run_torch, kCallSlots>>("run_torch"),
-                         with_arguments<call_entry<try_torch, kCallSlots>>("try_torch"),
+
                          with_arguments<call_entry<try_torch_guessing, kCallSlots>>("try_torch_guessing"),
                          query<class_names>("class_names"),
                          with_arguments<tool_entry<build_architecture, 4>>("architecture"),
@@ -137,6 +163,7 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          with_arguments<tool_entry<explain_timeline, 6>>("explain"),
                          {"bind_quantized", bind_quantized, METH_O, nullptr},
                          {"bind_prepared", bind_prepared, METH_O, nullptr},
+                         {"bind_ndarrays", bind_ndarrays, METH_VARARGS, nullptr},
                          {"bind_torch", bind_torch, METH_VARARGS, nullptr},
                          {}};
 
@@ -150,7 +177,7 @@ PyMODINIT_FUNC PyInit__native() {
   try {
     ridgeline::python::WithoutGil::find_main_thread();
   } catch (...) {
-    return ridgeline::python::raise_current_exception(nullptr);
+    return ridgeline::python::raise_current_exception();
   }
   return PyModule_Create(&ridgeline::python::definition);
 }

@@ -39,7 +39,8 @@ inline std::string_view text_of(PyObject* string) {
 }
 
 inline Object make_string(std::string_view text) {
-  return own(PyUnicode_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+  return own(
+      PyUnicode_FromStringAndSize(text.empty() ? "" : text.data(), static_cast<Py_ssize_t>(text.size())));
 }
 
 inline std::string type_name(PyObject* object) {

@@ -5,7 +5,6 @@
 #include "core/error.h"
 #include "dispatch/dlpack.h"
 #include "python/call.h"
-#include "python/gil.h"
 #include "python/signature.h"
 
 namespace ridgeline::python {
@@ -40,7 +39,7 @@ class Predicate {
   PyObject* module_ = nullptr;
 };
 
-// The same for a function of one argument.
+// A function of one argument, which is likewise called through its C pointer.
 class Function {
  public:
   Function() = default;
@@ -80,10 +79,6 @@ struct Torch {
   PyObject* dual_level_name = nullptr;
 } torch;
 
-// Not a dense tensor with memory of its own: meta, sparse, a lazy zero, or wrapped by one of torch.func's
-// transforms.
-struct NoPlainMemory : std::exception {};
-
 const DLPackExchangeAPI* find_exchange_api(PyObject* tensor_type) {
   const Object capsule = attribute(tensor_type, "__dlpack_c_exchange_api__");
   auto* header =
@@ -98,144 +93,68 @@ const DLPackExchangeAPI* find_exchange_api(PyObject* tensor_type) {
   return api;
 }
 
-DLTensor view_of(PyObject* tensor) {
-  DLTensor view;
-  if (torch.exchange->dltensor_from_py_object_no_sync(tensor, &view) != 0) throw PythonError();
-  return view;
-}
+class TorchFramework final : public Framework {
+ public:
+  // Inside an operator, PyTorch's own error says what is wrong with a tensor. A direct call falls back
+  // instead.
+  constexpr explicit TorchFramework(bool is_direct) noexcept : is_direct_(is_direct) {}
 
-DLTensor view_of_plain(PyObject* tensor) {
-  DLTensor view;
-  if (torch.exchange->dltensor_from_py_object_no_sync(tensor, &view) != 0) {
-    PyErr_Clear();
-    throw NoPlainMemory();
-  }
-  if (view.data == nullptr && std::find(view.shape, view.shape + view.ndim, 0) == view.shape + view.ndim)
-    throw NoPlainMemory();
-  return view;
-}
-
-// Through PyTorch's own factories, so that the result is an ordinary tensor from the current stream's pool.
-Object allocate(PyObject* neighbour, Device device, const Dims& shape, Dtype type, DLTensor& view,
-                const Dims& strides = {}) {
-  const auto dtype = static_cast<size_t>(type);
-  const Object sizes = make_shape(shape);
-  const Object steps = make_shape(strides.empty() ? contiguous_strides(shape) : strides);
-  // Inductor's takes a third of new_empty's time, but allocates only on the current device.
-  if (PyObject* factory = item(torch.strided_factories, static_cast<size_t>(device.kind));
-      factory != Py_None) {
-    Object tensor = own(
-        PyObject_CallFunctionObjArgs(factory, sizes.get(), steps.get(), item(torch.dtypes, dtype), nullptr));
-    view = view_of(tensor.get());
-    if (device_from_dlpack({"out"}, view.device) == device) return tensor;
-  }
-  Object tensor =
-      own(PyObject_Call(torch.new_empty, own(PyTuple_Pack(3, neighbour, sizes.get(), steps.get())).get(),
-                        own(Py_BuildValue("{sO}", "dtype", item(torch.dtypes, dtype))).get()));
-  view = view_of(tensor.get());
-  return tensor;
-}
-
-PyObject* first_array(PyObject* object) {
-  object = first_result(object);
-  PyObject* fields = quantized_fields(object);
-  return fields != nullptr ? item(fields, 0) : object;
-}
-
-// Those that the caller did not give. Calls `note(view)` for each new array.
-template <class Note>
-Object allocate_results(PyObject* const* slots, const ResultSpec& spec, Note&& note) {
-  if (slots[kOutSlot] != Py_None && !spec.second) return share(slots[kOutSlot]);
-  PyObject* neighbour = first_array(unprepared(item(slots[kInputsSlot], 0)));
-  const auto allocate_part = [&](const Dims& shape, Dtype dtype, const Dims& strides = {}) {
-    DLTensor view;
-    Object part = allocate(neighbour, spec.device, shape, dtype, view, strides);
-    note(view);
-    return part;
-  };
-  Object first;
-  if (slots[kOutSlot] != Py_None) {
-    first = share(slots[kOutSlot]);
-  } else if (spec.quantized) {
-    const Object parts = tuple_of(part_specs("out", spec.shape, *spec.quantized), [&](const PartSpec& part) {
-      return allocate_part(part.shape, part.dtype);
-    });
-    first = make_quantized(parts.get(), spec.quantized->scheme);
-  } else {
-    first = allocate_part(spec.shape, spec.dtype, spec.strides);
-  }
-  if (!spec.second) return first;
-  return make_results(first.get(), allocate_part(spec.second->shape, spec.second->dtype).get());
-}
-
-// So that autograd notices if it had saved the old values.
-void mark_written(PyObject* out) {
-  PyObject* fields = quantized_fields(out);
-  const Object arrays =
-      own(fields != nullptr ? PyTuple_GetSlice(fields, 0, item(fields, 2) == Py_None ? 2 : 3)
-                            : PyTuple_Pack(1, out));
-  torch.increment_version(arrays.get());
-}
-
-// What a launch needs from PyTorch. The workspace is freed as soon as the launch is queued, which is safe:
-// PyTorch's allocator reuses a block only on the stream that it came from.
-struct Resources {
-  Resources(PyObject* const* slots, PyObject* result, Device device, size_t workspace_bytes) {
-    if (workspace_bytes > 0) {
-      DLTensor view;
-      owner =
-          allocate(first_array(result), device, {static_cast<int64_t>(workspace_bytes)}, Dtype::kUint8, view);
-      workspace = view.data;
+  void view(PyObject* array, ArrayView& view) const override {
+    DLTensor& tensor = view.tensor;
+    if (torch.exchange->dltensor_from_py_object_no_sync(array, &tensor) != 0) {
+      if (!is_direct_) throw PythonError();
+      PyErr_Clear();
+      throw NotDirect();
     }
+    if (is_direct_ && tensor.data == nullptr &&
+        std::find(tensor.shape, tensor.shape + tensor.ndim, 0) == tensor.shape + tensor.ndim)
+      throw NotDirect();
+  }
+
+  Object allocation(const ResultType& type, Device /*device*/) const override {
+    return own(PyTuple_Pack(3, make_integers(as_dims(type.shape)).get(),
+                            make_integers(strides_of(type)).get(),
+                            item(torch.dtypes, static_cast<size_t>(type.dtype))));
+  }
+
+  // Through PyTorch's own factories, so that the result is an ordinary tensor from the current stream's pool.
+  Object allocate(PyObject* allocation, PyObject* neighbour, Device device,
+                  std::byte*& address) const override {
+    ArrayView made;
+    Object tensor;
+    // Inductor's factory takes a third of new_empty's time, but allocates only on the current device.
+    if (PyObject* factory = item(torch.strided_factories, static_cast<size_t>(device.kind));
+        factory != Py_None) {
+      tensor = own(PyObject_Call(factory, allocation, nullptr));
+      view(tensor.get(), made);
+    }
+    if (tensor == nullptr || device_from_dlpack({"out"}, made.tensor.device) != device) {
+      tensor = own(PyObject_Call(
+          torch.new_empty, own(PyTuple_Pack(3, neighbour, item(allocation, 0), item(allocation, 1))).get(),
+          own(Py_BuildValue("{sO}", "dtype", item(allocation, 2))).get()));
+      view(tensor.get(), made);
+    }
+    address = address_of(made.tensor);
+    return tensor;
+  }
+
+  void* current_stream(Device device) const override {
+    void* stream = nullptr;
     if (device.kind == DeviceKind::kCuda &&
-        torch.exchange->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
+        torch.exchange->current_work_stream(kDLCUDA, device.index, &stream) != 0)
       throw PythonError();
-    }
-    if (slots[kOutSlot] != Py_None) mark_written(slots[kOutSlot]);
+    return stream;
   }
 
-  Object owner;
-  void* workspace = nullptr;
-  void* stream = nullptr;
+  // So that autograd notices if it had saved the old values.
+  void mark_written(PyObject* arrays) const override { torch.increment_version(arrays); }
+
+ private:
+  bool is_direct_;
 };
 
-// Null, with nothing written, if the arrays do not lie as they did.
-Object run_again(const KnownCall& known, PyObject* const* slots, Addresses addresses) {
-  Object result = allocate_results(slots, known.result,
-                                   [&](const DLTensor& view) { addresses.push_back(address_of(view)); });
-  if (!known.replay.suits(addresses)) return nullptr;
-  const Resources resources(slots, result.get(), known.result.device, known.replay.workspace_bytes());
-  WithoutGil unlocked;
-  known.replay.launch(addresses, resources.stream, resources.workspace);
-  return result;
-}
-
-using ViewOf = DLTensor (*)(PyObject*);
-
-[[gnu::noinline]] Object run_anew(PyObject* const* slots, ViewOf view, const Signature& signature) {
-  const auto read = [&](const ArrayName& name, PyObject* object, Tensor& tensor) {
-    read_dlpack(name, view(object), tensor);
-  };
-  Call call(slots, signature.attributes(), read);
-  const ResultSpec spec = check_shapes(call.operation(), call.arguments());
-  Object result = allocate_results(slots, spec, [](const DLTensor&) {});
-  if (slots[kOutSlot] == Py_None) call.add(Call::kOut, first_result(result.get()), read);
-  if (spec.second) call.add(Call::kSecond, list_item(result.get(), 1), read);
-  check_memory(call.operation(), call.arguments());
-  const Program program(call.operation(), call.arguments(), read_options(slots[kOptionsSlot]));
-  const Resources resources(slots, result.get(), spec.device, program.workspace_bytes());
-  signature.remember(spec, program, resources.workspace);
-  WithoutGil unlocked;
-  program.launch(resources.stream, resources.workspace);
-  return result;
-}
-
-Object run(PyObject* const* slots, ViewOf view, const Signature& signature) {
-  if (const auto known = signature.recall()) {
-    if (Object result = run_again(*known, slots, signature.addresses())) return result;
-  }
-  return run_anew(slots, view, signature);
-}
+constinit const TorchFramework kDirect(true);
+constinit const TorchFramework kInOperator(false);
 
 bool is_untracked_tensor(PyObject* array) {
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(array));
@@ -269,21 +188,24 @@ bool may_bypass_dispatcher(PyObject* const* slots) {
   for (const Predicate& intercepts : torch.interceptors) {
     if (intercepts()) return false;
   }
-  for (Py_ssize_t i = 0, count = PyTuple_Size(slots[kInputsSlot]); i < count; ++i) {
-    if (!is_direct(unprepared(item(slots[kInputsSlot], i)))) return false;
+  bool is_autocast = false;
+  for (size_t i = 0; const InputSpec& spec : operation_at(slots[kOperationSlot]).inputs) {
+    if (!is_direct(unprepared(item(slots[kInputsSlot], i++)))) return false;
+    is_autocast = is_autocast || spec.autocast;
   }
   // Autocast leaves a call with `out` alone.
-  if (slots[kOutSlot] == Py_None ? torch.is_autocast_enabled() : !is_direct(slots[kOutSlot])) return false;
+  if (slots[kOutSlot] == Py_None ? is_autocast && torch.is_autocast_enabled() : !is_direct(slots[kOutSlot]))
+    return false;
   return integer_of(own(PyObject_GetAttr(torch.forward_ad, torch.dual_level_name)).get()) < 0;
 }
 
 Object try_directly(PyObject* const* slots, bool formats_are_guessed) {
   if (!may_bypass_dispatcher(slots)) return share(Py_NotImplemented);
   try {
-    const Signature signature(slots, view_of_plain);
+    const Signature signature(kDirect, slots);
     if (formats_are_guessed && !signature.has_evident_formats()) return share(Py_NotImplemented);
-    return run(slots, view_of_plain, signature);
-  } catch (const NoPlainMemory&) {
+    return run(kDirect, slots, signature);
+  } catch (const NotDirect&) {
     return share(Py_NotImplemented);
   }
 }
@@ -319,13 +241,13 @@ PyObject* bind_torch(PyObject* /*module*/, PyObject* arguments) noexcept {
     torch = found;
     return Py_NewRef(Py_None);
   } catch (...) {
-    return raise_current_exception(nullptr);
+    return raise_current_exception();
   }
 }
 
 Object run_torch(PyObject* const* slots) {
   if (torch.exchange == nullptr) fail(Failure::kUnsupportedDevice, "PyTorch has not been bound");
-  return run(slots, view_of, Signature(slots, view_of));
+  return run(kInOperator, slots, Signature(kInOperator, slots));
 }
 
 Object try_torch(PyObject* const* slots) { return try_directly(slots, false); }

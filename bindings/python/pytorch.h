@@ -6,12 +6,12 @@
 
 namespace ridgeline::python {
 
-// (tensor types, dtypes in the order of Dtype, empty_strided or None for each DeviceKind,
+// Takes (tensor types, dtypes in the order of Dtype, empty_strided or None for each DeviceKind,
 // three interceptors, is_autocast_enabled, is_grad_enabled, increment_version, forward_ad module). An
 // interceptor returns something true while PyTorch must see every operation.
 PyObject* bind_torch(PyObject* module, PyObject* arguments) noexcept;
 
-// (operation, inputs, out, attributes, options) -> the result; a new quantised one is a tuple
+// Runs a call from inside one of the registered operators.
 Object run_torch(PyObject* const* slots);
 
 // The same, but returns NotImplemented unless these are plain tensors for which PyTorch's dispatcher would do

@@ -51,20 +51,36 @@ void read_buffer(const ArrayName& name, const ffi::AnyBuffer& buffer, Device dev
   tensor.strides = contiguous_strides(tensor.shape);
 }
 
-// The attribute that bears an argument's name says how its buffers come: it is empty for an absent one, and
-// otherwise their count, followed for a quantised one by its format and block.
+// The attribute that bears an array's name says how its buffers come. It is empty for an absent array.
+// Otherwise it has their count, followed for a quantised array by its format and block.
 template <class NextBuffer>
 void add_argument(ArgumentStore& store, size_t slot, const ffi::Dictionary& attributes, Device device,
                   NextBuffer&& next_buffer) {
-  const auto layout = value_of(attributes.get<ffi::Span<const int64_t>>(store.name(slot)));
-  const auto read = [&](const ArrayName& name, Tensor& tensor) {
-    read_buffer(name, next_buffer(), device, tensor);
-  };
-  if (layout.size() == 1) store.add_plain(slot, read);
+  const ArrayName name = store.name(slot);
+  const auto layout = value_of(attributes.get<ffi::Span<const int64_t>>(name.argument));
+  if (layout.size() == 1) read_buffer(name, next_buffer(), device, store.add(slot));
   if (layout.size() != 4) return;
   if (layout[1] < 0 || layout[1] >= std::ssize(kFormats)) fail(Failure::kInvalidValue, "no such format");
   store.add_quantized(slot, {static_cast<Format>(layout[1]), layout[2], layout[3]}, layout[0] == 3,
-                      [&](int /*part*/, const ArrayName& name, Tensor& tensor) { read(name, tensor); });
+                      [&](int /*part*/, const ArrayName& part_name, Tensor& tensor) {
+                        read_buffer(part_name, next_buffer(), device, tensor);
+                      });
+}
+
+AttributeValue read_attribute(const AttributeSpec& spec, const ffi::Dictionary& attributes) {
+  AttributeValue value;
+  switch (spec.type) {
+    case AttributeType::kReal: value.real = value_of(attributes.get<double>(spec.name)); break;
+    case AttributeType::kInteger:
+    case AttributeType::kFlag: value.integer = value_of(attributes.get<int64_t>(spec.name)); break;
+    case AttributeType::kChoice:
+      value.integer = spec.index_of(value_of(attributes.get<std::string_view>(spec.name)));
+      break;
+    case AttributeType::kIntegers:
+      for (const int64_t number : value_of(attributes.get<ffi::Span<const int64_t>>(spec.name)))
+        spec.append(value.integers, number);
+  }
+  return value;
 }
 
 Options options_of(const ffi::Dictionary& attributes) {
@@ -85,25 +101,14 @@ void run(const Operation& operation, const ffi::RemainingArgs& buffers, const ff
   for (size_t i = 0; i < operation.inputs.size(); ++i)
     add_argument(store, i, attributes, device, [&] { return value_of(buffers.get<ffi::AnyBuffer>(next++)); });
   next = 0;
-  add_argument(store, ArgumentStore::kOut, attributes, device,
-               [&] { return *value_of(results.get<ffi::AnyBuffer>(next++)); });
-  if (next < results.size()) {
-    store.add_plain(ArgumentStore::kSecond, [&](const ArrayName& name, Tensor& tensor) {
-      read_buffer(name, *value_of(results.get<ffi::AnyBuffer>(next)), device, tensor);
-    });
-  }
-  for (size_t i = 0; i < operation.attributes.size(); ++i) {
-    const AttributeSpec& spec = operation.attributes[i];
-    if (spec.is_choice()) {
-      store.attributes()[i].choice = spec.index_of(value_of(attributes.get<std::string_view>(spec.name)));
-    } else {
-      store.attributes()[i].number = value_of(attributes.get<double>(spec.name));
-    }
-  }
+  for (size_t i = 0; i < operation.results.size(); ++i)
+    add_argument(store, ArgumentStore::kFirstResult + i, attributes, device,
+                 [&] { return *value_of(results.get<ffi::AnyBuffer>(next++)); });
+  for (const AttributeSpec& spec : operation.attributes)
+    store.attributes().push_back(read_attribute(spec, attributes));
 
-  if (store.arguments().out == nullptr) fail(Failure::kInvalidType, "out is missing");
-  check_shapes(operation, store.arguments());
-  launch(Program(operation, store.arguments(), options_of(attributes)));
+  require_results(store.arguments(), check_shapes(store.arguments()));
+  launch(Program(store.arguments(), options_of(attributes)));
 }
 
 template <class Launch>
@@ -111,10 +116,8 @@ ffi::Error handle(const ffi::RemainingArgs& buffers, const ffi::RemainingRets& r
                   const ffi::Dictionary& attributes, Device device, Launch&& launch) {
   std::string_view name = "ridgeline";
   try {
-    const auto index = value_of(attributes.get<int64_t>("operation"));
-    if (index < 0 || index >= std::ssize(all_operations())) fail(Failure::kInvalidValue, "no such operation");
-    name = all_operations()[index]->name;
-    run(*all_operations()[index], buffers, results, attributes, device, launch);
+    name = value_of(attributes.get<std::string_view>("operation"));
+    run(operation_named(name), buffers, results, attributes, device, launch);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(concatenate(name, ": ", error.what()));

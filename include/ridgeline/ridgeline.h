@@ -3,8 +3,8 @@
  * Each operation has a function that runs it and a function that gives the workspace which that call needs.
  * Both check everything before anything is written, and neither allocates device memory or synchronises.
  *
- * Structs begin with their own size and only ever grow. Zero them and set `struct_size`: zero is the default
- * of every other field. */
+ * Structs begin with their own size. Zero them and set `struct_size`: zero is the default of every other
+ * field. When a struct grows, the library's minor version changes, and programs must be compiled again. */
 #ifndef RIDGELINE_RIDGELINE_H_
 #define RIDGELINE_RIDGELINE_H_
 

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "backend/plan.h"
-#include "core/tensor.h"
+#include "core/symbolic_size.h"
 #include "problem/problem.h"
 
 namespace ridgeline {
@@ -22,6 +23,19 @@ struct DeviceDescription {
   std::string unusable_because;
 };
 
+// How a back end reads weights fastest.
+struct PreparedLayout {
+  int row_alignment;  // In bytes, for the start of each row of K values.
+  // 3x3 filters also get their Winograd transform, if they have at least so many filters and channels.
+  int64_t least_winograd_channels;
+};
+
+// The dense array that holds a weight's Winograd transform.
+struct TransformedFilters {
+  Sizes shape;
+  Dtype dtype;
+};
+
 class Backend {
  public:
   Backend() = default;
@@ -35,19 +49,26 @@ class Backend {
   virtual std::vector<KernelEstimate> kernels(const Problem& problem, int device,
                                               const Options& options) const = 0;
 
-  // Depends only on the options, shapes, strides and alignment, so it can be used again; reads no data.
+  // A plan depends only on the options, shapes, strides and alignment, so that it can be cached.
   virtual Plan plan(const Problem& problem, int device, const Options& options) const = 0;
 
-  // Whether the product should be given `out_scales`, as this one is. Otherwise a later problem quantises.
+  // Whether the back end can quantise this GEMM's result into its `out_scales`. Otherwise a later problem
+  // does.
   virtual bool quantizes_result(const GemmProblem& /*problem*/, int /*device*/,
                                 const Options& /*options*/) const {
     return false;
   }
 
-  // Whether it should be given this problem. Otherwise it gets two products.
+  // Whether the back end should run this MLP as one problem. Otherwise it is given two GEMMs.
   virtual bool fuses(const MlpProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
     return false;
   }
+
+  virtual PreparedLayout prepared_layout() const = 0;
+
+  // Empty if the back end has no Winograd convolution for this dtype.
+  virtual std::optional<TransformedFilters> transformed_filters(Size filters, Size channels,
+                                                                Dtype dtype) const = 0;
 
   // Whether indices out of range raise an error. Otherwise they are clamped or passed over.
   virtual bool checks_indices() const { return false; }

@@ -35,18 +35,21 @@ inline std::ostream& operator<<(std::ostream& text, const Device& device) {
 }
 
 struct Quantized;
+struct SymbolicLayout;
 
 struct Tensor {
   std::byte* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
   Device device;
   bool read_only = false;
-  bool constant = false;  // By the caller's word: nothing that is still running writes it.
+  bool constant = false;  // The caller declares that no kernel that is still running writes it.
   Dims shape;
   Dims strides;  // In elements; any sign.
-  // If set, the fields above are those of the stored values, but for the shape, which counts FP4 values
-  // singly.
+  // Set for a quantised array. The fields above then describe its stored values, except that the shape counts
+  // each FP4 value, and not each byte.
   const Quantized* parts = nullptr;
+  // Set only while a shape rule runs for a framework's compiler. `shape` then has -1 for a symbolic size.
+  const SymbolicLayout* symbolic = nullptr;
 
   int rank() const { return shape.size(); }
   bool empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }

@@ -7,7 +7,7 @@
 
 namespace ridgeline {
 
-enum class InputKind : uint8_t {
+enum class ArrayKind : uint8_t {
   kPlain,
   kOperand,           // Plain or quantised.
   kOperandOrBareFp8,  // Or FP8 values with no scales.
@@ -23,7 +23,7 @@ enum class InputKind : uint8_t {
 struct ArrayName {
   std::string_view argument;
   std::string_view part = {};
-  InputKind kind = InputKind::kPlain;
+  ArrayKind kind = ArrayKind::kPlain;
 };
 
 inline std::ostream& operator<<(std::ostream& text, const ArrayName& name) {

@@ -1,66 +1,40 @@
-// What every entry of the C ABI does: read its structs and arrays, check and run, and report a failure.
+// The body of every entry of the C ABI. cmake/GenerateCEntries.cmake writes the entries themselves, from
+// their declarations in ridgeline.h: each only lists its parameters.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
-#include <initializer_list>
+#include <optional>
 
-#include "core/error.h"
+#include "dispatch/c_fields.h"
 #include "dispatch/schema.h"
-#include "ridgeline/ridgeline.h"
 
 namespace ridgeline {
 
-// A caller built against a later header may pass a longer struct, as long as it leaves the new fields at
-// zero. One built against an earlier header passes a shorter one, whose missing fields are zero.
+// Runs the call. With `workspace_size`, it only reports the workspace there.
+void execute(const Operation& operation, const rl_context* context, CFields& fields,
+             std::optional<size_t*> workspace_size);
+
+// Keeps the text of the exception being handled for rl_last_error.
+rl_status report_current_exception(std::string_view operation) noexcept;
+
+// Null options mean the defaults, which are zero. Any other struct must be given.
 template <class Struct>
-Struct read_versioned(std::string_view name, const Struct* source, size_t first_size) {
-  Struct copy{};
-  if (source == nullptr) return copy;
-  const size_t size = source->struct_size;
-  if (size < first_size) {
-    fail(Failure::kInvalidValue, name, ".struct_size is ", size, ", but must be the size of its struct");
-  }
-  const auto* bytes = reinterpret_cast<const unsigned char*>(source);
-  const size_t known = std::min(size, sizeof(Struct));
-  if (std::any_of(bytes + known, bytes + size, [](unsigned char byte) { return byte != 0; })) {
-    fail(Failure::kInvalidValue, name, " sets fields that ridgeline " RIDGELINE_VERSION " does not have");
-  }
-  std::memcpy(&copy, source, known);
-  return copy;
+Struct read_struct(std::string_view name, const Struct* given) {
+  if (given == nullptr && name != "options") fail(Failure::kInvalidType, name, " is missing");
+  if (given == nullptr) return {};
+  check_struct_size(name, *given);
+  return *given;
 }
 
-rl_quantization read_quantization(const rl_quantization* given);
-
-struct Given {
-  const DLTensor* array;
-  const rl_quantization* quantization = nullptr;
-  bool constant = false;
-};
-
-// What to do with a checked call: run it, or only report its workspace.
-struct Request {
-  const rl_context* context;
-  bool run = true;
-  size_t* workspace_size = nullptr;
-};
-
-// The inputs and attributes are in the schema's order.
-void execute(const Operation& operation, const Request& request, const Given& out,
-             std::initializer_list<Given> inputs, const Attributes& attributes,
-             const DLTensor* second = nullptr);
-
-// Keeps the text of the exception being handled for last_error.
-rl_status report_current_exception(const Operation& operation) noexcept;
-const char* last_error();
-
-template <class Body>
-rl_status guarded(const Operation& operation, Body&& body) noexcept {
+template <class AddFields>
+rl_status call_from_c(std::string_view name, const rl_context* context, std::optional<size_t*> workspace_size,
+                      AddFields&& add_fields) noexcept {
   try {
-    body();
+    CFields fields;
+    add_fields(fields);
+    execute(operation_named(name), context, fields, workspace_size);
     return RL_OK;
   } catch (const std::exception&) {
-    return report_current_exception(operation);
+    return report_current_exception(name);
   }
 }
 

@@ -28,15 +28,15 @@ Dtype dtype_from_dlpack(const ArrayName& name, DLDataType dtype) {
   refuse_dtype(name, describe(dtype));
 }
 
-std::string_view dtypes_of(InputKind kind) {
+std::string_view dtypes_of(ArrayKind kind) {
   switch (kind) {
-    case InputKind::kIndices: return "int32 or int64";
-    case InputKind::kMask: return "bool, float16, bfloat16 or float32";
-    case InputKind::kReal: return "float16, bfloat16, float32 or float64";
-    case InputKind::kKey: return "uint32 or int32";
-    case InputKind::kCounter: return "int32, uint32 or int64";
-    case InputKind::kUnsigned: return "uint8, uint16, uint32 or uint64";
-    case InputKind::kBool: return "bool";
+    case ArrayKind::kIndices: return "int32 or int64";
+    case ArrayKind::kMask: return "bool, float16, bfloat16 or float32";
+    case ArrayKind::kReal: return "float16, bfloat16, float32 or float64";
+    case ArrayKind::kKey: return "uint32 or int32";
+    case ArrayKind::kCounter: return "int32, uint32 or int64";
+    case ArrayKind::kUnsigned: return "uint8, uint16, uint32 or uint64";
+    case ArrayKind::kBool: return "bool";
     default: return "float16, bfloat16 or float32";
   }
 }

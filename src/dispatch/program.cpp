@@ -3,6 +3,7 @@
 #include "backend/cpu/backend.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "dispatch/check.h"
 
 #ifdef RIDGELINE_WITH_CUDA
 #include "backend/cuda/backend.h"
@@ -22,44 +23,47 @@ std::byte* aligned_workspace(void* workspace) {
   return static_cast<std::byte*>(workspace) + (round_up(address, kWorkspaceAlignment) - address);
 }
 
-Program::Program(const Operation& operation, const Arguments& arguments, const Options& options,
-                 std::byte* temporaries)
-    : operation_(operation),
-      arguments_(arguments),
-      device_(arguments.out->device),
-      backend_(backend_for(device_.kind)),
+const Backend& required_backend(Device device) {
+  if (const Backend* backend = backend_for(device.kind)) return *backend;
+  fail(Failure::kUnsupportedDevice, "the arrays are on ", device,
+       ", but this build has no GPU kernels; reinstall with nvcc on the PATH");
+}
+
+Program::Program(const Arguments& arguments, const Options& options, std::byte* temporaries)
+    : arguments_(arguments),
+      device_(arguments.device()),
+      backend_(&required_backend(device_)),
       options_(options),
       temporaries_(temporaries) {
   if (options.num_sms < 0 || options.num_threads < 0) {
     fail(Failure::kInvalidValue, "num_sms is ", options.num_sms, " and num_threads is ", options.num_threads,
          ", but neither may be negative");
   }
-  if (backend_ == nullptr) {
-    fail(Failure::kUnsupportedDevice, "the arrays are on ", device_,
-         ", but this build has no GPU kernels; reinstall with nvcc on the PATH");
-  }
-  const bool has_second = arguments.second != nullptr && !arguments.second->empty();
-  if (!arguments.out->empty() || arguments.out->parts != nullptr || has_second)
-    operation.lower(arguments, *this);
+  // An empty quantised array may still have scales.
+  bool writes = false;
+  for_each_written(arguments, [&](std::string_view /*name*/, const Tensor& tensor) {
+    writes = writes || !tensor.empty() || tensor.parts != nullptr;
+  });
+  if (writes) arguments.operation->lower(arguments, *this);
 }
 
-Tensor Program::temporary(const PartSpec& spec) {
+Tensor Program::temporary(const Dims& shape, Dtype dtype) {
   Tensor tensor{.data = temporaries_ == nullptr ? placeholder_address() : temporaries_ + temporary_bytes_,
-                .dtype = spec.dtype,
+                .dtype = dtype,
                 .device = device_,
-                .shape = spec.shape,
-                .strides = contiguous_strides(spec.shape)};
-  auto bytes = static_cast<size_t>(size_of(spec.dtype));
-  for (const int64_t size : spec.shape) bytes *= static_cast<size_t>(size);
+                .shape = shape,
+                .strides = contiguous_strides(shape)};
+  auto bytes = static_cast<size_t>(size_of(dtype));
+  for (const int64_t size : shape) bytes *= static_cast<size_t>(size);
   temporary_bytes_ += round_up(bytes, kWorkspaceAlignment);
   return tensor;
 }
 
 Tensor Program::temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts) {
-  const auto specs = part_specs("a temporary", shape, spec);
+  const auto types = parts_of({.shape = as_sizes(shape), .quantized = spec});
   parts.scheme = spec.scheme;
   parts.has_global_scale = spec.has_global_scale;
-  for (int i = 0; i < specs.size(); ++i) parts.part(i) = temporary(specs[i]);
+  for (int i = 0; i < types.size(); ++i) parts.part(i) = temporary(as_dims(types[i].shape), types[i].dtype);
   Tensor tensor;
   assemble_quantized("a temporary", parts, tensor);
   return tensor;
@@ -77,9 +81,9 @@ void Program::launch_steps(void* stream, std::byte* scratch) const {
 
 std::vector<KernelEstimate> Program::kernels() const {
   if (steps_.empty()) return {};
-  const auto product =
+  const auto main_step =
       std::ranges::find_if(steps_, [](const Step& step) { return has_choice_of_kernels(step.problem); });
-  return backend_->kernels((product != steps_.end() ? *product : steps_.front()).problem, device_.index,
+  return backend_->kernels((main_step != steps_.end() ? *main_step : steps_.front()).problem, device_.index,
                            options_);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "dispatch/quantized.h"
 #include "dispatch/schema.h"
 
 namespace ridgeline {
@@ -12,14 +13,17 @@ namespace ridgeline {
 // Null if this build has none for that kind of device.
 const Backend* backend_for(DeviceKind kind);
 
+// Throws if this build has none.
+const Backend& required_backend(Device device);
+
 // Where the temporaries start in a workspace of any alignment.
 std::byte* aligned_workspace(void* workspace);
 
 class Program {
  public:
-  // The arguments, `out` included, must have passed check_shapes, and must outlive this. Writes nothing.
-  Program(const Operation& operation, const Arguments& arguments, const Options& options)
-      : Program(operation, arguments, options, nullptr) {}
+  // The arguments must have passed check_shapes, must hold every result, and must outlive this. It writes
+  // nothing.
+  Program(const Arguments& arguments, const Options& options) : Program(arguments, options, nullptr) {}
 
   template <class Kind>
   void add(const Kind& problem) {
@@ -36,7 +40,7 @@ class Program {
   bool checks_indices() const { return backend_->checks_indices(); }
 
   // Dense arrays in the workspace, through which one problem hands its result to a later one.
-  Tensor temporary(const PartSpec& spec);
+  Tensor temporary(const Dims& shape, Dtype dtype);
   Tensor temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts);
 
   // The workspace may have any alignment. Problems run one after another, so they share their scratch.
@@ -46,18 +50,15 @@ class Program {
   }
   void launch(void* stream, void* workspace) const;
 
-  // The candidates for the first problem that has several, or else the very first, the planned one first.
+  // The kernels that can run the call's main problem, with the planned one first.
   std::vector<KernelEstimate> kernels() const;
 
  private:
-  friend class Replay;
+  friend class CachedProgram;
 
-  Program(const Operation& operation, const Arguments& arguments, const Options& options,
-          std::byte* temporaries);
+  Program(const Arguments& arguments, const Options& options, std::byte* temporaries);
   // Problems hold addresses, and those of the temporaries are known only once there is a workspace.
-  Program placed_in(void* workspace) const {
-    return {operation_, arguments_, options_, aligned_workspace(workspace)};
-  }
+  Program placed_in(void* workspace) const { return {arguments_, options_, aligned_workspace(workspace)}; }
   void launch_steps(void* stream, std::byte* scratch) const;
 
   // Built in place, since a problem is most of a kilobyte.
@@ -70,7 +71,6 @@ class Program {
     Plan plan;
   };
 
-  const Operation& operation_;
   const Arguments& arguments_;
   Device device_;
   const Backend* backend_;

@@ -1,6 +1,5 @@
 #include "dispatch/quantized.h"
 
-#include "core/arithmetic.h"
 #include "core/error.h"
 
 namespace ridgeline {
@@ -23,7 +22,7 @@ void check_scheme(std::string_view name, const Scheme& scheme) {
     refuse("an FP4 block must be an even number of values along one axis");
 }
 
-// For a vector, which is one row, this may be -1.
+// The axis along which FP4 values and UE8M0 scales are packed. It is negative if the array lacks that axis.
 int packed_axis(const Scheme& scheme, int rank) { return rank - (scheme.packs_rows() ? 2 : 1); }
 
 void check_rank(std::string_view name, const Dims& shape, const Scheme& scheme) {
@@ -32,9 +31,9 @@ void check_rank(std::string_view name, const Dims& shape, const Scheme& scheme) 
        scheme.packs_rows() ? "two axes" : "one axis");
 }
 
-Dims scales_shape(const Dims& shape, const Scheme& scheme, Dtype scale_dtype) {
-  const auto count = [](int64_t& size, int64_t block) { size = block == -1 ? 1 : ceil_div(size, block); };
-  Dims counts = shape;
+Sizes scales_shape(const Sizes& shape, const Scheme& scheme, Dtype scale_dtype) {
+  const auto count = [](Size& size, int64_t block) { size = block == -1 ? 1 : block_count(size, block); };
+  Sizes counts = shape;
   count(counts.back(), scheme.block_columns);
   if (shape.size() > 1) count(counts[shape.size() - 2], scheme.block_rows);
   if (scale_dtype == Dtype::kInt32) count(counts[packed_axis(scheme, shape.size())], kScalesPerWord);
@@ -51,14 +50,16 @@ void check_dtypes(std::string_view name, const Quantized& parts) {
   if (const Dtype scales = parts.scales.dtype;
       scales == Dtype::kFloat8E5m2 || scales == Dtype::kFloat4Pair || scales > Dtype::kUint8) {
     fail(Failure::kInvalidType, name, ".scales is ", name_of(scales),
-         ", but must be float32, bfloat16, float16, float8_e4m3fn, or UE8M0 as float8_e8m0fnu, uint8 or "
-         "int32");
+         ", but must be float32, bfloat16, float16, float8_e4m3fn, float8_e8m0fnu, uint8 or int32");
   }
   if (parts.has_global_scale && parts.global_scale.dtype != Dtype::kFloat32) {
     fail(Failure::kInvalidType, name, ".global_scale is ", name_of(parts.global_scale.dtype),
          ", but must be float32");
   }
 }
+
+// uint8 scales are the bytes of E4M3 values in NVFP4, and of UE8M0 values in every other format.
+bool uint8_scales_are_e4m3(const Scheme& scheme) { return scheme.format == Format::kNvfp4; }
 
 // [..., K / 32, 16] becomes [..., K / 2].
 void merge_block_axis(std::string_view name, Quantized& parts) {
@@ -105,6 +106,8 @@ void assemble_quantized(std::string_view name, Quantized& parts, Tensor& tensor)
   const Scheme& scheme = parts.scheme;
   check_scheme(name, scheme);
   check_dtypes(name, parts);
+  if (parts.scales.dtype == Dtype::kUint8 && uint8_scales_are_e4m3(scheme))
+    parts.scales.dtype = Dtype::kFloat8E4m3;
   merge_block_axis(name, parts);
   check_rank(name, parts.data.shape, scheme);
   tensor = parts.data;
@@ -112,12 +115,13 @@ void assemble_quantized(std::string_view name, Quantized& parts, Tensor& tensor)
   tensor.dtype = scheme.spec().values;
   if (scheme.is_fp4()) tensor.shape[packed_axis(scheme, tensor.rank())] *= 2;
 
-  restore_axes({name, "scales"}, parts.scales, scales_shape(tensor.shape, scheme, parts.scales.dtype),
+  const Sizes shape = as_sizes(tensor.shape);
+  restore_axes({name, "scales"}, parts.scales, as_dims(scales_shape(shape, scheme, parts.scales.dtype)),
                scheme);
   if (parts.has_global_scale) {
     const Scheme whole{scheme.format, -1, -1};
     restore_axes({name, "global_scale"}, parts.global_scale,
-                 scales_shape(tensor.shape, whole, Dtype::kFloat32), whole);
+                 as_dims(scales_shape(shape, whole, Dtype::kFloat32)), whole);
   }
   for_each_part(name, tensor, [&](const ArrayName& part_name, const Tensor& part) {
     if (part.device == tensor.device) return;
@@ -151,21 +155,31 @@ QuantizedSpec default_spec(Format format) {
   return {{format, 1, spec.block_columns}, spec.scales, format == Format::kNvfp4};
 }
 
-SmallVector<PartSpec, 3> part_specs(std::string_view name, const Dims& shape, const QuantizedSpec& spec) {
-  const Scheme& scheme = spec.scheme;
+void check_quantizable(std::string_view name, const Dims& shape, const Scheme& scheme) {
   check_scheme(name, scheme);
   check_rank(name, shape, scheme);
-  SmallVector<PartSpec, 3> parts{{shape, scheme.spec().values},
-                                 {scales_shape(shape, scheme, spec.scale_dtype), spec.scale_dtype}};
+  if (scheme.is_fp4() && shape[packed_axis(scheme, shape.size())] % 2 != 0)
+    fail(Failure::kInvalidValue, name, " has shape ", shape, ", but FP4 needs an even size along its blocks");
+}
+
+SmallVector<ResultType, 3> parts_of(const ResultType& result) {
+  if (!result.quantized) return {result};
+  const auto& [scheme, scale_dtype, has_global_scale] = *result.quantized;
+  const Sizes& shape = result.shape;
+  // A call with symbolic sizes has not been checked.
+  check_scheme("the result", scheme);
+  const int packed = packed_axis(scheme, shape.size());
+  if (packed < 0) fail(Failure::kInvalidValue, "the result has too few axes for its blocks");
+
+  SmallVector<ResultType, 3> parts{{shape, scheme.spec().values},
+                                   {scales_shape(shape, scheme, scale_dtype), scale_dtype}};
+  // Where uint8 would be read back as E4M3, UE8M0 scales need their own dtype.
+  if (scale_dtype == Dtype::kUint8 && uint8_scales_are_e4m3(scheme)) parts[1].dtype = Dtype::kFloat8E8m0;
   if (scheme.is_fp4()) {
-    int64_t& size = parts[0].shape[packed_axis(scheme, shape.size())];
-    if (size % 2 != 0)
-      fail(Failure::kInvalidValue, name, " has shape ", shape,
-           ", but FP4 needs an even size along its blocks");
-    size /= 2;
+    parts[0].shape[packed] = shape[packed] / 2;
     parts[0].dtype = Dtype::kUint8;
   }
-  if (spec.has_global_scale) {
+  if (has_global_scale) {
     parts.push_back({{}, Dtype::kFloat32});
     for (int axis = 0; axis < shape.size() - 2; ++axis) parts.back().shape.push_back(shape[axis]);
   }

@@ -4,11 +4,13 @@
 #include "core/operand.h"
 #include "core/quantized.h"
 #include "dispatch/array_name.h"
+#include "dispatch/shape_rules.h"
 
 namespace ridgeline {
 
 // Checks the parts against one another, and makes `tensor` their logical view. The shorter shapes that
-// checkpoints use get their missing axes back, so that all parts have the logical rank.
+// checkpoints use get their missing axes back, so that all parts have the logical rank. NVFP4's uint8 scales
+// are given their real dtype, E4M3, so that any scales that remain uint8 are UE8M0.
 void assemble_quantized(std::string_view name, Quantized& parts, Tensor& tensor);
 
 // Calls visit(name, array) for each array that has memory: the tensor itself, or its parts.
@@ -21,25 +23,17 @@ void for_each_part(std::string_view name, const Tensor& tensor, Visit&& visit) {
   if (parts->has_global_scale) visit(ArrayName{name, kPartNames[2]}, parts->global_scale);
 }
 
-// The last two axes, of a plain tensor too. The batch strides are left at 0.
+// The last two axes of a tensor, plain or quantised. The batch strides are left at 0.
 Matrix matrix_of(const Tensor& tensor);
 Operand operand_of(const Tensor& tensor);
 
-// What is to be quantised, and how its scales are stored.
-struct QuantizedSpec {
-  Scheme scheme;
-  Dtype scale_dtype;
-  bool has_global_scale = false;
-};
-
+// A format with the block and the scales that `quantize` gives it by default.
 QuantizedSpec default_spec(Format format);
 
-struct PartSpec {
-  Dims shape;
-  Dtype dtype;
-};
+// Throws, and names the array, unless an array of this shape can be quantised so.
+void check_quantizable(std::string_view name, const Dims& shape, const Scheme& scheme);
 
-// The data, the scales and any global scale of a new array. Throws if the scheme does not suit the shape.
-SmallVector<PartSpec, 3> part_specs(std::string_view name, const Dims& shape, const QuantizedSpec& spec);
+// The arrays that make up a result: itself, or its data, its scales and any global scale.
+SmallVector<ResultType, 3> parts_of(const ResultType& result);
 
 }  // namespace ridgeline

@@ -1,111 +1,109 @@
-// How an operation describes itself. The C ABI, the Python extension and the XLA handler are generic over
-// this.
+// How an operation describes itself. The C ABI, the Python extension, the PyTorch operators and the XLA
+// handler are all generic over this.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string_view>
 
+#include "dispatch/arguments.h"
 #include "dispatch/array_name.h"
-#include "dispatch/quantized.h"
+#include "dispatch/shape_rules.h"
 
 namespace ridgeline {
 
+class CFields;
 class Program;
 
 struct InputSpec {
   std::string_view name;
-  InputKind kind = InputKind::kPlain;
+  ArrayKind kind = ArrayKind::kPlain;
   bool optional = false;
-  bool may_be_out = false;  // `out` may be exactly this array.
+  bool may_be_out = false;  // The first result may be exactly this array.
+  bool written = false;     // The operation changes it in place.
+  bool autocast = false;    // PyTorch's autocast casts it.
+  bool is_weight = false;   // The C ABI's `constant_weight` applies to it.
+  // The input that this one was computed from. It is dropped when autocast casts that.
+  std::string_view derived_from = {};
 };
 
-// A number, or one of a list of names. An empty name stands for a number that the operation does not take.
+enum class AttributeType : uint8_t { kReal, kInteger, kFlag, kChoice, kIntegers };
+
 struct AttributeSpec {
   std::string_view name;
+  AttributeType type = AttributeType::kReal;
+  // A choice is stored as its index here. An empty name reserves an index that the operation does not take.
   std::span<const std::string_view> choices = {};
 
-  bool is_choice() const { return !choices.empty(); }
-  // Throws, listing the choices.
-  int index_of(std::string_view choice) const;
+  static constexpr AttributeSpec real(std::string_view name) { return {name}; }
+  static constexpr AttributeSpec integer(std::string_view name) { return {name, AttributeType::kInteger}; }
+  static constexpr AttributeSpec flag(std::string_view name) { return {name, AttributeType::kFlag}; }
+  static constexpr AttributeSpec integers(std::string_view name) { return {name, AttributeType::kIntegers}; }
+  static constexpr AttributeSpec choice(std::string_view name, std::span<const std::string_view> choices) {
+    return {name, AttributeType::kChoice, choices};
+  }
+
+  // Both throw, and name the attribute, if the value does not fit.
+  int index_of(std::string_view chosen) const;
+  void append(Integers& list, int64_t value) const;
 };
 
-struct AttributeValue {
-  double number = 0;
-  int choice = 0;
-};
-
-inline constexpr int kMaxInputs = 9;
-inline constexpr int kMaxQuantized = 3;  // In one call, with the result.
-inline constexpr int kMaxAttributes = 12;
-
-using Attributes = std::array<AttributeValue, kMaxAttributes>;
-
-// In the schema's order. An absent input is null, and so is a result until it has been allocated.
-struct Arguments {
-  std::array<const Tensor*, kMaxInputs> inputs{};
-  Attributes attributes{};
-  const Tensor* out = nullptr;
-  const Tensor* second = nullptr;
-};
-
+// A caller may pass the first result as `out`. Python allocates all others, and a C caller passes them too.
 struct ResultSpec {
-  Dims shape;
-  Dtype dtype = Dtype::kFloat32;
-  Device device;
-  std::optional<QuantizedSpec> quantized = {};
-  Dims strides = {};                    // For a new plain result, if not row-major.
-  std::optional<PartSpec> second = {};  // Another result, which is always new and row-major in Python.
+  std::string_view name = "out";
+  ArrayKind kind = ArrayKind::kOperand;
+  bool required = false;  // The caller must pass it, since it gives the shape and the dtype.
+  // For a result that can be quantised: the attribute that chooses its format, and any that gives its block.
+  std::string_view format_attribute = {};
+  std::string_view block_attribute = {};
 };
 
-// "auto" is out's type if there is one, and otherwise the usual one. The others follow the order of Dtype.
-inline constexpr std::array<std::string_view, 4> kOutDtypeChoices = {"auto", kDtypeNames[0], kDtypeNames[1],
-                                                                     kDtypeNames[2]};
+inline constexpr ResultSpec kOneResult[] = {{}};
 
-Dtype result_dtype(const Arguments& arguments, int out_dtype_choice, Dtype usual);
+// The weight that `prepare` takes for an operation.
+struct WeightSpec {
+  enum Axes : uint8_t { kNone, kRowsOfK, kColumnsOfK, kFilters };
+
+  Axes axes = kNone;
+  std::string_view shape = {};  // As an error message gives it.
+  int least_rank = 0;
+  int most_rank = 0;
+};
 
 struct Operation {
   std::string_view name;
   std::span<const InputSpec> inputs;
   std::span<const AttributeSpec> attributes;
-  // Checks the shapes and types of the inputs, and gives the result's.
-  ResultSpec (*infer)(const Arguments& arguments);
-  // Adds the problems that compute a checked result. It is empty only if it has scales or a second result
-  // beside it.
-  void (*lower)(const Arguments& arguments, Program& program);
-  std::string_view second_name = {};
-  InputKind out_kind = InputKind::kOperand;
+  std::span<const ResultSpec> results = kOneResult;
+  // Throws unless the inputs' shapes and dtypes, and the attributes, fit one another.
+  void (*check)(const Arguments& arguments) = nullptr;
+  // The shape rule. It may leave out the last results, if the call does not ask for them. It also runs on
+  // symbolic sizes, which `check` has not seen, so it reads sizes only through dispatch/shape_rules.h.
+  ResultTypes (*infer)(const Arguments& arguments) = nullptr;
+  // Adds the problems that compute a checked call. It is not called if every written array is empty.
+  void (*lower)(const Arguments& arguments, Program& program) = nullptr;
+  // Needed only where the C ABI's parameters and fields do not have the names and meanings of the schema's.
+  void (*adapt_c_fields)(CFields& fields) = nullptr;
+  WeightSpec weight = {};
 };
 
-extern const Operation kLinear;
-extern const Operation kMatmul;
-extern const Operation kAddmm;
-extern const Operation kFill;
-extern const Operation kQuantize;
-extern const Operation kDequantize;
-extern const Operation kGroupedLinear;
-extern const Operation kGroupedMatmul;
-extern const Operation kMoe;
-extern const Operation kAttention;
-extern const Operation kAttentionVarlen;
-extern const Operation kAttentionPaged;
-extern const Operation kConv2d;
-extern const Operation kTransformFilters;
-extern const Operation kGroupNorm;
-extern const Operation kLayerNorm;
-extern const Operation kRmsNorm;
-extern const Operation kMlp;
-extern const Operation kSum;
-extern const Operation kSplit;
-extern const Operation kFoldIn;
-extern const Operation kBits;
-extern const Operation kUniform;
-extern const Operation kNormal;
-extern const Operation kBernoulli;
-extern const Operation kNormalSum;
+// An operation's file defines one of these as a global constant, which makes it known to every entry.
+class Registered {
+ public:
+  explicit Registered(const Operation& operation) noexcept;
+  Registered(const Registered&) = delete;
+  Registered& operator=(const Registered&) = delete;
+  ~Registered() = default;
 
+ private:
+  Operation operation_;
+};
+
+// In the order of their names.
 std::span<const Operation* const> all_operations();
+
+// Throws if there is none.
+const Operation& operation_named(std::string_view name);
 
 }  // namespace ridgeline

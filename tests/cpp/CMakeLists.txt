@@ -11,7 +11,7 @@ FetchContent_Declare(googletest
 FetchContent_MakeAvailable(googletest)
 
 add_executable(ridgeline_unit_tests
-  attention_plan_test.cpp core_test.cpp groups_test.cpp overlap_test.cpp plan_test.cpp replay_test.cpp)
+  attention_plan_test.cpp core_test.cpp groups_test.cpp overlap_test.cpp plan_test.cpp cached_program_test.cpp)
 target_link_libraries(ridgeline_unit_tests PRIVATE ${whole_library} GTest::gtest_main)
 add_test(NAME unit COMMAND ridgeline_unit_tests)
 

@@ -335,14 +335,9 @@ TEST_F(Api, AMissingGpuIsAnErrorNotACrash) {
   EXPECT_EQ(std::string(rl_last_error()).rfind("fill: ", 0), 0U);
 }
 
-TEST_F(Api, ALongerStructIsAcceptedWhileItsNewFieldsAreZero) {
-  struct Later {
-    rl_context known;
-    int64_t added;
-  } later{.known = {.struct_size = sizeof(Later)}, .added = 1};
-  expect_failure(rl_fill(&later.known, &out, 2), RL_INVALID_VALUE, "does not have");
-  later.added = 0;
-  EXPECT_EQ(rl_fill(&later.known, &out, 2), RL_OK);
+TEST_F(Api, AStructOfAnotherVersionIsRefused) {
+  context.struct_size += sizeof(int64_t);
+  expect_failure(rl_fill(&context, &out, 2), RL_INVALID_VALUE, "compile against the header");
 }
 
 TEST_F(Api, EachThreadHasItsOwnLastError) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "backend/cpu/conv/winograd_layout.h"
 #include "backend/cpu/instruction_sets.h"
 #include "backend/cpu/registry.h"
 #include "backend/cpu/thread_pool.h"
@@ -74,6 +75,18 @@ class CpuBackend final : public Backend {
     return Plan(CpuChoice{choose_microkernel(has_choice_of_kernels(problem) ? options.kernel : ""),
                           options.num_threads, options.batch_invariant},
                 std::visit(workspace_bytes, problem));
+  }
+
+  PreparedLayout prepared_layout() const override {
+    return {.row_alignment = 128, .least_winograd_channels = winograd::kLeastUsefulChannels};
+  }
+
+  std::optional<TransformedFilters> transformed_filters(Size filters, Size channels,
+                                                        Dtype /*dtype*/) const override {
+    using namespace winograd;
+    return TransformedFilters{{block_count(filters, kPanelFilters), block_count(channels, kSlabChannels),
+                               kPoints, kSlabChannels, kPanelFilters},
+                              Dtype::kFloat32};
   }
 
   bool checks_indices() const override { return true; }

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/common/runtime/device.h"
 #include "backend/cuda/common/runtime/registry.h"
+#include "backend/cuda/plan/conv/hopper_winograd.h"
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "backend/cuda/plan/mlp/gpu_plan.h"
 #include "core/error.h"
@@ -42,6 +43,21 @@ class CudaBackend final : public Backend {
 
   bool fuses(const MlpProblem& problem, int device, const Options& options) const override {
     return gpu_fuses_mlp(problem, properties(device), options);
+  }
+
+  // TMA takes about three times as long to load a row that starts inside a cache line.
+  PreparedLayout prepared_layout() const override {
+    return {.row_alignment = 128, .least_winograd_channels = 64};
+  }
+
+  std::optional<TransformedFilters> transformed_filters(Size filters, Size channels,
+                                                        Dtype dtype) const override {
+    if (dtype == Dtype::kFloat32) return std::nullopt;
+    // The transform is a grid of blocks, each the size of the transform of a single filter and channel.
+    const Dims block = paired::transformed_shape(1, 1);
+    return TransformedFilters{
+        {block_count(filters, block[0]) * block[0], block_count(channels, paired::kAtomChannels) * block[1]},
+        dtype};
   }
 
   void launch(const Problem& problem, const Plan& plan, int device, void* stream,

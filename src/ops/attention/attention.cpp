@@ -1,5 +1,6 @@
 // attention: PyTorch's scaled_dot_product_attention, with a window, a cap and sinks.
 #include "core/error.h"
+#include "dispatch/c_fields.h"
 #include "ops/attention/attention_rules.h"
 #include "ops/axes.h"
 #include "ops/gemm/lowering.h"
@@ -12,32 +13,40 @@ using attention::kQ;
 using attention::kV;
 
 constexpr int kMask = attention::kOwnInputs;
-constexpr InputSpec kInputs[] = {{.name = "q"},
-                                 {.name = "k"},
-                                 {.name = "v"},
+constexpr InputSpec kInputs[] = {{.name = "q", .autocast = true},
+                                 {.name = "k", .autocast = true},
+                                 {.name = "v", .autocast = true},
                                  {.name = "sinks", .optional = true},
-                                 {.name = "attn_mask", .kind = InputKind::kMask, .optional = true}};
+                                 {.name = "attn_mask", .kind = ArrayKind::kMask, .optional = true}};
 
 constexpr attention::Layout kLayout = attention::kHeadsFirst;
 
-// q's, with the batch axes of all three broadcast together.
-Dims broadcast_queries(const Arguments& arguments) {
-  Dims shape = arguments.inputs[kQ]->shape;
+// The result's shape without its last axis: q's heads and queries, under the batch axes of all three.
+Sizes result_rows(const Arguments& arguments) {
+  Sizes rows;
+  int rank = 0;
+  for (const int which : {kQ, kK, kV}) {
+    rows = broadcast(rows, sizes_of(*arguments.inputs[which], kLayout.batch));
+    rank = std::max(rank, arguments.inputs[which]->rank());
+  }
+  if (rank > kLayout.head) rows.push_back(size_from_end(*arguments.inputs[kQ], kLayout.head));
+  rows.push_back(size_from_end(*arguments.inputs[kQ], kLayout.row));
+  return rows;
+}
+
+void check_batch_axes(const Arguments& arguments, const Dims& rows) {
   for (const int which : {kQ, kK, kV}) {
     const Tensor& tensor = *arguments.inputs[which];
     if (tensor.rank() < 2)
       fail(Failure::kInvalidValue, kInputs[which].name, " has shape ", tensor.shape,
            ", but must be [..., heads, length, size]");
-    while (shape.size() < tensor.rank()) shape.insert(0, 1);
     for (int axis = kLayout.batch; axis < tensor.rank(); ++axis) {
-      int64_t& size = shape[shape.size() - 1 - axis];
-      if (size == 1) size = tensor.size_from_end(axis);
-      if (tensor.size_from_end(axis) != size && tensor.size_from_end(axis) != 1)
-        fail(Failure::kInvalidValue, kInputs[which].name, " has shape ", tensor.shape,
-             ", but its batch axes must broadcast with those of ", shape);
+      if (tensor.size_from_end(axis) == rows[rows.size() - axis] || tensor.size_from_end(axis) == 1) continue;
+      fail(Failure::kInvalidValue, kInputs[which].name, " has shape ", tensor.shape,
+           ", but its batch axes must broadcast with those of the others; q has shape ",
+           arguments.inputs[kQ]->shape);
     }
   }
-  return shape;
 }
 
 void check_mask(const Arguments& arguments, Dims scores) {
@@ -46,17 +55,26 @@ void check_mask(const Arguments& arguments, Dims scores) {
   if (mask.dtype != Dtype::kBool && mask.dtype != Dtype::kFloat32 && mask.dtype != dtype)
     fail(Failure::kInvalidType, "attn_mask is ", name_of(mask.dtype),
          ", but must be bool, float32 or q's dtype, ", name_of(dtype));
-  scores.back() = arguments.inputs[kK]->size_from_end(kLayout.row);
+  scores.push_back(arguments.inputs[kK]->size_from_end(kLayout.row));
   if (!broadcasts_to(mask, scores))
     fail(Failure::kInvalidValue, "attn_mask has shape ", mask.shape,
          ", but must broadcast to the scores' shape ", scores);
 }
 
-ResultSpec infer(const Arguments& arguments) {
-  const Dims shape = broadcast_queries(arguments);
-  ResultSpec result = attention::check_heads(kAttention, arguments, {kLayout, kLayout}, shape);
-  if (arguments.inputs[kMask] != nullptr) check_mask(arguments, shape);
-  return result;
+void check(const Arguments& arguments) {
+  const Dims rows = as_dims(result_rows(arguments));
+  check_batch_axes(arguments, rows);
+  attention::check_heads(arguments, {kLayout, kLayout}, rows);
+  if (arguments.inputs[kMask] != nullptr) check_mask(arguments, rows);
+}
+
+ResultTypes infer(const Arguments& arguments) {
+  return attention::result_types(arguments, result_rows(arguments));
+}
+
+void adapt_c_fields(CFields& fields) {
+  attention::adapt_c_fields(fields);
+  fields.rename("mask", "attn_mask");
 }
 
 enum Array : uint8_t { kQueries, kKeys, kValues, kMasks, kOut, kLogSumExp, kArrays };
@@ -66,9 +84,9 @@ Axis<kArrays> axis_at(const Arguments& arguments, int from_end) {
     return tensor == nullptr ? 0 : tensor->stride_from_end(from_end - missing_axes);
   };
   const auto& inputs = arguments.inputs;
-  return {arguments.out->size_from_end(from_end),
+  return {arguments.out()->size_from_end(from_end),
           {stride(inputs[kQ]), stride(inputs[kK]), stride(inputs[kV]), stride(inputs[kMask]),
-           stride(arguments.out), stride(arguments.second, 1)}};
+           stride(arguments.out()), stride(arguments.results[1], 1)}};
 }
 
 AttentionProblem placed(AttentionProblem problem, const Batch<kArrays>& batch) {
@@ -90,7 +108,7 @@ void lower(const Arguments& arguments, Program& program) {
   // Later keys are never read, whatever they hold.
   problem.keys = std::min(problem.keys, problem.queries + problem.right);
   if (const Tensor* mask = arguments.inputs[kMask]) problem.mask = attention::matrices_of(*mask, kLayout);
-  if (arguments.out->rank() <= kLayout.batch + 1) {
+  if (arguments.out()->rank() <= kLayout.batch + 1) {
     program.add(problem);
     return;
   }
@@ -98,14 +116,20 @@ void lower(const Arguments& arguments, Program& program) {
   // Heads that share no keys and have no sinks are one more batch axis.
   const bool plain_heads = problem.heads == problem.kv_heads && !problem.sinks.present();
   Axes<kArrays> axes;
-  for (int axis = plain_heads ? kLayout.head : kLayout.batch; axis < arguments.out->rank(); ++axis)
+  for (int axis = plain_heads ? kLayout.head : kLayout.batch; axis < arguments.out()->rank(); ++axis)
     axes.add(axis_at(arguments, axis));
   const Axis<kArrays> heads = plain_heads ? axes.take_longest() : axis_at(arguments, kLayout.head);
   axes.for_each_batch(heads, [&](const Batch<kArrays>& batch) { program.add(placed(problem, batch)); });
 }
 
+const Registered kAttention({.name = "attention",
+                             .inputs = kInputs,
+                             .attributes = attention::kAttributes,
+                             .results = attention::kResults,
+                             .check = check,
+                             .infer = infer,
+                             .lower = lower,
+                             .adapt_c_fields = adapt_c_fields});
+
 }  // namespace
-
-constinit const Operation kAttention{"attention", kInputs, attention::kAttributes, infer, lower, "lse"};
-
 }  // namespace ridgeline

@@ -4,52 +4,41 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "dispatch/c_fields.h"
 
 namespace ridgeline::attention {
 namespace {
 
-double number(const Arguments& arguments, Attribute which) { return arguments.attributes[which].number; }
-
 void check_attributes(const Arguments& arguments) {
-  const double scale = number(arguments, kScale);
+  const double scale = arguments.real(kScale);
   if (scale != INFINITY && !std::isfinite(static_cast<float>(scale)))
     fail(Failure::kInvalidValue, "scale is ", scale, ", but must be finite in float32");
-  if (const double cap = number(arguments, kSoftcap);
+  if (const double cap = arguments.real(kSoftcap);
       cap != 0 && !(cap > 0 && std::isnormal(static_cast<float>(cap))))
     fail(Failure::kInvalidValue, "softcap is ", cap, ", but must be positive and finite");
-  for (const Attribute side : {kLeft, kRight}) {
-    if (const double keys = number(arguments, side); !(keys >= -1 && keys == std::floor(keys)))
+  for (const int64_t keys : arguments.pair(kWindow)) {
+    if (keys < -1)
       fail(Failure::kInvalidValue, "a side of the window is ", keys,
            ", but must be a whole number of keys, or -1 for no limit");
   }
 }
 
-// Dense, with its axes in the order of q's strides and each row's values side by side.
-Dims strides_following(const Tensor& q, const Dims& shape) {
-  const int rows_axes = shape.size() - 1;
-  Dims order = shape;  // Outermost first.
-  std::iota(order.begin(), order.end(), 0);
-  const auto stride = [&](int64_t axis) {
-    return std::abs(q.stride_from_end(rows_axes - static_cast<int>(axis)));
-  };
-  // Axes that q broadcasts keep their places.
-  for (int first = 0; first < rows_axes; ++first) {
-    for (int second = first + 1; second < rows_axes; ++second) {
-      if (stride(order[first]) != 0 && stride(order[second]) > stride(order[first]))
+// The order of q's strides, but with each row's values side by side. Axes that q broadcasts keep their
+// places.
+AxisOrder order_following(const Tensor& q, int rank) {
+  AxisOrder order = row_major(rank);
+  Sizes steps;
+  for (int axis = 0; axis < rank - 1; ++axis) steps.push_back(step_from_end(q, rank - 1 - axis));
+  for (int first = 0; first < steps.size(); ++first) {
+    for (int second = first + 1; second < steps.size(); ++second) {
+      if (steps[order[first]] != 0 && steps[order[first]] < steps[order[second]])
         std::swap(order[first], order[second]);
     }
   }
-  Dims strides = shape;
-  int64_t step = 1;
-  for (int place = rows_axes; place >= 0; --place) {
-    const auto axis = static_cast<int>(order[place]);
-    strides[axis] = step;
-    step *= std::max<int64_t>(shape[axis], 1);
-  }
-  return strides;
+  return order;
 }
 
-int window_side(double keys) {
+int window_side(int64_t keys) {
   return keys < 0 || keys > kLongestAttentionAxis ? kLongestAttentionAxis : static_cast<int>(keys);
 }
 
@@ -60,11 +49,11 @@ void check_count(std::string_view what, double count) {
     fail(Failure::kInvalidValue, what, " come to ", count, ", but must be fewer than 2^29");
 }
 
-ResultSpec check_heads(const Operation& operation, const Arguments& arguments, Layouts layouts, Dims shape) {
+void check_heads(const Arguments& arguments, Layouts layouts, const Dims& rows) {
   const Tensor& q = *arguments.inputs[kQ];
   const Tensor& k = *arguments.inputs[kK];
   const Tensor& v = *arguments.inputs[kV];
-  const auto name = [&](Input which) { return operation.inputs[which].name; };
+  const auto name = [&](Input which) { return arguments.input_name(which); };
   for (const Input which : {kK, kV}) {
     if (const Dtype dtype = arguments.inputs[which]->dtype; dtype != q.dtype)
       fail(Failure::kInvalidType, name(which), " is ", name_of(dtype), ", but must be ", name_of(q.dtype),
@@ -87,15 +76,32 @@ ResultSpec check_heads(const Operation& operation, const Arguments& arguments, L
   check_attributes(arguments);
   check_count("the keys", static_cast<double>(keys));
   check_count("a head's values", static_cast<double>(std::max(q.shape.back(), v.shape.back())));
-
-  shape.remove(shape.size() - 1);
   check_count("the queries of all heads",
-              std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()));
-  ResultSpec result{shape, q.dtype, q.device};
-  if (number(arguments, kReturnLse) != 0) result.second = {shape, Dtype::kFloat32};
-  result.shape.push_back(v.shape.back());
-  result.strides = strides_following(q, result.shape);
-  return result;
+              std::accumulate(rows.begin(), rows.end(), 1.0, std::multiplies<double>()));
+}
+
+ResultTypes result_types(const Arguments& arguments, const Sizes& rows) {
+  const Tensor& q = *arguments.inputs[kQ];
+  ResultTypes types{{.shape = rows, .dtype = q.dtype, .order = order_following(q, rows.size() + 1)}};
+  types[0].shape.push_back(size_from_end(*arguments.inputs[kV], 0));
+  if (arguments.flag(kReturnLse)) types.push_back({rows, Dtype::kFloat32});
+  return types;
+}
+
+ResultTypes infer_from_queries(const Arguments& arguments) {
+  return result_types(arguments, sizes_of(*arguments.inputs[kQ], 1));
+}
+
+void adapt_c_fields(CFields& fields) {
+  auto& scale = fields.at<double>("scale");
+  if (fields.take<int64_t>("has_scale") == 0) {
+    scale = INFINITY;
+  } else if (std::isinf(scale)) {
+    fail(Failure::kInvalidValue, "scale is ", scale, ", but must be finite in float32");
+  }
+  const Integers window{fields.take<int64_t>("window_left"), fields.take<int64_t>("window_right")};
+  fields.add("window", fields.take<int64_t>("has_window") != 0 ? window : Integers{-1, -1});
+  fields.add("return_lse", fields.at<const DLTensor*>("lse") != nullptr);
 }
 
 Matrix matrices_of(const Tensor& tensor, Layout layout, int missing_axes) {
@@ -109,11 +115,11 @@ Matrix matrices_of(const Tensor& tensor, Layout layout, int missing_axes) {
 AttentionProblem problem_of(const Arguments& arguments, Layouts layouts) {
   const Tensor& q = *arguments.inputs[kQ];
   const Tensor& k = *arguments.inputs[kK];
-  const Tensor& out = *arguments.out;
+  const Tensor& out = *arguments.out();
   const auto size = [](const Tensor& tensor, int axis) {
     return static_cast<int>(tensor.size_from_end(axis));
   };
-  const double scale = number(arguments, kScale);
+  const double scale = arguments.real(kScale);
   AttentionProblem problem{
       .sequences = size(out, layouts.queries.batch),
       .heads = size(q, layouts.queries.head),
@@ -122,15 +128,16 @@ AttentionProblem problem_of(const Arguments& arguments, Layouts layouts) {
       .keys = size(k, layouts.keys.row),
       .head_dim = size(q, 0),
       .head_dim_v = size(out, 0),
-      .left = window_side(number(arguments, kLeft)),
-      .right = number(arguments, kCausal) != 0 ? 0 : window_side(number(arguments, kRight)),
+      .left = window_side(arguments.pair(kWindow)[0]),
+      .right = arguments.flag(kCausal) ? 0 : window_side(arguments.pair(kWindow)[1]),
       .scale = static_cast<float>(scale != INFINITY ? scale : 1 / std::sqrt(std::max(size(q, 0), 1))),
-      .softcap = static_cast<float>(number(arguments, kSoftcap)),
+      .softcap = static_cast<float>(arguments.real(kSoftcap)),
       .q = matrices_of(q, layouts.queries),
       .k = matrices_of(k, layouts.keys),
       .v = matrices_of(*arguments.inputs[kV], layouts.keys),
       .out = matrices_of(out, layouts.queries)};
-  if (arguments.second != nullptr) problem.log_sum_exp = matrices_of(*arguments.second, layouts.queries, 1);
+  if (arguments.results[1] != nullptr)
+    problem.log_sum_exp = matrices_of(*arguments.results[1], layouts.queries, 1);
   if (const Tensor* sinks = arguments.inputs[kSinks])
     problem.sinks = {
         .data = sinks->data, .dtype = sinks->dtype, .batch_strides = {0, sinks->stride_from_end(0)}};

@@ -8,10 +8,13 @@ namespace ridgeline::attention {
 // Each schema's inputs begin with these.
 enum Input : uint8_t { kQ, kK, kV, kSinks, kOwnInputs };
 
-// An infinite scale means 1 / sqrt(depth), a side of -1 has no limit, and a cap of 0 is none.
-enum Attribute : uint8_t { kCausal, kScale, kLeft, kRight, kSoftcap, kReturnLse };
-inline constexpr AttributeSpec kAttributes[] = {{"is_causal"},    {"scale"},   {"window_left"},
-                                                {"window_right"}, {"softcap"}, {"return_lse"}};
+// An infinite scale means 1 / sqrt(head_dim), a window side of -1 has no limit, and a cap of 0 is none.
+enum Attribute : uint8_t { kCausal, kScale, kWindow, kSoftcap, kReturnLse };
+inline constexpr AttributeSpec kAttributes[] = {
+    AttributeSpec::flag("is_causal"), AttributeSpec::real("scale"), AttributeSpec::integers("window"),
+    AttributeSpec::real("softcap"), AttributeSpec::flag("return_lse")};
+
+inline constexpr ResultSpec kResults[] = {{}, {.name = "lse", .kind = ArrayKind::kPlain}};
 
 // Where an array has each axis, counted from the end. The last holds a row's values, and an axis past the
 // array's rank has size 1.
@@ -24,20 +27,28 @@ inline constexpr Layout kHeadsFirst{.batch = 3, .head = 2, .row = 1};
 inline constexpr Layout kRowsFirst{.batch = 3, .head = 1, .row = 2};
 
 struct Layouts {
-  Layout queries;  // And the results.
+  Layout queries;  // The results have this layout too.
   Layout keys;
 };
 
-// Checks all but the batch axes. `shape` is q's, with those as they are in the result.
-ResultSpec check_heads(const Operation& operation, const Arguments& arguments, Layouts layouts, Dims shape);
+// Checks all but the batch axes. `rows` is the result's shape without its last axis.
+void check_heads(const Arguments& arguments, Layouts layouts, const Dims& rows);
 
-// Of a tensor that lacks its last `missing_axes`.
+// The result has its axes in the order of q's in memory.
+ResultTypes result_types(const Arguments& arguments, const Sizes& rows);
+
+// The shape rule of the forms whose result has q's rows.
+ResultTypes infer_from_queries(const Arguments& arguments);
+
+void adapt_c_fields(CFields& fields);
+
+// The tensor may lack the last `missing_axes` of the layout, as the log-sum-exp does.
 Matrix matrices_of(const Tensor& tensor, Layout layout, int missing_axes = 0);
 
-// A dense problem, with the last batch axis alone.
+// A dense problem, which covers only the last of the batch axes.
 AttentionProblem problem_of(const Arguments& arguments, Layouts layouts);
 
-// Of rows, in all heads and sequences together.
+// Throws unless the count is small enough for the kernels' 32-bit indices.
 void check_count(std::string_view what, double count);
 
 }  // namespace ridgeline::attention

@@ -14,28 +14,28 @@ using attention::kRowsFirst;
 using attention::kV;
 
 enum VarlenInput : uint8_t { kQueryStarts = attention::kOwnInputs, kKeyStarts };
-constexpr InputSpec kVarlenInputs[] = {{.name = "q"},
-                                       {.name = "k"},
-                                       {.name = "v"},
+constexpr InputSpec kVarlenInputs[] = {{.name = "q", .autocast = true},
+                                       {.name = "k", .autocast = true},
+                                       {.name = "v", .autocast = true},
                                        {.name = "sinks", .optional = true},
-                                       {.name = "cu_seqlens_q", .kind = InputKind::kIndices},
-                                       {.name = "cu_seqlens_k", .kind = InputKind::kIndices}};
+                                       {.name = "cu_seqlens_q", .kind = ArrayKind::kIndices},
+                                       {.name = "cu_seqlens_k", .kind = ArrayKind::kIndices}};
 
 enum PagedInput : uint8_t { kTable = kQueryStarts + 1, kLengths };
-constexpr InputSpec kPagedInputs[] = {{.name = "q"},
-                                      {.name = "k_cache"},
-                                      {.name = "v_cache"},
+constexpr InputSpec kPagedInputs[] = {{.name = "q", .autocast = true},
+                                      {.name = "k_cache", .autocast = true},
+                                      {.name = "v_cache", .autocast = true},
                                       {.name = "sinks", .optional = true},
-                                      {.name = "cu_seqlens_q", .kind = InputKind::kIndices, .optional = true},
-                                      {.name = "page_table", .kind = InputKind::kIndices},
-                                      {.name = "kv_lengths", .kind = InputKind::kIndices}};
+                                      {.name = "cu_seqlens_q", .kind = ArrayKind::kIndices, .optional = true},
+                                      {.name = "page_table", .kind = ArrayKind::kIndices},
+                                      {.name = "kv_lengths", .kind = ArrayKind::kIndices}};
 
 void check_rank(std::string_view name, const Tensor& tensor, int rank, std::string_view axes) {
   if (tensor.rank() != rank)
     fail(Failure::kInvalidValue, name, " has shape ", tensor.shape, ", but must be ", axes);
 }
 
-// Returns their number.
+// Returns the number of sequences.
 int64_t check_sequences(const Arguments& arguments) {
   const Tensor& q = *arguments.inputs[kQ];
   const Tensor& starts = *arguments.inputs[kQueryStarts];
@@ -48,13 +48,13 @@ int64_t check_sequences(const Arguments& arguments) {
   return starts.shape[0] - 1;
 }
 
-// `key_starts` is null with pages.
+// `key_starts` is null for a paged cache.
 void add_bounds(const Tensor& query_starts, const Tensor* key_starts, AttentionProblem& problem,
                 Program& program) {
   BoundsProblem bounds{.count = static_cast<int>(query_starts.shape[0])};
   const auto side = [&](const Tensor& given, int rows) {
     return BoundsProblem::Side{indices_of(given),
-                               indices_of(program.temporary({{bounds.count + 2}, Dtype::kInt32})), rows};
+                               indices_of(program.temporary({bounds.count + 2}, Dtype::kInt32)), rows};
   };
   bounds.queries = side(query_starts, problem.queries);
   if (key_starts != nullptr) bounds.keys = side(*key_starts, problem.keys);
@@ -64,12 +64,11 @@ void add_bounds(const Tensor& query_starts, const Tensor* key_starts, AttentionP
   problem.key_starts = bounds.keys.starts;
 }
 
-ResultSpec infer_varlen(const Arguments& arguments) {
+void check_varlen(const Arguments& arguments) {
   check_shape("cu_seqlens_k", *arguments.inputs[kKeyStarts], {check_sequences(arguments) + 1});
   for (const int which : {kK, kV})
     check_rank(kVarlenInputs[which].name, *arguments.inputs[which], 3, "[tokens, kv_heads, size]");
-  return attention::check_heads(kAttentionVarlen, arguments, {kRowsFirst, kRowsFirst},
-                                arguments.inputs[kQ]->shape);
+  attention::check_heads(arguments, {kRowsFirst, kRowsFirst}, as_dims(sizes_of(*arguments.inputs[kQ], 1)));
 }
 
 void lower_varlen(const Arguments& arguments, Program& program) {
@@ -85,7 +84,7 @@ attention::Layouts paged_layouts(const Arguments& arguments) {
   return {arguments.inputs[kQ]->rank() == 3 ? kOneToken : attention::kHeadsFirst, kRowsFirst};
 }
 
-ResultSpec infer_paged(const Arguments& arguments) {
+void check_paged(const Arguments& arguments) {
   const Tensor& q = *arguments.inputs[kQ];
   const Tensor& k = *arguments.inputs[kK];
   const Tensor& v = *arguments.inputs[kV];
@@ -107,7 +106,7 @@ ResultSpec infer_paged(const Arguments& arguments) {
   attention::check_count("the pages", static_cast<double>(k.shape[0]));
   attention::check_count("the keys in a row of page_table",
                          static_cast<double>(table.shape[1]) * static_cast<double>(k.shape[1]));
-  return attention::check_heads(kAttentionPaged, arguments, paged_layouts(arguments), q.shape);
+  attention::check_heads(arguments, paged_layouts(arguments), as_dims(sizes_of(q, 1)));
 }
 
 void lower_paged(const Arguments& arguments, Program& program) {
@@ -122,11 +121,23 @@ void lower_paged(const Arguments& arguments, Program& program) {
   program.add(problem);
 }
 
+const Registered kAttentionVarlen({.name = "attention_varlen",
+                                   .inputs = kVarlenInputs,
+                                   .attributes = attention::kAttributes,
+                                   .results = attention::kResults,
+                                   .check = check_varlen,
+                                   .infer = attention::infer_from_queries,
+                                   .lower = lower_varlen,
+                                   .adapt_c_fields = attention::adapt_c_fields});
+
+const Registered kAttentionPaged({.name = "attention_paged",
+                                  .inputs = kPagedInputs,
+                                  .attributes = attention::kAttributes,
+                                  .results = attention::kResults,
+                                  .check = check_paged,
+                                  .infer = attention::infer_from_queries,
+                                  .lower = lower_paged,
+                                  .adapt_c_fields = attention::adapt_c_fields});
+
 }  // namespace
-
-constinit const Operation kAttentionVarlen{"attention_varlen", kVarlenInputs, attention::kAttributes,
-                                           infer_varlen,       lower_varlen,  "lse"};
-constinit const Operation kAttentionPaged{"attention_paged", kPagedInputs, attention::kAttributes,
-                                          infer_paged,       lower_paged,  "lse"};
-
 }  // namespace ridgeline

@@ -1,18 +1,17 @@
 // conv2d: activation(convolution(x, weight) + bias) + residual; and the transform that `prepare` applies.
-#include "backend/cpu/conv/winograd_layout.h"
-#include "backend/cuda/plan/conv/hopper_winograd.h"
 #include "core/error.h"
+#include "dispatch/c_fields.h"
 #include "ops/conv/images.h"
 
 namespace ridgeline {
 namespace {
 
 enum Input : uint8_t { kX, kWeight, kBias, kResidual, kTransformed };
-constexpr InputSpec kInputs[] = {{.name = "x"},
-                                 {.name = "weight"},
+constexpr InputSpec kInputs[] = {{.name = "x", .autocast = true},
+                                 {.name = "weight", .autocast = true, .is_weight = true},
                                  {.name = "bias", .optional = true},
                                  {.name = "residual", .optional = true, .may_be_out = true},
-                                 {.name = "transformed", .optional = true}};
+                                 {.name = "transformed", .optional = true, .derived_from = "weight"}};
 
 // In the order of ConvAlgorithm.
 constexpr std::array<std::string_view, 3> kAlgorithms = {"auto", "direct", "winograd"};
@@ -24,28 +23,25 @@ constexpr auto kActivations = [] {
   return names;
 }();
 
-// The first three are pairs: down, and then across.
+// The first three are pairs, for H and then W.
 enum Attribute : uint8_t {
   kStride,
-  kPadding = 2,
-  kDilation = 4,
-  kSamePadding = 6,
+  kPadding,
+  kDilation,
+  kSamePadding,
   kGroups,
   kUpsample,
   kActivation,
   kAlgorithm
 };
-constexpr AttributeSpec kAttributes[] = {{"stride_down"},
-                                         {"stride_across"},
-                                         {"padding_down"},
-                                         {"padding_across"},
-                                         {"dilation_down"},
-                                         {"dilation_across"},
-                                         {"same_padding"},
-                                         {"groups"},
-                                         {"upsample"},
-                                         {"activation", kActivations},
-                                         {"algorithm", kAlgorithms}};
+constexpr AttributeSpec kAttributes[] = {AttributeSpec::integers("stride"),
+                                         AttributeSpec::integers("padding"),
+                                         AttributeSpec::integers("dilation"),
+                                         AttributeSpec::flag("same_padding"),
+                                         AttributeSpec::integer("groups"),
+                                         AttributeSpec::integer("upsample"),
+                                         AttributeSpec::choice("activation", kActivations),
+                                         AttributeSpec::choice("algorithm", kAlgorithms)};
 
 enum FromEnd : uint8_t { kW, kH, kChannel, kImage };
 
@@ -58,32 +54,48 @@ Matrix images_of(const Tensor* tensor) {
           {tensor->stride_from_end(kImage), tensor->stride_from_end(kH)}};
 }
 
-WindowAxis axis_of(const Arguments& arguments, FromEnd which, int64_t upsample) {
+int64_t checked_setting(const Arguments& arguments, Attribute pair, FromEnd axis) {
+  return checked_count(kAttributes[pair].name, arguments.pair(pair)[axis == kW ? 1 : 0],
+                       pair == kPadding ? 0 : 1);
+}
+
+int64_t checked_upsample(const Arguments& arguments) {
+  return checked_count("upsample", arguments.integer(kUpsample), 1);
+}
+
+// How many positions the filter fits into at a stride of 1, along H or W.
+Size window_positions(const Arguments& arguments, FromEnd axis) {
+  const Size input = size_from_end(*arguments.inputs[kX], axis) * checked_upsample(arguments);
+  if (arguments.flag(kSamePadding)) return input;
+  const Size reach =
+      (size_from_end(*arguments.inputs[kWeight], axis) - 1) * checked_setting(arguments, kDilation, axis);
+  return input + 2 * checked_setting(arguments, kPadding, axis) - reach;
+}
+
+Size output_size(const Arguments& arguments, FromEnd axis) {
+  return (window_positions(arguments, axis) - 1) / checked_setting(arguments, kStride, axis) + 1;
+}
+
+WindowAxis axis_of(const Arguments& arguments, FromEnd which) {
   const Tensor& x = *arguments.inputs[kX];
-  const Tensor& weight = *arguments.inputs[kWeight];
-  const auto of_pair = [&](std::string_view name, Attribute pair, int64_t least) {
-    return images::count_of(name, arguments.attributes[pair + (which == kW ? 1 : 0)], least);
-  };
   if (x.size_from_end(which) > INT32_MAX)
     fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but its height and width must be under 2^31");
-  WindowAxis axis{.input = x.size_from_end(which) * upsample,
-                  .filter_size = weight.size_from_end(which),
-                  .stride = of_pair("stride", kStride, 1),
-                  .padding = of_pair("padding", kPadding, 0),
-                  .dilation = of_pair("dilation", kDilation, 1)};
+  WindowAxis axis{.input = x.size_from_end(which) * checked_upsample(arguments),
+                  .output = output_size(arguments, which).value(),
+                  .filter_size = arguments.inputs[kWeight]->size_from_end(which),
+                  .stride = checked_setting(arguments, kStride, which),
+                  .padding = checked_setting(arguments, kPadding, which),
+                  .dilation = checked_setting(arguments, kDilation, which)};
   const int64_t reach = (axis.filter_size - 1) * axis.dilation;
-  int64_t both_sides = 2 * axis.padding;
-  if (arguments.attributes[kSamePadding].number != 0) {
+  if (arguments.flag(kSamePadding)) {
     if (axis.stride != 1)
       fail(Failure::kInvalidValue, "stride is ", axis.stride, ", but with padding 'same' must be 1");
     axis.padding = reach / 2;
-    both_sides = reach;
   }
-  if (axis.input + both_sides <= reach) {
+  if (window_positions(arguments, which) < 1) {
     fail(Failure::kInvalidValue, "x has shape ", x.shape,
          ", but with its padding must be at least as large as a filter, which spans ", reach + 1);
   }
-  axis.output = (axis.input + both_sides - reach - 1) / axis.stride + 1;
   if (axis.filter_size == 1) axis.dilation = 1;
   return axis;
 }
@@ -93,7 +105,7 @@ Windows checked_windows(const Arguments& arguments) {
   const Tensor& weight = *arguments.inputs[kWeight];
   if (x.rank() != 3 && x.rank() != 4)
     fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [N, C, H, W] or [C, H, W]");
-  const int64_t groups = images::count_of("groups", arguments.attributes[kGroups], 1);
+  const int64_t groups = checked_count("groups", arguments.integer(kGroups), 1);
   const int64_t channels = x.size_from_end(kChannel) / groups;
   if (channels * groups != x.size_from_end(kChannel))
     fail(Failure::kInvalidValue, "groups is ", groups, ", but must divide the channels of x, of shape ",
@@ -108,10 +120,9 @@ Windows checked_windows(const Arguments& arguments) {
       INT32_MAX)
     fail(Failure::kInvalidValue, "weight has shape ", weight.shape,
          ", but a filter must have under 2^31 values");
-  const int64_t upsample = images::count_of("upsample", arguments.attributes[kUpsample], 1);
   return {
-      x.size_from_end(kImage),          groups,       channels, upsample, axis_of(arguments, kH, upsample),
-      axis_of(arguments, kW, upsample), images_of(&x)};
+      x.size_from_end(kImage), groups,       channels, checked_upsample(arguments), axis_of(arguments, kH),
+      axis_of(arguments, kW),  images_of(&x)};
 }
 
 void check_bias(const Tensor& bias, int64_t images, int64_t filters) {
@@ -121,12 +132,10 @@ void check_bias(const Tensor& bias, int64_t images, int64_t filters) {
        ", ", filters, "] for one in each image");
 }
 
-// Each back end has a Winograd convolution of its own.
-ResultSpec transformed_spec(const Tensor& weight) {
-  const auto [filters, channels] = std::pair(weight.shape[0], weight.shape[1]);
-  if (weight.device.kind != DeviceKind::kCpu)
-    return {paired::transformed_shape(filters, channels), weight.dtype, weight.device};
-  return {winograd::transformed_shape(filters, channels), Dtype::kFloat32, weight.device};
+// Each back end has a Winograd convolution of its own, and so its own layout of the transformed filters.
+std::optional<TransformedFilters> transformed_filters(const Tensor& weight) {
+  return required_backend(weight.device)
+      .transformed_filters(size_from_end(weight, kImage), size_from_end(weight, kChannel), weight.dtype);
 }
 
 bool is_dense_and_aligned(const Tensor& tensor) {
@@ -138,47 +147,58 @@ bool is_dense_and_aligned(const Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0;
 }
 
-ConvAlgorithm algorithm_of(const Arguments& arguments) {
-  return static_cast<ConvAlgorithm>(arguments.attributes[kAlgorithm].choice);
-}
+ConvAlgorithm algorithm_of(const Arguments& arguments) { return arguments.choice<ConvAlgorithm>(kAlgorithm); }
 
-ResultSpec infer(const Arguments& arguments) {
+ResultTypes infer(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
   const Tensor& weight = *arguments.inputs[kWeight];
+  ResultType type{sizes_of(x, 3), x.dtype};
+  const int channel_axis = type.shape.size();
+  for (const Size size :
+       {size_from_end(weight, kImage), output_size(arguments, kH), output_size(arguments, kW)})
+    type.shape.push_back(size);
+  if (images::is_channels_last(x, channel_axis) || images::is_channels_last(weight, 1))
+    type.order = images::channels_last_order(type.shape.size(), channel_axis);
+  return {type};
+}
+
+void check(const Arguments& arguments) {
   const Windows windows = checked_windows(arguments);
-  ResultSpec result{{weight.shape[0], windows.along_h.output, windows.along_w.output},
-                    gemm_dtype("x", x, "weight", weight),
-                    x.device};
-  if (x.rank() == 4) result.shape.insert(0, windows.images);
-  if (const Tensor* bias = arguments.inputs[kBias]) check_bias(*bias, windows.images, weight.shape[0]);
+  check_operand_dtypes(arguments, kX, kWeight);
+  if (const Tensor* bias = arguments.inputs[kBias])
+    check_bias(*bias, windows.images, arguments.inputs[kWeight]->shape[0]);
   if (const Tensor* residual = arguments.inputs[kResidual])
-    check_broadcasts_to("residual", *residual, result.shape);
+    check_broadcasts_to("residual", *residual, as_dims(infer(arguments)[0].shape));
   if (algorithm_of(arguments) == ConvAlgorithm::kWinograd && !windows.suit_winograd())
     fail(Failure::kInvalidValue,
          "algorithm is 'winograd', but that needs 3x3 filters, and a stride and dilation of 1");
-  if (const int channel_axis = x.rank() - 3;
-      images::is_channels_last(x, channel_axis) || images::is_channels_last(weight, 1))
-    result.strides = images::channels_last_strides(result.shape, channel_axis);
-  return result;
 }
 
-// As [..., H, W, C].
+// C options start as zeros, so there 0 stands for 1.
+void adapt_c_fields(CFields& fields) {
+  const auto make_one = [](int64_t& value) { value = value == 0 ? 1 : value; };
+  for (const std::string_view name : {"stride", "dilation"})
+    std::ranges::for_each(fields.at<Integers>(name), make_one);
+  for (const std::string_view name : {"groups", "upsample"}) make_one(fields.at<int64_t>(name));
+}
+
+// The same array with its axes as [..., H, W, C].
 Tensor as_pixels(Tensor tensor) {
   while (tensor.rank() < 3) tensor.insert_unit_axis(0);
   for (Dims* dims : {&tensor.shape, &tensor.strides}) dims->push_back(dims->remove(dims->size() - 3));
   return tensor;
 }
 
-// A linear layer on each pixel, which reads every layout in place.
+// A 1x1 convolution is a linear layer on each pixel, which can read every layout in place.
 void lower_pointwise(const Arguments& arguments, const Epilogue& epilogue, Program& program) {
   const Tensor x = as_pixels(*arguments.inputs[kX]);
   Tensor weight = *arguments.inputs[kWeight];
   weight.shape = {weight.shape[0], weight.shape[1]};
   weight.strides = {weight.strides[0], weight.strides[1]};
-  Gemm product({x}, {weight}, as_pixels(*arguments.out), nullptr);
-  if (const Tensor* residual = arguments.inputs[kResidual]) product.residual = as_pixels(*residual);
-  product.epilogue = epilogue;
-  lower_gemm(product, program);
+  Gemm gemm({x}, {weight}, as_pixels(*arguments.out()), nullptr);
+  if (const Tensor* residual = arguments.inputs[kResidual]) gemm.residual = as_pixels(*residual);
+  gemm.epilogue = epilogue;
+  lower_gemm(gemm, program);
 }
 
 // A patch embedding has wide windows that do not overlap, over a few channels. Where each row of a window is
@@ -203,7 +223,7 @@ void merge_rows_of_patches(ConvProblem& problem) {
 
 Epilogue epilogue_of(const Arguments& arguments) {
   const Tensor* residual = arguments.inputs[kResidual];
-  const int choice = arguments.attributes[kActivation].choice;
+  const int choice = arguments.choice(kActivation);
   if (choice != layer::kAddRelu)
     return {.activation = {static_cast<ActivationKind>(choice)}, .residual = images_of(residual)};
   if (residual == nullptr) return {.activation = {ActivationKind::kRelu}};
@@ -218,7 +238,7 @@ void lower(const Arguments& arguments, Program& program) {
                       .weight = images_of(&weight),
                       .weight_pdl_safe = weight.constant,
                       .algorithm = algorithm_of(arguments),
-                      .out = images_of(arguments.out),
+                      .out = images_of(arguments.out()),
                       .epilogue = epilogue_of(arguments)};
   Matrix& bias = problem.epilogue.bias;
   if (const Tensor* given = arguments.inputs[kBias])
@@ -230,11 +250,11 @@ void lower(const Arguments& arguments, Program& program) {
       bias.batch_strides.outer == 0)
     return lower_pointwise(arguments, problem.epilogue, program);
 
-  // It only saves time, so one that does not fit is passed over.
+  // The transformed filters only save time, so an array that does not fit this back end is ignored.
   const Tensor* transformed = arguments.inputs[kTransformed];
   if (transformed != nullptr && windows.groups == 1 && is_dense_and_aligned(*transformed)) {
-    const ResultSpec needed = transformed_spec(weight);
-    if (transformed->shape == needed.shape && transformed->dtype == needed.dtype)
+    const auto needed = transformed_filters(weight);
+    if (needed && transformed->shape == as_dims(needed->shape) && transformed->dtype == needed->dtype)
       problem.transformed = transformed->data;
   }
   merge_rows_of_patches(problem);
@@ -243,26 +263,41 @@ void lower(const Arguments& arguments, Program& program) {
 
 constexpr InputSpec kTransformInputs[] = {{.name = "weight"}};
 
-ResultSpec infer_transformed(const Arguments& arguments) {
+void check_transform(const Arguments& arguments) {
   const Tensor& weight = *arguments.inputs[0];
   if (weight.rank() != 4 || weight.shape[2] != 3 || weight.shape[3] != 3)
     fail(Failure::kInvalidValue, "weight has shape ", weight.shape,
          ", but must be [filters, channels, 3, 3]");
-  if (weight.device.kind != DeviceKind::kCpu && weight.dtype == Dtype::kFloat32)
-    fail(Failure::kInvalidValue, "weight is float32, but on a GPU must be float16 or bfloat16");
-  return transformed_spec(weight);
+}
+
+ResultTypes infer_transformed(const Arguments& arguments) {
+  const Tensor& weight = *arguments.inputs[0];
+  if (const auto transformed = transformed_filters(weight)) return {{transformed->shape, transformed->dtype}};
+  fail(Failure::kInvalidValue, "weight is ", name_of(weight.dtype), ", for which ", weight.device,
+       " has no Winograd convolution");
 }
 
 void lower_transform(const Arguments& arguments, Program& program) {
   const Tensor& weight = *arguments.inputs[0];
-  if (!is_dense_and_aligned(*arguments.out)) fail(Failure::kInvalidValue, "out must be dense and aligned");
-  program.add(TransformProblem{weight.shape[0], weight.shape[1], images_of(&weight), arguments.out->data});
+  if (!is_dense_and_aligned(*arguments.out())) fail(Failure::kInvalidValue, "out must be dense and aligned");
+  program.add(TransformProblem{weight.shape[0], weight.shape[1], images_of(&weight), arguments.out()->data});
 }
 
+const Registered kConv2d({.name = "conv2d",
+                          .inputs = kInputs,
+                          .attributes = kAttributes,
+                          .check = check,
+                          .infer = infer,
+                          .lower = lower,
+                          .adapt_c_fields = adapt_c_fields,
+                          .weight = {WeightSpec::kFilters, "[filters, channels, height, width]", 4, 4}});
+
+const Registered kTransformFilters({.name = "transform_filters",
+                                    .inputs = kTransformInputs,
+                                    .attributes = {},
+                                    .check = check_transform,
+                                    .infer = infer_transformed,
+                                    .lower = lower_transform});
+
 }  // namespace
-
-constinit const Operation kConv2d{"conv2d", kInputs, kAttributes, infer, lower};
-constinit const Operation kTransformFilters{
-    "transform_filters", kTransformInputs, {}, infer_transformed, lower_transform};
-
 }  // namespace ridgeline

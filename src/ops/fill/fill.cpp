@@ -2,24 +2,19 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/error.h"
 #include "dispatch/program.h"
 
 namespace ridgeline {
 namespace {
 
-constexpr AttributeSpec kAttributes[] = {{"value"}};
-
-ResultSpec infer(const Arguments& arguments) {
-  if (arguments.out == nullptr) fail(Failure::kInvalidType, "out is missing, but must be an array");
-  return {arguments.out->shape, arguments.out->dtype, arguments.out->device};
-}
+constexpr InputSpec kInputs[] = {{.name = "out", .written = true}};
+constexpr AttributeSpec kAttributes[] = {AttributeSpec::real("value")};
 
 void lower(const Arguments& arguments, Program& program) {
-  const Tensor& out = *arguments.out;
+  const Tensor& out = *arguments.inputs[0];
   FillProblem problem{.data = out.data,
                       .dtype = out.dtype,
-                      .bits = round_to(static_cast<float>(arguments.attributes[0].number), out.dtype)};
+                      .bits = round_to(static_cast<float>(arguments.real(0)), out.dtype)};
   struct Axis {
     int64_t size;
     int64_t stride;
@@ -42,8 +37,8 @@ void lower(const Arguments& arguments, Program& program) {
   program.add(problem);
 }
 
+const Registered kFill(
+    {.name = "fill", .inputs = kInputs, .attributes = kAttributes, .results = {}, .lower = lower});
+
 }  // namespace
-
-constinit const Operation kFill{"fill", {}, kAttributes, infer, lower};
-
 }  // namespace ridgeline

@@ -7,22 +7,29 @@ namespace ridgeline {
 namespace {
 
 enum Input : uint8_t { kX, kWeight, kOffsets, kBias, kResidual };
-constexpr InputSpec kInputs[] = {{.name = "x", .kind = InputKind::kOperand},
-                                 {.name = "weight", .kind = InputKind::kOperand},
-                                 {.name = "offsets", .kind = InputKind::kIndices},
-                                 {.name = "bias", .optional = true},
-                                 {.name = "residual", .optional = true, .may_be_out = true}};
+constexpr InputSpec kInputs[] = {
+    {.name = "x", .kind = ArrayKind::kOperand, .autocast = true},
+    {.name = "weight", .kind = ArrayKind::kOperand, .autocast = true, .is_weight = true},
+    {.name = "offsets", .kind = ArrayKind::kIndices},
+    {.name = "bias", .optional = true},
+    {.name = "residual", .optional = true, .may_be_out = true}};
 
-ResultSpec infer(const Arguments& arguments) {
+void check(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
   const Tensor& weight = *arguments.inputs[kWeight];
   if (x.rank() != 2) fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [rows, K]");
   check_grouped_weight("weight", weight, x.shape[1]);
   check_shape("offsets", *arguments.inputs[kOffsets], {weight.shape[0] + 1});
   check_grouped_bias("bias", arguments.inputs[kBias], weight);
-  const Dims shape{x.shape[0], layer::result_columns(arguments, "weight", weight)};
+  const Dims shape{x.shape[0], layer::checked_columns(arguments, kWeight)};
   if (const Tensor* residual = arguments.inputs[kResidual]) check_broadcasts_to("residual", *residual, shape);
-  return layer::result_of(arguments, shape);
+  layer::check_formats(arguments);
+}
+
+ResultTypes infer(const Arguments& arguments) {
+  const Size rows = size_from_end(*arguments.inputs[kX], 1);
+  return {
+      layer::result_type(arguments, {rows, layer::result_columns(arguments, *arguments.inputs[kWeight])})};
 }
 
 void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
@@ -40,8 +47,14 @@ void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Pr
 
 void lower(const Arguments& arguments, Program& program) { layer::lower(arguments, multiply, program); }
 
+const Registered kGroupedLinear({.name = "grouped_linear",
+                                 .inputs = kInputs,
+                                 .attributes = layer::kAttributes,
+                                 .results = layer::kResults,
+                                 .check = check,
+                                 .infer = infer,
+                                 .lower = lower,
+                                 .weight = {WeightSpec::kRowsOfK, "[groups, N, K]", 3, 3}});
+
 }  // namespace
-
-constinit const Operation kGroupedLinear{"grouped_linear", kInputs, layer::kAttributes, infer, lower};
-
 }  // namespace ridgeline

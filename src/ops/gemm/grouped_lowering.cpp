@@ -44,24 +44,24 @@ Indices indices_of(const Tensor& tensor) {
           tensor.dtype == Dtype::kInt64};
 }
 
-GemmProblem problem_of(const GroupedGemm& product) {
-  GemmProblem problem{.m = product.out.size_from_end(1),
-                      .n = product.out.size_from_end(0),
-                      .k = product.x.size_from_end(0),
-                      .batch_sizes = {1, product.weight.shape[0]},
-                      .a = grouped_operand(product.x),
-                      .b = grouped_operand(product.weight),
-                      .out = matrix_of(product.out),
-                      .epilogue = {.activation = product.activation},
-                      .groups = product.groups};
-  problem.groups.count = product.weight.shape[0];
-  problem.out.batch_strides.inner = product.out.stride_from_end(kGroupAxis);
-  if (product.residual != nullptr) problem.epilogue.residual = matrix_of(*product.residual);
-  if (product.bias != nullptr) {
-    Matrix& bias = problem.epilogue.bias = matrix_of(*product.bias);
+GemmProblem problem_of(const GroupedGemm& gemm) {
+  GemmProblem problem{.m = gemm.out.size_from_end(1),
+                      .n = gemm.out.size_from_end(0),
+                      .k = gemm.x.size_from_end(0),
+                      .batch_sizes = {1, gemm.weight.shape[0]},
+                      .a = grouped_operand(gemm.x),
+                      .b = grouped_operand(gemm.weight),
+                      .out = matrix_of(gemm.out),
+                      .epilogue = {.activation = gemm.activation},
+                      .groups = gemm.groups};
+  problem.groups.count = gemm.weight.shape[0];
+  problem.out.batch_strides.inner = gemm.out.stride_from_end(kGroupAxis);
+  if (gemm.residual != nullptr) problem.epilogue.residual = matrix_of(*gemm.residual);
+  if (gemm.bias != nullptr) {
+    Matrix& bias = problem.epilogue.bias = matrix_of(*gemm.bias);
     std::swap(bias.batch_strides.inner, bias.row_stride);
   }
-  if (problem.gated()) split_gate(problem, product.gate_rows);
+  if (problem.gated()) split_gate(problem, gemm.gate_rows);
   return problem;
 }
 

@@ -5,29 +5,29 @@
 
 namespace ridgeline {
 
-// [groups, N, k]
+// The weight must be [groups, N, k].
 void check_grouped_weight(std::string_view name, const Tensor& weight, int64_t k);
 
-// One value for each row of each of the weight's matrices, or what broadcasts to that. It may be null.
+// The bias may be null. Otherwise it must broadcast to [groups, N].
 void check_grouped_bias(std::string_view name, const Tensor* bias, const Tensor& weight);
 
 void check_shape(std::string_view name, const Tensor& tensor, const Dims& needed);
 
-// The last two axes.
+// The last two axes of an array of indices.
 Indices indices_of(const Tensor& tensor);
 
-// Checked arguments.
+// A grouped GEMM's checked arguments.
 struct GroupedGemm {
   const Tensor& x;       // [rows, K], or with a matrix for each group.
   const Tensor& weight;  // [groups, N, K]
   const Tensor& out;     // Plain, not empty, and with x's rank.
-  Groups groups;         // But for their count.
+  Groups groups;         // Their count is taken from the weight.
   const Tensor* bias = nullptr;
   const Tensor* residual = nullptr;
   Activation activation = {};
   GateRows gate_rows = {};
 };
 
-GemmProblem problem_of(const GroupedGemm& product);
+GemmProblem problem_of(const GroupedGemm& gemm);
 
 }  // namespace ridgeline

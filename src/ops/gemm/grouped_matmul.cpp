@@ -11,10 +11,10 @@ namespace {
 
 // `padded_scales` is [K / 128, rows], for an `a` that is bare FP8.
 enum Input : uint8_t { kA, kB, kIndices, kSizes, kPaddedScales };
-constexpr InputSpec kInputs[] = {{.name = "a", .kind = InputKind::kOperandOrBareFp8},
-                                 {.name = "b", .kind = InputKind::kOperand},
-                                 {.name = "groups", .kind = InputKind::kIndices},
-                                 {.name = "sizes", .kind = InputKind::kIndices, .optional = true},
+constexpr InputSpec kInputs[] = {{.name = "a", .kind = ArrayKind::kOperandOrBareFp8},
+                                 {.name = "b", .kind = ArrayKind::kOperand},
+                                 {.name = "groups", .kind = ArrayKind::kIndices},
+                                 {.name = "sizes", .kind = ArrayKind::kIndices, .optional = true},
                                  {.name = "padded_scales", .optional = true}};
 
 // In the order of GroupLayout, from kStarts on.
@@ -23,13 +23,13 @@ constexpr std::array<std::string_view, 4> kLayouts = {"starts", "aligned_ends", 
 // `expected_rows` is for one group, and 0 if unknown.
 enum Attribute : uint8_t { kOutDtype, kLayout, kAlignment, kExpectedRows };
 constexpr AttributeSpec kAttributes[] = {
-    {"out_dtype", kOutDtypeChoices}, {"layout", kLayouts}, {"alignment"}, {"expected_rows"}};
+    AttributeSpec::choice("out_dtype", kOutDtypeChoices), AttributeSpec::choice("layout", kLayouts),
+    AttributeSpec::integer("alignment"), AttributeSpec::integer("expected_rows")};
 
 constexpr int64_t kScaleBlockK = 128;
 
 GroupLayout layout_of(const Arguments& arguments) {
-  return static_cast<GroupLayout>(static_cast<int>(GroupLayout::kStarts) +
-                                  arguments.attributes[kLayout].choice);
+  return static_cast<GroupLayout>(static_cast<int>(GroupLayout::kStarts) + arguments.choice(kLayout));
 }
 
 void check_padded_scales(const Arguments& arguments, const Tensor& scales) {
@@ -44,7 +44,7 @@ void check_padded_scales(const Arguments& arguments, const Tensor& scales) {
   }
 }
 
-ResultSpec infer(const Arguments& arguments) {
+void check(const Arguments& arguments) {
   const Tensor& a = *arguments.inputs[kA];
   const Tensor& b = *arguments.inputs[kB];
   const GroupLayout layout = layout_of(arguments);
@@ -60,28 +60,27 @@ ResultSpec infer(const Arguments& arguments) {
     check_shape("sizes", *arguments.inputs[kSizes], {groups});
   }
   if (const Tensor* scales = arguments.inputs[kPaddedScales]) check_padded_scales(arguments, *scales);
-  if (const double alignment = arguments.attributes[kAlignment].number;
-      !(alignment >= 1 && alignment <= INT32_MAX))
-    fail(Failure::kInvalidValue, "alignment is ", alignment, ", but must be a positive 32-bit integer");
+  checked_count("alignment", arguments.integer(kAlignment), 1);
+  if (is_plain(a.dtype)) check_operand_dtypes(arguments, kA, kB);
+}
 
-  const Dtype usual = is_plain(a.dtype) || a.parts != nullptr ? gemm_dtype("a", a, "b", b) : Dtype::kBfloat16;
-  ResultSpec result{a.shape, result_dtype(arguments, arguments.attributes[kOutDtype].choice, usual),
-                    a.device};
-  result.shape.back() = b.shape[1];
-  return result;
+ResultTypes infer(const Arguments& arguments) {
+  const Tensor& a = *arguments.inputs[kA];
+  const Tensor& b = *arguments.inputs[kB];
+  Sizes shape = sizes_of(a, 1);
+  shape.push_back(size_from_end(b, 1));
+  return {{shape, result_dtype(arguments, arguments.choice(kOutDtype), gemm_dtype(a, b))}};
 }
 
 void lower(const Arguments& arguments, Program& program) {
-  GemmProblem problem =
-      problem_of({.x = *arguments.inputs[kA],
-                  .weight = *arguments.inputs[kB],
-                  .out = *arguments.out,
-                  .groups = {.layout = layout_of(arguments),
-                             .alignment = static_cast<int64_t>(arguments.attributes[kAlignment].number),
-                             .indices = indices_of(*arguments.inputs[kIndices])}});
-  if (const double expected = arguments.attributes[kExpectedRows].number;
-      expected >= 1 && expected <= INT32_MAX)
-    problem.groups.expected_rows = std::min(static_cast<int64_t>(expected), problem.m) * problem.groups.count;
+  GemmProblem problem = problem_of({.x = *arguments.inputs[kA],
+                                    .weight = *arguments.inputs[kB],
+                                    .out = *arguments.out(),
+                                    .groups = {.layout = layout_of(arguments),
+                                               .alignment = arguments.integer(kAlignment),
+                                               .indices = indices_of(*arguments.inputs[kIndices])}});
+  if (const int64_t expected = arguments.integer(kExpectedRows); expected >= 1 && expected <= INT32_MAX)
+    problem.groups.expected_rows = std::min(expected, problem.m) * problem.groups.count;
   if (const Tensor* sizes = arguments.inputs[kSizes]) problem.groups.sizes = indices_of(*sizes);
   if (const Tensor* scales = arguments.inputs[kPaddedScales]) {
     problem.a.scales = matrix_of(*scales).transposed();
@@ -91,8 +90,12 @@ void lower(const Arguments& arguments, Program& program) {
   program.add(problem);
 }
 
+const Registered kGroupedMatmul({.name = "grouped_matmul",
+                                 .inputs = kInputs,
+                                 .attributes = kAttributes,
+                                 .check = check,
+                                 .infer = infer,
+                                 .lower = lower});
+
 }  // namespace
-
-constinit const Operation kGroupedMatmul{"grouped_matmul", kInputs, kAttributes, infer, lower};
-
 }  // namespace ridgeline

@@ -1,4 +1,4 @@
-// What linear, grouped_linear and moe share: their attributes, and quantising before and after a product.
+// What linear, grouped_linear and moe share: their attributes, and quantising before and after a GEMM.
 #pragma once
 
 #include "ops/gemm/lowering.h"
@@ -25,35 +25,42 @@ enum Attribute : uint8_t {
   kQuantizeInput,
   kOutFormat
 };
-inline constexpr AttributeSpec kAttributes[] = {{"activation", kActivations},
-                                                {"swiglu_alpha"},
-                                                {"swiglu_limit"},
-                                                {"swiglu_up_offset"},
-                                                {"gate_layout", kGateLayouts},
-                                                {"out_dtype", kOutDtypeChoices},
-                                                {"quantize_input", kOptionalFormats},
-                                                {"out_format", kOptionalFormats}};
+inline constexpr AttributeSpec kAttributes[] = {AttributeSpec::choice("activation", kActivations),
+                                                AttributeSpec::real("swiglu_alpha"),
+                                                AttributeSpec::real("swiglu_limit"),
+                                                AttributeSpec::real("swiglu_up_offset"),
+                                                AttributeSpec::choice("gate_layout", kGateLayouts),
+                                                AttributeSpec::choice("out_dtype", kOutDtypeChoices),
+                                                AttributeSpec::choice("quantize_input", kOptionalFormats),
+                                                AttributeSpec::choice("out_format", kOptionalFormats)};
+
+inline constexpr ResultSpec kResults[] = {{.format_attribute = "out_format"}};
 
 // Every layer's first two inputs.
 enum Input : uint8_t { kX, kWeight };
 
-// Of "add_relu", it is the plain ReLU that applies where there is no residual.
+// For "add_relu" it is the plain ReLU, which applies where there is no residual.
 Activation activation_of(const Arguments& arguments);
 GateRows gate_rows(const Arguments& arguments, int64_t n);
 
-// The weight's rows, or half of them under a gate.
-int64_t result_columns(const Arguments& arguments, std::string_view name, const Tensor& weight);
+// The weight's rows, or half of them under a gated activation.
+Size result_columns(const Arguments& arguments, const Tensor& weight);
+// The same for a concrete weight, whose rows it checks.
+int64_t checked_columns(const Arguments& arguments, int weight_input);
 
-// The type and any format of a result of this shape.
-ResultSpec result_of(const Arguments& arguments, const Dims& shape);
+// Checks the dtypes of x and the weight, and the attributes that quantise x and the result.
+void check_formats(const Arguments& arguments);
 
-// A plain array in the workspace, quantised into it. `parts` must outlive the result.
+// The dtype and any format of a result of this shape.
+ResultType result_type(const Arguments& arguments, const Sizes& shape);
+
+// Quantises a plain array into the workspace. `parts` must outlive the result.
 Tensor quantized_copy(const Tensor& source, const QuantizedSpec& spec, Quantized& parts, Program& program);
 
 // Adds the problems that write `out`, which is plain and not empty.
 using Multiply = void (*)(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program);
 
-// With the launches that quantize_input and out_format ask for.
+// Adds the GEMM, and any launches that quantize_input and out_format ask for.
 void lower(const Arguments& arguments, Multiply multiply, Program& program);
 
 }  // namespace ridgeline::layer

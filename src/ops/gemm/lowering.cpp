@@ -14,20 +14,20 @@ namespace {
 enum Array : uint8_t { kA, kB = kA + 3, kOut = kB + 3, kResidual, kArrays };
 using GemmAxis = Axis<kArrays>;
 
-// A vector operand is a matrix of one row, whose axis the result gets back.
-void restore_vector_axes(Gemm& product) {
-  for (Tensor* result : {&product.out, &product.residual}) {
-    if (product.b.tensor.rank() == 1) result->insert_unit_axis(result->rank());
-    if (product.a.tensor.rank() == 1 && result->rank() > 0) result->insert_unit_axis(result->rank() - 1);
+// A vector operand counts as a matrix of one row, so the result needs an axis of size 1 for that row.
+void restore_vector_axes(Gemm& gemm) {
+  for (Tensor* result : {&gemm.out, &gemm.residual}) {
+    if (gemm.b.tensor.rank() == 1) result->insert_unit_axis(result->rank());
+    if (gemm.a.tensor.rank() == 1 && result->rank() > 0) result->insert_unit_axis(result->rank() - 1);
   }
 }
 
-GemmAxis axis_at(const Gemm& product, int from_end) {
-  GemmAxis axis{product.out.size_from_end(from_end), {}};
-  axis.set_operand_strides(kA, product.a.tensor, product.a.axis(from_end));
-  if (from_end > 1) axis.set_operand_strides(kB, product.b.tensor, from_end);
-  axis.strides[kOut] = product.out.stride_from_end(from_end);
-  axis.strides[kResidual] = product.residual.stride_from_end(from_end);
+GemmAxis axis_at(const Gemm& gemm, int from_end) {
+  GemmAxis axis{gemm.out.size_from_end(from_end), {}};
+  axis.set_operand_strides(kA, gemm.a.tensor, gemm.a.axis(from_end));
+  if (from_end > 1) axis.set_operand_strides(kB, gemm.b.tensor, from_end);
+  axis.strides[kOut] = gemm.out.stride_from_end(from_end);
+  axis.strides[kResidual] = gemm.residual.stride_from_end(from_end);
   return axis;
 }
 
@@ -36,7 +36,7 @@ Operand operand_of(const Factor& factor) {
   return factor.axis(0) == 0 ? operand : operand.transposed();
 }
 
-// Whether each row is a stride from the last in every part, so that any axis can serve as the rows.
+// Whether the rows are evenly spaced in the values and in the scales, so that any axis can serve as M.
 bool has_even_rows(const Operand& a) {
   const bool packed = a.values.dtype == Dtype::kFloat4Pair || a.scales.dtype == Dtype::kInt32;
   return (a.block_rows == 1 || a.block_rows == kWholeAxis) && !(packed && a.packs_rows);
@@ -59,8 +59,8 @@ void turn_broadcast_residual_into_bias(Epilogue& epilogue) {
   if (std::exchange(epilogue.relu_after_residual, false)) epilogue.activation.kind = ActivationKind::kRelu;
 }
 
-// Kernels write rows fastest, so a column-major result is computed as its transpose. Of two unlike operands,
-// though, they want the narrower as b.
+// Kernels write rows fastest, so a column-major result is computed as its transpose. But if the operands'
+// dtypes differ in width, the narrower one must be b.
 void orient(GemmProblem& problem) {
   const int a_bits = bits_of(problem.a.values.dtype);
   const int b_bits = bits_of(problem.b.values.dtype);
@@ -73,18 +73,18 @@ void orient(GemmProblem& problem) {
   }
 }
 
-GemmProblem make_problem(const Gemm& product, const Operand& a, const GemmAxis& rows,
+GemmProblem make_problem(const Gemm& gemm, const Operand& a, const GemmAxis& rows,
                          const Batch<kArrays>& batch) {
   GemmProblem problem{.m = rows.size,
-                      .n = product.out.size_from_end(0),
-                      .k = product.a.depth(),
+                      .n = gemm.out.size_from_end(0),
+                      .k = gemm.a.k_size(),
                       .batch_sizes = batch.sizes(),
                       .a = a,
-                      .b = operand_of(product.b),
-                      .out = matrix_of(product.out),
-                      .epilogue = product.epilogue};
-  problem.epilogue.residual = matrix_of(product.residual);
-  problem.b.pdl_safe |= product.follows_own_launch;
+                      .b = operand_of(gemm.b),
+                      .out = matrix_of(gemm.out),
+                      .epilogue = gemm.epilogue};
+  problem.epilogue.residual = matrix_of(gemm.residual);
+  problem.b.pdl_safe |= gemm.follows_own_launch;
   problem.a.values.row_stride = rows.strides[kA];
   problem.a.scales.row_stride = rows.strides[kA + 1];
   problem.a.global_scale.row_stride = rows.strides[kA + 2];
@@ -94,7 +94,7 @@ GemmProblem make_problem(const Gemm& product, const Operand& a, const GemmAxis& 
   batch.place(kB, problem.b);
   batch.place(kOut, problem.out);
   batch.place(kResidual, problem.epilogue.residual);
-  if (problem.gated()) split_gate(problem, product.gate_rows);
+  if (problem.gated()) split_gate(problem, gemm.gate_rows);
   turn_broadcast_residual_into_bias(problem.epilogue);
   orient(problem);
   return problem;
@@ -102,11 +102,17 @@ GemmProblem make_problem(const Gemm& product, const Operand& a, const GemmAxis& 
 
 }  // namespace
 
-Dtype gemm_dtype(std::string_view a_name, const Tensor& a, std::string_view b_name, const Tensor& b) {
-  if (a.parts != nullptr) return b.parts != nullptr ? Dtype::kBfloat16 : b.dtype;
-  if (b.parts != nullptr || b.dtype == a.dtype) return a.dtype;
-  fail(Failure::kInvalidType, b_name, " is ", name_of(b.dtype), ", but must be ", name_of(a.dtype), " like ",
-       a_name);
+void check_operand_dtypes(const Arguments& arguments, int a_input, int b_input) {
+  const Tensor& a = *arguments.inputs[a_input];
+  const Tensor& b = *arguments.inputs[b_input];
+  if (a.parts != nullptr || b.parts != nullptr || b.dtype == a.dtype) return;
+  fail(Failure::kInvalidType, arguments.input_name(b_input), " is ", name_of(b.dtype), ", but must be ",
+       name_of(a.dtype), " like ", arguments.input_name(a_input));
+}
+
+Dtype gemm_dtype(const Tensor& a, const Tensor& b) {
+  if (is_plain(a.dtype)) return a.dtype;
+  return a.parts != nullptr && b.parts == nullptr ? b.dtype : Dtype::kBfloat16;
 }
 
 bool broadcasts_to(const Tensor& tensor, const Dims& shape) {
@@ -136,17 +142,16 @@ void split_gate(GemmProblem& problem, const GateRows& rows) {
   problem.epilogue.bias_up.data = up;
 }
 
-void lower_gemm(Gemm& product, Program& program) {
-  restore_vector_axes(product);
-  Operand a = operand_of(product.a);
+void lower_gemm(Gemm& gemm, Program& program) {
+  restore_vector_axes(gemm);
+  Operand a = operand_of(gemm.a);
   const bool any_rows = has_even_rows(a);
   if (any_rows) a.block_rows = 1;
   Axes<kArrays> axes;
-  for (int from_end = any_rows ? 1 : 2; from_end < product.out.rank(); ++from_end)
-    axes.add(axis_at(product, from_end));
-  const GemmAxis rows = any_rows ? axes.take_best(merit_as_rows) : axis_at(product, 1);
-  axes.for_each_batch(
-      [&](const Batch<kArrays>& batch) { program.add(make_problem(product, a, rows, batch)); });
+  for (int from_end = any_rows ? 1 : 2; from_end < gemm.out.rank(); ++from_end)
+    axes.add(axis_at(gemm, from_end));
+  const GemmAxis rows = any_rows ? axes.take_best(merit_as_rows) : axis_at(gemm, 1);
+  axes.for_each_batch([&](const Batch<kArrays>& batch) { program.add(make_problem(gemm, a, rows, batch)); });
 }
 
 }  // namespace ridgeline

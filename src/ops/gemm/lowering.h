@@ -1,6 +1,7 @@
 // What linear, matmul and addmm share: their checks, and their lowering to GemmProblem.
 #pragma once
 
+#include "dispatch/quantized.h"
 #include "dispatch/schema.h"
 #include "problem/gemm/problem.h"
 
@@ -15,12 +16,14 @@ struct Factor {
     return transposed && from_end < 2 && tensor.rank() > 1 ? 1 - from_end : from_end;
   }
   int64_t rows() const { return tensor.size_from_end(axis(1)); }
-  int64_t depth() const { return tensor.size_from_end(axis(0)); }
+  int64_t k_size() const { return tensor.size_from_end(axis(0)); }
 };
 
-// The result's type unless the caller names one: that of a plain operand, or else bfloat16. Two plain
-// operands must agree.
-Dtype gemm_dtype(std::string_view a_name, const Tensor& a, std::string_view b_name, const Tensor& b);
+// Two plain operands must have one dtype.
+void check_operand_dtypes(const Arguments& arguments, int a_input, int b_input);
+
+// The result's dtype unless the caller names one: that of a plain operand, or else bfloat16.
+Dtype gemm_dtype(const Tensor& a, const Tensor& b);
 
 bool broadcasts_to(const Tensor& tensor, const Dims& shape);
 void check_broadcasts_to(std::string_view name, const Tensor& tensor, const Dims& result_shape);
@@ -32,10 +35,10 @@ struct GateRows {
   int64_t step = 1;
 };
 
-// Makes b and the bias, which have both halves, the gate's, and adds the up projection's.
+// Splits the problem's b and bias, which hold both halves, into the gate's and the up projection's.
 void split_gate(GemmProblem& problem, const GateRows& rows);
 
-// Checked arguments. Leading axes broadcast.
+// A GEMM's checked arguments. Their leading axes broadcast.
 struct Gemm {
   Gemm(Factor a, Factor b, const Tensor& out, const Tensor* residual) : a(a), b(b), out(out) {
     if (residual != nullptr) this->residual = *residual;
@@ -46,10 +49,10 @@ struct Gemm {
   Tensor out;       // [..., M, N], and plain.
   Tensor residual;  // Broadcasts to out. Absent if its address is null.
   GateRows gate_rows;
-  bool follows_own_launch = false;  // Which does not write b.
-  Epilogue epilogue;                // Complete, but for its residual.
+  bool follows_own_launch = false;  // An earlier launch of this call, which does not write b, precedes it.
+  Epilogue epilogue;                // Its residual is filled in from the one above.
 };
 
-void lower_gemm(Gemm& product, Program& program);
+void lower_gemm(Gemm& gemm, Program& program);
 
 }  // namespace ridgeline

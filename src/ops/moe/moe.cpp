@@ -11,28 +11,29 @@ namespace {
 // With `hidden_factor`, the hidden values are multiplied by it and rounded to E4M3 with no scale, and x may
 // be bare FP8 too. That, and the last two attributes, are private to the compatibility layers.
 enum Input : uint8_t { kX, kGateUp, kDown, kIds, kWeights, kGateUpBias, kDownBias, kResidual, kHiddenFactor };
-constexpr InputSpec kInputs[] = {{.name = "x", .kind = InputKind::kOperandOrBareFp8},
-                                 {.name = "w_gate_up", .kind = InputKind::kOperand},
-                                 {.name = "w_down", .kind = InputKind::kOperand},
-                                 {.name = "expert_ids", .kind = InputKind::kIndices},
-                                 {.name = "expert_weights"},
-                                 {.name = "b_gate_up", .optional = true},
-                                 {.name = "b_down", .optional = true},
-                                 {.name = "residual", .optional = true, .may_be_out = true},
-                                 {.name = "hidden_factor", .optional = true}};
+constexpr InputSpec kInputs[] = {
+    {.name = "x", .kind = ArrayKind::kOperandOrBareFp8, .autocast = true},
+    {.name = "w_gate_up", .kind = ArrayKind::kOperand, .autocast = true, .is_weight = true},
+    {.name = "w_down", .kind = ArrayKind::kOperand, .autocast = true, .is_weight = true},
+    {.name = "expert_ids", .kind = ArrayKind::kIndices},
+    {.name = "expert_weights"},
+    {.name = "b_gate_up", .optional = true},
+    {.name = "b_down", .optional = true},
+    {.name = "residual", .optional = true, .may_be_out = true},
+    {.name = "hidden_factor", .optional = true}};
 
-// A layer's, up to out_format. `all_experts` is 0 if every expert is here.
+// The attributes begin with a layer's, without out_format. `all_experts` is 0 if every expert is here.
 enum Attribute : uint8_t { kFirstExpert = layer::kOutFormat, kAllExperts };
 constexpr auto kAttributes = [] {
   std::array<AttributeSpec, kAllExperts + 1> specs;
   std::copy_n(layer::kAttributes, kFirstExpert, specs.begin());
-  specs[kFirstExpert] = {"first_expert"};
-  specs[kAllExperts] = {"all_experts"};
+  specs[kFirstExpert] = AttributeSpec::integer("first_expert");
+  specs[kAllExperts] = AttributeSpec::integer("all_experts");
   return specs;
 }();
 
 std::optional<QuantizedSpec> input_spec(const Arguments& arguments) {
-  return optional_spec(arguments.attributes[layer::kQuantizeInput].choice);
+  return optional_spec(arguments.choice(layer::kQuantizeInput));
 }
 
 bool is_plain(const Tensor& tensor) { return ridgeline::is_plain(tensor.dtype); }
@@ -47,8 +48,7 @@ void check_experts(const Arguments& arguments) {
   const Tensor& gate_up = *arguments.inputs[kGateUp];
   const Tensor& down = *arguments.inputs[kDown];
   check_grouped_weight("w_gate_up", gate_up, width);
-  check_shape("w_down", down,
-              {gate_up.shape[0], width, layer::result_columns(arguments, "w_gate_up", gate_up)});
+  check_shape("w_down", down, {gate_up.shape[0], width, layer::checked_columns(arguments, kGateUp)});
   check_grouped_bias("b_gate_up", arguments.inputs[kGateUpBias], gate_up);
   check_grouped_bias("b_down", arguments.inputs[kDownBias], down);
 }
@@ -63,10 +63,10 @@ void check_routing(const Arguments& arguments) {
          ", but must have fewer than 2^31 elements");
   check_shape("expert_weights", *arguments.inputs[kWeights], ids.shape);
 
-  const auto experts = static_cast<double>(arguments.inputs[kDown]->shape[0]);
-  const double first = arguments.attributes[kFirstExpert].number;
-  const double all = arguments.attributes[kAllExperts].number;
-  if (!(first >= 0 && all <= INT32_MAX && first + experts <= (all == 0 ? experts : all))) {
+  const int64_t experts = arguments.inputs[kDown]->shape[0];
+  const int64_t first = arguments.integer(kFirstExpert);
+  const int64_t all = arguments.integer(kAllExperts);
+  if (first < 0 || all < 0 || all > INT32_MAX || first > (all == 0 ? 0 : all - experts)) {
     fail(Failure::kInvalidValue, "this device has ", experts, " experts from ", first,
          " on, but the layer has ", all);
   }
@@ -80,17 +80,17 @@ void check_types(const Arguments& arguments) {
     fail(Failure::kInvalidType, "x is ", name_of(x.dtype), ", but must be a Quantized, with its scales");
   }
   if (const auto spec = input_spec(arguments)) {
-    if (is_plain(x)) part_specs("x", x.shape, *spec);
-    part_specs("the hidden layer", hidden_shape(arguments), *spec);
+    if (is_plain(x)) check_quantizable("x", x.shape, spec->scheme);
+    check_quantizable("the hidden layer", hidden_shape(arguments), spec->scheme);
   } else if (is_plain(x)) {
-    gemm_dtype("x", x, "w_gate_up", *arguments.inputs[kGateUp]);
-    gemm_dtype("x", x, "w_down", *arguments.inputs[kDown]);
+    check_operand_dtypes(arguments, kX, kGateUp);
+    check_operand_dtypes(arguments, kX, kDown);
   }
 }
 
 Dtype usual_dtype(const Tensor& x) { return is_plain(x) ? x.dtype : Dtype::kBfloat16; }
 
-ResultSpec infer(const Arguments& arguments) {
+void check(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
   if (x.rank() != 2) fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [tokens, H]");
   check_experts(arguments);
@@ -98,21 +98,21 @@ ResultSpec infer(const Arguments& arguments) {
   check_types(arguments);
   if (const Tensor* residual = arguments.inputs[kResidual])
     check_broadcasts_to("residual", *residual, x.shape);
-  return {x.shape, result_dtype(arguments, arguments.attributes[layer::kOutDtype].choice, usual_dtype(x)),
-          x.device};
+}
+
+ResultTypes infer(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  return {{sizes_of(x), result_dtype(arguments, arguments.choice(layer::kOutDtype), usual_dtype(x))}};
 }
 
 Routing routing_of(const Arguments& arguments) {
   const Tensor& ids = *arguments.inputs[kIds];
   const int64_t experts = arguments.inputs[kDown]->shape[0];
-  const auto number = [&](Attribute which) {
-    return static_cast<int64_t>(arguments.attributes[which].number);
-  };
   return {.tokens = ids.shape[0],
           .top_k = ids.shape[1],
           .experts = experts,
-          .first_expert = number(kFirstExpert),
-          .all_experts = std::max(number(kAllExperts), experts),
+          .first_expert = arguments.integer(kFirstExpert),
+          .all_experts = std::max(arguments.integer(kAllExperts), experts),
           .ids = indices_of(ids)};
 }
 
@@ -133,23 +133,23 @@ Groups unsorted_slots(const Routing& routing) {
 }
 
 Groups add_sort(Routing& routing, Program& program) {
-  const auto indices = [&](int64_t count) { return indices_of(program.temporary({{count}, Dtype::kInt32})); };
+  const auto indices = [&](int64_t count) { return indices_of(program.temporary({count}, Dtype::kInt32)); };
   routing.positions = indices(routing.slots());
   const RouteProblem route{routing, indices(routing.experts + 1), indices(routing.slots())};
   program.add(route);
   return {.layout = GroupLayout::kOffsets, .indices = route.offsets, .sources = route.sources};
 }
 
-// What the caller wrote was finished before the call's first launch began, so later ones can read the weights
-// at once.
-GemmProblem with_weights_pdl_safe(const GroupedGemm& product, bool pdl_safe) {
-  GemmProblem problem = problem_of(product);
+// The caller's kernels ended before this call's first launch passed its PDL wait, so later launches can load
+// the weights before their own.
+GemmProblem with_weights_pdl_safe(const GroupedGemm& gemm, bool pdl_safe) {
+  GemmProblem problem = problem_of(gemm);
   problem.b.pdl_safe |= pdl_safe;
   return problem;
 }
 
-// Its result is left to be filled in.
-GemmProblem first_product(const Arguments& arguments, Groups groups, Program& program) {
+// The caller fills in where its result goes.
+GemmProblem first_gemm(const Arguments& arguments, Groups groups, Program& program) {
   const Tensor& x = *arguments.inputs[kX];
   const auto spec = input_spec(arguments);
   const bool quantizes = spec && is_plain(x);
@@ -169,45 +169,44 @@ GemmProblem first_product(const Arguments& arguments, Groups groups, Program& pr
                                quantizes || groups.layout == GroupLayout::kOffsets);
 }
 
-Tensor add_into_temporary(GemmProblem product, Dtype dtype, Program& program) {
-  Tensor result = program.temporary({{product.m, product.n}, dtype});
-  product.out = matrix_of(result);
-  program.add(product);
+Tensor add_into_temporary(GemmProblem gemm, Dtype dtype, Program& program) {
+  Tensor result = program.temporary({gemm.m, gemm.n}, dtype);
+  gemm.out = matrix_of(result);
+  program.add(gemm);
   return result;
 }
 
-Tensor add_and_quantize(const GemmProblem& product, const QuantizedSpec& spec, Quantized& parts,
+Tensor add_and_quantize(const GemmProblem& gemm, const QuantizedSpec& spec, Quantized& parts,
                         Program& program) {
-  Tensor result = program.temporary({product.m, product.n}, spec, parts);
-  GemmProblem fused = product;
+  Tensor result = program.temporary({gemm.m, gemm.n}, spec, parts);
+  GemmProblem fused = gemm;
   fused.out = operand_of(result).values;
   fused.out_scales = operand_of(result).scales;
   if (spec.scheme.format == Format::kFp8E4m3 && program.quantizes_result(fused)) {
     program.add(fused);
   } else {
-    lower_quantize(add_into_temporary(product, Dtype::kFloat32, program), result, {}, program);
+    lower_quantize(add_into_temporary(gemm, Dtype::kFloat32, program), result, {}, program);
   }
   return result;
 }
 
-// As the second product takes it.
+// Adds the first GEMM, and returns the hidden layer in the form that the second one takes.
 Tensor hidden_layer(const Arguments& arguments, const Groups& groups, Quantized& parts, Program& program) {
   const Tensor& down = *arguments.inputs[kDown];
   const Dtype dtype = is_plain(down) ? down.dtype : usual_dtype(*arguments.inputs[kX]);
-  if (down.shape[2] == 0) return program.temporary({hidden_shape(arguments), dtype});
-  const GemmProblem product = first_product(arguments, groups, program);
+  if (down.shape[2] == 0) return program.temporary(hidden_shape(arguments), dtype);
+  const GemmProblem gemm = first_gemm(arguments, groups, program);
   if (const Tensor* factor = arguments.inputs[kHiddenFactor]) {
-    const Tensor hidden = add_into_temporary(product, Dtype::kFloat32, program);
-    Tensor codes = program.temporary({hidden.shape, Dtype::kFloat8E4m3});
-    program.add(NarrowProblem{product.m * product.n, matrix_of(*factor), hidden.data, codes.data});
+    const Tensor hidden = add_into_temporary(gemm, Dtype::kFloat32, program);
+    Tensor codes = program.temporary(hidden.shape, Dtype::kFloat8E4m3);
+    program.add(NarrowProblem{gemm.m * gemm.n, matrix_of(*factor), hidden.data, codes.data});
     return codes;
   }
   const auto spec = input_spec(arguments);
-  return spec ? add_and_quantize(product, *spec, parts, program)
-              : add_into_temporary(product, dtype, program);
+  return spec ? add_and_quantize(gemm, *spec, parts, program) : add_into_temporary(gemm, dtype, program);
 }
 
-void add_products(const Arguments& arguments, Routing& routing, const Tensor& rows, Program& program) {
+void add_gemms(const Arguments& arguments, Routing& routing, const Tensor& rows, Program& program) {
   // The CPU checks the ids as it sorts them.
   const bool sorts = program.checks_indices() || !can_stay_unsorted(arguments, routing);
   Groups groups = sorts ? add_sort(routing, program) : unsorted_slots(routing);
@@ -227,17 +226,22 @@ void add_products(const Arguments& arguments, Routing& routing, const Tensor& ro
 }
 
 void lower(const Arguments& arguments, Program& program) {
-  const Tensor& out = *arguments.out;
+  const Tensor& out = *arguments.out();
   Routing routing = routing_of(arguments);
-  const Tensor rows = program.temporary({{routing.slots(), out.shape[1]}, out.dtype});
-  if (!rows.empty()) add_products(arguments, routing, rows, program);
+  const Tensor rows = program.temporary({routing.slots(), out.shape[1]}, out.dtype);
+  if (!rows.empty()) add_gemms(arguments, routing, rows, program);
   const Tensor* residual = arguments.inputs[kResidual];
   program.add(CombineProblem{routing, out.shape[1], matrix_of(*arguments.inputs[kWeights]), matrix_of(rows),
                              residual != nullptr ? matrix_of(*residual) : Matrix{}, matrix_of(out)});
 }
 
+const Registered kMoe({.name = "moe",
+                       .inputs = kInputs,
+                       .attributes = kAttributes,
+                       .check = check,
+                       .infer = infer,
+                       .lower = lower,
+                       .weight = {WeightSpec::kRowsOfK, "[experts, N, K]", 3, 3}});
+
 }  // namespace
-
-constinit const Operation kMoe{"moe", kInputs, kAttributes, infer, lower};
-
 }  // namespace ridgeline

@@ -17,18 +17,24 @@ constexpr InputSpec kRmsInputs[] = {{.name = "x", .may_be_out = true},
                                     {.name = "residual", .optional = true, .may_be_out = true}};
 
 enum Attribute : uint8_t { kEpsilon, kOutFormat, kGroups = kOutFormat, kActivation };
-constexpr AttributeSpec kLayerAttributes[] = {{"eps"}};
-constexpr AttributeSpec kRmsAttributes[] = {{"eps"}, {"out_format", kOptionalFormats}};
-constexpr AttributeSpec kGroupAttributes[] = {{"eps"}, {"num_groups"}, {"activation", images::kActivations}};
+constexpr AttributeSpec kLayerAttributes[] = {AttributeSpec::real("eps")};
+constexpr AttributeSpec kRmsAttributes[] = {AttributeSpec::real("eps"),
+                                            AttributeSpec::choice("out_format", kOptionalFormats)};
+constexpr AttributeSpec kGroupAttributes[] = {AttributeSpec::real("eps"),
+                                              AttributeSpec::integer("num_groups"),
+                                              AttributeSpec::choice("activation", images::kActivations)};
+
+constexpr ResultSpec kRmsResults[] = {{.format_attribute = "out_format"},
+                                      {.name = "sum", .kind = ArrayKind::kPlain}};
 
 float epsilon_of(const Arguments& arguments) {
-  const double epsilon = arguments.attributes[kEpsilon].number;
+  const double epsilon = arguments.real(kEpsilon);
   if (epsilon >= 0 && epsilon <= FLT_MAX) return static_cast<float>(epsilon);
   fail(Failure::kInvalidValue, "eps is ", epsilon, ", but must be finite and not negative");
 }
 
-// The weight, and as many inputs in all, have one value for each index along that axis of x.
-ResultSpec check_factors(const Arguments& arguments, int axis, int factors) {
+// The `factors` inputs from the weight on must have one value for each index along that axis of x.
+void check_factors(const Arguments& arguments, int axis, int factors) {
   const Tensor& x = *arguments.inputs[kX];
   if (axis < 0) fail(Failure::kInvalidValue, "x has shape [], but needs at least one axis");
   epsilon_of(arguments);
@@ -38,7 +44,6 @@ ResultSpec check_factors(const Arguments& arguments, int axis, int factors) {
     fail(Failure::kInvalidValue, kAffineInputs[which].name, " has shape ", factor->shape, ", but must be [",
          x.shape[axis], "] for x of shape ", x.shape);
   }
-  return {x.shape, x.dtype, x.device};
 }
 
 Matrix optional_matrix(const Tensor* tensor) { return tensor != nullptr ? matrix_of(*tensor) : Matrix{}; }
@@ -52,7 +57,7 @@ struct Rows {
   const Tensor* out_scales = nullptr;
 };
 
-// Gives `problem` its sizes and these arrays.
+// Fills in the problem's sizes and arrays, and adds it.
 void lower_rows(RowNormProblem problem, const Rows& rows, Program& program) {
   constexpr int kArrays = 5;
   const std::array<const Tensor*, kArrays> tensors = {rows.x, rows.out, rows.residual, rows.sum,
@@ -80,64 +85,72 @@ void lower_rows(RowNormProblem problem, const Rows& rows, Program& program) {
   });
 }
 
-ResultSpec infer_layer(const Arguments& arguments) {
-  return check_factors(arguments, arguments.inputs[kX]->rank() - 1, 2);
+void check_layer(const Arguments& arguments) {
+  check_factors(arguments, arguments.inputs[kX]->rank() - 1, 2);
+}
+
+ResultTypes infer_layer(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  return {{sizes_of(x), x.dtype}};
 }
 
 void lower_layer(const Arguments& arguments, Program& program) {
   lower_rows({.epsilon = epsilon_of(arguments),
               .weight = optional_matrix(arguments.inputs[kWeight]),
               .bias = optional_matrix(arguments.inputs[kBias])},
-             {arguments.inputs[kX], arguments.out}, program);
+             {arguments.inputs[kX], arguments.out()}, program);
 }
 
-ResultSpec infer_rms(const Arguments& arguments) {
+void check_rms(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
-  ResultSpec result = check_factors(arguments, x.rank() - 1, 1);
-  if (const Tensor* residual = arguments.inputs[kResidual]) {
+  check_factors(arguments, x.rank() - 1, 1);
+  if (const Tensor* residual = arguments.inputs[kResidual])
     check_broadcasts_to("residual", *residual, x.shape);
-    result.second = {x.shape, residual->dtype == x.dtype ? x.dtype : Dtype::kFloat32};
-  }
-  if (const auto spec = optional_spec(arguments.attributes[kOutFormat].choice)) {
-    part_specs("the result", x.shape, *spec);
-    result.dtype = spec->scheme.spec().values;
-    result.quantized = spec;
-  }
-  return result;
+}
+
+ResultTypes infer_rms(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  ResultTypes types{{sizes_of(x), x.dtype, optional_spec(arguments.choice(kOutFormat))}};
+  if (const Tensor* residual = arguments.inputs[kResidual])
+    types.push_back({sizes_of(x), residual->dtype == x.dtype ? x.dtype : Dtype::kFloat32});
+  return types;
 }
 
 void lower_rms(const Arguments& arguments, Program& program) {
-  const Tensor& out = *arguments.out;
+  const Tensor& out = *arguments.out();
   const RowNormProblem problem{.statistic = RowStatistic::kMeanSquare,
                                .epsilon = epsilon_of(arguments),
                                .weight = optional_matrix(arguments.inputs[kWeight])};
-  Rows rows{arguments.inputs[kX], &out, arguments.inputs[kResidual], arguments.second};
-  if (rows.residual != nullptr && rows.sum == nullptr)
-    fail(Failure::kInvalidType, "sum is missing, but with a residual must be an array");
+  Rows rows{arguments.inputs[kX], &out, arguments.inputs[kResidual], arguments.results[1]};
   if (out.parts == nullptr) return lower_rows(problem, rows, program);
   if (out.dtype == Dtype::kFloat8E4m3 && !out.empty()) {
     rows.out_scales = &out.parts->scales;
     return lower_rows(problem, rows, program);
   }
-  const Tensor unrounded = program.temporary({out.shape, Dtype::kFloat32});
+  const Tensor unrounded = program.temporary(out.shape, Dtype::kFloat32);
   rows.out = &unrounded;
   if (!out.empty()) lower_rows(problem, rows, program);
   lower_quantize(unrounded, out, {}, program);
 }
 
-ResultSpec infer_group(const Arguments& arguments) {
+void check_group(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
   if (x.rank() < 2) fail(Failure::kInvalidValue, "x has shape ", x.shape, ", but must be [N, C, ...]");
-  if (const int64_t groups = images::count_of("num_groups", arguments.attributes[kGroups], 1);
+  if (const int64_t groups = checked_count("num_groups", arguments.integer(kGroups), 1);
       x.shape[1] % groups != 0)
     fail(Failure::kInvalidValue, "num_groups is ", groups, ", but must divide the channels of x, of shape ",
          x.shape);
-  ResultSpec result = check_factors(arguments, 1, 2);
-  if (images::is_channels_last(x, 1)) result.strides = images::channels_last_strides(x.shape, 1);
-  return result;
+  check_factors(arguments, 1, 2);
 }
 
-// With a row for each pixel. Absent unless they are evenly spaced.
+ResultTypes infer_group(const Arguments& arguments) {
+  const Tensor& x = *arguments.inputs[kX];
+  ResultType type{sizes_of(x), x.dtype};
+  if (images::is_channels_last(x, 1)) type.order = images::channels_last_order(x.rank(), 1);
+  return {type};
+}
+
+// The images as matrices with a row for each pixel. The result is absent unless the pixels are evenly spaced.
 Matrix pixel_rows(const Tensor& tensor) {
   Matrix rows{tensor.data,
               tensor.dtype,
@@ -155,23 +168,22 @@ Matrix pixel_rows(const Tensor& tensor) {
 
 void lower_group(const Arguments& arguments, Program& program) {
   const Tensor& x = *arguments.inputs[kX];
-  const Tensor& out = *arguments.out;
-  const auto groups = static_cast<int64_t>(arguments.attributes[kGroups].number);
-  GroupNormProblem problem{
-      .images = x.shape[0],
-      .pixels = 1,
-      .groups = groups,
-      .channels = x.shape[1] / groups,
-      .epsilon = epsilon_of(arguments),
-      .activation = {static_cast<ActivationKind>(arguments.attributes[kActivation].choice)},
-      .x = pixel_rows(x),
-      .weight = optional_matrix(arguments.inputs[kWeight]),
-      .bias = optional_matrix(arguments.inputs[kBias]),
-      .out = pixel_rows(out)};
+  const Tensor& out = *arguments.out();
+  const int64_t groups = arguments.integer(kGroups);
+  GroupNormProblem problem{.images = x.shape[0],
+                           .pixels = 1,
+                           .groups = groups,
+                           .channels = x.shape[1] / groups,
+                           .epsilon = epsilon_of(arguments),
+                           .activation = {arguments.choice<ActivationKind>(kActivation)},
+                           .x = pixel_rows(x),
+                           .weight = optional_matrix(arguments.inputs[kWeight]),
+                           .bias = optional_matrix(arguments.inputs[kBias]),
+                           .out = pixel_rows(out)};
   for (int axis = 2; axis < x.rank(); ++axis) problem.pixels *= x.shape[axis];
   if (problem.x.present() && problem.out.present()) return program.add(problem);
 
-  const Tensor dense = program.temporary({x.shape, x.dtype});
+  const Tensor dense = program.temporary(x.shape, x.dtype);
   const auto copy = [&](const Tensor& from, const Tensor& to) {
     lower_rows({.statistic = RowStatistic::kNone}, {&from, &to}, program);
   };
@@ -185,10 +197,27 @@ void lower_group(const Arguments& arguments, Program& program) {
   if (copies_out) copy(dense, out);
 }
 
+const Registered kLayerNorm({.name = "layer_norm",
+                             .inputs = kAffineInputs,
+                             .attributes = kLayerAttributes,
+                             .check = check_layer,
+                             .infer = infer_layer,
+                             .lower = lower_layer});
+
+const Registered kRmsNorm({.name = "rms_norm",
+                           .inputs = kRmsInputs,
+                           .attributes = kRmsAttributes,
+                           .results = kRmsResults,
+                           .check = check_rms,
+                           .infer = infer_rms,
+                           .lower = lower_rms});
+
+const Registered kGroupNorm({.name = "group_norm",
+                             .inputs = kAffineInputs,
+                             .attributes = kGroupAttributes,
+                             .check = check_group,
+                             .infer = infer_group,
+                             .lower = lower_group});
+
 }  // namespace
-
-constinit const Operation kLayerNorm{"layer_norm", kAffineInputs, kLayerAttributes, infer_layer, lower_layer};
-constinit const Operation kRmsNorm{"rms_norm", kRmsInputs, kRmsAttributes, infer_rms, lower_rms, "sum"};
-constinit const Operation kGroupNorm{"group_norm", kAffineInputs, kGroupAttributes, infer_group, lower_group};
-
 }  // namespace ridgeline

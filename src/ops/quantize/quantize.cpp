@@ -1,17 +1,17 @@
 // quantize and dequantize.
 #include "ops/quantize/quantize.h"
 
-#include <cmath>
 #include <utility>
 
 #include "core/error.h"
+#include "dispatch/c_fields.h"
 #include "ops/axes.h"
 
 namespace ridgeline {
 namespace {
 
 constexpr InputSpec kPlainInput[] = {{.name = "x"}};
-constexpr InputSpec kQuantizedInput[] = {{.name = "q", .kind = InputKind::kOperand}};
+constexpr InputSpec kQuantizedInput[] = {{.name = "q", .kind = ArrayKind::kOperand}};
 
 // In the order of ScaleFormat.
 constexpr std::array<std::string_view, 6> kScaleFormats = {"auto",         "float32",       "ue8m0",
@@ -19,13 +19,13 @@ constexpr std::array<std::string_view, 6> kScaleFormats = {"auto",         "floa
 constexpr std::array kScaleDtypes = {Dtype::kFloat32, Dtype::kFloat32, Dtype::kUint8,
                                      Dtype::kInt32,   Dtype::kFloat32, Dtype::kFloat8E4m3};
 
-enum Attribute : uint8_t { kFormat, kBlockRows, kBlockColumns, kScaleFormat, kLeastMagnitude };
-constexpr AttributeSpec kQuantizeAttributes[] = {{"format", kFormatNames},
-                                                 {"block_rows"},
-                                                 {"block_columns"},
-                                                 {"scale_format", kScaleFormats},
-                                                 {"least_magnitude"}};
-constexpr AttributeSpec kDequantizeAttributes[] = {{"out_dtype", kOutDtypeChoices}};
+enum Attribute : uint8_t { kFormat, kBlock, kScaleFormat, kLeastMagnitude };
+constexpr AttributeSpec kQuantizeAttributes[] = {
+    AttributeSpec::choice("format", kFormatNames), AttributeSpec::integers("block"),
+    AttributeSpec::choice("scale_format", kScaleFormats), AttributeSpec::real("least_magnitude")};
+constexpr AttributeSpec kDequantizeAttributes[] = {AttributeSpec::choice("out_dtype", kOutDtypeChoices)};
+
+constexpr ResultSpec kQuantizedResult[] = {{.format_attribute = "format", .block_attribute = "block"}};
 
 enum Array : uint8_t { kPlain, kQuantized, kArrays = kQuantized + 3 };
 
@@ -66,43 +66,87 @@ QuantizeProblem global_scale_problem(QuantizeProblem problem) {
   return problem;
 }
 
-ResultSpec infer_quantized(const Arguments& arguments) {
-  const Tensor& x = *arguments.inputs[0];
-  const auto block = [&](Attribute which) {
-    // Whatever is not a size becomes one that the scheme's check refuses.
-    const double size = arguments.attributes[which].number;
-    return std::abs(size) <= static_cast<double>(kWholeAxis) && size == std::floor(size)
-               ? static_cast<int64_t>(size)
-               : 0;
-  };
-  QuantizedSpec spec = default_spec(static_cast<Format>(arguments.attributes[kFormat].choice));
-  spec.scheme.block_rows = block(kBlockRows);
-  spec.scheme.block_columns = block(kBlockColumns);
-  if (const int choice = arguments.attributes[kScaleFormat].choice; choice != 0)
-    spec.scale_dtype = kScaleDtypes[choice];
+QuantizedSpec spec_of(const Arguments& arguments) {
+  QuantizedSpec spec = default_spec(arguments.choice<Format>(kFormat));
+  const auto [rows, columns] = arguments.pair(kBlock);
+  spec.scheme.block_rows = rows;
+  spec.scheme.block_columns = columns;
+  if (const int choice = arguments.choice(kScaleFormat); choice != 0) spec.scale_dtype = kScaleDtypes[choice];
   spec.has_global_scale = spec.scale_dtype == Dtype::kFloat8E4m3;
-  part_specs("x", x.shape, spec);
-  return {x.shape, spec.scheme.spec().values, x.device, spec};
+  return spec;
+}
+
+void check_plain(const Arguments& arguments) {
+  check_quantizable("x", arguments.inputs[0]->shape, spec_of(arguments).scheme);
+}
+
+ResultTypes infer_quantized(const Arguments& arguments) {
+  return {{.shape = sizes_of(*arguments.inputs[0]), .quantized = spec_of(arguments)}};
+}
+
+// A C caller chooses the format of the scales by the dtype of the array that it passes for them.
+ScaleFormat scale_format_of(const rl_quantization& quantization) {
+  if (quantization.scales == nullptr) return ScaleFormat::kAuto;
+  switch (quantization.scales->dtype.code) {
+    case kDLUInt: return quantization.format == RL_FORMAT_NVFP4 ? ScaleFormat::kE4m3 : ScaleFormat::kUe8m0;
+    case kDLFloat8_e8m0fnu: return ScaleFormat::kUe8m0;
+    case kDLInt: return ScaleFormat::kUe8m0Packed;
+    case kDLFloat8_e4m3fn: return ScaleFormat::kE4m3;
+    default: return quantization.power_of_two != 0 ? ScaleFormat::kUe8m0Float32 : ScaleFormat::kFloat32;
+  }
+}
+
+void adapt_quantize_fields(CFields& fields) {
+  const auto* quantization = fields.take<const rl_quantization*>("quantization");
+  if (quantization == nullptr) fail(Failure::kInvalidType, "quantization is missing");
+  fields.add("out_quantization", quantization);
+  fields.add("block", Integers{quantization->block_rows, quantization->block_columns});
+  fields.add("scale_format", static_cast<int>(scale_format_of(*quantization)));
 }
 
 void lower_quantized(const Arguments& arguments, Program& program) {
-  const auto scale_format = static_cast<ScaleFormat>(arguments.attributes[kScaleFormat].choice);
-  lower_quantize(*arguments.inputs[0], *arguments.out,
-                 {scale_format == ScaleFormat::kUe8m0Float32,
-                  static_cast<float>(arguments.attributes[kLeastMagnitude].number)},
-                 program);
+  const auto scale_format = arguments.choice<ScaleFormat>(kScaleFormat);
+  lower_quantize(
+      *arguments.inputs[0], *arguments.out(),
+      {scale_format == ScaleFormat::kUe8m0Float32, static_cast<float>(arguments.real(kLeastMagnitude))},
+      program);
 }
 
-ResultSpec infer_plain(const Arguments& arguments) {
-  const Tensor& q = *arguments.inputs[0];
-  if (q.parts == nullptr) fail(Failure::kInvalidType, "q is a plain array, but must be a Quantized");
-  return {q.shape, result_dtype(arguments, arguments.attributes[0].choice, Dtype::kFloat32), q.device};
+void check_quantized(const Arguments& arguments) {
+  if (arguments.inputs[0]->parts == nullptr)
+    fail(Failure::kInvalidType, "q is a plain array, but must be a Quantized");
+}
+
+ResultTypes infer_plain(const Arguments& arguments) {
+  return {{sizes_of(*arguments.inputs[0]), result_dtype(arguments, arguments.choice(0), Dtype::kFloat32)}};
+}
+
+void adapt_dequantize_fields(CFields& fields) {
+  fields.rename("data", "q");
+  fields.rename("quantization", "q_quantization");
 }
 
 void lower_plain(const Arguments& arguments, Program& program) {
-  for_each_conversion(*arguments.out, *arguments.inputs[0],
+  for_each_conversion(*arguments.out(), *arguments.inputs[0],
                       [&](const Conversion& conversion) { program.add(DequantizeProblem{conversion}); });
 }
+
+const Registered kQuantize({.name = "quantize",
+                            .inputs = kPlainInput,
+                            .attributes = kQuantizeAttributes,
+                            .results = kQuantizedResult,
+                            .check = check_plain,
+                            .infer = infer_quantized,
+                            .lower = lower_quantized,
+                            .adapt_c_fields = adapt_quantize_fields});
+
+const Registered kDequantize({.name = "dequantize",
+                              .inputs = kQuantizedInput,
+                              .attributes = kDequantizeAttributes,
+                              .check = check_quantized,
+                              .infer = infer_plain,
+                              .lower = lower_plain,
+                              .adapt_c_fields = adapt_dequantize_fields});
 
 }  // namespace
 
@@ -124,10 +168,5 @@ void lower_quantize(const Tensor& source, const Tensor& out, const ScaleSettings
     if (problem.block_count() > 0) program.add(problem);
   });
 }
-
-constinit const Operation kQuantize{"quantize", kPlainInput, kQuantizeAttributes, infer_quantized,
-                                    lower_quantized};
-constinit const Operation kDequantize{"dequantize", kQuantizedInput, kDequantizeAttributes, infer_plain,
-                                      lower_plain};
 
 }  // namespace ridgeline

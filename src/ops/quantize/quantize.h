@@ -10,7 +10,7 @@ namespace ridgeline {
 inline constexpr std::array<std::string_view, 5> kOptionalFormats = {"none", kFormatNames[0], kFormatNames[1],
                                                                      kFormatNames[2], kFormatNames[3]};
 
-// For a choice among those: the format, with its usual blocks and scales.
+// The format at that index of kOptionalFormats, with its usual blocks and scales.
 std::optional<QuantizedSpec> optional_spec(int choice);
 
 // The choices of quantize's scale_format.

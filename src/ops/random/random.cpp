@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "dispatch/c_fields.h"
 #include "dispatch/program.h"
 #include "ops/axes.h"
 
@@ -11,31 +12,37 @@ namespace ridgeline {
 namespace {
 
 enum Input : uint8_t { kKey, kOffset };
-constexpr InputSpec kKeyInput{.name = "key", .kind = InputKind::kKey, .optional = true, .may_be_out = true};
-constexpr InputSpec kInputs[] = {kKeyInput, {.name = "start", .kind = InputKind::kCounter, .optional = true}};
+constexpr InputSpec kKeyInput{.name = "key", .kind = ArrayKind::kKey, .optional = true, .may_be_out = true};
+constexpr InputSpec kInputs[] = {kKeyInput, {.name = "start", .kind = ArrayKind::kCounter, .optional = true}};
 constexpr InputSpec kFoldInputs[] = {kKeyInput,
-                                     {.name = "data", .kind = InputKind::kCounter, .optional = true}};
+                                     {.name = "data", .kind = ArrayKind::kCounter, .optional = true}};
 
 // In the order of Generator.
 constexpr std::array<std::string_view, 3> kGenerators = {"threefry", "threefry_legacy", "philox"};
 
-// Every operation's begin alike. A total of 0 is the slice's end.
-enum Attribute : uint8_t { kImpl, kKeyFirst, kKeySecond, kFirst, kTotal, kOwn };
+// Every operation's attributes begin with these. A total of 0 means that the stream ends with the slice.
+enum Attribute : uint8_t { kImpl, kKeyWords, kFirst, kTotal, kOwn };
 template <class... Own>
 constexpr std::array<AttributeSpec, kOwn + sizeof...(Own)> attributes_with(Own... own) {
-  return {{{"impl", kGenerators}, {"key_first"}, {"key_second"}, {"first"}, {"total"}, {own}...}};
+  return {AttributeSpec::choice("impl", kGenerators), AttributeSpec::integers("key_words"),
+          AttributeSpec::integer("first"), AttributeSpec::integer("total"), own...};
 }
 constexpr auto kAttributes = attributes_with();
-constexpr auto kUniformAttributes = attributes_with("minval", "maxval");
-constexpr auto kNormalAttributes = attributes_with("in_float32");
-constexpr auto kNormalSumAttributes = attributes_with("in_float32", "count");
-constexpr auto kBernoulliAttributes = attributes_with("p");
+constexpr auto kUniformAttributes =
+    attributes_with(AttributeSpec::real("minval"), AttributeSpec::real("maxval"));
+constexpr auto kNormalAttributes = attributes_with(AttributeSpec::integer("in_float32"));
+constexpr auto kNormalSumAttributes =
+    attributes_with(AttributeSpec::integer("in_float32"), AttributeSpec::integer("count"));
+constexpr auto kBernoulliAttributes = attributes_with(AttributeSpec::real("p"));
 
-// Attributes are doubles, which hold every whole number below this.
-constexpr double kLongestStream = 0x1p53;
+template <ArrayKind kKind>
+constexpr ResultSpec kResults[] = {{.kind = kKind, .required = true}};
 
-int64_t whole_number(std::string_view name, double value) {
-  if (!(value >= 0 && value < kLongestStream) || value != std::trunc(value))
+// The sum of two indices below this is far from overflowing.
+constexpr int64_t kLongestStream = int64_t{1} << 53;
+
+int64_t whole_number(std::string_view name, auto value) {
+  if (value < 0 || value >= kLongestStream)
     fail(Failure::kInvalidValue, name, " is ", value, ", but must be a whole number from 0 to 2^53 - 1");
   return static_cast<int64_t>(value);
 }
@@ -53,9 +60,8 @@ Indices indices_of(const Tensor* array) {
           .wide = array->dtype == Dtype::kInt64};
 }
 
-// Checks all but the type.
+// Checks everything but the result's dtype.
 Stream stream_of(const Arguments& arguments, Distribution distribution, int64_t count) {
-  const Attributes& attributes = arguments.attributes;
   const Tensor* key = arguments.inputs[kKey];
   const Tensor* offset = arguments.inputs[kOffset];
   if (key != nullptr && key->shape != Dims{2})
@@ -64,17 +70,15 @@ Stream stream_of(const Arguments& arguments, Distribution distribution, int64_t 
     fail(Failure::kInvalidValue, distribution == Distribution::kKeys ? "data" : "start", " has shape ",
          offset->shape, ", but must be one number");
   }
-  const auto word = [&](int index) {
-    return static_cast<uint32_t>(whole_number("key", attributes[index].number));
-  };
-  const Dtype dtype = arguments.out->dtype;
-  Stream stream{.recipe = {static_cast<Generator>(attributes[kImpl].choice), distribution, dtype, dtype},
+  const auto word = [&](int index) { return static_cast<uint32_t>(arguments.pair(kKeyWords)[index]); };
+  const Dtype dtype = arguments.out()->dtype;
+  Stream stream{.recipe = {arguments.choice<Generator>(kImpl), distribution, dtype, dtype},
                 .offset_is_unsigned = offset != nullptr && offset->dtype == Dtype::kUint32,
-                .key = {word(kKeyFirst), word(kKeySecond)},
+                .key = {word(0), word(1)},
                 .key_array = indices_of(key),
                 .offset = indices_of(offset),
-                .start = whole_number("start", attributes[kFirst].number),
-                .total = whole_number("total", attributes[kTotal].number)};
+                .start = whole_number("start", arguments.integer(kFirst)),
+                .total = whole_number("total", arguments.integer(kTotal))};
   if (stream.total > 0 && stream.start + count > stream.total) {
     fail(Failure::kInvalidValue, "total is ", stream.total, ", but the slice has ", count, " elements from ",
          stream.start);
@@ -92,14 +96,15 @@ Stream sized_stream(const Arguments& arguments, Distribution distribution, int64
 }
 
 Stream filling(const Arguments& arguments, Distribution distribution) {
-  return sized_stream(arguments, distribution, count_of(*arguments.out));
+  return sized_stream(arguments, distribution, count_of(*arguments.out()));
 }
 
 Stream bits(const Arguments& arguments) { return filling(arguments, Distribution::kBits); }
 
 Stream as_keys(const Arguments& arguments, Stream stream) {
-  if (arguments.out->size_from_end(0) != 2)
-    fail(Failure::kInvalidValue, "out has shape ", arguments.out->shape, ", but keys have a last axis of 2");
+  if (arguments.out()->size_from_end(0) != 2)
+    fail(Failure::kInvalidValue, "out has shape ", arguments.out()->shape,
+         ", but keys have a last axis of 2");
   stream.recipe.drawn = stream.recipe.stored = Dtype::kUint32;
   return stream;
 }
@@ -108,10 +113,10 @@ Stream split(const Arguments& arguments) {
   return as_keys(arguments, filling(arguments, Distribution::kKeys));
 }
 
-// In both of Threefry's layouts it is the partitionable one's child `data`.
+// In both of Threefry's layouts, the new key is child number `data` of a partitionable split.
 Stream fold_in(const Arguments& arguments) {
-  if (arguments.out->shape != Dims{2})
-    fail(Failure::kInvalidValue, "out has shape ", arguments.out->shape,
+  if (arguments.out()->shape != Dims{2})
+    fail(Failure::kInvalidValue, "out has shape ", arguments.out()->shape,
          ", but must be one key, of shape [2]");
   Stream stream = stream_of(arguments, Distribution::kKeys, 2);
   if (stream.recipe.generator == Generator::kThreefryLegacy) stream.recipe.generator = Generator::kThreefry;
@@ -126,8 +131,8 @@ double rounded(double value, Dtype dtype) {
 Stream uniform(const Arguments& arguments) {
   Stream stream = filling(arguments, Distribution::kUniform);
   const Dtype dtype = stream.recipe.drawn;
-  const double minval = arguments.attributes[kOwn].number;
-  const double maxval = arguments.attributes[kOwn + 1].number;
+  const double minval = arguments.real(kOwn);
+  const double maxval = arguments.real(kOwn + 1);
   stream.low = rounded(minval, dtype);
   stream.span = rounded(rounded(maxval, dtype) - stream.low, dtype);
   if (!std::isfinite(stream.span) || minval > maxval) {
@@ -141,7 +146,7 @@ Stream uniform(const Arguments& arguments) {
 Stream normals(const Arguments& arguments, int64_t count) {
   Stream stream = sized_stream(arguments, Distribution::kNormal, count);
   Recipe& recipe = stream.recipe;
-  const double in_float32 = arguments.attributes[kOwn].number;
+  const int64_t in_float32 = arguments.integer(kOwn);
   if (recipe.stored == Dtype::kFloat64) {
     if (in_float32 > 0)
       fail(Failure::kInvalidValue, "draw_dtype is float32, but must not be narrower than float64");
@@ -151,22 +156,22 @@ Stream normals(const Arguments& arguments, int64_t count) {
   return stream;
 }
 
-Stream normal(const Arguments& arguments) { return normals(arguments, count_of(*arguments.out)); }
+Stream normal(const Arguments& arguments) { return normals(arguments, count_of(*arguments.out())); }
 
 int64_t summed_count(const Arguments& arguments) {
-  return whole_number("the number of elements", arguments.attributes[kOwn + 1].number);
+  return whole_number("the number of elements", arguments.integer(kOwn + 1));
 }
 
 Stream normal_sum(const Arguments& arguments) {
-  if (arguments.out->rank() > 0)
-    fail(Failure::kInvalidValue, "out has shape ", arguments.out->shape, ", but the result has shape []");
+  if (arguments.out()->rank() > 0)
+    fail(Failure::kInvalidValue, "out has shape ", arguments.out()->shape, ", but the result has shape []");
   return normals(arguments, summed_count(arguments));
 }
 
 Stream bernoulli(const Arguments& arguments) {
   Stream stream = filling(arguments, Distribution::kBernoulli);
   stream.recipe.drawn = Dtype::kFloat32;
-  stream.low = arguments.attributes[kOwn].number;
+  stream.low = arguments.real(kOwn);
   if (!(stream.low >= 0 && stream.low <= 1))
     fail(Failure::kInvalidValue, "p is ", stream.low, ", but must be from 0 to 1");
   return stream;
@@ -175,17 +180,28 @@ Stream bernoulli(const Arguments& arguments) {
 using StreamOf = Stream (*)(const Arguments&);
 
 template <StreamOf kStream>
-ResultSpec infer(const Arguments& arguments) {
-  const Tensor* out = arguments.out;
-  if (out == nullptr) fail(Failure::kInvalidType, "out is missing, but must be an array");
+void check(const Arguments& arguments) {
   kStream(arguments);
-  const Tensor* given = arguments.inputs[arguments.inputs[kKey] != nullptr ? kKey : kOffset];
-  return {out->shape, out->dtype, (given != nullptr ? given : out)->device};
+}
+
+ResultTypes infer(const Arguments& arguments) {
+  return {{sizes_of(*arguments.out()), arguments.out()->dtype}};
+}
+
+// rl_random_stream serves every operation here. Only the normals read its `in_float32`.
+template <StreamOf kStream>
+void adapt_c_fields(CFields& fields) {
+  fields.rename("generator", "impl");
+  fields.rename("key", "key_words");
+  fields.rename("key_array", "key");
+  fields.rename("start", "first");
+  fields.rename("start_array", kStream == fold_in ? "data" : "start");
+  if (kStream != normal && kStream != normal_sum) fields.take<int64_t>("in_float32");
 }
 
 template <StreamOf kStream>
 void lower(const Arguments& arguments, Program& program) {
-  const Tensor& out = *arguments.out;
+  const Tensor& out = *arguments.out();
   const Stream whole = kStream(arguments);
   Axes<2> axes;  // In out, and in the stream.
   int64_t index_stride = 1;
@@ -206,25 +222,28 @@ void lower(const Arguments& arguments, Program& program) {
 }
 
 void lower_sum(const Arguments& arguments, Program& program) {
-  program.add(RandomSumProblem{normal_sum(arguments), summed_count(arguments), arguments.out->data});
+  program.add(RandomSumProblem{normal_sum(arguments), summed_count(arguments), arguments.out()->data});
 }
 
-template <StreamOf kStream>
-consteval Operation drawing(std::string_view name, std::span<const AttributeSpec> attributes,
-                            InputKind out_kind, std::span<const InputSpec> inputs = kInputs) noexcept {
-  return {name, inputs, attributes, infer<kStream>, lower<kStream>, {}, out_kind};
+template <StreamOf kStream, ArrayKind kOutKind>
+consteval Operation sampling(std::string_view name, std::span<const AttributeSpec> attributes) {
+  return {.name = name,
+          .inputs = kStream == fold_in ? kFoldInputs : kInputs,
+          .attributes = attributes,
+          .results = kResults<kOutKind>,
+          .check = check<kStream>,
+          .infer = infer,
+          .lower = kStream == normal_sum ? lower_sum : lower<kStream>,
+          .adapt_c_fields = adapt_c_fields<kStream>};
 }
+
+const Registered kSplit(sampling<split, ArrayKind::kKey>("split", kAttributes));
+const Registered kFoldIn(sampling<fold_in, ArrayKind::kKey>("fold_in", kAttributes));
+const Registered kBits(sampling<bits, ArrayKind::kUnsigned>("bits", kAttributes));
+const Registered kUniform(sampling<uniform, ArrayKind::kReal>("uniform", kUniformAttributes));
+const Registered kNormal(sampling<normal, ArrayKind::kReal>("normal", kNormalAttributes));
+const Registered kBernoulli(sampling<bernoulli, ArrayKind::kBool>("bernoulli", kBernoulliAttributes));
+const Registered kNormalSum(sampling<normal_sum, ArrayKind::kReal>("normal_sum", kNormalSumAttributes));
 
 }  // namespace
-
-constinit const Operation kSplit = drawing<split>("split", kAttributes, InputKind::kKey);
-constinit const Operation kFoldIn = drawing<fold_in>("fold_in", kAttributes, InputKind::kKey, kFoldInputs);
-constinit const Operation kBits = drawing<bits>("bits", kAttributes, InputKind::kUnsigned);
-constinit const Operation kUniform = drawing<uniform>("uniform", kUniformAttributes, InputKind::kReal);
-constinit const Operation kNormal = drawing<normal>("normal", kNormalAttributes, InputKind::kReal);
-constinit const Operation kBernoulli =
-    drawing<bernoulli>("bernoulli", kBernoulliAttributes, InputKind::kBool);
-constinit const Operation kNormalSum{"normal_sum", kInputs, kNormalSumAttributes, infer<normal_sum>,
-                                     lower_sum,    {},      InputKind::kReal};
-
 }  // namespace ridgeline

@@ -1,46 +1,58 @@
 // sum: over one axis or all. A long axis is added up in chunks, whose sums a later problem adds up.
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
 
 #include "core/error.h"
+#include "dispatch/c_fields.h"
 #include "dispatch/program.h"
 #include "ops/axes.h"
 
 namespace ridgeline {
 namespace {
 
-constexpr InputSpec kInputs[] = {{.name = "x", .kind = InputKind::kReal}};
+constexpr InputSpec kInputs[] = {{.name = "x", .kind = ArrayKind::kReal}};
 
 constexpr std::array<std::string_view, 5> kOutDtypes = {"auto", "float16", "bfloat16", "float32", "float64"};
 
-enum Attribute : uint8_t { kEveryAxis, kAxis, kOutDtype };
-constexpr AttributeSpec kAttributes[] = {{"every_axis"}, {"axis"}, {"out_dtype", kOutDtypes}};
+// An empty list of axes means all of them.
+enum Attribute : uint8_t { kAxis, kOutDtype };
+constexpr AttributeSpec kAttributes[] = {AttributeSpec::integers("axis"),
+                                         AttributeSpec::choice("out_dtype", kOutDtypes)};
 
-// Enough results to fill a GPU, and few enough that their sums are little traffic.
+constexpr ResultSpec kResults[] = {{.kind = ArrayKind::kReal}};
+
+// Chunks are short enough that their results fill a GPU, and long enough that those results are little
+// traffic.
 constexpr int64_t kChunkAlong = 16384;
 constexpr int64_t kChunkAcross = 512;
 
-bool takes_every_axis(const Arguments& arguments) { return arguments.attributes[kEveryAxis].number != 0; }
+bool takes_every_axis(const Arguments& arguments) { return arguments.integers(kAxis).empty(); }
 
 int axis_of(const Arguments& arguments) {
-  const Tensor& x = *arguments.inputs[0];
-  const double axis = arguments.attributes[kAxis].number;
-  if (!(axis >= -x.rank() && axis < x.rank()) || axis != std::trunc(axis))
-    fail(Failure::kInvalidValue, "axis is ", axis, ", but x has shape ", x.shape);
-  return static_cast<int>(axis < 0 ? axis + x.rank() : axis);
+  const int rank = arguments.inputs[0]->rank();
+  if (arguments.integers(kAxis).size() > 1)
+    fail(Failure::kInvalidValue, "axis lists several axes, but may have only one");
+  const int64_t axis = arguments.integers(kAxis)[0];
+  if (axis < -rank || axis >= rank)
+    fail(Failure::kInvalidValue, "axis is ", axis, ", but x has shape ", arguments.inputs[0]->shape);
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
-ResultSpec infer(const Arguments& arguments) {
+ResultTypes infer(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[0];
-  Dims shape;
+  Sizes shape;
   if (!takes_every_axis(arguments)) {
-    shape = x.shape;
+    shape = sizes_of(x);
     shape.remove(axis_of(arguments));
   }
-  const int choice = arguments.attributes[kOutDtype].choice;
+  const int choice = arguments.choice(kOutDtype);
   const bool wide = kOutDtypes[choice] == name_of(Dtype::kFloat64);
-  return {shape, wide ? Dtype::kFloat64 : result_dtype(arguments, choice, x.dtype), x.device};
+  return {{shape, wide ? Dtype::kFloat64 : result_dtype(arguments, choice, x.dtype)}};
+}
+
+void adapt_c_fields(CFields& fields) {
+  const auto axis = fields.take<int64_t>("axis");
+  fields.add("axis", axis == RL_EVERY_AXIS ? Integers() : Integers{axis});
 }
 
 // The axis other than `axis` along which x's elements lie closest; -1 if there is none.
@@ -97,12 +109,12 @@ void add_chunks(const Tensor& x, int axis, const Tensor& out, Program& program) 
   });
 }
 
-// Until one chunk holds the axis, or with `whole` until one element does.
+// Adds up chunks of the axis until it fits in one chunk, or with `whole` until it has one element.
 Tensor shortened(Tensor x, int axis, bool whole, Program& program) {
   while (x.shape[axis] > (whole ? 1 : chunk_length(x, axis))) {
     Dims shape = x.shape;
     shape[axis] = ceil_div(shape[axis], chunk_length(x, axis));
-    const Tensor sums = program.temporary({shape, Dtype::kFloat64});
+    const Tensor sums = program.temporary(shape, Dtype::kFloat64);
     add_chunks(x, axis, sums, program);
     x = sums;
   }
@@ -130,7 +142,7 @@ Tensor merged(const Tensor& x) {
 
 void lower(const Arguments& arguments, Program& program) {
   Tensor x = *arguments.inputs[0];
-  Tensor out = *arguments.out;
+  Tensor out = *arguments.out();
   int axis = 0;
   if (takes_every_axis(arguments)) {
     x = merged(x);
@@ -145,8 +157,13 @@ void lower(const Arguments& arguments, Program& program) {
   add_chunks(shortened(x, axis, false, program), axis, out, program);
 }
 
+const Registered kSum({.name = "sum",
+                       .inputs = kInputs,
+                       .attributes = kAttributes,
+                       .results = kResults,
+                       .infer = infer,
+                       .lower = lower,
+                       .adapt_c_fields = adapt_c_fields});
+
 }  // namespace
-
-constinit const Operation kSum{"sum", kInputs, kAttributes, infer, lower, {}, InputKind::kReal};
-
 }  // namespace ridgeline

@@ -9,18 +9,18 @@
 
 namespace ridgeline {
 
-inline constexpr int kMaxArrays = kMaxInputs + 2 + 2 * kMaxQuantized;
+inline constexpr int kMaxArrays = kMaxInputs + kMaxResults + 2 * kMaxQuantized;
 
-// Of the inputs that are present and then of the results, each part by part.
+// The addresses of the inputs that are present and then of the results, each part by part.
 using Addresses = SmallVector<std::byte*, kMaxArrays>;
 
-class Replay {
+class CachedProgram {
  public:
   // The program's arguments must have passed check_memory. `workspace` is the one that it is launched with.
-  Replay(const Program& program, void* workspace);
+  CachedProgram(const Program& program, void* workspace);
 
-  // Whether check_memory would accept arrays at these addresses, and planning decide the same. False also
-  // where only a longer look could tell.
+  // Whether check_memory would accept arrays at these addresses, and planning decide the same. It is also
+  // false where only the full overlap check could tell.
   bool suits(const Addresses& addresses) const;
 
   size_t workspace_bytes() const { return workspace_bytes_; }
@@ -30,14 +30,15 @@ class Replay {
   struct Array {
     int64_t address;
     Span span;
+    bool written;
   };
   struct Pair {
     int first;
     int second;
   };
 
-  void add_arrays(const Tensor* tensor);
-  void relate_arrays(int first_written);
+  void add_arrays(const Tensor* tensor, bool written);
+  void relate_arrays();
   void find_owners();
   int64_t distance_moved(const Addresses& addresses, int array) const;
 
@@ -48,7 +49,7 @@ class Replay {
   std::vector<Program::Step> steps_;
   std::vector<Array> arrays_;   // As Addresses lists them, and then the temporaries as one.
   std::vector<Pair> together_;  // Their spans met, so they must move by the same distance.
-  std::vector<Pair> apart_;     // The second is written, so their spans must still not meet.
+  std::vector<Pair> apart_;     // One is written, so their spans must still not meet.
   std::vector<int> owners_;     // For each address in the steps, the array that it points into.
   bool usable_ = true;
 };

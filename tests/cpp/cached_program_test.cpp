@@ -1,5 +1,5 @@
-// A replay against the checks and the program that it stands in for.
-#include "dispatch/replay.h"
+// A cached program against the checks and the program that it stands in for.
+#include "dispatch/cached_program.h"
 
 #include <gtest/gtest.h>
 
@@ -29,21 +29,22 @@ class Addmm {
     for (size_t i = 0; i < offsets.size(); ++i) {
       tensors_[i] = {
           .data = reinterpret_cast<std::byte*>(&memory[offsets[i]]), .shape = {2, 2}, .strides = {8, 1}};
-      (i < kAddmm.inputs.size() ? arguments_.inputs[i] : arguments_.out) = &tensors_[i];
+      (i + 1 < offsets.size() ? arguments_.inputs[i] : arguments_.results[0]) = &tensors_[i];
       addresses_.push_back(tensors_[i].data);
     }
-    arguments_.attributes[2].number = arguments_.attributes[3].number = 1;
+    arguments_.operation = &operation_named("addmm");
+    arguments_.attributes = {{}, {}, {.real = 1}, {.real = 1}};
   }
 
   bool is_accepted() const {
     try {
-      check_memory(kAddmm, arguments_);
+      check_memory(arguments_);
       return true;
     } catch (const Exception&) {
       return false;
     }
   }
-  Program program() const { return {kAddmm, arguments_, {.num_threads = 1}}; }
+  Program program() const { return {arguments_, {.num_threads = 1}}; }
   const Addresses& addresses() const { return addresses_; }
 
  private:
@@ -54,22 +55,22 @@ class Addmm {
 
 bool suits(const Offsets& recorded, const Offsets& later) {
   Memory memory;
-  return Replay(Addmm(memory, recorded).program(), nullptr).suits(Addmm(memory, later).addresses());
+  return CachedProgram(Addmm(memory, recorded).program(), nullptr).suits(Addmm(memory, later).addresses());
 }
 
-TEST(Replay, SuitsArraysThatMovedAndKeptTheirAlignment) {
+TEST(CachedProgram, SuitsArraysThatMovedAndKeptTheirAlignment) {
   EXPECT_TRUE(suits({0, 16, 32, 48}, {100, 100, 64, 4}));
   EXPECT_TRUE(suits({1, 16, 32, 48}, {5, 16, 32, 48}));
   EXPECT_FALSE(suits({0, 16, 32, 48}, {1, 16, 32, 48}));
 }
 
-TEST(Replay, KeepsAnAccumulationInPlace) {
+TEST(CachedProgram, KeepsAnAccumulationInPlace) {
   EXPECT_TRUE(suits({0, 16, 32, 32}, {0, 16, 64, 64}));
   EXPECT_FALSE(suits({0, 16, 32, 32}, {0, 16, 32, 64}));
   EXPECT_FALSE(suits({0, 16, 32, 64}, {0, 16, 32, 32}));
 }
 
-TEST(Replay, RunsOnlyWhatTheChecksAcceptAndGivesTheProgramsResult) {
+TEST(CachedProgram, RunsOnlyWhatTheChecksAcceptAndGivesTheProgramsResult) {
   std::mt19937 random(1);
   const auto draw = [&] {
     Offsets offsets{};
@@ -83,7 +84,7 @@ TEST(Replay, RunsOnlyWhatTheChecksAcceptAndGivesTheProgramsResult) {
     Memory expected;
     const Addmm recorded(first, draw());
     if (!recorded.is_accepted()) continue;
-    const Replay replay(recorded.program(), nullptr);
+    const CachedProgram replay(recorded.program(), nullptr);
     const Offsets offsets = draw();
     const Addmm later(got, offsets);
     if (!replay.suits(later.addresses())) continue;

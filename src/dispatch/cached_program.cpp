@@ -1,6 +1,6 @@
-#include "dispatch/replay.h"
+#include "dispatch/cached_program.h"
 
-#include "problem/addresses.h"
+#include "problem/problem.h"
 
 namespace ridgeline {
 namespace {
@@ -11,38 +11,38 @@ Span moved(Span span, int64_t distance) { return {span.begin + distance, span.en
 
 }  // namespace
 
-Replay::Replay(const Program& program, void* workspace)
+CachedProgram::CachedProgram(const Program& program, void* workspace)
     : backend_(program.backend_),
       device_(program.device_.index),
       workspace_bytes_(program.workspace_bytes()),
       temporary_bytes_(program.temporary_bytes_),
       steps_(temporary_bytes_ == 0 ? program.steps_ : program.placed_in(workspace).steps_) {
   arrays_.reserve(kMaxArrays + 1);
-  for (const Tensor* input : program.arguments_.inputs) add_arrays(input);
-  const auto first_written = static_cast<int>(arrays_.size());
-  add_arrays(program.arguments_.out);
-  add_arrays(program.arguments_.second);
-  relate_arrays(first_written);
+  const Arguments& arguments = program.arguments_;
+  const std::span specs = arguments.operation->inputs;
+  for (size_t i = 0; i < specs.size(); ++i) add_arrays(arguments.inputs[i], specs[i].written);
+  for (const Tensor* result : arguments.results) add_arrays(result, true);
+  relate_arrays();
   const int64_t temporaries = number_of(aligned_workspace(workspace));
-  arrays_.push_back({temporaries, {temporaries, temporaries + static_cast<int64_t>(temporary_bytes_)}});
+  arrays_.push_back({temporaries, {temporaries, temporaries + static_cast<int64_t>(temporary_bytes_)}, true});
   find_owners();
 }
 
-void Replay::add_arrays(const Tensor* tensor) {
+void CachedProgram::add_arrays(const Tensor* tensor, bool written) {
   if (tensor == nullptr) return;
   for_each_part({}, *tensor, [&](const ArrayName& /*name*/, const Tensor& part) {
     // The address of an empty array could pass for one in its neighbour.
     usable_ = usable_ && !part.empty();
-    arrays_.push_back({number_of(part.data), span_of(part)});
+    arrays_.push_back({number_of(part.data), span_of(part), written});
   });
 }
 
-void Replay::relate_arrays(int first_written) {
+void CachedProgram::relate_arrays() {
   for (int second = 1; second < std::ssize(arrays_); ++second) {
     for (int first = 0; first < second; ++first) {
       if (arrays_[first].span.meets(arrays_[second].span)) {
         together_.push_back({first, second});
-      } else if (second >= first_written) {
+      } else if (arrays_[first].written || arrays_[second].written) {
         apart_.push_back({first, second});
       }
     }
@@ -50,7 +50,7 @@ void Replay::relate_arrays(int first_written) {
 }
 
 // Where several spans hold an address, any will do, since those arrays move together.
-void Replay::find_owners() {
+void CachedProgram::find_owners() {
   for (Program::Step& step : steps_) {
     for_each_address(step.problem, [&](const std::byte* address) {
       if (address == nullptr) return;
@@ -63,11 +63,11 @@ void Replay::find_owners() {
   }
 }
 
-int64_t Replay::distance_moved(const Addresses& addresses, int array) const {
+int64_t CachedProgram::distance_moved(const Addresses& addresses, int array) const {
   return number_of(addresses[array]) - arrays_[array].address;
 }
 
-bool Replay::suits(const Addresses& addresses) const {
+bool CachedProgram::suits(const Addresses& addresses) const {
   if (!usable_ || addresses.size() + 1 != std::ssize(arrays_)) return false;
   for (int array = 0; array < addresses.size(); ++array) {
     if (addresses[array] == nullptr || distance_moved(addresses, array) % kPlannedAlignment != 0)
@@ -82,7 +82,7 @@ bool Replay::suits(const Addresses& addresses) const {
          });
 }
 
-void Replay::launch(const Addresses& addresses, void* stream, void* workspace) const {
+void CachedProgram::launch(const Addresses& addresses, void* stream, void* workspace) const {
   std::byte* temporaries = aligned_workspace(workspace);
   auto owner = owners_.begin();
   for (const Program::Step& step : steps_) {
