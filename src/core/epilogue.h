@@ -37,4 +37,11 @@ struct Epilogue {
   }
 };
 
+template <class Visit>
+void for_each_address(Epilogue& epilogue, Visit&& visit) {
+  auto& [alpha, bias_scale, residual_scale, activation, relu_after_residual, bias, bias_up, residual] =
+      epilogue;
+  for (Matrix* matrix : {&bias, &bias_up, &residual}) visit(matrix->data);
+}
+
 }  // namespace ridgeline

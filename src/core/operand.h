@@ -118,4 +118,11 @@ struct Operand {
   }
 };
 
+template <class Visit>
+void for_each_address(Operand& operand, Visit&& visit) {
+  auto& [values, scales, global_scale, block_rows, block_columns, packs_rows, pdl_safe, first_row, row_step] =
+      operand;
+  for (Matrix* matrix : {&values, &scales, &global_scale}) visit(matrix->data);
+}
+
 }  // namespace ridgeline

@@ -21,6 +21,14 @@ using Problem =
                  NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem, TransformProblem,
                  RowNormProblem, GroupNormProblem, MlpProblem, RandomProblem, RandomSumProblem, SumProblem>;
 
+// Calls visit(address) with a reference to every address that the problem holds, null ones included. Each
+// kind of problem has an overload beside its struct. Those name every field in a structured binding, which
+// stops compiling when a field is added, so that no address can be left out unnoticed.
+template <class Visit>
+void for_each_address(Problem& problem, Visit&& visit) {
+  std::visit([&](auto& kind) { for_each_address(kind, visit); }, problem);
+}
+
 inline bool has_choice_of_kernels(const Problem& problem) {
   return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) ||
          std::holds_alternative<ConvProblem>(problem) || std::holds_alternative<MlpProblem>(problem) ||

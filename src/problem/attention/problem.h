@@ -116,6 +116,15 @@ struct AttentionProblem {
   }
 };
 
+template <class Visit>
+void for_each_address(AttentionProblem& problem, Visit&& visit) {
+  auto& [sequences, heads, kv_heads, queries, keys, head_dim, head_dim_v, left, right, aligns_ends, scale,
+         softcap, q, k, v, out, log_sum_exp, mask, sinks, query_starts, key_starts, paging] = problem;
+  for (Matrix* matrix : {&q, &k, &v, &out, &log_sum_exp, &mask, &sinks}) visit(matrix->data);
+  auto& [table, lengths, page_count, page_shift, in_use] = paging;
+  for (Indices* array : {&query_starts, &key_starts, &table, &lengths}) visit(array->data);
+}
+
 // Makes cumulative lengths safe to follow. `starts` is dense int32: 0, then each of the given ones, clamped
 // to lie between the one before it and `rows`, and then `rows`.
 struct BoundsProblem {
@@ -129,5 +138,14 @@ struct BoundsProblem {
   Side queries;
   Side keys;  // Absent with pages.
 };
+
+template <class Visit>
+void for_each_address(BoundsProblem& problem, Visit&& visit) {
+  auto& [count, queries, keys] = problem;
+  for (BoundsProblem::Side* side : {&queries, &keys}) {
+    auto& [given, starts, rows] = *side;
+    for (Indices* array : {&given, &starts}) visit(array->data);
+  }
+}
 
 }  // namespace ridgeline

@@ -82,6 +82,14 @@ struct ConvProblem {
   bool depthwise() const { return windows.channels == 1 && windows.groups > 1; }
 };
 
+template <class Visit>
+void for_each_address(ConvProblem& problem, Visit&& visit) {
+  auto& [windows, filters, weight, transformed, weight_pdl_safe, algorithm, out, epilogue] = problem;
+  auto& [images, groups, channels, upsample, along_h, along_w, x] = windows;
+  for (std::byte** address : {&x.data, &weight.data, &transformed, &out.data}) visit(*address);
+  for_each_address(epilogue, visit);
+}
+
 // Writes the `transformed` of an ungrouped 3x3 weight.
 struct TransformProblem {
   int64_t filters = 0;
@@ -89,5 +97,11 @@ struct TransformProblem {
   Matrix weight;
   std::byte* transformed = nullptr;
 };
+
+template <class Visit>
+void for_each_address(TransformProblem& problem, Visit&& visit) {
+  auto& [filters, channels, weight, transformed] = problem;
+  for (std::byte** address : {&weight.data, &transformed}) visit(*address);
+}
 
 }  // namespace ridgeline

@@ -37,4 +37,10 @@ struct FillProblem {
   }
 };
 
+template <class Visit>
+void for_each_address(FillProblem& problem, Visit&& visit) {
+  auto& [data, dtype, bits, run_length, rank, sizes, strides] = problem;
+  visit(data);
+}
+
 }  // namespace ridgeline

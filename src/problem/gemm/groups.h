@@ -147,4 +147,11 @@ struct Groups {
   }
 };
 
+template <class Visit>
+void for_each_address(Groups& groups, Visit&& visit) {
+  auto& [layout, fills_gaps, pdl_safe, count, alignment, indices, sizes, sources, source_repeats, source_rows,
+         padded_scale_rows, expected_rows] = groups;
+  for (Indices* array : {&indices, &sizes, &sources}) visit(array->data);
+}
+
 }  // namespace ridgeline

@@ -35,4 +35,13 @@ struct GemmProblem {
   RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
 };
 
+template <class Visit>
+void for_each_address(GemmProblem& problem, Visit&& visit) {
+  auto& [m, n, k, batch_sizes, a, b, b_up, out, out_scales, epilogue, groups, a_repeats] = problem;
+  for (Operand* operand : {&a, &b, &b_up}) for_each_address(*operand, visit);
+  for (Matrix* matrix : {&out, &out_scales}) visit(matrix->data);
+  for_each_address(epilogue, visit);
+  for_each_address(groups, visit);
+}
+
 }  // namespace ridgeline

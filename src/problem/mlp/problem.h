@@ -22,4 +22,10 @@ struct MlpProblem {
   Matrix out;
 };
 
+template <class Visit>
+void for_each_address(MlpProblem& problem, Visit&& visit) {
+  auto& [rows, inputs, hidden, outputs, activation, x, w1, b1, w2, b2, residual, out] = problem;
+  for (Matrix* matrix : {&x, &w1, &b1, &w2, &b2, &residual, &out}) visit(matrix->data);
+}
+
 }  // namespace ridgeline

@@ -36,6 +36,12 @@ struct Routing {
   }
 };
 
+template <class Visit>
+void for_each_address(Routing& routing, Visit&& visit) {
+  auto& [tokens, top_k, experts, first_expert, all_experts, ids, positions] = routing;
+  for (Indices* array : {&ids, &positions}) visit(array->data);
+}
+
 // Sorts the slots by expert, keeping their order otherwise, and writes the positions and these, as dense
 // int32.
 struct RouteProblem {
@@ -43,6 +49,13 @@ struct RouteProblem {
   Indices offsets;
   Indices sources;  // Each row's token.
 };
+
+template <class Visit>
+void for_each_address(RouteProblem& problem, Visit&& visit) {
+  auto& [routing, offsets, sources] = problem;
+  for_each_address(routing, visit);
+  for (Indices* array : {&offsets, &sources}) visit(array->data);
+}
 
 // out[token] = the sum, in order of choice, of weight x the slot's row, and then the residual.
 struct CombineProblem {
@@ -53,6 +66,13 @@ struct CombineProblem {
   Matrix residual;
   Matrix out;
 };
+
+template <class Visit>
+void for_each_address(CombineProblem& problem, Visit&& visit) {
+  auto& [routing, columns, weights, rows, residual, out] = problem;
+  for_each_address(routing, visit);
+  for (Matrix* matrix : {&weights, &rows, &residual, &out}) visit(matrix->data);
+}
 
 // Dense fp32 values times one factor, rounded to E4M3. What is too large becomes the largest finite value.
 struct NarrowProblem {
@@ -68,5 +88,11 @@ struct NarrowProblem {
     write_at(codes + index, static_cast<uint8_t>(is_nan ? kNan : E4m3::round(value)));
   }
 };
+
+template <class Visit>
+void for_each_address(NarrowProblem& problem, Visit&& visit) {
+  auto& [count, factor, values, codes] = problem;
+  for (std::byte** address : {&factor.data, &values, &codes}) visit(*address);
+}
 
 }  // namespace ridgeline

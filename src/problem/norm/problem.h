@@ -38,6 +38,13 @@ struct RowNormProblem {
   RL_HOST_DEVICE static ScaleRule scale_rule() { return {.largest = largest_value(Dtype::kFloat8E4m3)}; }
 };
 
+template <class Visit>
+void for_each_address(RowNormProblem& problem, Visit&& visit) {
+  auto& [rows, columns, batch_sizes, statistic, epsilon, x, residual, weight, bias, sum, out, out_scales] =
+      problem;
+  for (Matrix* matrix : {&x, &residual, &weight, &bias, &sum, &out, &out_scales}) visit(matrix->data);
+}
+
 // out = activation(normalised(x) * weight + bias), over each group's channels and all pixels of an image. The
 // matrices' outer batch index is the image, their rows are pixels and their columns channels.
 struct GroupNormProblem {
@@ -52,5 +59,11 @@ struct GroupNormProblem {
   Matrix bias;
   Matrix out;
 };
+
+template <class Visit>
+void for_each_address(GroupNormProblem& problem, Visit&& visit) {
+  auto& [images, pixels, groups, channels, epsilon, activation, x, weight, bias, out] = problem;
+  for (Matrix* matrix : {&x, &weight, &bias, &out}) visit(matrix->data);
+}
 
 }  // namespace ridgeline

@@ -16,6 +16,13 @@ struct Conversion {
   RL_HOST_DEVICE int64_t batch_count() const { return batch_sizes.outer * batch_sizes.inner; }
 };
 
+template <class Visit>
+void for_each_address(Conversion& problem, Visit&& visit) {
+  auto& [rows, columns, batch_sizes, plain, quantized] = problem;
+  visit(plain.data);
+  for_each_address(quantized, visit);
+}
+
 // The matrices may be empty, as long as they have a scale. Reads the global scale, if there is one, and
 // writes the others. The values may be absent, and are otherwise packed along rows, as the scales are.
 struct QuantizeProblem : Conversion {

@@ -57,6 +57,12 @@ struct Stream {
   }
 };
 
+template <class Visit>
+void for_each_address(Stream& stream, Visit&& visit) {
+  auto& [recipe, offset_is_unsigned, key, key_array, offset, start, total, low, span] = stream;
+  for (Indices* array : {&key_array, &offset}) visit(array->data);
+}
+
 // Runs of consecutive elements of the stream.
 struct RandomProblem {
   Stream stream;
@@ -75,11 +81,25 @@ struct RandomProblem {
   }
 };
 
+template <class Visit>
+void for_each_address(RandomProblem& problem, Visit&& visit) {
+  auto& [stream, length, runs, index_strides, out, step, run_steps] = problem;
+  for_each_address(stream, visit);
+  visit(out);
+}
+
 // Of normals. The result has their stored type.
 struct RandomSumProblem {
   Stream stream;
   int64_t length = 0;
   std::byte* out = nullptr;
 };
+
+template <class Visit>
+void for_each_address(RandomSumProblem& problem, Visit&& visit) {
+  auto& [stream, length, out] = problem;
+  for_each_address(stream, visit);
+  visit(out);
+}
 
 }  // namespace ridgeline

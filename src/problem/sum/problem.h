@@ -60,6 +60,12 @@ struct SumProblem {
   }
 };
 
+template <class Visit>
+void for_each_address(SumProblem& problem, Visit&& visit) {
+  auto& [x, out, dtype, out_dtype, across, length, step, chunk_length, lanes, chunks, inner, outer] = problem;
+  for (std::byte** address : {&x, &out}) visit(*address);
+}
+
 template <Dtype kDtype>
 RL_HOST_DEVICE auto load_term(const std::byte* address) {
   if constexpr (kDtype == Dtype::kFloat64) {
