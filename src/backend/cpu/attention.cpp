@@ -234,25 +234,22 @@ AttentionTiling choose_tiling(const AttentionProblem& problem, int threads) {
   }
 }
 
-}  // namespace
-
-void attention(const AttentionProblem& problem, const Microkernel& kernel, int threads) {
+void attention(const AttentionProblem& problem, const Context& context) {
   if (problem.paging.present()) check_pages(problem);
   const double work = 1.0 * problem.batches() * problem.heads * problem.queries * (problem.keys + 1.0) *
                       (problem.head_dim + problem.head_dim_v);
-  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+  const int threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, context.threads));
   const AttentionTiling tiling = choose_tiling(problem, threads);
   const AttentionScheduler scheduler(problem, tiling);
   parallel_for(scheduler.steps(), threads, [&](int64_t step) {
     thread_local Scratch scratch;
     scheduler.for_each_item(problem, static_cast<int>(step), [&](const AttentionWork& item) {
-      QueryTile(problem, scheduler, item, tiling.packed_heads, kernel, scratch).run();
+      QueryTile(problem, scheduler, item, tiling.packed_heads, context.kernel, scratch).run();
     });
   });
 }
 
-const Registration<AttentionProblem> kAttention({[](const AttentionProblem& problem, const Context& context) {
-  attention(problem, context.kernel, context.threads);
-}});
+const Registration<AttentionProblem> kAttention({attention});
 
+}  // namespace
 }  // namespace ridgeline::cpu

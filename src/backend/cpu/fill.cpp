@@ -22,18 +22,15 @@ void fill_elements(const FillProblem& problem, int64_t begin, int64_t end) {
   }
 }
 
-}  // namespace
-
-void fill(const FillProblem& problem, int threads) {
+void fill(const FillProblem& problem, const Context& context) {
   const int64_t total = problem.run_count() * problem.run_length;
   const auto fill_range = size_of(problem.dtype) == 2 ? fill_elements<uint16_t> : fill_elements<uint32_t>;
-  parallel_for(ceil_div(total, kElementsPerTask), threads, [&](int64_t task) {
+  parallel_for(ceil_div(total, kElementsPerTask), context.threads, [&](int64_t task) {
     fill_range(problem, task * kElementsPerTask, std::min(total, (task + 1) * kElementsPerTask));
   });
 }
 
-const Registration<FillProblem> kFill({[](const FillProblem& problem, const Context& context) {
-  fill(problem, context.threads);
-}});
+const Registration<FillProblem> kFill({fill});
 
+}  // namespace
 }  // namespace ridgeline::cpu

@@ -197,14 +197,16 @@ void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int thr
   });
 }
 
-}  // namespace
-
-void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads, bool batch_invariant) {
+void gemm(const GemmProblem& problem, const Context& context) {
   // Streaming adds in another order.
-  const int most_streamed_rows = !batch_invariant && can_stream(problem.b, problem.k) ? kMostStreamedRows : 0;
-  if (problem.groups.present()) return grouped_gemm(problem, kernel, threads, most_streamed_rows);
-  threads = useful_threads(problem, problem.batch_count() * problem.m, problem.batch_count(), threads);
-  const Blocking blocking = choose_blocking(problem, problem.m, problem.batch_count(), kernel, threads);
+  const int most_streamed_rows =
+      !context.batch_invariant && can_stream(problem.b, problem.k) ? kMostStreamedRows : 0;
+  if (problem.groups.present())
+    return grouped_gemm(problem, context.kernel, context.threads, most_streamed_rows);
+  const int threads =
+      useful_threads(problem, problem.batch_count() * problem.m, problem.batch_count(), context.threads);
+  const Blocking blocking =
+      choose_blocking(problem, problem.m, problem.batch_count(), context.kernel, threads);
   const int64_t row_blocks = ceil_div(problem.m, blocking.rows);
   const int64_t column_blocks = ceil_div(problem.n, blocking.columns);
   parallel_for(problem.batch_count() * row_blocks * column_blocks, threads, [&](int64_t task) {
@@ -213,12 +215,11 @@ void gemm(const GemmProblem& problem, const Microkernel& kernel, int threads, bo
     compute_block(problem, problem.a,
                   {problem.batch_sizes.at(task / row_blocks / column_blocks), row, column,
                    part_of(problem.m, row, blocking.rows), part_of(problem.n, column, blocking.columns)},
-                  kernel, problem.m <= most_streamed_rows);
+                  context.kernel, problem.m <= most_streamed_rows);
   });
 }
 
-const Registration<GemmProblem> kGemm({[](const GemmProblem& problem, const Context& context) {
-  gemm(problem, context.kernel, context.threads, context.batch_invariant);
-}});
+const Registration<GemmProblem> kGemm({gemm});
 
+}  // namespace
 }  // namespace ridgeline::cpu

@@ -41,9 +41,7 @@ void combine_run(const CombineProblem& problem, const Block& run) {
   store_row(problem.out, run, sums.data());
 }
 
-}  // namespace
-
-void route(const RouteProblem& problem) {
+void route(const RouteProblem& problem, const Context& /*context*/) {
   const Routing& routing = problem.routing;
   std::vector<int64_t> next_row(routing.experts + 1);
   for_each_slot(routing, [&](int64_t token, int64_t choice) {
@@ -64,10 +62,10 @@ void route(const RouteProblem& problem) {
   });
 }
 
-void combine(const CombineProblem& problem, int threads) {
+void combine(const CombineProblem& problem, const Context& context) {
   const int64_t runs = ceil_div(problem.columns, kColumnsAtOnce);
   const int64_t values = (problem.routing.slots() + problem.routing.tokens) * problem.columns;
-  threads = static_cast<int>(std::clamp<int64_t>(values / kValuesPerThread, 1, threads));
+  const int threads = static_cast<int>(std::clamp<int64_t>(values / kValuesPerThread, 1, context.threads));
   parallel_for(problem.routing.tokens * runs, threads, [&](int64_t task) {
     const int64_t column = task % runs * kColumnsAtOnce;
     combine_run(problem, {{},
@@ -78,18 +76,13 @@ void combine(const CombineProblem& problem, int threads) {
   });
 }
 
-void narrow(const NarrowProblem& problem) {
+void narrow(const NarrowProblem& problem, const Context& /*context*/) {
   for (int64_t index = 0; index < problem.count; ++index) problem.narrow(index);
 }
 
-const Registration<RouteProblem> kRoute({[](const RouteProblem& problem, const Context& /*context*/) {
-  route(problem);
-}});
-const Registration<CombineProblem> kCombine({[](const CombineProblem& problem, const Context& context) {
-  combine(problem, context.threads);
-}});
-const Registration<NarrowProblem> kNarrow({[](const NarrowProblem& problem, const Context& /*context*/) {
-  narrow(problem);
-}});
+const Registration<RouteProblem> kRoute({route});
+const Registration<CombineProblem> kCombine({combine});
+const Registration<NarrowProblem> kNarrow({narrow});
 
+}  // namespace
 }  // namespace ridgeline::cpu

@@ -69,20 +69,18 @@ void quantize_block(const QuantizeProblem& problem, BatchIndex batch, int64_t bl
   if (target.values.present()) sweep([&](const Block& run) { encode(target, run, values, block); });
 }
 
-}  // namespace
-
-void quantize(const QuantizeProblem& problem, int threads) {
+void quantize(const QuantizeProblem& problem, const Context& context) {
   const int64_t per_row = problem.column_blocks();
   const int64_t per_matrix = problem.row_blocks() * per_row;
-  for_each_item(problem.block_count(), problem.rows * problem.columns / per_matrix + 1, threads,
+  for_each_item(problem.block_count(), problem.rows * problem.columns / per_matrix + 1, context.threads,
                 [&](int64_t block) {
                   quantize_block(problem, problem.batch_sizes.at(block / per_matrix),
                                  block % per_matrix / per_row, block % per_row);
                 });
 }
 
-void dequantize(const DequantizeProblem& problem, int threads) {
-  for_each_item(problem.batch_count() * problem.rows, problem.columns, threads, [&](int64_t row) {
+void dequantize(const DequantizeProblem& problem, const Context& context) {
+  for_each_item(problem.batch_count() * problem.rows, problem.columns, context.threads, [&](int64_t row) {
     const BatchIndex batch = problem.batch_sizes.at(row / problem.rows);
     for_each_run(batch, row % problem.rows, 0, problem.columns, [&](const Block& run) {
       Run values;
@@ -92,10 +90,8 @@ void dequantize(const DequantizeProblem& problem, int threads) {
   });
 }
 
-const Registration<QuantizeProblem> kQuantize({[](const QuantizeProblem& problem, const Context& context) {
-  quantize(problem, context.threads);
-}});
-const Registration<DequantizeProblem> kDequantize(
-    {[](const DequantizeProblem& problem, const Context& context) { dequantize(problem, context.threads); }});
+const Registration<QuantizeProblem> kQuantize({quantize});
+const Registration<DequantizeProblem> kDequantize({dequantize});
 
+}  // namespace
 }  // namespace ridgeline::cpu

@@ -76,23 +76,21 @@ void draw_elements(const RandomProblem& problem, const OpenStream& stream, int64
   }
 }
 
-}  // namespace
-
-void draw(const RandomProblem& problem, const Microkernel& kernel, int threads) {
+void draw(const RandomProblem& problem, const Context& context) {
   const int64_t last_run = problem.first_index({problem.runs.outer - 1, problem.runs.inner - 1});
-  const OpenStream stream(problem.stream, last_run + problem.length, kernel);
+  const OpenStream stream(problem.stream, last_run + problem.length, context.kernel);
   const int64_t total = problem.runs.outer * problem.runs.inner * problem.length;
-  parallel_for(ceil_div(total, kElementsPerTask), threads, [&](int64_t task) {
+  parallel_for(ceil_div(total, kElementsPerTask), context.threads, [&](int64_t task) {
     draw_elements(problem, stream, task * kElementsPerTask, std::min(total, (task + 1) * kElementsPerTask));
   });
 }
 
-void random_sum(const RandomSumProblem& problem, const Microkernel& kernel, int threads) {
-  const OpenStream stream(problem.stream, problem.length, kernel);
+void random_sum(const RandomSumProblem& problem, const Context& context) {
+  const OpenStream stream(problem.stream, problem.length, context.kernel);
   const Dtype dtype = problem.stream.recipe.stored;
   FixedSum whole{};
   std::mutex mutex;
-  parallel_for(ceil_div(problem.length, kElementsPerTask), threads, [&](int64_t task) {
+  parallel_for(ceil_div(problem.length, kElementsPerTask), context.threads, [&](int64_t task) {
     const int64_t first = task * kElementsPerTask;
     FixedSum part{};
     stream.for_each_group(
@@ -104,11 +102,8 @@ void random_sum(const RandomSumProblem& problem, const Microkernel& kernel, int 
   whole.store(problem.out, dtype);
 }
 
-const Registration<RandomProblem> kRandom({[](const RandomProblem& problem, const Context& context) {
-  draw(problem, context.kernel, context.threads);
-}});
-const Registration<RandomSumProblem> kRandomSum({[](const RandomSumProblem& problem, const Context& context) {
-  random_sum(problem, context.kernel, context.threads);
-}});
+const Registration<RandomProblem> kRandom({draw});
+const Registration<RandomSumProblem> kRandomSum({random_sum});
 
+}  // namespace
 }  // namespace ridgeline::cpu

@@ -5,8 +5,9 @@
 #include "core/error.h"
 
 namespace ridgeline::cpu {
+namespace {
 
-void check_and_copy_bounds(const BoundsProblem& problem) {
+void check_and_copy_bounds(const BoundsProblem& problem, const Context& /*context*/) {
   for (const BoundsProblem::Side* side : {&problem.queries, &problem.keys}) {
     if (!side->given.present()) continue;
     const std::string_view name = side == &problem.queries ? "cu_seqlens_q" : "cu_seqlens_k";
@@ -16,6 +17,10 @@ void check_and_copy_bounds(const BoundsProblem& problem) {
     side->starts.set(problem.count + 1, side->rows);
   }
 }
+
+const Registration<BoundsProblem> kBounds({check_and_copy_bounds});
+
+}  // namespace
 
 void check_pages(const AttentionProblem& problem) {
   const Paging& paging = problem.paging;
@@ -35,9 +40,5 @@ void check_pages(const AttentionProblem& problem) {
     }
   }
 }
-
-const Registration<BoundsProblem> kBounds({[](const BoundsProblem& problem, const Context& /*context*/) {
-  check_and_copy_bounds(problem);
-}});
 
 }  // namespace ridgeline::cpu

@@ -5,8 +5,6 @@
 
 namespace ridgeline::cpu {
 
-void check_and_copy_bounds(const BoundsProblem& problem);
-
 // Only the entries of the table that a query reaches count.
 void check_pages(const AttentionProblem& problem);
 

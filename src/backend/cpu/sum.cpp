@@ -61,14 +61,12 @@ int64_t sum_across(const SumProblem& problem, int64_t result, int64_t end) {
   return count;
 }
 
-}  // namespace
-
-void sum(const SumProblem& problem, const Microkernel& kernel, int threads) {
+void sum(const SumProblem& problem, const Context& context) {
   const int64_t per_task =
       std::max<int64_t>(kTermsPerTask / problem.chunk_length, problem.across ? kResultsAtOnce : 1);
   visit_summed_dtype(problem.dtype, [&](auto type) {
-    parallel_for(ceil_div(problem.results(), per_task), threads, [&](int64_t task) {
-      vectorised(kernel, [&] {
+    parallel_for(ceil_div(problem.results(), per_task), context.threads, [&](int64_t task) {
+      vectorised(context.kernel, [&] {
         constexpr Dtype kDtype = decltype(type)::kValue;
         const int64_t end = std::min(problem.results(), (task + 1) * per_task);
         for (int64_t result = task * per_task; result < end;) {
@@ -83,8 +81,7 @@ void sum(const SumProblem& problem, const Microkernel& kernel, int threads) {
   });
 }
 
-const Registration<SumProblem> kSum({[](const SumProblem& problem, const Context& context) {
-  sum(problem, context.kernel, context.threads);
-}});
+const Registration<SumProblem> kSum({sum});
 
+}  // namespace
 }  // namespace ridgeline::cpu

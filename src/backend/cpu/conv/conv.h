@@ -22,6 +22,4 @@ bool winograd_is_faster(const ConvProblem& problem, bool batch_invariant);
 size_t winograd_workspace_bytes(const ConvProblem& problem);
 void winograd_conv(const ConvProblem& problem, const Microkernel& kernel, int threads, std::byte* workspace);
 
-void transform_filters(const TransformProblem& problem, int threads);
-
 }  // namespace ridgeline::cpu

@@ -192,6 +192,17 @@ void compute_panel(const ConvProblem& problem, const Tiling& tiling, int64_t blo
   finish_block(problem, tiling, block, filters, kernel);
 }
 
+void transform_filters(const TransformProblem& problem, const Context& context) {
+  const int64_t slabs = ceil_div(problem.channels, kSlabChannels);
+  parallel_for(ceil_div(problem.filters, kPanelFilters) * slabs, context.threads, [&](int64_t task) {
+    transform_panel(problem.weight, part_of(problem.filters, task / slabs, kPanelFilters),
+                    part_of(problem.channels, task % slabs, kSlabChannels),
+                    reinterpret_cast<float*>(problem.transformed) + task * kBlockFloats);
+  });
+}
+
+const Registration<TransformProblem> kTransform({transform_filters});
+
 }  // namespace
 
 bool winograd_is_faster(const ConvProblem& problem, bool batch_invariant) {
@@ -232,18 +243,5 @@ void winograd_conv(const ConvProblem& problem, const Microkernel& kernel, int th
     }
   }
 }
-
-void transform_filters(const TransformProblem& problem, int threads) {
-  const int64_t slabs = ceil_div(problem.channels, kSlabChannels);
-  parallel_for(ceil_div(problem.filters, kPanelFilters) * slabs, threads, [&](int64_t task) {
-    transform_panel(problem.weight, part_of(problem.filters, task / slabs, kPanelFilters),
-                    part_of(problem.channels, task % slabs, kSlabChannels),
-                    reinterpret_cast<float*>(problem.transformed) + task * kBlockFloats);
-  });
-}
-
-const Registration<TransformProblem> kTransform({[](const TransformProblem& problem, const Context& context) {
-  transform_filters(problem, context.threads);
-}});
 
 }  // namespace ridgeline::cpu

@@ -7,9 +7,6 @@ namespace ridgeline::cpu {
 // A channels-last group with fewer channels makes loops too short to vectorise.
 inline constexpr int kWideGroup = 64;
 
-void row_norm(const RowNormProblem& problem, int threads);
-void group_norm(const GroupNormProblem& problem, int threads);
-
 // For groups narrower than kWideGroup.
 void group_norm_in_strips(const GroupNormProblem& problem, int threads);
 

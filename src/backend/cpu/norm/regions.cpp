@@ -172,37 +172,33 @@ void normalize_all(const RowNormProblem& problem, const Activation& activation, 
   });
 }
 
-}  // namespace
-
-void row_norm(const RowNormProblem& problem, int threads) {
-  normalize_all(problem, {}, problem.all_rows(), threads, [&](int64_t index) {
+void row_norm(const RowNormProblem& problem, const Context& context) {
+  normalize_all(problem, {}, problem.all_rows(), context.threads, [&](int64_t index) {
     const auto [batch, row] = problem.place_of(index);
     return Region{batch, row, 0, 1, problem.columns};
   });
 }
 
-void group_norm(const GroupNormProblem& problem, int threads) {
+void group_norm(const GroupNormProblem& problem, const Context& context) {
   const bool planes = problem.x.row_stride == 1;
-  if (!planes && problem.channels < kWideGroup) return group_norm_in_strips(problem, threads);
+  if (!planes && problem.channels < kWideGroup) return group_norm_in_strips(problem, context.threads);
   const auto oriented = [&](const Matrix& matrix) { return planes ? matrix.transposed() : matrix; };
   const RowNormProblem arrays{.epsilon = problem.epsilon,
                               .x = oriented(problem.x),
                               .weight = oriented(problem.weight),
                               .bias = oriented(problem.bias),
                               .out = oriented(problem.out)};
-  normalize_all(arrays, problem.activation, problem.images * problem.groups, threads, [&](int64_t index) {
-    const BatchIndex image{index / problem.groups, 0};
-    const int64_t channel = index % problem.groups * problem.channels;
-    return planes ? Region{image, channel, 0, problem.channels, problem.pixels}
-                  : Region{image, 0, channel, problem.pixels, problem.channels};
-  });
+  normalize_all(arrays, problem.activation, problem.images * problem.groups, context.threads,
+                [&](int64_t index) {
+                  const BatchIndex image{index / problem.groups, 0};
+                  const int64_t channel = index % problem.groups * problem.channels;
+                  return planes ? Region{image, channel, 0, problem.channels, problem.pixels}
+                                : Region{image, 0, channel, problem.pixels, problem.channels};
+                });
 }
 
-const Registration<RowNormProblem> kRowNorm({[](const RowNormProblem& problem, const Context& context) {
-  row_norm(problem, context.threads);
-}});
-const Registration<GroupNormProblem> kGroupNorm({[](const GroupNormProblem& problem, const Context& context) {
-  group_norm(problem, context.threads);
-}});
+const Registration<RowNormProblem> kRowNorm({row_norm});
+const Registration<GroupNormProblem> kGroupNorm({group_norm});
 
+}  // namespace
 }  // namespace ridgeline::cpu
