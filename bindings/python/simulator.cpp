@@ -1,3 +1,4 @@
+// Converts the simulator's arguments and results between Python objects and C++ structs.
 #include "python/simulator.h"
 
 #include <algorithm>
@@ -24,7 +25,7 @@ constexpr Field<int64_t> kSizes[] = {{"value_bytes", &Work::value_bytes},
                                      {"batch", &Work::batch},
                                      {"rows", &Work::rows},
                                      {"columns", &Work::columns},
-                                     {"depth", &Work::depth},
+                                     {"depth", &Work::k},
                                      {"heads", &Work::heads},
                                      {"kv_heads", &Work::kv_heads},
                                      {"height", &Work::height},
@@ -89,7 +90,7 @@ Work read_work(PyObject* fields) {
   return work;
 }
 
-// A long trace names the same few dicts again and again.
+// A long trace repeats the same few dicts, so each is read only once.
 std::vector<Work> read_works(PyObject* tuple) {
   std::unordered_map<PyObject*, Work> known;
   return vector_of(tuple, [&](PyObject* fields) {

@@ -1,5 +1,5 @@
-// The entries of the simulator. A work is a dict of Work's fields, a device one of Profile's, and
-// enumerations go by name. Python has checked their values.
+// The simulator's entry points for Python. A work is a dict of Work's fields, a device is a dict of
+// Profile's, and enumerations are passed by name. Python has checked their values.
 #pragma once
 
 #include "python/object.h"

@@ -24,7 +24,7 @@ struct Activation {
   }
 };
 
-// `at_least` and `at_most` let a NaN through, which fmaxf and fminf would not.
+// The standard library's maths. The two clamps propagate a NaN, which fmaxf and fminf would not.
 struct LibraryMath {
   RL_HOST_DEVICE static float exp2(float x) { return exp2f(x); }
   RL_HOST_DEVICE static float log2(float x) { return log2f(x); }
@@ -35,7 +35,7 @@ struct LibraryMath {
 
 inline constexpr float kLog2E = 1.44269504F;
 
-// x / (1 + 2^exponent): x times a sigmoid.
+// Returns x / (1 + 2^exponent), which is x times a sigmoid.
 template <class Math>
 RL_HOST_DEVICE float times_sigmoid(float x, float exponent) {
   return x * Math::reciprocal(1.0F + Math::exp2(exponent));
@@ -47,8 +47,9 @@ RL_HOST_DEVICE float gelu_tanh(float x) {
   return times_sigmoid<Math>(x, x * fmaf(x * x, kLinear * 0.044715F, kLinear));
 }
 
-// The erf form, as relu(x) - |x| P(Z > |x|), in a third of erff's instructions. The polynomial is a minimax
-// fit of log2 P(Z > t); it adds under 2e-7 of absolute error, and at t = 16 the tail is 2^-90.
+// The exact (erf) GELU, computed as relu(x) - |x| P(Z > |x|) in a third of erff's instructions. The
+// polynomial is a minimax fit of log2 P(Z > t); it adds under 2e-7 of absolute error, and at t = 16 the tail
+// is 2^-90.
 template <class Math>
 RL_HOST_DEVICE float gelu(float x) {
   const float t = fminf(fabsf(x), 16.0F);
@@ -63,7 +64,8 @@ RL_HOST_DEVICE float gelu(float x) {
 }
 
 // Calls `visit` with the activation as a function of one value, so that the choice is made once, outside the
-// caller's loop; for none, it does not call. A gated activation's result is then multiplied by gate_factor.
+// caller's loop. For kNone it does not call `visit`. The caller multiplies a gated activation's result by
+// gate_factor.
 template <class Math, class Visitor>
 RL_HOST_DEVICE void visit_activation(const Activation& activation, Visitor&& visit) {
   switch (activation.kind) {

@@ -1,4 +1,4 @@
-// Integer helpers.
+// Integer helpers for host and device code: rounding divisions, min and max, and fast division by a constant.
 #pragma once
 
 #include <cstdint>

@@ -16,8 +16,9 @@
 
 namespace ridgeline {
 
-// The first three are plain: any array may have them, and this file's conversions know only those. The others
-// hold the parts of a quantised array, indices, a mask, random numbers or sums.
+// The first three types are called plain: any array may have them, and this file's conversions know only
+// those. The others hold the parts of a quantised array, indices, masks, random numbers or the results of
+// `sum`.
 enum class Dtype : uint8_t {
   kFloat16,
   kBfloat16,
@@ -58,7 +59,7 @@ RL_HOST_DEVICE constexpr int size_of(Dtype dtype) {
   return dtype >= Dtype::kFloat32 ? 4 : 2;
 }
 
-// Of one value.
+// The bits of one value, which for FP4 is half of an element.
 RL_HOST_DEVICE constexpr int bits_of(Dtype dtype) {
   return dtype == Dtype::kFloat4Pair ? 4 : 8 * size_of(dtype);
 }
@@ -101,13 +102,13 @@ RL_HOST_DEVICE float upcast_float16(uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
 #else
-  // Free of branches, so that packing loops vectorise, and of fp32 subnormals, which a host may flush.
+  // This has no branches, so that packing loops vectorise, and no fp32 subnormals, which a host may flush.
   const uint32_t magnitude = bits & 0x7fffU;
   const uint32_t rebias = magnitude >= 0x7c00U ? 0x70000000U : 0x38000000U;
   const auto subnormal = same_bits<uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
   const uint32_t is_subnormal = magnitude < 0x400U ? ~0U : 0U;
-  const uint32_t upcasted = (subnormal & is_subnormal) | (((magnitude << 13) + rebias) & ~is_subnormal);
-  return same_bits<float>(upcasted | ((bits & 0x8000U) << 16));
+  const uint32_t converted = (subnormal & is_subnormal) | (((magnitude << 13) + rebias) & ~is_subnormal);
+  return same_bits<float>(converted | ((bits & 0x8000U) << 16));
 #endif
 }
 

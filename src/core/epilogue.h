@@ -1,9 +1,9 @@
-// What happens to a product's fp32 sums before they are rounded, once, into the result:
+// The GEMM epilogue: what happens to the fp32 accumulators before they are rounded, once, into the result.
 //
-//   activation(alpha * sum + bias_scale * bias) + residual_scale * residual
+//   activation(alpha * acc + bias_scale * bias) + residual_scale * residual
 //
-// A ReLU may follow the residual, as in a ResNet's blocks. Each product and sum is rounded on its own (no
-// fused multiply-add), so a term gives the same bits whether it arrives as a bias or as a residual.
+// A ReLU may follow the residual, as in a ResNet's blocks. Each multiplication and addition is rounded on its
+// own (no fused multiply-add), so a term gives the same bits whether it arrives as a bias or as a residual.
 #pragma once
 
 #include "core/activation.h"
@@ -18,17 +18,17 @@ struct Epilogue {
   Activation activation;
   bool relu_after_residual = false;  // Set only if there is a residual.
   Matrix bias;     // Constant along its rows or along its columns: one of those strides is 0.
-  Matrix bias_up;  // For the second half of a gated product.
+  Matrix bias_up;  // The bias of the up projection of a gated GEMM.
   Matrix residual;
 
-  // One element, for kernels that do not keep a tile in registers.
+  // Applies the epilogue to one element, for kernels that do not keep a tile in registers.
   template <class Math = LibraryMath>
-  RL_HOST_DEVICE float apply(BatchIndex batch, int64_t row, int64_t column, float sum, float up_sum) const {
-    float value = alpha * sum;
+  RL_HOST_DEVICE float apply(BatchIndex batch, int64_t row, int64_t column, float acc, float up_acc) const {
+    float value = alpha * acc;
     if (bias.present()) value += bias_scale * bias.load(batch, row, column);
     visit_activation<Math>(activation, [&](auto function) { value = function(value); });
     if (activation.gated()) {
-      float up = alpha * up_sum;
+      float up = alpha * up_acc;
       if (bias_up.present()) up += bias_scale * bias_up.load(batch, row, column);
       value *= gate_factor<Math>(up, activation);
     }

@@ -1,4 +1,4 @@
-// Integers in the device's memory that say where other values are. Nothing may trust them.
+// Arrays of indices in device memory, such as group offsets and page tables. Their values are untrusted.
 #pragma once
 
 #include "core/dtype.h"
@@ -10,6 +10,7 @@ struct Indices {
   std::byte* data = nullptr;
   int64_t row_step = 0;  // In bytes.
   int64_t column_step = 0;
+  // Whether the elements are int64.
   bool wide = false;
 
   RL_HOST_DEVICE bool present() const { return data != nullptr; }
@@ -22,19 +23,21 @@ struct Indices {
   }
   RL_HOST_DEVICE int64_t operator[](int64_t index) const { return at(0, index); }
 
-  // An element as it is loaded. A GPU waits for a load only at its first use, and widening it would be one.
+  // An element's raw words, as loaded. A GPU stalls for a load only at the first use of its value, and
+  // upcasting to int64 would be such a use, so value_of does that later.
   struct Words {
     int32_t low = 0;
     int32_t high = 0;
   };
-  // Past any cache of this processor's own, which may hold what was there before another wrote.
+  // A volatile load, which bypasses any cache private to this processor (an SM's L1). Such a cache may hold
+  // what was there before another processor wrote.
   RL_HOST_DEVICE Words latest(int64_t index) const {
     const auto* words = reinterpret_cast<const volatile int32_t*>(data + index * column_step);
     return {words[0], wide ? words[1] : 0};
   }
   RL_HOST_DEVICE int64_t value_of(Words words) const { return wide ? same_bits<int64_t>(words) : words.low; }
 
-  // For int32.
+  // Writes one element of an int32 vector.
   RL_HOST_DEVICE void set(int64_t index, int64_t value) const {
     write_at(data + index * column_step, static_cast<int32_t>(value));
   }

@@ -7,8 +7,8 @@
 
 namespace ridgeline {
 
-// While one lives, its thread calls `check` between tasks, about ten times a second. To stop the call,
-// `check` throws. The results are then partly written.
+// While an InterruptScope lives, its thread calls `check` between tasks, about ten times a second. To stop
+// the call, `check` throws. The results are then partly written.
 class InterruptScope {
  public:
   InterruptScope(const InterruptScope&) = delete;
@@ -35,7 +35,8 @@ class InterruptScope {
 
   static inline thread_local InterruptScope* innermost_ = nullptr;
   InterruptScope* outer_;
-  std::optional<std::chrono::steady_clock::time_point> due_;  // A call to a GPU never reads the clock.
+  // Unset until the first poll, so that a call to a GPU never reads the clock.
+  std::optional<std::chrono::steady_clock::time_point> due_;
 };
 
 }  // namespace ridgeline

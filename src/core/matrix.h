@@ -8,12 +8,13 @@
 
 namespace ridgeline {
 
-// Kernels walk two batch axes, which covers [batch, heads] in any strides; further ones become launches.
+// An index, or sizes or strides, along two batch axes. Two cover [batch, heads] in any strides; further axes
+// become separate launches.
 struct BatchIndex {
   int64_t outer = 0;
   int64_t inner = 0;
 
-  // As sizes: the index of the nth matrix.
+  // Treating this as the batch sizes, returns the index of the nth matrix.
   RL_HOST_DEVICE BatchIndex at(int64_t n) const { return {n / inner, n % inner}; }
 };
 

@@ -1,5 +1,5 @@
-// The mean and variance of a set, from those of its parts. No large sums of squares are subtracted, so a mean
-// far from zero costs no accuracy.
+// Welford statistics: the mean and variance of a set, merged from those of its parts. No large second
+// moments are subtracted, so a mean far from zero costs no accuracy.
 #pragma once
 
 #include <cmath>
@@ -14,7 +14,7 @@ struct Moments {
   Real mean;
   Real squares;  // The sum of the squared distances from the mean.
 
-  // Chan, Golub and LeVeque's rule. Either part may be empty.
+  // Merges by Chan, Golub and LeVeque's parallel formula. Either part may be empty.
   RL_HOST_DEVICE void add(const Moments& other) {
     if (other.count == 0) return;
     const Real share = other.count / (count + other.count);

@@ -1,4 +1,4 @@
-// The 8-bit and 4-bit number formats.
+// The FP8, FP4 and UE8M0 number formats, and their conversion to and from fp32.
 #pragma once
 
 #include <cmath>
@@ -12,12 +12,13 @@ inline constexpr uint32_t kFloatExponent = 0x7f800000U;  // Also infinity.
 inline constexpr uint32_t kFloatNan = 0x7fc00000U;
 inline constexpr int kFloatFractionBits = 23;
 
-// A sign, an exponent and a fraction, with subnormals. Magnitudes above kLargestCode are not finite.
+// A format with a sign, an exponent and a fraction, with subnormals. Magnitudes above kLargestCode are not
+// finite.
 template <int kExponentBits, int kFractionBits, uint32_t kLargestCode>
 struct NarrowFloat {
   static constexpr int kSignShift = kExponentBits + kFractionBits;
   static constexpr int kDropped = kFloatFractionBits - kFractionBits;
-  // As fp32 bits.
+  // These three constants are fp32 bit patterns.
   static constexpr uint32_t kSmallestNormal = (129U - (1U << (kExponentBits - 1))) << kFloatFractionBits;
   static constexpr uint32_t kRebias = kSmallestNormal - (1U << kFloatFractionBits);
   static constexpr uint32_t kLargest = (kLargestCode << kDropped) + kRebias;
@@ -33,12 +34,13 @@ struct NarrowFloat {
     return same_bits<float>(bits | (code >> kSignShift << 31));
   }
 
-  // Of a number, to nearest and ties to even. What is too large becomes the largest finite value.
+  // Encodes a value that is not NaN, rounding to nearest with ties to even. Overflow saturates to the largest
+  // finite value.
   RL_HOST_DEVICE static uint32_t round(float value) {
     const auto bits = same_bits<uint32_t>(value);
     const uint32_t magnitude = (bits & kFloatMagnitude) < kLargest ? bits & kFloatMagnitude : kLargest;
     const uint32_t binade = magnitude < kSmallestNormal ? kSmallestNormal : magnitude & kFloatExponent;
-    // A number whose last place is this binade's, so that the addition does the rounding.
+    // The ulp of `offset` is this format's ulp in the binade, so adding it does the rounding.
     const uint32_t offset = binade + (kDropped << kFloatFractionBits);
     const uint32_t steps =
         same_bits<uint32_t>(same_bits<float>(magnitude) + same_bits<float>(offset)) - offset;
@@ -50,7 +52,7 @@ using E4m3 = NarrowFloat<4, 3, 0x7e>;
 using E5m2 = NarrowFloat<5, 2, 0x7b>;
 using E2m1 = NarrowFloat<2, 1, 0x7>;
 
-// Calls `visit` with the format of a type of quantised values.
+// Calls `visit` with the NarrowFloat format of an FP8 or FP4 type.
 template <class Result = void, class Visitor>
 RL_HOST_DEVICE Result visit_narrow(Dtype dtype, Visitor&& visit) {
   if (dtype == Dtype::kFloat8E4m3) return visit(E4m3());
@@ -62,7 +64,7 @@ RL_HOST_DEVICE float largest_value(Dtype dtype) {
       dtype, [](auto format) { return same_bits<float>(uint32_t{decltype(format)::kLargest}); });
 }
 
-// UE8M0: 2^(code - 127), and NaN for 255.
+// A UE8M0 code means 2^(code - 127), and 255 means NaN.
 RL_HOST_DEVICE float upcast_e8m0(uint32_t code) {
   const uint32_t top_fraction_bit = code == 0 || code == 255 ? 1U << (kFloatFractionBits - 1) : 0;
   return same_bits<float>(code << kFloatFractionBits | top_fraction_bit);

@@ -1,5 +1,5 @@
-// A batch of matrices that may be quantised: real value = stored value x its block's scale x the global
-// scale.
+// A GEMM operand: a batch of matrices that may be quantised. A real value is the stored value x its block's
+// scale x the global scale.
 #pragma once
 
 #include "core/matrix.h"
@@ -7,10 +7,10 @@
 
 namespace ridgeline {
 
-// As a block's size: one scale covers the axis, however long it is.
+// The size of a scale block that covers its whole axis, however long that is.
 inline constexpr int64_t kWholeAxis = int64_t{1} << 62;
 
-// Where one of the values that share an element lies.
+// The address and bit offset of one of several values that are packed into an element.
 struct Slot {
   std::byte* address;
   int shift;
@@ -22,13 +22,14 @@ struct Operand {
   Matrix global_scale;  // fp32, and optional.
   int64_t block_rows = 1;
   int64_t block_columns = 1;
-  // FP4 values come two to a byte, and int32 scales hold four UE8M0. They are neighbours in a row, unless
-  // this is set.
+  // FP4 values are packed two to a byte, and UE8M0 scales four to an int32. Those that share an element are
+  // neighbours in a row, or in a column if this is set.
   bool packs_rows = false;
-  // The launch just before writes no part of it, so a kernel that overlaps that one can already read it.
+  // Whether the operand is safe to load before the PDL (programmatic dependent launch) wait: the previous
+  // kernel writes no part of it.
   bool pdl_safe = false;
-  // Half of a gated weight: row r is row first_row + r * row_step of the whole. `values` has already been
-  // narrowed to those rows, unless its bytes straddle them.
+  // For the gate or up half of a gated weight: row r is row first_row + r * row_step of the whole weight.
+  // `values` already views only those rows, unless each of its bytes packs two rows.
   int64_t first_row = 0;
   int64_t row_step = 1;
 
@@ -40,7 +41,7 @@ struct Operand {
     return packed_slot<2>(values, batch, packs_rows ? first_row + row * row_step : row, column);
   }
 
-  // By the block's indices. Packed scales are addressed as bytes.
+  // The address of the scale of the block with these indices. Packed scales are addressed as bytes.
   RL_HOST_DEVICE std::byte* scale_address(BatchIndex batch, int64_t block_row, int64_t block_column) const {
     if (scales.dtype != Dtype::kInt32) return scales.address(batch, block_row, block_column);
     const Slot slot = packed_slot<4>(scales, batch, block_row, block_column);
@@ -67,7 +68,7 @@ struct Operand {
     return upcast_scale(scale_bits(batch, block_row, block_column));
   }
 
-  // The two factors of a value. Each is 1 if absent.
+  // The block scale and the global scale of a value. Each is 1 if absent.
   RL_HOST_DEVICE float scale(BatchIndex batch, int64_t row, int64_t column) const {
     if (!quantized()) return 1.0F;
     return block_scale(batch, block_of(first_row + row * row_step, block_rows),
@@ -81,7 +82,7 @@ struct Operand {
     return stored_value(batch, row, column) * scale(batch, row, column) * global(batch, row);
   }
 
-  // Of a whole matrix.
+  // Valid only for a whole matrix, not for a view that `rows` made.
   Operand transposed() const {
     return {values.transposed(),
             scales.transposed(),
@@ -103,7 +104,7 @@ struct Operand {
   }
 
  private:
-  // Spares the commonest blocks a 64-bit division.
+  // Returns index / block, avoiding the 64-bit division for the commonest block sizes.
   RL_HOST_DEVICE static int64_t block_of(int64_t index, int64_t block) {
     if (index < block) return 0;
     return block == 1 ? index : index / block;

@@ -10,7 +10,7 @@ enum class Format : uint8_t { kFp8E4m3, kFp8E5m2, kMxfp4, kNvfp4 };
 struct FormatSpec {
   std::string_view name;
   Dtype values;
-  // What `quantize` makes unless it is told otherwise.
+  // The block size and scale type that `quantize` uses by default.
   int block_columns;
   Dtype scales;
 };
@@ -23,7 +23,7 @@ inline constexpr std::array kFormats = {FormatSpec{"fp8_e4m3", Dtype::kFloat8E4m
 inline constexpr std::array kFormatNames = {kFormats[0].name, kFormats[1].name, kFormats[2].name,
                                             kFormats[3].name};
 
-// A format, and what one scale covers on the last two axes: -1 is the whole axis.
+// A format and the shape of a scale block on the last two axes, where -1 is the whole axis.
 struct Scheme {
   Format format = Format::kFp8E4m3;
   int64_t block_rows = 1;

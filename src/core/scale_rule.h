@@ -1,5 +1,5 @@
-// How a block's scale follows from its largest magnitude. Every step is one correctly rounded fp32 operation,
-// so all back ends give the same bytes.
+// How quantisation derives a block's scale from its amax (largest magnitude). Every step is one correctly
+// rounded fp32 operation, so all back ends give the same bytes.
 #pragma once
 
 #include "core/operand.h"
@@ -10,7 +10,7 @@ enum class ScaleRounding : uint8_t { kNone, kUpToPowerOfTwo, kToE4m3 };
 
 struct BlockScale {
   float scale;       // NaN if the block holds an infinity or a NaN. Its values are then stored as zeros.
-  float multiplier;  // From real values to stored ones.
+  float multiplier;  // What real values are multiplied by to give stored ones.
 
   RL_HOST_DEVICE bool valid() const {
     return (same_bits<uint32_t>(scale) & kFloatMagnitude) < kFloatExponent;
@@ -23,14 +23,14 @@ RL_HOST_DEVICE uint32_t magnitude_bits(float value) { return same_bits<uint32_t>
 struct ScaleRule {
   float largest = 0;  // The stored value that a block's largest magnitude maps to.
   float least_magnitude = 0;
-  // Keeps the multiplier finite.
+  // A lower bound on the scale, which keeps the multiplier finite.
   float least_scale = 0x1p-126F;
   ScaleRounding rounding = ScaleRounding::kNone;
 
-  RL_HOST_DEVICE BlockScale choose(uint32_t most_bits, float global) const {
-    if (most_bits >= kFloatExponent || magnitude_bits(global) >= kFloatExponent)
+  RL_HOST_DEVICE BlockScale choose(uint32_t amax_bits, float global) const {
+    if (amax_bits >= kFloatExponent || magnitude_bits(global) >= kFloatExponent)
       return {same_bits<float>(uint32_t{kFloatNan}), 0.0F};
-    float scale = fmaxf(same_bits<float>(most_bits), least_magnitude) / largest;
+    float scale = fmaxf(same_bits<float>(amax_bits), least_magnitude) / largest;
     if (rounding == ScaleRounding::kToE4m3) scale = E4m3::upcast(E4m3::round(scale / global));
     scale = fmaxf(scale, least_scale);
     if (rounding == ScaleRounding::kUpToPowerOfTwo)
@@ -40,7 +40,8 @@ struct ScaleRule {
   }
 };
 
-// `last` says that the block ends its row. A packed word is then filled up with scales of 1.
+// Stores a block's scale. `last` says that the block ends its row, in which case the rest of a packed word is
+// padded with scales of 1.
 RL_HOST_DEVICE void store_scale(const Operand& target, BatchIndex batch, int64_t block_row,
                                 int64_t block_column, bool last, const BlockScale& block) {
   std::byte* address = target.scale_address(batch, block_row, block_column);

@@ -1,4 +1,4 @@
-// Everything that a back end can be asked to do.
+// The variant of all problems: everything that a back end can be asked to do.
 #pragma once
 
 #include <variant>

@@ -1,3 +1,4 @@
+// Lists the operations of Stable Diffusion's UNet and of Llama.
 #include "sim/architectures.h"
 
 #include <span>
@@ -12,8 +13,8 @@ class Sequence {
  protected:
   void add(const Work& work) { works_.push_back(work); }
 
-  void linear(int64_t rows, int64_t columns, int64_t depth) {
-    add({.kind = Kind::kLinear, .rows = rows, .columns = columns, .depth = depth});
+  void linear(int64_t rows, int64_t columns, int64_t k) {
+    add({.kind = Kind::kLinear, .rows = rows, .columns = columns, .k = k});
   }
   void pass(Kind kind, int64_t rows, int64_t columns, int64_t bytes_each = 4,
             Access access = Access::kDense) {
@@ -41,7 +42,7 @@ class Sequence {
 struct Level {
   int64_t channels;
   int64_t heads;
-  int blocks;  // In each transformer; 0 if there is none.
+  int blocks;  // The number of blocks in each transformer, or 0 if the level has none.
 };
 
 struct UNetShape {
@@ -113,17 +114,17 @@ class UNet : public Sequence {
     }
   }
 
-  void conv(int64_t filters, int64_t taps, int64_t stride = 1) {
+  void conv(int64_t filters, int64_t filter_size, int64_t stride = 1) {
     add({.kind = Kind::kConv,
          .batch = batch_,
          .columns = filters,
-         .depth = channels_,
+         .k = channels_,
          .height = side_,
          .width = side_,
          .out_height = side_ / stride,
          .out_width = side_ / stride,
-         .filter_size_h = taps,
-         .filter_size_w = taps,
+         .filter_size_h = filter_size,
+         .filter_size_w = filter_size,
          .stride = stride});
     side_ /= stride;
     channels_ = filters;
@@ -132,7 +133,7 @@ class UNet : public Sequence {
 
   void transpose() { pass(Kind::kCopy, 1, values(), 4, Access::kTransposed); }
 
-  // PyTorch's takes its input out of channels-last, and what follows puts it back.
+  // PyTorch's group norm copies its input out of channels-last, and the next operation copies it back.
   void group_norm(bool activated) {
     transpose();
     pass(Kind::kGroupNorm, batch_ * kGroups, values() / batch_ / kGroups);
@@ -167,7 +168,7 @@ class UNet : public Sequence {
          .batch = batch_,
          .rows = queries,
          .columns = keys,
-         .depth = channels_ / heads,
+         .k = channels_ / heads,
          .heads = heads,
          .kv_heads = heads,
          .cross = cross});
@@ -228,11 +229,11 @@ class Llama : public Sequence {
   static constexpr int64_t kHidden = 14336;
   static constexpr int64_t kHeads = 32;
   static constexpr int64_t kKvHeads = 8;
-  static constexpr int64_t kHeadSize = kWidth / kHeads;
+  static constexpr int64_t kHeadDim = kWidth / kHeads;
   static constexpr int64_t kVocabulary = 128256;
 
   void rotate(int64_t heads) {
-    const int64_t count = rows_ * heads * kHeadSize;
+    const int64_t count = rows_ * heads * kHeadDim;
     elementwise(Role::kNone, count / 2, 4, Access::kStrided);
     pass(Kind::kCopy, 1, count, 4, Access::kStrided);
     for (int i = 0; i < 2; ++i) elementwise(Role::kNone, count, 4, Access::kStrided);
@@ -241,13 +242,13 @@ class Llama : public Sequence {
 
   void attention(int64_t batch, int64_t tokens) {
     pass(Kind::kRowNorm, rows_, kWidth);
-    for (const int64_t heads : {kHeads, kKvHeads, kKvHeads}) linear(rows_, heads * kHeadSize, kWidth);
+    for (const int64_t heads : {kHeads, kKvHeads, kKvHeads}) linear(rows_, heads * kHeadDim, kWidth);
     for (const int64_t heads : {kHeads, kKvHeads}) rotate(heads);
     add({.kind = Kind::kAttention,
          .batch = batch,
          .rows = tokens,
          .columns = tokens,
-         .depth = kHeadSize,
+         .k = kHeadDim,
          .heads = kHeads,
          .kv_heads = kKvHeads,
          .causal = true});

@@ -1,3 +1,5 @@
+// Finds the time that a trace loses while the GPU is busy: unfused operations, layout copies and slow
+// kernels.
 #include <algorithm>
 
 #include "sim/findings.h"
@@ -6,9 +8,9 @@
 namespace ridgeline::sim {
 namespace {
 
-// Predictions err, so only a kernel that takes this much longer is slow.
+// Predictions are inexact, so a kernel counts as slow only if it takes this many times as long.
 constexpr double kSlowRatio = 2;
-// Of the floor, for a good pass.
+// The fraction of the roofline's speed that a good memory-bound pass reaches.
 constexpr double kPassShare = 0.7;
 // An epilogue still reads a residual, which is one of the pass's three arrays.
 constexpr double kResidualSaving = 2.0 / 3;
@@ -66,7 +68,7 @@ std::vector<Loss> busy_losses(const Timeline& timeline, const std::optional<Prof
       if (work.access != Access::kDense) blame(Cause::kLayoutCopy, own);
     } else if (work.kind != Kind::kUnknown) {
       const double excess = device ? std::max(0.0, own - attainable(work, *device, vendor)) : 0;
-      // A product that starts from a copy of its addend also reads that copy.
+      // A GEMM that starts from a copy of its addend also reads that copy.
       if (pointwise > 0) blame(Cause::kUnfusedEpilogue, pointwise + (work.misaligned ? 0 : excess));
       if (work.misaligned && work.kind == Kind::kLinear) {
         blame(Cause::kMisaligned, excess);

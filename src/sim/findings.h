@@ -1,4 +1,5 @@
-// Why a timeline took as long as it did. No microsecond is put down to two causes.
+// The analysis of a profiler trace: the time that was lost, by cause. No microsecond is attributed to two
+// causes.
 #pragma once
 
 #include <optional>
@@ -14,7 +15,7 @@ enum class Cause : uint8_t {
   kLayoutCopy,
   kUnfusedAttention,
   kSlowKernel,
-  kLaunchBound,  // This and the rest are of idle time.
+  kLaunchBound,  // This cause and those below explain idle time.
   kHostSync,
   kCrossStream,
   kDeviceLatency  // The next kernel was already queued, so there is nothing to fix.
@@ -25,13 +26,13 @@ inline constexpr std::array<std::string_view, 9> kCauseNames = {
 
 struct Loss {
   Cause cause;
-  int64_t operation;  // Which was slow, or which the device waited for.
+  int64_t operation;  // The operation that was slow, or that the device waited for.
   double microseconds;
 };
 
 std::vector<Loss> idle_losses(const Timeline& timeline);
 
-// With no profile, only those that need no prediction.
+// With no device profile, this returns only the losses that need no predicted time.
 std::vector<Loss> busy_losses(const Timeline& timeline, const std::optional<Profile>& device,
                               const VendorConstants& vendor);
 

@@ -1,3 +1,4 @@
+// Matches the patterns that fuse: epilogues, unfused attention, RMS norms and tanh GELUs.
 #include "sim/fusion.h"
 
 #include <algorithm>
@@ -7,23 +8,24 @@
 namespace ridgeline::sim {
 namespace {
 
-// Scaling, masking, casting and dropout, on each side of a softmax.
-constexpr size_t kMostPassesBetween = 8;
-// A time embedding's layer comes between a convolution and the addition of its result.
+// Allows for scaling, masking, casting and dropout, on each side of a softmax.
+constexpr size_t kMaxPassesBetween = 8;
+// Two producers stay open, since a time embedding's layer comes between a convolution and the addition of its
+// result.
 constexpr size_t kRecentProducers = 2;
 
-// The index of the second product, if attention starts here.
+// If an unfused attention starts at `first`, returns the index of its second matmul.
 std::optional<size_t> attention_end(std::span<const Work> works, size_t first) {
   const Work& scores = works[first];
   if (scores.kind != Kind::kLinear) return std::nullopt;
   bool has_softmax = false;
-  for (size_t i = first + 1; i < std::min(works.size(), first + 2 * kMostPassesBetween); ++i) {
+  for (size_t i = first + 1; i < std::min(works.size(), first + 2 * kMaxPassesBetween); ++i) {
     const Work& next = works[i];
     if (next.kind == Kind::kSoftmax && next.columns == scores.columns && next.results() == scores.results())
       has_softmax = true;
     if (next.is_pass() || next.kind == Kind::kUnknown) continue;
     const bool weighs = next.kind == Kind::kLinear && next.batch == scores.batch &&
-                        next.rows == scores.rows && next.depth == scores.columns;
+                        next.rows == scores.rows && next.k == scores.columns;
     return has_softmax && weighs ? std::optional(i) : std::nullopt;
   }
   return std::nullopt;
@@ -50,8 +52,8 @@ bool is_elementwise(std::span<const Work> works, size_t index, double results) {
   return index < works.size() && works[index].kind == Kind::kElementwise && works[index].results() == results;
 }
 
-// Around a mean: perhaps a cast, and the squares; then two passes over the means, two products and perhaps a
-// cast.
+// Marks an RMS norm around the reduction at `mean`. Before that come perhaps a cast, and the squares. After
+// it come two passes over the means, two multiplications and perhaps a cast.
 void mark_rms_norm(std::span<const Work> works, size_t mean, std::vector<Fusion>& fusions) {
   Work whole = works[mean];
   const auto on_values = [&](size_t index) { return is_elementwise(works, index, whole.results()); };
@@ -65,7 +67,7 @@ void mark_rms_norm(std::span<const Work> works, size_t mean, std::vector<Fusion>
   for (size_t i = mean - (casts ? 2 : 1); i < mean + 4; ++i) fusions[i].fate = Fate::kNormPart;
   size_t next = mean + 4;
   for (int left = casts ? 2 : 1; left > 0; --left) {
-    // Passes over the weight alone stay.
+    // Passes over the weight alone are not fused.
     while (whole.rows > 1 && is_elementwise(works, next, static_cast<double>(whole.columns))) ++next;
     if (on_values(next)) fusions[next++].fate = Fate::kNormPart;
   }
@@ -74,18 +76,19 @@ void mark_rms_norm(std::span<const Work> works, size_t mean, std::vector<Fusion>
   fusions[mean].whole = whole;
 }
 
-// The passes of 0.5 x (1 + tanh(a (x + b x^3))), if they follow that product.
-size_t tanh_gelu_passes(std::span<const Work> works, size_t product) {
+// If the passes of 0.5 x (1 + tanh(a (x + b x^3))) follow that GEMM, returns their number, and otherwise 0.
+size_t tanh_gelu_passes(std::span<const Work> works, size_t gemm) {
   using enum Role;
   constexpr std::array kRoles = {kIdentity, kNone, kIdentity, kResidual, kIdentity, kNone, kBias, kGate};
-  for (size_t i = product + 1; const Role role : kRoles) {
-    if (!is_elementwise(works, i, works[product].results()) || works[i].role != role) return 0;
+  for (size_t i = gemm + 1; const Role role : kRoles) {
+    if (!is_elementwise(works, i, works[gemm].results()) || works[i].role != role) return 0;
     ++i;
   }
   return kRoles.size();
 }
 
-// An operation whose epilogue is still open. That adds biases, activates, gates, and adds one residual.
+// An operation whose epilogue can still absorb passes. In order, an epilogue adds biases, activates, gates,
+// and adds one residual.
 class Producer {
  public:
   Producer(const Work& work, Fusion& fusion) : kind_(work.kind), results_(work.results()), fusion_(&fusion) {}

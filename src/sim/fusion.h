@@ -1,5 +1,5 @@
-// Which operations a fusing library would not launch. Shapes do not say where data flows, so this goes by
-// order and size.
+// Finds the operations that a library with fused kernels would not launch. Shapes do not say where data
+// flows, so this goes by the operations' order and sizes.
 #pragma once
 
 #include <optional>
@@ -12,19 +12,20 @@ namespace ridgeline::sim {
 
 enum class Fate : uint8_t {
   kKept,
-  kEpilogue,       // Of a recent product or group norm.
-  kLayoutCopy,     // Which a kernel that takes any strides does without.
-  kAttentionPart,  // Of attention that is written as two products and a softmax.
-  kNormPart,       // Of an RMS norm that is spelled out.
+  kEpilogue,       // Fused into the epilogue of a recent GEMM, convolution or group norm.
+  kLayoutCopy,     // A copy that a kernel which takes any strides does not need.
+  kAttentionPart,  // Part of an attention that is written as two matmuls and a softmax.
+  kNormPart,       // Part of an RMS norm that is written as separate operations.
 };
 
 struct Fusion {
   Fate fate = Fate::kKept;
   Class work_class = Class::kElementwise;
-  std::optional<Work> whole;  // With one of the parts: what stands for all.
-  // What its epilogue has taken in.
+  // Set on one part of an attention or a norm: the fused operation that replaces all the parts.
+  std::optional<Work> whole;
+  // What has been fused into this operation's epilogue.
   bool activates = false;
-  bool transcendental = false;  // That activation is.
+  bool transcendental = false;  // Whether the fused activation is transcendental.
   bool adds_residual = false;
 };
 

@@ -1,3 +1,4 @@
+// Finds why the GPU sat idle between the activities of a trace.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -14,8 +15,8 @@ const Interval* call_between(const std::vector<Interval>& calls, double from, do
   return found != calls.end() && found->end <= to ? &*found : nullptr;
 }
 
-// A profiler's first two operations are slow, and the host has no lead yet to hide that. This is when the
-// second began.
+// The first two operations under a profiler are slow, and the host is not yet far enough ahead of the GPU to
+// hide that. Returns the time at which the second began.
 double end_of_warm_up(const std::vector<Activity>& activities) {
   const auto second = std::ranges::adjacent_find(activities, std::not_equal_to(), &Activity::requested);
   return second != activities.end() ? second[1].requested : std::numeric_limits<double>::infinity();
@@ -29,8 +30,8 @@ class IdleTime {
   // `previous` is the activity that ended last.
   void add(const Activity& previous, const Activity& next) {
     double gap = std::max(0.0, next.time.begin - previous.time.end);
-    const auto blame = [&](Cause cause, double most = std::numeric_limits<double>::infinity()) {
-      const double part = std::clamp(most, 0.0, gap);
+    const auto blame = [&](Cause cause, double limit = std::numeric_limits<double>::infinity()) {
+      const double part = std::clamp(limit, 0.0, gap);
       if (part > 0) losses_.push_back({cause, next.operation, part});
       gap -= part;
       return part;
@@ -60,7 +61,7 @@ class IdleTime {
  private:
   const Timeline& timeline_;
   double warm_up_end_;
-  double head_start_ = 0;  // That the host would still have, had it not waited.
+  double head_start_ = 0;  // The lead over the GPU that the host would still have, had it not synchronised.
   std::vector<Loss> losses_;
 };
 

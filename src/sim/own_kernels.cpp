@@ -1,3 +1,4 @@
+// Turns a Work into a problem, asks the CUDA planner for its time, and corrects that to measured times.
 #include "sim/own_kernels.h"
 
 #include <algorithm>
@@ -10,11 +11,11 @@
 namespace ridgeline::sim {
 namespace {
 
-// What an H100's memory reaches, of its nominal 3.352 TB/s.
+// The bandwidth that an H100's memory reaches, out of its nominal 3.352 TB/s.
 constexpr double kH100BytesPerUs = 3.19e6;
 constexpr int kScaleBlock = 128;
 
-// Fitted to measured times, for kernels that have no cost model.
+// A straight line fitted to measured times, for kernels that have no cost model.
 struct Line {
   double launch;
   double over_memory_time;
@@ -26,32 +27,34 @@ struct Line {
 constexpr Line kRowNorm{1.9, 0.8};
 constexpr Line kGroupNorm{3.6, 1.67};
 
-// Of a kernel whose threads walk a window's taps. An item's times are on one SM.
-struct TapLoop {
+// The fitted time of a kernel whose threads loop over a filter's positions. An item's times are on one SM.
+struct FilterLoop {
   Line line;
-  double tap;  // Which even one wave waits for.
-  double item;
-  double item_tap;
+  double per_position;  // A latency, which even a single wave pays.
+  double per_item;
+  double per_item_position;
 
-  double at(const Work& work, const Profile& device, double items, double taps) const {
-    return line.at(work, device) + tap * taps + items * (item + item_tap * taps) / device.processors;
+  double at(const Work& work, const Profile& device, double items, double filter_area) const {
+    return line.at(work, device) + per_position * filter_area +
+           items * (per_item + per_item_position * filter_area) / device.processors;
   }
 };
-constexpr TapLoop kDepthwise{{2.1, 0.72}, 0.1, 0, 13e-6};
+constexpr FilterLoop kDepthwise{{2.1, 0.72}, 0.1, 0, 13e-6};
 constexpr double kStridedDepthwise = 1.45;
 constexpr double kDepthwiseTranscendental = 95e-6;
-constexpr TapLoop kFewChannels{{3.1, 0.67}, 0.032, 2410e-6, 169e-6};
-constexpr int64_t kFewChannelsFilters = 64;  // Of an item.
+constexpr FilterLoop kFewChannels{{3.1, 0.67}, 0.032, 2410e-6, 169e-6};
+constexpr int64_t kFewChannelsFilters = 64;  // The filters in one work item.
 
-// For 16 bytes on one SM. Channels that do not fill such units are fetched one by one.
+// The time for one SM to copy a unit of 16 bytes. Channels that do not fill such units are gathered one by
+// one.
 constexpr double kUnfoldedUnit = 1.4e-3;
 constexpr double kGatheredUnit = 6.6e-3;
 constexpr int64_t kUnitValues = 8;
 constexpr int64_t kLineValues = 64;
-constexpr double kWeightCopy = 2.7;  // Its launch, for which the product must wait.
+constexpr double kWeightCopy = 2.7;  // The launch of the weight's copy, for which the GEMM must wait.
 
-// The cost models rank a problem's kernels, and leave out what is the same for all. These are the medians of
-// an H100's times over theirs, at some of theirs.
+// The cost models rank a problem's kernels, and leave out what is the same for all. `factors` are the median
+// ratios of an H100's measured time to the predicted time, at the predictions in `microseconds`.
 struct Correction {
   std::array<double, 7> microseconds;
   std::array<double, 7> factors;
@@ -63,18 +66,19 @@ struct Correction {
     return predicted * std::lerp(factors[index - 1], factors[index], std::clamp(way, 0.0, 1.0));
   }
 };
-constexpr Correction kProduct{{2.7, 4, 7, 14, 35, 100, 400}, {1.12, 1.05, 0.99, 0.94, 0.96, 1.02, 1.04}};
+constexpr Correction kGemm{{2.7, 4, 7, 14, 35, 100, 400}, {1.12, 1.05, 0.99, 0.94, 0.96, 1.02, 1.04}};
 constexpr Correction kAttention{{4.4, 5.5, 8, 15, 35, 100, 400}, {0.76, 0.93, 1.01, 1.03, 1.04, 0.98, 0.95}};
 constexpr double kConvLaunch = 0.27;
 constexpr double kConvSlowdown = 1.056;
 constexpr double kMaskSlowdown = 2.3;
-// What epilogues add inside networks. A K beyond kHidingDepth hides more and more of an activation.
+// The time that epilogues add inside networks. A K beyond kHidingK hides more and more of an activation.
 constexpr double kResidual = 2;
 constexpr double kTranscendentalResult = 0.35e-6;
-constexpr double kHidingDepth = 1024;
+constexpr double kHidingK = 1024;
 
-// The cost models were fitted to an H100, whose L2 they cannot tell from its memory. So they plan for that
-// memory, and another changes a time as it changes the floor, as far as the kernel comes near the floor.
+// The cost models were fitted to an H100, and cannot tell its L2 from its memory, so they plan for that
+// memory. Another device's memory changes a time as it changes the roofline floor, in proportion to how near
+// the kernel comes to that floor.
 double with_own_memory(double microseconds, const Work& work, const Profile& device) {
   Profile planned = device;
   planned.bytes_per_us = kH100BytesPerUs;
@@ -99,20 +103,20 @@ Matrix dense(int64_t rows, int64_t columns, int64_t inner = 1, Dtype dtype = Dty
 
 Operand operand_of(const Work& work, int64_t rows, int64_t block_rows) {
   if (work.value_bytes > 1)
-    return {dense(rows, work.depth, work.batch, work.tf32 ? Dtype::kFloat32 : Dtype::kBfloat16)};
-  return {.values = dense(rows, work.depth, work.batch, Dtype::kFloat8E4m3),
-          .scales = dense(ceil_div(rows, block_rows), ceil_div(work.depth, kScaleBlock), work.batch,
-                          Dtype::kFloat32),
-          .block_rows = block_rows,
-          .block_columns = kScaleBlock};
+    return {dense(rows, work.k, work.batch, work.tf32 ? Dtype::kFloat32 : Dtype::kBfloat16)};
+  return {
+      .values = dense(rows, work.k, work.batch, Dtype::kFloat8E4m3),
+      .scales = dense(ceil_div(rows, block_rows), ceil_div(work.k, kScaleBlock), work.batch, Dtype::kFloat32),
+      .block_rows = block_rows,
+      .block_columns = kScaleBlock};
 }
 
-GemmProblem product_of(const Work& work, const Fusion& fusion) {
+GemmProblem gemm_of(const Work& work, const Fusion& fusion) {
   const Matrix out =
       dense(work.rows, work.columns, work.batch, work.tf32 ? Dtype::kFloat32 : Dtype::kBfloat16);
   return {.m = work.rows,
           .n = work.columns,
-          .k = work.depth,
+          .k = work.k,
           .batch_sizes = {1, work.batch},
           .a = operand_of(work, work.rows, 1),
           .b = operand_of(work, work.columns, kScaleBlock),
@@ -122,32 +126,33 @@ GemmProblem product_of(const Work& work, const Fusion& fusion) {
 }
 
 ConvProblem conv_of(const Work& work) {
-  const auto axis = [&](int64_t input, int64_t output, int64_t taps) {
-    const int64_t padded = (output - 1) * work.stride + taps;
-    return WindowAxis{input, output, taps, work.stride, std::max<int64_t>(0, (padded - input + 1) / 2)};
+  const auto axis = [&](int64_t input, int64_t output, int64_t filter_size) {
+    const int64_t padded = (output - 1) * work.stride + filter_size;
+    return WindowAxis{input, output, filter_size, work.stride,
+                      std::max<int64_t>(0, (padded - input + 1) / 2)};
   };
-  const int64_t channels = work.depth / work.groups;
+  const int64_t channels = work.k / work.groups;
   return {.windows = {.images = work.batch,
                       .groups = work.groups,
                       .channels = channels,
                       .along_h = axis(work.height, work.out_height, work.filter_size_h),
                       .along_w = axis(work.width, work.out_width, work.filter_size_w),
-                      .x = dense(work.width, work.depth, work.height)},
+                      .x = dense(work.width, work.k, work.height)},
           .filters = work.columns / work.groups,
           .weight = dense(work.filter_size_w, channels, work.filter_size_h),
           .out = dense(work.out_width, work.columns, work.out_height)};
 }
 
 AttentionProblem attention_of(const Work& work) {
-  const Matrix queries = dense(work.rows, work.depth, work.heads);
-  const Matrix keys = dense(work.columns, work.depth, work.kv_heads);
+  const Matrix queries = dense(work.rows, work.k, work.heads);
+  const Matrix keys = dense(work.columns, work.k, work.kv_heads);
   return {.sequences = static_cast<int>(work.batch),
           .heads = static_cast<int>(work.heads),
           .kv_heads = static_cast<int>(work.kv_heads),
           .queries = static_cast<int>(work.rows),
           .keys = static_cast<int>(work.columns),
-          .head_dim = static_cast<int>(work.depth),
-          .head_dim_v = static_cast<int>(work.depth),
+          .head_dim = static_cast<int>(work.k),
+          .head_dim_v = static_cast<int>(work.k),
           .right = work.causal ? 0 : kLongestAttentionAxis,
           .q = queries,
           .k = keys,
@@ -162,43 +167,45 @@ std::optional<double> of_the_best(const std::vector<KernelEstimate>& kernels, Co
 }
 
 double epilogue_microseconds(const Work& work, const Fusion& fusion) {
-  const double activation = kTranscendentalResult * work.results() * std::min(1.0, kHidingDepth / work.depth);
+  const double activation = kTranscendentalResult * work.results() * std::min(1.0, kHidingK / work.k);
   return (fusion.adds_residual ? kResidual : 0) + (fusion.transcendental ? activation : 0);
 }
 
-double depthwise_microseconds(const Work& work, const Fusion& fusion, const Profile& device, double taps) {
-  return kDepthwise.at(work, device, work.results(), taps * (work.stride > 1 ? kStridedDepthwise : 1)) +
+double depthwise_microseconds(const Work& work, const Fusion& fusion, const Profile& device,
+                              double filter_area) {
+  return kDepthwise.at(work, device, work.results(),
+                       filter_area * (work.stride > 1 ? kStridedDepthwise : 1)) +
          (fusion.transcendental ? kDepthwiseTranscendental * work.results() / device.processors : 0);
 }
 
 double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& device) {
-  const double taps = 1.0 * work.filter_size_h * work.filter_size_w;
-  if (work.is_depthwise()) return depthwise_microseconds(work, fusion, device, taps);
+  const double filter_area = 1.0 * work.filter_size_h * work.filter_size_w;
+  if (work.is_depthwise()) return depthwise_microseconds(work, fusion, device, filter_area);
   const double windows = work.results() / work.columns;
   const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work), gpu_of(device), {});
-  const std::optional<double> product =
+  const std::optional<double> gemm =
       of_the_best(kernels, [&](double time) { return with_own_memory(kConvSlowdown * time, work, device); });
-  if (!product)
-    return kFewChannels.at(work, device, windows * ceil_div(work.columns, kFewChannelsFilters), taps);
-  const int64_t channels = work.depth / work.groups;
+  if (!gemm)
+    return kFewChannels.at(work, device, windows * ceil_div(work.columns, kFewChannelsFilters), filter_area);
+  const int64_t channels = work.k / work.groups;
   const auto copy = [&](double lines) {
     const double unit = channels % kUnitValues == 0 ? kUnfoldedUnit : kGatheredUnit;
     return unit * lines * kLineValues / kUnitValues / device.processors;
   };
   if (kernels[0].name.starts_with("unfolded"))
-    return *product + device.launch_us + copy(windows * std::ceil(taps * work.depth / kLineValues));
-  const bool is_plain_product = taps == 1 && work.stride == 1;
-  if (is_plain_product || !kernels[0].name.starts_with("implicit")) return *product + kConvLaunch;
+    return *gemm + device.launch_us + copy(windows * std::ceil(filter_area * work.k / kLineValues));
+  const bool is_plain_gemm = filter_area == 1 && work.stride == 1;
+  if (is_plain_gemm || !kernels[0].name.starts_with("implicit")) return *gemm + kConvLaunch;
   const auto [x_copy, weight_copy] = as_gemm(conv_of(work), true, placeholder_address()).copies;
   const double lines = static_cast<double>(weight_copy.bytes()) / kLineValues / work.value_bytes;
-  return *product + kConvLaunch + (lines > 0 ? kWeightCopy + copy(lines) : 0);
+  return *gemm + kConvLaunch + (lines > 0 ? kWeightCopy + copy(lines) : 0);
 }
 
 // Planning counts in 32 bits, and no array that fits a card's memory comes near this.
 bool can_plan(const Work& work) {
-  constexpr double kMostBytes = 0x1p38;
-  return work.bytes() < kMostBytes &&
-         std::max({work.batch * work.heads, work.rows, work.columns, work.depth}) < kLongestAttentionAxis;
+  constexpr double kMaxBytes = 0x1p38;
+  return work.bytes() < kMaxBytes &&
+         std::max({work.batch * work.heads, work.rows, work.columns, work.k}) < kLongestAttentionAxis;
 }
 
 }  // namespace
@@ -209,10 +216,9 @@ std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, c
   if (!work.on_tensor_cores() || !can_plan(work)) return std::nullopt;
   const Gpu gpu = gpu_of(device);
   if (work.kind == Kind::kLinear)
-    return of_the_best(
-        gpu_gemm_kernels(product_of(work, fusion), gpu, {.allow_tf32 = true}), [&](double time) {
-          return with_own_memory(kProduct.of(time), work, device) + epilogue_microseconds(work, fusion);
-        });
+    return of_the_best(gpu_gemm_kernels(gemm_of(work, fusion), gpu, {.allow_tf32 = true}), [&](double time) {
+      return with_own_memory(kGemm.of(time), work, device) + epilogue_microseconds(work, fusion);
+    });
   if (work.value_bytes != 2) return std::nullopt;
   if (work.kind == Kind::kAttention)
     return of_the_best(gpu_attention_kernels(attention_of(work), gpu, {}), [&](double time) {

@@ -1,4 +1,4 @@
-// The times of ridgeline's kernels on Hopper, by the cost models that choose them.
+// Predicts the times of ridgeline's kernels on Hopper, by the cost models that choose them.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 
 namespace ridgeline::sim {
 
-// None for what the torch.compile back end leaves to PyTorch.
+// Returns nothing for an operation that the torch.compile back end leaves to PyTorch.
 std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, const Profile& device);
 
 }  // namespace ridgeline::sim

@@ -1,4 +1,4 @@
-// What the models know about a device.
+// The description of a device that the performance models use, and its roofline.
 #pragma once
 
 #include <algorithm>
@@ -7,13 +7,13 @@
 
 namespace ridgeline::sim {
 
-// Rates are for one microsecond.
+// Rates are per microsecond.
 struct Profile {
   double processors = 1;
   double cache_bytes = 0;
   double launch_us = 0;
   double bytes_per_us = 1;
-  double flops_per_us = 1;  // In 16 bits.
+  double flops_per_us = 1;  // The peak for 16-bit types.
   double fp8_flops_per_us = 1;
   double fp32_flops_per_us = 1;
 

@@ -1,3 +1,4 @@
+// Applies the chosen performance model to each operation of a workload.
 #include "sim/simulate.h"
 
 #include "sim/fusion.h"
@@ -6,11 +7,11 @@
 namespace ridgeline::sim {
 namespace {
 
-// As its tiles grow without bound.
+// The limit of Winograd's saving on a 3x3 filter, as its tiles grow without bound.
 constexpr double kWinogradGain = 9;
 
 Estimate at_peak(const Work& work, Class work_class, const Profile& device) {
-  // Turner's tables take all arithmetic at one peak.
+  // Philip Turner's tables count all arithmetic at one peak rate.
   const double peak = work.is_pass() ? device.flops_per_us : device.peak_for(work);
   const double softmax =
       work.kind == Kind::kAttention ? kFlopsPerScore * work.scores() / device.flops_per_us : 0;

@@ -1,4 +1,5 @@
-// The time of each operation of a workload, with some library's kernels.
+// The simulator, which predicts the time of each operation of a workload under a model of some library's
+// kernels.
 #pragma once
 
 #include <span>
@@ -15,15 +16,16 @@ inline constexpr std::array<std::string_view, 6> kModelNames = {
 struct Kernels {
   Model model = Model::kTheoretical;
   VendorConstants vendor{};
-  // If calibrated: each class's share of the peak, or for one with no arithmetic of the memory's rate. 0 if
-  // it is fused away.
+  // For kCalibrated, each class's fraction of the peak FLOP rate, or of the memory bandwidth if it has no
+  // arithmetic. 0 means that the class is fused away.
   std::array<double, kClassNames.size()> efficiencies{};
 };
 
 struct Estimate {
   Class work_class = Class::kElementwise;
   double microseconds = 0;
-  double softmax_microseconds = 0;  // The part of that which a model counts apart from attention's products.
+  // The part of that time which a model counts apart from attention's two matmuls.
+  double softmax_microseconds = 0;
 };
 
 std::vector<Estimate> simulate(std::span<const Work> works, const Profile& device, const Kernels& kernels);

@@ -1,4 +1,4 @@
-// What one GPU did, and what the host did meanwhile. Times are in microseconds.
+// A profiler trace: what one GPU did, and what the host did meanwhile. Times are in microseconds.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ struct Interval {
   double length() const { return end - begin; }
 };
 
-// What its name says about a kernel.
+// What a kernel is for, judged by its name.
 enum class Purpose : uint8_t { kOwn, kPointwise, kLayout, kReadback, kClear };
 inline constexpr std::array<std::string_view, 5> kPurposeNames = {"own", "pointwise", "layout", "readback",
                                                                   "clear"};
@@ -25,14 +25,14 @@ inline constexpr std::array<std::string_view, 5> kPurposeNames = {"own", "pointw
 // A kernel, a copy or a memset.
 struct Activity {
   Interval time;
-  Interval launch;   // Of the host's call. Both ends are -infinity if the trace lacks it.
+  Interval launch;   // The host's launch call. Both ends are -infinity if the trace lacks it.
   double requested;  // When the operation that made that call began.
   int64_t stream;
   int64_t operation;  // An index into the works.
   Purpose purpose;
 };
 
-// All are in order of their beginnings.
+// Each vector is sorted by start time.
 struct Timeline {
   std::vector<Work> works;
   std::vector<Activity> activities;

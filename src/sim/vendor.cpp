@@ -1,3 +1,4 @@
+// Models the vendor's GEMMs, convolutions, attention and memory-bound passes by their tiles and waves.
 #include "sim/vendor.h"
 
 #include <cmath>
@@ -6,13 +7,13 @@
 namespace ridgeline::sim {
 namespace {
 
-constexpr double kStepDepth = 64;
+constexpr double kStepK = 64;
 constexpr double kBlockSide = 128;
-// cuBLAS at 4095 cubed against 4096 cubed, on an H100.
+// The ratio of cuBLAS's time at M = N = K = 4095 to that at 4096, on an H100.
 constexpr double kMisalignedSlowdown = 869.0 / 176.0;
-// Of attention in fp32, which is not fitted.
+// The fraction of the peak that fp32 attention reaches. It is not fitted.
 constexpr double kScalarShare = 0.75;
-constexpr double kLeastChannels = 4;  // cuDNN pads fewer.
+constexpr double kMinChannels = 4;  // cuDNN pads fewer channels up to this many.
 
 struct Tile {
   double rows;
@@ -38,23 +39,21 @@ struct Gemm {
   double steps;
 };
 
-// The best of the tiles that such libraries have.
-double product_microseconds(const Work& work, const Gemm& product, const Profile& device,
-                            const GemmConstants& constants) {
+// Returns the time with the best of the tile shapes that such libraries have.
+double gemm_microseconds(const Work& work, const Gemm& gemm, const Profile& device,
+                         const GemmConstants& constants) {
   const double rate = constants.tensor_share * device.peak_for(work) / device.processors /
                       (work.misaligned ? kMisalignedSlowdown : 1);
   const double memory = work.bytes() / (constants.memory_share * device.bytes_per_us);
   double best = std::numeric_limits<double>::infinity();
   for (const Tile& either : kTiles) {
     for (const auto [rows, columns] : {either, Tile{either.columns, either.rows}}) {
-      const double tiles =
-          product.count * std::ceil(product.rows / rows) * std::ceil(product.columns / columns);
-      const double loaded =
-          (std::min(rows, product.rows) + std::min(columns, product.columns)) * work.value_bytes;
-      const double step = std::max({2 * rows * columns * kStepDepth / rate,
-                                    loaded * kStepDepth / constants.load_bytes, constants.shortest_step});
+      const double tiles = gemm.count * std::ceil(gemm.rows / rows) * std::ceil(gemm.columns / columns);
+      const double loaded = (std::min(rows, gemm.rows) + std::min(columns, gemm.columns)) * work.value_bytes;
+      const double step = std::max({2 * rows * columns * kStepK / rate,
+                                    loaded * kStepK / constants.load_bytes, constants.shortest_step});
       for (const double splits : {1, 2, 4, 8}) {
-        const double tile = std::ceil(product.steps / splits) * step +
+        const double tile = std::ceil(gemm.steps / splits) * step +
                             constants.tile_end * rows * columns / (kBlockSide * kBlockSide);
         const double arithmetic = waves_of(tiles * splits, device, constants.whole_waves) * tile;
         best = std::min(best,
@@ -66,47 +65,47 @@ double product_microseconds(const Work& work, const Gemm& product, const Profile
 }
 
 Gemm as_gemm(const Work& work) {
-  const auto steps = [](double depth) { return std::ceil(depth / kStepDepth); };
+  const auto steps = [](double k) { return std::ceil(k / kStepK); };
   const auto size = [](int64_t count) { return static_cast<double>(count); };
   if (work.kind == Kind::kLinear)
-    return {size(work.batch), size(work.rows), size(work.columns), steps(work.depth)};
-  const double taps = size(work.filter_size_h) * size(work.filter_size_w);
-  const double channels = std::max(size(work.depth) / size(work.groups), kLeastChannels);
+    return {size(work.batch), size(work.rows), size(work.columns), steps(work.k)};
+  const double filter_area = size(work.filter_size_h) * size(work.filter_size_w);
+  const double channels = std::max(size(work.k) / size(work.groups), kMinChannels);
   return {size(work.groups), work.results() / size(work.columns), size(work.columns) / size(work.groups),
-          channels < kStepDepth ? steps(taps * channels) : taps * steps(channels)};
+          channels < kStepK ? steps(filter_area * channels) : filter_area * steps(channels)};
 }
 
 struct AttentionTile {
   double rows;
   double keys;
-  double depth;
+  double head_dim;
 };
 
 AttentionTile attention_tile(const Work& work) {
-  const double multiple = work.flash2 && work.depth <= kBlockSide ? 32 : 64;
-  const double depth = std::ceil(work.depth / multiple) * multiple;
-  if (!work.flash2) return {kBlockSide, kBlockSide, depth};
-  return {depth > 192 ? 64 : kBlockSide, depth > 64 ? 64 : kBlockSide, depth};
+  const double multiple = work.flash2 && work.k <= kBlockSide ? 32 : 64;
+  const double head_dim = std::ceil(work.k / multiple) * multiple;
+  if (!work.flash2) return {kBlockSide, kBlockSide, head_dim};
+  return {head_dim > 192 ? 64 : kBlockSide, head_dim > 64 ? 64 : kBlockSide, head_dim};
 }
 
-// Of one tile and one block of keys.
+// The time for one tile of queries and one block of keys.
 double attention_step(const Work& work, const Profile& device, const AttentionConstants& constants,
                       const MaskConstants& mask) {
-  const auto [rows, keys, depth] = attention_tile(work);
+  const auto [rows, keys, head_dim] = attention_tile(work);
   const double rate =
       (work.on_tensor_cores() ? constants.tensor_share : kScalarShare) * device.peak_for(work);
-  const double products =
-      4 * depth * device.processors / rate * (depth > kBlockSide ? constants.wide_heads : 1);
+  const double matmuls =
+      4 * head_dim * device.processors / rate * (head_dim > kBlockSide ? constants.wide_heads : 1);
   const double masking = work.masked ? (work.misaligned ? mask.misaligned : mask.aligned) : 0;
-  return rows * keys * (products + (constants.softmax + masking) / (kBlockSide * kBlockSide)) *
-         (depth > work.depth ? constants.padded_heads : 1) *
+  return rows * keys * (matmuls + (constants.softmax + masking) / (kBlockSide * kBlockSide)) *
+         (head_dim > work.k ? constants.padded_heads : 1) *
          (std::fmod(work.columns, keys) > 0 ? constants.ragged_keys : 1);
 }
 
 double attention_microseconds(const Work& work, const Profile& device, const AttentionConstants& constants,
                               const MaskConstants& mask) {
-  const auto [rows, keys, depth] = attention_tile(work);
-  // A few queries of heads that share their keys share a tile.
+  const auto [rows, keys, head_dim] = attention_tile(work);
+  // With few queries, the heads that share a KV head are packed into one tile.
   const int64_t sharing_heads = work.heads / work.kv_heads;
   const bool few = work.rows * sharing_heads <= kBlockSide / 2;
   const double tiles = work.batch * (few ? work.kv_heads : work.heads * std::ceil(work.rows / rows));
@@ -116,8 +115,8 @@ double attention_microseconds(const Work& work, const Profile& device, const Att
   const double usual =
       work.causal ? std::min(blocks, seen * blocks + constants.causal_extra * rows / keys) : blocks;
   const double end =
-      constants.tile_end + (depth > kBlockSide ? constants.wide_result_end : constants.result_end) * depth *
-                               rows / (kBlockSide * kBlockSide);
+      constants.tile_end + (head_dim > kBlockSide ? constants.wide_result_end : constants.result_end) *
+                               head_dim * rows / (kBlockSide * kBlockSide);
   const double memory = work.bytes() / (constants.memory_share * device.bytes_per_us);
   double best = std::numeric_limits<double>::infinity();
   for (const double splits : {1, 2, 4, 8, 16, 32}) {
@@ -151,15 +150,15 @@ double pass_microseconds(const Work& work, const Profile& device, const RowConst
 double conv_microseconds(const Work& work, const Profile& device, const VendorConstants& constants) {
   if (work.is_depthwise()) return pass_microseconds(work, device, constants.depthwise);
   if (work.has_few_channels())
-    return product_microseconds(work, as_gemm(work), device, constants.conv_few_channels);
+    return gemm_microseconds(work, as_gemm(work), device, constants.conv_few_channels);
   const bool pointwise = class_of(work) == Class::kConv1x1;
-  const double product =
-      product_microseconds(work, as_gemm(work), device, pointwise ? constants.conv_1x1 : constants.conv_3x3);
-  if (!work.planes || (pointwise && work.stride == 1)) return product;
+  const double gemm =
+      gemm_microseconds(work, as_gemm(work), device, pointwise ? constants.conv_1x1 : constants.conv_3x3);
+  if (!work.planes || (pointwise && work.stride == 1)) return gemm;
   const Work copies{.kind = Kind::kCopy,
                     .columns = static_cast<int64_t>(std::min(work.bytes(), 0x1p60) / 2),
                     .moved_bytes = static_cast<int64_t>(std::min(work.bytes(), 0x1p60) * 2)};
-  return product + pass_microseconds(copies, device, constants.conv_layout);
+  return gemm + pass_microseconds(copies, device, constants.conv_layout);
 }
 
 }  // namespace
@@ -168,8 +167,8 @@ double vendor_microseconds(const Work& work, const Profile& device, const Vendor
   switch (work.kind) {
     case Kind::kUnknown: return 0;
     case Kind::kLinear:
-      return product_microseconds(work, as_gemm(work), device,
-                                  work.on_tensor_cores() ? constants.linear : constants.linear_fp32);
+      return gemm_microseconds(work, as_gemm(work), device,
+                               work.on_tensor_cores() ? constants.linear : constants.linear_fp32);
     case Kind::kConv: return conv_microseconds(work, device, constants);
     case Kind::kAttention:
       return attention_microseconds(work, device, work.flash2 ? constants.flash2 : constants.cudnn,

@@ -1,5 +1,5 @@
-// The times of cuBLAS, cuDNN and PyTorch's own kernels. Constants are in microseconds or are shares of the
-// device's rates, so those fitted on one card serve for another.
+// A performance model of cuBLAS, cuDNN and PyTorch's own kernels. Its constants are in microseconds or are
+// fractions of the device's rates, so those fitted on one card serve for another.
 #pragma once
 
 #include "sim/profile.h"
@@ -10,10 +10,10 @@ struct GemmConstants {
   double launch;
   double tensor_share;
   double memory_share;
-  double load_bytes;     // That reach an SM in a microsecond.
-  double shortest_step;  // Over 64 of K.
-  double tile_end;       // For a tile of 128 by 128.
-  double split;          // Of adding up the parts of a split K.
+  double load_bytes;     // The bytes that reach an SM in a microsecond.
+  double shortest_step;  // The least time of a mainloop step over 64 of K.
+  double tile_end;       // The time at the end of a tile of 128 by 128.
+  double split;          // The time of a split-K reduction.
   double whole_waves;    // 1 if a partly full wave takes as long as a full one.
   double overlap;        // The exponent by which arithmetic and memory time combine.
   double strided;        // Added to the launch of a convolution with a stride.
@@ -23,24 +23,24 @@ struct AttentionConstants {
   double launch;
   double tensor_share;
   double memory_share;
-  double softmax;  // Of 128 by 128 scores.
+  double softmax;  // The time of the softmax of 128 by 128 scores.
   double tile_end;
-  double result_end;       // And for 128 by 128 results.
-  double wide_result_end;  // The same, where heads are larger than that.
+  double result_end;       // Added to tile_end for each 128 by 128 results.
+  double wide_result_end;  // Replaces result_end where head_dim is over 128.
   double whole_waves;
-  double lone_tile;     // How much longer a tile takes if nothing covers its waits.
-  double causal_extra;  // In heights of a tile, of keys.
+  double lone_tile;     // How much longer a tile takes if no other tile hides its latencies.
+  double causal_extra;  // The extra keys that a causal tile visits, in multiples of its height.
   double causal_tail;   // The share of the longest tile that is left when the others have ended.
   double split;
   double overlap;
-  // Factors of a step's time.
+  // These four multiply the time of a step.
   double few_queries;
   double wide_heads;
   double padded_heads;
   double ragged_keys;
 };
 
-// What a mask adds to 128 by 128 scores.
+// The time that a mask adds to 128 by 128 scores.
 struct MaskConstants {
   double aligned;
   double misaligned;
@@ -49,15 +49,15 @@ struct MaskConstants {
 struct PassConstants {
   double launch;
   double memory_share;
-  double cached_bytes;  // For each SM and microsecond, of arrays that fit in L2.
-  double values;        // The same.
+  double cached_bytes;  // The bytes that an SM moves in a microsecond, for arrays that fit in L2.
+  double values;        // The values that an SM processes in a microsecond.
 };
 
-// Of a pass in which a block takes each row.
+// The constants of a pass in which each row goes to one thread block.
 struct RowConstants {
   PassConstants pass;
-  double row_values;  // That one block gets through in a microsecond.
-  double row;         // On one SM.
+  double row_values;  // The values that one block processes in a microsecond.
+  double row;         // The fixed time of a row on one SM.
 };
 
 struct VendorConstants {
@@ -66,7 +66,7 @@ struct VendorConstants {
   GemmConstants conv_1x1;
   GemmConstants conv_3x3;
   GemmConstants conv_few_channels;
-  PassConstants depthwise;    // Its values are multiplications.
+  PassConstants depthwise;    // Its `values` counts multiplications.
   PassConstants conv_layout;  // The copies to and from channels-last.
   AttentionConstants cudnn;
   AttentionConstants flash2;

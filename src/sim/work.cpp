@@ -1,3 +1,4 @@
+// Counts the results, FLOPs and bytes of an operation.
 #include "sim/work.h"
 
 #include <algorithm>
@@ -14,7 +15,7 @@ double product(Sizes... sizes) {
 
 double Work::results() const {
   if (kind == Kind::kConv) return product(batch, out_height, out_width, columns);
-  return kind == Kind::kAttention ? product(batch, heads, rows, depth) : product(batch, rows, columns);
+  return kind == Kind::kAttention ? product(batch, heads, rows, k) : product(batch, rows, columns);
 }
 
 double Work::scores() const {
@@ -24,9 +25,9 @@ double Work::scores() const {
 
 double Work::flops() const {
   switch (kind) {
-    case Kind::kLinear: return 2 * results() * product(depth);
-    case Kind::kConv: return 2 * results() * product(depth / groups, filter_size_h, filter_size_w);
-    case Kind::kAttention: return 4 * scores() * product(depth);
+    case Kind::kLinear: return 2 * results() * product(k);
+    case Kind::kConv: return 2 * results() * product(k / groups, filter_size_h, filter_size_w);
+    case Kind::kAttention: return 4 * scores() * product(k);
     case Kind::kSoftmax: return kFlopsPerScore * results();
     default:
       return kind != Kind::kUnknown && class_of(*this) == Class::kNormalization
@@ -36,19 +37,19 @@ double Work::flops() const {
 }
 
 double Work::bytes() const {
-  // Products of FP8 write 16 bits.
+  // FP8 GEMMs write 16-bit results.
   const double written = results() * product(std::max<int64_t>(value_bytes, 2));
   switch (kind) {
     case Kind::kUnknown: return 0;
-    case Kind::kLinear: return written + product(value_bytes, batch, rows + columns, depth);
+    case Kind::kLinear: return written + product(value_bytes, batch, rows + columns, k);
     case Kind::kConv: {
       const double pixels =
           std::min(product(height, width), product(out_height, out_width, filter_size_h, filter_size_w));
       return written +
-             product(value_bytes, depth) *
+             product(value_bytes, k) *
                  (product(batch) * pixels + product(columns, filter_size_h, filter_size_w) / product(groups));
     }
-    case Kind::kAttention: return 2 * (written + product(value_bytes, batch, kv_heads, columns, depth));
+    case Kind::kAttention: return 2 * (written + product(value_bytes, batch, kv_heads, columns, k));
     default: return product(moved_bytes);
   }
 }

@@ -7,7 +7,7 @@
 
 namespace ridgeline::sim {
 
-// From kSoftmax on they are passes, which do little but move memory.
+// The kinds from kSoftmax on are called passes: they are memory-bound, and do little arithmetic.
 enum class Kind : uint8_t {
   kUnknown,
   kLinear,
@@ -31,8 +31,9 @@ enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdenti
 inline constexpr std::array<std::string_view, 6> kRoleNames = {"none",       "bias", "residual",
                                                                "activation", "gate", "identity"};
 
-// PyTorch has a kernel for each, and they differ severalfold. An indexed pass works out each value's place by
-// division, and a windowed one reads several values for each result.
+// How an elementwise pass accesses memory. PyTorch has a kernel for each, and their speeds differ
+// severalfold. An indexed pass works out each value's address by division, and a windowed one reads several
+// values for each result.
 enum class Access : uint8_t { kDense, kStrided, kCast, kTransposed, kIndexed, kWindowed, kTranscendental };
 inline constexpr std::array<std::string_view, 7> kAccessNames = {
     "dense", "strided", "cast", "transposed", "indexed", "windowed", "transcendental"};
@@ -44,11 +45,12 @@ struct Work {
   Access access = Access::kDense;
   int64_t value_bytes = 2;
   int64_t batch = 1;  // An elementwise pass launches a kernel for each.
-  // A product's M, N and K; attention's queries, keys and head size; a pass's results, as rows that it treats
-  // together. A convolution's columns are its filters and its depth its channels, both in all groups.
+  // For a GEMM these are M, N and K, and for attention the queries, the keys and head_dim. For a pass, `rows`
+  // and `columns` give its results, as rows that it treats together. For a convolution, `columns` is the
+  // filters and `k` the input channels, both over all groups.
   int64_t rows = 1;
   int64_t columns = 1;
-  int64_t depth = 1;
+  int64_t k = 1;
   int64_t heads = 1;
   int64_t kv_heads = 1;
   int64_t height = 1;
@@ -59,29 +61,29 @@ struct Work {
   int64_t filter_size_w = 1;
   int64_t stride = 1;
   int64_t groups = 1;
-  int64_t moved_bytes = 1;  // By a pass.
+  int64_t moved_bytes = 1;  // The bytes that a pass reads and writes.
   bool causal = false;
   bool cross = false;   // The keys come from another sequence.
   bool flash2 = false;  // The vendor's kernel is FlashAttention-2, and not cuDNN's.
   bool tf32 = false;
-  bool misaligned = false;  // Of attention: its mask is.
+  bool misaligned = false;  // For attention, this says that the mask is misaligned.
   bool masked = false;
-  bool planes = false;  // Its images are not channels-last.
+  bool planes = false;  // The images are NCHW, not channels-last.
 
   bool is_pass() const { return kind >= Kind::kSoftmax; }
   bool on_tensor_cores() const { return !is_pass() && (value_bytes < 4 || tf32); }
 
-  bool is_depthwise() const { return groups > 1 && groups == depth; }
-  bool has_few_channels() const { return depth < 8; }
+  bool is_depthwise() const { return groups > 1 && groups == k; }
+  bool has_few_channels() const { return k < 8; }
 
   double results() const;
-  double scores() const;  // That attention does not mask.
-  double flops() const;   // Attention's are those of its two products.
-  double bytes() const;   // Each operand once.
+  double scores() const;  // The attention scores that are not masked out.
+  double flops() const;   // For attention, only those of its two matmuls.
+  double bytes() const;   // Counts each operand once.
 };
 
 enum class Class : uint8_t {
-  kConv3x3,  // And any larger.
+  kConv3x3,  // Also any larger filter.
   kConv1x1,
   kSelfAttention,
   kCrossAttention,
@@ -98,7 +100,7 @@ inline constexpr std::array<std::string_view, 9> kClassNames = {
 
 Class class_of(const Work& work);
 
-// The counts that reproduce Philip Turner's tables.
+// These FLOP counts reproduce Philip Turner's tables.
 inline constexpr double kFlopsPerScore = 10;
 inline constexpr double kFlopsPerNormalised = 4;
 

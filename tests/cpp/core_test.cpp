@@ -1,4 +1,4 @@
-// Number formats and integer helpers.
+// Tests of the number formats and the integer helpers.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -22,7 +22,7 @@ TEST(FastDivisor, MatchesDivisionAtEveryBoundary) {
   }
 }
 
-TEST(Float16, EveryFiniteValueWidensByTheDefinition) {
+TEST(Float16, EveryFiniteValueUpcastsByTheDefinition) {
   for (int bits = 0; bits < 0x7c00; ++bits) {
     const int exponent = bits >> 10;
     const int fraction = bits & 0x3ff;

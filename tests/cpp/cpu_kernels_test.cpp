@@ -1,5 +1,5 @@
-// The CPU back end against float64, on whichever instruction set RIDGELINE_CPU_PATH names. It needs no
-// Python, so it also runs under the sanitizers and on an emulated CPU. Buffers have no slack for an overrun
+// Tests the CPU back end against float64, on whichever instruction set RIDGELINE_CPU_PATH names. They need no
+// Python, so they also run under the sanitizers and on an emulated CPU. Buffers have no slack for an overrun
 // to hide in.
 #include <gtest/gtest.h>
 
@@ -34,7 +34,7 @@ struct Stored {
   Array array;
 };
 
-// Normal values, or with no seed NaN.
+// An array of normal samples, or of NaN if no seed is given.
 struct Floats {
   explicit Floats(const Shape& shape, unsigned seed = 0)
       : values(count_of(shape), NAN), array(values.data(), shape) {
@@ -57,7 +57,8 @@ struct Context : ridgeline::Context {
   std::vector<std::byte> space;
 };
 
-// A sum of one value converts it.
+// Random values rounded to a type, and the same values in fp32. A `sum` over an axis of size 1 does each
+// conversion.
 struct Rounded {
   Rounded(int64_t rows, int64_t columns, DLDataType type, unsigned seed)
       : stored({rows, columns}, type), real({rows, columns}) {
@@ -70,35 +71,37 @@ struct Rounded {
   Floats real;
 };
 
-void expect_product(const Floats& x, const Values& weight, const Floats& out, int64_t k) {
+void expect_matmul(const Floats& x, const Values& weight, const Floats& out, int64_t k) {
   const int64_t n = std::ssize(weight) / k;
   for (int64_t i = 0; i < std::ssize(out.values); ++i) {
     double sum = 0;
-    double reach = 0;
+    double sum_of_magnitudes = 0;
     for (int64_t p = 0; p < k; ++p) {
       const double term = double{x.values[i / n * k + p]} * weight[i % n * k + p];
       sum += term;
-      reach += std::abs(term);
+      sum_of_magnitudes += std::abs(term);
     }
-    ASSERT_NEAR(out.values[i], sum, 0x1p-20 * reach) << "element " << i << ", N " << n << ", K " << k;
+    ASSERT_NEAR(out.values[i], sum, 0x1p-20 * sum_of_magnitudes)
+        << "element " << i << ", N " << n << ", K " << k;
   }
 }
 
-// M x N x K: streamed with and without a partial step, longer than one pass, and packed across each block.
-std::vector<std::array<int64_t, 3>> products() {
+// These M x N x K cover the streaming path with and without a partial step and over more than one pass, and
+// the packed path across each block boundary.
+std::vector<std::array<int64_t, 3>> gemm_shapes() {
   return {{1, 7, 128}, {1, 70, 416}, {4, 5, 16416}, {3, 33, 32}, {13, 49, 288}, {290, 17, 32}, {5, 520, 64}};
 }
 
 TEST(CpuKernels, MultipliesEveryPlainType) {
   const Context context;
   for (const DLDataType type : {kFloat32, {kDLFloat, 16, 1}, {kDLBfloat, 16, 1}}) {
-    for (const auto [m, n, even_k] : products()) {
+    for (const auto [m, n, even_k] : gemm_shapes()) {
       const int64_t k = even_k + 3;
       const Rounded x(m, k, type, 1);
       const Rounded weight(n, k, type, 2);
       Floats out({m, n});
       ridgeline::linear(context, out.array, x.stored.array, weight.stored.array);
-      expect_product(x.real, weight.real.values, out, k);
+      expect_matmul(x.real, weight.real.values, out, k);
     }
   }
 }
@@ -115,7 +118,7 @@ TEST(CpuKernels, MultipliesEveryQuantizedFormat) {
        {Scheme{RL_FORMAT_FP8_E4M3, kE4m3, kFloat32, 128},
         Scheme{RL_FORMAT_FP8_E5M2, {kDLFloat8_e5m2, 8, 1}, kFloat32, 16},
         Scheme{RL_FORMAT_MXFP4, kBytes, kBytes, 32}, Scheme{RL_FORMAT_NVFP4, kBytes, kE4m3, 16}}) {
-    for (const auto [m, n, k] : products()) {
+    for (const auto [m, n, k] : gemm_shapes()) {
       const Floats x({m, k}, 1);
       const Floats weight({n, k}, 2);
       Floats real({n, k});
@@ -135,13 +138,13 @@ TEST(CpuKernels, MultipliesEveryQuantizedFormat) {
       ridgeline::LinearOptions options;
       options.weight_quantization = &quantization;
       ridgeline::linear(context, out.array, x.array, data.array, options);
-      expect_product(x, real.values, out, k);
+      expect_matmul(x, real.values, out, k);
     }
   }
 }
 
 TEST(CpuKernels, Attends) {
-  for (const auto [length, size] : {std::pair<int64_t, int64_t>{1, 3}, {77, 40}, {263, 17}}) {
+  for (const auto& [length, size] : {std::pair<int64_t, int64_t>{1, 3}, {77, 40}, {263, 17}}) {
     const Floats q({length, size}, 1);
     const Floats k({length, size}, 2);
     const Floats v({length, size}, 3);
@@ -153,9 +156,9 @@ TEST(CpuKernels, Attends) {
       std::vector<double> sums(size);
       double total = 0;
       for (int64_t key = 0; key <= query; ++key) {
-        const double product = std::inner_product(&q.values[query * size], &q.values[query * size] + size,
-                                                  &k.values[key * size], 0.0);
-        const double weight = std::exp(product / std::sqrt(size));
+        const double dot = std::inner_product(&q.values[query * size], &q.values[query * size] + size,
+                                              &k.values[key * size], 0.0);
+        const double weight = std::exp(dot / std::sqrt(size));
         total += weight;
         for (int64_t i = 0; i < size; ++i) sums[i] += weight * v.values[key * size + i];
       }
@@ -169,9 +172,9 @@ TEST(CpuKernels, Convolves) {
   constexpr int64_t kSide = 9;
   for (const auto& [algorithm, groups] :
        {std::pair{RL_CONV_DIRECT, int64_t{1}}, {RL_CONV_WINOGRAD, 1}, {RL_CONV_DIRECT, kChannels}}) {
-    const int64_t seen = kChannels / groups;
+    const int64_t group_channels = kChannels / groups;
     const Floats x({1, kChannels, kSide + 2, kSide + 2}, 1);
-    const Floats weight({kChannels, seen, 3, 3}, 2);
+    const Floats weight({kChannels, group_channels, 3, 3}, 2);
     Floats out({1, kChannels, kSide, kSide});
     ridgeline::Conv2dOptions options;
     options.algorithm = algorithm;
@@ -180,10 +183,10 @@ TEST(CpuKernels, Convolves) {
     for (int64_t i = 0; i < std::ssize(out.values); ++i) {
       const int64_t filter = i / kSide / kSide;
       double sum = 0;
-      for (int64_t p = 0; p < 9 * seen; ++p) {
+      for (int64_t p = 0; p < 9 * group_channels; ++p) {
         const int64_t line = (groups == 1 ? p / 9 : filter) * (kSide + 2) + i / kSide % kSide + p / 3 % 3;
-        sum +=
-            double{x.values[line * (kSide + 2) + i % kSide + p % 3]} * weight.values[filter * 9 * seen + p];
+        sum += double{x.values[line * (kSide + 2) + i % kSide + p % 3]} *
+               weight.values[filter * 9 * group_channels + p];
       }
       ASSERT_NEAR(out.values[i], sum, 1e-3) << "algorithm " << algorithm << ", groups " << groups;
     }
@@ -204,8 +207,8 @@ TEST(CpuKernels, Normalises) {
   }
 }
 
-// Every instruction set draws the same bits, which the Python tests compare with JAX's.
-TEST(CpuKernels, DrawsTheKnownBits) {
+// Every instruction set samples the same bits, which the Python tests compare with JAX's.
+TEST(CpuKernels, SamplesTheKnownBits) {
   uint32_t hash = 0;
   for (const rl_generator generator : {RL_THREEFRY, RL_THREEFRY_LEGACY, RL_PHILOX}) {
     ridgeline::RandomStream stream;
@@ -221,16 +224,16 @@ TEST(CpuKernels, DrawsTheKnownBits) {
 TEST(CpuKernels, CallersOnManyThreadsGetTheSameBits) {
   const Floats x({70, 300}, 1);
   const Floats weight({200, 300}, 2);
-  const auto product = [&](int threads) {
+  const auto matmul = [&](int threads) {
     Floats out({70, 200});
     ridgeline::linear(Context(threads), out.array, x.array, weight.array);
     return out.values;
   };
-  const Values expected = product(1);
+  const Values expected = matmul(1);
   std::vector<std::jthread> callers;
   for (int threads = 2; threads < 8; ++threads) {
     callers.emplace_back([&, threads] {
-      for (int call = 0; call < 3; ++call) EXPECT_EQ(product(threads), expected);
+      for (int call = 0; call < 3; ++call) EXPECT_EQ(matmul(threads), expected);
     });
   }
 }

@@ -1,4 +1,4 @@
-// The walk over groups, on indices that hold anything.
+// Tests that a grouped GEMM's segments stay in bounds, whatever its indices hold.
 #include "problem/gemm/groups.h"
 
 #include <gtest/gtest.h>
@@ -16,28 +16,28 @@ Indices indices_in(std::vector<int64_t>& values) {
 
 TEST(Groups, SegmentsStayInsideAndApartWhateverTheIndices) {
   std::mt19937 random(0);
-  const auto draw = [&](int64_t low, int64_t high) {
+  const auto sample = [&](int64_t low, int64_t high) {
     return std::uniform_int_distribution(low, high)(random);
   };
-  const auto draw_indices = [&](int64_t count) {
+  const auto sample_indices = [&](int64_t count) {
     std::vector<int64_t> values(count);
     for (int64_t& value : values) {
       const int64_t extreme =
-          draw(0, 1) == 0 ? std::numeric_limits<int64_t>::min() : std::numeric_limits<int64_t>::max();
-      value = draw(0, 9) == 0 ? extreme : draw(-2, 20);
+          sample(0, 1) == 0 ? std::numeric_limits<int64_t>::min() : std::numeric_limits<int64_t>::max();
+      value = sample(0, 9) == 0 ? extreme : sample(-2, 20);
     }
     return values;
   };
   int64_t all_rows = 0;
   for (int trial = 0; trial < 50000; ++trial) {
-    const int64_t m = draw(1, 18);
+    const int64_t m = sample(1, 18);
     Groups groups{
-        .layout = static_cast<GroupLayout>(draw(1, 5)), .count = draw(0, 6), .alignment = draw(1, 5)};
+        .layout = static_cast<GroupLayout>(sample(1, 5)), .count = sample(0, 6), .alignment = sample(1, 5)};
     groups.fills_gaps = groups.layout == GroupLayout::kOffsets;
-    if (groups.layout == GroupLayout::kStarts) groups.padded_scale_rows = draw(0, 20);
-    auto indices =
-        draw_indices(groups.layout == GroupLayout::kRowIds ? m : groups.count + (groups.fills_gaps ? 1 : 0));
-    auto sizes = draw_indices(groups.count);
+    if (groups.layout == GroupLayout::kStarts) groups.padded_scale_rows = sample(0, 20);
+    auto indices = sample_indices(
+        groups.layout == GroupLayout::kRowIds ? m : groups.count + (groups.fills_gaps ? 1 : 0));
+    auto sizes = sample_indices(groups.count);
     groups.indices = indices_in(indices);
     groups.sizes = indices_in(sizes);
 

@@ -1,4 +1,4 @@
-// Attention on the CPU, block by block in fp32, with no matrix of scores.
+// Flash attention on the CPU: an online softmax over blocks of keys, in fp32, with no full matrix of scores.
 #include <algorithm>
 #include <span>
 #include <utility>
@@ -16,45 +16,46 @@
 namespace ridgeline::cpu {
 namespace {
 
-// A task owns a tile and all of its keys. A tall one packs each block of them for more rows.
-constexpr int kMostRows = 384;
-constexpr int kFewestRows = 12;
-constexpr int kKeys = 256;
-constexpr int kScoreStride = kKeys + 16;  // Keeps neighbouring rows in different cache sets.
+// A task owns a tile of queries and all of its keys. A taller tile reuses each packed block of keys for more
+// rows.
+constexpr int kMaxTileRows = 384;
+constexpr int kMinTileRows = 12;
+constexpr int kBlockKeys = 256;
+constexpr int kScoreStride = kBlockKeys + 16;  // Keeps neighbouring rows in different cache sets.
 // Waking a thread costs about as much as this many multiply-adds.
 constexpr double kWorkPerThread = 1 << 20;
 
-// An infinity or a NaN among the values. The packed values hold a zero in its place, since a weight of zero
-// must silence it.
-struct SpecialValue {
+// An infinity or a NaN in v. The packed v has a zero in its place, since a key whose probability is zero must
+// contribute nothing.
+struct NonFiniteValue {
   int key;
   int column;
   float value;
 };
 
-// Vectors that straddle cache lines load at half speed.
+// A buffer of floats that is aligned to cache lines, since vectors that straddle them load at half speed.
 class Floats {
  public:
-  void resize(size_t count) { lines_.resize(count / kWidestPanel + 1); }
+  void resize(size_t count) { lines_.resize(count / kMaxPanelWidth + 1); }
   float* data() { return lines_.data()->values; }
 
  private:
   struct alignas(64) Line {
-    float values[kWidestPanel];
+    float values[kMaxPanelWidth];
   };
   std::vector<Line> lines_;
 };
 
 struct Scratch {
   Floats queries;
-  Floats sums;
-  std::vector<SoftmaxTotal> totals;
-  std::vector<AttentionWork::Keys> seen;  // By each row.
-  Floats key_rows;                        // Of one panel.
+  Floats acc;
+  std::vector<SoftmaxTotal> stats;
+  std::vector<AttentionWork::Keys> visible_keys;  // The keys that each row attends to.
+  Floats key_rows;                                // One panel of keys, before it is transposed.
   Floats key_panels;
   Floats values;
-  std::vector<SpecialValue> special_values;
-  Floats scores;  // Of as many rows as the micro-kernel takes.
+  std::vector<NonFiniteValue> non_finite_values;
+  Floats scores;  // The scores of as many rows as the micro-kernel takes.
 };
 
 class QueryTile {
@@ -67,14 +68,14 @@ class QueryTile {
         kernel_(kernel),
         scratch_(scratch),
         rows_(work.queries * packed_heads),
-        depth_(problem.head_dim),
+        head_dim_(problem.head_dim),
         pitch_(round_up(int64_t{problem.head_dim_v}, kernel.lanes)) {}
 
   void run() {
     begin();
     for (int block = work_.block_begin; block < work_.block_end && work_.key_begin < work_.key_end; ++block) {
-      first_key_ = block * kKeys;
-      keys_ = std::min(kKeys, work_.key_end - first_key_);
+      first_key_ = block * kBlockKeys;
+      keys_ = std::min(kBlockKeys, work_.key_end - first_key_);
       pack_block();
       for (int row = 0; row < rows_; row += kernel_.max_rows)
         attend(row, std::min(kernel_.max_rows, rows_ - row));
@@ -83,33 +84,33 @@ class QueryTile {
   }
 
  private:
-  Block place_of(int row, int columns) const {
+  Block block_of(int row, int columns) const {
     const auto [query, head] = scheduler_.row_of(work_, row);
     return {{work_.batch, head}, work_.first_query + query, 0, 1, columns};
   }
-  // Within the block.
+  // The keys that a row attends to, counted within the current block.
   AttentionWork::Keys keys_of(int row) const {
-    const auto [begin, end] = scratch_.seen[row];
+    const auto [begin, end] = scratch_.visible_keys[row];
     return {std::clamp(begin - first_key_, 0, keys_), std::clamp(end - first_key_, 0, keys_)};
   }
   int padded_keys() const { return round_up(keys_, kernel_.lanes); }
-  float* sums_of(int row) const { return scratch_.sums.data() + row * pitch_; }
+  float* acc_of(int row) const { return scratch_.acc.data() + row * pitch_; }
 
   void begin() {
-    scratch_.queries.resize(rows_ * depth_);
-    scratch_.sums.resize(rows_ * pitch_);
-    std::fill_n(scratch_.sums.data(), rows_ * pitch_, 0.0F);
-    scratch_.totals.assign(rows_, {});
-    scratch_.seen.resize(rows_);
-    scratch_.key_rows.resize(kernel_.columns * depth_);
-    scratch_.key_panels.resize(kKeys * depth_);
-    scratch_.values.resize(kKeys * pitch_);
+    scratch_.queries.resize(rows_ * head_dim_);
+    scratch_.acc.resize(rows_ * pitch_);
+    std::fill_n(scratch_.acc.data(), rows_ * pitch_, 0.0F);
+    scratch_.stats.assign(rows_, {});
+    scratch_.visible_keys.resize(rows_);
+    scratch_.key_rows.resize(kernel_.columns * head_dim_);
+    scratch_.key_panels.resize(kBlockKeys * head_dim_);
+    scratch_.values.resize(kBlockKeys * pitch_);
     scratch_.scores.resize(size_t{kScoreStride} * kernel_.max_rows);
     for (int row = 0; row < rows_; ++row) {
-      pack_rows(problem_.q, place_of(row, problem_.head_dim), scratch_.queries.data() + row * depth_, 0);
-      scratch_.seen[row] = work_.keys_of(problem_, scheduler_.row_of(work_, row).query);
+      pack_rows(problem_.q, block_of(row, problem_.head_dim), scratch_.queries.data() + row * head_dim_, 0);
+      scratch_.visible_keys[row] = work_.keys_of(problem_, scheduler_.row_of(work_, row).query);
     }
-    if (problem_.softcap == 0) scale(scratch_.queries.data(), rows_ * depth_, problem_.scale);
+    if (problem_.softcap == 0) scale(scratch_.queries.data(), rows_ * head_dim_, problem_.scale);
   }
 
   static void scale(float* values, int64_t count, float factor) {
@@ -118,38 +119,39 @@ class QueryTile {
     });
   }
 
-  // The block's keys from `first`, with zeros for those that the tile does not see, and between the rows.
+  // Packs `count` rows of k or v, from the block's key `first`. It writes zeros for keys that the tile does
+  // not see, and in the padding between rows.
   void load(const Matrix& matrix, int first, int count, int columns, float* rows, int64_t pitch) const {
     const int begin = std::clamp(work_.key_begin - first_key_ - first, 0, count);
     const int end = std::clamp(keys_ - first, begin, count);
     if (end - begin < count || columns < pitch) std::fill_n(rows, count * pitch, 0.0F);
-    const int run = problem_.paging.present() ? 1 : end - begin;
-    for (int key = begin; key < end; key += run) {
-      const auto place =
+    const int contiguous_keys = problem_.paging.present() ? 1 : end - begin;
+    for (int key = begin; key < end; key += contiguous_keys) {
+      const auto coord =
           problem_.place_of(work_.batch, work_.table_row, work_.first_key + first_key_ + first + key);
-      pack_rows(matrix, {{place.batch, work_.kv_head}, place.row, 0, run, columns}, rows + key * pitch,
-                pitch);
+      pack_rows(matrix, {{coord.batch, work_.kv_head}, coord.row, 0, contiguous_keys, columns},
+                rows + key * pitch, pitch);
     }
   }
 
   void pack_block() {
     for (int key = 0; key < keys_; key += kernel_.columns) {
-      load(problem_.k, key, kernel_.columns, problem_.head_dim, scratch_.key_rows.data(), depth_);
-      kernel_.transpose(scratch_.key_rows.data(), depth_, problem_.head_dim,
-                        scratch_.key_panels.data() + key * depth_);
+      load(problem_.k, key, kernel_.columns, problem_.head_dim, scratch_.key_rows.data(), head_dim_);
+      kernel_.transpose(scratch_.key_rows.data(), head_dim_, problem_.head_dim,
+                        scratch_.key_panels.data() + key * head_dim_);
     }
     load(problem_.v, 0, keys_, problem_.head_dim_v, scratch_.values.data(), pitch_);
-    set_special_values_aside();
+    set_non_finite_values_aside();
   }
 
-  void set_special_values_aside() const {
-    scratch_.special_values.clear();
+  void set_non_finite_values_aside() const {
+    scratch_.non_finite_values.clear();
     float* values = scratch_.values.data();
     if (all_finite(values, keys_ * pitch_)) return;
     for (int key = 0; key < keys_; ++key) {
       for (int column = 0; column < problem_.head_dim_v; ++column) {
         if (float& value = values[key * pitch_ + column]; !std::isfinite(value))
-          scratch_.special_values.push_back({key, column, std::exchange(value, 0)});
+          scratch_.non_finite_values.push_back({key, column, std::exchange(value, 0)});
       }
     }
   }
@@ -159,58 +161,58 @@ class QueryTile {
     float* scores = scratch_.scores.data();
     for (int key = 0; key < keys_; key += kernel_.columns) {
       kernel_.multiply({rows, std::min(kernel_.columns, keys_ - key), problem_.head_dim,
-                        scratch_.queries.data() + first * depth_, depth_,
-                        scratch_.key_panels.data() + key * depth_, kernel_.columns, scores + key,
+                        scratch_.queries.data() + first * head_dim_, head_dim_,
+                        scratch_.key_panels.data() + key * head_dim_, kernel_.columns, scores + key,
                         kScoreStride, true});
     }
-    for (int row = 0; row < rows; ++row) weigh(first + row, scores + int64_t{row} * kScoreStride);
+    for (int row = 0; row < rows; ++row) online_softmax(first + row, scores + int64_t{row} * kScoreStride);
     for (int column = 0; column < problem_.head_dim_v; column += kernel_.columns) {
       kernel_.multiply({rows, std::min(kernel_.columns, problem_.head_dim_v - column), keys_, scores,
-                        kScoreStride, scratch_.values.data() + column, pitch_, sums_of(first) + column,
+                        kScoreStride, scratch_.values.data() + column, pitch_, acc_of(first) + column,
                         pitch_});
     }
-    for (const auto& [key, column, value] : scratch_.special_values) {
+    for (const auto& [key, column, value] : scratch_.non_finite_values) {
       for (int row = 0; row < rows; ++row) {
-        if (scores[row * kScoreStride + key] != 0) sums_of(first + row)[column] += value;
+        if (scores[row * kScoreStride + key] != 0) acc_of(first + row)[column] += value;
       }
     }
   }
 
-  void make_scores(int row, float* products) const {
+  void cap_and_mask(int row, float* scores) const {
     const auto [begin, end] = keys_of(row);
     if (problem_.softcap > 0) {
-      for (int key = begin; key < end; ++key) products[key] = problem_.capped_score(products[key]);
+      for (int key = begin; key < end; ++key) scores[key] = problem_.capped_score(scores[key]);
     }
     if (problem_.mask.present()) {
-      const Block place = place_of(row, 0);
+      const Block coord = block_of(row, 0);
       for (int key = begin; key < end; ++key)
-        products[key] = problem_.masked_score(products[key], place.batch, static_cast<int>(place.first_row),
-                                              first_key_ + key);
+        scores[key] = problem_.masked_score(scores[key], coord.batch, static_cast<int>(coord.first_row),
+                                            first_key_ + key);
     }
-    std::fill(products, products + begin, kNoScore);
-    std::fill(products + end, products + padded_keys(), kNoScore);
+    std::fill(scores, scores + begin, kNoScore);
+    std::fill(scores + end, scores + padded_keys(), kNoScore);
   }
 
-  // Turns products into weights under the largest score so far, and brings the row's sums under it too.
-  void weigh(int row, float* scores) const {
-    make_scores(row, scores);
-    SoftmaxTotal& total = scratch_.totals[row];
-    if (const float most = kernel_.largest(scores, padded_keys()); most > total.most) {
-      const float shrink = share_of<LibraryMath>(total.most, most);
-      scale(sums_of(row), pitch_, shrink);
-      total = {most, total.sum * shrink};
+  // Turns a row's scores into exp(score - row max), and rescales its accumulators if the row max has grown.
+  void online_softmax(int row, float* scores) const {
+    cap_and_mask(row, scores);
+    SoftmaxTotal& stats = scratch_.stats[row];
+    if (const float most = kernel_.max_score(scores, padded_keys()); most > stats.most) {
+      const float rescale = share_of<LibraryMath>(stats.most, most);
+      scale(acc_of(row), pitch_, rescale);
+      stats = {most, stats.sum * rescale};
     }
-    total.sum += kernel_.exponentiate(scores, padded_keys(), pivot_for(total.most));
+    stats.sum += kernel_.exponentiate(scores, padded_keys(), pivot_for(stats.most));
   }
 
   void finish(int row) const {
-    const Block place = place_of(row, problem_.head_dim_v);
-    const SoftmaxEnd end = finish_softmax<LibraryMath>(scratch_.totals[row],
-                                                       problem_.sink_of(static_cast<int>(place.batch.inner)));
-    for (float& sum : std::span(sums_of(row), pitch_)) sum = end.result_of(sum);
-    store_row(problem_.out, place, sums_of(row));
+    const Block coord = block_of(row, problem_.head_dim_v);
+    const SoftmaxEnd end = finish_softmax<LibraryMath>(scratch_.stats[row],
+                                                       problem_.sink_of(static_cast<int>(coord.batch.inner)));
+    for (float& value : std::span(acc_of(row), pitch_)) value = end.result_of(value);
+    store_row(problem_.out, coord, acc_of(row));
     if (problem_.log_sum_exp.present())
-      problem_.log_sum_exp.store(place.batch, place.first_row, 0, end.log_sum_exp);
+      problem_.log_sum_exp.store(coord.batch, coord.first_row, 0, end.log_sum_exp);
   }
 
   const AttentionProblem& problem_;
@@ -219,17 +221,17 @@ class QueryTile {
   const Microkernel& kernel_;
   Scratch& scratch_;
   const int rows_;
-  const int64_t depth_;
-  const int64_t pitch_;  // Of the sums.
+  const int64_t head_dim_;
+  const int64_t pitch_;  // The row stride of the accumulators and of the packed v.
   int first_key_ = 0;
   int keys_ = 0;
 };
 
 // Tiles are halved until every thread can have a few.
 AttentionTiling choose_tiling(const AttentionProblem& problem, int threads) {
-  for (int rows = kMostRows;; rows /= 2) {
-    const AttentionTiling tiling{rows, kKeys, best_packing(problem, rows)};
-    if (rows <= kFewestRows || threads == 1 || AttentionScheduler(problem, tiling).steps() >= 2 * threads)
+  for (int rows = kMaxTileRows;; rows /= 2) {
+    const AttentionTiling tiling{rows, kBlockKeys, best_packing(problem, rows)};
+    if (rows <= kMinTileRows || threads == 1 || AttentionScheduler(problem, tiling).steps() >= 2 * threads)
       return tiling;
   }
 }

@@ -1,3 +1,4 @@
+// The CPU's GEMM epilogue: bias, activation, gate and residual.
 #include "backend/cpu/epilogue.h"
 
 #include <array>
@@ -9,14 +10,14 @@ namespace ridgeline::cpu {
 
 void add_scaled(const Matrix& addend, float scale, const Block& row, float* values) {
   if (!addend.present()) return;
-  std::array<float, kMostFinishedColumns> terms;
+  std::array<float, kMaxEpilogueColumns> terms;
   pack_rows(addend, row, terms.data(), 0);
   vectorised([&, scale, count = row.columns] {
     for (int i = 0; i < count; ++i) values[i] += scale * terms[i];
   });
 }
 
-void finish_row(const Epilogue& epilogue, const Matrix& out, const Block& row, float* values, float* up) {
+void apply_epilogue(const Epilogue& epilogue, const Matrix& out, const Block& row, float* values, float* up) {
   for (int i = 0; i < row.columns && epilogue.alpha != 1; ++i) values[i] *= epilogue.alpha;
   add_scaled(epilogue.bias, epilogue.bias_scale, row, values);
   activate(epilogue.activation, values, row.columns);

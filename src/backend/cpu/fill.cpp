@@ -1,3 +1,4 @@
+// The CPU kernel that sets every element of an array to one value.
 #include <algorithm>
 
 #include "backend/cpu/registry.h"
@@ -16,8 +17,8 @@ void fill_elements(const FillProblem& problem, int64_t begin, int64_t end) {
   while (begin < end) {
     const int64_t offset = begin % problem.run_length;
     const int64_t count = std::min(end - begin, problem.run_length - offset);
-    std::byte* run = problem.run_address(begin / problem.run_length);
-    for (int64_t i = offset; i < offset + count; ++i) write_at(run + i * sizeof(Bits), bits);
+    std::byte* row = problem.run_address(begin / problem.run_length);
+    for (int64_t i = offset; i < offset + count; ++i) write_at(row + i * sizeof(Bits), bits);
     begin += count;
   }
 }

@@ -1,3 +1,5 @@
+// The CPU's GEMM and grouped GEMM: cache blocking around the micro-kernel, with packed operands, or with
+// streamed weights for a few rows.
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -18,13 +20,13 @@ namespace ridgeline::cpu {
 namespace {
 
 // A task owns one block of the result and all of K, so threads share nothing. One panel of B stays in L1
-// while it meets a block of A from L2.
+// while it is multiplied by a block of A from L2.
 constexpr int kBlockRows = 288;
-constexpr int kBlockColumns = kMostFinishedColumns;
-constexpr int kBlockDepth = 256;
+constexpr int kBlockColumns = kMaxEpilogueColumns;
+constexpr int kBlockK = 256;
 // Strides that are not powers of two keep neighbouring rows in different cache sets.
-constexpr int kPackedStride = kBlockDepth + 16;
-constexpr int kSumStride = kBlockColumns + 16;
+constexpr int kPackedStride = kBlockK + 16;
+constexpr int kAccStride = kBlockColumns + 16;
 constexpr int kPrefetchedRows = 2;
 // Packing a value costs about as much as this many multiply-adds.
 constexpr int kPackingCost = 16;
@@ -33,8 +35,8 @@ constexpr double kWorkPerThread = 1 << 20;
 
 struct alignas(64) Scratch {
   std::array<float, size_t{kBlockRows} * kPackedStride> a;
-  std::array<float, size_t{kWidestPanel} * kBlockDepth> b;
-  std::array<float, size_t{kBlockRows} * kSumStride> sums;
+  std::array<float, size_t{kMaxPanelWidth} * kBlockK> b;
+  std::array<float, size_t{kBlockRows} * kAccStride> acc;
 };
 
 Scratch& thread_scratch() {
@@ -42,8 +44,8 @@ Scratch& thread_scratch() {
   return *scratch;
 }
 
-int part_of(int64_t size, int64_t first, int most) {
-  return static_cast<int>(std::min<int64_t>(most, size - first));
+int part_of(int64_t size, int64_t first, int limit) {
+  return static_cast<int>(std::min<int64_t>(limit, size - first));
 }
 
 struct Blocking {
@@ -51,37 +53,37 @@ struct Blocking {
   int columns;
 };
 
-// Even blocks, in the number that the threads finish soonest. Smaller ones share the work out better, and
-// pack each value more often.
+// Cuts the result into equal blocks, in the number that the threads finish soonest. Smaller blocks balance
+// the load better, but pack each value more often.
 Blocking choose_blocking(const GemmProblem& problem, int64_t m, int64_t matrices, const Microkernel& kernel,
                          int threads) {
-  const int64_t fewest_down = ceil_div(m, kBlockRows);
-  const int64_t fewest_across = ceil_div(problem.n, problem.gated() ? kBlockColumns / 2 : kBlockColumns);
+  const int64_t min_row_blocks = ceil_div(m, kBlockRows);
+  const int64_t min_column_blocks = ceil_div(problem.n, problem.gated() ? kBlockColumns / 2 : kBlockColumns);
   Blocking best{};
-  int64_t least = std::numeric_limits<int64_t>::max();
-  for (int64_t down = fewest_down; down < fewest_down + threads; ++down) {
-    for (int64_t across = fewest_across; across < fewest_across + ceil_div<int64_t>(threads, down);
-         ++across) {
-      const int64_t rows = round_up(ceil_div(m, down), kernel.max_rows);
-      const int64_t columns = round_up(ceil_div(problem.n, across), kernel.columns);
+  int64_t best_cost = std::numeric_limits<int64_t>::max();
+  for (int64_t row_blocks = min_row_blocks; row_blocks < min_row_blocks + threads; ++row_blocks) {
+    for (int64_t column_blocks = min_column_blocks;
+         column_blocks < min_column_blocks + ceil_div<int64_t>(threads, row_blocks); ++column_blocks) {
+      const int64_t rows = round_up(ceil_div(m, row_blocks), kernel.max_rows);
+      const int64_t columns = round_up(ceil_div(problem.n, column_blocks), kernel.columns);
       const int64_t rounds = ceil_div(ceil_div(m, rows) * ceil_div(problem.n, columns) * matrices, threads);
       const int64_t cost = rounds * (rows + kPackingCost) * (columns + kPackingCost);
-      if (cost >= least) continue;
-      least = cost;
+      if (cost >= best_cost) continue;
+      best_cost = cost;
       best = {static_cast<int>(rows), static_cast<int>(columns)};
     }
   }
   return best;
 }
 
-void accumulate(const Operand& b, const Block& result, int64_t first_k, int depth, const Microkernel& kernel,
-                Scratch& scratch, float* sums) {
+void accumulate(const Operand& b, const Block& result, int64_t first_k, int block_k,
+                const Microkernel& kernel, Scratch& scratch, float* acc) {
   for (int column = 0; column < result.columns; column += kernel.columns) {
     const int columns = std::min(kernel.columns, result.columns - column);
-    pack_panel(b, {result.batch, result.first_column + column, first_k, columns, depth}, kernel,
+    pack_panel(b, {result.batch, result.first_column + column, first_k, columns, block_k}, kernel,
                scratch.b.data());
-    // The next panel comes from memory meanwhile, a few of its rows at a time.
-    Block ahead{result.batch, result.first_column + column + columns, first_k, 0, depth};
+    // Meanwhile the next panel is prefetched, a few of its rows at a time.
+    Block ahead{result.batch, result.first_column + column + columns, first_k, 0, block_k};
     int left = std::min(kernel.columns, result.columns - column - columns);
     for (int64_t row = 0; row < result.rows; row += kernel.max_rows) {
       ahead.first_row += ahead.rows;
@@ -89,8 +91,8 @@ void accumulate(const Operand& b, const Block& result, int64_t first_k, int dept
       left -= ahead.rows;
       prefetch(b.values, ahead);
       kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, result.rows - row)), columns,
-                       depth, &scratch.a[row * kPackedStride], kPackedStride, scratch.b.data(),
-                       kernel.columns, sums + row * kSumStride + column, kSumStride, first_k == 0});
+                       block_k, &scratch.a[row * kPackedStride], kPackedStride, scratch.b.data(),
+                       kernel.columns, acc + row * kAccStride + column, kAccStride, first_k == 0});
     }
   }
 }
@@ -103,50 +105,50 @@ void pack_a(const Operand& a, const Groups& groups, const Block& block, float* p
   }
 }
 
-void sum_packed(const GemmProblem& problem, const Operand& a, const Block& result, const Microkernel& kernel,
-                Scratch& scratch, int up_offset) {
-  float* sums = scratch.sums.data();
-  const int64_t passes = std::max<int64_t>(1, ceil_div(problem.k, kBlockDepth));
-  const auto even_depth = static_cast<int>(round_up(ceil_div(problem.k, passes), kWidestPanel));
-  for (int64_t first_k = 0; first_k < problem.k; first_k += even_depth) {
-    const int depth = part_of(problem.k, first_k, even_depth);
-    pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, depth}, scratch.a.data(),
-           kPackedStride);
-    accumulate(problem.b, result, first_k, depth, kernel, scratch, sums);
-    if (problem.gated()) accumulate(problem.b_up, result, first_k, depth, kernel, scratch, sums + up_offset);
+void accumulate_packed(const GemmProblem& problem, const Operand& a, const Block& result,
+                       const Microkernel& kernel, Scratch& scratch, int up_offset) {
+  float* acc = scratch.acc.data();
+  const int64_t passes = std::max<int64_t>(1, ceil_div(problem.k, kBlockK));
+  const auto even_block_k = static_cast<int>(round_up(ceil_div(problem.k, passes), kMaxPanelWidth));
+  for (int64_t first_k = 0; first_k < problem.k; first_k += even_block_k) {
+    const int block_k = part_of(problem.k, first_k, even_block_k);
+    pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, block_k},
+           scratch.a.data(), kPackedStride);
+    accumulate(problem.b, result, first_k, block_k, kernel, scratch, acc);
+    if (problem.gated()) accumulate(problem.b_up, result, first_k, block_k, kernel, scratch, acc + up_offset);
   }
 }
 
-void sum_streamed(const GemmProblem& problem, const Operand& a, const Block& result,
-                  const Microkernel& kernel, Scratch& scratch, int up_offset) {
-  static_assert(kMostStreamedRows * kMostStreamedDepth <= kBlockRows * kPackedStride);
-  for (int64_t first_k = 0; first_k < problem.k; first_k += kMostStreamedDepth) {
-    const int depth = part_of(problem.k, first_k, kMostStreamedDepth);
-    const auto add = [&](const Operand& b, float* sums) {
-      pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, depth},
-             scratch.a.data(), streamed_depth(depth));
-      stream(b, {result.batch, result.first_column, first_k, result.columns, depth}, scratch.a.data(),
-             result.rows, kernel, sums, kSumStride);
+void accumulate_streamed(const GemmProblem& problem, const Operand& a, const Block& result,
+                         const Microkernel& kernel, Scratch& scratch, int up_offset) {
+  static_assert(kMaxStreamedRows * kMaxStreamedK <= kBlockRows * kPackedStride);
+  for (int64_t first_k = 0; first_k < problem.k; first_k += kMaxStreamedK) {
+    const int block_k = part_of(problem.k, first_k, kMaxStreamedK);
+    const auto add = [&](const Operand& b, float* acc) {
+      pack_a(a, problem.groups, {result.batch, result.first_row, first_k, result.rows, block_k},
+             scratch.a.data(), padded_k(block_k));
+      stream(b, {result.batch, result.first_column, first_k, result.columns, block_k}, scratch.a.data(),
+             result.rows, kernel, acc, kAccStride);
     };
-    add(problem.b, scratch.sums.data());
-    if (problem.gated()) add(problem.b_up, &scratch.sums[up_offset]);
+    add(problem.b, scratch.acc.data());
+    if (problem.gated()) add(problem.b_up, &scratch.acc[up_offset]);
   }
 }
 
 void compute_block(const GemmProblem& problem, const Operand& a, const Block& result,
                    const Microkernel& kernel, bool streams) {
   Scratch& scratch = thread_scratch();
-  float* sums = scratch.sums.data();
+  float* acc = scratch.acc.data();
   const int width = round_up(result.columns, kernel.columns);
   const int up_offset = problem.gated() ? width : 0;
   for (int64_t row = 0; row < result.rows && (streams || problem.k == 0); ++row)
-    std::fill_n(sums + row * kSumStride, width + up_offset, 0.0F);
-  (streams ? sum_streamed : sum_packed)(problem, a, result, kernel, scratch, up_offset);
+    std::fill_n(acc + row * kAccStride, width + up_offset, 0.0F);
+  (streams ? accumulate_streamed : accumulate_packed)(problem, a, result, kernel, scratch, up_offset);
   for (int64_t row = 0; row < result.rows; ++row) {
-    float* values = sums + row * kSumStride;
-    finish_row(problem.epilogue, problem.out,
-               {result.batch, result.first_row + row, result.first_column, 1, result.columns}, values,
-               values + up_offset);
+    float* values = acc + row * kAccStride;
+    apply_epilogue(problem.epilogue, problem.out,
+                   {result.batch, result.first_row + row, result.first_column, 1, result.columns}, values,
+                   values + up_offset);
   }
 }
 
@@ -165,8 +167,7 @@ int useful_threads(const GemmProblem& problem, int64_t all_rows, int64_t matrice
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
 }
 
-void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int threads,
-                  int most_streamed_rows) {
+void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int threads, int max_streamed_rows) {
   check_groups(problem.groups, problem.m);
   std::vector<Segment> parts;
   int64_t all_rows = 0;
@@ -193,16 +194,16 @@ void grouped_gemm(const GemmProblem& problem, const Microkernel& kernel, int thr
     if (part.group == Segment::kNoGroup) return fill_gap(problem, result);
     Operand a = problem.a;
     a.first_row = part.scale_shift;
-    compute_block(problem, a, result, kernel, part.rows <= most_streamed_rows);
+    compute_block(problem, a, result, kernel, part.rows <= max_streamed_rows);
   });
 }
 
 void gemm(const GemmProblem& problem, const Context& context) {
-  // Streaming adds in another order.
-  const int most_streamed_rows =
-      !context.batch_invariant && can_stream(problem.b, problem.k) ? kMostStreamedRows : 0;
+  // Streaming accumulates in a different order from packing, so it is not batch invariant.
+  const int max_streamed_rows =
+      !context.batch_invariant && can_stream(problem.b, problem.k) ? kMaxStreamedRows : 0;
   if (problem.groups.present())
-    return grouped_gemm(problem, context.kernel, context.threads, most_streamed_rows);
+    return grouped_gemm(problem, context.kernel, context.threads, max_streamed_rows);
   const int threads =
       useful_threads(problem, problem.batch_count() * problem.m, problem.batch_count(), context.threads);
   const Blocking blocking =
@@ -215,7 +216,7 @@ void gemm(const GemmProblem& problem, const Context& context) {
     compute_block(problem, problem.a,
                   {problem.batch_sizes.at(task / row_blocks / column_blocks), row, column,
                    part_of(problem.m, row, blocking.rows), part_of(problem.n, column, blocking.columns)},
-                  context.kernel, problem.m <= most_streamed_rows);
+                  context.kernel, problem.m <= max_streamed_rows);
   });
 }
 

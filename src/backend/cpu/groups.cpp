@@ -1,3 +1,4 @@
+// Checks a grouped GEMM's indices, for each of their layouts.
 #include "backend/cpu/groups.h"
 
 #include "core/error.h"
@@ -29,11 +30,11 @@ void check_starts(const Groups& groups, int64_t m) {
 
 }  // namespace
 
-int64_t checked_index(std::string_view name, const Indices& indices, int64_t index, int64_t least,
-                      int64_t most) {
+int64_t checked_index(std::string_view name, const Indices& indices, int64_t index, int64_t low,
+                      int64_t high) {
   const int64_t value = indices[index];
-  if (value >= least && value <= most) return value;
-  fail(Failure::kInvalidValue, name, '[', index, "] is ", value, ", but must be from ", least, " to ", most);
+  if (value >= low && value <= high) return value;
+  fail(Failure::kInvalidValue, name, '[', index, "] is ", value, ", but must be from ", low, " to ", high);
 }
 
 void check_groups(const Groups& groups, int64_t m) {
@@ -42,9 +43,9 @@ void check_groups(const Groups& groups, int64_t m) {
   const bool offsets = groups.layout == GroupLayout::kOffsets;
   const bool sizes = groups.layout == GroupLayout::kSizes;
   const std::string_view of_others = sizes ? "sizes" : "ends";
-  for (int64_t index = 0, least = 0; index < groups.count + (offsets ? 1 : 0); ++index) {
-    const int64_t value = checked_index(offsets ? "offsets" : of_others, groups.indices, index, least, m);
-    if (!sizes) least = value;
+  for (int64_t index = 0, low = 0; index < groups.count + (offsets ? 1 : 0); ++index) {
+    const int64_t value = checked_index(offsets ? "offsets" : of_others, groups.indices, index, low, m);
+    if (!sizes) low = value;
   }
 }
 

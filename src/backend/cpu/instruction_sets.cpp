@@ -1,3 +1,4 @@
+// Detects the CPU's instruction sets.
 #include "backend/cpu/instruction_sets.h"
 
 #include <algorithm>

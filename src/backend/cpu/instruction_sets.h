@@ -1,4 +1,4 @@
-// Which micro-kernels this CPU runs.
+// Lists the micro-kernels that this CPU can run.
 #pragma once
 
 #include <span>
@@ -7,7 +7,7 @@
 
 namespace ridgeline::cpu {
 
-// Fastest first. RIDGELINE_CPU_PATH names one to start from.
+// The fastest comes first. If RIDGELINE_CPU_PATH names one, the list starts from that.
 std::span<const Microkernel* const> microkernels();
 
 }  // namespace ridgeline::cpu

@@ -1,4 +1,4 @@
-// The inner loops of the CPU back end, compiled once for each instruction set.
+// The contracts of the CPU back end's micro-kernels: its inner loops, compiled once for each instruction set.
 #pragma once
 
 #include <cstddef>
@@ -8,12 +8,12 @@
 
 namespace ridgeline::cpu {
 
-inline constexpr int kWidestPanel = 32;
-inline constexpr int kDottedRows = 4;
-inline constexpr int kLongestDotStep = 128;
-inline constexpr int kFinestDotBlock = 16;
+inline constexpr int kMaxPanelWidth = 32;
+inline constexpr int kDotRows = 4;
+inline constexpr int kMaxDotStep = 128;
+inline constexpr int kMinScaleBlock = 16;
 
-// In fp32, for i < rows <= max_rows, j < columns <= the micro-kernel's, and p < depth:
+// Computes in fp32, for i < rows <= max_rows, j < columns <= the micro-kernel's columns, and p < k:
 //
 //   c[i * c_stride + j] += sum over p of a[i * a_stride + p] * b[p * b_stride + j]
 //
@@ -23,28 +23,29 @@ inline constexpr int kFinestDotBlock = 16;
 struct MicroGemm {
   int rows;
   int columns;
-  int depth;
+  int k;
   const float* a;
   int64_t a_stride;
   const float* b;
   int64_t b_stride;
   float* c;
   int64_t c_stride;
-  bool starts = false;  // The sums start from zero, whatever c holds.
+  bool zero_init = false;  // If set, the accumulators start from zero, whatever c holds.
 };
 
-// For r < kDottedRows: sums[r] += sum over p < depth of input[p] * row r's value p * its scale.
-// Rows are as they are stored, and `depth` is a whole number of steps. A step is one vector of a row's bytes.
+// Computes, for r < kDotRows: acc[r] += sum over p < k of input[p] * row r's value p * its scale.
+// The rows are read in their stored type, and `k` is a whole number of steps. A step is one vector of a row's
+// bytes.
 struct MicroDots {
   Dtype dtype;
-  int depth;
-  const float* input;  // As `arrange` leaves it.
-  const std::byte* rows[kDottedRows];
-  // Only for FP8 and FP4. Value p has scale p >> block_shift, and a block is at least kFinestDotBlock long.
-  // A vector's worth of floats after the last must be readable.
-  const float* scales[kDottedRows];
+  int k;
+  const float* input;  // In the order that `reorder_input` gives it.
+  const std::byte* rows[kDotRows];
+  // Only FP8 and FP4 have scales. Value p has scale p >> block_shift, and a scale block has at least
+  // kMinScaleBlock values. A vector's worth of floats after the last scale must be readable.
+  const float* scales[kDotRows];
   int block_shift;
-  float* sums;
+  float* acc;
 };
 
 struct Microkernel {
@@ -53,24 +54,24 @@ struct Microkernel {
   int max_rows;
   int columns;
 
-  void (*multiply)(const MicroGemm& product);
-  // panel[p * columns + j] = rows[j * stride + p], for j < columns and p < depth.
-  void (*transpose)(const float* rows, int64_t stride, int depth, float* panel);
+  void (*multiply)(const MicroGemm& gemm);
+  // panel[p * columns + j] = rows[j * stride + p], for j < columns and p < k.
+  void (*transpose)(const float* rows, int64_t stride, int k, float* panel);
 
   void (*dot)(const MicroDots& dots);
-  // Puts each step of an input in the order in which `dot` widens a row of that type.
-  void (*arrange)(Dtype dtype, float* input, int depth);
+  // Puts each step of an input in the order in which `dot` upcasts a row of that type.
+  void (*reorder_input)(Dtype dtype, float* input, int k);
 
-  // For a softmax, on whole vectors of scores. `largest` passes over NaN. `exponentiate` turns each into
-  // exp(score - pivot), where none is above the pivot, and returns their sum. Scores of -inf at the end
-  // change no bit of either.
-  float (*largest)(const float* scores, int count);
-  float (*exponentiate)(float* scores, int count, float pivot);
+  // These two serve a softmax, on whole vectors of scores. `max_score` ignores NaN. `exponentiate` turns each
+  // score into exp(score - row_max), where none is above row_max, and returns their sum. Trailing scores of
+  // -inf change no bit of either result.
+  float (*max_score)(const float* scores, int count);
+  float (*exponentiate)(float* scores, int count, float row_max);
 
-  // For a depthwise convolution, on rows of kWidestPanel floats:
-  // sums[i] += inputs[i * step + t * dilation] * weights[t], for i < pixels and, in order, t < taps.
-  void (*slide)(int pixels, int taps, const float* inputs, int64_t step, int64_t dilation,
-                const float* weights, float* sums);
+  // Applies one row of a depthwise filter to pixels of kMaxPanelWidth floats each:
+  // acc[i] += inputs[i * step + t * dilation] * weights[t], for i < pixels and, in order, t < filter_size.
+  void (*depthwise_row)(int pixels, int filter_size, const float* inputs, int64_t step, int64_t dilation,
+                        const float* weights, float* acc);
 };
 
 // One namespace for each instruction set, so that the linker cannot mix their code. On AArch64 the baseline

@@ -1,3 +1,5 @@
+// The CPU kernels for a mixture-of-experts layer, other than its GEMMs: routing, combining and the cast to
+// FP8.
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -16,7 +18,7 @@ namespace {
 constexpr int kColumnsAtOnce = 1024;
 constexpr int64_t kValuesPerThread = 1 << 16;
 
-// Calls visit(token, choice) for each.
+// Calls visit(token, choice) for each slot.
 template <class Visit>
 void for_each_slot(const Routing& routing, Visit&& visit) {
   for (int64_t token = 0; token < routing.tokens; ++token) {
@@ -24,21 +26,21 @@ void for_each_slot(const Routing& routing, Visit&& visit) {
   }
 }
 
-void combine_run(const CombineProblem& problem, const Block& run) {
+void combine_chunk(const CombineProblem& problem, const Block& chunk) {
   const Routing& routing = problem.routing;
-  const int64_t token = run.first_row;
-  std::array<float, kColumnsAtOnce> sums{};
+  const int64_t token = chunk.first_row;
+  std::array<float, kColumnsAtOnce> acc{};
   const auto add = [&](const Matrix& matrix, int64_t row, float weight) {
     std::array<float, kColumnsAtOnce> terms;
-    pack_rows(matrix, {{}, row, run.first_column, 1, run.columns}, terms.data(), 0);
-    for (int i = 0; i < run.columns; ++i) sums[i] += weight * terms[i];
+    pack_rows(matrix, {{}, row, chunk.first_column, 1, chunk.columns}, terms.data(), 0);
+    for (int i = 0; i < chunk.columns; ++i) acc[i] += weight * terms[i];
   };
   for (int64_t choice = 0; choice < routing.top_k; ++choice) {
     if (routing.expert_of(token, choice) == Routing::kElsewhere) continue;
     add(problem.rows, routing.row_of(token, choice), problem.weights.load({}, token, choice));
   }
   if (problem.residual.present()) add(problem.residual, token, 1);
-  store_row(problem.out, run, sums.data());
+  store_row(problem.out, chunk, acc.data());
 }
 
 void route(const RouteProblem& problem, const Context& /*context*/) {
@@ -63,16 +65,16 @@ void route(const RouteProblem& problem, const Context& /*context*/) {
 }
 
 void combine(const CombineProblem& problem, const Context& context) {
-  const int64_t runs = ceil_div(problem.columns, kColumnsAtOnce);
+  const int64_t chunks = ceil_div(problem.columns, kColumnsAtOnce);
   const int64_t values = (problem.routing.slots() + problem.routing.tokens) * problem.columns;
   const int threads = static_cast<int>(std::clamp<int64_t>(values / kValuesPerThread, 1, context.threads));
-  parallel_for(problem.routing.tokens * runs, threads, [&](int64_t task) {
-    const int64_t column = task % runs * kColumnsAtOnce;
-    combine_run(problem, {{},
-                          task / runs,
-                          column,
-                          1,
-                          static_cast<int>(std::min<int64_t>(kColumnsAtOnce, problem.columns - column))});
+  parallel_for(problem.routing.tokens * chunks, threads, [&](int64_t task) {
+    const int64_t column = task % chunks * kColumnsAtOnce;
+    combine_chunk(problem, {{},
+                            task / chunks,
+                            column,
+                            1,
+                            static_cast<int>(std::min<int64_t>(kColumnsAtOnce, problem.columns - column))});
   });
 }
 

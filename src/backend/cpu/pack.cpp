@@ -1,3 +1,4 @@
+// Packs, upcasts and dequantises blocks of matrices into fp32, and rounds and stores results.
 #include "backend/cpu/pack.h"
 
 #include <algorithm>
@@ -100,11 +101,11 @@ void pack_transposing(const Operand& operand, const Block& panel, const Microker
   constexpr int kColumns = 128;
   for (int column = 0; column < panel.columns; column += kColumns) {
     const int columns = std::min(kColumns, panel.columns - column);
-    alignas(64) float runs[kWidestPanel][kColumns];
+    alignas(64) float rows[kMaxPanelWidth][kColumns];
     pack_rows(operand, {panel.batch, panel.first_row, panel.first_column + column, panel.rows, columns},
-              runs[0], kColumns);
-    for (int row = panel.rows; row < kernel.columns; ++row) std::fill_n(runs[row], columns, 0.0F);
-    kernel.transpose(runs[0], kColumns, columns, packed + int64_t{column} * kernel.columns);
+              rows[0], kColumns);
+    for (int row = panel.rows; row < kernel.columns; ++row) std::fill_n(rows[row], columns, 0.0F);
+    kernel.transpose(rows[0], kColumns, columns, packed + int64_t{column} * kernel.columns);
   }
 }
 
@@ -138,12 +139,12 @@ void prefetch(const Matrix& matrix, const Block& block) {
 }
 
 bool all_finite(const float* values, int64_t count) {
-  int special = 0;
+  int non_finite = 0;
   vectorised([&] {
     for (int64_t i = 0; i < count; ++i)
-      special |= (same_bits<uint32_t>(values[i]) & kFloatExponent) == kFloatExponent ? 1 : 0;
+      non_finite |= (same_bits<uint32_t>(values[i]) & kFloatExponent) == kFloatExponent ? 1 : 0;
   });
-  return special == 0;
+  return non_finite == 0;
 }
 
 void pack_panel(const Operand& operand, const Block& panel, const Microkernel& kernel, float* packed) {

@@ -17,22 +17,22 @@ struct Block {
   int columns;
 };
 
-// packed[row * packed_stride + column]
+// Converts a block to fp32, at packed[row * packed_stride + column].
 void pack_rows(const Matrix& matrix, const Block& block, float* packed, int64_t packed_stride);
 void pack_rows(const Operand& operand, const Block& block, float* packed, int64_t packed_stride);
 
-// The reverse.
+// The reverse of pack_rows: rounds fp32 values into a block of the matrix.
 void store_rows(const Matrix& matrix, const Block& block, const float* values, int64_t stride);
 inline void store_row(const Matrix& matrix, const Block& row, const float* values) {
   store_rows(matrix, row, values, 0);
 }
 
-// Asks for a block of plain, contiguous rows to be brought into L2. Does nothing for any other.
+// Prefetches a block of plain, contiguous rows into L2. Does nothing for any other block.
 void prefetch(const Matrix& matrix, const Block& block);
 
 bool all_finite(const float* values, int64_t count);
 
-// At most a micro-kernel's columns of rows, as [column][row], padded with zeros to that width.
+// Packs at most kernel.columns rows as [column][row], padded with zeros to that width.
 void pack_panel(const Operand& operand, const Block& panel, const Microkernel& kernel, float* packed);
 
 }  // namespace ridgeline::cpu

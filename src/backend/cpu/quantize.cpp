@@ -1,3 +1,4 @@
+// The CPU kernels that quantise and dequantise matrices.
 #include <algorithm>
 #include <array>
 
@@ -9,10 +10,10 @@
 namespace ridgeline::cpu {
 namespace {
 
-constexpr int kRunLength = 1024;
+constexpr int kChunkLength = 1024;
 constexpr int64_t kValuesPerTask = 1 << 16;
 
-using Run = std::array<float, kRunLength>;
+using Chunk = std::array<float, kChunkLength>;
 
 // Calls visit(index) for each of `count` items, with enough of them in a task to pay for its thread.
 template <class Visit>
@@ -24,23 +25,23 @@ void for_each_item(int64_t count, int64_t values_per_item, int threads, Visit&& 
 }
 
 template <class Visit>
-void for_each_run(BatchIndex batch, int64_t row, int64_t begin, int64_t end, Visit&& visit) {
-  for (int64_t column = begin; column < end; column += kRunLength)
-    visit(Block{batch, row, column, 1, static_cast<int>(std::min<int64_t>(kRunLength, end - column))});
+void for_each_chunk(BatchIndex batch, int64_t row, int64_t begin, int64_t end, Visit&& visit) {
+  for (int64_t column = begin; column < end; column += kChunkLength)
+    visit(Block{batch, row, column, 1, static_cast<int>(std::min<int64_t>(kChunkLength, end - column))});
 }
 
-void encode(const Operand& target, const Block& run, const Run& values, const BlockScale& block) {
-  std::array<uint8_t, kRunLength> codes;
+void encode(const Operand& target, const Block& chunk, const Chunk& values, const BlockScale& block) {
+  std::array<uint8_t, kChunkLength> codes;
   if (block.valid()) {
     visit_narrow(target.values.dtype, [&](auto format) {
-      for (int i = 0; i < run.columns; ++i) codes[i] = format.round(values[i] * block.multiplier);
+      for (int i = 0; i < chunk.columns; ++i) codes[i] = format.round(values[i] * block.multiplier);
     });
   } else {
-    std::fill_n(codes.begin(), run.columns, 0);
+    std::fill_n(codes.begin(), chunk.columns, 0);
   }
-  std::byte* address = target.value_slot(run.batch, run.first_row, run.first_column).address;
+  std::byte* address = target.value_slot(chunk.batch, chunk.first_row, chunk.first_column).address;
   const bool paired = target.values.dtype == Dtype::kFloat4Pair;
-  for (int i = 0; i < run.columns; i += paired ? 2 : 1, address += target.values.column_stride)
+  for (int i = 0; i < chunk.columns; i += paired ? 2 : 1, address += target.values.column_stride)
     write_at(address, static_cast<uint8_t>(paired ? codes[i] | codes[i + 1] << 4 : codes[i]));
 }
 
@@ -50,23 +51,23 @@ void quantize_block(const QuantizeProblem& problem, BatchIndex batch, int64_t bl
   const int64_t first_row = block_row * target.block_rows;
   const int64_t first_column = block_column * target.block_columns;
   const int64_t end_column = std::min(problem.columns, first_column + target.block_columns);
-  Run values;
+  Chunk values;
   const auto sweep = [&](auto&& use) {
     for (int64_t row = first_row; row < std::min(problem.rows, first_row + target.block_rows); ++row) {
-      for_each_run(batch, row, first_column, end_column, [&](const Block& run) {
-        pack_rows(problem.plain, run, values.data(), 0);
-        use(run);
+      for_each_chunk(batch, row, first_column, end_column, [&](const Block& chunk) {
+        pack_rows(problem.plain, chunk, values.data(), 0);
+        use(chunk);
       });
     }
   };
 
-  uint32_t most = 0;
-  sweep([&](const Block& run) {
-    for (int i = 0; i < run.columns; ++i) most = std::max(most, magnitude_bits(values[i]));
+  uint32_t amax = 0;
+  sweep([&](const Block& chunk) {
+    for (int i = 0; i < chunk.columns; ++i) amax = std::max(amax, magnitude_bits(values[i]));
   });
-  const BlockScale block = problem.rule.choose(most, target.global(batch, first_row));
+  const BlockScale block = problem.rule.choose(amax, target.global(batch, first_row));
   store_scale(target, batch, block_row, block_column, end_column == problem.columns, block);
-  if (target.values.present()) sweep([&](const Block& run) { encode(target, run, values, block); });
+  if (target.values.present()) sweep([&](const Block& chunk) { encode(target, chunk, values, block); });
 }
 
 void quantize(const QuantizeProblem& problem, const Context& context) {
@@ -82,10 +83,10 @@ void quantize(const QuantizeProblem& problem, const Context& context) {
 void dequantize(const DequantizeProblem& problem, const Context& context) {
   for_each_item(problem.batch_count() * problem.rows, problem.columns, context.threads, [&](int64_t row) {
     const BatchIndex batch = problem.batch_sizes.at(row / problem.rows);
-    for_each_run(batch, row % problem.rows, 0, problem.columns, [&](const Block& run) {
-      Run values;
-      pack_rows(problem.quantized, run, values.data(), 0);
-      store_row(problem.plain, run, values.data());
+    for_each_chunk(batch, row % problem.rows, 0, problem.columns, [&](const Block& chunk) {
+      Chunk values;
+      pack_rows(problem.quantized, chunk, values.data(), 0);
+      store_row(problem.plain, chunk, values.data());
     });
   });
 }

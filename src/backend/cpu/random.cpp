@@ -1,3 +1,4 @@
+// The CPU kernels that sample random numbers, into an array or into their sum.
 #include <algorithm>
 #include <mutex>
 
@@ -17,7 +18,7 @@ constexpr int64_t kElementsPerTask = 1 << 16;
 
 using Group = Samples<kGroupSize>;
 
-// A stream whose key and start have been read, since the result may overwrite them.
+// A stream whose key and start are read once, up front, since the result may overwrite them.
 class OpenStream {
  public:
   OpenStream(const Stream& stream, int64_t extent, const Microkernel& kernel)
@@ -28,7 +29,8 @@ class OpenStream {
       fail(Failure::kInvalidValue, "start is ", start, ", so the slice ends past total, ", stream.total);
   }
 
-  // Calls `use(group, begin, end)` for the elements from `index`, where `begin` and `end` count in the group.
+  // Calls use(group, begin, end) for the `count` elements from `index`. `begin` and `end` are positions
+  // within the group.
   template <class Use>
   void for_each_group(int64_t index, int64_t count, const Use& use) const {
     vectorised(kernel_, [&] {
@@ -57,14 +59,14 @@ void store(const Group& group, int begin, int end, std::byte* address, int64_t s
   }
 }
 
-void draw_elements(const RandomProblem& problem, const OpenStream& stream, int64_t from, int64_t to) {
+void sample_elements(const RandomProblem& problem, const OpenStream& stream, int64_t from, int64_t to) {
   const int bytes = problem.stream.recipe.bytes();
   while (from < to) {
-    const BatchIndex run = problem.runs.at(from / problem.length);
+    const BatchIndex row = problem.runs.at(from / problem.length);
     const int64_t position = from % problem.length;
     const int64_t count = std::min(to - from, problem.length - position);
-    std::byte* address = problem.run_address(run) + position * problem.step;
-    stream.for_each_group(problem.first_index(run) + position, count,
+    std::byte* address = problem.run_address(row) + position * problem.step;
+    stream.for_each_group(problem.first_index(row) + position, count,
                           [&](const Group& group, int begin, int end) {
                             if (bytes == 1) store<1>(group, begin, end, address, problem.step);
                             if (bytes == 2) store<2>(group, begin, end, address, problem.step);
@@ -76,12 +78,12 @@ void draw_elements(const RandomProblem& problem, const OpenStream& stream, int64
   }
 }
 
-void draw(const RandomProblem& problem, const Context& context) {
-  const int64_t last_run = problem.first_index({problem.runs.outer - 1, problem.runs.inner - 1});
-  const OpenStream stream(problem.stream, last_run + problem.length, context.kernel);
+void sample(const RandomProblem& problem, const Context& context) {
+  const int64_t last_row = problem.first_index({problem.runs.outer - 1, problem.runs.inner - 1});
+  const OpenStream stream(problem.stream, last_row + problem.length, context.kernel);
   const int64_t total = problem.runs.outer * problem.runs.inner * problem.length;
   parallel_for(ceil_div(total, kElementsPerTask), context.threads, [&](int64_t task) {
-    draw_elements(problem, stream, task * kElementsPerTask, std::min(total, (task + 1) * kElementsPerTask));
+    sample_elements(problem, stream, task * kElementsPerTask, std::min(total, (task + 1) * kElementsPerTask));
   });
 }
 
@@ -102,7 +104,7 @@ void random_sum(const RandomSumProblem& problem, const Context& context) {
   whole.store(problem.out, dtype);
 }
 
-const Registration<RandomProblem> kRandom({draw});
+const Registration<RandomProblem> kRandom({sample});
 const Registration<RandomSumProblem> kRandomSum({random_sum});
 
 }  // namespace

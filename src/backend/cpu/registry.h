@@ -18,14 +18,15 @@ struct Context {
 template <class Kind>
 struct Implementation {
   void (*run)(const Kind& problem, const Context& context) = nullptr;
-  size_t (*workspace_bytes)(const Kind& problem, const Options& options) = nullptr;  // Null for none.
+  // Null if the kernel needs no workspace.
+  size_t (*workspace_bytes)(const Kind& problem, const Options& options) = nullptr;
 };
 
 // Empty for a kind of problem that the back end does not support.
 template <class Kind>
 inline constinit Implementation<Kind> implementation_of;
 
-// A kernel's file defines one of these as a global constant.
+// A kernel's file registers its entry function by defining one of these as a constant at namespace scope.
 template <class Kind>
 struct Registration {
   explicit Registration(const Implementation<Kind>& implementation) noexcept {

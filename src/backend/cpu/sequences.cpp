@@ -1,3 +1,4 @@
+// Checks attention's cu_seqlens, KV lengths and page tables.
 #include "backend/cpu/sequences.h"
 
 #include "backend/cpu/groups.h"

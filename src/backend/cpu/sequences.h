@@ -1,11 +1,12 @@
-// On the CPU, lengths and pages that are out of range raise, before any result is written.
+// Range checks for paged attention. On the CPU, lengths and pages that are out of range raise an error before
+// any result is written.
 #pragma once
 
 #include "problem/attention/problem.h"
 
 namespace ridgeline::cpu {
 
-// Only the entries of the table that a query reaches count.
+// Checks only those entries of the page table that some query attends to.
 void check_pages(const AttentionProblem& problem);
 
 }  // namespace ridgeline::cpu

@@ -1,4 +1,4 @@
-// Products of a few rows, which read the weights once, where they lie, and never pack them.
+// GEMMs of a few rows (GEMV), which read the weights once, in place, and never pack them.
 #pragma once
 
 #include "backend/cpu/microkernel.h"
@@ -6,18 +6,18 @@
 
 namespace ridgeline::cpu {
 
-// Each row widens the weights anew, so more rows are better off packing them.
-inline constexpr int kMostStreamedRows = 4;
-inline constexpr int kMostStreamedDepth = 1 << 14;
+// Each input row upcasts the weights anew, so with more rows than this it is faster to pack them.
+inline constexpr int kMaxStreamedRows = 4;
+inline constexpr int kMaxStreamedK = 1 << 14;
 
 bool can_stream(const Operand& weight, int64_t k);
 
-// The floats that an input of `depth` values takes.
-int streamed_depth(int depth);
+// The floats that an input of `k` values occupies, with its padding.
+int padded_k(int k);
 
-// Adds to sums[i * stride + j] the product of input i with row j of the block of weights, which starts at a
-// multiple of kMostStreamedDepth. The inputs are streamed_depth apart, and are reordered.
+// Adds to acc[i * stride + j] the dot product of input i with row j of the block of weights, whose first
+// column is a multiple of kMaxStreamedK. The inputs are padded_k floats apart, and are reordered in place.
 void stream(const Operand& weight, const Block& block, float* inputs, int input_rows,
-            const Microkernel& kernel, float* sums, int64_t stride);
+            const Microkernel& kernel, float* acc, int64_t stride);
 
 }  // namespace ridgeline::cpu

@@ -1,3 +1,4 @@
+// The CPU kernel that sums one axis of an array, in float64.
 #include <algorithm>
 #include <array>
 
@@ -11,8 +12,9 @@ namespace ridgeline::cpu {
 namespace {
 
 constexpr int64_t kTermsPerTask = 1 << 18;
-constexpr int kChains = 32;           // Of additions, side by side, for one result.
-constexpr int kResultsAtOnce = 1024;  // That lie side by side in x.
+constexpr int kChains = 32;  // The independent chains of additions for one result.
+// The results, adjacent in x, that an outer reduction computes together.
+constexpr int kResultsAtOnce = 1024;
 
 // sums[i] += the term at address + i * step
 template <Dtype kDtype>
@@ -25,7 +27,7 @@ void accumulate(double* sums, int64_t count, const std::byte* address, int64_t s
 }
 
 template <Dtype kDtype>
-void sum_along(const SumProblem& problem, int64_t result) {
+void sum_inner(const SumProblem& problem, int64_t result) {
   const SumProblem::Terms terms = problem.terms_of(result);
   double sum = 0;
   int64_t done = 0;
@@ -46,9 +48,9 @@ void sum_along(const SumProblem& problem, int64_t result) {
   store_sum(terms.result, problem.out_dtype, sum);
 }
 
-// Returns how many results it made.
+// Computes several results that are adjacent in x, and returns their number.
 template <Dtype kDtype>
-int64_t sum_across(const SumProblem& problem, int64_t result, int64_t end) {
+int64_t sum_outer(const SumProblem& problem, int64_t result, int64_t end) {
   const SumAxis& lanes = problem.lanes;
   const int64_t count = std::min({int64_t{kResultsAtOnce}, end - result, lanes.size - result % lanes.size});
   const SumProblem::Terms terms = problem.terms_of(result);
@@ -71,9 +73,9 @@ void sum(const SumProblem& problem, const Context& context) {
         const int64_t end = std::min(problem.results(), (task + 1) * per_task);
         for (int64_t result = task * per_task; result < end;) {
           if (problem.across) {
-            result += sum_across<kDtype>(problem, result, end);
+            result += sum_outer<kDtype>(problem, result, end);
           } else {
-            sum_along<kDtype>(problem, result++);
+            sum_inner<kDtype>(problem, result++);
           }
         }
       });

@@ -1,3 +1,4 @@
+// The thread pool behind parallel_for.
 #include "backend/cpu/thread_pool.h"
 
 #include <pthread.h>
@@ -19,7 +20,7 @@ namespace {
 // The CPUs that a thread may run on.
 class Affinity {
  public:
-  // This thread's. If the system does not say, it has none.
+  // Returns the calling thread's affinity, which is empty if the system does not report one.
   static Affinity current() {
     Affinity affinity;
 #ifdef __linux__
@@ -31,7 +32,7 @@ class Affinity {
 #ifdef __linux__
   int count() const { return CPU_COUNT(&cpus_); }
 
-  // For the thread whose affinity this is.
+  // Must be called by the thread whose affinity this is.
   void change_to(const Affinity& wanted) {
     if (CPU_EQUAL(&cpus_, &wanted.cpus_)) return;
     cpus_ = wanted.cpus_;
@@ -74,20 +75,20 @@ class Job {
   std::exception_ptr failure_;
 };
 
-// Until the condition holds, or for a moment. A thread that sleeps may take far longer to wake, and may then
-// share the waker's CPU. This one lets any other thread have its CPU meanwhile.
+// Spins until the condition holds, or for a moment. A thread that sleeps instead may take far longer to wake,
+// and may then share the waker's CPU. The spin yields its CPU to any other thread.
 template <class Condition>
 void watch_briefly(Condition condition) {
   const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
   while (!condition() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
 }
 
-// Idle workers soon sleep, so they take nothing from a framework's own pool. A worker runs where the caller
-// may, whoever started it.
+// Idle workers soon sleep, so they take no time from a framework's own pool. A worker adopts the caller's
+// affinity, whichever thread started it.
 class Pool {
  public:
   void run(Job& job, int helpers) {
-    // A signal handler may call in from the thread that has the pool, so this is no mutex.
+    // A signal handler may re-enter from the thread that has the pool, so `taken_` is a flag and not a mutex.
     if (taken_.exchange(true)) return job.work();
     grow_to(helpers);
     {
@@ -144,12 +145,13 @@ class Pool {
   std::condition_variable finished_;
   Job* job_ = nullptr;
   Affinity affinity_;
-  // Changed only under the mutex.
+  // These two are changed only under the mutex.
   std::atomic<int> openings_ = 0;
   std::atomic<int> working_ = 0;
 };
 
-// Never destroyed, since its workers outlive main. A forked child has no workers, so it gets a new one.
+// The pool is never destroyed, since its workers outlive main. A forked child has no workers, so it gets a
+// new pool.
 Pool& pool() {
   static Pool* current = [] {
     pthread_atfork(nullptr, nullptr, [] { current = new Pool; });

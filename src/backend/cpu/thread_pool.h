@@ -1,4 +1,4 @@
-// The CPU back end's threads.
+// The CPU back end's thread pool.
 #pragma once
 
 #include <cstdint>

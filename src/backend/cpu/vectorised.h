@@ -1,5 +1,5 @@
-// Compiles plain loops once for each instruction set. All that the work calls is inlined into one function,
-// so the linker has no code of one set to give to another.
+// Compiles plain loops once for each instruction set. Everything that `work` calls is inlined into one
+// function, so the linker cannot substitute code that was compiled for another set.
 #pragma once
 
 #include "backend/cpu/instruction_sets.h"
@@ -18,7 +18,7 @@ template <class Work>
 }
 #endif
 
-// With the instruction set of that micro-kernel.
+// Runs `work` with the instruction set of that micro-kernel.
 template <class Work>
 void vectorised([[maybe_unused]] const Microkernel& kernel, const Work& work) {
 #ifdef __x86_64__
@@ -28,7 +28,7 @@ void vectorised([[maybe_unused]] const Microkernel& kernel, const Work& work) {
   work();
 }
 
-// With the fastest. Nothing here fuses a multiply-add, so every set gives the same bits.
+// Runs `work` with the fastest instruction set. No multiply-add is fused, so every set gives the same bits.
 template <class Work>
 void vectorised(const Work& work) {
   vectorised(*microkernels().front(), work);

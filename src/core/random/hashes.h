@@ -1,5 +1,5 @@
-// The counter-based generators of Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2,
-// 3".
+// Threefry and Philox, the counter-based generators of Salmon, Moraes, Dror and Shaw, "Parallel random
+// numbers: as easy as 1, 2, 3".
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,7 @@
 
 namespace ridgeline {
 
-// A back end may have quicker ways to the same bits.
+// The default `Arithmetic`. A back end may substitute faster instructions that give the same bits.
 struct PlainArithmetic {
   RL_HOST_DEVICE static uint32_t add(uint32_t a, uint32_t b) { return a + b; }
   RL_HOST_DEVICE static float root_of_normal(float x) { return sqrtf(x); }
@@ -50,7 +50,7 @@ RL_HOST_DEVICE WordPair threefry(WordPair key, WordPair counter) {
   return state;
 }
 
-// Philox4x32-10. The rounds are instances, so that a loop around them vectorises.
+// Philox4x32-10. The rounds are unrolled by template recursion, so that a loop around them vectorises.
 template <int kRoundsLeft = 10>
 RL_HOST_DEVICE WordQuad philox(WordPair key, WordQuad counter) {
   const WordPair left = high_and_low(uint64_t{0xd2511f53U} * counter.words[0]);

@@ -1,5 +1,5 @@
-// From random bits to real numbers. Only operations that IEEE 754 rounds correctly appear, never a library's
-// logarithm or sine, so every device gives the same bits.
+// Transforms from random bits to uniform and normal samples. They use only operations that IEEE 754 rounds
+// correctly, never a library's logarithm or sine, so every device gives the same bits.
 #pragma once
 
 #include <cmath>
@@ -12,15 +12,15 @@ namespace ridgeline {
 RL_HOST_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 RL_HOST_DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 
-// The coefficients come from the highest power down.
+// Evaluates by Horner's rule. The coefficients are given from the highest power to the lowest.
 template <class Real, class... Rest>
 RL_HOST_DEVICE Real polynomial(Real x, Real value, Rest... coefficients) {
   ((value = multiply_add(value, x, coefficients)), ...);
   return value;
 }
 
-// The logarithm of a positive normal number, as a power of two times a value from sqrt(1/2) to sqrt(2). The
-// factor is a power of two or its negative, and goes into the coefficients.
+// Returns kFactor * log(x) for a positive normal x, which it splits into a power of two and a value from
+// sqrt(1/2) to sqrt(2). kFactor is a power of two or its negative, and is folded into the coefficients.
 template <int kFactor>
 RL_HOST_DEVICE float scaled_logarithm(float x) {
   const auto bits = same_bits<uint32_t>(x);
@@ -33,7 +33,7 @@ RL_HOST_DEVICE float scaled_logarithm(float x) {
               static_cast<float>(static_cast<int32_t>(exponent)) * (kFactor * 0.693147182F * 0x1p-23F));
 }
 
-// Unscaled, by the series of 2 atanh(s).
+// Returns log(x) in float64, by the series of 2 atanh(s).
 RL_HOST_DEVICE double logarithm(double x) {
   const auto bits = same_bits<uint64_t>(x);
   const uint64_t exponent = (bits - 0x3fe6a09e667f3bcdU) & 0xfff0000000000000U;
@@ -45,14 +45,15 @@ RL_HOST_DEVICE double logarithm(double x) {
   return fma(power, 0.6931471805599453 * 0x1p-20, fma(s * s * s, rest, 2 * s));
 }
 
-// By M. Giles's polynomials, from "Approximating the erfinv function", which JAX uses too. |u| < 1.
+// erfinv(u) for |u| < 1, by M. Giles's polynomials from "Approximating the erfinv function", which JAX uses
+// too.
 struct InverseErf {
   float u;
   float w;
 
   RL_HOST_DEVICE static InverseErf of(float u) { return {u, scaled_logarithm<-1>(1 - u * u)}; }
 
-  // One uniform number in 300 is.
+  // About one uniform sample in 300 falls in the tail.
   RL_HOST_DEVICE bool in_tail() const { return w >= 5; }
 
   RL_HOST_DEVICE float central() const {
@@ -94,7 +95,7 @@ RL_HOST_DEVICE double inverse_erf(double u) {
                         1.0103004648645344, 4.849906401408584);
 }
 
-// In [0, 1): the top bits, as the mantissa of a number from 1 to 2, less 1.
+// Returns a sample in [0, 1): the top bits become the mantissa of a number from 1 to 2, and 1 is subtracted.
 RL_HOST_DEVICE float unit_uniform(uint32_t bits) { return same_bits<float>(bits >> 9 | 0x3f800000U) - 1; }
 RL_HOST_DEVICE double unit_uniform(uint64_t bits) {
   return same_bits<double>(bits >> 12 | 0x3ff0000000000000U) - 1;
@@ -109,9 +110,10 @@ RL_HOST_DEVICE double inverted_normal(uint64_t bits) {
   return 1.4142135623730951 * inverse_erf(fma(unit_uniform(bits), 2.0, -1 + 0x1p-53));
 }
 
-// JAX rounds each step to a 16-bit type. It draws 16 bits for float16, and only 8 for bfloat16.
+// Samples a 16-bit type as JAX does, rounding after each step. JAX uses 16 random bits for float16, and only
+// 8 for bfloat16.
 template <Dtype kDtype>
-struct Narrow {
+struct NarrowSampler {
   static constexpr int kMantissaBits = kDtype == Dtype::kFloat16 ? 10 : 7;
   static constexpr int kSampledBits = kDtype == Dtype::kFloat16 ? 16 : 8;
 
@@ -120,7 +122,7 @@ struct Narrow {
   RL_HOST_DEVICE static float unit(uint32_t bits) {
     return unit_uniform(bits >> (kSampledBits - kMantissaBits) << (32 - kMantissaBits));
   }
-  // Its last rounding is left to the caller.
+  // The caller does the final rounding to the 16-bit type.
   RL_HOST_DEVICE static float normal(uint32_t bits) {
     const auto inverse = InverseErf::of(fmaf(unit(bits), 2, -1 + 0.5F / (1 << kMantissaBits)));
     return rounded(kRootOfTwo) * rounded(inverse.in_tail() ? inverse.tail() : inverse.central());
@@ -132,8 +134,9 @@ struct NormalPair {
   float second;
 };
 
-// Both words are signed. One gives the radius and its sign, and the other an angle on the right half of the
-// circle. The logarithm's argument stays below 1, so the root's is a normal number.
+// The Box-Muller transform of two signed words. One gives the radius and its sign, and the other an angle on
+// the right half of the circle. The logarithm's argument stays below 1, so the square root's argument is
+// never zero or subnormal.
 template <class Arithmetic>
 RL_HOST_DEVICE NormalPair box_muller(int32_t radius_bits, int32_t angle_bits) {
   const auto number = static_cast<float>(radius_bits);

@@ -1,4 +1,4 @@
-// Attention over dense, packed or paged sequences.
+// The problems that attention is lowered to, over dense, packed (varlen) or paged sequences.
 #pragma once
 
 #include <array>
@@ -10,10 +10,10 @@
 
 namespace ridgeline {
 
-// Of rows, columns and windows, so that the sum of three fits an int.
+// The limit on sequence lengths, head sizes and window sizes, so that the sum of three fits an int.
 inline constexpr int kLongestAttentionAxis = 1 << 29;
 
-// Where the keys of a cache are. The outer batch axis of k and v then counts pages.
+// The page table of a paged KV cache. With one, the outer batch axis of k and v counts pages.
 struct Paging {
   Indices table;  // For each sequence, its pages in order.
   Indices lengths;
@@ -25,7 +25,7 @@ struct Paging {
 };
 
 struct Sequence {
-  int batch;  // In q and the results, and in k and v unless they are paged.
+  int batch;  // The batch index in q and the results, and in k and v unless they are paged.
   int table_row;
   int first_query;
   int queries;
@@ -33,19 +33,21 @@ struct Sequence {
   int keys;
 };
 
-// A matrix's inner batch axis is the head. A query sees the keys from `left` before its position to `right`
-// after it.
+// The inner batch axis of each matrix is the head. A query attends to a sliding window of keys, from `left`
+// before its position to `right` after it.
 struct AttentionProblem {
   int sequences = 0;
   int heads = 0;
   int kv_heads = 0;
-  int queries = 0;  // Rows of q's matrices.
-  int keys = 0;     // And of k's, or the most that a row of the page table has room for.
+  int queries = 0;  // The rows of each of q's matrices.
+  int keys = 0;     // The rows of each of k's, or with pages the capacity of a row of the page table.
   int head_dim = 0;
   int head_dim_v = 0;
   int left = kLongestAttentionAxis;
   int right = kLongestAttentionAxis;
-  bool aligns_ends = false;  // The last query's position is the last key's. Otherwise the first's is 0.
+  // If set, the last query's position is the last key's (bottom-right alignment). Otherwise the first query's
+  // position is 0.
+  bool aligns_ends = false;
   float scale = 1;
   float softcap = 0;
   Matrix q;
@@ -53,16 +55,17 @@ struct AttentionProblem {
   Matrix v;
   Matrix out;
   Matrix log_sum_exp;
-  Matrix mask;  // Queries by keys: bool, or what is added to the scores.
+  Matrix mask;  // Has shape [queries, keys], and is either bool or added to the scores.
   Matrix sinks;
-  // Those of a BoundsProblem, if sequences lie one after another in one matrix. The first and last sequences
-  // are then the rows outside the caller's, and have no keys.
+  // The `starts` that a BoundsProblem wrote, if sequences are packed one after another in one matrix. The
+  // first and last sequences are then padding: they cover the rows outside the caller's sequences, and have
+  // no keys.
   Indices query_starts;
   Indices key_starts;
   Paging paging;
 
   RL_HOST_DEVICE bool packed() const { return query_starts.present(); }
-  // Whether rows that are not a sequence's may lie beside its keys.
+  // Whether the rows next to a sequence's keys may belong to something else.
   RL_HOST_DEVICE bool ragged() const { return packed() || paging.present(); }
   RL_HOST_DEVICE int batches() const { return packed() ? 1 : sequences; }
 
@@ -86,7 +89,7 @@ struct AttentionProblem {
     return found;
   }
 
-  // The batch and the row, in k and v, of a key that the sequence has.
+  // The batch index and the row, in k and v, of one of a sequence's keys.
   struct KeyPlace {
     int batch;
     int row;
@@ -97,10 +100,10 @@ struct AttentionProblem {
             key & ((1 << paging.page_shift) - 1)};
   }
 
-  RL_HOST_DEVICE float capped_score(float product) const {
-    return softcap > 0 ? softcap * tanhf(product * scale / softcap) : product * scale;
+  RL_HOST_DEVICE float capped_score(float dot) const {
+    return softcap > 0 ? softcap * tanhf(dot * scale / softcap) : dot * scale;
   }
-  // A key that is masked out has no score, even if its product is NaN.
+  // A key that is masked out scores -inf, even if its dot product with the query is NaN.
   RL_HOST_DEVICE float masked_score(float score, BatchIndex batch, int query, int key) const {
     if (mask.dtype == Dtype::kBool)
       return read_at<uint8_t>(mask.address(batch, query, key)) != 0 ? score : kNoScore;
@@ -111,8 +114,8 @@ struct AttentionProblem {
     return sinks.present() ? sinks.load({0, head}, 0, 0) : kNoScore;
   }
 
-  RL_HOST_DEVICE static int clamped(int64_t value, int most) {
-    return static_cast<int>(smaller(larger(value, int64_t{0}), int64_t{most}));
+  RL_HOST_DEVICE static int clamped(int64_t value, int high) {
+    return static_cast<int>(smaller(larger(value, int64_t{0}), int64_t{high}));
   }
 };
 
@@ -125,8 +128,8 @@ void for_each_address(AttentionProblem& problem, Visit&& visit) {
   for (Indices* array : {&query_starts, &key_starts, &table, &lengths}) visit(array->data);
 }
 
-// Makes cumulative lengths safe to follow. `starts` is dense int32: 0, then each of the given ones, clamped
-// to lie between the one before it and `rows`, and then `rows`.
+// Sanitises the caller's cumulative sequence lengths (cu_seqlens). It writes `starts` as dense int32: 0, then
+// each entry of `given`, clamped to lie between the entry before it and `rows`, and then `rows`.
 struct BoundsProblem {
   struct Side {
     Indices given;
@@ -134,9 +137,9 @@ struct BoundsProblem {
     int rows = 0;
   };
 
-  int count = 0;  // Of the given ones.
+  int count = 0;  // The number of entries in `given`.
   Side queries;
-  Side keys;  // Absent with pages.
+  Side keys;  // Absent with a paged KV cache.
 };
 
 template <class Visit>

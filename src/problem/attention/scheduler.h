@@ -1,5 +1,5 @@
-// Cuts attention into tiles of queries, each with the blocks of keys that it sees. Every back end runs this
-// same code.
+// The attention tile scheduler, shared by every back end. It cuts the queries into tiles, and lists the
+// blocks of keys that each tile attends to.
 #pragma once
 
 #include "problem/attention/problem.h"
@@ -7,18 +7,19 @@
 namespace ridgeline {
 
 struct AttentionTiling {
-  int rows;  // Of a tile.
-  int keys;  // Of a block.
-  // A tile's rows are this many heads of one query, then of the next. They all share their keys.
+  int rows;  // The rows in a tile of queries.
+  int keys;  // The keys in a block.
+  // GQA packing: a tile's rows are this many heads of one query, then of the next query. These heads all
+  // share one KV head.
   int packed_heads = 1;
-  int splits = 1;  // Of a tile's blocks, into items of their own.
-  // A step is an early tile and the matching late one, so that causal steps are equally long.
+  int splits = 1;  // Split-KV: a tile's key blocks are divided among this many work items.
+  // If set, a step is an early tile and the matching late one, so that causal steps are equally long.
   bool pairs = false;
 
   constexpr int queries() const { return rows / packed_heads; }
 };
 
-// The number of heads to pack that leaves the fewest tiles, and of those the largest.
+// Returns the number of heads to pack that leaves the fewest tiles. Ties go to the larger number.
 inline int best_packing(const AttentionProblem& problem, int rows) {
   const int sharing = problem.heads / problem.kv_heads;
   const int queries =
@@ -31,22 +32,23 @@ inline int best_packing(const AttentionProblem& problem, int rows) {
   return best;
 }
 
+// A work item: one tile of queries, and its split of the key blocks.
 struct AttentionWork {
   int batch;
   int table_row;
   int first_head;
   int kv_head;
-  int first_query;  // In q's matrix.
+  int first_query;  // A row of q's matrix.
   int queries;
-  int position;   // Of the first query, among the sequence's keys.
-  int first_key;  // The sequence's, in k's matrix.
-  // Some query of the tile sees each of these keys.
+  int position;   // The position of the first query among the sequence's keys.
+  int first_key;  // The row of k's matrix that holds the sequence's first key.
+  // Each key in this range is visible to some query of the tile.
   int key_begin;
   int key_end;
-  // Never empty, even if there is no key.
+  // The range of key blocks to visit. It is never empty, even if no key is visible.
   int block_begin;
   int block_end;
-  // Every query sees all of these blocks.
+  // The blocks in this range need no causal or window mask: every query of the tile sees all their keys.
   int clear_begin;
   int clear_end;
   int split;
@@ -85,12 +87,13 @@ class AttentionScheduler {
   RL_HOST_DEVICE int rows_of(const AttentionWork& work) const {
     return work.queries * packed_heads_.divisor();
   }
-  // Unless sequences are packed.
+  // Not valid for packed sequences.
   RL_HOST_DEVICE int sequence_of(int step) const {
     return dense_slot(splits_.divide(step).quotient).sequence;
   }
 
-  // A step's first item, if its sequence has so many keys. Unless sequences are packed.
+  // Returns what a step's first item would be if its sequence had `keys` keys. Not valid for packed
+  // sequences.
   RL_HOST_DEVICE AttentionWork supposed_item(const AttentionProblem& problem, int step, int keys) const {
     const auto [rest, split] = splits_.divide(step);
     const Slot slot = dense_slot(rest);
@@ -100,7 +103,7 @@ class AttentionScheduler {
   }
 
   struct Row {
-    int query;  // In the tile.
+    int query;  // Counted from the tile's first query.
     int head;
   };
   RL_HOST_DEVICE Row row_of(const AttentionWork& work, int row) const {
@@ -108,8 +111,9 @@ class AttentionScheduler {
     return {query, work.first_head + head};
   }
 
-  // Calls visit(work) for none, one or two items. Neighbouring steps share their keys, or are equally long.
-  // Late tiles come first, since they are the longest under a causal mask.
+  // Calls visit(work) for each of a step's work items, of which there are at most two. Neighbouring steps
+  // share their keys, or are equally long. Late tiles come first, since they are the longest under a causal
+  // mask.
   template <class Visit>
   RL_HOST_DEVICE void for_each_item(const AttentionProblem& problem, int step, Visit&& visit) const {
     const auto [rest, split] = splits_.divide(step);
@@ -133,8 +137,8 @@ class AttentionScheduler {
     return {sequence, head_group, index};
   }
 
-  // A sequence's slots begin at a number that follows from its start alone, so there are no sums of tiles to
-  // take. It has a slot for each of its tiles, and at most one to spare.
+  // A packed sequence's first slot follows from its first row alone, so no prefix sum of tile counts is
+  // needed. A sequence has a slot for each of its tiles, and at most one to spare.
   RL_HOST_DEVICE Slot packed_slot(const AttentionProblem& problem, int number) const {
     const auto [slot, head_group] = head_groups_.divide(number);
     const auto first_slot = [&](int sequence) {

@@ -1,4 +1,4 @@
-// The form that a convolution is lowered to.
+// The problems that a convolution is lowered to.
 #pragma once
 
 #include "core/epilogue.h"
@@ -11,30 +11,31 @@ struct WindowAxis {
   int64_t output = 1;
   int64_t filter_size = 1;
   int64_t stride = 1;
-  int64_t padding = 0;  // Before the first position. What follows the last is implied by `output`.
+  int64_t padding = 0;  // The padding before the first position. That after the last is implied by `output`.
   int64_t dilation = 1;
 
-  RL_HOST_DEVICE int64_t position(int64_t window, int64_t tap) const {
-    return window * stride + tap * dilation - padding;
+  RL_HOST_DEVICE int64_t position(int64_t window, int64_t filter_index) const {
+    return window * stride + filter_index * dilation - padding;
   }
   RL_HOST_DEVICE bool holds(int64_t position) const { return position >= 0 && position < input; }
   // Where the last window starts, counted from the input's last position.
   int64_t last_from_end() const { return position(output - 1, 0) - (input - 1); }
 };
 
-// Here and below, images are matrices whose batch is (image, y), whose rows are x and whose columns are
-// channels.
+// A convolution's input, as its sliding windows (the rows of an implicit GEMM). Throughout this file, images
+// are matrices whose batch index is (image, y), whose rows are x and whose columns are channels.
 struct Windows {
   int64_t images = 0;
   int64_t groups = 1;
-  int64_t channels = 0;  // Of a group.
+  int64_t channels = 0;  // The input channels in each group.
   int64_t upsample = 1;
   WindowAxis along_h;
   WindowAxis along_w;
   Matrix x;
 
   RL_HOST_DEVICE int64_t filter_area() const { return along_h.filter_size * along_w.filter_size; }
-  RL_HOST_DEVICE int64_t depth() const { return filter_area() * channels; }  // Under 2^31.
+  // The K of the implicit GEMM, which is under 2^31.
+  RL_HOST_DEVICE int64_t depth() const { return filter_area() * channels; }
   RL_HOST_DEVICE int64_t per_image() const { return along_h.output * along_w.output; }
   RL_HOST_DEVICE int64_t count() const { return images * per_image(); }
 
@@ -55,10 +56,11 @@ struct Windows {
     return {line / along_h.output, line % along_h.output, window % along_w.output};
   }
 
+  // Maps a position after upsampling to the position in `x`.
   RL_HOST_DEVICE int64_t stored(int64_t position) const {
     return upsample == 1 ? position : position / upsample;
   }
-  // At a position of the input. Null in the padding.
+  // The address of the input at a position after upsampling, or null if that lies in the padding.
   RL_HOST_DEVICE const std::byte* address(int64_t image, int64_t y, int64_t column, int64_t channel) const {
     return along_h.holds(y) && along_w.holds(column) ? x.address({image, stored(y)}, stored(column), channel)
                                                      : nullptr;
@@ -70,14 +72,15 @@ enum class ConvAlgorithm : uint8_t { kAuto, kDirect, kWinograd };
 // out = epilogue(each window x each filter of its group). The result is never empty.
 struct ConvProblem {
   Windows windows;
-  int64_t filters = 0;  // Of a group.
-  Matrix weight;        // Each filter as an image.
-  std::byte* transformed =
-      nullptr;  // Optional: the same filters in the layout of backend/cpu/conv/winograd_layout.h.
-  bool weight_pdl_safe = false;  // It can be read while the previous kernel still runs.
+  int64_t filters = 0;  // The output channels in each group.
+  Matrix weight;        // Each filter is laid out as an image.
+  // Optional: the same filters after the Winograd transform, as the back end's TransformProblem writes them.
+  std::byte* transformed = nullptr;
+  bool weight_pdl_safe = false;  // Whether the weight is safe to load before the PDL wait.
   ConvAlgorithm algorithm = ConvAlgorithm::kAuto;
   Matrix out;
-  Epilogue epilogue;  // Never gated or scaled. The bias is the same for all pixels of an image.
+  // The epilogue is never gated or scaled, and its bias is the same for all pixels of an image.
+  Epilogue epilogue;
 
   bool depthwise() const { return windows.channels == 1 && windows.groups > 1; }
 };
@@ -90,7 +93,7 @@ void for_each_address(ConvProblem& problem, Visit&& visit) {
   for_each_address(epilogue, visit);
 }
 
-// Writes the `transformed` of an ungrouped 3x3 weight.
+// The Winograd filter transform of an ungrouped 3x3 weight, which gives a ConvProblem's `transformed`.
 struct TransformProblem {
   int64_t filters = 0;
   int64_t channels = 0;

@@ -1,4 +1,4 @@
-// Setting every element of an array to one value.
+// The problem of setting every element of an array to one value.
 #pragma once
 
 #include <cstddef>
@@ -9,14 +9,14 @@
 
 namespace ridgeline {
 
-// The array as runs of consecutive elements. Order does not matter to a fill, so any dense array, however
-// permuted or reversed, is a single run.
+// The array is described as rows of contiguous elements. Order does not matter to a fill, so any dense array,
+// however permuted or reversed, is a single row.
 struct FillProblem {
   std::byte* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
   uint32_t bits = 0;
   int64_t run_length = 1;
-  // The axes that step from run to run, fastest first. Strides are positive, in elements.
+  // The axes that step from row to row, fastest first. Strides are positive, in elements.
   int rank = 0;
   int64_t sizes[kMaxRank] = {};
   int64_t strides[kMaxRank] = {};
@@ -27,11 +27,11 @@ struct FillProblem {
     return count;
   }
 
-  RL_HOST_DEVICE std::byte* run_address(int64_t run) const {
+  RL_HOST_DEVICE std::byte* run_address(int64_t row) const {
     int64_t offset = 0;
     for (int axis = 0; axis < rank; ++axis) {
-      offset += run % sizes[axis] * strides[axis];
-      run /= sizes[axis];
+      offset += row % sizes[axis] * strides[axis];
+      row /= sizes[axis];
     }
     return data + offset * size_of(dtype);
   }

@@ -1,4 +1,5 @@
-// Which rows of a grouped product meet which matrix of b. Kernels and the CPU run this same code.
+// The groups of a grouped GEMM: which rows of a are multiplied by which matrix of b. Every back end runs this
+// same code.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -10,13 +11,13 @@ namespace ridgeline {
 enum class GroupLayout : uint8_t {
   kNone,
   kOffsets,      // Where each group starts, and where the last ends.
-  kStarts,       // Where each group starts. `sizes` has its rows.
+  kStarts,       // Where each group starts. `sizes` has its number of rows.
   kAlignedEnds,  // Where each group ends. The next starts at a multiple of the alignment.
-  kRowIds,       // Each row's group, or -1. Every `alignment` rows go with the first of them.
-  kSizes,        // Each group's rows, which are the first of a matrix of its own.
+  kRowIds,       // Each row's group, or -1. Each block of `alignment` rows takes the group of its first.
+  kSizes,        // Each group's number of rows, which are the first rows of its own matrix (masked).
 };
 
-// Consecutive rows of one group. The Hopper kernel counts them in 32 bits.
+// Consecutive rows of one group. A back end may count them in 32 bits.
 template <class Int>
 struct SegmentOf {
   static constexpr Int kNoGroup = -1;
@@ -24,7 +25,7 @@ struct SegmentOf {
   Int group;
   Int first_row;
   Int rows;
-  Int scale_shift = 0;  // From a row to the row of its scales.
+  Int scale_shift = 0;  // What to add to a row's index to get the row of its scales.
 
   RL_HOST_DEVICE Int end() const { return first_row + rows; }
 };
@@ -37,7 +38,7 @@ struct GroupCursor {
   Int scale_row = 0;
 };
 
-// What the indices say of one segment, brought into range.
+// What the indices say of one segment, clamped into range.
 template <class Int>
 struct GroupEntry {
   Int value = 0;
@@ -46,22 +47,27 @@ struct GroupEntry {
 
 struct Groups {
   GroupLayout layout = GroupLayout::kNone;
-  // Rows in no group get the residual or 0, and are not left as they were. For kOffsets.
+  // If set, rows in no group are written with the residual or 0, instead of being left as they were. Only for
+  // kOffsets.
   bool fills_gaps = false;
-  // The kernel just before this product writes neither the indices nor the sources.
+  // Whether the indices and the sources are safe to load before the PDL wait: the previous kernel writes
+  // neither.
   bool pdl_safe = false;
   int64_t count = 0;
   int64_t alignment = 1;
   Indices indices;
   Indices sizes;
-  Indices sources;  // If present, the row of a that stands in each row. ridgeline wrote these itself.
-  int64_t source_repeats =
-      0;  // If positive, each row of a stands in so many in turn, and there are no `sources`.
-  int64_t source_rows = 0;  // That a has, in either case.
-  // If positive, a's scales have so many rows, of which each group has the next multiple of the alignment.
-  // For kStarts.
+  // If present, row r of the GEMM is gathered from row sources[r] of a. These indices are trusted, since
+  // ridgeline wrote them.
+  Indices sources;
+  // If positive, each row of a is repeated in this many consecutive rows, and `sources` is absent.
+  int64_t source_repeats = 0;
+  int64_t source_rows = 0;  // The number of rows that a has, if they are gathered in either way.
+  // If positive, a's scales have this many rows, and each group's scales are padded to a multiple of the
+  // alignment. Only for kStarts.
   int64_t padded_scale_rows = 0;
-  // In all groups together, if the caller expects other than the product's m. It only guides the plan.
+  // The rows that the caller expects in all groups together, if that is not the GEMM's m. It only guides the
+  // plan.
   int64_t expected_rows = 0;
 
   RL_HOST_DEVICE bool present() const { return layout != GroupLayout::kNone; }
@@ -71,17 +77,17 @@ struct Groups {
     return sources.present() ? sources[row] : row;
   }
 
-  // Of a product with `m` rows.
+  // The number of segments in a GEMM with `m` rows.
   RL_HOST_DEVICE int64_t segment_count(int64_t m) const {
     return layout == GroupLayout::kRowIds ? ceil_div(m, alignment) : count;
   }
 
-  // Visits those that have rows, in order. Whatever the indices hold, no two share a row and none leaves the
-  // arrays: each bound is clamped to lie between the one before it and the end.
+  // Visits the non-empty segments, in order. Whatever the indices hold, no two segments share a row and none
+  // leaves the arrays: each bound is clamped to lie between the one before it and the end.
   template <class Visit>
   RL_HOST_DEVICE void for_each_segment(int64_t m, Visit&& visit) const {
     GroupCursor<int64_t> cursor{first_row(layout == GroupLayout::kOffsets ? indices[0] : 0, m)};
-    // The first and the last are the gaps.
+    // The first and last iterations are the gaps before and after the groups.
     for (int64_t index = -1; index <= segment_count(m); ++index) {
       Segment segment{Segment::kNoGroup, index < 0 ? 0 : cursor.row, index < 0 ? cursor.row : m - cursor.row};
       if (index >= 0 && index < segment_count(m)) {
@@ -92,13 +98,14 @@ struct Groups {
     }
   }
 
-  // The steps of that walk. `head` is the first of the indices.
+  // The functions from here on are the steps of for_each_segment, for schedulers that take them separately.
+  // `head` is indices[0].
   template <class Int>
   RL_HOST_DEVICE Int first_row(int64_t head, Int m) const {
     return layout == GroupLayout::kOffsets ? clamped(head, m) : 0;
   }
 
-  // Among the indices.
+  // The position in `indices` of a segment's entry.
   template <class Int>
   RL_HOST_DEVICE Int place_of_entry(Int index) const {
     if (layout == GroupLayout::kRowIds) return index * static_cast<Int>(alignment);

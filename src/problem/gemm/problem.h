@@ -1,4 +1,4 @@
-// The form that every product is lowered to.
+// The GEMM problem, which every matmul is lowered to.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +10,9 @@
 namespace ridgeline {
 
 // out[m, n] = epilogue(a[m, k] x b[n, k]^T), for every batch index. `m` and `n` are never 0.
-// A gated product has a second right-hand factor, `b_up`, which differs from b only in its first row:
-// all gate layouts come down to that pair of views. Both are broadcast along the outer batch axis.
-// With groups, the inner batch index is the group, and only that group's rows are computed.
+// A gated GEMM has a second right-hand operand, `b_up`, which differs from b only in its first row: every
+// gate layout reduces to that pair of views. Both are broadcast along the outer batch axis.
+// In a grouped GEMM, the inner batch index is the group, and only that group's rows are computed.
 struct GemmProblem {
   int64_t m = 0;
   int64_t n = 0;
@@ -22,12 +22,13 @@ struct GemmProblem {
   Operand b;
   Operand b_up;
   Matrix out;
-  // If present, `out` is E4M3, and these are its fp32 scales, as `quantize` makes them by default. Only for a
-  // back end that has said that it `quantizes_result`.
+  // If present, `out` is E4M3, and these are its fp32 scales, as `quantize` makes them by default. A back end
+  // is given them only if its `quantizes_result` has accepted the problem.
   Matrix out_scales;
   Epilogue epilogue;
   Groups groups;
-  int a_repeats = 1;  // If its rows are overlapping windows: how many of them hold each value in memory.
+  // If a's rows are overlapping convolution windows, the number of rows that share each value in memory.
+  int a_repeats = 1;
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
   RL_HOST_DEVICE bool quantized() const { return !is_plain(a.values.dtype) || !is_plain(b.values.dtype); }

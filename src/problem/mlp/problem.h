@@ -1,12 +1,12 @@
-// Two linear layers in one kernel.
+// The fused MLP problem: two linear layers in one kernel.
 #pragma once
 
 #include "core/epilogue.h"
 
 namespace ridgeline {
 
-// out = (activation(x w1^T + b1), rounded to x's type) w2^T + b2 + residual. It is never empty. Only for a
-// back end that has said that it `fuses` it.
+// out = (activation(x w1^T + b1), rounded to x's type) w2^T + b2 + residual. The result is never empty. A
+// back end is given this problem only if its `fuses` has accepted it.
 struct MlpProblem {
   int64_t rows = 0;
   int64_t inputs = 0;

@@ -1,4 +1,4 @@
-// The steps of a mixture-of-experts layer other than its two products.
+// The steps of a mixture-of-experts layer other than its two grouped GEMMs.
 #pragma once
 
 #include "core/indices.h"
@@ -18,18 +18,19 @@ struct Routing {
   int64_t first_expert = 0;
   int64_t all_experts = 0;
   Indices ids;
-  Indices positions;  // Dense int32, if the slots are sorted.
+  // Each slot's row after sorting by expert, as dense int32. Absent if the slots are not sorted.
+  Indices positions;
 
   RL_HOST_DEVICE int64_t slots() const { return tokens * top_k; }
 
-  // The row in the products of a slot whose expert is here.
+  // The row, in the grouped GEMMs, of a slot whose expert is on this device.
   RL_HOST_DEVICE int row_of(int64_t token, int64_t choice) const {
     const int64_t slot = token * top_k + choice;
     return positions.present() ? read_at<int>(positions.data + slot * int64_t{sizeof(int)})
                                : static_cast<int>(slot);
   }
 
-  // Counted from this device's first.
+  // A slot's expert, counted from this device's first, or kElsewhere if this device does not have it.
   RL_HOST_DEVICE int64_t expert_of(int64_t token, int64_t choice) const {
     const int64_t id = ids.at(token, choice);
     return id >= first_expert && id < first_expert + experts ? id - first_expert : kElsewhere;
@@ -42,12 +43,12 @@ void for_each_address(Routing& routing, Visit&& visit) {
   for (Indices* array : {&ids, &positions}) visit(array->data);
 }
 
-// Sorts the slots by expert, keeping their order otherwise, and writes the positions and these, as dense
+// A stable sort of the slots by expert. It writes `routing.positions`, `offsets` and `sources`, all as dense
 // int32.
 struct RouteProblem {
   Routing routing;
   Indices offsets;
-  Indices sources;  // Each row's token.
+  Indices sources;  // The token of each sorted row.
 };
 
 template <class Visit>
@@ -74,7 +75,8 @@ void for_each_address(CombineProblem& problem, Visit&& visit) {
   for (Matrix* matrix : {&weights, &rows, &residual, &out}) visit(matrix->data);
 }
 
-// Dense fp32 values times one factor, rounded to E4M3. What is too large becomes the largest finite value.
+// Multiplies dense fp32 values by one factor and rounds them to E4M3. Overflow saturates to the largest
+// finite value.
 struct NarrowProblem {
   int64_t count = 0;
   Matrix factor;

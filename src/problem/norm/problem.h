@@ -1,4 +1,4 @@
-// The forms that norms are lowered to. Neither is ever empty.
+// The problems that layer norm, RMS norm and group norm are lowered to. Neither problem is ever empty.
 #pragma once
 
 #include "core/activation.h"
@@ -6,11 +6,12 @@
 
 namespace ridgeline {
 
-// The last only copies, which brings any layout into one that a group norm can walk.
+// kVariance is a layer norm and kMeanSquare an RMS norm. kNone only copies, which brings any layout into one
+// that a group norm can walk.
 enum class RowStatistic : uint8_t { kVariance, kMeanSquare, kNone };
 
-// sum = x + residual, rounded to its own type; then out = normalised(sum) * weight + bias, row by row.
-// All but x and out are optional, and the sum goes with the residual.
+// sum = x + residual, rounded to sum's type; then out = normalised(sum) * weight + bias, row by row. All
+// arrays but x and out are optional, and `sum` goes with `residual`.
 struct RowNormProblem {
   static constexpr int kScaleColumns = 128;
 
@@ -51,7 +52,7 @@ struct GroupNormProblem {
   int64_t images = 0;
   int64_t pixels = 0;
   int64_t groups = 0;
-  int64_t channels = 0;  // Of a group.
+  int64_t channels = 0;  // The channels in each group.
   float epsilon = 0;
   Activation activation;
   Matrix x;

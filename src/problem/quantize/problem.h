@@ -1,4 +1,4 @@
-// Between plain and quantised matrices.
+// The problems of quantising and dequantising a batch of matrices.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -23,8 +23,9 @@ void for_each_address(Conversion& problem, Visit&& visit) {
   for_each_address(quantized, visit);
 }
 
-// The matrices may be empty, as long as they have a scale. Reads the global scale, if there is one, and
-// writes the others. The values may be absent, and are otherwise packed along rows, as the scales are.
+// Reads the global scale, if there is one, and writes the block scales. The matrices may be empty, as long as
+// they have a scale. The quantised values may be absent, and are otherwise packed along rows, as the scales
+// are.
 struct QuantizeProblem : Conversion {
   ScaleRule rule;
 
@@ -36,7 +37,7 @@ struct QuantizeProblem : Conversion {
   }
 };
 
-// The scales may be absent, which only widens the values.
+// The scales may be absent, in which case the values are only upcast.
 struct DequantizeProblem : Conversion {};
 
 }  // namespace ridgeline

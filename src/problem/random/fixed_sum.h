@@ -1,4 +1,5 @@
-// Normals are added up as integers, so that the order, which differs between devices, changes no bit.
+// A fixed-point sum of normal samples. They are added as integers, so that the order, which differs between
+// devices, changes no bit.
 #pragma once
 
 #include "problem/random/samples.h"
@@ -6,7 +7,7 @@
 
 namespace ridgeline {
 
-// Each term is cut toward zero, to a multiple of 2^-26, or in float64 of 2^-52.
+// Each term is truncated toward zero to a multiple of 2^-26, or in float64 of 2^-52.
 struct FixedSum {
   static constexpr float kScale = 0x1p26F;
 
@@ -18,12 +19,12 @@ struct FixedSum {
     fine += other.fine;
   }
 
-  // Those from `begin` up to `end`.
+  // Adds the samples from `begin` up to `end`.
   template <int kCount, class Arithmetic>
-  RL_HOST_DEVICE void add(const Samples<kCount, Arithmetic>& draws, Dtype dtype, int begin, int end) {
+  RL_HOST_DEVICE void add(const Samples<kCount, Arithmetic>& samples, Dtype dtype, int begin, int end) {
     if (dtype == Dtype::kFloat64) {
       for (int i = 0; i < kCount; ++i) {
-        const double scaled = i >= begin && i < end ? same_bits<double>(draws.wide_word(i)) * kScale : 0;
+        const double scaled = i >= begin && i < end ? same_bits<double>(samples.wide_word(i)) * kScale : 0;
         const auto whole = static_cast<int32_t>(scaled);
         coarse += whole;
         fine += static_cast<int32_t>((scaled - whole) * kScale);
@@ -32,7 +33,7 @@ struct FixedSum {
     }
     visit_dtype(dtype, [&](auto type) {
       for (int i = 0; i < kCount; ++i) {
-        const auto term = static_cast<int32_t>(upcast(draws.word(i), decltype(type)::kValue) * kScale);
+        const auto term = static_cast<int32_t>(upcast(samples.word(i), decltype(type)::kValue) * kScale);
         coarse += i >= begin && i < end ? term : 0;
       }
     });

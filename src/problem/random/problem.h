@@ -1,4 +1,4 @@
-// Drawing a slice of a stream of random numbers, into an array or into its sum.
+// The problems of sampling a slice of a stream of random numbers, into an array or into its sum.
 #pragma once
 
 #include <cstddef>
@@ -12,19 +12,22 @@ namespace ridgeline {
 
 enum class Generator : uint8_t { kThreefry, kThreefryLegacy, kPhilox };
 
-// A stream of keys is one of uint32, two to a key.
+// kKeys gives a stream of uint32, two to a key.
 enum class Distribution : uint8_t { kBits, kKeys, kUniform, kNormal, kBernoulli };
 
-// What chooses the code. A kernel that is compiled for one recipe loses every branch.
+// The settings that select the sampling code. A kernel that is compiled for one set of them has no branches
+// on them.
 struct Recipe {
   Generator generator = Generator::kThreefry;
   Distribution distribution = Distribution::kBits;
   Dtype drawn = Dtype::kUint32;
-  Dtype stored = Dtype::kUint32;  // Differs for Bernoulli's booleans, and for normals that are then rounded.
+  // The type that is written. It differs from the sampled type for Bernoulli's booleans, and for normals that
+  // are then rounded.
+  Dtype stored = Dtype::kUint32;
 
   bool operator==(const Recipe&) const = default;
 
-  // Of a stored value.
+  // The size of one output value.
   RL_HOST_DEVICE constexpr int bytes() const {
     if (stored == Dtype::kUint64 || stored == Dtype::kFloat64) return 8;
     if (stored == Dtype::kUint32) return 4;
@@ -36,15 +39,16 @@ struct Stream {
   Recipe recipe;
   bool offset_is_unsigned = false;
   WordPair key;
-  Indices key_array;  // If present, it holds the key.
-  Indices offset;     // If present, it adds to `start`. For keys it counts keys, and is cut to 32 bits.
+  Indices key_array;  // If present, the key is read from here instead.
+  // If present, this is added to `start`. For kKeys it counts keys, and is truncated to 32 bits.
+  Indices offset;
   int64_t start = 0;
   int64_t total = 0;  // The whole stream's length, on which only the legacy layout depends. 0 if unknown.
-  // A uniform number is low + span * u, in the drawn type. Bernoulli's is true if u < low.
+  // A uniform sample is low + span * u, in the sampled type. A Bernoulli sample is true if u < low.
   double low = 0;
   double span = 1;
 
-  // These two read the device's memory.
+  // current_key and current_start read device memory.
   RL_HOST_DEVICE WordPair current_key() const {
     if (!key_array.present()) return key;
     return {static_cast<uint32_t>(key_array[0]), static_cast<uint32_t>(key_array[1])};
@@ -63,21 +67,21 @@ void for_each_address(Stream& stream, Visit&& visit) {
   for (Indices* array : {&key_array, &offset}) visit(array->data);
 }
 
-// Runs of consecutive elements of the stream.
+// The output is a batch of rows, each of `length` consecutive elements of the stream.
 struct RandomProblem {
   Stream stream;
   int64_t length = 0;
   BatchIndex runs{1, 1};
   BatchIndex index_strides;
   std::byte* out = nullptr;
-  int64_t step = 0;  // Along a run. Like the next, in bytes.
+  int64_t step = 0;  // The stride along a row. It and the strides between rows, below, are in bytes.
   BatchIndex run_steps;
 
-  RL_HOST_DEVICE int64_t first_index(BatchIndex run) const {
-    return run.outer * index_strides.outer + run.inner * index_strides.inner;
+  RL_HOST_DEVICE int64_t first_index(BatchIndex row) const {
+    return row.outer * index_strides.outer + row.inner * index_strides.inner;
   }
-  RL_HOST_DEVICE std::byte* run_address(BatchIndex run) const {
-    return out + run.outer * run_steps.outer + run.inner * run_steps.inner;
+  RL_HOST_DEVICE std::byte* run_address(BatchIndex row) const {
+    return out + row.outer * run_steps.outer + row.inner * run_steps.inner;
   }
 };
 
@@ -88,7 +92,7 @@ void for_each_address(RandomProblem& problem, Visit&& visit) {
   visit(out);
 }
 
-// Of normals. The result has their stored type.
+// The sum of `length` normal samples. The result has their output type.
 struct RandomSumProblem {
   Stream stream;
   int64_t length = 0;

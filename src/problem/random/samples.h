@@ -1,5 +1,5 @@
-// Any elements of any stream, from one source for every back end. Each step is a loop over a group of
-// elements, which a GPU's thread unrolls and a CPU vectorises.
+// The sampler: it computes any elements of any random stream, from one source for every back end. Each step
+// is a loop over a group of elements, which a back end can unroll or vectorise.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -8,11 +8,11 @@
 
 namespace ridgeline {
 
-// JAX's legacy layout gives words j and j + half of an array the two outputs of one hash.
+// In JAX's legacy layout, the two outputs of one hash become words j and j + half of an array.
 template <class Arithmetic>
 struct LegacyBlock {
-  // Longer arrays are cut into blocks of so many words, each with a key of its own.
-  static constexpr uint32_t kMostWords = 0xffffffffU;
+  // Longer arrays are cut into blocks of this many words, each with a key of its own.
+  static constexpr uint32_t kMaxWords = 0xffffffffU;
 
   WordPair key;
   uint32_t words;
@@ -25,16 +25,16 @@ struct LegacyBlock {
   }
 
   RL_HOST_DEVICE static uint32_t word_of_long_array(WordPair key, uint64_t words, uint64_t index) {
-    const auto block = static_cast<uint32_t>(index / kMostWords);
-    const auto whole_blocks = static_cast<uint32_t>(words / kMostWords);
+    const auto block = static_cast<uint32_t>(index / kMaxWords);
+    const auto whole_blocks = static_cast<uint32_t>(words / kMaxWords);
     const LegacyBlock keys{key, 2 * (whole_blocks + 1)};
     const LegacyBlock own{{keys[2 * block], keys[2 * block + 1]},
-                          block < whole_blocks ? kMostWords : static_cast<uint32_t>(words % kMostWords)};
-    return own[static_cast<uint32_t>(index % kMostWords)];
+                          block < whole_blocks ? kMaxWords : static_cast<uint32_t>(words % kMaxWords)};
+    return own[static_cast<uint32_t>(index % kMaxWords)];
   }
 };
 
-// The elements from `first`, which is a multiple of kCount, as the bits that are stored.
+// The kCount elements from index `first`, which is a multiple of kCount, as the bits to write.
 template <int kCount, class Arithmetic = PlainArithmetic>
 class Samples {
   static_assert(kCount >= 4 && (kCount & (kCount - 1)) == 0);
@@ -54,7 +54,7 @@ class Samples {
     if (recipe.distribution >= Distribution::kUniform) transform(recipe, stream);
   }
 
-  // Bits beyond the stored type's are garbage.
+  // Bits beyond the width of the output type are garbage.
   RL_HOST_DEVICE uint32_t word(int i) const { return low_[i]; }
   RL_HOST_DEVICE uint64_t wide_word(int i) const { return uint64_t{high_[i]} << 32 | low_[i]; }
 
@@ -67,7 +67,7 @@ class Samples {
 
  private:
   RL_HOST_DEVICE static int sampled_bits(Recipe recipe) {
-    if (recipe.drawn == Dtype::kBfloat16) return Narrow<Dtype::kBfloat16>::kSampledBits;
+    if (recipe.drawn == Dtype::kBfloat16) return NarrowSampler<Dtype::kBfloat16>::kSampledBits;
     return 8 * Recipe{.stored = recipe.drawn}.bytes();
   }
 
@@ -80,7 +80,7 @@ class Samples {
     }
   }
 
-  // Philox's keys have counters that no other stream uses.
+  // Philox derives keys from counters that no other stream uses.
   RL_HOST_DEVICE void hash_keys(Generator generator, WordPair key, uint64_t first_key) {
     const WordPair counter = high_and_low(first_key);
     for (int i = 0; i < kCount / 2; ++i) {
@@ -117,13 +117,14 @@ class Samples {
     }
   }
 
-  // Narrow values share a word, from its low end. All high halves of wide ones come before the low halves.
+  // Values narrower than 32 bits are packed into words, from the low end. For 64-bit values, all the high
+  // halves come before the low halves.
   RL_HOST_DEVICE void hash_legacy(WordPair key, uint64_t first, int width, uint64_t total) {
     using Block = LegacyBlock<Arithmetic>;
     const uint64_t words = ceil_div(total * width, 32);
-    const int sharing = width >= 32 ? 0 : 16 / width;  // The logarithm of the values in a word.
+    const int sharing = width >= 32 ? 0 : 16 / width;  // log2 of the values in a word.
     const auto fill = [&](uint32_t (&values)[kCount], uint64_t from) {
-      if (words < Block::kMostWords) {
+      if (words < Block::kMaxWords) {
         const Block block{key, static_cast<uint32_t>(words)};
         for (int i = 0; i < kCount; ++i) values[i] = block[static_cast<uint32_t>(from) + (i >> sharing)];
       } else {
@@ -179,12 +180,12 @@ class Samples {
 
   template <Dtype kDtype>
   RL_HOST_DEVICE void transform_narrow(bool normal, float low, float span) {
-    using Type = Narrow<kDtype>;
+    using Type = NarrowSampler<kDtype>;
     if (normal) return map([](uint32_t bits) { return Type::normal(bits); });
     map([&](uint32_t bits) { return Type::rounded(Type::unit(bits) * span) + low; });
   }
 
-  // With one branch for the whole group.
+  // Makes normals by the inverse CDF, with one branch to the tail polynomial for the whole group.
   RL_HOST_DEVICE void invert_normals() {
     float u[kCount];
     float w[kCount];
@@ -213,7 +214,7 @@ class Samples {
   }
 
   uint32_t low_[kCount];
-  uint32_t high_[kCount] = {};  // Of 64-bit values.
+  uint32_t high_[kCount] = {};  // Used only by 64-bit values.
 };
 
 }  // namespace ridgeline

@@ -1,4 +1,4 @@
-// Adding up one axis of an array in float64, whole or in chunks.
+// The problem of reducing one axis of an array by a float64 sum, whole or in chunks.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace ridgeline {
 
-// Steps are in bytes.
+// One axis of the results. Its steps are in bytes.
 struct SumAxis {
   int64_t size = 1;
   int64_t x_step = 0;
@@ -28,7 +28,7 @@ struct SumProblem {
   std::byte* out = nullptr;
   Dtype dtype = Dtype::kFloat32;
   Dtype out_dtype = Dtype::kFloat32;
-  bool across = false;  // Neighbours in x belong to different results, along `lanes`.
+  bool across = false;  // Whether neighbours in x belong to different results, along `lanes`.
   int64_t length = 0;
   int64_t step = 0;
   int64_t chunk_length = 1;

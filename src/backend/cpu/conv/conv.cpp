@@ -1,4 +1,4 @@
-// Chooses among the CPU's methods of convolution.
+// Chooses among the CPU's convolution algorithms: Winograd, depthwise and direct.
 #include "backend/cpu/conv/conv.h"
 
 #include "backend/cpu/registry.h"
@@ -15,13 +15,13 @@ size_t workspace_bytes(const ConvProblem& problem, const Options& options) {
   return takes_winograd(problem, options.batch_invariant) ? winograd_workspace_bytes(problem) : 0;
 }
 
-void run(const ConvProblem& problem, const Context& context) {
+void convolve(const ConvProblem& problem, const Context& context) {
   if (takes_winograd(problem, context.batch_invariant))
     return winograd_conv(problem, context.kernel, context.threads, context.workspace);
   (problem.depthwise() ? depthwise_conv : direct_conv)(problem, context.kernel, context.threads);
 }
 
-const Registration<ConvProblem> kConv({run, workspace_bytes});
+const Registration<ConvProblem> kConv({convolve, workspace_bytes});
 
 }  // namespace
 }  // namespace ridgeline::cpu

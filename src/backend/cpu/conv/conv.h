@@ -1,4 +1,5 @@
-// Convolutions. The bits of a result depend on the method, but not on `threads` or the other images.
+// The CPU's convolution algorithms. The bits of a result depend on the algorithm, but not on `threads` or on
+// the other images.
 #pragma once
 
 #include <span>
@@ -12,9 +13,10 @@ void depthwise_conv(const ConvProblem& problem, const Microkernel& kernel, int t
 
 void direct_conv(const ConvProblem& problem, const Microkernel& kernel, int threads);
 
-inline constexpr int kMostDirectWindows = 288;
+inline constexpr int kMaxDirectWindows = 288;
 
-// At most kMostDirectWindows in all, by filters of one group.
+// Computes these lines of output on the calling thread. They have at most kMaxDirectWindows pixels in all,
+// and the filters belong to one group.
 void convolve_directly(const ConvProblem& problem, std::span<const Line> lines, Channels filters,
                        const Microkernel& kernel);
 

@@ -1,4 +1,5 @@
-// A product whose rows are packed straight from the images, blocked as in backend/cpu/gemm.cpp.
+// Direct convolution as an implicit GEMM, whose rows are packed straight from the images. It is blocked as in
+// backend/cpu/gemm.cpp.
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -14,73 +15,76 @@ namespace ridgeline::cpu {
 namespace {
 
 constexpr int kBlockFilters = 512;
-constexpr int kBlockDepth = 256;
-constexpr int kPackedStride = kBlockDepth + 16;
-constexpr int kSumStride = kBlockFilters + 16;
+constexpr int kBlockK = 256;
+constexpr int kPackedStride = kBlockK + 16;
+constexpr int kAccStride = kBlockFilters + 16;
 constexpr int kCopiedValues = 8;
-static_assert(kBlockDepth + kCopiedValues <= std::min(kPackedStride, kSumStride));
+static_assert(kBlockK + kCopiedValues <= std::min(kPackedStride, kAccStride));
 
 struct alignas(64) Scratch {
-  std::array<float, size_t{kMostDirectWindows} * kPackedStride> windows;
-  std::array<float, size_t{kWidestPanel} * kBlockDepth> panel;
-  std::array<float, size_t{kMostDirectWindows} * kSumStride> sums;
+  std::array<float, size_t{kMaxDirectWindows} * kPackedStride> windows;
+  std::array<float, size_t{kMaxPanelWidth} * kBlockK> panel;
+  std::array<float, size_t{kMaxDirectWindows} * kAccStride> acc;
 };
 
-// The channels of one tap that fall in a block of K.
-struct Subtile {
-  int64_t along_h;
-  int64_t along_w;
+// The channels of one filter position that fall in a block of K.
+struct KSlice {
+  int64_t filter_y;
+  int64_t filter_x;
   Channels channels;
   int offset;
 };
 
 template <class Visit>
-void for_each_subtile(const Windows& windows, int64_t first_k, int depth, Visit&& visit) {
-  for (int offset = 0; offset < depth;) {
-    const int64_t tap = (first_k + offset) / windows.channels;
+void for_each_k_slice(const Windows& windows, int64_t first_k, int block_k, Visit&& visit) {
+  for (int offset = 0; offset < block_k;) {
+    const int64_t position = (first_k + offset) / windows.channels;
     const int64_t channel = (first_k + offset) % windows.channels;
-    const auto count = static_cast<int>(std::min<int64_t>(depth - offset, windows.channels - channel));
-    visit(Subtile{
-        tap / windows.along_w.filter_size, tap % windows.along_w.filter_size, {channel, count}, offset});
+    const auto count = static_cast<int>(std::min<int64_t>(block_k - offset, windows.channels - channel));
+    visit(KSlice{position / windows.along_w.filter_size,
+                 position % windows.along_w.filter_size,
+                 {channel, count},
+                 offset});
     offset += count;
   }
 }
 
-void pack_windows(const Windows& windows, std::span<const Line> lines, int64_t group, const Subtile& subtile,
+void pack_windows(const Windows& windows, std::span<const Line> lines, int64_t group, const KSlice& slice,
                   float* rows) {
   for (const Line& line : lines) {
-    pack_line(windows, under_tap(windows, line, subtile.along_h, subtile.along_w),
-              {group * windows.channels + subtile.channels.first, subtile.channels.count},
-              rows + subtile.offset, kPackedStride);
+    pack_line(windows, inputs_at(windows, line, slice.filter_y, slice.filter_x),
+              {group * windows.channels + slice.channels.first, slice.channels.count}, rows + slice.offset,
+              kPackedStride);
     rows += int64_t{line.pixels} * kPackedStride;
   }
 }
 
-// With few channels, a tap at a time would move single values. Here each line of the input is packed once
-// for a line of taps, which is then one run of it for each window.
-bool packs_runs(const Windows& windows) {
+// With few channels, packing one filter position at a time would move single values. Instead each input line
+// is packed once for a whole row of the filter, and each window copies a contiguous part of it.
+bool packs_filter_rows(const Windows& windows) {
   const WindowAxis& along_w = windows.along_w;
-  return windows.channels < kShortRow && windows.depth() <= kBlockDepth && along_w.dilation == 1 &&
+  return windows.channels < kShortRow && windows.depth() <= kBlockK && along_w.dilation == 1 &&
          along_w.stride <= along_w.filter_size;
 }
 
-void pack_runs(const Windows& windows, std::span<const Line> lines, int64_t group, Scratch& scratch) {
+void pack_filter_rows(const Windows& windows, std::span<const Line> lines, int64_t group, Scratch& scratch) {
   const WindowAxis& along_w = windows.along_w;
   const Channels channels{group * windows.channels, static_cast<int>(windows.channels)};
-  const int64_t run = along_w.filter_size * windows.channels;
+  const int64_t row_values = along_w.filter_size * windows.channels;
   const int64_t step = along_w.stride * windows.channels;
-  // The sums have not begun, and have room for the runs of all windows.
-  float* inputs = scratch.sums.data();
+  // The accumulators are not in use yet, and have room for a filter row's inputs for all windows.
+  float* inputs = scratch.acc.data();
   float* rows = scratch.windows.data();
   for (const Line& line : lines) {
-    for (int64_t along_h = 0; along_h < windows.along_h.filter_size; ++along_h) {
-      const Line first = under_tap(windows, line, along_h, 0);
+    for (int64_t filter_y = 0; filter_y < windows.along_h.filter_size; ++filter_y) {
+      const Line first = inputs_at(windows, line, filter_y, 0);
       const auto span = static_cast<int>((line.pixels - 1) * along_w.stride + along_w.filter_size);
       pack_line(windows, {first.image, first.y, first.x, span}, channels, inputs, channels.count);
-      // Whole vectors are quicker to copy. What passes a run's end, the next run covers or nothing reads.
+      // Whole vectors are quicker to copy. What is written past a filter row's end is either overwritten by
+      // the next row or never read.
       for (int64_t pixel = 0; pixel < line.pixels; ++pixel) {
-        for (int64_t i = 0; i < run; i += kCopiedValues)
-          std::memcpy(rows + pixel * kPackedStride + along_h * run + i, inputs + pixel * step + i,
+        for (int64_t i = 0; i < row_values; i += kCopiedValues)
+          std::memcpy(rows + pixel * kPackedStride + filter_y * row_values + i, inputs + pixel * step + i,
                       kCopiedValues * sizeof(float));
       }
     }
@@ -88,12 +92,12 @@ void pack_runs(const Windows& windows, std::span<const Line> lines, int64_t grou
   }
 }
 
-void pack_filters(const Matrix& weight, Channels filters, const Subtile& subtile, const Microkernel& kernel,
+void pack_filters(const Matrix& weight, Channels filters, const KSlice& slice, const Microkernel& kernel,
                   float* panel) {
-  const Matrix at_tap{weight.address({0, subtile.along_h}, subtile.along_w, 0), weight.dtype,
-                      weight.batch_strides.outer, weight.column_stride};
-  pack_panel({at_tap}, {{}, filters.first, subtile.channels.first, filters.count, subtile.channels.count},
-             kernel, panel + int64_t{subtile.offset} * kernel.columns);
+  const Matrix at_position{weight.address({0, slice.filter_y}, slice.filter_x, 0), weight.dtype,
+                           weight.batch_strides.outer, weight.column_stride};
+  pack_panel({at_position}, {{}, filters.first, slice.channels.first, filters.count, slice.channels.count},
+             kernel, panel + int64_t{slice.offset} * kernel.columns);
 }
 
 std::vector<Line> lines_of(const Windows& windows, int64_t first, int64_t end) {
@@ -113,35 +117,36 @@ void convolve_directly(const ConvProblem& problem, std::span<const Line> lines, 
   const Windows& windows = problem.windows;
   int64_t rows = 0;
   for (const Line& line : lines) rows += line.pixels;
-  float* sums = scratch->sums.data();
+  float* acc = scratch->acc.data();
   for (int64_t row = 0; row < rows && windows.depth() == 0; ++row)
-    std::fill_n(sums + row * kSumStride, round_up(filters.count, kernel.columns), 0.0F);
+    std::fill_n(acc + row * kAccStride, round_up(filters.count, kernel.columns), 0.0F);
 
-  for (int64_t first_k = 0; first_k < windows.depth(); first_k += kBlockDepth) {
-    const auto depth = static_cast<int>(std::min<int64_t>(kBlockDepth, windows.depth() - first_k));
+  for (int64_t first_k = 0; first_k < windows.depth(); first_k += kBlockK) {
+    const auto block_k = static_cast<int>(std::min<int64_t>(kBlockK, windows.depth() - first_k));
     const int64_t group = filters.first / problem.filters;
-    if (packs_runs(windows)) {
-      pack_runs(windows, lines, group, *scratch);
+    if (packs_filter_rows(windows)) {
+      pack_filter_rows(windows, lines, group, *scratch);
     } else {
-      for_each_subtile(windows, first_k, depth, [&](const Subtile& subtile) {
-        pack_windows(windows, lines, group, subtile, scratch->windows.data());
+      for_each_k_slice(windows, first_k, block_k, [&](const KSlice& slice) {
+        pack_windows(windows, lines, group, slice, scratch->windows.data());
       });
     }
     for (int column = 0; column < filters.count; column += kernel.columns) {
       const Channels of_panel{filters.first + column, std::min(kernel.columns, filters.count - column)};
-      for_each_subtile(windows, first_k, depth, [&](const Subtile& subtile) {
-        pack_filters(problem.weight, of_panel, subtile, kernel, scratch->panel.data());
+      for_each_k_slice(windows, first_k, block_k, [&](const KSlice& slice) {
+        pack_filters(problem.weight, of_panel, slice, kernel, scratch->panel.data());
       });
       for (int64_t row = 0; row < rows; row += kernel.max_rows) {
         kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, rows - row)), of_panel.count,
-                         depth, &scratch->windows[row * kPackedStride], kPackedStride, scratch->panel.data(),
-                         kernel.columns, sums + row * kSumStride + column, kSumStride, first_k == 0});
+                         block_k, &scratch->windows[row * kPackedStride], kPackedStride,
+                         scratch->panel.data(), kernel.columns, acc + row * kAccStride + column, kAccStride,
+                         first_k == 0});
       }
     }
   }
   for (const Line& line : lines) {
-    finish_line(problem, line, filters, sums, kSumStride);
-    sums += int64_t{line.pixels} * kSumStride;
+    finish_line(problem, line, filters, acc, kAccStride);
+    acc += int64_t{line.pixels} * kAccStride;
   }
 }
 
@@ -149,7 +154,7 @@ void direct_conv(const ConvProblem& problem, const Microkernel& kernel, int thre
   const Windows& windows = problem.windows;
   threads = threads_worth_waking(problem, threads);
   const int64_t height =
-      round_up(ceil_div(windows.count(), ceil_div(windows.count(), kMostDirectWindows)), kernel.max_rows);
+      round_up(ceil_div(windows.count(), ceil_div(windows.count(), kMaxDirectWindows)), kernel.max_rows);
   const int64_t row_blocks = ceil_div(windows.count(), height);
   const int64_t wanted = std::max(ceil_div(problem.filters, kBlockFilters),
                                   ceil_div(int64_t{threads}, row_blocks * windows.groups));

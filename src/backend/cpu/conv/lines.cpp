@@ -1,3 +1,4 @@
+// Packs lines of input pixels, and applies the epilogue to lines of output pixels.
 #include "backend/cpu/conv/lines.h"
 
 #include <algorithm>
@@ -11,9 +12,9 @@
 namespace ridgeline::cpu {
 namespace {
 
-static_assert(kLongestLine <= kMostFinishedColumns);
+static_assert(kMaxLinePixels <= kMaxEpilogueColumns);
 
-// Reads along each channel, since an image's planes tend to share their cache sets.
+// Packs one channel at a time, since the planes of an NCHW image tend to share their cache sets.
 template <Dtype kDtype>
 void pack_planes(const Matrix& pixels, int count, int channels, float* rows, int64_t stride) {
   for (int channel = 0; channel < channels; ++channel) {
@@ -23,16 +24,16 @@ void pack_planes(const Matrix& pixels, int count, int channels, float* rows, int
   }
 }
 
-// A pixel may have few filters, so each step takes the whole line.
+// There may be few filters, so each step of the epilogue covers the whole line.
 void finish_pixels(const ConvProblem& problem, const Block& block, float* rows, int64_t stride) {
   const Epilogue& epilogue = problem.epilogue;
   if (epilogue.bias.present()) {
-    std::array<float, kLongestLine> bias;
+    std::array<float, kMaxLinePixels> bias;
     pack_rows(epilogue.bias, {block.batch, 0, block.first_column, 1, block.columns}, bias.data(), 0);
     vectorised([&, block, rows, stride] {
       for (int64_t pixel = 0; pixel < block.rows; ++pixel) {
-        float* __restrict sums = rows + pixel * stride;
-        for (int i = 0; i < block.columns; ++i) sums[i] += bias[i];
+        float* __restrict acc = rows + pixel * stride;
+        for (int i = 0; i < block.columns; ++i) acc[i] += bias[i];
       }
     });
   }
@@ -59,7 +60,7 @@ void pack_line(const Windows& windows, const Line& line, Channels channels, floa
   for (; begin < end && is_padding(end - 1); --end)
     std::fill_n(rows + (end - 1) * stride, channels.count, 0.0F);
 
-  // Under upsampling, every so many pixels are again evenly spaced in memory.
+  // With upsampling by u, every u-th pixel is again evenly spaced in memory.
   const Matrix& x = windows.x;
   for (int64_t first = begin; first < std::min<int64_t>(end, begin + windows.upsample); ++first) {
     const Matrix pixels{x.address({line.image, windows.stored(line.y)},
@@ -86,11 +87,11 @@ void finish_line(const ConvProblem& problem, const Line& line, Channels filters,
   Epilogue epilogue = problem.epilogue;
   epilogue.bias = epilogue.bias.transposed();
   epilogue.residual = epilogue.residual.transposed();
-  std::array<float, kLongestLine> values;
+  std::array<float, kMaxLinePixels> values;
   for (int filter = 0; filter < filters.count; ++filter) {
     for (int i = 0; i < line.pixels; ++i) values[i] = rows[i * stride + filter];
-    finish_row(epilogue, problem.out.transposed(), {batch, filters.first + filter, line.x, 1, line.pixels},
-               values.data());
+    apply_epilogue(epilogue, problem.out.transposed(),
+                   {batch, filters.first + filter, line.x, 1, line.pixels}, values.data());
   }
 }
 

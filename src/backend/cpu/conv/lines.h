@@ -5,9 +5,9 @@
 
 namespace ridgeline::cpu {
 
-inline constexpr int kLongestLine = 512;
+inline constexpr int kMaxLinePixels = 512;
 
-// So many pixels, `step` apart.
+// Part of a row of an image: `pixels` pixels from (y, x), `step` apart.
 struct Line {
   int64_t image;
   int64_t y;
@@ -16,22 +16,22 @@ struct Line {
   int64_t step = 1;
 };
 
-// Counted through all groups. At most kLongestLine.
+// A range of at most kMaxLinePixels channels or filters, numbered through all groups.
 struct Channels {
   int64_t first;
   int count;
 };
 
-// What a line of windows has under one tap.
-inline Line under_tap(const Windows& windows, const Line& line, int64_t along_h, int64_t along_w) {
-  return {line.image, windows.along_h.position(line.y, along_h), windows.along_w.position(line.x, along_w),
+// Returns the input pixels that a line of windows reads at one filter position.
+inline Line inputs_at(const Windows& windows, const Line& line, int64_t filter_y, int64_t filter_x) {
+  return {line.image, windows.along_h.position(line.y, filter_y), windows.along_w.position(line.x, filter_x),
           line.pixels, windows.along_w.stride};
 }
 
-// Of the input, with its padding and upsampling.
+// Packs a line of the input, applying its padding and upsampling.
 void pack_line(const Windows& windows, const Line& line, Channels channels, float* rows, int64_t stride);
 
-// Turns sums into results, and stores them.
+// Applies the epilogue to a line's accumulators, and stores the results.
 void finish_line(const ConvProblem& problem, const Line& line, Channels filters, float* rows, int64_t stride);
 
 // Waking a thread costs about as much as a million multiply-adds.

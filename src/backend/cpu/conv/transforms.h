@@ -15,7 +15,7 @@ inline constexpr float kFar = 1.5F;
 inline constexpr float kNear2 = kNear * kNear;
 inline constexpr float kFar2 = kFar * kFar;
 
-struct OfInputs {
+struct InputTransform {
   static constexpr int kFrom = kPatch;
   static constexpr int kTo = kPatch;
 
@@ -34,7 +34,7 @@ struct OfInputs {
   }
 };
 
-struct OfFilters {
+struct FilterTransform {
   static constexpr int kFrom = 3;
   static constexpr int kTo = kPatch;
 
@@ -53,7 +53,7 @@ struct OfFilters {
   }
 };
 
-struct OfProducts {
+struct OutputTransform {
   static constexpr int kFrom = kPatch;
   static constexpr int kTo = kTile;
 
@@ -73,12 +73,12 @@ struct VectorOf {
   using Type [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 };
 
-// A square of rows of floats.
+// A square tile in memory, each element of which is a contiguous array of floats.
 template <class Float>
 struct Square {
   Float* first;
-  int64_t along_h;
-  int64_t along_w;
+  int64_t row_stride;
+  int64_t column_stride;
 };
 
 template <class Transform, int kLanes>
@@ -89,19 +89,21 @@ void transform_lanes(Square<const float> from, Square<float> to, int count) {
     for (int x = 0; x < Transform::kFrom; ++x) {
       std::array<Lanes, Transform::kFrom> column;
       for (int y = 0; y < Transform::kFrom; ++y)
-        std::memcpy(&column[y], from.first + y * from.along_h + x * from.along_w + lane, sizeof(Lanes));
+        std::memcpy(&column[y], from.first + y * from.row_stride + x * from.column_stride + lane,
+                    sizeof(Lanes));
       const auto transformed = Transform::apply(column);
       for (int y = 0; y < Transform::kTo; ++y) halfway[y][x] = transformed[y];
     }
     for (int y = 0; y < Transform::kTo; ++y) {
       const auto row = Transform::apply(halfway[y]);
       for (int x = 0; x < Transform::kTo; ++x)
-        std::memcpy(to.first + y * to.along_h + x * to.along_w + lane, &row[x], sizeof(Lanes));
+        std::memcpy(to.first + y * to.row_stride + x * to.column_stride + lane, &row[x], sizeof(Lanes));
     }
   }
 }
 
-// Down and then across, on each of `count` floats. That is rounded up to whole vectors.
+// Applies the transform along H and then along W, to each of `count` floats. `count` is rounded up to whole
+// vectors.
 template <class Transform>
 void transform(Square<const float> from, Square<float> to, int count) {
   const int lanes = cpu::microkernels().front()->lanes;

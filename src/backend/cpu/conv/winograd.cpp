@@ -1,5 +1,6 @@
-// F(4x4, 3x3). In each round, the threads first transform some blocks of tiles into the workspace. Then each
-// task multiplies one block by one panel of filters, at all 36 points, and transforms its sums back.
+// Winograd F(4x4, 3x3) convolution. In each round, the threads first transform some blocks of input tiles
+// into the workspace. Then each task multiplies one block by one panel of filters, at all 36 points, and
+// transforms its accumulators into outputs.
 #include <algorithm>
 #include <cmath>
 #include <memory>
@@ -17,17 +18,18 @@ namespace {
 using namespace winograd;
 
 constexpr int kBlockTiles = 72;
-constexpr int kLongestRun = 16;  // Of tiles that share their lines of pixels.
+constexpr int kMaxStripTiles = 16;  // A strip is adjacent tiles that share their lines of pixels.
 constexpr int64_t kRoundBytes = 12 << 20;
-// From point to point. The odd cache line keeps the 36 of them in different sets.
+// The strides from one Winograd point to the next. The extra cache line keeps the 36 points in different
+// cache sets.
 constexpr int64_t kInputPitch = kBlockTiles * kSlabChannels + 16;
-constexpr int64_t kSumPitch = kBlockTiles * kPanelFilters + 16;
+constexpr int64_t kAccPitch = kBlockTiles * kPanelFilters + 16;
 constexpr int64_t kFilterPitch = int64_t{kSlabChannels} * kPanelFilters;
-constexpr int64_t kSlabFloats = kPoints * kInputPitch;
-constexpr int64_t kLineFloats = int64_t{kLongestRun * kTile + 2} * kSlabChannels;
+constexpr int64_t kChannelBlockFloats = kPoints * kInputPitch;
+constexpr int64_t kLineFloats = int64_t{kMaxStripTiles * kTile + 2} * kSlabChannels;
 
 struct alignas(64) Scratch {
-  std::array<float, kPoints * kSumPitch> sums;
+  std::array<float, kPoints * kAccPitch> acc;
   std::array<float, kBlockFloats> filters;
   std::array<float, kPatch * kLineFloats> lines;
 };
@@ -37,72 +39,72 @@ Scratch& thread_scratch() {
   return *scratch;
 }
 
-Channels part_of(int64_t all, int64_t index, int most) {
-  return {index * most, static_cast<int>(std::min<int64_t>(most, all - index * most))};
+Channels part_of(int64_t all, int64_t index, int limit) {
+  return {index * limit, static_cast<int>(std::min<int64_t>(limit, all - index * limit))};
 }
 
 class Tiling {
  public:
   explicit Tiling(const Windows& windows)
-      : along_w_(ceil_div(windows.along_w.output, kTile)),
-        along_h_(ceil_div(windows.along_h.output, kTile)),
-        tiles_(windows.images * along_h_ * along_w_),
-        slabs_(ceil_div(windows.channels, kSlabChannels)) {}
+      : tiles_w_(ceil_div(windows.along_w.output, kTile)),
+        tiles_h_(ceil_div(windows.along_h.output, kTile)),
+        tiles_(windows.images * tiles_h_ * tiles_w_),
+        channel_blocks_(ceil_div(windows.channels, kSlabChannels)) {}
 
   int64_t tiles() const { return tiles_; }
-  int64_t slabs() const { return slabs_; }
+  int64_t channel_blocks() const { return channel_blocks_; }
   int64_t blocks() const { return ceil_div(tiles_, kBlockTiles); }
-  int64_t block_floats() const { return slabs_ * kSlabFloats; }
+  int64_t block_floats() const { return channel_blocks_ * kChannelBlockFloats; }
   int64_t round_blocks() const {
-    const int64_t most = std::max<int64_t>(1, kRoundBytes / (std::max<int64_t>(block_floats(), 1) * 4));
-    return ceil_div(blocks(), ceil_div(blocks(), most));
+    const int64_t limit = std::max<int64_t>(1, kRoundBytes / (std::max<int64_t>(block_floats(), 1) * 4));
+    return ceil_div(blocks(), ceil_div(blocks(), limit));
   }
   int tiles_in(int64_t block) const {
     return static_cast<int>(tiles_ / blocks() + (block < tiles_ % blocks() ? 1 : 0));
   }
 
-  // Calls visit(its first tile in the block, its first line of results) for each run of tiles. The line may
-  // reach past the image.
+  // Calls visit(index of the first tile in the block, first line of output) for each strip of tiles. The line
+  // may reach past the image.
   template <class Visit>
-  void for_each_run(int64_t block, Visit&& visit) const {
+  void for_each_strip(int64_t block, Visit&& visit) const {
     const int64_t first = tiles_ / blocks() * block + std::min(block, tiles_ % blocks());
     for (int64_t tile = 0; tile < tiles_in(block);) {
-      const int64_t row = (first + tile) / along_w_;
-      const int64_t column = (first + tile) % along_w_;
-      const int64_t count = std::min({int64_t{kLongestRun}, along_w_ - column, tiles_in(block) - tile});
+      const int64_t row = (first + tile) / tiles_w_;
+      const int64_t column = (first + tile) % tiles_w_;
+      const int64_t count = std::min({int64_t{kMaxStripTiles}, tiles_w_ - column, tiles_in(block) - tile});
       visit(tile,
-            Line{row / along_h_, row % along_h_ * kTile, column * kTile, static_cast<int>(count * kTile)});
+            Line{row / tiles_h_, row % tiles_h_ * kTile, column * kTile, static_cast<int>(count * kTile)});
       tile += count;
     }
   }
 
  private:
-  int64_t along_w_;
-  int64_t along_h_;
+  int64_t tiles_w_;
+  int64_t tiles_h_;
   int64_t tiles_;
-  int64_t slabs_;
+  int64_t channel_blocks_;
 };
 
-// To [point][channel][filter].
+// Transforms a panel of filters into the layout [point][channel][filter].
 void transform_panel(const Matrix& weight, Channels filters, Channels channels, float* transformed) {
   for (int64_t channel = 0; channel < kSlabChannels; ++channel) {
-    std::array<float, size_t{9} * kPanelFilters> taps{};
-    for (int64_t tap = 0; tap < 9 && channel < channels.count; ++tap) {
-      const Matrix at_tap{weight.address({0, tap / 3}, tap % 3, channels.first + channel), weight.dtype, 0,
-                          weight.batch_strides.outer};
-      pack_rows(at_tap, {{}, 0, filters.first, 1, filters.count}, &taps[tap * kPanelFilters], 0);
+    std::array<float, size_t{9} * kPanelFilters> weights{};
+    for (int64_t position = 0; position < 9 && channel < channels.count; ++position) {
+      const Matrix at_position{weight.address({0, position / 3}, position % 3, channels.first + channel),
+                               weight.dtype, 0, weight.batch_strides.outer};
+      pack_rows(at_position, {{}, 0, filters.first, 1, filters.count}, &weights[position * kPanelFilters], 0);
     }
-    transform<OfFilters>({taps.data(), int64_t{3} * kPanelFilters, kPanelFilters},
-                         {transformed + channel * kPanelFilters, kPatch * kFilterPitch, kFilterPitch},
-                         kPanelFilters);
+    transform<FilterTransform>({weights.data(), int64_t{3} * kPanelFilters, kPanelFilters},
+                               {transformed + channel * kPanelFilters, kPatch * kFilterPitch, kFilterPitch},
+                               kPanelFilters);
   }
 }
 
-// To [point][tile][channel].
+// Transforms a block of input tiles into the layout [point][tile][channel].
 void transform_inputs(const Windows& windows, const Tiling& tiling, int64_t block, Channels channels,
                       float* transformed) {
   float* lines = thread_scratch().lines.data();
-  tiling.for_each_run(block, [&](int64_t first_tile, Line line) {
+  tiling.for_each_strip(block, [&](int64_t first_tile, Line line) {
     const int tiles = line.pixels / kTile;
     line.pixels += kPatch - kTile;
     for (int64_t y = 0; y < kPatch; ++y)
@@ -111,7 +113,7 @@ void transform_inputs(const Windows& windows, const Tiling& tiling, int64_t bloc
           {line.image, line.y + y - windows.along_h.padding, line.x - windows.along_w.padding, line.pixels},
           channels, lines + y * kLineFloats, kSlabChannels);
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      transform<OfInputs>(
+      transform<InputTransform>(
           {lines + tile * kTile * kSlabChannels, kLineFloats, kSlabChannels},
           {transformed + (first_tile + tile) * kSlabChannels, kPatch * kInputPitch, kInputPitch},
           channels.count);
@@ -119,15 +121,15 @@ void transform_inputs(const Windows& windows, const Tiling& tiling, int64_t bloc
   });
 }
 
-void multiply_slab(const float* inputs, int tiles, int channels, const float* filters, int filter_count,
-                   bool starts, const Microkernel& kernel) {
+void multiply_channel_block(const float* inputs, int tiles, int channels, const float* filters,
+                            int filter_count, bool zero_init, const Microkernel& kernel) {
   Scratch& scratch = thread_scratch();
-  // The next point's filters come from memory, and its inputs from the last cache, a part before each
-  // product.
-  const int64_t products = ceil_div(filter_count, kernel.columns) * ceil_div(tiles, kernel.max_rows);
+  // The next point's filters are prefetched from memory, and its inputs from the last-level cache, a part
+  // before each micro-kernel call.
+  const int64_t gemms = ceil_div(filter_count, kernel.columns) * ceil_div(tiles, kernel.max_rows);
   const auto prefetch_part = [&](const float* next, int64_t size, int64_t index) {
     constexpr int kLine = 16;
-    for (int64_t i = size * index / products; i < size * (index + 1) / products; i += kLine)
+    for (int64_t i = size * index / gemms; i < size * (index + 1) / gemms; i += kLine)
       __builtin_prefetch(next + i, 0, 2);
   };
   for (int64_t point = 0; point < kPoints; ++point, inputs += kInputPitch, filters += kFilterPitch) {
@@ -137,8 +139,8 @@ void multiply_slab(const float* inputs, int tiles, int channels, const float* fi
         prefetch_part(inputs + kInputPitch, int64_t{tiles} * kSlabChannels, index);
         kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, tiles - tile)), kernel.columns,
                          channels, inputs + tile * kSlabChannels, kSlabChannels, filters + column,
-                         kPanelFilters, &scratch.sums[point * kSumPitch + tile * kPanelFilters + column],
-                         kPanelFilters, starts});
+                         kPanelFilters, &scratch.acc[point * kAccPitch + tile * kPanelFilters + column],
+                         kPanelFilters, zero_init});
       }
     }
   }
@@ -149,54 +151,56 @@ void finish_block(const ConvProblem& problem, const Tiling& tiling, int64_t bloc
                   const Microkernel& kernel) {
   constexpr int kTileFloats = kTile * kTile * kPanelFilters;
   const Windows& windows = problem.windows;
-  std::vector<Line> spoilt;
-  tiling.for_each_run(block, [&](int64_t tile, const Line& run) {
-    for (int64_t x = run.x; x < run.x + run.pixels; x += kTile, ++tile) {
+  std::vector<Line> non_finite;
+  tiling.for_each_strip(block, [&](int64_t tile, const Line& strip) {
+    for (int64_t x = strip.x; x < strip.x + strip.pixels; x += kTile, ++tile) {
       std::array<float, kTileFloats> results;
-      transform<OfProducts>({&thread_scratch().sums[tile * kPanelFilters], kPatch * kSumPitch, kSumPitch},
-                            {results.data(), int64_t{kTile} * kPanelFilters, kPanelFilters}, kPanelFilters);
+      transform<OutputTransform>({&thread_scratch().acc[tile * kPanelFilters], kPatch * kAccPitch, kAccPitch},
+                                 {results.data(), int64_t{kTile} * kPanelFilters, kPanelFilters},
+                                 kPanelFilters);
       const bool finite = all_finite(results.data(), kTileFloats);
-      for (int64_t y = 0; y < std::min<int64_t>(kTile, windows.along_h.output - run.y); ++y) {
-        const Line line{run.image, run.y + y, x,
+      for (int64_t y = 0; y < std::min<int64_t>(kTile, windows.along_h.output - strip.y); ++y) {
+        const Line line{strip.image, strip.y + y, x,
                         static_cast<int>(std::min<int64_t>(kTile, windows.along_w.output - x))};
         if (finite) {
           finish_line(problem, line, filters, &results[y * kTile * kPanelFilters], kPanelFilters);
         } else {
-          spoilt.push_back(line);
+          non_finite.push_back(line);
         }
       }
     }
   });
-  constexpr size_t kLines = kMostDirectWindows / kTile;
-  for (size_t first = 0; first < spoilt.size(); first += kLines)
-    convolve_directly(problem, std::span(spoilt).subspan(first, std::min(kLines, spoilt.size() - first)),
+  constexpr size_t kLines = kMaxDirectWindows / kTile;
+  for (size_t first = 0; first < non_finite.size(); first += kLines)
+    convolve_directly(problem,
+                      std::span(non_finite).subspan(first, std::min(kLines, non_finite.size() - first)),
                       filters, kernel);
 }
 
 void compute_panel(const ConvProblem& problem, const Tiling& tiling, int64_t block, const float* inputs,
                    Channels filters, const Microkernel& kernel) {
   Scratch& scratch = thread_scratch();
-  if (tiling.slabs() == 0 || filters.count < kPanelFilters) scratch.sums.fill(0);
-  for (int64_t slab = 0; slab < tiling.slabs(); ++slab) {
-    const Channels channels = part_of(problem.windows.channels, slab, kSlabChannels);
+  if (tiling.channel_blocks() == 0 || filters.count < kPanelFilters) scratch.acc.fill(0);
+  for (int64_t channel_block = 0; channel_block < tiling.channel_blocks(); ++channel_block) {
+    const Channels channels = part_of(problem.windows.channels, channel_block, kSlabChannels);
     const float* transformed = scratch.filters.data();
     if (problem.transformed != nullptr) {
       transformed = reinterpret_cast<const float*>(problem.transformed) +
-                    (filters.first / kPanelFilters * tiling.slabs() + slab) * kBlockFloats;
+                    (filters.first / kPanelFilters * tiling.channel_blocks() + channel_block) * kBlockFloats;
     } else {
       transform_panel(problem.weight, filters, channels, scratch.filters.data());
     }
-    multiply_slab(inputs + slab * kSlabFloats, tiling.tiles_in(block), channels.count, transformed,
-                  filters.count, slab == 0, kernel);
+    multiply_channel_block(inputs + channel_block * kChannelBlockFloats, tiling.tiles_in(block),
+                           channels.count, transformed, filters.count, channel_block == 0, kernel);
   }
   finish_block(problem, tiling, block, filters, kernel);
 }
 
 void transform_filters(const TransformProblem& problem, const Context& context) {
-  const int64_t slabs = ceil_div(problem.channels, kSlabChannels);
-  parallel_for(ceil_div(problem.filters, kPanelFilters) * slabs, context.threads, [&](int64_t task) {
-    transform_panel(problem.weight, part_of(problem.filters, task / slabs, kPanelFilters),
-                    part_of(problem.channels, task % slabs, kSlabChannels),
+  const int64_t channel_blocks = ceil_div(problem.channels, kSlabChannels);
+  parallel_for(ceil_div(problem.filters, kPanelFilters) * channel_blocks, context.threads, [&](int64_t task) {
+    transform_panel(problem.weight, part_of(problem.filters, task / channel_blocks, kPanelFilters),
+                    part_of(problem.channels, task % channel_blocks, kSlabChannels),
                     reinterpret_cast<float*>(problem.transformed) + task * kBlockFloats);
   });
 }
@@ -208,7 +212,7 @@ const Registration<TransformProblem> kTransform({transform_filters});
 bool winograd_is_faster(const ConvProblem& problem, bool batch_invariant) {
   Windows windows = problem.windows;
   if (batch_invariant) windows.images = 1;
-  // Enough results to pay for the filters' transform, in tiles that are at least half full.
+  // Winograd needs enough outputs to pay for the filters' transform, in tiles that are at least half full.
   return windows.suit_winograd() && windows.channels >= kLeastUsefulChannels &&
          problem.filters >= kLeastUsefulChannels && windows.count() >= 256 &&
          2 * windows.count() >= Tiling(windows).tiles() * kTile * kTile;
@@ -228,11 +232,11 @@ void winograd_conv(const ConvProblem& problem, const Microkernel& kernel, int th
   for (int64_t group = 0; group < windows.groups; ++group) {
     for (int64_t first = 0; first < tiling.blocks(); first += tiling.round_blocks()) {
       const int64_t blocks = std::min(tiling.round_blocks(), tiling.blocks() - first);
-      parallel_for(blocks * tiling.slabs(), threads, [&](int64_t task) {
-        Channels channels = part_of(windows.channels, task % tiling.slabs(), kSlabChannels);
+      parallel_for(blocks * tiling.channel_blocks(), threads, [&](int64_t task) {
+        Channels channels = part_of(windows.channels, task % tiling.channel_blocks(), kSlabChannels);
         channels.first += group * windows.channels;
-        transform_inputs(windows, tiling, first + task / tiling.slabs(), channels,
-                         inputs + task * kSlabFloats);
+        transform_inputs(windows, tiling, first + task / tiling.channel_blocks(), channels,
+                         inputs + task * kChannelBlockFloats);
       });
       parallel_for(panels * blocks, threads, [&](int64_t task) {
         Channels filters = part_of(problem.filters, task / blocks, kPanelFilters);

@@ -1,4 +1,4 @@
-// Winograd's F(4x4, 3x3): its sizes, and how transformed filters are stored.
+// The sizes of the CPU's Winograd F(4x4, 3x3) convolution, and the layout of its transformed filters.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -6,17 +6,17 @@
 
 namespace ridgeline::winograd {
 
-inline constexpr int kTile = 4;   // Outputs along each side.
-inline constexpr int kPatch = 6;  // The inputs that they depend on.
+inline constexpr int kTile = 4;   // The outputs along each side of a tile.
+inline constexpr int kPatch = 6;  // The inputs along each side that those outputs depend on.
 inline constexpr int kPoints = kPatch * kPatch;
 inline constexpr int kPanelFilters = 32;
 inline constexpr int kSlabChannels = 64;
-inline constexpr int kLeastUsefulChannels =
-    16;  // And filters. With fewer, the transforms cost what is saved.
+// With fewer channels or filters than this, the transforms cost as much as Winograd saves.
+inline constexpr int kLeastUsefulChannels = 16;
 inline constexpr int kBlockFloats = kPoints * kSlabChannels * kPanelFilters;
 
-// Dense fp32, in the order in which it is read, and the same on every CPU. What lies past the last filter or
-// channel is zero.
+// Transformed filters are dense fp32, in the order in which they are read, and the same on every CPU. The
+// padding past the last filter or channel is zero.
 inline Dims transformed_shape(int64_t filters, int64_t channels) {
   Dims shape;
   for (const int64_t size : {ceil_div(filters, kPanelFilters), ceil_div(channels, kSlabChannels),

@@ -1,7 +1,7 @@
-// Microkernel::dot and arrange. Weights are widened in registers, as they stream from memory.
+// Microkernel::dot and reorder_input. Weights are upcast in registers, as they stream from memory.
 //
-// Nothing moves between lanes to put the values in order: the input is arranged to match instead. A format
-// cuts a step into units of kPhases values, and phase j holds value j of every unit.
+// No shuffle puts the upcast values in order: the input is reordered to match instead. A format cuts a step
+// (one vector of a row's bytes) into units of kPhases values, and phase j holds value j of every unit.
 #pragma once
 
 #include "backend/cpu/micro/vector.h"
@@ -9,10 +9,11 @@
 
 namespace ridgeline::cpu::RIDGELINE_ISA {
 
-// How far ahead of each row's reading its bytes are asked for.
+// The prefetch distance along each row.
 inline constexpr int kPrefetchBytes = 1024;
 
-// A format with 32-bit units gives one vector in a phase, and one with 16-bit units two, by `half`.
+// A format with 32-bit units gives one fp32 vector in each phase. One with 16-bit units gives two, selected
+// by `half`.
 struct Float32Format {
   static constexpr int kPhases = 1;
   static constexpr int kHalves = 1;
@@ -28,8 +29,8 @@ struct Bfloat16Format {
   }
 };
 
-// The others pass through fp16, which the hardware widens at full speed, subnormals too. That leaves them too
-// small by a factor of kRebias.
+// The other formats pass through fp16, which the hardware upcasts at full speed, subnormals too. That leaves
+// their values too small by a factor of kRebias.
 template <int kBits, class Format>
 struct ThroughHalves {
   static constexpr int kPhases = 16 / kBits;
@@ -38,7 +39,7 @@ struct ThroughHalves {
     const UnsignedShorts halves = Format::halves(load<UnsignedShorts>(step) << (16 - kBits * (phase + 1)));
     return half == 0 ? upcast_halves<0>(halves) : upcast_halves<1>(halves);
   }
-  // Copies of the sign fill the bits that this frees.
+  // An arithmetic shift: copies of the sign fill the vacated bits.
   static UnsignedShorts shift_down(UnsignedShorts codes, int bits) {
     return __builtin_bit_cast(UnsignedShorts, __builtin_bit_cast(Shorts, codes) >> bits);
   }
@@ -48,7 +49,7 @@ struct ThroughHalves {
   friend Format;
 };
 
-// `halves` takes codes in the top bits of their units.
+// In each of these formats, `halves` turns codes in the top bits of their units into fp16.
 struct Float16Format : ThroughHalves<16, Float16Format> {
   static UnsignedShorts halves(UnsignedShorts codes) { return codes; }
 };
@@ -83,17 +84,17 @@ void visit_format(Dtype dtype, Visit visit) {
   visit(E2m1Format());
 }
 
-// A half of a step is kLanes units, and so that many runs of kPhases values, each within one block.
+// Half of a step is kLanes units. The kPhases consecutive values of a unit lie within one scale block.
 template <class Format>
 void dot_as(const MicroDots& dots) {
   constexpr int kHalfStep = Format::kPhases * kLanes;
   Integers block_of_lane;
   for (int lane = 0; lane < kLanes; ++lane) block_of_lane[lane] = lane * Format::kPhases >> dots.block_shift;
-  Vector sums[kDottedRows] = {};
-  for (int64_t first = 0, byte = 0; first < dots.depth;
+  Vector acc[kDotRows] = {};
+  for (int64_t first = 0, byte = 0; first < dots.k;
        first += Format::kHalves * kHalfStep, byte += kVectorBytes) {
 #pragma GCC unroll 4
-    for (int row = 0; row < kDottedRows; ++row) {
+    for (int row = 0; row < kDotRows; ++row) {
       const std::byte* step = dots.rows[row] + byte;
       __builtin_prefetch(step + kPrefetchBytes);
 #pragma GCC unroll 2
@@ -104,32 +105,32 @@ void dot_as(const MicroDots& dots) {
         for (int phase = 1; phase < Format::kPhases; ++phase)
           part += Format::values(step, phase, half) * load(dots.input + start + int64_t{phase} * kLanes);
         if constexpr (!requires { Format::kRebias; }) {
-          sums[row] += part;
-        } else if constexpr (kHalfStep <= kFinestDotBlock) {
-          sums[row] += part * Format::kRebias * dots.scales[row][start >> dots.block_shift];
+          acc[row] += part;
+        } else if constexpr (kHalfStep <= kMinScaleBlock) {
+          acc[row] += part * Format::kRebias * dots.scales[row][start >> dots.block_shift];
         } else {
-          sums[row] += part * Format::kRebias *
-                       pick_lanes(load(dots.scales[row] + (start >> dots.block_shift)), block_of_lane);
+          acc[row] += part * Format::kRebias *
+                      pick_lanes(load(dots.scales[row] + (start >> dots.block_shift)), block_of_lane);
         }
       }
     }
   }
-  for (int row = 0; row < kDottedRows; ++row) dots.sums[row] += sum_of_lanes(sums[row]);
+  for (int row = 0; row < kDotRows; ++row) dots.acc[row] += sum_of_lanes(acc[row]);
 }
 
 inline void dot(const MicroDots& dots) {
   visit_format(dots.dtype, [&](auto format) { dot_as<decltype(format)>(dots); });
 }
 
-inline void arrange(Dtype dtype, float* input, int depth) {
+inline void reorder_input(Dtype dtype, float* input, int k) {
   visit_format(dtype, [&](auto format) {
     constexpr int kPhases = decltype(format)::kPhases;
-    for (int first = 0; first < depth; first += kPhases * kLanes) {
-      float run[kPhases * kLanes];
-      __builtin_memcpy(run, input + first, sizeof(run));
+    for (int first = 0; first < k; first += kPhases * kLanes) {
+      float original[kPhases * kLanes];
+      __builtin_memcpy(original, input + first, sizeof(original));
       for (int lane = 0; lane < kLanes; ++lane) {
         for (int phase = 0; phase < kPhases; ++phase)
-          input[first + phase * kLanes + lane] = run[lane * kPhases + phase];
+          input[first + phase * kLanes + lane] = original[lane * kPhases + phase];
       }
     }
   });

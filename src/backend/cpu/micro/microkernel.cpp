@@ -1,5 +1,6 @@
-// Built once for each instruction set, with RIDGELINE_ISA naming it. This folder calls no inline function
-// from outside it: the linker might keep this file's copy of one for a CPU that cannot run it.
+// The micro-kernel, built once for each instruction set, with RIDGELINE_ISA naming it. This folder calls no
+// inline function from outside it: the linker might keep this file's copy of one for a CPU that cannot run
+// it.
 #include "backend/cpu/microkernel.h"
 
 #include "backend/cpu/micro/dot.h"
@@ -17,7 +18,8 @@ constexpr char kName[] = "neon";
 constexpr char kName[] = RIDGELINE_NAME(RIDGELINE_ISA);
 #endif
 
-constinit const Microkernel kMicrokernel{kName, kLanes,  kMaxRows, kColumns,     multiply, transpose,
-                                         dot,   arrange, largest,  exponentiate, slide};
+constinit const Microkernel kMicrokernel{kName,     kLanes,       kMaxRows,     kColumns,
+                                         multiply,  transpose,    dot,          reorder_input,
+                                         max_score, exponentiate, depthwise_row};
 
 }  // namespace ridgeline::cpu::RIDGELINE_ISA

@@ -1,4 +1,4 @@
-// Microkernel::multiply, transpose and slide.
+// Microkernel::multiply, transpose and depthwise_row.
 #pragma once
 
 #include "backend/cpu/micro/vector.h"
@@ -6,35 +6,36 @@
 
 namespace ridgeline::cpu::RIDGELINE_ISA {
 
-// Two vectors a row: with a broadcast and b's two, the sums then just fill the registers.
+// A register tile is two vectors wide. Its accumulators, a broadcast value of a and two vectors of b then
+// just fill the registers.
 inline constexpr int kColumns = 2 * kLanes;
 inline constexpr int kMaxRows = kRegisters * 3 / 8;
 
 template <int kRows, int kVectors>
-void multiply_tile(const MicroGemm& product) {
+void multiply_tile(const MicroGemm& gemm) {
   if constexpr (kRows > 1) {
-    if (product.rows < kRows) return multiply_tile<kRows - 1, kVectors>(product);
+    if (gemm.rows < kRows) return multiply_tile<kRows - 1, kVectors>(gemm);
   }
-  const auto [rows, columns, depth, a, a_stride, first_b, b_stride, c, c_stride, starts] = product;
-  Vector sums[kRows * kVectors];
+  const auto [rows, columns, k, a, a_stride, first_b, b_stride, c, c_stride, zero_init] = gemm;
+  Vector acc[kRows * kVectors];
 #pragma GCC unroll 32
   for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i)
-    sums[i] = starts ? Vector{} : load(c + i / kVectors * c_stride + i % kVectors * kLanes);
+    acc[i] = zero_init ? Vector{} : load(c + i / kVectors * c_stride + i % kVectors * kLanes);
   const float* b = first_b;
 #pragma GCC unroll 4
-  for (int p = 0; p < depth; ++p, b += b_stride) {
+  for (int p = 0; p < k; ++p, b += b_stride) {
 #pragma GCC unroll 32
     for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i)
-      sums[i] += a[i / kVectors * a_stride + p] * load(b + i % kVectors * kLanes);
+      acc[i] += a[i / kVectors * a_stride + p] * load(b + i % kVectors * kLanes);
   }
 #pragma GCC unroll 32
   for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i)
-    store(c + i / kVectors * c_stride + i % kVectors * kLanes, sums[i]);
+    store(c + i / kVectors * c_stride + i % kVectors * kLanes, acc[i]);
 }
 
-inline void multiply(const MicroGemm& product) {
-  if (product.columns <= kLanes) return multiply_tile<kMaxRows, 1>(product);
-  multiply_tile<kMaxRows, 2>(product);
+inline void multiply(const MicroGemm& gemm) {
+  if (gemm.columns <= kLanes) return multiply_tile<kMaxRows, 1>(gemm);
+  multiply_tile<kMaxRows, 2>(gemm);
 }
 
 // Zipping the upper half of the rows with the lower, once for each bit of a lane's index, transposes them.
@@ -57,33 +58,33 @@ inline void transpose_square(const float* rows, int64_t stride, float* panel) {
   for (int64_t i = 0; i < kLanes; ++i) store(panel + i * kColumns, square[i]);
 }
 
-inline void transpose(const float* rows, int64_t stride, int depth, float* panel) {
-  if (depth < kLanes) {
-    for (int64_t p = 0; p < depth; ++p) {
+inline void transpose(const float* rows, int64_t stride, int k, float* panel) {
+  if (k < kLanes) {
+    for (int64_t p = 0; p < k; ++p) {
       for (int j = 0; j < kColumns; ++j) panel[p * kColumns + j] = load<float>(rows + j * stride + p);
     }
     return;
   }
   for (int j = 0; j < kColumns; j += kLanes) {
-    for (int next = 0; next < depth; next += kLanes) {
-      const int64_t p = next + kLanes <= depth ? next : depth - kLanes;  // The last square may overlap.
+    for (int next = 0; next < k; next += kLanes) {
+      const int64_t p = next + kLanes <= k ? next : k - kLanes;  // The last square may overlap.
       transpose_square(rows + j * stride + p, stride, panel + p * kColumns + j);
     }
   }
 }
 
-inline void slide(int pixels, int taps, const float* inputs, int64_t step, int64_t dilation,
-                  const float* weights, float* sums) {
-  constexpr int64_t kPerRow = kWidestPanel / kLanes;
-  for (int pixel = 0; pixel < pixels; ++pixel, inputs += step * kWidestPanel, sums += kWidestPanel) {
+inline void depthwise_row(int pixels, int filter_size, const float* inputs, int64_t step, int64_t dilation,
+                          const float* weights, float* acc) {
+  constexpr int64_t kPerRow = kMaxPanelWidth / kLanes;
+  for (int pixel = 0; pixel < pixels; ++pixel, inputs += step * kMaxPanelWidth, acc += kMaxPanelWidth) {
     Vector row[kPerRow];
-    for (int64_t i = 0; i < kPerRow; ++i) row[i] = load(sums + i * kLanes);
-    for (int64_t tap = 0; tap < taps; ++tap) {
+    for (int64_t i = 0; i < kPerRow; ++i) row[i] = load(acc + i * kLanes);
+    for (int64_t position = 0; position < filter_size; ++position) {
       for (int64_t i = 0; i < kPerRow; ++i)
-        row[i] += load(inputs + tap * dilation * kWidestPanel + i * kLanes) *
-                  load(weights + tap * kWidestPanel + i * kLanes);
+        row[i] += load(inputs + position * dilation * kMaxPanelWidth + i * kLanes) *
+                  load(weights + position * kMaxPanelWidth + i * kLanes);
     }
-    for (int64_t i = 0; i < kPerRow; ++i) store(sums + i * kLanes, row[i]);
+    for (int64_t i = 0; i < kPerRow; ++i) store(acc + i * kLanes, row[i]);
   }
 }
 

@@ -1,22 +1,22 @@
-// Microkernel::largest and exponentiate.
+// Microkernel::max_score and exponentiate, the inner loops of a softmax.
 #pragma once
 
 #include "backend/cpu/micro/vector.h"
 
 namespace ridgeline::cpu::RIDGELINE_ISA {
 
-inline float largest(const float* scores, int count) {
-  const auto larger = [](Vector most, Vector some) { return some > most ? some : most; };
-  Vector most = Vector{} - __builtin_inff();
-  for (int i = 0; i < count; i += kLanes) most = larger(most, load(scores + i));
-  return reduce(most, larger);
+inline float max_score(const float* scores, int count) {
+  const auto larger = [](Vector maxima, Vector some) { return some > maxima ? some : maxima; };
+  Vector maxima = Vector{} - __builtin_inff();
+  for (int i = 0; i < count; i += kLanes) maxima = larger(maxima, load(scores + i));
+  return reduce(maxima, larger);
 }
 
-// To about an ulp, for x <= 0. What would be subnormal is 0.
+// Returns exp(x) for x <= 0, to about an ulp. Subnormal results are flushed to 0.
 inline Vector exponential(Vector x) {
-  constexpr float kRounder =
-      0x1.8p23F + 127;  // Adding it leaves a whole number's biased exponent in the low bits.
-  constexpr float kLn2High = 0.693359375F;  // So short that its multiples are exact.
+  // Adding this rounds to a whole number n, and leaves the biased exponent of 2^n in the low bits.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  constexpr float kLn2High = 0.693359375F;  // It has so few bits that its multiples are exact.
   constexpr float kLn2Low = -2.12194440e-4F;
   const Vector rounded = x * 1.44269504F + kRounder;
   const Vector power = rounded - kRounder;
@@ -28,10 +28,10 @@ inline Vector exponential(Vector x) {
   return x < -87 ? Vector{} : series * two_to_the_power;
 }
 
-inline float exponentiate(float* scores, int count, float pivot) {
+inline float exponentiate(float* scores, int count, float row_max) {
   Vector sums{};
   for (int i = 0; i < count; i += kLanes) {
-    const Vector weights = exponential(load(scores + i) - pivot);
+    const Vector weights = exponential(load(scores + i) - row_max);
     store(scores + i, weights);
     sums += weights;
   }

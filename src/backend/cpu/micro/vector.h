@@ -25,7 +25,8 @@ inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 32;
 #else
 inline constexpr int kLanes = 4;
-inline constexpr int kRegisters = 12;  // Of 16: with no multiply-add, products need some.
+// Out of 16: with no FMA, the multiplications need some as temporaries.
+inline constexpr int kRegisters = 12;
 #endif
 
 inline constexpr int kVectorBytes = kLanes * sizeof(float);
@@ -45,7 +46,7 @@ Loaded load(const void* address) {
 
 inline void store(float* address, Vector values) { __builtin_memcpy(address, &values, sizeof(values)); }
 
-// Alternate lanes from the two vectors, starting at lane kFirst of each.
+// Interleaves the lanes of two vectors, starting at lane kFirst of each.
 template <int kFirst, int... kLane>
 Vector zip(Vector even, Vector odd, std::integer_sequence<int, kLane...> /*lanes*/) {
   return __builtin_shufflevector(even, odd, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
@@ -84,7 +85,7 @@ auto half_of(UnsignedShorts values, std::integer_sequence<int, kLane...> /*lanes
   return __builtin_shufflevector(values, values, (kFirst + kLane)...);
 }
 
-// The lower (0) or upper (1) half of a vector of fp16.
+// Upcasts the lower (0) or upper (1) half of a vector of fp16.
 template <int kHalf>
 Vector upcast_halves(UnsignedShorts halves) {
   const auto some = half_of<kHalf * kLanes>(halves, EachLane());
@@ -99,8 +100,8 @@ Vector upcast_halves(UnsignedShorts halves) {
   const Integers magnitude = bits & 0x7fff;
   const Integers normal = (magnitude << 13) + 0x38000000 + ((magnitude >= 0x7c00) & 0x38000000);
   const Vector subnormal = __builtin_convertvector(magnitude, Vector) * 0x1p-24F;
-  const Vector upcasted = magnitude < 0x400 ? subnormal : __builtin_bit_cast(Vector, normal);
-  return bits == magnitude ? upcasted : -upcasted;
+  const Vector converted = magnitude < 0x400 ? subnormal : __builtin_bit_cast(Vector, normal);
+  return bits == magnitude ? converted : -converted;
 #endif
 }
 

@@ -1,4 +1,4 @@
-// Norms that take one row, or one group, at a time.
+// The CPU's layer norm, RMS norm and group norm, one row or one group at a time.
 #include <algorithm>
 #include <array>
 #include <tuple>
@@ -22,7 +22,7 @@ static_assert(kChunk % RowNormProblem::kScaleColumns == 0);
 
 struct alignas(64) Chunk : std::array<float, kChunk> {};
 
-// Values that share their statistics.
+// A row or a group: the values that share one mean and variance.
 struct Region {
   BatchIndex batch;
   int64_t first_row;
@@ -44,7 +44,7 @@ struct Region {
   }
 };
 
-// In enough chains to fill several vectors, which hides the additions' latency.
+// Sums term(value) in enough independent chains to fill several vectors, which hides the additions' latency.
 template <class Term>
 double sum_of(const Chunk& values, int count, Term&& term) {
   constexpr int kChains = 64;
@@ -86,7 +86,7 @@ void load(const RowNormProblem& problem, const Block& block, Chunk& values) {
   });
 }
 
-// A chunk of the weight or the bias, which the next row often needs again.
+// Caches a chunk of the weight or the bias, which the next row often needs again.
 class Factors {
  public:
   Factors(const Matrix& given, float otherwise) : given_(given) {
@@ -113,9 +113,9 @@ void store_quantized(const RowNormProblem& problem, const Block& row, const Chun
   constexpr int kColumns = RowNormProblem::kScaleColumns;
   for (int first = 0; first < row.columns; first += kColumns) {
     const int end = std::min(first + kColumns, row.columns);
-    uint32_t most = 0;
-    for (int i = first; i < end; ++i) most = std::max(most, magnitude_bits(values[i]));
-    const BlockScale block = RowNormProblem::scale_rule().choose(most, 1.0F);
+    uint32_t amax = 0;
+    for (int i = first; i < end; ++i) amax = std::max(amax, magnitude_bits(values[i]));
+    const BlockScale block = RowNormProblem::scale_rule().choose(amax, 1.0F);
     write_at(problem.out_scales.address(row.batch, row.first_row, (row.first_column + first) / kColumns),
              block.scale);
     for (int i = first; i < end; ++i) {
@@ -134,7 +134,7 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
     Moments<double> moments{};
     region.for_each_chunk([&](const Block& block) {
       load(problem, block, values);
-      // Memory would be idle during the sums.
+      // Prefetch here, since memory would otherwise be idle while the moments are computed.
       prefetch(problem.out, block);
       prefetch(problem.x,
                {block.batch, block.first_row + block.rows, block.first_column, block.rows, block.columns});
@@ -159,14 +159,14 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
   });
 }
 
-// Uses all of the problem but its sizes.
+// Normalises region_at(0) to region_at(regions - 1). The sizes in `problem` are not used.
 template <class RegionAt>
 void normalize_all(const RowNormProblem& problem, const Activation& activation, int64_t regions, int threads,
                    RegionAt&& region_at) {
   const int64_t per_task = ceil_div(kValuesPerTask, region_at(0).rows * region_at(0).columns);
   parallel_for(ceil_div(regions, per_task), threads, [&](int64_t task) {
     Factors weight(problem.weight, 1);
-    Factors bias(problem.bias, -0.0F);  // Adding it keeps the sign of a zero.
+    Factors bias(problem.bias, -0.0F);  // Adding -0 keeps the sign of a zero.
     for (int64_t index = task * per_task; index < std::min(regions, (task + 1) * per_task); ++index)
       normalize(problem, region_at(index), activation, weight, bias);
   });

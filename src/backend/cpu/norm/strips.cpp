@@ -13,12 +13,12 @@
 namespace ridgeline::cpu {
 namespace {
 
-constexpr int kMostChannels = 256;
+constexpr int kMaxStripChannels = 256;
 constexpr int kChunkPixels = 16;
 constexpr int64_t kValuesPerThread = 1 << 15;
-static_assert(kWideGroup <= kMostChannels);
+static_assert(kWideGroup <= kMaxStripChannels);
 
-struct alignas(64) Pixel : std::array<float, kMostChannels> {};
+struct alignas(64) Pixel : std::array<float, kMaxStripChannels> {};
 
 class Strip {
  public:
@@ -31,17 +31,17 @@ class Strip {
   void measure() {
     for_each_chunk([&](const Block& block) {
       // Distances from the first pixel are small even where the mean is large.
-      Pixel pivots;
-      std::copy_n(values_.begin(), width_, pivots.begin());
-      const Pixel sums = sums_of(block, [&](float value, int i) { return value - pivots[i]; });
+      Pixel origins;
+      std::copy_n(values_.begin(), width_, origins.begin());
+      const Pixel sums = sums_of(block, [&](float value, int i) { return value - origins[i]; });
       Pixel shifts;
       for (int i = 0; i < width_; ++i) shifts[i] = sums[i] / static_cast<float>(block.rows);
-      const Pixel squares = sums_of(block, [&](float value, int i) {
-        const float distance = value - pivots[i] - shifts[i];
+      const Pixel m2 = sums_of(block, [&](float value, int i) {
+        const float distance = value - origins[i] - shifts[i];
         return distance * distance;
       });
       for (int i = 0; i < width_; ++i)
-        by_channel_[i].add({static_cast<double>(block.rows), double{pivots[i]} + shifts[i], squares[i]});
+        by_channel_[i].add({static_cast<double>(block.rows), double{origins[i]} + shifts[i], m2[i]});
     });
   }
 
@@ -75,13 +75,13 @@ class Strip {
     return static_cast<int>(std::min<int64_t>(kChunkPixels, problem_.pixels - pixel));
   }
 
-  // With the chunk in values_.
+  // Loads each chunk of pixels into values_, and calls visit(block).
   template <class Visit>
   void for_each_chunk(Visit&& visit) {
     for (Block block = first_pixel_; block.first_row < problem_.pixels; block.first_row += kChunkPixels) {
       block.rows = rows_from(block.first_row);
       pack_rows(problem_.x, block, values_.data(), width_);
-      // The hardware does not follow runs that are this short and far apart.
+      // The hardware prefetcher does not follow rows that are this short and far apart.
       const int64_t next = block.first_row + block.rows;
       prefetch(problem_.x, {block.batch, next, block.first_column, rows_from(next), width_});
       visit(block);
@@ -110,8 +110,8 @@ class Strip {
   int group_width_;
   int width_;
   Block first_pixel_;
-  std::array<Moments<double>, kMostChannels> by_channel_{};
-  alignas(64) std::array<float, size_t{kChunkPixels} * kMostChannels> values_;
+  std::array<Moments<double>, kMaxStripChannels> by_channel_{};
+  alignas(64) std::array<float, size_t{kChunkPixels} * kMaxStripChannels> values_;
 };
 
 }  // namespace
@@ -119,8 +119,8 @@ class Strip {
 void group_norm_in_strips(const GroupNormProblem& problem, int threads) {
   const int64_t values = problem.images * problem.pixels * problem.groups * problem.channels;
   threads = static_cast<int>(std::clamp<int64_t>(values / kValuesPerThread, 1, threads));
-  // Wide strips read memory faster. No channel's bits depend on the width.
-  const int64_t wanted = std::max(ceil_div(problem.groups, kMostChannels / problem.channels),
+  // Wide strips read memory faster. No result's bits depend on the strip's width.
+  const int64_t wanted = std::max(ceil_div(problem.groups, kMaxStripChannels / problem.channels),
                                   ceil_div(int64_t{threads}, problem.images));
   const int64_t groups = ceil_div(problem.groups, wanted);
   const int64_t strips = ceil_div(problem.groups, groups);
