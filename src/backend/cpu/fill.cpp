@@ -1,3 +1,4 @@
+// The CPU kernel that sets every element of an array to one value.
 #include <algorithm>
 
 #include "backend/cpu/registry.h"
@@ -16,24 +17,21 @@ void fill_elements(const FillProblem& problem, int64_t begin, int64_t end) {
   while (begin < end) {
     const int64_t offset = begin % problem.run_length;
     const int64_t count = std::min(end - begin, problem.run_length - offset);
-    std::byte* run = problem.run_address(begin / problem.run_length);
-    for (int64_t i = offset; i < offset + count; ++i) write_at(run + i * sizeof(Bits), bits);
+    std::byte* row = problem.run_address(begin / problem.run_length);
+    for (int64_t i = offset; i < offset + count; ++i) write_at(row + i * sizeof(Bits), bits);
     begin += count;
   }
 }
 
-}  // namespace
-
-void fill(const FillProblem& problem, int threads) {
+void fill(const FillProblem& problem, const Context& context) {
   const int64_t total = problem.run_count() * problem.run_length;
   const auto fill_range = size_of(problem.dtype) == 2 ? fill_elements<uint16_t> : fill_elements<uint32_t>;
-  parallel_for(ceil_div(total, kElementsPerTask), threads, [&](int64_t task) {
+  parallel_for(ceil_div(total, kElementsPerTask), context.threads, [&](int64_t task) {
     fill_range(problem, task * kElementsPerTask, std::min(total, (task + 1) * kElementsPerTask));
   });
 }
 
-const Registration<FillProblem> kFill({[](const FillProblem& problem, const Context& context) {
-  fill(problem, context.threads);
-}});
+const Registration<FillProblem> kFill({fill});
 
+}  // namespace
 }  // namespace ridgeline::cpu

@@ -1,12 +1,12 @@
-// Two linear layers in one kernel.
+// The fused MLP problem: two linear layers in one kernel.
 #pragma once
 
 #include "core/epilogue.h"
 
 namespace ridgeline {
 
-// out = (activation(x w1^T + b1), rounded to x's type) w2^T + b2 + residual. It is never empty. Only for a
-// back end that has said that it `fuses` it.
+// out = (activation(x w1^T + b1), rounded to x's type) w2^T + b2 + residual. The result is never empty. A
+// back end is given this problem only if its `fuses` has accepted it.
 struct MlpProblem {
   int64_t rows = 0;
   int64_t inputs = 0;
@@ -21,5 +21,11 @@ struct MlpProblem {
   Matrix residual;
   Matrix out;
 };
+
+template <class Visit>
+void for_each_address(MlpProblem& problem, Visit&& visit) {
+  auto& [rows, inputs, hidden, outputs, activation, x, w1, b1, w2, b2, residual, out] = problem;
+  for (Matrix* matrix : {&x, &w1, &b1, &w2, &b2, &residual, &out}) visit(matrix->data);
+}
 
 }  // namespace ridgeline

@@ -1,4 +1,4 @@
-// The forms that norms are lowered to. Neither is ever empty.
+// The problems that layer norm, RMS norm and group norm are lowered to. Neither problem is ever empty.
 #pragma once
 
 #include "core/activation.h"
@@ -6,11 +6,12 @@
 
 namespace ridgeline {
 
-// The last only copies, which brings any layout into one that a group norm can walk.
+// kVariance is a layer norm and kMeanSquare an RMS norm. kNone only copies, which brings any layout into one
+// that a group norm can walk.
 enum class RowStatistic : uint8_t { kVariance, kMeanSquare, kNone };
 
-// sum = x + residual, rounded to its own type; then out = normalised(sum) * weight + bias, row by row.
-// All but x and out are optional, and the sum goes with the residual.
+// sum = x + residual, rounded to sum's type; then out = normalised(sum) * weight + bias, row by row. All
+// arrays but x and out are optional, and `sum` goes with `residual`.
 struct RowNormProblem {
   static constexpr int kScaleColumns = 128;
 
@@ -38,13 +39,20 @@ struct RowNormProblem {
   RL_HOST_DEVICE static ScaleRule scale_rule() { return {.largest = largest_value(Dtype::kFloat8E4m3)}; }
 };
 
+template <class Visit>
+void for_each_address(RowNormProblem& problem, Visit&& visit) {
+  auto& [rows, columns, batch_sizes, statistic, epsilon, x, residual, weight, bias, sum, out, out_scales] =
+      problem;
+  for (Matrix* matrix : {&x, &residual, &weight, &bias, &sum, &out, &out_scales}) visit(matrix->data);
+}
+
 // out = activation(normalised(x) * weight + bias), over each group's channels and all pixels of an image. The
 // matrices' outer batch index is the image, their rows are pixels and their columns channels.
 struct GroupNormProblem {
   int64_t images = 0;
   int64_t pixels = 0;
   int64_t groups = 0;
-  int64_t channels = 0;  // Of a group.
+  int64_t channels = 0;  // The channels in each group.
   float epsilon = 0;
   Activation activation;
   Matrix x;
@@ -52,5 +60,11 @@ struct GroupNormProblem {
   Matrix bias;
   Matrix out;
 };
+
+template <class Visit>
+void for_each_address(GroupNormProblem& problem, Visit&& visit) {
+  auto& [images, pixels, groups, channels, epsilon, activation, x, weight, bias, out] = problem;
+  for (Matrix* matrix : {&x, &weight, &bias, &out}) visit(matrix->data);
+}
 
 }  // namespace ridgeline
