@@ -1,4 +1,4 @@
-// Attention's scheduler and plans, with no GPU.
+// Tests attention's scheduler and plans, with no GPU.
 #include <gtest/gtest.h>
 
 #include <map>
@@ -10,7 +10,7 @@
 namespace ridgeline {
 namespace {
 
-struct Drawn {
+struct RandomCase {
   AttentionProblem problem;
   AttentionTiling tiling;
   std::vector<int32_t> query_starts{0, 0};
@@ -21,11 +21,11 @@ Indices indices_of(std::vector<int32_t>& values) {
   return {.data = reinterpret_cast<std::byte*>(values.data())};
 }
 
-Drawn draw(std::mt19937& random, bool packed) {
+RandomCase sample_case(std::mt19937& random, bool packed) {
   const auto below = [&](int end) { return static_cast<int>(random() % end); };
   const auto side = [&] { return below(2) == 0 ? kLongestAttentionAxis : below(3) * below(12); };
-  Drawn drawn;
-  AttentionProblem& problem = drawn.problem;
+  RandomCase sampled;
+  AttentionProblem& problem = sampled.problem;
   const int packed_heads = 1 + below(3);
   problem = {.sequences = 1 + below(3),
              .kv_heads = 1 + below(2),
@@ -35,22 +35,22 @@ Drawn draw(std::mt19937& random, bool packed) {
              .right = side(),
              .aligns_ends = below(2) == 0};
   problem.heads = problem.kv_heads * packed_heads * (1 + below(2));
-  drawn.tiling = {3 + below(10), 1 + below(10), packed_heads, 1 + below(2) * below(6),
-                  !packed && below(2) == 0};
-  if (!packed) return drawn;
+  sampled.tiling = {3 + below(10), 1 + below(10), packed_heads, 1 + below(2) * below(6),
+                    !packed && below(2) == 0};
+  if (!packed) return sampled;
   for (int sequence = 0; sequence <= problem.sequences; ++sequence) {
-    drawn.query_starts.push_back(drawn.query_starts.back() + below(3) * below(15));
-    drawn.key_starts.push_back(drawn.key_starts.back() + below(3) * below(15));
+    sampled.query_starts.push_back(sampled.query_starts.back() + below(3) * below(15));
+    sampled.key_starts.push_back(sampled.key_starts.back() + below(3) * below(15));
   }
   problem.sequences += 2;
-  problem.queries = ++drawn.query_starts.back();
-  problem.keys = drawn.key_starts.back();
-  problem.query_starts = indices_of(drawn.query_starts);
-  problem.key_starts = indices_of(drawn.key_starts);
-  return drawn;
+  problem.queries = ++sampled.query_starts.back();
+  problem.keys = sampled.key_starts.back();
+  problem.query_starts = indices_of(sampled.query_starts);
+  problem.key_starts = indices_of(sampled.key_starts);
+  return sampled;
 }
 
-// By batch, head and row of q: the keys, and each split as -1 - split.
+// For each batch, head and row of q: the keys that it visits, and each of its splits as -1 - split.
 using Visits = std::map<std::array<int, 3>, std::multiset<int>>;
 
 Visits by_definition(const AttentionProblem& problem, int splits) {
@@ -70,30 +70,30 @@ Visits by_definition(const AttentionProblem& problem, int splits) {
   return visits;
 }
 
-// As a kernel does: it cuts only the blocks that are not clear.
-void visit_keys(const Drawn& drawn, const AttentionWork& work, int query, std::multiset<int>& row) {
+// Visits keys as a kernel does, masking only the blocks outside [clear_begin, clear_end).
+void visit_keys(const RandomCase& sampled, const AttentionWork& work, int query, std::multiset<int>& row) {
   row.insert(-1 - work.split);
-  const auto [begin, end] = work.keys_of(drawn.problem, query);
-  for (int key = work.block_begin * drawn.tiling.keys; key < work.block_end * drawn.tiling.keys; ++key) {
-    const int block = key / drawn.tiling.keys;
+  const auto [begin, end] = work.keys_of(sampled.problem, query);
+  for (int key = work.block_begin * sampled.tiling.keys; key < work.block_end * sampled.tiling.keys; ++key) {
+    const int block = key / sampled.tiling.keys;
     if ((block < work.clear_begin || block >= work.clear_end) && (key < begin || key >= end)) continue;
     EXPECT_TRUE(work.reaches(key));
     row.insert(work.first_key + key);
   }
 }
 
-Visits as_scheduled(const Drawn& drawn) {
-  const AttentionScheduler scheduler(drawn.problem, drawn.tiling);
+Visits as_scheduled(const RandomCase& sampled) {
+  const AttentionScheduler scheduler(sampled.problem, sampled.tiling);
   Visits visits;
   for (int step = 0; step < scheduler.steps(); ++step) {
-    scheduler.for_each_item(drawn.problem, step, [&](const AttentionWork& work) {
+    scheduler.for_each_item(sampled.problem, step, [&](const AttentionWork& work) {
       EXPECT_GT(work.queries, 0);
       EXPECT_LT(work.block_begin, work.block_end);
-      for (int row = 0; row < drawn.tiling.rows; ++row) {
+      for (int row = 0; row < sampled.tiling.rows; ++row) {
         const auto [query, head] = scheduler.row_of(work, row);
         if (query >= work.queries) continue;
-        EXPECT_EQ(work.kv_head, head / (drawn.problem.heads / drawn.problem.kv_heads));
-        visit_keys(drawn, work, query, visits[{work.batch, head, work.first_query + query}]);
+        EXPECT_EQ(work.kv_head, head / (sampled.problem.heads / sampled.problem.kv_heads));
+        visit_keys(sampled, work, query, visits[{work.batch, head, work.first_query + query}]);
       }
     });
   }
@@ -103,8 +103,9 @@ Visits as_scheduled(const Drawn& drawn) {
 TEST(AttentionScheduler, EachQuerySeesEachOfItsKeysOnce) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 2000; ++trial) {
-    const Drawn drawn = draw(random, trial % 2 == 0);
-    ASSERT_EQ(as_scheduled(drawn), by_definition(drawn.problem, drawn.tiling.splits)) << "trial " << trial;
+    const RandomCase sampled = sample_case(random, trial % 2 == 0);
+    ASSERT_EQ(as_scheduled(sampled), by_definition(sampled.problem, sampled.tiling.splits))
+        << "trial " << trial;
   }
 }
 

@@ -1,4 +1,4 @@
-// The emulator must notice the mistakes that it is there to find.
+// Tests that the GPU emulator notices the mistakes that it is there to find.
 #include <gtest/gtest.h>
 
 #include "emulator/instructions.h"

@@ -1,4 +1,5 @@
-// What nvcc gives every kernel, for a host compiler. It is included ahead of each.
+// CUDA's built-in variables and intrinsics, for a host compiler. This header is included ahead of every
+// kernel.
 #pragma once
 
 #include <cuda_runtime_api.h>

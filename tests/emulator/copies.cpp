@@ -1,3 +1,4 @@
+// Emulates mbarriers, TMA and cp.async.
 #include "emulator/copies.h"
 
 #include <algorithm>
@@ -18,7 +19,7 @@ struct BarrierState {
   int32_t bytes : 31;
   uint32_t phase : 1;
   int16_t awaited;
-  int16_t arrivals;  // Negative in poisoned memory.
+  int16_t arrivals;  // This is negative in poisoned memory, where no barrier has been initialised.
 };
 
 BarrierState& barrier_at(uint32_t address) {
@@ -30,10 +31,10 @@ struct Box {
   TensorMap map;
   Corner corner;
   uint32_t address;
-  Im2colOffset tap;
+  Im2colOffset filter_pos;
 
   Box(const CUtensorMap& encoded, Corner at, uint32_t in_shared, std::optional<Im2colOffset> of_windows = {})
-      : corner(at), address(in_shared), tap(of_windows.value_or(Im2colOffset{})) {
+      : corner(at), address(in_shared), filter_pos(of_windows.value_or(Im2colOffset{})) {
     std::memcpy(&map, &encoded, sizeof(map));
     require(map.strides[0] >= 1 && map.strides[0] <= 4, "a tensor map was never encoded");
     require(address % 128 == 0, "a box is misaligned in shared memory");
@@ -57,7 +58,7 @@ struct Box {
         step = map.steps[side];
         period = (last_start(side) - map.first_start[side]) / step + 1;
         row += (corner[axis] - map.first_start[side]) / step;
-        at[axis] = map.first_start[side] + tap[side];
+        at[axis] = map.first_start[side] + filter_pos[side];
       }
       at[axis] += static_cast<int>(row % period) * step;
       row /= period;
@@ -68,7 +69,7 @@ struct Box {
   uint32_t row_bytes() const { return map.box[0] * map.strides[0]; }
   uint32_t rows() const { return map.box[1] * map.box[2] * map.box[3] * map.box[4]; }
 
-  // Calls visit(in shared memory, in global memory, how many of its bytes are inside the array).
+  // Calls visit(shared address, global address, bytes inside the array) for each 16-byte unit of the box.
   template <class Visit>
   void for_each_unit(Visit&& visit) const {
     std::byte* shared = shared_at(address, size_t{rows()} * map.swizzle_bytes);
@@ -135,8 +136,8 @@ void wait_for_barrier(uint32_t barrier, uint32_t parity) {
 }
 
 void load_box(uint32_t destination, const CUtensorMap& map, Corner corner, uint32_t barrier,
-              std::optional<Im2colOffset> tap) {
-  const Box box(map, corner, destination, tap);
+              std::optional<Im2colOffset> filter_pos) {
+  const Box box(map, corner, destination, filter_pos);
   box.for_each_unit([](std::byte* shared, auto... /*source*/) {
     check_async_access(Access::kWrite, shared);
     std::memset(shared, kPoison, kUnitBytes);

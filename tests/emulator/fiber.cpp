@@ -1,3 +1,4 @@
+// The context switch and the stacks of the emulator's fibers.
 #include "emulator/fiber.h"
 
 #include <memory>
@@ -18,12 +19,12 @@ ridgeline_switch_stack:
 namespace ridgeline::emulator {
 
 void* fresh_stack(size_t index, void (*entry)()) {
-  // Not a power of two, so that the stacks' tops do not compete for the same sets of the cache.
+  // The size is not a power of two, so that the stacks' tops do not compete for the same sets of the cache.
   constexpr size_t kWords = (1 << 14) + 40;
   constexpr int kSavedRegisters = 6;
   static std::vector<std::unique_ptr<void*[]>> stacks;
   while (stacks.size() <= index) stacks.push_back(std::make_unique_for_overwrite<void*[]>(kWords));
-  // Below the slot of the return address that `entry` expects.
+  // The entry address lies below the slot where `entry` expects its return address.
   void** top = &stacks[index][kWords - 2];
   top[1] = nullptr;
   top[0] = reinterpret_cast<void*>(entry);

@@ -1,4 +1,5 @@
-// Stands in for every header of src/cuda/ptx, and for <cuda/ptx>. Those say what each function does.
+// Stands in for every header of src/backend/cuda/common/ptx, and for <cuda/ptx>. Those say what each function
+// does.
 #pragma once
 
 #include <cstring>
@@ -118,7 +119,8 @@ inline void wait_for_copied_words() {
   wait_for_copied_words<0>();
 }
 
-// Calls move(matrix, at), where at(row, column) is the place of one of its values.
+// Calls move(matrix, at) for four matrices, where at(row, column) is the address of one of the matrix's
+// values.
 template <class Move>
 void move_matrices(emulator::Access access, uint32_t address, Move&& move) {
   const emulator::LaneValues& rows = emulator::exchange("ldmatrix or stmatrix", address);
@@ -171,17 +173,18 @@ struct Im2colOffset {
   uint16_t along_w;
   uint16_t along_h;
 };
-inline void tma_multicast_windows(void* destination, const CUtensorMap& map, BoxCorner at, Im2colOffset tap,
-                                  uint64_t* barrier, uint16_t blocks) {
+inline void tma_multicast_windows(void* destination, const CUtensorMap& map, BoxCorner at,
+                                  Im2colOffset filter_pos, uint64_t* barrier, uint16_t blocks) {
   for (int rank = 0; blocks >> rank != 0; ++rank) {
     if ((blocks >> rank & 1) == 0) continue;
     emulator::load_box(address_in_block(destination, rank), map, {at.x, at.y, at.z, at.w},
-                       address_in_block(barrier, rank), emulator::Im2colOffset{tap.along_w, tap.along_h});
+                       address_in_block(barrier, rank),
+                       emulator::Im2colOffset{filter_pos.along_w, filter_pos.along_h});
   }
 }
-inline void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at, Im2colOffset tap,
+inline void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at, Im2colOffset filter_pos,
                              uint64_t* barrier) {
-  tma_multicast_windows(destination, map, at, tap, barrier, 1 << emulator::place().rank);
+  tma_multicast_windows(destination, map, at, filter_pos, barrier, 1 << emulator::place().rank);
 }
 inline void tma_store(const CUtensorMap& map, BoxCorner at, const void* source) {
   emulator::store_box(map, {at.x, at.y, at.z, at.w}, shared_address(source));

@@ -1,3 +1,4 @@
+// The emulator's scheduler of warps, its block and cluster barriers, and its shared memory.
 #include "emulator/machine.h"
 
 #include <algorithm>
@@ -15,13 +16,14 @@
 namespace ridgeline::emulator {
 namespace {
 
-constexpr uint32_t kFirstAddress = 1024;  // As on the card, where the driver keeps what comes before.
+// As on the card, the driver keeps the shared memory before this address.
+constexpr uint32_t kFirstAddress = 1024;
 constexpr int kRankShift = 24;
 constexpr int kPoison = 0xff;
 
 struct Meeting {
   int arrived = 0;
-  unsigned held = 0;  // How many times so far.
+  unsigned held = 0;  // The number of times that the meeting has been completed.
 
   void close_if(int expected) {
     if (arrived == 0 || arrived < expected) return;
@@ -45,7 +47,7 @@ struct Block {
 struct Thread {
   Place place;
   Warp* warp = nullptr;
-  void* stack = nullptr;  // Null once it has exited.
+  void* stack = nullptr;  // The stack is null once the thread has exited.
   const std::function<bool()>* ready = nullptr;
   const char* waits_for = "";
   std::vector<std::function<void()>> exit_actions;
@@ -59,7 +61,7 @@ struct Cluster {
   std::vector<std::function<void()>> deferred;
   int alive = 0;
   Meeting barrier;
-  Thread* current = nullptr;  // Null while deferred work runs.
+  Thread* current = nullptr;  // This is null while deferred work runs.
   void* scheduler_stack = nullptr;
   std::string error;
 };
@@ -94,7 +96,7 @@ void thread_main() {
   ridgeline_switch_stack(&abandoned, cluster->scheduler_stack);
 }
 
-// Returns whether any lane moved.
+// Runs a warp until all its lanes must wait, and returns whether any lane moved.
 bool run_warp(const Warp& warp, int first_thread) {
   bool moved = false;
   for (bool moving = true; moving && warp.alive > 0; moved |= moving) {

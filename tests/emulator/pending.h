@@ -32,14 +32,14 @@ class Pending {
 
 class PendingByThread {
  public:
-  // The calling thread's. `check` sees what it leaves behind.
+  // Returns the calling thread's pending work. `check` is given what is left of it when the thread exits.
   std::shared_ptr<Pending> own(void (*check)(Pending&) = nullptr) {
     const auto index = static_cast<size_t>(place().in_cluster);
     if (index >= threads_.size()) threads_.resize(index + 1);
     if (auto pending = threads_[index].lock()) return pending;
     auto pending = std::make_shared<Pending>();
     threads_[index] = pending;
-    // The action owns it, so it goes with the cluster, even after an error.
+    // The exit action owns the work, so it is destroyed with the cluster, even after an error.
     at_exit([pending, check] {
       if (check != nullptr) check(*pending);
     });

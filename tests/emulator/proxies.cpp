@@ -1,3 +1,4 @@
+// Tracks accesses to shared memory and proxy fences, in order to find missing fences.
 #include "emulator/proxies.h"
 
 #include <array>

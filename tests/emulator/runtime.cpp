@@ -86,7 +86,7 @@ CUresult encode_windows(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32
   return status;
 }
 
-// A kernel's one argument is a struct of unknown size, which x86-64 passes on the stack. A larger one that
+// A kernel's one argument is a struct of unknown size, which x86-64 passes on the stack. A larger struct that
 // starts with the same bytes serves as well.
 struct alignas(alignof(CUtensorMap)) Argument {
   static constexpr size_t kPageBytes = 4096;
@@ -135,7 +135,7 @@ int ridgeline::gpu::count_resident_clusters(int cluster_size) {
   return kH100.resident_clusters[cluster_size];
 }
 
-// It is not listed, so that no framework looks for it.
+// The emulated GPU is not listed, so that no framework looks for it.
 cudaError_t cudaGetDeviceCount(int* /*count*/) { return cudaErrorNoDevice; }
 cudaError_t cudaDriverGetVersion(int* /*version*/) { return cudaSuccess; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
@@ -150,7 +150,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int /*device*/) {
   return cudaSuccess;
 }
 
-// Only the memory's clock is asked for.
+// The back end asks only for the memory's clock rate.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*which*/, int /*device*/) {
   *value = static_cast<int>(ridgeline::kH100.bytes_per_second * 8 / ridgeline::emulator::kBusBits / 2e3);
   return cudaSuccess;

@@ -1,3 +1,4 @@
+// Emulates wgmma, including its matrix descriptors and the 128-byte swizzle.
 #include "emulator/tensor_core.h"
 
 #include <algorithm>
@@ -11,7 +12,7 @@
 namespace ridgeline::emulator {
 namespace {
 
-constexpr int kDepthBytes = 32;
+constexpr int kMmaKBytes = 32;
 constexpr int kRows = 16;  // Of one warp.
 constexpr int kWidest = 256;
 constexpr int kUnitBytes = 16;
@@ -29,7 +30,7 @@ float value_at(const std::byte* bytes, Dtype dtype) {
   return upcast(read_at<uint16_t>(bytes), dtype);
 }
 
-// Fills values[k][row], from `first_row` on.
+// Reads an operand from shared memory into values[k][row], from `first_row` on.
 template <int kPitch>
 void read_tile(const MmaOperand& operand, Dtype dtype, int first_row, int rows, float (*values)[kPitch]) {
   require(operand.descriptor >> 62 == 1, "only the 128-byte swizzle is emulated");
@@ -41,7 +42,7 @@ void read_tile(const MmaOperand& operand, Dtype dtype, int first_row, int rows, 
   const int in_unit = kUnitBytes / size;
   const bool along_rows = operand.transposed;
   for (int i = 0; i < rows; i += along_rows ? in_unit : 1) {
-    for (int k = 0; k < kDepthBytes / size; k += along_rows ? 1 : in_unit) {
+    for (int k = 0; k < kMmaKBytes / size; k += along_rows ? 1 : in_unit) {
       const int row = first_row + i;
       const uint32_t offset = along_rows
                                   ? row / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + row % 64 * size
@@ -66,8 +67,8 @@ void read_registers(const WarpMma& lanes, float (*values)[kRows]) {
 }
 
 void multiply(const WarpMma& lanes) {
-  static float a[kDepthBytes][kRows];
-  static float b[kDepthBytes][kWidest];
+  static float a[kMmaKBytes][kRows];
+  static float b[kMmaKBytes][kWidest];
   const Mma& mma = lanes[0];
   if (mma.a.descriptor == 0) {
     read_registers(lanes, a);
@@ -77,11 +78,11 @@ void multiply(const WarpMma& lanes) {
   read_tile(mma.b, mma.dtype, 0, mma.width, b);
   for (int row = 0; row < kRows; ++row) {
     float products[kWidest] = {};
-    for (int k = 0; k < kDepthBytes / size_of(mma.dtype); ++k) {
+    for (int k = 0; k < kMmaKBytes / size_of(mma.dtype); ++k) {
       for (int column = 0; column < mma.width; ++column) products[column] += a[k][row] * b[k][column];
     }
     for (int column = 0; column < mma.width; ++column) {
-      float& sum = lanes[row % 8 * 4 + column / 2 % 4].sums[column / 8 * 4 + row / 8 * 2 + column % 2];
+      float& sum = lanes[row % 8 * 4 + column / 2 % 4].acc[column / 8 * 4 + row / 8 * 2 + column % 2];
       sum = products[column] + (mma.accumulates ? sum : 0.0F);
     }
   }

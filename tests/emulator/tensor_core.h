@@ -1,5 +1,5 @@
-// wgmma. Shared memory is read, and the sums are written, only when a warp waits for them. The sums are fp32
-// throughout, so FP8 is more exact here than on the card.
+// An emulated wgmma. Shared memory is read, and the accumulators are written, only when a warp waits for
+// them. Accumulation is fp32 throughout, so FP8 is more exact here than on the card.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 namespace ridgeline::emulator {
 
 struct MmaOperand {
-  uint64_t descriptor = 0;  // 0 if it is in registers.
+  uint64_t descriptor = 0;  // The descriptor is 0 if the operand is in registers.
   bool transposed = false;
   std::array<uint32_t, 4> registers{};
 };
@@ -19,7 +19,7 @@ struct MmaOperand {
 struct Mma {
   Dtype dtype;
   int width;
-  float* sums;
+  float* acc;
   MmaOperand a;
   MmaOperand b;
   bool accumulates;

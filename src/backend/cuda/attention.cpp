@@ -1,4 +1,4 @@
-// Launches planned attention.
+// Launches planned attention: repacks operands, runs the main kernel, and then merges its KV splits.
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -46,7 +46,7 @@ void launch_portable(const Queue& queue, const AttentionParams& params, const Gp
          &params);
 }
 
-// Returns what is left of the workspace.
+// Copies the operands that TMA cannot address into the workspace, and returns the rest of the workspace.
 std::byte* repack_operands(const Queue& queue, AttentionProblem& problem, const GpuAttentionPlan& plan,
                            std::byte* workspace) {
   for (int i = 0; const AttentionOperand& operand : operands_of(problem)) {
@@ -59,7 +59,7 @@ std::byte* repack_operands(const Queue& queue, AttentionProblem& problem, const 
   return workspace;
 }
 
-// encode(map, columns) describes a box of that width.
+// Encodes one input's tensor maps. `encode(map, columns)` must describe a TMA box of that width.
 template <class Encode>
 void describe_atoms(AttentionParams& params, AttentionInput input, int columns, Encode&& encode) {
   const int copied = round_up(columns, kUnitColumns);
@@ -118,7 +118,8 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   params.problem = problem;
   workspace = repack_operands(queue, params.problem, plan, workspace);
   params.scheduler = AttentionScheduler(problem, plan.tiling);
-  // The largest product has the largest score only under a positive scale.
+  // The scale can be folded into the exponent only if it is positive, since only then does the largest raw QK
+  // value give the row max.
   params.adjusts_scores = problem.mask.present() || problem.softcap > 0 || problem.scale <= 0;
   params.mask_has_pairs = has_aligned_pairs(problem.mask);
   params.score_unit = params.adjusts_scores ? 1 : problem.scale;

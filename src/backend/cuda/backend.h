@@ -1,3 +1,4 @@
+// The entry point of the CUDA back end.
 #pragma once
 
 #include "backend/backend.h"

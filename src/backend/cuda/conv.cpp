@@ -1,3 +1,4 @@
+// Launches a planned convolution by its route.
 #include "backend/cuda/common/conv/launch.h"
 
 #include "backend/cuda/common/runtime/registry.h"
@@ -29,10 +30,10 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
   launch_unfold(queue, lowered.copies, sm_limit);
   launch_unfold(queue, {lowered.residual_copy}, sm_limit);
   if (implicit) {
-    launch_implicit_gemm(queue, lowered.product, lowered.windows, plan.gemm,
+    launch_implicit_gemm(queue, lowered.gemm, lowered.windows, plan.gemm,
                          workspace + lowered.workspace_bytes);
   } else {
-    launch_gemm(queue, lowered.product, plan.gemm, workspace + lowered.workspace_bytes);
+    launch_gemm(queue, lowered.gemm, plan.gemm, workspace + lowered.workspace_bytes);
   }
   launch_unfold(queue, {lowered.result_copy}, sm_limit);
 }

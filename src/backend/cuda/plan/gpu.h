@@ -10,7 +10,7 @@ inline constexpr int kMaxClusterSize = 8;
 inline constexpr int kHopperSharedBytes = 232448;
 // The most that each of two blocks on one SM can have: the driver takes 1 KB for every block.
 inline constexpr int kHalfSharedBytes = (kHopperSharedBytes - 1024) / 2;
-// What a block may have on every card from Ampere on.
+// The shared memory that a block may have on every card from Ampere on.
 inline constexpr int kPortableSharedBytes = 99 << 10;
 
 struct Gpu {
@@ -18,8 +18,8 @@ struct Gpu {
   int sm_count = 0;
   int64_t l2_bytes = 0;
   double bytes_per_second = 0;  // The memory's nominal rate.
-  // How many clusters of each size run at once, at one block an SM. A cluster cannot span two of the chip's
-  // groups of SMs, whose sizes vary from card to card, so this is less than sm_count / size.
+  // How many clusters of each size run at once, at one block an SM. A cluster cannot span two GPCs, whose
+  // sizes vary from card to card, so this is less than sm_count / size.
   std::array<int, kMaxClusterSize + 1> resident_clusters{};
 
   bool operator==(const Gpu&) const = default;
@@ -29,7 +29,7 @@ constexpr int usable_sms(const Gpu& gpu, int requested) {
   return requested > 0 && requested < gpu.sm_count ? requested : gpu.sm_count;
 }
 
-// For planning with no card at hand.
+// The properties of an H100, for planning with no card at hand.
 inline constexpr Gpu kH100{.hopper = true,
                            .sm_count = 132,
                            .l2_bytes = 50 << 20,

@@ -1,4 +1,4 @@
-// A run is a few neighbouring values of a row, which one GPU thread moves as a vector.
+// Vectorised access: a vector is a few neighbouring values of a row, which one GPU thread moves together.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@ namespace ridgeline {
 
 inline constexpr int kVectorValues = 8;
 
-// Whether every run along the columns is one aligned vector of this type, or two.
+// Whether the matrix has this type, and each of its vectors can move by one or two aligned instructions.
 inline bool has_whole_vectors(const Matrix& matrix, Dtype dtype) {
   const int64_t alignment = std::min(kPlannedAlignment, kVectorValues * size_of(dtype));
   const auto aligned = [&](int64_t stride) { return stride * size_of(dtype) % alignment == 0; };

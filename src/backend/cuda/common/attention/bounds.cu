@@ -1,3 +1,4 @@
+// Clamps variable-length attention's cumulative sequence lengths, as BoundsProblem defines it.
 #include "backend/cuda/common/attention/bounds.h"
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -8,9 +9,10 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kLanes = 32;
 
-// A block takes one side, and each of its threads a consecutive share.
+// Takes a running maximum. One block handles the queries and one the keys, and each thread a consecutive
+// range.
 __global__ void __launch_bounds__(kThreads) clamp_bounds(const __grid_constant__ BoundsProblem problem) {
-  __shared__ unsigned most_by_warp[kThreads / kLanes];
+  __shared__ unsigned max_by_warp[kThreads / kLanes];
   const BoundsProblem::Side& side = blockIdx.x == 0 ? problem.queries : problem.keys;
   const auto thread = static_cast<int>(threadIdx.x);
   const int share = ceil_div(problem.count, kThreads);
@@ -22,20 +24,20 @@ __global__ void __launch_bounds__(kThreads) clamp_bounds(const __grid_constant__
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  unsigned most = 0;
-  for (int index = first; index < end; ++index) most = max(most, given(index));
+  unsigned running_max = 0;
+  for (int index = first; index < end; ++index) running_max = max(running_max, given(index));
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2)
-    most = max(most, __shfl_up_sync(~0U, most, distance));
-  if (thread % kLanes == kLanes - 1) most_by_warp[thread / kLanes] = most;
+    running_max = max(running_max, __shfl_up_sync(~0U, running_max, distance));
+  if (thread % kLanes == kLanes - 1) max_by_warp[thread / kLanes] = running_max;
   __syncthreads();
-  most = __shfl_up_sync(~0U, most, 1);
-  if (thread % kLanes == 0) most = 0;
-  for (int warp = 0; warp < thread / kLanes; ++warp) most = max(most, most_by_warp[warp]);
+  running_max = __shfl_up_sync(~0U, running_max, 1);
+  if (thread % kLanes == 0) running_max = 0;
+  for (int warp = 0; warp < thread / kLanes; ++warp) running_max = max(running_max, max_by_warp[warp]);
 
   for (int index = first; index < end; ++index) {
-    most = max(most, given(index));
-    side.starts.set(index + 1, most);
+    running_max = max(running_max, given(index));
+    side.starts.set(index + 1, running_max);
   }
   if (thread == 0) {
     side.starts.set(0, 0);

@@ -1,5 +1,5 @@
-// Merges a tile's splits inside the cluster that has them, with no workspace and no second kernel. Row r
-// belongs to the block of split r % splits, and each block has one item.
+// Merges a tile's KV splits through distributed shared memory (DSMEM), with no workspace and no second
+// kernel. Each block of the cluster has one work item, and row r is merged by the block of split r % splits.
 #pragma once
 
 #include "backend/cuda/common/attention/merge.cuh"
@@ -13,7 +13,7 @@ class ClusterReduction {
   RL_DEVICE explicit ClusterReduction(const AttentionParams& params)
       : params_(params), splits_(params.scheduler.splits()) {}
 
-  // Where one split's part of a row goes.
+  // The place in a DSMEM reduction buffer for one split's partial result of a row.
   struct Slot {
     uint32_t address;
     uint32_t barrier;
@@ -28,7 +28,7 @@ class ClusterReduction {
             ptx::address_in_block(&Traits::reduction_buffer_barrier(), owner)};
   }
 
-  // By the first consumer.
+  // Merges and stores the rows that this block owns. The first consumer warpgroup calls this.
   RL_DEVICE void merge(const AttentionWork& work) const {
     constexpr int kQuads = Traits::kPartQuads - 1;
     const int splits = splits_.divisor();

@@ -1,3 +1,4 @@
+// The fallback attention kernel, which uses online softmax and no tensor cores.
 #include "backend/cuda/common/attention/fallback.h"
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -7,7 +8,8 @@
 namespace ridgeline::gpu {
 namespace {
 
-// A warp has a few of the tile's rows. For each, a lane has two of a block's keys, and eight of the columns.
+// A warp computes kOwnRows of the tile's rows. In each row, a lane has two of a KV block's keys and eight of
+// the result's columns.
 constexpr int kLanes = 32;
 constexpr int kThreads = 256;
 constexpr int kOwnRows = 4;
@@ -15,10 +17,10 @@ constexpr int kRows = kThreads / kLanes * kOwnRows;
 constexpr int kOwnKeys = 2;
 constexpr int kKeys = kOwnKeys * kLanes;
 constexpr int kOwnColumns = 8;
-constexpr int kColumns = kOwnColumns * kLanes;  // Wider values take several passes over the keys.
-constexpr int kDepthAtOnce = 32;
+constexpr int kColumns = kOwnColumns * kLanes;  // A larger head_dim_v takes several passes over the keys.
+constexpr int kHeadDimChunk = 32;
 constexpr int kValuesAtOnce = 16;
-static_assert(kColumns == kThreads && kDepthAtOnce == kLanes);
+static_assert(kColumns == kThreads && kHeadDimChunk == kLanes);
 
 struct FallbackParams {
   AttentionProblem problem;
@@ -26,11 +28,11 @@ struct FallbackParams {
   bool repairs;
 };
 
-// The padding keeps a warp's stores off one another's banks. A row that is absent is null.
+// The padding avoids bank conflicts between a warp's stores. The pointer to an absent row is null.
 struct Shared {
-  alignas(16) float queries[kDepthAtOnce][kRows + kOwnRows];
+  alignas(16) float queries[kHeadDimChunk][kRows + kOwnRows];
   alignas(16) float weights[kKeys][kRows + kOwnRows];
-  float keys[kDepthAtOnce][kKeys + 1];
+  float keys[kHeadDimChunk][kKeys + 1];
   float values[kValuesAtOnce][kColumns];
   const std::byte* query_rows[kRows];
   const std::byte* key_rows[kKeys];
@@ -68,7 +70,7 @@ class PlainTile {
         float scores[kOwnRows][kOwnKeys] = {};
         multiply_keys(scores);
 #pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) weigh(first_row_ + i, block, scores[i], totals[i], acc[i]);
+        for (int i = 0; i < kOwnRows; ++i) softmax_step(first_row_ + i, block, scores[i], totals[i], acc[i]);
         multiply_values(first_column, acc);
       }
 #pragma unroll
@@ -77,18 +79,21 @@ class PlainTile {
   }
 
  private:
-  // Eight lanes look at each of the warp's rows, so that all loads are under way together.
+  // Returns a bit for each of the warp's rows that must be computed. Eight lanes check each row for NaNs, so
+  // that all loads are in flight together.
   RL_DEVICE unsigned wanted_rows() const {
     constexpr int kRowLanes = kLanes / kOwnRows;
-    constexpr int kRun = 8;
+    constexpr int kVectorLength = 8;
     const auto [query, head] = params_.scheduler.row_of(work_, first_row_ + lane_ / kRowLanes);
     bool wanted = query < work_.queries && !params_.repairs;
     const int columns = query < work_.queries && params_.repairs ? problem_.head_dim_v : 0;
-    for (int column = lane_ % kRowLanes * kRun; column < columns; column += kRowLanes * kRun) {
-      float values[kRun];
-      load_vector(problem_.out,
-                  {{work_.batch, head}, work_.first_query + query, column, min(columns - column, kRun)},
-                  values);
+    for (int column = lane_ % kRowLanes * kVectorLength; column < columns;
+         column += kRowLanes * kVectorLength) {
+      float values[kVectorLength];
+      load_vector(
+          problem_.out,
+          {{work_.batch, head}, work_.first_query + query, column, min(columns - column, kVectorLength)},
+          values);
 #pragma unroll
       for (const float value : values) wanted |= std::isnan(value);
     }
@@ -100,7 +105,7 @@ class PlainTile {
     return rows;
   }
 
-  // Returns whether the tile has any that are wanted.
+  // Finds the addresses of the query rows, and returns whether any row of the tile must be computed.
   RL_DEVICE bool find_queries() {
     wanted_ = wanted_rows();
     __syncthreads();
@@ -131,7 +136,7 @@ class PlainTile {
   }
 
   RL_DEVICE void multiply_keys(float (&scores)[kOwnRows][kOwnKeys]) const {
-    for (int first = 0; first < problem_.head_dim; first += kDepthAtOnce) {
+    for (int first = 0; first < problem_.head_dim; first += kHeadDimChunk) {
       __syncthreads();
 #pragma unroll
       for (int row = first_row_; row < first_row_ + kOwnRows; ++row) {
@@ -144,7 +149,7 @@ class PlainTile {
       }
       __syncthreads();
 #pragma unroll 8
-      for (int step = 0; step < kDepthAtOnce; ++step) {
+      for (int step = 0; step < kHeadDimChunk; ++step) {
 #pragma unroll
         for (int i = 0; i < kOwnRows * kOwnKeys; ++i) {
           float& score = scores[i / kOwnKeys][i % kOwnKeys];
@@ -155,12 +160,12 @@ class PlainTile {
     }
   }
 
-  // The total's sum is only this lane's share.
-  RL_DEVICE void weigh(int row, int block, float (&scores)[kOwnKeys], SoftmaxTotal& total,
-                       float (&acc)[kOwnColumns]) const {
+  // One online softmax step for a row. `total.sum` holds only this lane's share of the row sum.
+  RL_DEVICE void softmax_step(int row, int block, float (&scores)[kOwnKeys], SoftmaxTotal& total,
+                              float (&acc)[kOwnColumns]) const {
     const auto [query, head] = params_.scheduler.row_of(work_, row);
     const auto [begin, end] = work_.keys_of(problem_, query);
-    float most = total.most;
+    float row_max = total.most;
 #pragma unroll
     for (int j = 0; j < kOwnKeys; ++j) {
       const int key = block * kKeys + j * kLanes + lane_;
@@ -168,16 +173,16 @@ class PlainTile {
       scores[j] = seen ? problem_.capped_score(scores[j]) : kNoScore;
       if (seen && problem_.mask.present())
         scores[j] = problem_.masked_score(scores[j], {work_.batch, head}, work_.first_query + query, key);
-      most = fmaxf(most, scores[j]);
+      row_max = fmaxf(row_max, scores[j]);
     }
-    most = over_lanes(most, [](float first, float second) { return fmaxf(first, second); });
-    const float shrink = share_of<LibraryMath>(total.most, most);
-    total = {most, total.sum * shrink};
+    row_max = over_lanes(row_max, [](float first, float second) { return fmaxf(first, second); });
+    const float rescale = share_of<LibraryMath>(total.most, row_max);
+    total = {row_max, total.sum * rescale};
 #pragma unroll
-    for (float& sum : acc) sum *= shrink;
+    for (float& sum : acc) sum *= rescale;
 #pragma unroll
     for (int j = 0; j < kOwnKeys; ++j) {
-      const float weight = expf(scores[j] - pivot_for(most));
+      const float weight = expf(scores[j] - pivot_for(row_max));
       shared_.weights[j * kLanes + lane_][row] = weight;
       total.sum += weight;
     }

@@ -8,8 +8,8 @@ namespace ridgeline::gpu {
 
 void launch_attention_fallback(const Queue& queue, const AttentionProblem& problem, int sm_limit);
 
-// Works out again each row of the result that holds a NaN. Tensor cores multiply a value even where its key
-// is masked out, and this kernel does not.
+// Recomputes each row of the result that holds a NaN. Tensor cores multiply a V row even where its key is
+// masked out, and this kernel does not.
 void launch_attention_repair(const Queue& queue, const AttentionProblem& problem, int sm_limit);
 
 }  // namespace ridgeline::gpu

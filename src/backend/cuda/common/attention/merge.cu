@@ -1,3 +1,4 @@
+// The kernel that merges split-KV partial results from the workspace.
 #include "backend/cuda/common/attention/merge.h"
 
 #include "backend/cuda/common/attention/merge.cuh"
@@ -15,7 +16,7 @@ struct MergeParams {
   PartialResults partial;
   FastDivisor queries;
   FastDivisor heads;
-  FastDivisor quads;  // A thread has one.
+  FastDivisor quads;  // A row has this many quads, and a thread merges one of them.
   int rows;
   int rows_in_block;
 };

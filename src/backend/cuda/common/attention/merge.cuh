@@ -1,4 +1,4 @@
-// Adds up the parts that a row's splits have left, and stores the row.
+// Merges the partial results of a row's KV splits, and stores the row.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"
@@ -11,12 +11,12 @@ struct ResultRow {
   int query;
 };
 
-// Of the four columns in one quad of a part.
+// The merged softmax state and accumulators of one quad: four columns of a row.
 struct MergedQuad {
   SoftmaxTotal total;
   float weighted[4] = {};
 
-  // The splits are added in order. A thread issues the loads of kInFlight of them before it waits for any.
+  // Adds the splits in order. A thread issues the loads of kInFlight splits before it waits for any.
   template <int kInFlight>
   RL_DEVICE void add(const float4* parts, int splits, int part_quads, int quad) {
 #pragma unroll 1
@@ -30,16 +30,16 @@ struct MergedQuad {
         totals[i] = SoftmaxTotal{found.x, found.y};
         acc[i] = parts[quad];
       }
-      float most = total.most;
+      float row_max = total.most;
 #pragma unroll
-      for (const SoftmaxTotal& part : totals) most = fmaxf(most, part.most);
-      const float shrink = share_of<ptx::FastMath>(total.most, most);
-      total = {most, total.sum * shrink};
+      for (const SoftmaxTotal& part : totals) row_max = fmaxf(row_max, part.most);
+      const float rescale = share_of<ptx::FastMath>(total.most, row_max);
+      total = {row_max, total.sum * rescale};
 #pragma unroll
-      for (float& sum : weighted) sum *= shrink;
+      for (float& sum : weighted) sum *= rescale;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const float share = share_of<ptx::FastMath>(totals[i].most, most);
+        const float share = share_of<ptx::FastMath>(totals[i].most, row_max);
         const float part[] = {acc[i].x, acc[i].y, acc[i].z, acc[i].w};
         total.sum = fmaf(totals[i].sum, share, total.sum);
 #pragma unroll

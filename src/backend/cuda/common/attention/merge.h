@@ -1,4 +1,4 @@
-// Finishes attention from the sums and totals that tiles left in the workspace.
+// Finishes split-KV attention from the accumulators, row maxes and row sums in the workspace.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"

@@ -1,4 +1,4 @@
-// The softmax of a thread's two rows, block by block. Four lanes share a row.
+// Online softmax over a thread's two rows, one KV block at a time. Four lanes share a row.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -6,11 +6,12 @@
 
 namespace ridgeline::gpu {
 
-// In the scores' own unit, and with only this lane's share of the sums.
+// The row max and row sum of a thread's two rows. The max is not yet multiplied by `score_unit`, and the sum
+// is only this lane's share.
 struct RowTotals {
   SoftmaxTotal rows[2];
 
-  // The whole warp calls this.
+  // Returns the scaled max and the complete sum of row h. The whole warp must call this.
   RL_DEVICE SoftmaxTotal whole(int h, float score_unit) const {
     float sum = rows[h].sum;
 #pragma unroll
@@ -29,25 +30,25 @@ class OnlineSoftmax {
     for (SoftmaxTotal& row : rows_) row = {};
   }
 
-  // Moves each row's pivot to its largest score so far.
-  RL_DEVICE void raise_pivots(typename Traits::Scores& scores) {
+  // Updates each row max with this block's scores, and computes the factor that rescales earlier blocks.
+  RL_DEVICE void update_row_max(typename Traits::Scores& scores) {
     const float unit = params_.exponent_unit;
-    float pivots[2];
+    float row_maxes[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float most = largest(scores, h);
-      pivots[h] = pivot_for(most);
-      shrinks_[h] = ptx::FastMath::exp2((rows_[h].most - pivots[h]) * unit);
-      offsets_[h] = -pivots[h] * unit;
-      rows_[h] = {most, rows_[h].sum * shrinks_[h]};
+      const float row_max = row_max_of(scores, h);
+      row_maxes[h] = pivot_for(row_max);
+      rescale_factors_[h] = ptx::FastMath::exp2((rows_[h].most - row_maxes[h]) * unit);
+      offsets_[h] = -row_maxes[h] * unit;
+      rows_[h] = {row_max, rows_[h].sum * rescale_factors_[h]};
     }
     if (ptx::any_lane(fmaxf(fabsf(offsets_[0]), fabsf(offsets_[1])) > kLargestOffset)) [[unlikely]]
-      subtract_large_pivots(pivots, offsets_, scores);
+      subtract_large_maxes(row_maxes, offsets_, scores);
   }
 
-  // Turns scores into weights under the pivots.
+  // Replaces scores with exp(score - row max), and adds those to the row sums.
   template <int kBegin = 0, int kEnd = Traits::kKeys / 2>
-  RL_DEVICE void weigh(typename Traits::Scores& scores) {
+  RL_DEVICE void exponentiate(typename Traits::Scores& scores) {
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
       scores[i] = ptx::FastMath::exp2(fmaf(scores[i], params_.exponent_unit, offsets_[half_of(i)]));
@@ -55,51 +56,54 @@ class OnlineSoftmax {
     }
   }
 
-  // Brings the sums of earlier blocks under them too. In a long row they seldom change, but a
-  // few sums take less time than asking.
-  RL_DEVICE void shrink(typename Traits::Accumulators& acc) const {
-    if (Traits::kHeadDimV > kFewSums && !ptx::any_lane(shrinks_[0] != 1 || shrinks_[1] != 1)) return;
+  // Rescales the accumulators of earlier blocks to the new row max. The max seldom changes in a long row, but
+  // with few accumulators the multiplications take less time than the test.
+  RL_DEVICE void rescale(typename Traits::Accumulators& acc) const {
+    if (Traits::kHeadDimV > kAlwaysRescaledHeadDim &&
+        !ptx::any_lane(rescale_factors_[0] != 1 || rescale_factors_[1] != 1))
+      return;
 #pragma unroll
-    for (int i = 0; i < Traits::kHeadDimV / 2; ++i) acc[i] *= shrinks_[half_of(i)];
+    for (int i = 0; i < Traits::kHeadDimV / 2; ++i) acc[i] *= rescale_factors_[half_of(i)];
   }
 
   RL_DEVICE RowTotals totals() const { return {{rows_[0], rows_[1]}}; }
 
  private:
-  // An offset is rounded, and its error goes into every weight. This one's is 2^-17.
+  // The offset, which is the scaled row max, is rounded, and its error goes into every probability. At this
+  // magnitude the error is 2^-17.
   static constexpr float kLargestOffset = 256;
-  static constexpr int kFewSums = 80;
+  static constexpr int kAlwaysRescaledHeadDim = 80;
 
-  RL_DEVICE float largest(const typename Traits::Scores& scores, int h) const {
-    // Two chains, so that each instruction need not wait for the one before.
-    float most[2] = {rows_[h].most, scores[2 * h + 1]};
+  RL_DEVICE float row_max_of(const typename Traits::Scores& scores, int h) const {
+    // Two dependency chains, so that each instruction need not wait for the one before.
+    float row_max[2] = {rows_[h].most, scores[2 * h + 1]};
 #pragma unroll
     for (int i = 0; i < Traits::kKeys / 4; ++i) {
-      if (i != 1) most[i % 2] = fmaxf(most[i % 2], scores[i / 2 * 4 + 2 * h + i % 2]);
+      if (i != 1) row_max[i % 2] = fmaxf(row_max[i % 2], scores[i / 2 * 4 + 2 * h + i % 2]);
     }
-    float found = fmaxf(most[0], most[1]);
+    float found = fmaxf(row_max[0], row_max[1]);
 #pragma unroll
     for (int distance = 1; distance < 4; distance *= 2)
       found = fmaxf(found, __shfl_xor_sync(~0U, found, distance));
     return found;
   }
 
-  // Other rows keep their bits.
-  RL_DEVICE static void subtract_large_pivots(float (&pivots)[2], float (&offsets)[2],
-                                              typename Traits::Scores& scores) {
+  // Subtracts the row max before scaling in rows whose offset is too large. Other rows keep their bits.
+  RL_DEVICE static void subtract_large_maxes(float (&row_maxes)[2], float (&offsets)[2],
+                                             typename Traits::Scores& scores) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const bool large = fabsf(offsets[h]) > kLargestOffset;
-      pivots[h] = large ? pivots[h] : 0;
+      row_maxes[h] = large ? row_maxes[h] : 0;
       offsets[h] = large ? 0 : offsets[h];
     }
 #pragma unroll
-    for (int i = 0; i < Traits::kKeys / 2; ++i) scores[i] -= pivots[half_of(i)];
+    for (int i = 0; i < Traits::kKeys / 2; ++i) scores[i] -= row_maxes[half_of(i)];
   }
 
   const AttentionParams& params_;
   SoftmaxTotal rows_[2];
-  float shrinks_[2] = {};
+  float rescale_factors_[2] = {};
   float offsets_[2] = {};
 };
 

@@ -8,7 +8,7 @@
 
 namespace ridgeline::gpu {
 
-// What tiles leave in the workspace: for each row of the result, each split's part.
+// The split-KV partial results in the workspace: one part for each split of each row of the result.
 struct PartialResults {
   float4* parts = nullptr;
   int splits = 1;
@@ -22,8 +22,8 @@ struct PartialResults {
 
 enum AttentionInput : uint8_t { kQueryInput, kKeyInput, kValueInput, kAttentionInputs };
 
-// TMA is several times slower on a box that it must fill up with zeros, so a row's last columns have a
-// narrower one.
+// The tensor maps for a whole swizzle atom and for a row's remaining columns. The remainder has a narrower
+// box because TMA is several times slower on a box that it must fill with zeros.
 struct AtomMaps {
   CUtensorMap whole;
   CUtensorMap rest;
@@ -31,21 +31,23 @@ struct AtomMaps {
 
 struct AttentionParams {
   AtomMaps maps[kAttentionInputs];
-  int copied_columns[kAttentionInputs];  // Rounded up to 16 bytes.
+  int copied_columns[kAttentionInputs];  // Each input's head_dim, rounded up to 16 bytes.
   AttentionScheduler scheduler;
-  int consumers;  // Those that any tile has rows for.
+  int consumers;  // The number of consumer warpgroups that have rows in any tile.
   int query_box_rows;
-  int key_box_rows;  // A block's, or a power of two that divides both that and a page. 0 if there are no
-                     // maps.
-  // The scores are scaled, capped and masked before the softmax. Otherwise they stay bare products, and the
-  // scale goes into the exponent.
+  // The rows in a TMA box of K or V: a whole KV block, or a power of two that divides both the block and a
+  // page. It is 0 if K and V have no tensor maps.
+  int key_box_rows;
+  // Whether the scores are scaled, capped and masked before the softmax. Otherwise they stay raw QK values,
+  // and the scale is folded into the exponent.
   bool adjusts_scores;
-  bool mask_has_pairs;  // Each even key's entry and the next can be read as one.
+  bool mask_has_pairs;  // Whether one load can read the mask entries of an even key and the next.
+  // The factor that the softmax must still apply to the scores.
   float score_unit;
-  float exponent_unit;  // The same times log2(e).
+  float exponent_unit;  // `score_unit` times log2(e).
   AttentionProblem problem;
   bool merges_in_cluster;
-  bool streams_keys;  // They cannot stay in L2, so they should not push anything else out.
+  bool streams_keys;  // Whether the KV cache is too large for L2, so that its loads should be evict-first.
   PartialResults partial;
 };
 

@@ -1,4 +1,4 @@
-// Takes a thread's sums to the result, or to where its splits are merged.
+// Attention's epilogue: writes a thread's accumulators to the result, or to where the KV splits are merged.
 #pragma once
 
 #include "backend/cuda/common/attention/cluster_reduction.cuh"
@@ -14,7 +14,8 @@ class ResultWriter {
   RL_DEVICE ResultWriter(const AttentionParams& params, const ThreadPlace& place)
       : params_(params), problem_(params.problem), place_(place) {}
 
-  // The whole warp calls this.
+  // The whole warp must call this. `Reduction` merges KV splits within a cluster, and is void where that
+  // cannot happen.
   template <bool kMayUseReductionBuffer>
   RL_DEVICE void write(const AttentionWork& shared_work, const RowTotals& totals, Accumulators& acc) const {
     const AttentionWork work = shared_work;
@@ -50,14 +51,15 @@ class ResultWriter {
     if (problem_.sinks.present() || problem_.log_sum_exp.present() ||
         ptx::any_lane(rows[0].total.sum == 0 || rows[1].total.sum == 0)) {
 #pragma unroll
-      for (int h = 0; h < 2; ++h) factors[h] = finish_with_care(rows[h], acc, h);
+      for (int h = 0; h < 2; ++h) factors[h] = finish_general_row(rows[h], acc, h);
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) write_final(rows[h], factors[h], acc, h);
   }
 
  private:
-  static constexpr int kRuns = Traits::kHeadDimV / 8;  // Of columns, in each of which a thread has two.
+  static constexpr int kColumnGroups =
+      Traits::kHeadDimV / 8;  // A thread holds two columns in each group of eight.
 
   struct Row {
     int batch;
@@ -73,22 +75,23 @@ class ResultWriter {
     }
   };
 
-  // store(quad, values) writes one quad of the part.
+  // Writes this split's partial result of a row. `store(quad, values)` must write one quad of it.
   template <class Store>
   RL_DEVICE void write_part(const Row& row, const Accumulators& acc, int h, Store&& store) const {
     if (!row.valid) return;
     const int own = place_.lane % 4;
 #pragma unroll
-    for (int run = 0; run < kRuns; run += 2) {
-      const int first = 4 * run + 2 * h;
-      const int second = run + 1 < kRuns ? first + 4 : first;
-      store(2 * run + own, float4{acc[first], acc[first + 1], acc[second], acc[second + 1]});
+    for (int group = 0; group < kColumnGroups; group += 2) {
+      const int first = 4 * group + 2 * h;
+      const int second = group + 1 < kColumnGroups ? first + 4 : first;
+      store(2 * group + own, float4{acc[first], acc[first + 1], acc[second], acc[second + 1]});
     }
     if (own == 0) store(Traits::kPartQuads - 1, float4{row.total.most, row.total.sum, 0, 0});
   }
 
-  // Returns the factor for the row's sums. With no sink and any key, that has the reciprocal's bits.
-  RL_DEVICE float finish_with_care(const Row& row, Accumulators& acc, int h) const {
+  // Handles sinks, the log-sum-exp and rows with no keys, and returns the factor for the row's accumulators.
+  // For a row with keys and no sink, the factor has the same bits as the row sum's reciprocal.
+  RL_DEVICE float finish_general_row(const Row& row, Accumulators& acc, int h) const {
     const SoftmaxEnd end = finish_softmax<ptx::FastMath>(row.total, problem_.sink_of(row.head));
     if (row.valid && problem_.log_sum_exp.present() && place_.first_column() == 0)
       *row.template in<float>(problem_.log_sum_exp) = end.log_sum_exp;
@@ -101,23 +104,25 @@ class ResultWriter {
 
   // Neighbouring lanes trade pairs of columns, so that a row's stores fill whole sectors.
   RL_DEVICE void write_final(const Row& row, float factor, const Accumulators& acc, int h) const {
-    const auto pair = [&](int run) {
-      return ptx::round_pair<Traits::kDtype>(acc[4 * run + 2 * h] * factor,
-                                             acc[4 * run + 2 * h + 1] * factor);
+    const auto pair = [&](int group) {
+      return ptx::round_pair<Traits::kDtype>(acc[4 * group + 2 * h] * factor,
+                                             acc[4 * group + 2 * h + 1] * factor);
     };
     auto* first = row.template in<uint16_t>(problem_.out);
     const int columns = row.valid ? problem_.head_dim_v : 0;
     const bool odd = place_.lane % 2 != 0;
     const int column = (odd ? 8 : 0) + place_.lane % 4 / 2 * 4;
 #pragma unroll
-    for (int run = 0; run + 1 < kRuns; run += 2) {
-      const uint32_t own[] = {pair(run), pair(run + 1)};
+    for (int group = 0; group + 1 < kColumnGroups; group += 2) {
+      const uint32_t own[] = {pair(group), pair(group + 1)};
       const uint32_t traded = __shfl_xor_sync(~0U, odd ? own[0] : own[1], 1);
-      if (8 * run < columns - column)
-        *reinterpret_cast<uint2*>(first + column + 8 * run) = {odd ? traded : own[0], odd ? own[1] : traded};
+      if (8 * group < columns - column)
+        *reinterpret_cast<uint2*>(first + column + 8 * group) = {odd ? traded : own[0],
+                                                                 odd ? own[1] : traded};
     }
-    if (const int last = 8 * (kRuns - 1) + place_.first_column(); kRuns % 2 != 0 && last < columns)
-      *reinterpret_cast<uint32_t*>(first + last) = pair(kRuns - 1);
+    if (const int last = 8 * (kColumnGroups - 1) + place_.first_column();
+        kColumnGroups % 2 != 0 && last < columns)
+      *reinterpret_cast<uint32_t*>(first + last) = pair(kColumnGroups - 1);
   }
 
   const AttentionParams& params_;

@@ -1,4 +1,4 @@
-// What happens to a thread's scores before the softmax, as AttentionProblem defines it.
+// Scales, soft-caps and masks a thread's scores before the softmax, as AttentionProblem defines it.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -34,7 +34,7 @@ class ScoreRules {
     }
   }
 
-  // Takes away the keys that are outside each row's window, or past the end.
+  // Masks out the keys that lie outside each row's causal or sliding window, or past the end.
   RL_DEVICE void cut(const AttentionWork& work, int block, Scores& scores) const {
     AttentionWork::Keys seen[2];
 #pragma unroll
@@ -52,7 +52,8 @@ class ScoreRules {
  private:
   RL_DEVICE int first_key(int block) const { return block * Traits::kKeys + place_.first_column(); }
 
-  // The hardware's tanh keeps 11 bits, which a cap of 50 would turn into an error of 2% in a weight.
+  // Applies the soft cap through exp2. The hardware's tanh keeps 11 bits, which a cap of 50 would turn into
+  // an error of 2% in a probability.
   RL_DEVICE void cap(Scores& scores) const {
     const float cap = problem_.softcap;
     const float factor = 2 * kLog2E * problem_.scale * ptx::FastMath::reciprocal(cap);
@@ -61,7 +62,7 @@ class ScoreRules {
       score = fmaf(-2 * cap, ptx::FastMath::reciprocal(1 + ptx::FastMath::exp2(score * factor)), cap);
   }
 
-  // Rows past the end read the last.
+  // Adds the attention mask to the scores. Rows past the last query read that query's row of the mask.
   template <class Stored, class Upcast>
   RL_DEVICE void mask(const AttentionWork& work, int block, Scores& scores, Upcast&& upcast_mask) const {
     struct alignas(2 * sizeof(Stored)) Pair {

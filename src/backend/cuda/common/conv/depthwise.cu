@@ -1,4 +1,4 @@
-// Convolutions whose filters see one channel each, in any layout. A thread makes a strip of one channel.
+// Depthwise convolution in any layout. A thread computes a strip of one output channel.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
@@ -12,7 +12,8 @@ struct DepthwiseParams {
   ConvProblem problem;
   Strips strips;
   FastDivisor filters;
-  FastDivisor fastest;  // Of the work: the channels that come before the next strip, or the reverse.
+  // The size of the work's fastest axis: the strips if `channels_first`, and otherwise the channels.
+  FastDivisor fastest;
   bool channels_first;
   int blocks;
 };

@@ -1,5 +1,5 @@
-// Depthwise convolution, channels-last. A thread makes a strip of one run of channels, and loads each input
-// once for several taps down.
+// Channels-last depthwise convolution. A thread computes a strip for one vector of channels, and loads each
+// input once for several filter rows.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/conv/vector_epilogue.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -12,29 +12,30 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kBlocksPerSm = 2;
 constexpr int kSharedBytes = 48 << 10;
-constexpr int kFewestRuns = 8;  // Of a block: a cache line of each pixel.
-constexpr int kSharingTaps = 3;
-static_assert(kMostRunTaps * kFewestRuns * sizeof(VectorValues) <= kSharedBytes);
+constexpr int kFewestVectors = 8;  // A block takes at least one cache line of each pixel.
+constexpr int kSharingRows = 3;
+static_assert(kMaxVectorizedFilterArea * kFewestVectors * sizeof(VectorValues) <= kSharedBytes);
 
-struct RunsParams {
+struct VectorizedParams {
   CompactWindows windows;
   VectorEpilogue results;
   Strips strips;
-  FastDivisor taps;
+  FastDivisor filter_area;
   FastDivisor filter_size_w;
-  FastDivisor runs;     // Of a block.
-  int lanes;            // The strips that a block takes at once.
-  FastDivisor batches;  // Of that many strips.
-  int items;            // Every batch for one block of channels, and then for the next.
+  FastDivisor vectors;  // The number of channel vectors that a block takes.
+  int lanes;            // The number of strips that a block takes at once.
+  FastDivisor batches;  // The number of batches, each of `lanes` strips.
+  int items;            // Work items list every batch for one block of channels, and then for the next.
 };
 
-// Filters lie apart in memory, so a block turns its own round, into [tap][half of a run][run] of float4.
+// Neighbouring channels' filters lie apart in memory, so a block transposes its filters into shared memory,
+// as float4[filter position][half of a vector][vector].
 template <Dtype kDtype>
-RL_DEVICE void load_filters(const RunsParams& params, int first_channel) {
+RL_DEVICE void load_filters(const VectorizedParams& params, int first_channel) {
   constexpr int kInFlight = 7;
-  const int runs = params.runs.divisor();
+  const int vectors = params.vectors.divisor();
   const int count =
-      min(runs * kVectorValues, params.results.filters() - first_channel) * params.filter_size.divisor();
+      min(vectors * kVectorValues, params.results.filters() - first_channel) * params.filter_area.divisor();
   const CompactImages& weight = params.windows.weight;
   auto* filters = reinterpret_cast<float*>(ptx::dynamic_shared_memory());
 #pragma unroll 1
@@ -43,10 +44,10 @@ RL_DEVICE void load_filters(const RunsParams& params, int first_channel) {
     int places[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const auto [channel, tap] = params.filter_size.divide(min(first + i * kThreads, count - 1));
-      const auto [along_h, along_w] = params.filter_size_w.divide(tap);
+      const auto [channel, filter_pos] = params.filter_area.divide(min(first + i * kThreads, count - 1));
+      const auto [along_h, along_w] = params.filter_size_w.divide(filter_pos);
       bits[i] = load_bits(weight.image(first_channel + channel) + weight.offset(along_h, along_w, 0), kDtype);
-      places[i] = ((2 * tap + (channel >> 2 & 1)) * runs + (channel >> 3)) * 4 + (channel & 3);
+      places[i] = ((2 * filter_pos + (channel >> 2 & 1)) * vectors + (channel >> 3)) * 4 + (channel & 3);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -58,11 +59,11 @@ RL_DEVICE void load_filters(const RunsParams& params, int first_channel) {
 template <Dtype kDtype>
 class Strip {
  public:
-  RL_DEVICE Strip(const RunsParams& params, PixelPlace corner, int run, int channel)
+  RL_DEVICE Strip(const VectorizedParams& params, PixelPlace corner, int vector, int channel)
       : params_(params),
         windows_(params.windows),
         corner_(corner),
-        run_(run),
+        vector_(vector),
         channels_(ptx::opaque_copy(windows_.x.image(corner.image) + channel * size_of(kDtype))) {}
 
   RL_DEVICE void accumulate(PixelVectors& acc) const {
@@ -70,20 +71,21 @@ class Strip {
     const int sharing = axis.dilation == 1 && axis.stride <= 2 ? axis.filter_size : 0;
     int along_h = 0;
     if (axis.stride == 1) {
-      // What is left over would otherwise take its inputs alone.
-      if (sharing > kSharingTaps && sharing % kSharingTaps != 0)
-        along_h = add_taps<kSharingTaps + 1, 1>(along_h, 1, acc);
+      // Take one more filter row first, since a leftover row would load its inputs for itself alone.
+      if (sharing > kSharingRows && sharing % kSharingRows != 0)
+        along_h = add_filter_rows<kSharingRows + 1, 1>(along_h, 1, acc);
 #pragma unroll 1
-      while (along_h + kSharingTaps <= sharing) along_h = add_taps<kSharingTaps, 1>(along_h, 1, acc);
+      while (along_h + kSharingRows <= sharing) along_h = add_filter_rows<kSharingRows, 1>(along_h, 1, acc);
     } else if constexpr (size_of(kDtype) == 2) {
 #pragma unroll 1
-      while (along_h + kSharingTaps <= sharing) along_h = add_taps<kSharingTaps, 2>(along_h, 1, acc);
+      while (along_h + kSharingRows <= sharing) along_h = add_filter_rows<kSharingRows, 2>(along_h, 1, acc);
     }
 #pragma unroll 1
-    while (along_h < axis.filter_size) along_h = add_taps<1, 1>(along_h, axis.stride, acc);
+    while (along_h < axis.filter_size) along_h = add_filter_rows<1, 1>(along_h, axis.stride, acc);
   }
 
-  // Few of a thread's loads are of new lines, too few to keep the memory busy.
+  // Prefetches the strip's inputs into L2. Too few of a thread's own loads touch new cache lines to keep the
+  // memory busy.
   RL_DEVICE void prefetch() const {
     const int x = min(max(windows_.along_w.position(corner_.x, windows_.along_w.filter_size >> 1), 0),
                       windows_.along_w.input - 1);
@@ -98,20 +100,20 @@ class Strip {
  private:
   using Packed = PackedVector<kDtype>;
 
-  // The inputs lie `spacing` lines apart, and a result's first is kStep of them after the one before's.
-  // Returns the next tap down.
-  template <int kTaps, int kStep>
-  RL_DEVICE int add_taps(int along_h, int spacing, PixelVectors& acc) const {
-    constexpr int kInputs = (kStripRows - 1) * kStep + kTaps;
+  // Accumulates kFilterRows filter rows from `along_h` on, and returns the next filter row. The inputs lie
+  // `spacing` image rows apart, and each result starts kStep inputs after the one before.
+  template <int kFilterRows, int kStep>
+  RL_DEVICE int add_filter_rows(int along_h, int spacing, PixelVectors& acc) const {
+    constexpr int kInputs = (kStripRows - 1) * kStep + kFilterRows;
     const int top = windows_.along_h.position(corner_.y, along_h);
     const uint32_t line_step = spacing * windows_.x.line_step;
-    const int runs = params_.runs.divisor();
+    const int vectors = params_.vectors.divisor();
     const float4* filters = reinterpret_cast<const float4*>(ptx::dynamic_shared_memory()) +
-                            along_h * windows_.along_w.filter_size * 2 * runs + run_;
+                            along_h * windows_.along_w.filter_size * 2 * vectors + vector_;
     int x = windows_.along_w.position(corner_.x, 0);
 #pragma unroll 1
     for (int left = windows_.along_w.filter_size; left > 0;
-         --left, filters += 2 * runs, x += windows_.along_w.dilation) {
+         --left, filters += 2 * vectors, x += windows_.along_w.dilation) {
       const uint32_t column = windows_.x.offset(top, x, 0);
       const unsigned lines = windows_.along_w.holds(x) ? windows_.along_h.input : 0;
       Packed inputs[kInputs];
@@ -119,37 +121,37 @@ class Strip {
       for (int i = 0; i < kInputs; ++i)
         inputs[i] = Packed::at(channels_ + (column + i * line_step),
                                static_cast<unsigned>(top + i * spacing) < lines);
-      add_half<kTaps, kStep, 0>(inputs, filters, acc);
-      add_half<kTaps, kStep, 1>(inputs, filters + runs, acc);
+      add_half<kFilterRows, kStep, 0>(inputs, filters, acc);
+      add_half<kFilterRows, kStep, 1>(inputs, filters + vectors, acc);
     }
-    return along_h + kTaps;
+    return along_h + kFilterRows;
   }
 
-  template <int kTaps, int kStep, int kHalf, int kInputs>
+  template <int kFilterRows, int kStep, int kHalf, int kInputs>
   RL_DEVICE void add_half(const Packed (&inputs)[kInputs], const float4* filters, PixelVectors& acc) const {
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const float4 quad = filters[tap * params_.filter_size_w.divisor() * 2 * params_.runs.divisor()];
+    for (int row = 0; row < kFilterRows; ++row) {
+      const float4 quad = filters[row * params_.filter_size_w.divisor() * 2 * params_.vectors.divisor()];
       const float factors[] = {quad.x, quad.y, quad.z, quad.w};
 #pragma unroll
       for (int i = 0; i < 4 * kStripRows; ++i) {
         const int value = 4 * kHalf + i % 4;
-        acc[i / 4][value] = fmaf(inputs[i / 4 * kStep + tap][value], factors[i % 4], acc[i / 4][value]);
+        acc[i / 4][value] = fmaf(inputs[i / 4 * kStep + row][value], factors[i % 4], acc[i / 4][value]);
       }
     }
   }
 
-  const RunsParams& params_;
+  const VectorizedParams& params_;
   const CompactWindows& windows_;
   PixelPlace corner_;
-  int run_;
-  const std::byte* channels_;  // Its run, in the first pixel of its image.
+  int vector_;
+  const std::byte* channels_;  // The address of this thread's channel vector in the first pixel of its image.
 };
 
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    depthwise_vectorized(const __grid_constant__ RunsParams params) {
-  const auto [lane, run] = params.runs.divide(static_cast<int>(threadIdx.x));
+    depthwise_vectorized(const __grid_constant__ VectorizedParams params) {
+  const auto [lane, vector] = params.vectors.divide(static_cast<int>(threadIdx.x));
   const auto begin = static_cast<int>(int64_t{params.items} * blockIdx.x / gridDim.x);
   const auto end = static_cast<int>(int64_t{params.items} * (blockIdx.x + 1) / gridDim.x);
   ptx::wait_for_previous_kernel();
@@ -157,25 +159,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll 1
   for (int item = begin; item < end; ++item) {
     const auto [of_channels, batch] = params.batches.divide(item);
-    const int first_channel = of_channels * params.runs.divisor() * kVectorValues;
-    const int channel = first_channel + run * kVectorValues;
+    const int first_channel = of_channels * params.vectors.divisor() * kVectorValues;
+    const int channel = first_channel + vector * kVectorValues;
     const int index = batch * params.lanes + lane;
-    const bool has_run = lane < params.lanes && channel < params.results.filters();
+    const bool has_vector = lane < params.lanes && channel < params.results.filters();
     const bool is_first = item == begin || batch == 0;
 #pragma unroll 1
     for (int ahead = is_first ? 0 : 1; ahead < min(2, end - item); ++ahead) {
-      if (const int later = index + ahead * params.lanes; has_run && later < params.strips.count())
-        Strip<kDtype>(params, params.strips.at(later), run, channel).prefetch();
+      if (const int later = index + ahead * params.lanes; has_vector && later < params.strips.count())
+        Strip<kDtype>(params, params.strips.at(later), vector, channel).prefetch();
     }
     if (is_first) {
       __syncthreads();
       load_filters<kDtype>(params, first_channel);
       __syncthreads();
     }
-    if (!has_run || index >= params.strips.count()) continue;
+    if (!has_vector || index >= params.strips.count()) continue;
     const PixelPlace corner = params.strips.at(index);
     PixelVectors acc = {};
-    Strip<kDtype>(params, corner, run, channel).accumulate(acc);
+    Strip<kDtype>(params, corner, vector, channel).accumulate(acc);
     params.results.finish<kDtype, 1>(corner, channel, acc);
   }
 }
@@ -186,40 +188,43 @@ auto kernel_for(Dtype dtype) {
                                   : &depthwise_vectorized<Dtype::kBfloat16>;
 }
 
-// The fewest that leave no block short, and that end on a sector.
-int runs_of_block(const Windows& windows) {
-  constexpr int kMostRuns = 32;
+// Returns the fewest channel vectors for a block that leave no block short and that end on a memory sector.
+int vectors_of_block(const Windows& windows) {
+  constexpr int kMostVectors = 32;
   const auto all = static_cast<int>(windows.groups / kVectorValues);
-  for (int runs = kFewestRuns;
-       runs <= kMostRuns && runs * windows.filter_area() * sizeof(VectorValues) <= kSharedBytes; ++runs) {
-    if (runs == all || (all % runs == 0 && runs % 2 == 0)) return runs;
+  for (int vectors = kFewestVectors;
+       vectors <= kMostVectors && vectors * windows.filter_area() * sizeof(VectorValues) <= kSharedBytes;
+       ++vectors) {
+    if (vectors == all || (all % vectors == 0 && vectors % 2 == 0)) return vectors;
   }
-  return std::min(all, kFewestRuns);
+  return std::min(all, kFewestVectors);
 }
 
 }  // namespace
 
 void launch_depthwise_vectorized(const Queue& queue, const ConvProblem& problem, int sm_limit) {
-  // With only a few items for each block, the hardware spreads them more evenly than a loop.
+  // With only a few items for each block, the hardware's scheduler spreads them more evenly than a loop.
   constexpr int kFewestItemsInLoop = 3;
   const Windows& windows = problem.windows;
   const Strips strips(windows);
-  const auto taps = static_cast<int>(windows.filter_area());
-  const int runs = runs_of_block(windows);
-  const int batches = ceil_div(strips.count(), kThreads / runs);
-  const RunsParams params{CompactWindows(problem),
-                          VectorEpilogue(problem),
-                          strips,
-                          FastDivisor(taps),
-                          FastDivisor(static_cast<int>(windows.along_w.filter_size)),
-                          FastDivisor(runs),
-                          kThreads / runs,
-                          FastDivisor(batches),
-                          batches * static_cast<int>(ceil_div(windows.groups, runs * kVectorValues))};
+  const auto filter_area = static_cast<int>(windows.filter_area());
+  const int vectors = vectors_of_block(windows);
+  const int batches = ceil_div(strips.count(), kThreads / vectors);
+  const VectorizedParams params{
+      CompactWindows(problem),
+      VectorEpilogue(problem),
+      strips,
+      FastDivisor(filter_area),
+      FastDivisor(static_cast<int>(windows.along_w.filter_size)),
+      FastDivisor(vectors),
+      kThreads / vectors,
+      FastDivisor(batches),
+      batches * static_cast<int>(ceil_div(windows.groups, vectors * kVectorValues))};
   const int resident = kBlocksPerSm * sm_limit;
   const int blocks = params.items < kFewestItemsInLoop * resident ? params.items : resident;
   launch(queue, reinterpret_cast<const void*>(kernel_for(windows.x.dtype)),
-         {looping_grid(blocks, queue.gpu, sm_limit), kThreads, taps * runs * int{sizeof(VectorValues)}},
+         {looping_grid(blocks, queue.gpu, sm_limit), kThreads,
+          filter_area * vectors * int{sizeof(VectorValues)}},
          &params);
 }
 

@@ -1,4 +1,4 @@
-// Any convolution on any GPU, as a product without tensor cores.
+// The fallback convolution: an implicit GEMM without tensor cores, for any shape on any GPU.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/gemm/panels.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -16,7 +16,7 @@ struct FallbackParams {
   int64_t column_tiles;
 };
 
-// `address_of(row, tap down, tap across, channel)` is null for a zero.
+// Loads a thread's share of a panel. `address_of(row, filter y, filter x, channel)` returns null for a zero.
 template <class AddressOf>
 RL_DEVICE void fetch(const FallbackParams& params, const PanelShare& share, int64_t first_k, int rows,
                      uint32_t (&bits)[kLoadsPerThread], AddressOf&& address_of) {
@@ -27,8 +27,8 @@ RL_DEVICE void fetch(const FallbackParams& params, const PanelShare& share, int6
     const int row = share.row + i * share.row_step;
     bits[i] = 0;
     if (k >= windows.depth() || row >= rows) continue;
-    const auto [tap, channel] = params.channels.divide(static_cast<int>(k));
-    const auto [along_h, along_w] = params.filter_size_w.divide(tap);
+    const auto [filter_pos, channel] = params.channels.divide(static_cast<int>(k));
+    const auto [along_h, along_w] = params.filter_size_w.divide(filter_pos);
     if (const std::byte* address = address_of(row, along_h, along_w, channel))
       bits[i] = load_bits(address, windows.x.dtype);
   }
@@ -55,7 +55,7 @@ RL_DEVICE void compute_tile(const FallbackParams& params, int64_t group, int64_t
   const int own_row = static_cast<int>(threadIdx.x) / kThreadsPerSide * kPerThread;
   const int own_column = static_cast<int>(threadIdx.x) % kThreadsPerSide * kPerThread;
   float acc[kPerThread][kPerThread] = {};
-  // Each round multiplies what the one before fetched.
+  // Each iteration multiplies the panels that the one before fetched.
   for (int64_t first_k = 0;; first_k += kDepth) {
     fetch(params, a_share, first_k, rows, a_bits, [&](int row, int along_h, int along_w, int channel) {
       const Windows::Place& place = places[row];

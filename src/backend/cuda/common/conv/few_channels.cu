@@ -1,6 +1,6 @@
-// Convolutions of up to four channels, such as a network's first. A block keeps some filters in shared
-// memory, and for each square of results the patch under it. A thread's share of one step of K is one tap.
-// The filters are the first operand, so that the second is a pixel as it lies in the patch.
+// Convolution of up to four input channels, such as a network's first layer, with mma.sync. A block keeps 64
+// filters in shared memory, and the input patch under one square of results. In each step of K a thread
+// supplies one filter position. The filters are the A operand, so that B is a pixel as it lies in the patch.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/conv/vector_epilogue.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -17,41 +17,44 @@ using FilterPair = Words<2 * Layout::kPixelBytes>;
 constexpr int kBlocksPerSm = 2;
 constexpr int kWarpLines = 2;
 constexpr int kLineBlocks = kSquareSide / 8;
-constexpr int kFilterPairs = kVectorValues / 2;  // Of a thread, whose run is the (lane / 4)th.
+// A thread holds the (lane / 4)th vector of filters, as this many pairs.
+constexpr int kFilterPairs = kVectorValues / 2;
 
 using Accumulators = float[kWarpLines][kLineBlocks][kFilterPairs][4];
 
-// A tap's pixel lies at `exists` times its window's place, plus `offset`. So the taps that fill up the last
-// step all read a pixel of zeros, since a filter's zeros would not silence a NaN.
-struct alignas(8) Im2colOffset {
+// Locates the pixel under one filter position, at `exists` times the window's offset plus `offset`. The
+// positions that pad the last step of K thus read a pixel of zeros, since a zero in the filter would not
+// cancel a NaN.
+struct alignas(8) PatchOffset {
   int exists;
   int offset;
 };
-static_assert(sizeof(Im2colOffset) == Layout::kTapBytes);
+static_assert(sizeof(PatchOffset) == Layout::kOffsetBytes);
 
 struct FewChannelsParams {
   CompactWindows windows;
   VectorEpilogue results;
   Squares squares;
   FastDivisor square_count;
-  FastDivisor padded_taps;
+  FastDivisor padded_area;
   FastDivisor filter_size_w;
   FastDivisor patch_width;
   int patch_pixels;
-  int patch;  // As in the Layout.
-  int taps;
-  int items;  // Every square for one block of filters, and then for the next.
+  int patch;  // This and `offset_table` are byte offsets into shared memory, as in FewChannelsLayout.
+  int offset_table;
+  int items;  // Work items list every square for one block of filters, and then for the next.
 };
 
-// A pixel of an image or of a filter, and where it goes.
+// The source of one pixel of an image or of a filter, and its destination in shared memory.
 struct PixelMove {
   const std::byte* image;
   uint32_t offset;
-  bool exists;  // Otherwise it is zeros.
+  bool exists;  // A pixel that does not exist is written as zeros.
   int destination;
 };
 
-// Many loads are in flight before the first is used. A pixel's two words go kWordStep bytes apart.
+// Copies pixels to shared memory, with many loads in flight before the first is used. A pixel's two words are
+// stored kWordStep bytes apart.
 template <int kWordStep, class MoveAt>
 RL_DEVICE void gather_pixels(int count, int channels, uint32_t channel_step, MoveAt&& move_at) {
   constexpr int kInFlight = 6;
@@ -83,21 +86,22 @@ RL_DEVICE void gather_pixels(int count, int channels, uint32_t channel_step, Mov
   }
 }
 
-// As [step][pair of filters][lane], so that a lane reads each operand as a vector.
+// Stores the filters as [step of K][pair of filters][lane], so that a lane reads each MMA operand as a
+// vector.
 RL_DEVICE void load_filters(const FewChannelsParams& params, int first_filter) {
   const CompactWindows& windows = params.windows;
   const auto move_at = [&](int index) {
-    const auto [filter, tap] = params.padded_taps.divide(index);
-    const auto [along_h, along_w] = params.filter_size_w.divide(tap);
-    const auto [run, in_run] = FastDivisor::Result{filter >> 3, filter & 7};
-    const int lane = run * Layout::kStepTaps + (tap & 3);
-    const int pair = (tap >> 2) * kFilterPairs + (in_run >> 1);
+    const auto [filter, filter_pos] = params.padded_area.divide(index);
+    const auto [along_h, along_w] = params.filter_size_w.divide(filter_pos);
+    const auto [vector, in_vector] = FastDivisor::Result{filter >> 3, filter & 7};
+    const int lane = vector * Layout::kPositionsPerMma + (filter_pos & 3);
+    const int pair = (filter_pos >> 2) * kFilterPairs + (in_vector >> 1);
     return PixelMove{
         windows.weight.image(first_filter + filter), windows.weight.offset(along_h, along_w, 0),
         along_h < windows.along_h.filter_size && first_filter + filter < params.results.filters(),
-        (pair * kWarpSize + lane) * int{sizeof(FilterPair)} + (in_run & 1) * 4};
+        (pair * kWarpSize + lane) * int{sizeof(FilterPair)} + (in_vector & 1) * 4};
   };
-  gather_pixels<8>(Layout::kFilters * params.padded_taps.divisor(), windows.channels,
+  gather_pixels<8>(Layout::kFilters * params.padded_area.divisor(), windows.channels,
                    windows.weight.channel_step, move_at);
 }
 
@@ -127,13 +131,13 @@ RL_DEVICE void multiply(const FewChannelsParams& params, int first_line, Accumul
                       (i % kLineBlocks * 8 + lane / 4) * windows.along_w.stride;
     places[i] = static_cast<int>(ptx::keep(pixel * Layout::kPixelBytes));
   }
-  const Im2colOffset* tap =
-      reinterpret_cast<const Im2colOffset*>(shared + params.filter_size) + lane % Layout::kStepTaps;
+  const PatchOffset* filter_pos =
+      reinterpret_cast<const PatchOffset*>(shared + params.offset_table) + lane % Layout::kPositionsPerMma;
   const FilterPair* filters = reinterpret_cast<const FilterPair*>(shared) + lane;
 #pragma unroll 2
-  for (int left = params.padded_taps.divisor(); left > 0;
-       left -= Layout::kStepTaps, tap += Layout::kStepTaps) {
-    const Im2colOffset own = *tap;
+  for (int left = params.padded_area.divisor(); left > 0;
+       left -= Layout::kPositionsPerMma, filter_pos += Layout::kPositionsPerMma) {
+    const PatchOffset own = *filter_pos;
     Pixel pixels[kWarpLines * kLineBlocks];
 #pragma unroll
     for (int i = 0; i < kWarpLines * kLineBlocks; ++i)
@@ -149,19 +153,20 @@ RL_DEVICE void multiply(const FewChannelsParams& params, int first_line, Accumul
   }
 }
 
-RL_DEVICE void list_taps(const FewChannelsParams& params) {
+RL_DEVICE void build_offset_table(const FewChannelsParams& params) {
   const CompactWindows& windows = params.windows;
   std::byte* shared = ptx::dynamic_shared_memory();
   const int zeros = params.patch + params.patch_pixels * Layout::kPixelBytes;
   if (threadIdx.x == 0) write_at(shared + zeros, Pixel{});
 #pragma unroll 1
-  for (auto tap = static_cast<int>(threadIdx.x); tap < params.padded_taps.divisor(); tap += kSquareThreads) {
-    const auto [along_h, along_w] = params.filter_size_w.divide(tap);
+  for (auto filter_pos = static_cast<int>(threadIdx.x); filter_pos < params.padded_area.divisor();
+       filter_pos += kSquareThreads) {
+    const auto [along_h, along_w] = params.filter_size_w.divide(filter_pos);
     const int pixel = along_h * windows.along_h.dilation * params.patch_width.divisor() +
                       along_w * windows.along_w.dilation;
-    reinterpret_cast<Im2colOffset*>(shared + params.filter_size)[tap] =
-        along_h < windows.along_h.filter_size ? Im2colOffset{1, params.patch + pixel * Layout::kPixelBytes}
-                                              : Im2colOffset{0, zeros};
+    reinterpret_cast<PatchOffset*>(shared + params.offset_table)[filter_pos] =
+        along_h < windows.along_h.filter_size ? PatchOffset{1, params.patch + pixel * Layout::kPixelBytes}
+                                              : PatchOffset{0, zeros};
   }
 }
 
@@ -172,7 +177,7 @@ __global__ void __launch_bounds__(kSquareThreads, kBlocksPerSm)
   const int first_line = ptx::warp_index() * kWarpLines;
   const auto begin = static_cast<int>(int64_t{params.items} * blockIdx.x / gridDim.x);
   const auto end = static_cast<int>(int64_t{params.items} * (blockIdx.x + 1) / gridDim.x);
-  list_taps(params);
+  build_offset_table(params);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 #pragma unroll 1
@@ -187,15 +192,16 @@ __global__ void __launch_bounds__(kSquareThreads, kBlocksPerSm)
     multiply<kDtype>(params, first_line, acc);
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block) {
-      PixelVectors runs;
+      PixelVectors vectors;
 #pragma unroll
       for (int i = 0; i < kVectorPixels * kVectorValues; ++i) {
         const int pixel = i / kVectorValues;
-        runs[pixel][i % kVectorValues] = acc[pixel / 2][block][i % kVectorValues / 2][i % 2 * 2 + pixel % 2];
+        vectors[pixel][i % kVectorValues] =
+            acc[pixel / 2][block][i % kVectorValues / 2][i % 2 * 2 + pixel % 2];
       }
       params.results.finish<kDtype, 2>(
           {corner.image, corner.y + first_line, corner.x + 8 * block + lane % 4 * 2},
-          of_filters * Layout::kFilters + lane / 4 * kVectorValues, runs);
+          of_filters * Layout::kFilters + lane / 4 * kVectorValues, vectors);
     }
   }
 }
@@ -212,12 +218,12 @@ void launch_few_channels(const Queue& queue, const ConvProblem& problem, int sm_
       VectorEpilogue(problem),
       squares,
       divisor(squares.count()),
-      divisor(layout.padded_taps),
+      divisor(layout.padded_area),
       divisor(windows.along_w.filter_size),
       divisor(patch_side(windows.along_w)),
       static_cast<int>(layout.patch_pixels),
       static_cast<int>(layout.patch),
-      static_cast<int>(layout.filter_size),
+      static_cast<int>(layout.offset_table),
       squares.count() * static_cast<int>(ceil_div(problem.filters, Layout::kFilters))};
   const auto kernel =
       windows.x.dtype == Dtype::kFloat16 ? &few_channels<Dtype::kFloat16> : &few_channels<Dtype::kBfloat16>;

@@ -1,4 +1,4 @@
-// Transforms filters for Winograd's convolution. A thread takes a run of channels, in one column of a filter.
+// The filter transform of the Winograd convolution. A thread takes a vector of channels in one filter column.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/quantize/packed_vector.cuh"
@@ -10,13 +10,13 @@ namespace {
 using namespace paired;
 
 constexpr int kThreads = 256;
-constexpr int kAtomRuns = kAtomChannels / kVectorValues;
+constexpr int kAtomVectors = kAtomChannels / kVectorValues;
 
 struct TransformParams {
   TransformProblem problem;
-  int64_t row_runs;  // Of one point.
-  int64_t runs;
-  bool whole_runs;
+  int64_t row_vectors;  // The number of vectors in one Winograd point of one filter.
+  int64_t vectors;
+  bool whole_vectors;
 };
 
 template <Dtype kDtype>
@@ -26,20 +26,20 @@ __global__ void __launch_bounds__(kThreads)
   const TransformProblem& problem = params.problem;
   Matrix weight = problem.weight;
   weight.dtype = kDtype;
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < params.runs;
+  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < params.vectors;
        index += int64_t{gridDim.x} * kThreads) {
-    const int64_t row = index / params.row_runs;
-    const int64_t stage = index % params.row_runs / kAtomRuns;
+    const int64_t row = index / params.row_vectors;
+    const int64_t stage = index % params.row_vectors / kAtomVectors;
     const auto in_group = static_cast<int>(row % kInterleavedFilters);
     const int64_t filter = row - in_group + interleaved_filter(in_group);
-    const int64_t channel = stage / kTaps * kAtomChannels + index % kAtomRuns * kVectorValues;
+    const int64_t channel = stage / kTaps * kAtomChannels + index % kAtomVectors * kVectorValues;
     const int length = filter < problem.filters
                            ? static_cast<int>(smaller<int64_t>(kVectorValues, problem.channels - channel))
                            : 0;
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
     Packed lines[kTaps];
-    if (params.whole_runs) {
+    if (params.whole_vectors) {
 #pragma unroll
       for (int along_h = 0; along_h < kTaps; ++along_h)
         lines[along_h] = Packed::at(weight.address({filter, along_h}, stage % kTaps, channel), length > 0);
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kThreads)
         lines[along_h] = Packed::rounded(values);
       }
     }
-    // A quarter, and not a half, cannot overflow. The kernel makes up for it.
+    // Scaling by a quarter, unlike a half, cannot overflow. The convolution kernel makes up the factor of
+    // two.
     VectorValues even;
     VectorValues odd;
 #pragma unroll
@@ -60,13 +61,13 @@ __global__ void __launch_bounds__(kThreads)
       even[i] = fmaf(0.25F, lines[1][i], outer);
       odd[i] = fmaf(-0.25F, lines[1][i], outer);
     }
-    const int64_t phase_runs = kPhasePoints * params.row_runs;
-    Packed* first = reinterpret_cast<Packed*>(problem.transformed) + row * kPhases * phase_runs +
-                    stage * kPhasePoints * kAtomRuns + index % kAtomRuns;
+    const int64_t phase_vectors = kPhasePoints * params.row_vectors;
+    Packed* first = reinterpret_cast<Packed*>(problem.transformed) + row * kPhases * phase_vectors +
+                    stage * kPhasePoints * kAtomVectors + index % kAtomVectors;
     first[0] = Packed::rounded(even);
-    first[kAtomRuns] = Packed::rounded(odd);
-    first[phase_runs] = lines[0];
-    first[phase_runs + kAtomRuns] = lines[2];
+    first[kAtomVectors] = Packed::rounded(odd);
+    first[phase_vectors] = lines[0];
+    first[phase_vectors + kAtomVectors] = lines[2];
   }
 }
 
@@ -75,14 +76,14 @@ __global__ void __launch_bounds__(kThreads)
 void launch_filter_transform(const Queue& queue, const TransformProblem& problem, int sm_limit) {
   const Dtype dtype = problem.weight.dtype;
   const Dims shape = transformed_shape(problem.filters, problem.channels);
-  const int64_t row_runs = shape[1] / (int64_t{kPhases} * kPhasePoints * kVectorValues);
+  const int64_t row_vectors = shape[1] / (int64_t{kPhases} * kPhasePoints * kVectorValues);
   const TransformParams params{
-      problem, row_runs, shape[0] * row_runs,
+      problem, row_vectors, shape[0] * row_vectors,
       problem.channels % kVectorValues == 0 && has_whole_vectors(problem.weight, dtype)};
   const auto kernel =
       dtype == Dtype::kFloat16 ? &transform_filters<Dtype::kFloat16> : &transform_filters<Dtype::kBfloat16>;
   launch(queue, reinterpret_cast<const void*>(kernel),
-         {looping_grid(ceil_div(params.runs, kThreads), queue.gpu, sm_limit), kThreads}, &params);
+         {looping_grid(ceil_div(params.vectors, kThreads), queue.gpu, sm_limit), kThreads}, &params);
 }
 
 const Registration kTransformKernel(

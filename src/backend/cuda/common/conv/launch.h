@@ -1,3 +1,4 @@
+// Launches the convolution kernels that run on every GPU.
 #pragma once
 
 #include "backend/cuda/common/runtime/launch.h"
@@ -9,7 +10,7 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
                  std::byte* workspace);
 void launch_filter_transform(const Queue& queue, const TransformProblem& problem, int sm_limit);
 
-// A convolution's steps.
+// The direct convolutions, and the im2col copy.
 void launch_conv_fallback(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_depthwise(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_depthwise_vectorized(const Queue& queue, const ConvProblem& problem, int sm_limit);

@@ -1,4 +1,4 @@
-// Writes windows out as rows. A thread makes one 16-byte unit.
+// An explicit im2col, which copies convolution windows into dense rows. A thread writes one 16-byte unit.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/quantize/vector.cuh"
@@ -18,12 +18,12 @@ struct Job {
   int blocks = 0;
   int windows = 0;
   bool copies_units = false;
-  // Neighbouring threads take so many windows before they go on along a row: a sector's worth if a channel's
-  // pixels are neighbours in memory.
+  // Neighbouring threads take this many windows before they move along a row. It is a memory sector's worth
+  // if a channel's pixels are contiguous, and otherwise 1.
   FastDivisor interleaved;
   FastDivisor units_per_window;
   FastDivisor units_per_group;
-  FastDivisor tap_pitch;
+  FastDivisor channel_pitch;
   FastDivisor filter_size_w;
   FastDivisor outputs_w;
   FastDivisor outputs_h;
@@ -45,8 +45,8 @@ RL_DEVICE void copy_unit(const Job& job, int index) {
   const FastDivisor::Result line = job.outputs_w.divide(window);
   const FastDivisor::Result image = job.outputs_h.divide(line.quotient);
   const auto address_of = [&](int element) -> const std::byte* {
-    const auto [tap, channel] = job.tap_pitch.divide(group.remainder * kElements + element);
-    const auto [along_h, along_w] = job.filter_size_w.divide(tap);
+    const auto [filter_pos, channel] = job.channel_pitch.divide(group.remainder * kElements + element);
+    const auto [along_h, along_w] = job.filter_size_w.divide(filter_pos);
     if (along_h >= source.along_h.filter_size || channel >= source.channels) return nullptr;
     return source.address(image.quotient, source.along_h.position(image.remainder, along_h),
                           source.along_w.position(line.remainder, along_w),
@@ -58,12 +58,13 @@ RL_DEVICE void copy_unit(const Job& job, int index) {
     if (const std::byte* address = address_of(0)) unit = read_at<Unit>(address);
   } else {
     uint32_t elements[kElements] = {};
-    if (job.tap_pitch.divisor() % kElements == 0) {
-      // The unit is of one pixel.
+    if (job.channel_pitch.divisor() % kElements == 0) {
+      // All channels of the unit come from one pixel.
       const std::byte* address = address_of(0);
       const int64_t channels =
-          address == nullptr ? 0
-                             : source.channels - job.tap_pitch.divide(group.remainder * kElements).remainder;
+          address == nullptr
+              ? 0
+              : source.channels - job.channel_pitch.divide(group.remainder * kElements).remainder;
 #pragma unroll
       for (int i = 0; i < kElements; ++i) {
         if (i < channels)
@@ -111,7 +112,7 @@ Job job_of(const Unfolding& copy) {
           divisor(interleaved),
           divisor(source.groups * units),
           divisor(units),
-          divisor(copy.tap_pitch),
+          divisor(copy.channel_pitch),
           divisor(source.along_w.filter_size),
           divisor(source.along_w.output),
           divisor(source.along_h.output)};

@@ -1,4 +1,4 @@
-// The epilogue of a thread that holds one run of filters on four pixels of an image.
+// The convolution epilogue of a thread that holds one vector of output channels for four pixels of an image.
 #pragma once
 
 #include "backend/cuda/common/quantize/packed_vector.cuh"
@@ -26,15 +26,15 @@ class VectorEpilogue {
 
   RL_DEVICE int filters() const { return filters_; }
 
-  // The pixels lie kW to a line and kSpacing apart, on consecutive lines. Those outside the result are
-  // passed over.
+  // Applies the epilogue and stores the pixels. They lie on consecutive image rows, kW to a row and kSpacing
+  // apart. Pixels outside the result are skipped.
   template <Dtype kDtype, int kW, int kSpacing = 1>
   RL_DEVICE void finish(PixelPlace first, int filter, PixelVectors& acc) const {
     using Packed = PackedVector<kDtype>;
     const auto y_of = [&](int pixel) { return first.y + pixel / kW; };
     const auto x_of = [&](int pixel) { return first.x + pixel % kW * kSpacing; };
     const auto inside = [&](int pixel) { return y_of(pixel) < height_ && x_of(pixel) < width_; };
-    const auto run_of = [&](int pixel) {
+    const auto span_of = [&](int pixel) {
       return VectorSpan{
           {first.image, y_of(pixel)}, x_of(pixel), filter, min(kVectorValues, filters_ - filter)};
     };
@@ -43,14 +43,14 @@ class VectorEpilogue {
     };
     if (!inside(0) || filter >= filters_) return;
 
-    if (epilogue_.bias.present()) add_bias<kDtype>(run_of(0), acc);
+    if (epilogue_.bias.present()) add_bias<kDtype>(span_of(0), acc);
     visit_activation<ptx::FastMath>(epilogue_.activation, [&](auto function) {
 #pragma unroll
       for (int i = 0; i < kVectorPixels * kVectorValues; ++i)
         acc[i / kVectorValues][i % kVectorValues] = function(acc[i / kVectorValues][i % kVectorValues]);
     });
     if (!whole_) [[unlikely]]
-      return store_in_any_layout<kDtype>(inside, run_of, acc);
+      return store_in_any_layout<kDtype>(inside, span_of, acc);
     if (epilogue_.residual.present()) {
       Packed residuals[kVectorPixels];
 #pragma unroll
@@ -61,14 +61,14 @@ class VectorEpilogue {
     }
 #pragma unroll
     for (int pixel = 0; pixel < kVectorPixels; ++pixel) {
-      const Packed run = Packed::rounded(acc[pixel]);
+      const Packed packed = Packed::rounded(acc[pixel]);
       std::byte* address = address_in(compact_out_, pixel);
-      if (inside(pixel)) run.store(address);
+      if (inside(pixel)) packed.store(address);
     }
   }
 
  private:
-  // Whether each of its runs is an aligned vector of x's type, at a compact offset.
+  // Whether every vector of `results` is aligned, has x's type, and lies at a 32-bit offset in its image.
   bool is_whole(const Matrix& results, const ConvProblem& problem) const {
     return filters_ % kVectorValues == 0 && has_whole_vectors(results, problem.windows.x.dtype) &&
            CompactImages::suit(results, height_, width_, filters_);
@@ -89,24 +89,25 @@ class VectorEpilogue {
   }
 
   template <Dtype kDtype>
-  RL_DEVICE void add_bias(const VectorSpan& run, PixelVectors& acc) const {
+  RL_DEVICE void add_bias(const VectorSpan& span, PixelVectors& acc) const {
     const Matrix& bias = epilogue_.bias;
     VectorValues values;
     if (whole_bias_) [[likely]] {
       const auto packed = PackedVector<kDtype>::at(
-          bias.data + (run.batch.outer * bias.batch_strides.outer + run.column) * size_of(kDtype));
+          bias.data + (span.batch.outer * bias.batch_strides.outer + span.column) * size_of(kDtype));
 #pragma unroll
       for (int i = 0; i < kVectorValues; ++i) values[i] = packed[i];
     } else {
-      load_vector(bias, run, values);
+      load_vector(bias, span, values);
     }
 #pragma unroll
     for (VectorValues& pixel : acc) add(pixel, values);
   }
 
-  // Rolled, to keep the code short: each turn moves the next pixel's sums to the front.
-  template <Dtype kDtype, class Inside, class RunOf>
-  RL_DEVICE void store_in_any_layout(const Inside& inside, const RunOf& run_of, PixelVectors& acc) const {
+  // The loop stays rolled to keep the code short, so each iteration shifts the next pixel's accumulators to
+  // acc[0].
+  template <Dtype kDtype, class Inside, class SpanOf>
+  RL_DEVICE void store_in_any_layout(const Inside& inside, const SpanOf& span_of, PixelVectors& acc) const {
     Matrix out = out_;
     out.dtype = kDtype;
 #pragma unroll 1
@@ -114,10 +115,10 @@ class VectorEpilogue {
       if (inside(pixel)) {
         if (epilogue_.residual.present()) {
           VectorValues residual;
-          load_vector(epilogue_.residual, run_of(pixel), residual);
+          load_vector(epilogue_.residual, span_of(pixel), residual);
           add_residual(acc[0], residual);
         }
-        store_vector(out, run_of(pixel), acc[0]);
+        store_vector(out, span_of(pixel), acc[0]);
       }
 #pragma unroll
       for (int i = kVectorValues; i < kVectorPixels * kVectorValues; ++i)

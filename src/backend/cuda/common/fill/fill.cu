@@ -1,3 +1,4 @@
+// The kernel that sets every element of an array to one value, with 16-byte stores.
 #include <algorithm>
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -13,7 +14,7 @@ constexpr int kThreads = 256;
 constexpr int kVectorBytes = sizeof(uint4);
 constexpr int kVectorsPerThread = 2;
 
-// Fills the aligned vector `index` of those that overlap [begin, end), or as much of it as lies inside.
+// Fills the `index`th aligned vector that overlaps [begin, end), or as much of it as lies inside.
 RL_DEVICE void fill_vector(std::byte* begin, std::byte* end, int64_t index, uint32_t word) {
   std::byte* vector = begin - reinterpret_cast<uintptr_t>(begin) % kVectorBytes + index * kVectorBytes;
   if (vector >= begin && vector + kVectorBytes <= end) {
@@ -77,7 +78,7 @@ void launch_fill(const Queue& queue, const FillProblem& problem, int sm_limit) {
   const int element_bytes = size_of(problem.dtype);
   const uint32_t word = element_bytes == 2 ? problem.bits * 0x10001U : problem.bits;
   const int64_t run_bytes = problem.run_length * element_bytes;
-  // At worst a run starts with the last element of a vector.
+  // At worst, a contiguous run of elements starts in the last element of a vector.
   const int64_t vectors = ceil_div(run_bytes + kVectorBytes - element_bytes, kVectorBytes);
   if (problem.rank == 0) {
     launch_vectors(queue, DenseFill{problem.data, problem.data + run_bytes, vectors, word}, sm_limit);

@@ -1,3 +1,5 @@
+// The kernels around a mixture of experts' GEMMs: routing slots to experts, combining results, and narrowing
+// indices.
 #include <algorithm>
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -11,8 +13,8 @@ namespace ridgeline::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRouteThreads = 1024;  // Each block reads every slot.
-constexpr int kInFlight = 8;         // Loads that a thread issues before it waits for any.
+constexpr int kRouteThreads = 1024;  // Routing has large blocks because each block reads every slot.
+constexpr int kInFlight = 8;         // A thread issues this many loads before it waits for any.
 constexpr int kLanes = 32;
 constexpr int kWarps = kRouteThreads / kLanes;
 constexpr unsigned kAllLanes = ~0U;
@@ -20,10 +22,10 @@ constexpr unsigned kNoExpert = ~0U;
 
 struct RouteParams : RouteProblem {
   FastDivisor top_k;
-  bool dense;  // The ids lie side by side.
+  bool dense;  // Whether the expert ids are contiguous.
 };
 
-// Each warp has a consecutive share of the slots. Calls visit(slot, its expert) in all lanes together.
+// Calls `visit(slot, its expert)` in all lanes together, over the warp's consecutive share of the slots.
 template <class Id, class Visit>
 RL_DEVICE void scan_own_slots(const RouteParams& problem, Visit&& visit) {
   const Routing& routing = problem.routing;
@@ -32,7 +34,7 @@ RL_DEVICE void scan_own_slots(const RouteParams& problem, Visit&& visit) {
   const unsigned first = threadIdx.x / kLanes * share;
   const unsigned end = smaller(first + share, slots);
   const auto expert_of = [&](Id id) {
-    // An id below this device's first wraps round.
+    // An id below this device's first expert wraps round, and so fails the test too.
     const Id own = id - static_cast<Id>(routing.first_expert);
     return own < static_cast<Id>(routing.experts) ? static_cast<unsigned>(own) : kNoExpert;
   };
@@ -62,8 +64,9 @@ RL_DEVICE void scan_own_slots(const RouteParams& problem, Visit&& visit) {
   }
 }
 
-// A block places one expert's slots, and counts for itself those that come before them. So no block waits for
-// another, and no counter has to be cleared. One more, past the last expert, writes the last offset.
+// A stable sort of slots by expert. A block places one expert's slots, and itself counts the slots of earlier
+// experts, so no block waits for another and no counter has to be cleared. One extra block, past the last
+// expert, writes the final offset.
 template <class Id>
 __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ RouteParams problem) {
   __shared__ int earlier_by_warp[kWarps];
@@ -108,28 +111,29 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ R
 
 constexpr int kVectorLength = 8;
 
-// For kInFlight choices from `first` on, which as many lanes look up. The whole warp calls this.
+// Adds the weighted rows of a token's kInFlight expert choices from `first` on. One lane looks up each
+// choice, so the whole warp must call this.
 template <Dtype kDtype>
-RL_DEVICE void add_choices(const CombineProblem& problem, const VectorSpan& run, int64_t first,
-                           float (&sums)[kVectorLength]) {
+RL_DEVICE void add_choices(const CombineProblem& problem, const VectorSpan& span, int64_t first,
+                           float (&acc)[kVectorLength]) {
   const Routing& routing = problem.routing;
   const int64_t wanted = first + threadIdx.x % kInFlight;
   const int64_t choice = smaller(wanted, routing.top_k - 1);
-  const int position = routing.row_of(run.row, choice);
-  const float weight = problem.weights.load({}, run.row, choice);
-  const bool here = routing.expert_of(run.row, choice) != Routing::kElsewhere && choice == wanted;
+  const int position = routing.row_of(span.row, choice);
+  const float weight = problem.weights.load({}, span.row, choice);
+  const bool here = routing.expert_of(span.row, choice) != Routing::kElsewhere && choice == wanted;
 
-  // All but the rows were written before the second product began.
+  // Only the rows need the PDL wait: everything else was written before the second GEMM began.
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   constexpr int kSize = size_of(kDtype);
   using Vector = Words<kVectorLength * kSize>;
-  const std::byte* column = problem.rows.data + run.column * kSize;
+  const std::byte* column = problem.rows.data + span.column * kSize;
   const auto add = [&](int i, int row, auto&& value_at) {
     const auto factor = same_bits<float>(__shfl_sync(kAllLanes, same_bits<uint32_t>(weight), i));
 #pragma unroll
     for (int j = 0; j < kVectorLength; ++j) {
-      if (row >= 0 && j < run.length) sums[j] += factor * upcast(value_at(j), kDtype);
+      if (row >= 0 && j < span.length) acc[j] += factor * upcast(value_at(j), kDtype);
     }
   };
   const auto row_of = [&](int i) { return __shfl_sync(kAllLanes, here ? position : -1, i); };
@@ -147,7 +151,7 @@ RL_DEVICE void add_choices(const CombineProblem& problem, const VectorSpan& run,
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
     rows[i] = row_of(i);
-    if (rows[i] >= 0 && run.length > 0) vectors[i] = read_at<Vector>(address(rows[i]));
+    if (rows[i] >= 0 && span.length > 0) vectors[i] = read_at<Vector>(address(rows[i]));
   }
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i)
@@ -164,21 +168,21 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
     for (int64_t start = blockIdx.x * kBlockColumns; start < problem.columns;
          start += gridDim.x * kBlockColumns) {
       const int64_t column = start + threadIdx.x * kVectorLength;
-      const VectorSpan run{
+      const VectorSpan span{
           {}, token, column, static_cast<int>(smaller<int64_t>(problem.columns - column, kVectorLength))};
-      float sums[kVectorLength] = {};
+      float acc[kVectorLength] = {};
 #pragma unroll 1
       for (int64_t first = 0; first < problem.routing.top_k; first += kInFlight)
-        add_choices<kDtype>(problem, run, first, sums);
+        add_choices<kDtype>(problem, span, first, acc);
       if (problem.residual.present()) {
         float residual[kVectorLength];
-        load_vector(problem.residual, run, residual);
+        load_vector(problem.residual, span, residual);
 #pragma unroll
-        for (int j = 0; j < kVectorLength; ++j) sums[j] += residual[j];
+        for (int j = 0; j < kVectorLength; ++j) acc[j] += residual[j];
       }
       Matrix out = problem.out;
       out.dtype = kDtype;
-      store_vector(out, run, sums);
+      store_vector(out, span, acc);
     }
   }
 }
@@ -206,7 +210,7 @@ void launch_route(const Queue& queue, const RouteProblem& problem, int sm_limit)
   const int64_t size = routing.ids.wide ? sizeof(int64_t) : sizeof(int32_t);
   const bool dense =
       routing.ids.row_step == routing.top_k * size && (routing.top_k == 1 || routing.ids.column_step == size);
-  // A warp's share is at least one slot a lane.
+  // Launch no more warps than can have one slot in each lane.
   const auto threads = static_cast<int>(round_up(std::min<int64_t>(routing.slots(), kRouteThreads), kLanes));
   launch_blocks(queue, routing.ids.wide ? &route<uint64_t> : &route<uint32_t>,
                 RouteParams{problem, FastDivisor(static_cast<int>(routing.top_k)), dense},
@@ -215,10 +219,11 @@ void launch_route(const Queue& queue, const RouteProblem& problem, int sm_limit)
 
 void launch_combine(const Queue& queue, const CombineProblem& problem, int sm_limit) {
   constexpr int64_t kMostInGrid = 65535;
-  const int64_t across = std::min(ceil_div(problem.columns, kThreads * kVectorLength), kMostInGrid);
-  const int64_t down = std::min(problem.routing.tokens, kMostInGrid);
-  const unsigned allowed = looping_grid(across * down, queue.gpu, sm_limit);
-  const dim3 grid = allowed < across * down ? dim3(1, std::min<int64_t>(allowed, down)) : dim3(across, down);
+  const int64_t grid_x = std::min(ceil_div(problem.columns, kThreads * kVectorLength), kMostInGrid);
+  const int64_t grid_y = std::min(problem.routing.tokens, kMostInGrid);
+  const unsigned allowed = looping_grid(grid_x * grid_y, queue.gpu, sm_limit);
+  const dim3 grid =
+      allowed < grid_x * grid_y ? dim3(1, std::min<int64_t>(allowed, grid_y)) : dim3(grid_x, grid_y);
   auto kernel = &combine<Dtype::kBfloat16>;
   if (problem.out.dtype == Dtype::kFloat16) kernel = &combine<Dtype::kFloat16>;
   if (problem.out.dtype == Dtype::kFloat32) kernel = &combine<Dtype::kFloat32>;

@@ -1,4 +1,4 @@
-// Two ways in which a block walks its slice of a group norm: once to measure it, and once to write.
+// Two layouts in which a block walks its slice of a group norm: once for the statistics, and once to write.
 #pragma once
 
 #include "backend/cuda/common/norm/group_parts.cuh"
@@ -6,7 +6,7 @@
 
 namespace ridgeline::gpu {
 
-// A thread keeps to one run of channels, on every so many pixels.
+// The channels-last layout. A thread keeps one vector of channels, and strides over the pixels.
 template <Dtype kDtype>
 class ChannelStrip {
  public:
@@ -15,15 +15,15 @@ class ChannelStrip {
   static constexpr bool kHolds = false;
 
   RL_DEVICE ChannelStrip(const GroupParams& params, const Slice& slice) : params_(params), slice_(slice) {
-    const auto [lane, run] = params.runs.divide(static_cast<int>(threadIdx.x));
+    const auto [lane, vector] = params.vectors.divide(static_cast<int>(threadIdx.x));
     lane_ = lane;
-    in_strip_ = run * kVectorValues;
+    in_strip_ = vector * kVectorValues;
     channel_ = slice.first_group * params.problem.channels + in_strip_;
     const auto [each, longer] = params.lanes.divide(static_cast<int>(slice.pixels));
     count_ = lane < params.lanes.divisor() ? each + (lane < longer ? 1 : 0) : 0;
   }
 
-  // The factors stay as they are stored, since widening them would wait for them.
+  // Loads the weight and bias. They stay packed, since upcasting them would wait for the loads.
   RL_DEVICE void fetch() {
     const GroupNormProblem& problem = params_.problem;
     const auto load = [&](const Matrix& factors) {
@@ -34,23 +34,23 @@ class ChannelStrip {
     packed_bias_ = load(problem.bias);
   }
 
-  // Of this team's group.
+  // Returns the moments of this team's group.
   RL_DEVICE Part measure(const Team& team) const {
     GroupShared& shared = GroupShared::get();
     float count = 0;
     VectorValues mean = {};
     VectorValues square = {};
-    sweep([&](const Packed& run) {
+    sweep([&](const Packed& vector) {
       count += 1;
       const float share = ptx::FastMath::reciprocal(count);
 #pragma unroll
       for (int i = 0; i < kVectorValues; ++i) {
-        const float distance = run[i] - mean[i];
+        const float distance = vector[i] - mean[i];
         mean[i] = fmaf(distance, share, mean[i]);
-        square[i] = fmaf(distance, run[i] - mean[i], square[i]);
+        square[i] = fmaf(distance, vector[i] - mean[i], square[i]);
       }
     });
-    // As [channel][lane], so that a group's lie together.
+    // Parts are stored as [channel][lane], so that those of one group are contiguous.
     const int lanes = params_.lanes.divisor();
 #pragma unroll
     for (int i = 0; i < kVectorValues; ++i) {
@@ -82,9 +82,9 @@ class ChannelStrip {
   template <class Function>
   RL_DEVICE void write(Function&& activation) const {
     const Matrix& out = params_.problem.out;
-    std::byte* address = first_run(out);
-    sweep([&](const Packed& run) {
-      normalised(run, activation).store(address);
+    std::byte* address = first_vector(out);
+    sweep([&](const Packed& vector) {
+      normalised(vector, activation).store(address);
       address += step(out);
     });
   }
@@ -93,11 +93,11 @@ class ChannelStrip {
   using Packed = PackedVector<kDtype>;
 
   template <class Function>
-  RL_DEVICE Packed normalised(const Packed& run, Function&& activation) const {
+  RL_DEVICE Packed normalised(const Packed& vector, Function&& activation) const {
     VectorValues values;
 #pragma unroll
     for (int i = 0; i < kVectorValues; ++i)
-      values[i] = activation(fmaf(run[i] - mean_[i], weight_[i], bias_[i]));
+      values[i] = activation(fmaf(vector[i] - mean_[i], weight_[i], bias_[i]));
     return Packed::rounded(values);
   }
 
@@ -109,7 +109,7 @@ class ChannelStrip {
     for (int i = 0; i < kVectorValues; ++i) values[i] = factors.present() ? fetched[i] : if_absent;
   }
 
-  RL_DEVICE std::byte* first_run(const Matrix& images) const {
+  RL_DEVICE std::byte* first_vector(const Matrix& images) const {
     return images.data + (slice_.image * images.batch_strides.outer +
                           (slice_.first_pixel + lane_) * images.row_stride + channel_) *
                              size_of(kDtype);
@@ -118,22 +118,23 @@ class ChannelStrip {
     return params_.lanes.divisor() * images.row_stride * size_of(kDtype);
   }
 
-  // A run's register is loaded again as soon as it has been used, so that loads stay in flight.
+  // Calls `use` on each of the thread's vectors. A register is reloaded as soon as it has been used, so that
+  // loads stay in flight.
   template <class Use>
   RL_DEVICE void sweep(Use&& use) const {
     constexpr int kInFlight = 64 / Packed::kBytes;
     const Matrix& x = params_.problem.x;
-    const std::byte* address = first_run(x);
-    Packed runs[kInFlight];
+    const std::byte* address = first_vector(x);
+    Packed vectors[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i, address += step(x)) runs[i] = Packed::at(address, i < count_);
+    for (int i = 0; i < kInFlight; ++i, address += step(x)) vectors[i] = Packed::at(address, i < count_);
 #pragma unroll 1
     for (int left = count_; left > 0; left -= kInFlight) {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i, address += step(x)) {
         if (i >= left) break;
-        use(runs[i]);
-        if (i + kInFlight < left) runs[i] = Packed::at(address);
+        use(vectors[i]);
+        if (i + kInFlight < left) vectors[i] = Packed::at(address);
       }
     }
   }
@@ -141,7 +142,7 @@ class ChannelStrip {
   const GroupParams& params_;
   const Slice& slice_;
   int lane_;
-  int count_;  // Of its pixels.
+  int count_;  // The number of pixels that this thread takes.
   int in_strip_;
   int64_t channel_;
   Packed packed_weight_{};
@@ -151,7 +152,7 @@ class ChannelStrip {
   VectorValues bias_;
 };
 
-// One group in any layout, as runs along each channel's pixels.
+// The layout for any strides. A block takes one group, in vectors along each channel's pixels.
 class Planes {
  public:
   static constexpr int kThreads = kGroupNormThreads;
@@ -165,14 +166,14 @@ class Planes {
   RL_DEVICE Part measure(const Team& team) const {
     GroupShared& shared = GroupShared::get();
     Part own{};
-    sweep([&](const VectorSpan& run, const VectorValues& values) {
-      Part part{static_cast<float>(run.length), 0, 0};
+    sweep([&](const VectorSpan& span, const VectorValues& values) {
+      Part part{static_cast<float>(span.length), 0, 0};
 #pragma unroll
-      for (int i = 1; i < kVectorValues; ++i) part.mean += i < run.length ? values[i] - values[0] : 0;
+      for (int i = 1; i < kVectorValues; ++i) part.mean += i < span.length ? values[i] - values[0] : 0;
       part.mean = fmaf(part.mean, ptx::FastMath::reciprocal(part.count), values[0]);
 #pragma unroll
       for (int i = 0; i < kVectorValues; ++i) {
-        const float distance = i < run.length ? values[i] - part.mean : 0;
+        const float distance = i < span.length ? values[i] - part.mean : 0;
         part.squares = fmaf(distance, distance, part.squares);
       }
       own.add(part);
@@ -187,13 +188,13 @@ class Planes {
 
   template <class Function>
   RL_DEVICE void write(Function&& activation) const {
-    sweep([&](const VectorSpan& run, VectorValues& values) {
+    sweep([&](const VectorSpan& span, VectorValues& values) {
       const float weight =
-          group_.factor * (problem_.weight.present() ? problem_.weight.load({}, 0, run.row) : 1.0F);
-      const float bias = problem_.bias.present() ? problem_.bias.load({}, 0, run.row) : 0.0F;
+          group_.factor * (problem_.weight.present() ? problem_.weight.load({}, 0, span.row) : 1.0F);
+      const float bias = problem_.bias.present() ? problem_.bias.load({}, 0, span.row) : 0.0F;
 #pragma unroll
       for (float& value : values) value = activation(fmaf(value - group_.mean, weight, bias));
-      store_vector(problem_.out.transposed(), run, values);
+      store_vector(problem_.out.transposed(), span, values);
     });
   }
 
@@ -203,13 +204,13 @@ class Planes {
     const int64_t per_channel = ceil_div(slice_.pixels, kVectorValues);
     for (int64_t i = threadIdx.x; i < per_channel * problem_.channels; i += kGroupNormThreads) {
       const int64_t pixel = i % per_channel * kVectorValues;
-      const VectorSpan run{{slice_.image, 0},
-                           slice_.first_group * problem_.channels + i / per_channel,
-                           slice_.first_pixel + pixel,
-                           static_cast<int>(smaller<int64_t>(kVectorValues, slice_.pixels - pixel))};
+      const VectorSpan span{{slice_.image, 0},
+                            slice_.first_group * problem_.channels + i / per_channel,
+                            slice_.first_pixel + pixel,
+                            static_cast<int>(smaller<int64_t>(kVectorValues, slice_.pixels - pixel))};
       VectorValues values;
-      load_vector(problem_.x.transposed(), run, values);
-      use(run, values);
+      load_vector(problem_.x.transposed(), span, values);
+      use(span, values);
     }
   }
 

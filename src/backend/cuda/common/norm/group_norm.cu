@@ -1,5 +1,5 @@
-// Group norm. A block measures its slice, and then reads it again, from shared memory or a cache as a rule,
-// to write the result.
+// The group norm kernel. A block computes the statistics of its slice, and then reads the slice again,
+// usually from shared memory or a cache, to write the result.
 #include <bit>
 
 #include "backend/cuda/common/norm/held_strip.cuh"
@@ -15,7 +15,8 @@ constexpr bool kHasClusters = false;
 constexpr bool kHasClusters = true;
 #endif
 
-// A cluster's blocks are the slices of one strip. Otherwise neighbours take the strips of the same pixels.
+// The blocks of a cluster take the slices of one strip. Without clusters, neighbouring blocks take different
+// strips of the same pixels.
 RL_DEVICE Slice slice_at(const GroupParams& params, int64_t block) {
   const GpuGroupNormPlan& plan = params.plan;
   const int64_t in_image = block % (params.strips * plan.slices);
@@ -36,7 +37,7 @@ RL_DEVICE void open_reduction_buffer(const GpuGroupNormPlan& plan) {
   publish_barriers(true);
 }
 
-// Every block of the cluster gets every slice's part of each group.
+// Sends this slice's moments of each group to every block of the cluster, and waits for theirs.
 RL_DEVICE void exchange_parts(const GpuGroupNormPlan& plan, const Slice& slice, const Team& team,
                               const Part& own) {
   GroupShared& shared = GroupShared::get();
@@ -70,8 +71,8 @@ __global__ void __launch_bounds__(Layout::kThreads, Layout::kBlocksPerSm)
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
     if (!params.measures_only) layout.fetch();
-    // Under the loads, since a block that needs a whole SM seldom starts early. A cluster's has no second
-    // turn.
+    // The barrier is set up while the loads are in flight, since a block that needs a whole SM seldom starts
+    // before the PDL wait. A clustered block runs this loop only once.
     if constexpr (kHasClusters && Layout::kHolds) {
       if (plan.clustered) open_reduction_buffer(plan);
     }
@@ -130,16 +131,16 @@ static_assert(sizeof(GroupShared) + kMostHeldBytes <= kHopperSharedBytes);
 void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, const GpuGroupNormPlan& plan,
                        std::byte* workspace) {
   const int channels = plan.channels_last ? static_cast<int>(problem.channels) : kVectorValues;
-  const int runs = plan.strip_groups * channels / kVectorValues;
+  const int vectors = plan.strip_groups * channels / kVectorValues;
   const int64_t strips = problem.groups / plan.strip_groups;
-  // A held strip has so few parts that a warp, which needs no barrier, merges them sooner.
+  // A held strip has so few parts that one warp, which needs no barrier, merges them fastest.
   const int team = plan.threads / static_cast<int>(std::bit_ceil<unsigned>(plan.strip_groups));
   GroupParams params{
       problem,
       plan,
       FastDivisor(channels),
-      FastDivisor(runs),
-      FastDivisor(plan.threads / runs),
+      FastDivisor(vectors),
+      FastDivisor(plan.threads / vectors),
       plan.held_bytes > 0 ? std::min(team, 32) : team,
       strips,
       problem.images * strips * plan.slices,

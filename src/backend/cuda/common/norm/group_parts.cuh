@@ -14,15 +14,15 @@ using Part = Moments<float>;
 struct GroupParams {
   GroupNormProblem problem;
   GpuGroupNormPlan plan;
-  FastDivisor channels;  // Of a group, if it lies in a strip.
-  FastDivisor runs;      // Of one pixel of a strip.
+  FastDivisor channels;  // The channels in one group, for the channels-last layouts.
+  FastDivisor vectors;   // The vectors in one pixel of a strip.
   FastDivisor lanes;     // The pixels that a block takes at once.
-  int team;              // For each group of a strip.
-  int64_t strips;        // Of an image.
+  int team;              // The number of threads that merge each group of a strip.
+  int64_t strips;        // The number of strips in an image.
   int64_t blocks;
-  Part* parts;  // Null unless slices meet in the workspace.
+  Part* parts;  // Null unless slices exchange their moments through the workspace.
   bool measures_only;
-  bool packed_factors;  // The weight and bias are whole runs of x's type.
+  bool packed_factors;  // Whether the weight and bias are aligned vectors of x's type.
 };
 
 struct Slice {
@@ -39,18 +39,20 @@ struct alignas(8) Statistics {
 };
 
 struct GroupShared {
-  float4 reduction_buffer[kMostStripGroups][kMaxClusterSize];  // A Part from each slice.
+  // The DSMEM reduction buffer, which receives a Part from each slice.
+  float4 reduction_buffer[kMostStripGroups][kMaxClusterSize];
   Statistics by_group[kMostStripGroups];
   Team::Scratch scratch;
   Barrier reduction_buffer_barrier;
-  Part parts[kGroupNormThreads * kVectorValues];  // Each thread's, of each of its channels or of all.
+  // Each thread's moments, for each of its channels or for all of them together.
+  Part parts[kGroupNormThreads * kVectorValues];
 
   RL_DEVICE static GroupShared& get() {
     return *reinterpret_cast<GroupShared*>(ptx::dynamic_shared_memory());
   }
 };
 
-// Of `total` values in so many parts, of which the first is not empty.
+// Merges the moments of `parts` parts, which hold `total` values in all. The first part must not be empty.
 template <class PartAt>
 RL_DEVICE Part merged(const Team& team, int parts, float total, PartAt&& part_at) {
   const float pivot = parts > 0 ? part_at(0).mean : 0;

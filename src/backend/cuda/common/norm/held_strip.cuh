@@ -1,5 +1,4 @@
-// A strip of a group norm that is read once: a block has an SM to itself, and keeps its slice in shared
-// memory.
+// The group norm layout that reads x once: a block has an SM to itself, and keeps its slice in shared memory.
 #pragma once
 
 #include "backend/cuda/common/norm/group_layouts.cuh"
@@ -7,8 +6,8 @@
 
 namespace ridgeline::gpu {
 
-// For 16-bit values in groups of at least a run, so that a run has a head in one group and a tail in the
-// next.
+// This needs 16-bit values and groups of at least one vector. A vector then spans at most two groups, with
+// its head in one and its tail in the next.
 template <Dtype kDtype>
 class HeldStrip : public ChannelStrip<kDtype> {
  public:
@@ -20,14 +19,15 @@ class HeldStrip : public ChannelStrip<kDtype> {
 
   RL_DEVICE void fetch() {
     const Matrix& x = params_.problem.x;
-    const std::byte* address = this->first_run(x);
+    const std::byte* address = this->first_vector(x);
 #pragma unroll 2
     for (int i = 0; i < count_; ++i, address += this->step(x))
       ptx::copy_16_bytes(ptx::shared_address(held(i)), address);
     ChannelStrip<kDtype>::fetch();
   }
 
-  // A pixel's heads and tails are numbered in order, with an empty tail where a run ends its group.
+  // Returns the moments of this team's group. A pixel's heads and tails are numbered in order, with an empty
+  // tail where a vector ends its group.
   RL_DEVICE Part measure(const Team& team) const {
     GroupShared& shared = GroupShared::get();
     const int channels = params_.channels.divisor();
@@ -52,7 +52,7 @@ class HeldStrip : public ChannelStrip<kDtype> {
   template <class Function>
   RL_DEVICE void write(Function&& activation) const {
     const Matrix& out = params_.problem.out;
-    std::byte* address = this->first_run(out);
+    std::byte* address = this->first_vector(out);
 #pragma unroll 1
     for (int i = 0; i < count_; ++i, address += this->step(out))
       this->normalised(Packed::at(held(i)), activation).store(address);
@@ -71,13 +71,15 @@ class HeldStrip : public ChannelStrip<kDtype> {
     Part tail;
   };
 
-  // Each thread reads only what it copied.
+  // Returns the address of the thread's `index`th vector in shared memory. A thread reads only what it
+  // copied.
   RL_DEVICE std::byte* held(int index) const {
     return ptx::dynamic_shared_memory() + sizeof(GroupShared) +
            (index * params_.plan.threads + threadIdx.x) * Packed::kBytes;
   }
 
-  // Distances are taken from one of the values. Of so few, that loses at most 8 of fp32's 24 bits.
+  // Computes the moments of the head and the tail in one pass, from distances to one of their values. With so
+  // few values, that loses at most 8 of fp32's 24 bits.
   RL_DEVICE Ends measure_ends(int head_length) const {
     const Packed first = Packed::at(held(0), count_ > 0);
     VectorValues pivots;
@@ -87,10 +89,10 @@ class HeldStrip : public ChannelStrip<kDtype> {
     for (int j = 0; j < kVectorValues; ++j) pivots[j] = j < head_length ? first[0] : first[kVectorValues - 1];
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
-      const Packed run = Packed::at(held(i));
+      const Packed vector = Packed::at(held(i));
 #pragma unroll
       for (int j = 0; j < kVectorValues; ++j) {
-        const float distance = run[j] - pivots[j];
+        const float distance = vector[j] - pivots[j];
         sums[j] += distance;
         squares[j] = fmaf(distance, distance, squares[j]);
       }

@@ -1,4 +1,4 @@
-// Layer and RMS norms. A team of threads takes each row.
+// The layer norm and RMS norm kernels. A team of threads takes each row.
 #include "backend/cuda/common/norm/launch.h"
 #include "backend/cuda/common/norm/team.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -29,8 +29,8 @@ struct Normalizer {
   RL_DEVICE float operator()(float value) const { return (value - mean) * factor; }
 };
 
-// `for_each(visit)` visits this thread's values. The pass that squares their distances from the mean also
-// finds that mean's rounding error, so that a constant row gives zeros.
+// Computes a row's statistics. `for_each(visit)` must visit this thread's values. The pass that squares their
+// distances from the mean also finds the mean's rounding error, so that a constant row gives zeros.
 template <class ForEach>
 RL_DEVICE Normalizer measure(const RowParams& params, const Team& team, ForEach&& for_each) {
   float mean = 0;
@@ -53,17 +53,17 @@ RL_DEVICE Normalizer measure(const RowParams& params, const Team& team, ForEach&
   return {mean + shift, 1.0F / sqrtf(variance + params.problem.epsilon)};
 }
 
-// The whole warp calls this. Each `kLanes` neighbouring lanes hold one block, whose values become ready to
-// round.
+// Chooses the FP8 scale of the scale block that `kLanes` neighbouring lanes hold, and scales `values` ready
+// for rounding. The whole warp must call this.
 template <int kLanes, int kCount>
 RL_DEVICE BlockScale scale_block(float (&values)[kCount]) {
-  uint32_t most = 0;
+  uint32_t amax = 0;
 #pragma unroll
-  for (const float value : values) most = max(most, magnitude_bits(value));
+  for (const float value : values) amax = max(amax, magnitude_bits(value));
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2)
-    most = max(most, __shfl_xor_sync(Team::kWholeWarp, most, distance));
-  const BlockScale block = RowNormProblem::scale_rule().choose(most, 1.0F);
+    amax = max(amax, __shfl_xor_sync(Team::kWholeWarp, amax, distance));
+  const BlockScale block = RowNormProblem::scale_rule().choose(amax, 1.0F);
 #pragma unroll
   for (float& value : values) value = block.valid() ? value * block.multiplier : 0.0F;
   return block;
@@ -79,57 +79,59 @@ RL_DEVICE void store_quantized(const RowNormProblem& problem, const Place& place
     write_at(problem.out_scales.address(place.batch, place.row, column / kScaleColumns), block.scale);
 }
 
-// A thread's runs of one row.
-template <Dtype kDtype, int kRuns = kHeldRuns>
-struct HeldRuns {
-  PackedVector<kDtype> runs[kRuns];
+// The vectors of one row that a thread holds in registers.
+template <Dtype kDtype, int kVectors = kHeldVectors>
+struct HeldVectors {
+  PackedVector<kDtype> vectors[kVectors];
 
   RL_DEVICE void load(const Matrix& matrix, const Place& place, const Team& team, int held) {
     const std::byte* first =
         matrix.address(place.batch, place.row, 0) + team.member() * PackedVector<kDtype>::kBytes;
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i)
-      runs[i] = PackedVector<kDtype>::at(first + i * team.size() * PackedVector<kDtype>::kBytes,
-                                         i < held && matrix.present());
+    for (int i = 0; i < kVectors; ++i)
+      vectors[i] = PackedVector<kDtype>::at(first + i * team.size() * PackedVector<kDtype>::kBytes,
+                                            i < held && matrix.present());
   }
 };
 
 template <Dtype kDtype>
 RL_DEVICE void add_residual(const RowNormProblem& problem, const Place& place, const Team& team, int held,
-                            HeldRuns<kDtype>& row) {
-  HeldRuns<kDtype> residual;
+                            HeldVectors<kDtype>& row) {
+  HeldVectors<kDtype> residual;
   residual.load(problem.residual, place, team, held);
   std::byte* sum = problem.sum.address(place.batch, place.row, 0);
 #pragma unroll
-  for (int i = 0; i < kHeldRuns; ++i) {
+  for (int i = 0; i < kHeldVectors; ++i) {
     VectorValues values;
 #pragma unroll
-    for (int j = 0; j < kVectorValues; ++j) values[j] = row.runs[i][j] + residual.runs[i][j];
-    row.runs[i] = PackedVector<kDtype>::rounded(values);
-    if (i < held) row.runs[i].store(sum + (i * team.size() + team.member()) * PackedVector<kDtype>::kBytes);
+    for (int j = 0; j < kVectorValues; ++j) values[j] = row.vectors[i][j] + residual.vectors[i][j];
+    row.vectors[i] = PackedVector<kDtype>::rounded(values);
+    if (i < held)
+      row.vectors[i].store(sum + (i * team.size() + team.member()) * PackedVector<kDtype>::kBytes);
   }
 }
 
-// A plain one has only the code and the registers for the runs that a thread holds.
-template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kRuns = kHeldRuns>
-__global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kRuns <= 3 ? 2 : 1)
+// The kernel that holds rows in registers. With kPlain (see is_plain_norm) it has code and registers only for
+// the vectors that a thread holds.
+template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kVectors = kHeldVectors>
+__global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kVectors <= 3 ? 2 : 1)
     norm_held_rows(const __grid_constant__ RowParams params) {
-  // Where the registers allow, the factors are fetched along with the row.
+  // Where registers allow, the weight and bias are loaded along with the row.
   constexpr bool kFetchesEarly = size_of(kFactors) == 2;
   const RowNormProblem& problem = params.problem;
   __shared__ Team::Scratch scratch;
   const Team team(params.team, scratch);
-  const int runs = (static_cast<int>(problem.columns) / kVectorValues - team.member() + team.size() - 1) >>
-                   (__ffs(team.size()) - 1);
+  const int vectors = (static_cast<int>(problem.columns) / kVectorValues - team.member() + team.size() - 1) >>
+                      (__ffs(team.size()) - 1);
   for (int64_t first = int64_t{blockIdx.x} * params.block_rows; first < params.rows;
        first += int64_t{gridDim.x} * params.block_rows) {
-    const int held = first + team.index() < params.rows ? runs : 0;
+    const int held = first + team.index() < params.rows ? vectors : 0;
     const Place place = problem.place_of(first + team.index());
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    HeldRuns<kDtype, kRuns> row;
-    HeldRuns<kFactors, kRuns> weight;
-    HeldRuns<kFactors, kRuns> bias;
+    HeldVectors<kDtype, kVectors> row;
+    HeldVectors<kFactors, kVectors> weight;
+    HeldVectors<kFactors, kVectors> bias;
     row.load(problem.x, place, team, held);
     if constexpr (!kPlain) {
       if (problem.residual.present()) add_residual(problem, place, team, held, row);
@@ -140,29 +142,30 @@ __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kRuns <= 3 ? 2 : 1)
     }
     const Normalizer normalizer = measure(params, team, [&](auto&& visit) {
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
+      for (int i = 0; i < kVectors; ++i) {
         if (i >= held) break;
 #pragma unroll
-        for (int j = 0; j < kVectorValues; ++j) visit(row.runs[i][j]);
+        for (int j = 0; j < kVectorValues; ++j) visit(row.vectors[i][j]);
       }
     });
 
     std::byte* out = problem.out.address(place.batch, place.row, 0);
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
       if (i * team.size() * kVectorValues >= problem.columns) break;
       const int column = (i * team.size() + team.member()) * kVectorValues;
       if constexpr (!kFetchesEarly) {
-        weight.runs[i] = PackedVector<kFactors>::at(problem.weight.data + column * size_of(kFactors),
-                                                    i < held && problem.weight.present());
-        bias.runs[i] = PackedVector<kFactors>::at(problem.bias.data + column * size_of(kFactors),
-                                                  i < held && problem.bias.present());
+        weight.vectors[i] = PackedVector<kFactors>::at(problem.weight.data + column * size_of(kFactors),
+                                                       i < held && problem.weight.present());
+        bias.vectors[i] = PackedVector<kFactors>::at(problem.bias.data + column * size_of(kFactors),
+                                                     i < held && problem.bias.present());
       }
       VectorValues values;
 #pragma unroll
       for (int j = 0; j < kVectorValues; ++j)
-        values[j] = fmaf(normalizer(row.runs[i][j]),
-                         kPlain || problem.weight.present() ? weight.runs[i][j] : 1.0F, bias.runs[i][j]);
+        values[j] =
+            fmaf(normalizer(row.vectors[i][j]),
+                 kPlain || problem.weight.present() ? weight.vectors[i][j] : 1.0F, bias.vectors[i][j]);
       if (!kPlain && problem.out_scales.present()) {
 #pragma unroll
         for (float& value : values) value = i < held ? value : 0;
@@ -181,7 +184,7 @@ RL_DEVICE float summed_value(const RowNormProblem& problem, const Place& place, 
                 problem.sum.dtype);
 }
 
-// A warp's share is the columns under one scale.
+// Normalises and stores the columns of one scale block. The whole warp must call this.
 RL_DEVICE void write_share(const RowNormProblem& problem, const Place& place, int64_t first,
                            const Normalizer& normalizer) {
   constexpr int kPerLane = kScaleColumns / 32;
@@ -243,9 +246,9 @@ auto held_kernel(const RowNormProblem& problem, int team) {
     return &norm_held_rows<kDtype, Dtype::kFloat32>;
   if constexpr (size_of(kDtype) == 2) {
     if (is_plain_norm(problem)) {
-      const int64_t runs = ceil_div(problem.columns, team * kVectorValues);
-      if (runs <= 2) return &norm_held_rows<kDtype, kDtype, true, 2>;
-      return runs == 3 ? &norm_held_rows<kDtype, kDtype, true, 3> : &norm_held_rows<kDtype, kDtype, true>;
+      const int64_t vectors = ceil_div(problem.columns, team * kVectorValues);
+      if (vectors <= 2) return &norm_held_rows<kDtype, kDtype, true, 2>;
+      return vectors == 3 ? &norm_held_rows<kDtype, kDtype, true, 3> : &norm_held_rows<kDtype, kDtype, true>;
     }
   }
   return &norm_held_rows<kDtype, kDtype>;

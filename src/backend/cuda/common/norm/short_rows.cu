@@ -1,6 +1,6 @@
-// Plain layer and RMS norms of 16-bit rows that a warp, or a part of one, holds. These are bound by
-// instructions and not by memory, so all that can be is fixed when compiling, or worked out before the
-// previous kernel ends.
+// Layer and RMS norms of 16-bit rows that fit in a warp or a part of one, with no residual or FP8 result.
+// They are bound by instructions and not by memory, so as much as possible is fixed at compile time or
+// computed before the PDL wait.
 #include "backend/cuda/common/norm/launch.h"
 #include "backend/cuda/common/norm/team.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -18,7 +18,7 @@ struct ShortRowParams {
   float inverse_columns;
 };
 
-template <Dtype kDtype, int kTeam, int kRuns>
+template <Dtype kDtype, int kTeam, int kVectors>
 __global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constant__ ShortRowParams params) {
   using Packed = PackedVector<kDtype>;
   constexpr int kStep = kTeam * Packed::kBytes;
@@ -39,49 +39,49 @@ __global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constan
     const int bytes = index < params.rows ? 2 * static_cast<int>(problem.columns) - own_byte : 0;
     ptx::wait_for_previous_kernel();
 
-    Packed runs[kRuns];
-    Packed weights[kRuns];
-    Packed biases[kRuns];
+    Packed vectors[kVectors];
+    Packed weights[kVectors];
+    Packed biases[kVectors];
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) runs[i] = Packed::at(x + i * kStep, i * kStep < bytes);
+    for (int i = 0; i < kVectors; ++i) vectors[i] = Packed::at(x + i * kStep, i * kStep < bytes);
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
       weights[i] = Packed::at(problem.weight.data + own_byte + i * kStep, i * kStep < bytes);
       biases[i] =
           Packed::at(problem.bias.data + own_byte + i * kStep, i * kStep < bytes && problem.bias.present());
     }
-    VectorValues values[kRuns];
+    VectorValues values[kVectors];
     float sum[1] = {};
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      float of_run = 0;
+    for (int i = 0; i < kVectors; ++i) {
+      float of_vector = 0;
 #pragma unroll
-      for (int j = 0; j < kVectorValues; ++j) of_run += values[i][j] = runs[i][j];
-      sum[0] += of_run;
+      for (int j = 0; j < kVectorValues; ++j) of_vector += values[i][j] = vectors[i][j];
+      sum[0] += of_vector;
     }
     Team::add_among_lanes(sum, kTeam);
-    // A constant row's sum is exact, and the correction makes its mean so too.
+    // A constant row's sum is exact, and this correction makes its mean exact too.
     const float rough = sum[0] * params.inverse_columns;
     const float mean = problem.statistic == RowStatistic::kVariance
                            ? fmaf(fmaf(-rough, params.columns, sum[0]), params.inverse_columns, rough)
                            : 0.0F;
     float squares[1] = {};
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      float of_run = 0;
+    for (int i = 0; i < kVectors; ++i) {
+      float of_vector = 0;
 #pragma unroll
       for (float& value : values[i]) {
         value -= mean;
-        of_run = fmaf(value, value, of_run);
+        of_vector = fmaf(value, value, of_vector);
       }
-      if (i * kStep < bytes) squares[0] += of_run;
+      if (i * kStep < bytes) squares[0] += of_vector;
     }
     Team::add_among_lanes(squares, kTeam);
-    // Any sooner, the next kernel's first instructions would delay these.
+    // If the next kernel were triggered any sooner, its first instructions would delay this one's.
     ptx::allow_next_kernel();
     const float factor = rsqrtf(fmaf(squares[0], params.inverse_columns, problem.epsilon));
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
 #pragma unroll
       for (int j = 0; j < kVectorValues; ++j)
         values[i][j] = fmaf(values[i][j] * factor, weights[i][j], biases[i][j]);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constan
 template <Dtype kDtype, int kTeam>
 auto kernel_for(int64_t columns) {
   return columns <= 3 * kTeam * kVectorValues ? &norm_short_rows<kDtype, kTeam, 3>
-                                              : &norm_short_rows<kDtype, kTeam, kHeldRuns>;
+                                              : &norm_short_rows<kDtype, kTeam, kHeldVectors>;
 }
 
 template <Dtype kDtype>

@@ -1,4 +1,5 @@
-// Neighbouring threads of a block, a power of two of them, that add up their values in a fixed order.
+// A team is a power-of-two number of neighbouring threads in a block, which all-reduce values in a fixed
+// order.
 #pragma once
 
 #include "backend/cuda/plan/norm/gpu_plan.h"
@@ -9,7 +10,7 @@ class Team {
  public:
   static constexpr uint32_t kWholeWarp = 0xffffffffU;
 
-  using Scratch = float[2][kLargestRowTeam / 32];  // In shared memory.
+  using Scratch = float[2][kLargestRowTeam / 32];  // The scratch space must be in shared memory.
 
   RL_DEVICE Team(int size, Scratch& by_warp) : size_(size), by_warp_(by_warp) {}
 
@@ -17,7 +18,7 @@ class Team {
   RL_DEVICE int member() const { return static_cast<int>(threadIdx.x) & (size_ - 1); }
   RL_DEVICE int index() const { return static_cast<int>(threadIdx.x) >> (__ffs(size_) - 1); }
 
-  // Every member gets the same bits. The whole block must call this.
+  // Sums each value over the team, and gives every member the same bits. The whole block must call this.
   template <int kCount>
   RL_DEVICE void add_up(float (&values)[kCount]) const {
     static_assert(kCount <= 2);
@@ -51,7 +52,7 @@ class Team {
         for (float& value : values) value += __shfl_xor_sync(kWholeWarp, value, distance);
       }
     };
-    // A whole warp needs no branch between its steps.
+    // A constant limit spares a whole warp the branches between its shuffles.
     lanes >= 32 ? add_up_to(32) : add_up_to(lanes);
   }
 

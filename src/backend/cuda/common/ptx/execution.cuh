@@ -1,4 +1,4 @@
-// Control of warps, blocks and grids.
+// PTX that controls warps, blocks and grids.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace ridgeline::ptx {
 
-// True in one lane of a converged warp, the same lane each time.
+// Returns true in one lane of a converged warp, the same lane each time.
 RL_DEVICE bool elect_one() {
   uint32_t elected = 0;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
@@ -17,7 +17,7 @@ RL_DEVICE bool elect_one() {
 
 RL_DEVICE bool any_lane(bool flag) { return __any_sync(0xffffffffU, flag) != 0; }
 
-// Through a shuffle, so that the compiler knows that the value is the same across the warp.
+// The shuffle tells the compiler that the index is uniform across the warp.
 RL_DEVICE int warp_index() { return __shfl_sync(0xffffffffU, static_cast<int>(threadIdx.x / 32), 0); }
 RL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
@@ -25,9 +25,9 @@ RL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 // value came from, so that it stays in a register. The whole warp must call these.
 RL_DEVICE uint32_t keep(uint32_t value) { return __shfl_sync(0xffffffffU, value, lane_index()); }
 RL_DEVICE uint32_t keep_uniform(uint32_t value) { return __shfl_sync(0xffffffffU, value, 0); }
-// It sees through a shuffle of a constant, but not through an addend that is zero in every launch.
+// ptxas sees through a shuffle of a constant, but not through an addend that is zero in every launch.
 RL_DEVICE uint32_t keep_constant(uint32_t value) { return keep(value + threadIdx.z); }
-// Always 0, but the load of `value` cannot be optimised away.
+// Returns 0 in a way that keeps the computation of `value` from being optimised away.
 RL_DEVICE uint32_t zero_from(uint32_t value) { return value & threadIdx.z; }
 
 // Keeps the compiler from merging branches that differ only in which register they read into an indexed load,
@@ -37,7 +37,8 @@ RL_DEVICE float opaque_copy(float value) {
   return value;
 }
 
-// And from taking a sum apart, to add its terms to every address that is made from it.
+// Keeps the compiler from splitting an address into its terms, and adding them again for every address that
+// is derived from it.
 RL_DEVICE const std::byte* opaque_copy(const std::byte* address) {
   asm volatile("" : "+l"(address));
   return address;
@@ -63,9 +64,9 @@ RL_DEVICE void grow_registers() {
 // ptxas ignores setmaxnreg's budget, and a store to global memory makes the producers spill.
 RL_DEVICE void fault() { asm volatile("st.volatile.shared.u32 [%0], 0;" ::"r"(0xfffff1) : "memory"); }
 
-// Programmatic dependent launch: a kernel may start before the one ahead of it has ended, and must call this
-// before it touches global memory. Ours let the next one start only after that, so all earlier ones have
-// ended.
+// Programmatic dependent launch (PDL): a kernel may start before the previous one has ended, and must call
+// this PDL wait before it touches global memory. Our kernels trigger the next launch only after their own
+// wait, so all kernels before the previous one have ended.
 RL_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

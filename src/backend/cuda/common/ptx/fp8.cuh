@@ -1,11 +1,11 @@
-// Conversions of pairs of FP8 values, on sm_89 and later.
+// PTX that converts pairs of FP8 values, on sm_89 and later.
 #pragma once
 
 #include "core/dtype.h"
 
 namespace ridgeline::ptx {
 
-// What is too large becomes the largest finite value.
+// Rounds with saturation: a value that is too large becomes the largest finite one.
 template <Dtype kDtype>
 RL_DEVICE uint16_t round_fp8_pair(float low, float high) {
   uint16_t pair = 0;

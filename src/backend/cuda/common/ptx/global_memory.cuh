@@ -1,4 +1,4 @@
-// Global memory.
+// PTX that prefetches global memory into L2.
 #pragma once
 
 #include "core/host_device.h"

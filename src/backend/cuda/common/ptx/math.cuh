@@ -1,4 +1,4 @@
-// Arithmetic that maps to single instructions.
+// Arithmetic that maps to single PTX instructions.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,9 @@
 
 namespace ridgeline::ptx {
 
-// The special-function unit, for core/activation.h. Flushing subnormals saves three instructions a call, and
-// the activations only ever add these results to, or scale them against, much larger numbers.
+// The special-function unit's approximations, for core/activation.h. Flushing subnormals saves three
+// instructions a call, and the activations only ever add these results to, or scale them against, much larger
+// numbers.
 struct FastMath {
   RL_DEVICE static float exp2(float x) {
     float result = 0;
@@ -35,7 +36,8 @@ struct FastMath {
   }
 };
 
-// What nvcc makes of sqrtf, correctly rounded too, less the branch for arguments that are not normal numbers.
+// The correctly rounded sequence that nvcc emits for sqrtf, without its branch for arguments that are not
+// normal.
 struct BranchlessRoots {
   RL_DEVICE static float root_of_normal(float x) {
     float inverse = 0;
@@ -45,15 +47,15 @@ struct BranchlessRoots {
   }
 };
 
-// Each of the selector's low four nibbles picks a byte of {low, high}; with its top bit set, it picks that
-// byte's top bit, eight times over. __byte_perm masks that bit off.
+// PTX's prmt. Each of the selector's low four nibbles picks a byte of {low, high}. A nibble whose top bit is
+// set replicates that byte's sign bit instead, a mode that __byte_perm masks off.
 RL_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t bytes = 0;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
   return bytes;
 }
 
-// The sum of `addend` and the products of x's and y's bytes, which are unsigned.
+// Returns `addend` plus the dot product of the unsigned bytes of x and y.
 RL_DEVICE uint32_t add_byte_products(uint32_t x, uint32_t y, uint32_t addend) { return __dp4a(x, y, addend); }
 
 RL_DEVICE uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {

@@ -1,12 +1,12 @@
-// One warp's matrix multiplication on the tensor cores, on sm_80 and later.
+// mma.sync: one warp's matrix multiplication on the tensor cores, on sm_80 and later.
 #pragma once
 
 #include "core/dtype.h"
 
 namespace ridgeline::ptx {
 
-// d[16, 8] += a[16, 16] x b[8, 16]^T. A thread's d and a are laid out as a RegisterWgmma's, and its b is of
-// row lane / 4, at the same places along K as its a. kFloat32 multiplies 8 values of K, as TF32.
+// d[16, 8] += a[16, 16] x b[8, 16]^T. A thread's d and a are laid out as in RegisterWgmma. Its b comes from
+// row lane / 4, at the same positions along K as its a. kFloat32 multiplies 8 values of K, as TF32.
 template <Dtype kDtype>
 RL_DEVICE void warp_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t first_b, uint32_t second_b) {
   if constexpr (kDtype == Dtype::kFloat32) {

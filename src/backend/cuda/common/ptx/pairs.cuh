@@ -1,11 +1,11 @@
-// Arithmetic on two 16-bit values at once.
+// PTX arithmetic on two packed 16-bit values.
 #pragma once
 
 #include "core/dtype.h"
 
 namespace ridgeline::ptx {
 
-// x * factor + addend, rounded once.
+// Returns x * factor + addend, rounded once.
 template <Dtype kDtype>
 RL_DEVICE uint32_t multiply_add_pairs(uint32_t x, uint32_t factor, uint32_t addend) {
   static_assert(size_of(kDtype) == 2);

@@ -1,4 +1,4 @@
-// Shared memory: addresses, other blocks' memory, and fragments of matrices.
+// PTX for shared memory: addresses, distributed shared memory (DSMEM), cp.async, ldmatrix and stmatrix.
 #pragma once
 
 #include <cstddef>
@@ -17,19 +17,21 @@ RL_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// The same place in another block of the cluster.
+// Returns the DSMEM address of the same location in another block of the cluster.
 RL_DEVICE uint32_t address_in_block(const void* pointer, int rank) {
   uint32_t address = 0;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
 
-// Unlike cuda::ptx's form this does not release at cluster scope, which would cost a full memory fence.
+// Arrives on another block's mbarrier. Unlike cuda::ptx's form this does not release at cluster scope, which
+// would cost a full memory fence.
 RL_DEVICE void arrive_remotely(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Stores into another block, and counts the 16 bytes on a barrier there. Both come from address_in_block.
+// Stores 16 bytes into another block, and counts them on an mbarrier there. Both addresses come from
+// address_in_block.
 RL_DEVICE void send(uint32_t address, uint32_t barrier, float x, float y, float z, float w) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
@@ -61,13 +63,13 @@ RL_DEVICE void copy_word(void* destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(destination)), "l"(source)
                : "memory");
 }
-// Reads only the first `bytes`, and fills up with zeros.
+// This form reads only the first `bytes`, and fills the rest with zeros.
 RL_DEVICE void copy_word(void* destination, const void* source, int bytes) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
                "l"(source), "r"(bytes)
                : "memory");
 }
-// The same for an aligned unit of 16, which does not pass through L1.
+// These two copy an aligned 16 bytes in the same ways, and bypass L1.
 RL_DEVICE void copy_16_bytes(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");
@@ -88,7 +90,8 @@ RL_DEVICE void wait_for_copied_words() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsStillPending) : "memory");
 }
 
-// Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+// stmatrix and ldmatrix move four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of
+// matrix l / 8.
 RL_DEVICE void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])

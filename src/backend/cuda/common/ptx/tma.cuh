@@ -1,4 +1,4 @@
-// The copy engine (TMA), on four-dimensional tensor maps. cuda::ptx has no cache hints or prefetches.
+// PTX for TMA, on four-dimensional tensor maps. cuda::ptx has no cache hints or prefetches.
 #pragma once
 
 #include <cuda.h>
@@ -11,7 +11,7 @@
 
 namespace ridgeline::ptx {
 
-// Contiguous axis first.
+// The coordinates of a TMA box, with the contiguous axis first.
 struct BoxCorner {
   int x;
   int y;
@@ -29,8 +29,8 @@ RL_DEVICE void tma_prefetch(const CUtensorMap& map, BoxCorner at) {
                : "memory");
 }
 
-// Encoded cache policies. The first is none at all, which createpolicy cannot make: its evict_normal costs up
-// to 20% on loads that neighbouring SMs share.
+// Encoded L2 cache policies. kNone is no policy at all, which createpolicy cannot make: its evict_normal
+// costs up to 20% on loads that neighbouring SMs share.
 enum class L2Policy : uint64_t { kNone = 0x1000000000000000, kEvictFirst = 0x12F0000000000000 };
 
 RL_DEVICE void tma_load(void* destination, const CUtensorMap& map, BoxCorner at, uint64_t* barrier,
@@ -54,31 +54,32 @@ RL_DEVICE void tma_multicast(void* destination, const CUtensorMap& map, BoxCorne
       : "memory");
 }
 
-// From a window's first pixel to one of its others.
+// A filter position, as the offset from a window's first pixel.
 struct Im2colOffset {
   uint16_t along_w;
   uint16_t along_h;
 };
 
-// For a map from encode_window_map. Each row of the box is that pixel of one window, from the window at
-// (channel, x, y, image) on, through the ends of rows and of images.
-RL_DEVICE void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at, Im2colOffset tap,
-                                uint64_t* barrier) {
+// An im2col load, for a map from encode_window_map. Each row of the box is the pixel at `filter_pos` in one
+// window. The windows start at (channel, x, y, image), and continue past the ends of image rows and of
+// images.
+RL_DEVICE void tma_load_windows(void* destination, const CUtensorMap& map, BoxCorner at,
+                                Im2colOffset filter_pos, uint64_t* barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared_address(destination)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)), "h"(tap.along_w),
-      "h"(tap.along_h)
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)),
+      "h"(filter_pos.along_w), "h"(filter_pos.along_h)
       : "memory");
 }
 
 RL_DEVICE void tma_multicast_windows(void* destination, const CUtensorMap& map, BoxCorner at,
-                                     Im2colOffset tap, uint64_t* barrier, uint16_t blocks) {
+                                     Im2colOffset filter_pos, uint64_t* barrier, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(shared_address(destination)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)), "h"(tap.along_w),
-      "h"(tap.along_h), "h"(blocks)
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)),
+      "h"(filter_pos.along_w), "h"(filter_pos.along_h), "h"(blocks)
       : "memory");
 }
 
@@ -87,7 +88,8 @@ RL_DEVICE void tma_store(const CUtensorMap& map, BoxCorner at, const void* sourc
   cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &map, corner, source);
 }
 
-// For a map from encode_run_map, whose x counts boxes.
+// Stores several adjacent boxes with one instruction, for a map from encode_run_map. Here `at.x` counts
+// boxes.
 RL_DEVICE void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* source, L2Policy policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], "

@@ -1,4 +1,4 @@
-// Warpgroup matrix multiplication on the tensor cores.
+// wgmma: warpgroup matrix multiplication on Hopper's tensor cores.
 #pragma once
 
 #include <cstdint>
@@ -12,22 +12,24 @@ namespace ridgeline::ptx {
 template <Dtype kDtype, int kWidth>
 struct Wgmma;
 
-// The same with a in registers. A thread's a[h] and a[2 + h] are of its row h: the (lane % 4)th four bytes of
-// the first 16 and of the second.
+// A wgmma whose a is in registers. A thread's a[h] and a[2 + h] come from its row h: they are the (lane %
+// 4)th word of the row's first 16 bytes and of its second 16.
 template <Dtype kDtype, int kWidth>
 struct RegisterWgmma;
 
 #include "wgmma_shapes.inc"
 
-// The low word of a tile's descriptor. An MN-major tile is cut into slabs 64 wide, `atom_bytes` apart; a
-// K-major one ignores that field. In a cluster, the bits of an address from 2^18 up name the block.
+// Returns the low word of a tile's matrix descriptor. An MN-major tile is cut into swizzle atoms 64 wide and
+// `atom_bytes` apart; a K-major tile ignores that field. In a cluster, address bits from 2^18 up name the
+// block.
 RL_DEVICE uint32_t tile_origin(uint32_t shared_address, uint32_t atom_bytes) {
   return (atom_bytes / 16 << 16) | (shared_address % (1 << 18) / 16);
 }
 
 RL_DEVICE uint32_t advanced(uint32_t origin, uint32_t bytes) { return origin + bytes / 16; }
 
-// For a tile with the 128-byte swizzle, whose rows come in groups of eight, 1024 bytes apart.
+// Returns the descriptor of a tile with the 128-byte swizzle, whose groups of eight rows lie 1024 bytes
+// apart.
 RL_DEVICE uint64_t swizzled_descriptor(uint32_t origin) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kGroupStride = uint64_t{1024 / 16} << 32;
@@ -55,7 +57,7 @@ RL_DEVICE void pin_registers(uint32_t (&values)[kCount]) {
   for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
-// Says that the registers hold nothing worth keeping, at no cost.
+// Tells the compiler that the registers hold nothing worth keeping. It emits no instruction.
 template <int kCount>
 RL_DEVICE void discard_registers(float (&values)[kCount]) {
 #pragma unroll

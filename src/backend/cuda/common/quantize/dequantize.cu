@@ -1,3 +1,4 @@
+// The kernel that dequantises a matrix, or converts a plain one to another type.
 #include "backend/cuda/common/quantize/dequantize.h"
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -10,7 +11,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kVectorLength = 8;
-// A thread block takes a patch of the matrix, and each of its warps a row at a time.
+// A block takes a patch of the matrix, and each of its warps takes one row at a time.
 constexpr int kWarps = kThreads / 32;
 constexpr int kPatchColumns = 32 * kVectorLength;
 constexpr int kPatchRows = 4 * kWarps;
@@ -24,9 +25,9 @@ struct DequantizeParams {
   int64_t patch_count;
 };
 
-RL_DEVICE bool load_vector_of_codes(const Operand& source, const VectorSpan& run, Values& values) {
-  if (run.length < kVectorLength || source.pairs_rows()) return false;
-  const std::byte* address = source.value_slot(run.batch, run.row, run.column).address;
+RL_DEVICE bool load_vector_of_codes(const Operand& source, const VectorSpan& span, Values& values) {
+  if (span.length < kVectorLength || source.pairs_rows()) return false;
+  const std::byte* address = source.value_slot(span.batch, span.row, span.column).address;
   return visit_narrow<bool>(source.values.dtype, [&](auto format) {
     constexpr int kBits = kCodeBits<decltype(format)>;
     using Vector = Words<kVectorLength * kBits / 8>;
@@ -50,24 +51,24 @@ RL_DEVICE void fill_one_by_one(Values& values, int length, Function&& function) 
   }
 }
 
-RL_DEVICE void convert(const DequantizeProblem& problem, const VectorSpan& run) {
+RL_DEVICE void convert(const DequantizeProblem& problem, const VectorSpan& span) {
   const Operand& source = problem.quantized;
   Values values = {};
   if (is_plain(source.values.dtype)) {
-    load_vector(source.values, run, values);
-  } else if (!load_vector_of_codes(source, run, values)) {
-    fill_one_by_one(values, run.length,
-                    [&](int i) { return source.stored_value(run.batch, run.row, run.column + i); });
+    load_vector(source.values, span, values);
+  } else if (!load_vector_of_codes(source, span, values)) {
+    fill_one_by_one(values, span.length,
+                    [&](int i) { return source.stored_value(span.batch, span.row, span.column + i); });
   }
   Values scales = {};
   const bool one_scale = !source.quantized() || source.block_columns % kVectorLength == 0;
-  fill_one_by_one(scales, one_scale ? 1 : run.length,
-                  [&](int i) { return source.scale(run.batch, run.row, run.column + i); });
-  const float global = source.global(run.batch, run.row);
+  fill_one_by_one(scales, one_scale ? 1 : span.length,
+                  [&](int i) { return source.scale(span.batch, span.row, span.column + i); });
+  const float global = source.global(span.batch, span.row);
 #pragma unroll
   for (int i = 0; i < kVectorLength; ++i)
     values[i] = values[i] * (one_scale ? scales[0] : scales[i]) * global;
-  store_vector(problem.plain, run, values);
+  store_vector(problem.plain, span, values);
 }
 
 __global__ void __launch_bounds__(kThreads) dequantize(const __grid_constant__ DequantizeParams params) {
@@ -79,10 +80,10 @@ __global__ void __launch_bounds__(kThreads) dequantize(const __grid_constant__ D
     const int64_t first_row = patch_row % params.row_patches * kPatchRows;
     const int64_t column = patch % params.column_patches * kPatchColumns + ptx::lane_index() * kVectorLength;
     if (column >= problem.columns) continue;
-    VectorSpan run{problem.batch_sizes.at(patch_row / params.row_patches), first_row + threadIdx.x / 32,
-                   column, static_cast<int>(min(problem.columns - column, int64_t{kVectorLength}))};
+    VectorSpan span{problem.batch_sizes.at(patch_row / params.row_patches), first_row + threadIdx.x / 32,
+                    column, static_cast<int>(min(problem.columns - column, int64_t{kVectorLength}))};
 #pragma unroll 1
-    for (; run.row < min(problem.rows, first_row + kPatchRows); run.row += kWarps) convert(problem, run);
+    for (; span.row < min(problem.rows, first_row + kPatchRows); span.row += kWarps) convert(problem, span);
   }
 }
 

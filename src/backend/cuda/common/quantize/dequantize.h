@@ -1,3 +1,4 @@
+// Launches the dequantisation kernel, which the GEMM also uses to stage operands.
 #pragma once
 
 #include "backend/cuda/common/runtime/launch.h"

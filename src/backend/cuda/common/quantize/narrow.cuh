@@ -1,4 +1,4 @@
-// Four quantised values at a time, with the conversion instructions where the GPU has them.
+// Converts four FP8 or FP4 values at a time, with the conversion instructions where the GPU has them.
 #pragma once
 
 #include <type_traits>
@@ -11,7 +11,7 @@ namespace ridgeline::gpu {
 template <class Format>
 inline constexpr int kCodeBits = Format::kSignShift + 1;
 
-// The codes, first in the lowest bits. No value may be a NaN.
+// Returns the packed codes of four values, the first in the lowest bits. No value may be a NaN.
 template <class Format>
 RL_DEVICE uint32_t round_four(const float* values) {
 #if __CUDA_ARCH__ >= 890
@@ -31,7 +31,8 @@ template <class Format>
 RL_DEVICE void upcast_four(uint32_t codes, float* values) {
   uint32_t halves[2] = {};
   if constexpr (std::is_same_v<Format, E2m1>) {
-    // To E5M2, from a table of the eight magnitudes. A selector's top bit would ask for a byte's sign.
+    // Convert to E5M2 with a table of the eight magnitudes. The signs are masked out of the selector, where a
+    // nibble's top bit would select a byte's sign.
     const uint32_t signs = __byte_perm(codes << 4, codes, 0x5140) & 0x80808080U;
     codes = __byte_perm(0x3e3c3800, 0x46444240, codes & 0x7777) | signs;
   }

@@ -1,5 +1,5 @@
-// A whole, aligned run whose type is known when compiling. It stays as it is stored, so a thread can have
-// many loads in flight in few registers.
+// A complete, aligned vector whose type is known at compile time. It stays packed as it is stored, so a
+// thread can have many loads in flight in few registers.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -17,24 +17,24 @@ struct PackedVector {
 
   Words<kBytes> vector;
 
-  // Zeros unless `wanted`.
+  // Loads a vector, or returns zeros if it is not `wanted`.
   RL_DEVICE static PackedVector at(const std::byte* address, bool wanted = true) {
-    PackedVector run{};
-    if (wanted) run.vector = read_at<Words<kBytes>>(address);
-    return run;
+    PackedVector packed{};
+    if (wanted) packed.vector = read_at<Words<kBytes>>(address);
+    return packed;
   }
 
   RL_DEVICE static PackedVector rounded(const VectorValues& values) {
-    PackedVector run;
+    PackedVector packed;
 #pragma unroll
     for (int i = 0; i < kBytes / 4; ++i) {
       if constexpr (kValueBytes == 4) {
-        run.vector.words[i] = same_bits<uint32_t>(values[i]);
+        packed.vector.words[i] = same_bits<uint32_t>(values[i]);
       } else {
-        run.vector.words[i] = ptx::round_pair<kDtype>(values[2 * i], values[2 * i + 1]);
+        packed.vector.words[i] = ptx::round_pair<kDtype>(values[2 * i], values[2 * i + 1]);
       }
     }
-    return run;
+    return packed;
   }
 
   RL_DEVICE float operator[](int i) const {

@@ -1,3 +1,5 @@
+// The kernels that quantise a matrix: they find each scale block's largest magnitude, and then round its
+// values.
 #include "backend/cuda/common/quantize/quantize.h"
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -14,19 +16,20 @@ constexpr uint32_t kWholeWarp = 0xffffffffU;
 
 using Values = float[kVectorLength];
 
-RL_DEVICE int run_length(int64_t column, int64_t end) {
+RL_DEVICE int span_length(int64_t column, int64_t end) {
   return static_cast<int>(min(end - column, int64_t{kVectorLength}));
 }
 
 RL_DEVICE uint32_t largest_magnitude(const Values& values) {
-  uint32_t most = 0;
+  uint32_t amax = 0;
 #pragma unroll
-  for (const float value : values) most = max(most, magnitude_bits(value));
-  return most;
+  for (const float value : values) amax = max(amax, magnitude_bits(value));
+  return amax;
 }
 
-RL_DEVICE void encode(const Operand& target, const VectorSpan& run, Values& values, const BlockScale& block) {
-  std::byte* address = target.value_slot(run.batch, run.row, run.column).address;
+RL_DEVICE void encode(const Operand& target, const VectorSpan& span, Values& values,
+                      const BlockScale& block) {
+  std::byte* address = target.value_slot(span.batch, span.row, span.column).address;
 #pragma unroll
   for (float& value : values) value = block.valid() ? value * block.multiplier : 0.0F;
   visit_narrow(target.values.dtype, [&](auto format) {
@@ -36,18 +39,19 @@ RL_DEVICE void encode(const Operand& target, const VectorSpan& run, Values& valu
 #pragma unroll
     for (int i = 0; i < kVectorLength; i += 4)
       codes.words[i * kBits / 32] |= round_four<decltype(format)>(&values[i]) << i * kBits % 32;
-    if (run.length == kVectorLength && holds_vector<Words<kBytes>>(target.values, address))
+    if (span.length == kVectorLength && holds_vector<Words<kBytes>>(target.values, address))
       return write_at(address, codes);
 #pragma unroll
     for (int i = 0; i < kBytes; ++i, address += target.values.column_stride) {
-      if (i * 8 < run.length * kBits)
+      if (i * 8 < span.length * kBits)
         write_at(address, static_cast<uint8_t>(codes.words[i / 4] >> i % 4 * 8));
     }
   });
 }
 
-// The resident threads' own loads are too few to keep the memory busy, so each also asks for a later run.
-constexpr int kPrefetchRuns = 1 << 17;
+// The resident threads' own loads are too few to keep the memory busy, so each also prefetches the vector
+// that lies this far ahead.
+constexpr int kPrefetchVectors = 1 << 17;
 
 struct WarpBlocksParams {
   QuantizeProblem problem;
@@ -55,15 +59,16 @@ struct WarpBlocksParams {
   FastDivisor column_blocks;
   FastDivisor rows;
   FastDivisor batch_inner;
-  int run_count;
-  int prefetching_runs;  // The first so many, which are followed by kPrefetchRuns more in memory.
+  int vector_count;
+  // The number of leading vectors that have kPrefetchVectors more after them in memory.
+  int prefetching_vectors;
 };
 
 __global__ void __launch_bounds__(kThreads)
     quantize_in_warps(const __grid_constant__ WarpBlocksParams params) {
   const QuantizeProblem& problem = params.problem;
   const Operand& target = problem.quantized;
-  for (int first = static_cast<int>(blockIdx.x) * kThreads; first < params.run_count;
+  for (int first = static_cast<int>(blockIdx.x) * kThreads; first < params.vector_count;
        first += static_cast<int>(gridDim.x) * kThreads) {
     const int index = first + static_cast<int>(threadIdx.x);
     const auto [block_index, lane] = params.lanes.divide(index);
@@ -71,26 +76,26 @@ __global__ void __launch_bounds__(kThreads)
     const auto [matrix, row] = params.rows.divide(all_rows);
     const auto [outer, inner] = params.batch_inner.divide(matrix);
     const int64_t column = (int64_t{block_column} * params.lanes.divisor() + lane) * kVectorLength;
-    const VectorSpan run{
-        {outer, inner}, row, column, index < params.run_count ? run_length(column, problem.columns) : 0};
+    const VectorSpan span{
+        {outer, inner}, row, column, index < params.vector_count ? span_length(column, problem.columns) : 0};
 
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
     Values values;
-    if (index < params.prefetching_runs)
+    if (index < params.prefetching_vectors)
       ptx::prefetch(problem.plain.data +
-                    int64_t{index + kPrefetchRuns} * kVectorLength * size_of(problem.plain.dtype));
-    load_vector(problem.plain, run, values);
-    uint32_t most = largest_magnitude(values);
+                    int64_t{index + kPrefetchVectors} * kVectorLength * size_of(problem.plain.dtype));
+    load_vector(problem.plain, span, values);
+    uint32_t amax = largest_magnitude(values);
 #pragma unroll 1
     for (int distance = 1; distance < params.lanes.divisor(); distance *= 2)
-      most = max(most, __shfl_xor_sync(kWholeWarp, most, distance));
-    if (run.length <= 0) continue;
-    const BlockScale block = problem.rule.choose(most, target.global(run.batch, row));
+      amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
+    if (span.length <= 0) continue;
+    const BlockScale block = problem.rule.choose(amax, target.global(span.batch, row));
     if (lane == 0)
-      store_scale(target, run.batch, row, block_column, block_column + 1 == params.column_blocks.divisor(),
+      store_scale(target, span.batch, row, block_column, block_column + 1 == params.column_blocks.divisor(),
                   block);
-    encode(target, run, values, block);
+    encode(target, span, values, block);
   }
 }
 
@@ -100,11 +105,11 @@ struct SlicesParams {
   int64_t row_blocks;
   int64_t slice_count;
   int slices;
-  uint32_t* maxima;  // One for each slice. Null if blocks are not cut.
+  uint32_t* maxima;  // Each slice's largest magnitude, or null if scale blocks are not sliced.
   bool measures_only;
 };
 
-// Every so many runs of a block.
+// One thread block's interleaved share of the vectors in a scale block.
 class Slice {
  public:
   RL_DEVICE Slice(const SlicesParams& params, int64_t index)
@@ -121,19 +126,20 @@ class Slice {
   RL_DEVICE void sweep(Use&& use) const {
     const Operand& target = problem_.quantized;
     const int64_t first_column = block_column_ * target.block_columns;
-    const int64_t runs_per_row = ceil_div(end_column() - first_column, kVectorLength);
-    const int64_t runs = runs_per_row * min(problem_.rows - first_row(), target.block_rows);
-    for (int64_t i = int64_t{part_} * kThreads + threadIdx.x; i < runs; i += int64_t{slices_} * kThreads) {
-      const int64_t column = first_column + i % runs_per_row * kVectorLength;
-      const VectorSpan run{batch_, first_row() + i / runs_per_row, column, run_length(column, end_column())};
+    const int64_t vectors_per_row = ceil_div(end_column() - first_column, kVectorLength);
+    const int64_t vectors = vectors_per_row * min(problem_.rows - first_row(), target.block_rows);
+    for (int64_t i = int64_t{part_} * kThreads + threadIdx.x; i < vectors; i += int64_t{slices_} * kThreads) {
+      const int64_t column = first_column + i % vectors_per_row * kVectorLength;
+      const VectorSpan span{batch_, first_row() + i / vectors_per_row, column,
+                            span_length(column, end_column())};
       Values values;
-      load_vector(problem_.plain, run, values);
-      use(run, values);
+      load_vector(problem_.plain, span, values);
+      use(span, values);
     }
   }
 
-  RL_DEVICE BlockScale settle_scale(uint32_t most) const {
-    const BlockScale block = problem_.rule.choose(most, problem_.quantized.global(batch_, first_row()));
+  RL_DEVICE BlockScale choose_scale(uint32_t amax) const {
+    const BlockScale block = problem_.rule.choose(amax, problem_.quantized.global(batch_, first_row()));
     if (part_ == 0 && threadIdx.x == 0)
       store_scale(problem_.quantized, batch_, block_row_, block_column_, end_column() == problem_.columns,
                   block);
@@ -170,22 +176,22 @@ __global__ void __launch_bounds__(kThreads) quantize_in_slices(const __grid_cons
   ptx::allow_next_kernel();
   for (int64_t index = blockIdx.x; index < params.slice_count; index += gridDim.x) {
     const Slice slice(params, index);
-    uint32_t most = 0;
+    uint32_t amax = 0;
     if (params.maxima == nullptr || params.measures_only) {
       slice.sweep(
-          [&](const VectorSpan&, const Values& values) { most = max(most, largest_magnitude(values)); });
+          [&](const VectorSpan&, const Values& values) { amax = max(amax, largest_magnitude(values)); });
     } else {
       for (auto part = static_cast<int>(threadIdx.x); part < params.slices; part += kThreads)
-        most = max(most, params.maxima[index - slice.part() + part]);
+        amax = max(amax, params.maxima[index - slice.part() + part]);
     }
-    most = largest_in_thread_block(most);
+    amax = largest_in_thread_block(amax);
     if (params.measures_only) {
-      if (threadIdx.x == 0) params.maxima[index] = most;
+      if (threadIdx.x == 0) params.maxima[index] = amax;
       continue;
     }
-    const BlockScale block = slice.settle_scale(most);
+    const BlockScale block = slice.choose_scale(amax);
     if (target.values.present())
-      slice.sweep([&](const VectorSpan& run, Values& values) { encode(target, run, values, block); });
+      slice.sweep([&](const VectorSpan& span, Values& values) { encode(target, span, values, block); });
   }
 }
 
@@ -195,18 +201,18 @@ void launch_quantize(const Queue& queue, const QuantizeProblem& problem, const G
                      std::byte* workspace) {
   if (plan.lanes_per_block != 0) {
     const auto divisor = [](int64_t size) { return FastDivisor(static_cast<int>(size)); };
-    const int runs = static_cast<int>(problem.block_count()) * plan.lanes_per_block;
+    const int vectors = static_cast<int>(problem.block_count()) * plan.lanes_per_block;
     const bool dense = problem.plain.column_stride == 1 && problem.plain.row_stride == problem.columns &&
-                       int64_t{runs} * kVectorLength == problem.rows * problem.columns;
+                       int64_t{vectors} * kVectorLength == problem.rows * problem.columns;
     const WarpBlocksParams params{problem,
                                   divisor(plan.lanes_per_block),
                                   divisor(problem.column_blocks()),
                                   divisor(problem.rows),
                                   divisor(problem.batch_sizes.inner),
-                                  runs,
-                                  dense ? runs - kPrefetchRuns : 0};
+                                  vectors,
+                                  dense ? vectors - kPrefetchVectors : 0};
     return launch(queue, reinterpret_cast<const void*>(&quantize_in_warps),
-                  {looping_grid(ceil_div(params.run_count, kThreads), queue.gpu, plan.sm_limit), kThreads},
+                  {looping_grid(ceil_div(params.vector_count, kThreads), queue.gpu, plan.sm_limit), kThreads},
                   &params);
   }
   SlicesParams params{problem,

@@ -1,5 +1,5 @@
-// A run is the few neighbouring values of a row that one thread converts. It moves as vectors if it is whole,
-// contiguous and aligned.
+// Loads and stores the few neighbouring values of a row that one thread converts. They move by vector
+// instructions if they are complete, contiguous and aligned.
 #pragma once
 
 #include "core/operand.h"
@@ -10,7 +10,7 @@ struct VectorSpan {
   BatchIndex batch;
   int64_t row;
   int64_t column;
-  int length;  // May be 0 or less.
+  int length;  // The number of valid values, which may be 0 or less.
 };
 
 template <int kBytes>
@@ -23,14 +23,14 @@ RL_DEVICE bool holds_vector(const Matrix& matrix, const std::byte* address) {
   return matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(address) % alignof(Vector) == 0;
 }
 
-// Zeros past the run's end.
+// Loads and upcasts a vector. Values past `span.length` are zeros.
 template <int kLength>
-RL_DEVICE void load_vector(const Matrix& matrix, const VectorSpan& run, float (&values)[kLength]) {
-  const std::byte* address = matrix.address(run.batch, run.row, run.column);
+RL_DEVICE void load_vector(const Matrix& matrix, const VectorSpan& span, float (&values)[kLength]) {
+  const std::byte* address = matrix.address(span.batch, span.row, span.column);
   visit_dtype(matrix.dtype, [&](auto dtype) {
     constexpr int kSize = size_of(decltype(dtype)::kValue);
     using Vector = Words<kLength * kSize>;
-    if (run.length == kLength && holds_vector<Vector>(matrix, address)) {
+    if (span.length == kLength && holds_vector<Vector>(matrix, address)) {
       const auto vector = read_at<Vector>(address);
 #pragma unroll
       for (int i = 0; i < kLength; ++i)
@@ -38,18 +38,18 @@ RL_DEVICE void load_vector(const Matrix& matrix, const VectorSpan& run, float (&
     } else {
 #pragma unroll
       for (int i = 0; i < kLength; ++i, address += matrix.column_stride * kSize)
-        values[i] = upcast(i < run.length ? load_bits(address, dtype.kValue) : 0, dtype.kValue);
+        values[i] = upcast(i < span.length ? load_bits(address, dtype.kValue) : 0, dtype.kValue);
     }
   });
 }
 
 template <int kLength>
-RL_DEVICE void store_vector(const Matrix& matrix, const VectorSpan& run, const float (&values)[kLength]) {
-  std::byte* address = matrix.address(run.batch, run.row, run.column);
+RL_DEVICE void store_vector(const Matrix& matrix, const VectorSpan& span, const float (&values)[kLength]) {
+  std::byte* address = matrix.address(span.batch, span.row, span.column);
   visit_dtype(matrix.dtype, [&](auto dtype) {
     constexpr int kSize = size_of(decltype(dtype)::kValue);
     using Vector = Words<kLength * kSize>;
-    if (run.length == kLength && holds_vector<Vector>(matrix, address)) {
+    if (span.length == kLength && holds_vector<Vector>(matrix, address)) {
       Vector vector{};
 #pragma unroll
       for (int i = 0; i < kLength; ++i)
@@ -58,7 +58,7 @@ RL_DEVICE void store_vector(const Matrix& matrix, const VectorSpan& run, const f
     } else {
 #pragma unroll
       for (int i = 0; i < kLength; ++i, address += matrix.column_stride * kSize) {
-        if (i < run.length) store_bits(address, dtype.kValue, round_to(values[i], dtype.kValue));
+        if (i < span.length) store_bits(address, dtype.kValue, round_to(values[i], dtype.kValue));
       }
     }
   });

@@ -1,4 +1,5 @@
-// Random numbers. A thread draws four at a time, from an index of the stream that is a multiple of four.
+// The random number kernels. A thread samples a group of four values at a time, from a stream index that is a
+// multiple of four.
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
 #include "backend/cuda/common/random/launch.h"
@@ -9,13 +10,13 @@ namespace {
 
 struct GpuArithmetic : ptx::BranchlessRoots {
   // Threefry's rotations and xors keep the integer unit busy. Multiplying by a 1 that the compiler cannot see
-  // sends its additions to the other unit.
+  // moves its additions to the multiply-add unit.
   RL_DEVICE static uint32_t add(uint32_t a, uint32_t b) { return a * gridDim.y + b; }
 };
 
 using Group = Samples<kSamplesPerThread, GpuArithmetic>;
 
-// Otherwise ptxas saves registers by working out the round keys in every turn.
+// Without this bound, ptxas saves registers by recomputing the round keys in every iteration.
 constexpr int kBlocksPerSm = 4;
 
 struct AnyRecipe {
@@ -23,7 +24,7 @@ struct AnyRecipe {
   RL_DEVICE static Recipe of(const Stream& stream) { return stream.recipe; }
 };
 
-// The common case, in one dense run.
+// The common case has kernels of its own: float32 normals in one contiguous run.
 template <Generator kGenerator>
 struct Float32Normals {
   static constexpr bool kOneRun = true;
@@ -35,7 +36,7 @@ struct Float32Normals {
 RL_DEVICE int64_t first_item() { return int64_t{blockIdx.x} * kRandomThreads + threadIdx.x; }
 RL_DEVICE int64_t item_step() { return int64_t{gridDim.x} * kRandomThreads; }
 
-// Where in a run a group's first element lies. The first group's may lie before it.
+// Returns the position of a group's first element within its run. For the first group it may be negative.
 RL_DEVICE int64_t position_of(int64_t group, uint64_t run_start) {
   return group * kSamplesPerThread - static_cast<int>(run_start % kSamplesPerThread);
 }
@@ -44,8 +45,9 @@ RL_DEVICE bool is_aligned(const std::byte* address, int bytes) {
   return (reinterpret_cast<uintptr_t>(address) & (kSamplesPerThread * bytes - 1)) == 0;
 }
 
-// Calls `use(draws, group)` for this thread's share of the first `groups` of a run that starts a group, and
-// returns its next item. Checks and 64-bit arithmetic would add a fifth to this loop.
+// Calls `use(samples, group)` for this thread's share of the first `groups` groups, and returns its next
+// item. `start` must be a multiple of the group size. Bounds checks and 64-bit arithmetic would add a fifth
+// to this loop.
 template <class Use>
 RL_DEVICE int64_t take_whole_groups(Recipe recipe, const Stream& stream, WordPair key, uint64_t start,
                                     int64_t groups, Use&& use) {
@@ -57,21 +59,22 @@ RL_DEVICE int64_t take_whole_groups(Recipe recipe, const Stream& stream, WordPai
   return group;
 }
 
-RL_DEVICE void store_whole(const Group& draws, int bytes, std::byte* address) {
-  if (bytes == 4) return write_at(address, uint4{draws.word(0), draws.word(1), draws.word(2), draws.word(3)});
-  write_at(address, uint2{__byte_perm(draws.word(0), draws.word(1), 0x5410),
-                          __byte_perm(draws.word(2), draws.word(3), 0x5410)});
+RL_DEVICE void store_whole(const Group& samples, int bytes, std::byte* address) {
+  if (bytes == 4)
+    return write_at(address, uint4{samples.word(0), samples.word(1), samples.word(2), samples.word(3)});
+  write_at(address, uint2{__byte_perm(samples.word(0), samples.word(1), 0x5410),
+                          __byte_perm(samples.word(2), samples.word(3), 0x5410)});
 }
 
 struct RandomParams {
   RandomProblem problem;
-  int64_t groups;  // Of a run.
+  int64_t groups;  // The number of groups in one contiguous run.
   int64_t items;
 };
 
 template <class Form>
 __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
-    draw(const __grid_constant__ RandomParams params) {
+    sample(const __grid_constant__ RandomParams params) {
   const RandomProblem& problem = params.problem;
   const Recipe recipe = Form::of(problem.stream);
   const int bytes = recipe.bytes();
@@ -80,12 +83,12 @@ __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
   ptx::allow_next_kernel();
   const WordPair key = problem.stream.current_key();
   const uint64_t start = problem.stream.current_start();
-  __syncthreads();  // The result may be the key.
+  __syncthreads();  // The result may overwrite the key.
   int64_t item = first_item();
   if (Form::kOneRun && start % kSamplesPerThread == 0 && is_aligned(problem.out, bytes)) {
     item = take_whole_groups(recipe, problem.stream, key, start, problem.length / kSamplesPerThread,
-                             [&](const Group& draws, uint32_t group) {
-                               store_whole(draws, bytes,
+                             [&](const Group& samples, uint32_t group) {
+                               store_whole(samples, bytes,
                                            problem.out + size_t{group} * kSamplesPerThread * bytes);
                              });
   }
@@ -98,16 +101,16 @@ __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
     }
     const uint64_t run_start = start + problem.first_index(run);
     const int64_t position = position_of(group, run_start);
-    const Group draws(recipe, problem.stream, key, run_start + position);
+    const Group samples(recipe, problem.stream, key, run_start + position);
     std::byte* address = problem.run_address(run) + position * step;
     if (position >= 0 && position + kSamplesPerThread <= problem.length && step == bytes &&
         (bytes == 4 || bytes == 2) && is_aligned(address, bytes)) {
-      store_whole(draws, bytes, address);
+      store_whole(samples, bytes, address);
       continue;
     }
 #pragma unroll
     for (int i = 0; i < kSamplesPerThread; ++i) {
-      if (position + i >= 0 && position + i < problem.length) draws.store(i, bytes, address + i * step);
+      if (position + i >= 0 && position + i < problem.length) samples.store(i, bytes, address + i * step);
     }
   }
 }
@@ -125,7 +128,7 @@ RL_DEVICE FixedSum block_sum(const FixedSum& own) {
 
 template <class Form>
 __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
-    draw_parts(const __grid_constant__ SumParams params) {
+    sample_parts(const __grid_constant__ SumParams params) {
   const RandomSumProblem& problem = params.problem;
   const Recipe recipe = Form::of(problem.stream);
   ptx::wait_for_previous_kernel();
@@ -135,9 +138,10 @@ __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
   FixedSum sum{};
   int64_t group = first_item();
   if (Form::kOneRun && start % kSamplesPerThread == 0) {
-    group = take_whole_groups(
-        recipe, problem.stream, key, start, problem.length / kSamplesPerThread,
-        [&](const Group& draws, uint32_t /*group*/) { sum.add(draws, recipe.stored, 0, kSamplesPerThread); });
+    group = take_whole_groups(recipe, problem.stream, key, start, problem.length / kSamplesPerThread,
+                              [&](const Group& samples, uint32_t /*group*/) {
+                                sum.add(samples, recipe.stored, 0, kSamplesPerThread);
+                              });
   }
   for (; group < params.groups; group += item_step()) {
     const int64_t position = position_of(group, start);
@@ -175,19 +179,19 @@ const void* kernel_for(const Stream& stream, bool one_run, KernelOf&& kernel_of)
 
 void launch_random(const Queue& queue, const RandomProblem& problem, const GpuRandomPlan& plan) {
   const int64_t runs = problem.runs.outer * problem.runs.inner;
-  const int64_t groups = most_draw_groups(problem.length);
+  const int64_t groups = max_sample_groups(problem.length);
   const RandomParams params{problem, groups, groups * runs};
   launch(queue,
          kernel_for(problem.stream, runs == 1 && problem.step == problem.stream.recipe.bytes(),
-                    [](auto form) { return &draw<decltype(form)>; }),
+                    [](auto form) { return &sample<decltype(form)>; }),
          {static_cast<unsigned>(plan.blocks), kRandomThreads}, &params);
 }
 
 void launch_random_sum(const Queue& queue, const RandomSumProblem& problem, const GpuRandomPlan& plan,
                        std::byte* workspace) {
-  const SumParams params{problem, most_draw_groups(problem.length), reinterpret_cast<FixedSum*>(workspace),
+  const SumParams params{problem, max_sample_groups(problem.length), reinterpret_cast<FixedSum*>(workspace),
                          plan.blocks};
-  launch(queue, kernel_for(problem.stream, true, [](auto form) { return &draw_parts<decltype(form)>; }),
+  launch(queue, kernel_for(problem.stream, true, [](auto form) { return &sample_parts<decltype(form)>; }),
          {static_cast<unsigned>(plan.blocks), kRandomThreads}, &params);
   launch(queue, reinterpret_cast<const void*>(&add_parts), {1, kRandomThreads}, &params);
 }

@@ -1,3 +1,4 @@
+// Asks the driver how many thread block clusters fit on the device.
 #include "backend/cuda/common/runtime/cluster_probe.h"
 
 #include "backend/cuda/common/runtime/driver.h"
@@ -6,7 +7,7 @@
 namespace ridgeline::gpu {
 namespace {
 
-// Never launched: the occupancy query needs a kernel to ask about.
+// This kernel is never launched: the occupancy query needs one to ask about.
 __global__ void probe() {}
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Queries and caches the properties of GPUs.
 #include "backend/cuda/common/runtime/device.h"
 
 #include <array>
@@ -30,7 +31,7 @@ DeviceDescription describe(int device) {
   static const bool forced = forces_portable_path();
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, device), "querying the GPU");
-  // Two transfers a clock, which is given in kHz; the bus width is in bits.
+  // Memory makes two transfers a clock. The clock is given in kHz, and the bus width in bits.
   const double bytes_per_second =
       2e3 * attribute(cudaDevAttrMemoryClockRate, device) * card.memoryBusWidth / 8;
   return {.device = {DeviceKind::kCuda, device},
@@ -68,7 +69,7 @@ std::vector<DeviceDescription> describe_devices() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    int version = 0;  // Stays so if there is no driver at all.
+    int version = 0;  // It stays 0 if there is no driver at all.
     cudaDriverGetVersion(&version);
     if (status != cudaErrorInsufficientDriver || version == 0) return {};
     return {

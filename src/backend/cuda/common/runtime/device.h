@@ -1,4 +1,4 @@
-// Finding GPUs, and making one current.
+// Finds GPUs, and makes one of them current.
 #pragma once
 
 #include <cuda.h>
@@ -12,10 +12,10 @@ namespace ridgeline::gpu {
 
 inline constexpr int kMaxDevices = 64;
 
-// Empty where there is no driver. Creates no context.
+// Returns an empty list where there is no driver. It creates no context.
 std::vector<DeviceDescription> describe_devices();
 
-// Queried once. Throws if the device does not exist or is too old.
+// Returns a device's properties, which are queried only once. Throws if it does not exist or is too old.
 const Gpu& properties(int device);
 
 // Makes a device current, and restores exactly what the thread had, which may be no context at all.

@@ -1,3 +1,4 @@
+// Resolves the CUDA driver's entry points, and turns its errors into exceptions.
 #include "backend/cuda/common/runtime/driver.h"
 
 #include "core/error.h"

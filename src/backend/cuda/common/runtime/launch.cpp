@@ -1,3 +1,4 @@
+// Loads kernels, opts them in to large shared memory, and launches them through the driver.
 #include "backend/cuda/common/runtime/launch.h"
 
 #include <algorithm>
@@ -16,7 +17,8 @@ namespace {
 constexpr int kSharedBytesWithoutOptIn = 48 << 10;
 
 struct LoadedKernel {
-  cudaKernel_t handle = nullptr;  // It serves every context, and spares a launch the runtime's look-ups.
+  // This handle serves every context, and spares a launch the runtime's look-ups.
+  cudaKernel_t handle = nullptr;
   std::bitset<kMaxDevices> opted_in;
 };
 
@@ -25,7 +27,8 @@ CUfunction ready_kernel(const Queue& queue, const void* kernel, int shared_bytes
   LoadedKernel& loaded = kernels[kernel];
   if (loaded.handle == nullptr) check(cudaGetKernel(&loaded.handle, kernel), "loading a kernel");
   if (shared_bytes > kSharedBytesWithoutOptIn && !loaded.opted_in[queue.device]) {
-    // Always the most that a block can have, so that no thread lowers the limit under another's launch.
+    // Always ask for the most that a block can have, so that no thread lowers the limit under another's
+    // launch. That limit includes static shared memory, so a kernel that comes here must have none.
     const int most = queue.gpu.hopper ? kHopperSharedBytes : kPortableSharedBytes;
     check(driver().set_kernel_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most,
                                         reinterpret_cast<CUkernel>(loaded.handle), queue.device),

@@ -1,4 +1,4 @@
-// Launching a kernel whose only argument is a parameter struct.
+// Launches a kernel whose only argument is a parameter struct.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -22,13 +22,13 @@ struct LaunchShape {
   int cluster_size = 1;
 };
 
-// On Hopper the launch is programmatically dependent, so every kernel must call
+// On Hopper the launch uses programmatic dependent launch (PDL), so every kernel must call
 // ptx::wait_for_previous_kernel. A thread's first launch of a kernel on a device loads it, and opts it in to
 // more than 48 KB of shared memory if it asks for that.
 void launch(const Queue& queue, const void* kernel, const LaunchShape& shape, const void* params);
 
-// The grid of a kernel that loops over `blocks` blocks' worth of work. Under an SM limit it has one block for
-// each SM, which is the only way to keep it off the others.
+// Returns the grid size of a kernel that loops over `blocks` blocks' worth of work. Under an SM limit it has
+// one block for each SM, which is the only way to keep it off the others.
 unsigned looping_grid(int64_t blocks, const Gpu& gpu, int sm_limit);
 
 }  // namespace ridgeline::gpu

@@ -1,3 +1,4 @@
+// Encodes TMA tensor maps, and caches recent ones.
 #include "backend/cuda/common/runtime/tensor_map.h"
 
 #include <array>
@@ -25,11 +26,11 @@ CUtensorMapSwizzle swizzle_over(int bytes) {
 
 struct MapAxis {
   int64_t size;
-  int64_t stride;  // 0 if it is broadcast.
+  int64_t stride;  // The stride is 0 if the axis is broadcast.
   int64_t box = 1;
 };
 
-// A broadcast axis gets one that is legal but never used.
+// A broadcast axis gets a stride that is legal but never used.
 int64_t stride_in_bytes(const MapAxis& axis, const MapAxis& fastest, int element_bytes) {
   return axis.stride == 0 ? round_up(fastest.size * element_bytes, 16) : axis.stride * element_bytes;
 }
@@ -53,7 +54,7 @@ void encode_anew(CUtensorMap& map, const Matrix& matrix, int row_pitch, const Ma
         "describing an array to the copy engine");
 }
 
-// Encoding takes four times as long as giving a map another address, so each thread keeps some recent ones.
+// Encoding takes four times as long as replacing a map's address, so each thread caches some recent maps.
 template <size_t kRank>
 void encode(CUtensorMap& map, const Matrix& matrix, int row_pitch, const MapAxis (&axes)[kRank]) {
   struct Remembered {
@@ -92,11 +93,11 @@ void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, Batc
 }
 
 void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,
-                    int run) {
+                    int boxes) {
   encode(map, matrix, box.columns * size_of(matrix.dtype),
          {{box.columns, 1, box.columns},
           {size.rows, matrix.row_stride, box.rows},
-          {size.columns / box.columns, box.columns, run},
+          {size.columns / box.columns, box.columns, boxes},
           {batch_sizes.inner, matrix.batch_strides.inner},
           {batch_sizes.outer, matrix.batch_strides.outer}});
 }
@@ -145,7 +146,7 @@ void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows
     strides[i] = stride_in_bytes(axes[i], axes[0], element_bytes);
     steps[i] = static_cast<cuuint32_t>(axes[i].box);
   }
-  // Both corners go from the fastest axis, whatever the driver's manual suggests.
+  // Both corners list the fastest axis first, whatever the driver's manual suggests.
   const int first[] = {static_cast<int>(-along_w.padding), static_cast<int>(-along_h.padding)};
   const int last[] = {static_cast<int>(along_w.last_from_end()), static_cast<int>(along_h.last_from_end())};
   check(driver().encode_window_map(&map, element_type(x.dtype), sizes.size(), x.data, sizes.data(),

@@ -1,4 +1,4 @@
-// Describing a batch of matrices to the copy engine.
+// Builds the tensor maps that describe a batch of matrices or images to TMA.
 #pragma once
 
 #include <cuda.h>
@@ -17,23 +17,25 @@ struct Extent {
 void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                        Extent box);
 
-// The same, but one copy moves `run` boxes that lie side by side, and one after another in shared memory. The
-// matrix must be a whole number of boxes wide.
+// Like encode_tensor_map, but one copy moves `boxes` boxes that lie side by side in the matrix and one after
+// another in shared memory. The matrix must be a whole number of boxes wide.
 void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,
-                    int run);
+                    int boxes);
 
-// A box's rows land 128 bytes apart, swizzled, however narrow it is. The rest of each is left as it was.
+// Encodes a map for swizzle atoms: a box's rows land 128 bytes apart, swizzled, however narrow the box is.
+// The rest of each row in shared memory is left as it was.
 void encode_atom_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box);
 
-// The same, with the inner batch axis before the rows: a box holds a row of each of `matrices`, then the
-// next.
+// Like encode_atom_map, with the inner batch axis before the rows: a box holds one row from each of
+// `matrices` matrices, then the next row from each.
 void encode_interleaved_atom_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                                  Extent box, int matrices);
 
-// A box has 128 bytes of channels from each pixel of a square, line by line.
+// Encodes a map whose box has 128 bytes of channels from each pixel of a square patch, row by row.
 void encode_patch_map(CUtensorMap& map, const Windows& images, int side);
 
-// A box has 128 bytes of channels from each of `box_windows` windows. The padding reads as zeros.
+// Encodes an im2col map, whose box has 128 bytes of channels from each of `box_windows` windows. The padding
+// reads as zeros.
 void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows);
 
 }  // namespace ridgeline::gpu

@@ -1,12 +1,12 @@
-// Adding up the values of a block's threads in a fixed order.
+// A block-wide tree reduction in a fixed order.
 #pragma once
 
 #include "core/host_device.h"
 
 namespace ridgeline::gpu {
 
-// A team is `size` threads, a power of two, that are `spacing` apart. Member 0 gets its sum. The whole block
-// must call this.
+// Sums `value` over a team of `size` threads, a power of two, that are `spacing` apart. Member 0 gets the
+// sum. The whole block must call this.
 template <int kThreads, class Value>
 RL_DEVICE Value team_sum(Value value, int member, int size, int spacing) {
   __shared__ Value values[kThreads];

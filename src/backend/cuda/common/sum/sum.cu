@@ -1,4 +1,5 @@
-// Sums. A team of threads takes each result, in an order that depends only on the shape and the strides.
+// The kernel of `sum`. A team of threads reduces each result, in an order that depends only on the shape and
+// the strides.
 #include <algorithm>
 #include <bit>
 
@@ -12,14 +13,14 @@ namespace ridgeline::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLoadsInFlight = 16;  // Of a thread. So many keep the memory busy in any strides.
-constexpr int kBlocksPerSm = 4;     // Which leaves registers for all of them.
+constexpr int kLoadsInFlight = 16;  // This many loads from each thread keep the memory busy at any strides.
+constexpr int kBlocksPerSm = 4;     // This occupancy leaves registers for all of those loads.
 
 struct Params {
   SumProblem problem;
   int64_t results;
   FastDivisor team;
-  FastDivisor teams;  // Of a block.
+  FastDivisor teams;  // The number of teams in a block.
 };
 
 template <Dtype kDtype>
@@ -33,7 +34,8 @@ RL_DEVICE double add_up(const std::byte* address, int64_t step, int count) {
     for (const auto term : terms) sum += term;
   }
   if (count <= 0) return sum;
-  // The last term is read again, since a load under a condition would be waited for at once.
+  // The last term is read again in place of absent ones, since a conditional load would be waited for at
+  // once.
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight - 1; ++i)
     terms[i] = load_term<kDtype>(address + smaller(i, count - 1) * step);

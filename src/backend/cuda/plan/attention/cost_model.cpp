@@ -1,3 +1,4 @@
+// Attention's cost model, which adds up waves of tiles, each bound by compute or by memory.
 #include "backend/cuda/plan/attention/cost_model.h"
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 namespace ridgeline {
 namespace {
 
-// In microseconds, fitted to an H100's times. A column is one of a key or of its value.
+// These times are in microseconds, fitted to an H100's. A column is one element of a key or of its value.
 constexpr double kLaunch = 3.3;
 constexpr double kBlock = 0.25;
 constexpr double kColumn = 1.47e-5;
@@ -16,28 +17,30 @@ constexpr double kItem = 0.65;
 constexpr double kResultColumnForEachConsumer = 4.2e-3;
 constexpr double kMergeLaunch = 1.75;
 constexpr double kMergedByte = 0.8e-6;
-// These are set by hand, from the same times.
+// The constants below are set by hand, from the same timings.
 constexpr double kMergedSplit = 0.02;
-constexpr double kPagedBytesPerMicrosecond = 40e3;  // Of one block's loaders.
+constexpr double kPagedBytesPerMicrosecond = 40e3;  // The rate of one block's loaders.
 constexpr double kSharingSlowdown = 1.03;           // Two blocks on an SM each load keys of their own.
 constexpr double kMemoryShare = 0.91;
-constexpr double kLoneBlockMemoryShare = 0.87;  // Its loads pause between items.
-// Lengths in device memory may be uneven, and the longest item then decides. This share of it is added.
+// A block that is alone on its SM pauses its loads between work items.
+constexpr double kLoneBlockMemoryShare = 0.87;
+// Sequence lengths in device memory may be uneven, and the longest item then decides. This share of an item's
+// time is added for that.
 constexpr double kUnevenness = 0.03;
 
-// For portable tiles, also by hand.
+// The portable tiles' constants are also set by hand.
 constexpr double kPortableBlockLatency = 1.1;
 constexpr double kPortableItem = 2;
 constexpr double kPortableScore = 2.2e-5;
 constexpr double kPortableScoreColumn[] = {0.8e-6, 0.65e-6};  // With one band, and with two.
 
-// Times that overlap, though not perfectly where they are alike.
+// Combines two times that overlap, though not perfectly where they are alike.
 double overlapped(double first, double second) {
   const auto sixth_power = [](double x) { return x * x * x * x * x * x; };
   return std::pow(sixth_power(first) + sixth_power(second), 1.0 / 6);
 }
 
-// That a tile multiplies, on average.
+// Returns the average number of KV blocks that a tile multiplies.
 double blocks_of_tile(const AttentionProblem& problem, const AttentionTiling& tiling) {
   const double sequences = problem.packed() ? std::max(problem.sequences - 2, 1) : 1;
   const double queries = problem.queries / sequences;

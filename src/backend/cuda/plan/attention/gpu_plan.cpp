@@ -1,3 +1,4 @@
+// Lists the tiles and KV splits that can run an attention problem, and ranks them by the cost model.
 #include "backend/cuda/plan/attention/gpu_plan.h"
 
 #include <algorithm>
@@ -12,7 +13,7 @@ namespace {
 
 constexpr std::string_view kFallbackName = "fallback";
 constexpr std::array kSplits = {2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
-constexpr int kMostSplitWaves = 16;  // With more steps than that, the last wave matters little.
+constexpr int kMostSplitWaves = 16;  // With more waves than this, a partial last wave matters little.
 
 std::span<const AttentionTile> tiles_for(const Gpu& gpu) {
   if (gpu.hopper) return kAttentionTiles;
@@ -24,7 +25,7 @@ bool suits_tensor_cores(const AttentionProblem& problem) {
     return tma_addressable(problem.*cache.matrix, cache.rows, cache.columns);
   };
   const auto [q, k, v] = operands_of(problem);
-  // A whole cache is too much to copy for one call.
+  // A paged KV cache is too large to repack for one call.
   return size_of(problem.q.dtype) == 2 &&
          std::min({problem.keys, problem.head_dim, problem.head_dim_v}) > 0 &&
          (!problem.paging.present() || (readable(k) && readable(v)));
@@ -39,7 +40,7 @@ bool can_store_directly(const AttentionProblem& problem) {
   return problem.head_dim_v % 4 == 0 && tma_addressable(problem.out, problem.queries, problem.head_dim_v);
 }
 
-// A cluster's blocks all run at once, with one item each.
+// Merging in a cluster needs all blocks to run at once, with one work item each.
 bool fits_clusters(const AttentionProblem& problem, const GpuAttentionPlan& plan, const Gpu& gpu, int steps) {
   const AttentionTile& tile = plan.compiled();
   const int splits = plan.tiling.splits;
@@ -90,7 +91,7 @@ std::string name_of(const GpuAttentionPlan& plan) {
   return name;
 }
 
-// Those of the smallest head sizes that will do.
+// Returns the tiles with the smallest head_dim that can run the problem.
 std::vector<int> serving_tiles(const AttentionProblem& problem, const Gpu& gpu, bool batch_invariant) {
   const std::span table = tiles_for(gpu);
   std::vector<int> tiles;
@@ -100,7 +101,8 @@ std::vector<int> serving_tiles(const AttentionProblem& problem, const Gpu& gpu, 
       tiles.push_back(index);
   }
   if (!batch_invariant || tiles.empty()) return tiles;
-  // Blocks decide a row's bits, so they must not follow the lengths. This tile is the best all round.
+  // The KV block size decides a row's bits, so it must not depend on the lengths. This tile is the best all
+  // round.
   return {std::ranges::max(
       tiles, {}, [&](int index) { return std::pair(table[index].consumers == 2, table[index].keys); })};
 }
@@ -110,12 +112,12 @@ struct Ranked {
   double microseconds;
 };
 
-// The fastest first.
+// Returns every legal plan, the fastest first.
 std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
   if (!suits_tensor_cores(problem)) return {};
   const int sm_limit = usable_sms(gpu, options.num_sms);
   std::vector<Ranked> ranked;
-  // Returns the candidate's steps.
+  // Adds a candidate, and returns its number of scheduler steps.
   const auto add = [&](Candidate candidate) {
     const GpuAttentionPlan plan = make_plan(problem, gpu, sm_limit, candidate);
     ranked.push_back({plan, estimate_microseconds(problem, plan, gpu)});
@@ -124,7 +126,7 @@ std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu
   for (const int index : serving_tiles(problem, gpu, options.batch_invariant)) {
     const AttentionTile& tile = tiles_for(gpu)[index];
     int steps = add({index, tile.rows(), 1});
-    // Where half of the SMs would be idle, each can take one consumer's rows.
+    // Where half of the SMs would be idle, also try tiles with only one consumer's rows.
     if (gpu.hopper && tile.consumers == 2 && 2 * steps <= sm_limit &&
         most_rows(problem, ranked.back().plan.tiling) > kMmaRows)
       add({index, kMmaRows, 1});

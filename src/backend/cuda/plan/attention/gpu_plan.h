@@ -11,8 +11,8 @@
 
 namespace ridgeline {
 
-// How the parts that a tile's splits leave become the result. A second kernel takes them from the workspace,
-// and can also store to any strides.
+// How the partial results of a tile's KV splits are merged. With kByKernel a second kernel reads them from
+// the workspace, and can also store to any strides.
 enum class Merge : uint8_t { kNone, kInCluster, kByKernel };
 
 struct GpuAttentionPlan {
@@ -21,9 +21,10 @@ struct GpuAttentionPlan {
   int tile = kFallback;  // Index into kAttentionTiles, or kPortableAttentionTiles.
   bool portable = false;
   int sm_limit = 0;
-  int blocks = 0;  // The most that run at once.
+  int blocks = 0;  // The most blocks that run at once.
   AttentionTiling tiling{};
-  // Of q, k and v: whether a copy that TMA can read stands in for it. Those lie first in the workspace.
+  // For each of q, k and v, whether it is replaced by a copy that TMA can read. The copies lie first in the
+  // workspace.
   std::array<bool, 3> repacks{};
   Merge merge = Merge::kNone;
   size_t workspace_bytes = 0;
@@ -38,12 +39,12 @@ inline bool has_growing_tiles(const AttentionProblem& problem) {
   return !problem.packed() && problem.right < problem.keys && problem.left >= problem.keys;
 }
 
-// That any tile uses.
+// Returns the most rows that any tile uses.
 inline int most_rows(const AttentionProblem& problem, const AttentionTiling& tiling) {
   return smaller(problem.queries, tiling.queries()) * tiling.packed_heads;
 }
 
-// One of q, k and v, and the copy that it would need.
+// One of q, k and v, and the layout of its repacked copy.
 struct AttentionOperand {
   Matrix AttentionProblem::* matrix;
   int rows;

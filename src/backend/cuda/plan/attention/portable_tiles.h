@@ -1,5 +1,5 @@
-// The compiled tiles of attention on other GPUs than Hopper. A block has four warps, each of which takes as
-// many bands of sixteen rows as the tile has consumers. Its queries, keys and values have one stage each.
+// The compiled attention tiles for GPUs other than Hopper. A block has four warps, each of which takes
+// `consumers` bands of sixteen rows. Q, K and V have one stage each in shared memory.
 #pragma once
 
 #include "backend/cuda/plan/attention/tiles.h"
@@ -8,7 +8,7 @@ namespace ridgeline {
 
 inline constexpr int kPortableAttentionThreads = 128;
 
-// An odd number of 16-byte units, so that a unit of eight neighbouring rows meets all banks.
+// A row takes an odd number of 16-byte units, so that ldmatrix reads eight rows without bank conflicts.
 RL_HOST_DEVICE constexpr int padded_row_bytes(int columns) { return 2 * round_up(columns, 16) + 16; }
 
 constexpr int portable_shared_bytes(const AttentionTile& tile) {
@@ -16,7 +16,7 @@ constexpr int portable_shared_bytes(const AttentionTile& tile) {
          tile.keys * padded_row_bytes(tile.head_dim_v);
 }
 
-// Two bands halve the reads of keys and values from shared memory. One leaves registers for a mask.
+// Two bands halve the reads of K and V from shared memory. One band leaves registers for a mask.
 constexpr AttentionTile portable_tile(int head_dim, int head_dim_v, int bands, int blocks_per_sm,
                                       int keys = 64) {
   return {.head_dim = head_dim,
@@ -28,7 +28,7 @@ constexpr AttentionTile portable_tile(int head_dim, int head_dim_v, int bands, i
           .blocks_per_sm = blocks_per_sm};
 }
 
-// By head size.
+// The rows are sorted by head_dim.
 inline constexpr std::array kPortableAttentionTiles = {
     portable_tile(48, 40, 2, 2, 128),  //
     portable_tile(64, 64, 1, 4),       //

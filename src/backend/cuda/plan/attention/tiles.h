@@ -9,45 +9,46 @@
 
 namespace ridgeline {
 
-inline constexpr int kFewestKeysInBox = 8;             // Smaller pages are gathered without TMA.
-inline constexpr int kAtomColumns = kStageKBytes / 2;  // Operands lie in slabs that the swizzle spans.
-inline constexpr int kUnitColumns = 8;                 // It moves units of 16 bytes.
+inline constexpr int kFewestKeysInBox = 8;  // Smaller pages are gathered without TMA.
+// Operands lie in shared memory as swizzle atoms of this width.
+inline constexpr int kAtomColumns = kStageKBytes / 2;
+inline constexpr int kUnitColumns = 8;  // The swizzle permutes units of 16 bytes.
 inline constexpr int kAttentionWorkStages = 4;
 
-// Byte offsets into a block's shared memory, which starts with the ring of queries.
+// Byte offsets into a block's shared memory, which starts with the stages of the Q pipeline.
 struct AttentionLayout {
   int keys;
   int values;
-  int row_tables;  // For the loaders of keys and of values: where each row of a block is.
+  int row_tables;  // The K loader and the V loader each have a table of the addresses of a KV block's rows.
   int reduction_buffer;
   int work;
-  int barriers;  // Of the rings: work, queries, keys, values. Then of the inbox.
+  int barriers;  // The barriers of the work, Q, K and V pipelines, and then of the DSMEM reduction buffer.
   int total;
 };
 
 // How a tile keeps the tensor cores busy during its softmaxes.
 enum class Overlap : uint8_t {
-  // A consumer's softmax runs under its own product with the values, and the consumers take turns at one
-  // phase.
-  kProductsInTurn,
-  kExponentialsInTurn,
-  // Only other consumers' products run under it. Scores and weights then share their registers.
+  // In the first two modes a consumer's softmax overlaps its own PV GEMM, and the consumers ping-pong through
+  // one phase: issuing the GEMMs, or computing the exponentials.
+  kPingPongGemms,
+  kPingPongExponentials,
+  // The softmax overlaps only other consumers' GEMMs. Scores and probabilities then share their registers.
   kAmongConsumers,
 };
 
-// It serves heads of up to these sizes.
+// A tile runs any problem whose head_dim and head_dim_v are at most its own.
 struct AttentionTile {
   int head_dim;    // A multiple of 16.
   int head_dim_v;  // A multiple of 8.
   int keys;
-  int stages;  // Of keys, and as many of values.
+  int stages;  // K and V each have a pipeline of this many stages.
   int query_stages = 1;
-  bool holds_queries = false;  // In registers.
-  bool takes_mask = false;     // It has the registers for a block of one.
+  bool holds_queries = false;  // Whether Q is held in registers.
+  bool takes_mask = false;     // Whether the tile has the registers for a block of an attention mask.
   int consumers = 2;
   int blocks_per_sm = 1;
-  Overlap overlap = Overlap::kProductsInTurn;
-  int reduction_buffer_parts = 0;  // Room for those of a cluster's splits.
+  Overlap overlap = Overlap::kPingPongGemms;
+  int reduction_buffer_parts = 0;  // The number of partial results that the DSMEM reduction buffer holds.
 
   constexpr int rows() const { return consumers * kMmaRows; }
   constexpr int threads() const { return (consumers + 1) * kWarpgroupSize; }
@@ -57,13 +58,14 @@ struct AttentionTile {
   constexpr int key_bytes() const { return key_atoms() * keys * kStageKBytes; }
   constexpr int value_bytes() const { return value_atoms() * keys * kStageKBytes; }
 
-  // A split leaves a part of each row, in quads of fp32. Quad 4j + c has the sums of columns 16j + 2c, the
-  // next, and the two that are 8 further on, as one thread holds them. The last has the SoftmaxTotal.
+  // A KV split's partial result for one row is a "part", made of quads of fp32. Quad 4j + c has the
+  // accumulators of columns 16j + 2c, the next, and the two that are 8 further on, as one thread holds them.
+  // The last quad has the SoftmaxTotal.
   constexpr int part_quads() const { return ceil_div(head_dim_v, 16) * 4 + 1; }
   constexpr int part_bytes() const { return part_quads() * 16; }
 
   constexpr AttentionLayout layout() const {
-    constexpr int kWordBytes = 8;  // Of an address, or a barrier.
+    constexpr int kWordBytes = 8;  // The size of an address, and of a barrier.
     AttentionLayout offsets{.keys = query_stages * query_bytes()};
     offsets.values = offsets.keys + stages * key_bytes();
     offsets.row_tables = offsets.values + stages * value_bytes();
@@ -76,8 +78,8 @@ struct AttentionTile {
   }
 };
 
-// By head size. A block of 80 keys holds a text prompt's 77. Small heads wait on their softmax, which more
-// consumers hide, and a tile with one consumer is for decoding.
+// The rows are sorted by head_dim. A block of 80 keys holds a text prompt's 77. Small heads are bound by
+// their softmax, which more consumers hide. A tile with one consumer is for decoding.
 inline constexpr std::array kAttentionTiles = {
     AttentionTile{
         .head_dim = 48, .head_dim_v = 40, .keys = 80, .stages = 4, .query_stages = 4, .takes_mask = true},
@@ -87,7 +89,7 @@ inline constexpr std::array kAttentionTiles = {
                   .stages = 4,
                   .query_stages = 2,
                   .holds_queries = true,
-                  .overlap = Overlap::kExponentialsInTurn},
+                  .overlap = Overlap::kPingPongExponentials},
     AttentionTile{
         .head_dim = 48, .head_dim_v = 40, .keys = 80, .stages = 4, .query_stages = 2, .consumers = 4},
     AttentionTile{.head_dim = 48,
@@ -105,7 +107,7 @@ inline constexpr std::array kAttentionTiles = {
                   .stages = 5,
                   .query_stages = 2,
                   .holds_queries = true,
-                  .overlap = Overlap::kExponentialsInTurn},
+                  .overlap = Overlap::kPingPongExponentials},
     AttentionTile{
         .head_dim = 64, .head_dim_v = 64, .keys = 128, .stages = 4, .query_stages = 2, .consumers = 3},
     AttentionTile{.head_dim = 64,

@@ -1,4 +1,4 @@
-// A convolution as a product whose rows are windows.
+// A convolution as a GEMM, implicit or after im2col, whose rows are the windows.
 #pragma once
 
 #include <array>
@@ -7,22 +7,22 @@
 
 namespace ridgeline {
 
-// The product's outer batch index is the group, and its inner one the image, unless all images make one
-// matrix.
+// The GEMM's outer batch index is the group. Its inner one is the image, unless all images make one matrix.
 struct ConvAsGemm {
-  std::array<Unfolding, 2> copies;  // Of x, and of the weight.
-  // A result that lies in planes is made channels-last in the workspace, over any residual, and then turned.
+  std::array<Unfolding, 2> copies;  // The copies of x and of the weight.
+  // An NCHW result is first computed channels-last in the workspace, over a copy of any residual, and then
+  // transposed.
   Unfolding residual_copy;
   Unfolding result_copy;
-  Windows windows;  // What an implicit product reads in place of its A.
-  GemmProblem product;
+  Windows windows;  // The windows that an implicit GEMM reads as its A operand.
+  GemmProblem gemm;
   size_t workspace_bytes = 0;
 };
 
-// Whether the pixels of an image's result and residual are evenly spaced, as a product's rows must be.
+// Whether the pixels of an image's result and residual are evenly spaced, as a GEMM's rows must be.
 bool has_even_results(const ConvProblem& problem);
 
-// Unless it is implicit, a copy writes each window out as a row.
+// Unless the GEMM is implicit, an im2col copy writes each window out as a row.
 ConvAsGemm as_gemm(const ConvProblem& problem, bool implicit, std::byte* workspace);
 
 }  // namespace ridgeline

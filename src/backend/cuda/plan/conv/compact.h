@@ -1,5 +1,5 @@
-// Windows whose positions, and whose offsets within an image, fit 32 bits. Kernels that work out an address
-// for every few values spend most of their instructions on that in 64.
+// Convolution windows whose positions, and whose offsets within an image, fit in 32 bits. With 64 bits, a
+// kernel that computes an address for every few values spends most of its instructions on that.
 #pragma once
 
 #include <cmath>
@@ -12,12 +12,12 @@ inline constexpr int kCompactLimit = 1 << 30;
 
 struct CompactAxis {
   int input;
-  int taps;
+  int filter_size;
   int stride;
   int padding;
   int dilation;
 
-  // Tiles may reach this many results past the last.
+  // Whether positions along the axis fit, if tiles reach `overhang` results past the last.
   static bool suits(const WindowAxis& axis, int overhang) {
     return static_cast<double>(axis.input + axis.padding) +
                1.0 * overhang * static_cast<double>(axis.stride) <
@@ -25,21 +25,21 @@ struct CompactAxis {
   }
   explicit CompactAxis(const WindowAxis& axis)
       : input(static_cast<int>(axis.input)),
-        taps(static_cast<int>(axis.filter_size)),
+        filter_size(static_cast<int>(axis.filter_size)),
         stride(static_cast<int>(axis.stride)),
         padding(static_cast<int>(axis.padding)),
         dilation(static_cast<int>(axis.dilation)) {}
 
-  RL_HOST_DEVICE int position(int window, int tap) const {
-    return window * stride + tap * dilation - padding;
+  RL_HOST_DEVICE int position(int window, int filter_pos) const {
+    return window * stride + filter_pos * dilation - padding;
   }
   RL_HOST_DEVICE bool holds(int position) const {
     return static_cast<unsigned>(position) < static_cast<unsigned>(input);
   }
 };
 
-// Steps are in bytes, and not negative. Offsets wrap round, so those of the padding can be worked out, though
-// not used.
+// A batch of images whose steps are in bytes, and not negative. Offsets wrap round, so those of padding
+// pixels can be computed, though not used.
 struct CompactImages {
   std::byte* data;
   int64_t image_step;
@@ -74,7 +74,7 @@ struct CompactWindows {
   CompactAxis along_w;
   CompactImages x;
   CompactImages weight;
-  int channels;  // Of a group.
+  int channels;  // The number of input channels in a group.
 
   static bool suit(const ConvProblem& problem, int overhang) {
     const Windows& windows = problem.windows;

@@ -1,3 +1,4 @@
+// Lists the routes that can run a convolution on a GPU, in order of preference.
 #include "backend/cuda/plan/conv/gpu_plan.h"
 
 #include <algorithm>
@@ -19,9 +20,9 @@ constexpr int kSharedBytesWithoutAsking = 48 << 10;
 
 std::string_view name_of(ConvRoute route) { return kRouteNames[static_cast<size_t>(route)]; }
 
-bool is_product(ConvRoute route) { return route >= ConvRoute::kImplicit; }
+bool is_gemm(ConvRoute route) { return route >= ConvRoute::kImplicit; }
 
-ConvAsGemm planned_product(const ConvProblem& problem, ConvRoute route) {
+ConvAsGemm planned_gemm(const ConvProblem& problem, ConvRoute route) {
   return as_gemm(problem, route == ConvRoute::kImplicit, placeholder_address());
 }
 
@@ -31,7 +32,7 @@ bool tma_can_slide(const WindowAxis& axis) {
          (axis.filter_size - 1) * axis.dilation < 256 && axis.input < kMostIn32Bits;
 }
 
-// The copying kernel may round the count of windows up to twice itself.
+// The im2col kernel may round the count of windows up to twice itself, and indexes in 32 bits.
 bool can_copy(size_t bytes) { return 2 * bytes / kUnitBytes < kMostIn32Bits; }
 
 bool suits_squares(const ConvProblem& problem) {
@@ -64,27 +65,28 @@ bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Op
   if ((windows.x.dtype == Dtype::kFloat32 && !options.allow_tf32) || !has_even_results(problem)) return false;
   if (route == ConvRoute::kImplicit && !(tma_can_slide(windows.along_h) && tma_can_slide(windows.along_w)))
     return false;
-  const ConvAsGemm lowered = planned_product(problem, route);
+  const ConvAsGemm lowered = planned_gemm(problem, route);
   return can_copy(lowered.workspace_bytes) &&
-         plan_gpu_gemm(lowered.product, gpu, {.allow_tf32 = options.allow_tf32}).tensor_cores;
+         plan_gpu_gemm(lowered.gemm, gpu, {.allow_tf32 = options.allow_tf32}).tensor_cores;
 }
 
-// Against the best of the other routes.
+// Whether Winograd should be chosen over `other`, the best of the other routes.
 bool prefers_winograd(const ConvProblem& problem, ConvRoute other, const Gpu& gpu, const Options& options) {
   if (problem.algorithm == ConvAlgorithm::kWinograd) return true;
-  // The choice follows the count of images.
+  // The cost model's choice would depend on the batch size.
   if (options.batch_invariant || other != ConvRoute::kImplicit) return false;
   const GpuGemmPlan direct =
-      plan_gpu_gemm(planned_product(problem, other).product, gpu, {.num_sms = options.num_sms});
+      plan_gpu_gemm(planned_gemm(problem, other).gemm, gpu, {.num_sms = options.num_sms});
   return paired::ranked_configs(problem, direct.shape.sm_limit)[0].microseconds <
          estimate_microseconds(direct.shape, direct.config, gpu);
 }
 
-// The best first.
+// Returns the routes that can run the problem, the best first.
 std::vector<ConvRoute> routes_for(const ConvProblem& problem, const Gpu& gpu, const Options& options) {
   std::vector routes = {ConvRoute::kDepthwise, ConvRoute::kFewChannels, ConvRoute::kImplicit,
                         ConvRoute::kUnfolded, ConvRoute::kFallback};
-  // An implicit product gives every tap whole stages, which a few channels would leave mostly empty.
+  // An implicit GEMM gives every filter position whole stages of K, which a few channels would leave mostly
+  // empty.
   if (2 * problem.windows.channels < stage_channels(problem.windows)) std::swap(routes[2], routes[3]);
   std::erase_if(routes, [&](ConvRoute route) { return !suits(route, problem, gpu, options); });
   if (suits(ConvRoute::kWinograd, problem, gpu, options))
@@ -98,7 +100,7 @@ std::vector<ConvRoute> routes_for(const ConvProblem& problem, const Gpu& gpu, co
 bool has_channel_vectors(const ConvProblem& problem) {
   const Windows& windows = problem.windows;
   return problem.filters == 1 && windows.groups % kVectorValues == 0 &&
-         windows.filter_area() <= kMostRunTaps && CompactWindows::suit(problem, kStripRows) &&
+         windows.filter_area() <= kMaxVectorizedFilterArea && CompactWindows::suit(problem, kStripRows) &&
          has_whole_vectors(windows.x, windows.x.dtype);
 }
 
@@ -117,9 +119,9 @@ GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Opti
       }
       continue;
     }
-    if (!is_product(route)) return plan;
-    const ConvAsGemm lowered = planned_product(problem, route);
-    plan.gemm = plan_gpu_gemm(lowered.product, gpu, within_route);
+    if (!is_gemm(route)) return plan;
+    const ConvAsGemm lowered = planned_gemm(problem, route);
+    plan.gemm = plan_gpu_gemm(lowered.gemm, gpu, within_route);
     plan.workspace_bytes = lowered.workspace_bytes + plan.gemm.workspace_bytes;
     if (plan.gemm.tensor_cores) return plan;
   }
@@ -136,10 +138,10 @@ std::vector<KernelEstimate> gpu_conv_kernels(const ConvProblem& problem, const G
     if (route == ConvRoute::kWinograd) {
       for (const auto& config : paired::ranked_configs(problem, usable_sms(gpu, options.num_sms)))
         add(config.name(), config.microseconds);
-    } else if (is_product(route)) {
-      auto products = gpu_gemm_kernels(planned_product(problem, route).product, gpu, options);
-      products.pop_back();  // Its fallback.
-      for (const auto& [name, microseconds] : products) add(name, microseconds);
+    } else if (is_gemm(route)) {
+      auto gemms = gpu_gemm_kernels(planned_gemm(problem, route).gemm, gpu, options);
+      gemms.pop_back();  // Leave out the GEMM's fallback kernel.
+      for (const auto& [name, microseconds] : gemms) add(name, microseconds);
     } else {
       kernels.push_back({std::string(name_of(route))});
     }

@@ -11,20 +11,20 @@ enum class ConvRoute : uint8_t {
   kDepthwise,
   kFewChannels,
   kWinograd,
-  kImplicit,  // A product on tensor cores, whose loader has TMA cut the windows out of the images.
-  kUnfolded,  // The same, after a pass that writes each window out as a row.
+  kImplicit,  // An implicit GEMM on tensor cores, whose loader uses TMA's im2col mode.
+  kUnfolded,  // A GEMM on tensor cores, after an explicit im2col pass.
 };
 
 struct GpuConvPlan {
   ConvRoute route = ConvRoute::kFallback;
-  GpuGemmPlan gemm;  // Routes that are not products read only its shape.sm_limit.
+  GpuGemmPlan gemm;  // Routes that are not GEMMs read only its shape.sm_limit.
   paired::Config winograd;
   size_t workspace_bytes = 0;
 };
 
-inline constexpr int kMostRunTaps = 169;
+inline constexpr int kMaxVectorizedFilterArea = 169;
 
-// Whether a depthwise kernel's thread can take a run of channels.
+// Whether the vectorised depthwise kernel, whose threads each take a vector of channels, can run the problem.
 bool has_channel_vectors(const ConvProblem& problem);
 
 GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Options& options);

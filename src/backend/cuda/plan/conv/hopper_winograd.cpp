@@ -1,3 +1,4 @@
+// The workspace layout and the cost model of the Winograd convolution on Hopper.
 #include "backend/cuda/plan/conv/hopper_winograd.h"
 
 #include <algorithm>
@@ -8,9 +9,10 @@
 namespace ridgeline::paired {
 namespace {
 
-// In microseconds, from an H100's times. A product is one point of one slab, for one filter of a tile.
+// These times are in microseconds, from an H100's. kGemmStep is the time for one Winograd point of one
+// swizzle atom of channels, for one filter of a tile.
 constexpr double kLaunch = 3.0;
-constexpr double kProduct = 8.6e-3;
+constexpr double kGemmStep = 8.6e-3;
 constexpr double kTile = 4.5;
 constexpr double kTransformedByte = 0.5e-6;
 
@@ -39,8 +41,8 @@ std::vector<Config> ranked_configs(const ConvProblem& problem, int sm_limit) {
   const Windows& windows = problem.windows;
   const int squares = Squares(windows).count();
   const Dims shape = transformed_shape(problem.filters, windows.channels);
-  const auto products = static_cast<double>(ceil_div(windows.channels, kAtomChannels) *
-                                            (kPhases * kPhasePoints - (repeats_lines(windows) ? 1 : 0)));
+  const auto gemm_steps = static_cast<double>(ceil_div(windows.channels, kAtomChannels) *
+                                              (kPhases * kPhasePoints - (repeats_lines(windows) ? 1 : 0)));
   std::vector<Config> configs;
   for (const int width : kWidths) {
     const int64_t tiles = ceil_div(problem.filters, width) * squares;
@@ -48,7 +50,7 @@ std::vector<Config> ranked_configs(const ConvProblem& problem, int sm_limit) {
     configs.push_back(
         {width, blocks,
          kLaunch + static_cast<double>(2 * shape[0] * shape[1]) * kTransformedByte +
-             static_cast<double>(ceil_div(tiles, blocks)) * (width * products * kProduct + kTile)});
+             static_cast<double>(ceil_div(tiles, blocks)) * (width * gemm_steps * kGemmStep + kTile)});
   }
   std::ranges::sort(configs, {},
                     [](const Config& config) { return std::pair(config.microseconds, config.width); });

@@ -1,11 +1,11 @@
-// Winograd's F(2, 3) down the columns of an image, on Hopper: its sizes, and which configuration is fastest.
+// Winograd's F(2, 3) along H, on Hopper: its sizes, and which configuration is fastest.
 //
-// Lines d0 to d3 of x and g0 to g2 of a filter give two lines of results from four products, not six:
+// Rows d0 to d3 of x and g0 to g2 of a filter give a pair of result rows from four GEMMs, not six:
 //
 //   first  = (d1 + d2)(g0 + g1 + g2) / 2 + (d2 - d1)(g0 - g1 + g2) / 2 + (d0 - d2) g0
 //   second = (d1 + d2)(g0 + g1 + g2) / 2 - (d2 - d1)(g0 - g1 + g2) / 2 + (d3 - d1) g2
 //
-// A first phase sums the two shared products over all of K. Their sum and difference then take their places,
+// A first phase accumulates the two shared terms over all of K. Their sum and difference then replace them,
 // and a second phase adds the last terms. So a result has one accumulator, as in a direct convolution.
 #pragma once
 
@@ -25,32 +25,34 @@ inline constexpr int kPhasePoints = 2;
 inline constexpr int kTaps = 3;
 inline constexpr int kAtomChannels = kStageKBytes / 2;
 inline constexpr int kPatchSide = kSquareSide + kTaps - 1;
-inline constexpr int kHalvedPatchSide = kPatchSide / 2 + 1;  // Before an upsampling by two.
+// The side of a patch that is still to be upsampled by two.
+inline constexpr int kHalvedPatchSide = kPatchSide / 2 + 1;
 inline constexpr int kPatchBytes = round_up(kPatchSide * kPatchSide * kStageKBytes, 1024);
 inline constexpr int kPatchStages = 2;
-inline constexpr std::array kWidths = {128, 160};  // The filters of a tile.
+inline constexpr std::array kWidths = {128, 160};  // A tile has one of these numbers of filters.
 inline constexpr int kInterleavedFilters = 32;
 
-// A thread's sums are two neighbouring columns in every eight. With filter f in this column they are a run of
-// neighbouring filters, which it can store as a vector. The function is its own inverse.
+// Returns the GEMM column for a filter. A thread's accumulators are two neighbouring columns in every eight,
+// and in this order they are neighbouring filters, which it can store as a vector. The function is its own
+// inverse.
 RL_HOST_DEVICE constexpr int interleaved_filter(int filter) {
   return (filter & ~0x1e) | (filter & 0x18) >> 2 | (filter & 0x06) << 2;
 }
 
 // Transformed filters are dense, in the weight's type. Their rows are interleaved filters, and their columns
-// run over [phase][slab of channels][tap across][point][channel]. What is past a last filter or channel is
-// zero.
+// are ordered as [phase][swizzle atom of channels][filter x][point][channel]. The padding after the last
+// filter or channel is zero.
 inline Dims transformed_shape(int64_t filters, int64_t channels) {
   return {round_up(filters, kInterleavedFilters),
           round_up(channels, kAtomChannels) * kPhases * kTaps * kPhasePoints};
 }
 
-// Byte offsets into a block's shared memory, which starts with the ring of patches.
+// Byte offsets into a block's shared memory, which starts with the stages of the patch pipeline.
 struct Layout {
   static constexpr int kBarrierBytes = 256;
   static constexpr int kFilters = kPatchStages * kPatchBytes;
 
-  int stage_bytes;  // A phase's points at one tap.
+  int stage_bytes;  // A filter stage holds one phase's points for one filter column.
   int stages;
   int barriers;
   int total;
@@ -70,23 +72,24 @@ struct Config {
   std::string name() const;
 };
 
-// An upsampling by two stays in the kernel, which reads each pixel of the patch twice.
+// The operands as the kernel reads them. An upsampling by two is left to the kernel, which reads each pixel
+// of the patch twice.
 struct Staged {
-  ReadableImages images;  // Those in memory.
+  ReadableImages images;  // The images as they lie in memory, before that upsampling.
   bool doubles_pixels;
   Matrix transformed;
-  bool transforms;  // Otherwise `prepare` has.
+  bool transforms;  // Whether this call must transform the filters. Otherwise `prepare` has done so.
   size_t workspace_bytes;
 };
 Staged stage(const ConvProblem& problem, std::byte* workspace);
 
-// Then d1 is d2, and one of the four products is zero.
+// Whether upsampling makes d1 equal to d2, so that one of the four GEMMs is zero.
 inline bool repeats_lines(const Windows& windows) {
   return windows.upsample == 2 && windows.along_h.padding % 2 == 1;
 }
 
-// The fastest first. Their times count the filters' transform even if it is prepared, so that preparing
-// changes no choice and no bits.
+// Returns the configurations, the fastest first. Their times count the filter transform even if it is
+// prepared, so that preparing changes no choice and no bits.
 std::vector<Config> ranked_configs(const ConvProblem& problem, int sm_limit);
 
 }  // namespace ridgeline::paired

@@ -1,5 +1,5 @@
-// The tiles of the convolutions that are not products: rectangles of results, and the patches of inputs under
-// them.
+// The tiles of the convolutions that are not lowered to a GEMM: rectangles of results, and the input patches
+// under them.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -7,7 +7,7 @@
 
 namespace ridgeline {
 
-inline constexpr int kSquareSide = 16;  // Each of eight warps takes two of its lines.
+inline constexpr int kSquareSide = 16;  // Each of eight warps takes two rows of a square.
 inline constexpr int kSquareThreads = 256;
 
 struct PixelPlace {
@@ -16,7 +16,7 @@ struct PixelPlace {
   int x;
 };
 
-// Cuts the results into rectangles, numbered across, then down, then through the images.
+// Cuts the results into rectangles, numbered along W, then along H, then through the images.
 template <int kHeight, int kWidth>
 class ResultTiles {
  public:
@@ -41,7 +41,7 @@ class ResultTiles {
 
 using Squares = ResultTiles<kSquareSide, kSquareSide>;
 
-// A depthwise kernel's thread makes a strip: a few results, one below the other.
+// A depthwise kernel's thread computes a strip: a few consecutive results along H.
 inline constexpr int kStripRows = 4;
 using Strips = ResultTiles<kStripRows, 1>;
 
@@ -49,27 +49,28 @@ inline int64_t patch_side(const WindowAxis& axis) {
   return (kSquareSide - 1) * axis.stride + (axis.filter_size - 1) * axis.dilation + 1;
 }
 
-// The kernel for up to four channels, which it pads to four. Its shared memory starts with the filters.
+// The shared memory of the few-channels kernel, which pads the channels to four. It starts with the filters.
 struct FewChannelsLayout {
   static constexpr int kChannels = 4;
   static constexpr int kPixelBytes = 2 * kChannels;
-  static constexpr int kStepTaps = 4;  // Of one multiplication.
-  static constexpr int kFilters = 64;  // Of a block.
-  static constexpr int kTapBytes = 8;
+  static constexpr int kPositionsPerMma = 4;  // One mma.sync covers this many filter positions.
+  static constexpr int kFilters = 64;         // A block takes this many filters.
+  static constexpr int kOffsetBytes = 8;
 
-  int64_t padded_taps;
-  int64_t patch_pixels;  // A pixel of zeros follows them.
+  int64_t padded_area;
+  int64_t patch_pixels;  // One pixel of zeros follows the patch.
+  // The rest are byte offsets.
   int64_t patch;
-  int64_t taps;
+  int64_t offset_table;
   int64_t total;
 
-  // Sides must be under 2^24.
+  // The patch's sides must be under 2^24.
   explicit FewChannelsLayout(const Windows& windows)
-      : padded_taps(round_up(windows.filter_area(), kStepTaps)),
+      : padded_area(round_up(windows.filter_area(), kPositionsPerMma)),
         patch_pixels(patch_side(windows.along_h) * patch_side(windows.along_w)),
-        patch(padded_taps * kFilters * kPixelBytes),
-        taps(patch + (patch_pixels + 1) * kPixelBytes),
-        total(taps + padded_taps * kTapBytes) {}
+        patch(padded_area * kFilters * kPixelBytes),
+        offset_table(patch + (patch_pixels + 1) * kPixelBytes),
+        total(offset_table + padded_area * kOffsetBytes) {}
 };
 
 }  // namespace ridgeline

@@ -1,3 +1,4 @@
+// Plans the im2col and padding copies of a convolution.
 #include "backend/cuda/plan/conv/unfolding.h"
 
 #include "backend/cuda/plan/gemm/tma_layout.h"
@@ -9,7 +10,7 @@ bool tma_can_read(const Windows& windows) {
   const Matrix& x = windows.x;
   const bool broadcast = (windows.images > 1 && x.batch_strides.outer == 0) ||
                          (windows.along_h.input > 1 && x.batch_strides.inner == 0);
-  // Past its last channel a stage must find zeros, and not the next group.
+  // Past a group's last channel, a stage must read zeros and not the next group.
   return windows.upsample == 1 && !broadcast &&
          (windows.groups == 1 || windows.channels % stage_channels(windows) == 0) &&
          tma_addressable(x, windows.along_w.input, windows.groups * windows.channels);
@@ -23,11 +24,11 @@ Windows pixels_of(Windows windows) {
   return windows;
 }
 
-// Its rows start on sectors, or on cache lines once they are longer than one.
-Unfolding unfolding_of(const Windows& source, int64_t tap_pitch, std::byte* destination) {
-  const int64_t depth = source.filter_area() * tap_pitch;
+// The copy's rows start on memory sectors, or on cache lines once they are longer than one.
+Unfolding unfolding_of(const Windows& source, int64_t channel_pitch, std::byte* destination) {
+  const int64_t k = source.filter_area() * channel_pitch;
   const int64_t line = stage_channels(source);
-  return {source, tap_pitch, round_up(depth, depth < line ? line / 4 : line), destination};
+  return {source, channel_pitch, round_up(k, k < line ? line / 4 : line), destination};
 }
 
 ReadableImages readable_images(const Windows& windows, std::byte* workspace) {

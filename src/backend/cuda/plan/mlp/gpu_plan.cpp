@@ -1,3 +1,4 @@
+// Decides whether an MLP is fused on a GPU, and lists the fused kernel's configurations.
 #include "backend/cuda/plan/mlp/gpu_plan.h"
 
 #include <algorithm>
@@ -14,7 +15,7 @@ namespace {
 constexpr std::string_view kFamily = "fused";
 constexpr int64_t kLongestAxis = 1 << 30;
 
-// In microseconds, from an H100's times.
+// These times are in microseconds, from an H100's.
 constexpr double kLaunch = 2.5;
 constexpr double kStep = 0.42;
 constexpr double kStepColumn = 2.9e-3;
@@ -35,7 +36,7 @@ bool suits(const MlpProblem& problem, const Gpu& gpu) {
          has_whole_vectors(problem.b2, dtype) && has_whole_vectors(problem.residual, dtype);
 }
 
-// The fastest first.
+// Returns the legal plans, the fastest first.
 std::vector<GpuMlpPlan> plans_for(const MlpProblem& problem, const Gpu& gpu, const Options& options) {
   const int width = *std::ranges::lower_bound(kMlpWidths, std::max(problem.inputs, problem.outputs));
   const auto tiles = static_cast<int>(ceil_div(problem.rows, kMlpRows));
@@ -75,8 +76,8 @@ double unfused_microseconds(const MlpProblem& problem, const Gpu& gpu, const Opt
                            .out = problem.out,
                            .epilogue = {.residual = problem.residual}};
   double total = 0;
-  for (const GemmProblem* product : {&first, &second}) {
-    const GpuGemmPlan plan = plan_gpu_gemm(*product, gpu, options);
+  for (const GemmProblem* gemm : {&first, &second}) {
+    const GpuGemmPlan plan = plan_gpu_gemm(*gemm, gpu, options);
     total += estimate_microseconds(plan.shape, plan.config, gpu);
   }
   return total;

@@ -1,4 +1,4 @@
-// The fused MLP on Hopper: its sizes, and whether it beats two products.
+// The fused MLP on Hopper: its sizes, and whether it beats two GEMMs.
 #pragma once
 
 #include <array>
@@ -11,19 +11,21 @@
 
 namespace ridgeline {
 
-inline constexpr std::array kMlpWidths = {64, 128, 256};  // The most inputs and outputs of each kernel.
+// Each compiled kernel takes at most this many inputs and outputs.
+inline constexpr std::array kMlpWidths = {64, 128, 256};
 inline constexpr int kMlpConsumers = 2;
 inline constexpr int kMlpRows = kMlpConsumers * kMmaRows;
-inline constexpr int kMlpAtom = kStageKBytes / 2;  // The side of a box, and the hidden values of a step.
+// The side of a TMA box and of a swizzle atom, and the number of hidden values in a step.
+inline constexpr int kMlpAtom = kStageKBytes / 2;
 inline constexpr int kMlpAtomBytes = kMlpAtom * kStageKBytes;
-inline constexpr int kMlpStoreSlots = 2;  // Of each warp.
+inline constexpr int kMlpStoreSlots = 2;  // Each warp has this many buffers for its TMA stores.
 
 // Byte offsets into a block's shared memory, which starts with each consumer's rows of x.
 struct MlpLayout {
   static constexpr int kBarrierBytes = 256;
   static constexpr int kMostStages = 8;
 
-  int stage_bytes;  // Of those rows, or of a step's part of one weight.
+  int stage_bytes;  // The size of one consumer's rows of x, and of one step's part of a weight.
   int store_slots;
   int weights;
   int stages;
@@ -41,7 +43,7 @@ struct MlpLayout {
 
 struct GpuMlpPlan {
   int width = 0;
-  int cluster_size = 1;  // Its blocks share the weights' loads.
+  int cluster_size = 1;  // The blocks of a cluster multicast the weights to each other.
   int clusters = 0;
 };
 

@@ -1,3 +1,4 @@
+// Chooses the kernel, the team size and the slices of a norm on a GPU.
 #include "backend/cuda/plan/norm/gpu_plan.h"
 
 #include <algorithm>
@@ -12,12 +13,12 @@ namespace ridgeline {
 namespace {
 
 constexpr int kLineBytes = 128;
-constexpr int kRunsWorthALaunch = 16;  // A thread's.
+constexpr int kVectorsWorthALaunch = 16;  // A second launch pays once a thread has this many vectors.
 constexpr int kBlocksPerSm = 3;
 constexpr int kLargestUsefulTeam = 256;
 
-// The fewest that make whole runs, and more while a pixel's share is under so many bytes. 0 if there is no
-// way.
+// Returns the number of groups in a strip: the fewest that make whole vectors, and more while a pixel's share
+// is under `bytes`. Returns 0 if no number works.
 int strip_groups(const GroupNormProblem& problem, int bytes) {
   const int64_t fewest = kVectorValues / std::gcd(problem.channels, int64_t{kVectorValues});
   int chosen = 0;
@@ -32,17 +33,17 @@ int strip_groups(const GroupNormProblem& problem, int bytes) {
 
 struct StripCut {
   int64_t count;
-  int64_t runs;  // Of each thread, if a block took a whole strip.
+  int64_t vectors;  // The vectors that each thread would have if one block took a whole strip.
 };
 
-// As many slices as have an SM each, unless they are still long.
+// Returns as many slices as can have an SM each, or more if those slices would still be long.
 int cluster_size(StripCut strips, const Gpu& gpu) {
   const auto largest = [&](int blocks_per_sm) {
-    auto size = static_cast<int>(std::clamp<int64_t>(strips.runs / 2, 1, kMaxClusterSize));
+    auto size = static_cast<int>(std::clamp<int64_t>(strips.vectors / 2, 1, kMaxClusterSize));
     while (size > 1 && strips.count > int64_t{blocks_per_sm} * gpu.resident_clusters[size]) --size;
     return size;
   };
-  return largest(strips.runs < int64_t{kRunsWorthALaunch} * largest(1) ? 1 : kBlocksPerSm);
+  return largest(strips.vectors < int64_t{kVectorsWorthALaunch} * largest(1) ? 1 : kBlocksPerSm);
 }
 
 void cut_slices(GpuGroupNormPlan& plan, int64_t pixels, int64_t slices) {
@@ -50,27 +51,27 @@ void cut_slices(GpuGroupNormPlan& plan, int64_t pixels, int64_t slices) {
   plan.slices = static_cast<int>(ceil_div(pixels, plan.slice_pixels));
 }
 
-// If every block can have an SM, and keep its slice there.
+// Returns a plan that reads x once, if every block can have an SM and keep its slice in shared memory.
 std::optional<GpuGroupNormPlan> holding_plan(const GroupNormProblem& problem, int64_t images,
                                              const Gpu& gpu) {
   constexpr int kVectorBytes = 2 * kVectorValues;
-  constexpr int kRunsWorthASlice = 512;
-  constexpr int kRunsWorthMoreThreads = 2048;
+  constexpr int kVectorsWorthASlice = 512;
+  constexpr int kVectorsWorthMoreThreads = 2048;
   if (size_of(problem.x.dtype) != 2 || problem.channels < kVectorValues) return std::nullopt;
   GpuGroupNormPlan plan{
       .channels_last = true, .strip_groups = strip_groups(problem, kLineBytes / 2), .sm_limit = gpu.sm_count};
   const int64_t strips = images * (problem.groups / plan.strip_groups);
-  const auto runs = static_cast<int>(problem.channels * plan.strip_groups / kVectorValues);
-  auto slices =
-      static_cast<int>(std::clamp<int64_t>(problem.pixels * runs / kRunsWorthASlice, 1, kMaxClusterSize));
+  const auto vectors = static_cast<int>(problem.channels * plan.strip_groups / kVectorValues);
+  auto slices = static_cast<int>(
+      std::clamp<int64_t>(problem.pixels * vectors / kVectorsWorthASlice, 1, kMaxClusterSize));
   while (slices > 0 && strips > gpu.resident_clusters[slices]) --slices;
   if (slices == 0) return std::nullopt;
   cut_slices(plan, problem.pixels, slices);
   plan.clustered = plan.slices > 1;
-  if (plan.slice_pixels * runs > kRunsWorthMoreThreads) plan.threads = kHoldingThreads;
-  const int64_t bytes = ceil_div(plan.slice_pixels, plan.threads / runs) * plan.threads * kVectorBytes;
+  if (plan.slice_pixels * vectors > kVectorsWorthMoreThreads) plan.threads = kHoldingThreads;
+  const int64_t bytes = ceil_div(plan.slice_pixels, plan.threads / vectors) * plan.threads * kVectorBytes;
   if (bytes > kMostHeldBytes) return std::nullopt;
-  // With less, the blocks would crowd onto the first SMs that the kernel before leaves.
+  // With less shared memory, the blocks would crowd onto the first SMs that the previous kernel leaves.
   plan.held_bytes = std::max(static_cast<int>(bytes), kHalfSharedBytes);
   return plan;
 }
@@ -82,19 +83,19 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
   const Dtype factors = problem.weight.present() && problem.weight.dtype != dtype ? Dtype::kFloat32 : dtype;
   const bool quantizes = problem.out_scales.present();
   const bool suits = problem.statistic != RowStatistic::kNone && problem.columns % kVectorValues == 0 &&
-                     problem.columns <= int64_t{kLargestRowTeam} * kHeldRuns * kVectorValues &&
+                     problem.columns <= int64_t{kLargestRowTeam} * kHeldVectors * kVectorValues &&
                      has_whole_vectors(problem.x, dtype) && has_whole_vectors(problem.residual, dtype) &&
                      has_whole_vectors(problem.sum, dtype) && has_whole_vectors(problem.weight, factors) &&
                      has_whole_vectors(problem.bias, factors) &&
                      has_whole_vectors(problem.out, quantizes ? Dtype::kFloat8E4m3 : dtype);
   GpuRowNormPlan plan{.sm_limit = usable_sms(gpu, options.num_sms)};
   if (!suits) return plan;
-  // Neighbouring lanes share a scale.
-  const auto threads = static_cast<unsigned>(ceil_div(problem.columns, kHeldRuns * kVectorValues));
+  // With an FP8 result, a team must span the neighbouring lanes that share a scale.
+  const auto threads = static_cast<unsigned>(ceil_div(problem.columns, kHeldVectors * kVectorValues));
   plan.team =
       std::max<int>(std::bit_ceil(threads), quantizes ? RowNormProblem::kScaleColumns / kVectorValues : 4);
   plan.short_rows = is_plain_norm(problem) && plan.team <= kLargestShortRowTeam;
-  // A larger team ends sooner while all rows still run at once, but a row's bits follow its size.
+  // A larger team finishes sooner as long as all rows still run at once, but a row's bits depend on its size.
   const int64_t largest = std::min({int64_t{plan.short_rows ? kLargestShortRowTeam : kLargestUsefulTeam},
                                     problem.columns / kVectorValues,
                                     int64_t{kLargestRowTeam} * plan.sm_limit / problem.all_rows()});
@@ -103,7 +104,7 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
 }
 
 GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options) {
-  constexpr int kMostSlices = 128;  // Every block reads the moments of all.
+  constexpr int kMostSlices = 128;  // Every block reads the moments of all slices.
   const Dtype dtype = problem.x.dtype;
   GpuGroupNormPlan plan{.channels_last = strip_groups(problem, 0) > 0 && problem.pixels <= INT32_MAX &&
                                          has_whole_vectors(problem.x, dtype) &&
@@ -125,10 +126,10 @@ GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, 
   // Narrow strips give more clusters.
   StripCut strips = cut_strips(kLineBytes / 2);
   int64_t slices = has_clusters ? cluster_size(strips, gpu) : 1;
-  const bool one_launch = strips.runs < kRunsWorthALaunch * slices;
+  const bool one_launch = strips.vectors < kVectorsWorthALaunch * slices;
   if (!one_launch) {
     strips = cut_strips(kLineBytes);
-    slices = std::min(strips.runs / 2, int64_t{kBlocksPerSm} * gpu.sm_count / strips.count);
+    slices = std::min(strips.vectors / 2, int64_t{kBlocksPerSm} * gpu.sm_count / strips.count);
   }
   cut_slices(plan, problem.pixels, std::clamp<int64_t>(slices, 1, kMostSlices));
   plan.clustered = one_launch && plan.slices > 1;

@@ -9,7 +9,8 @@
 
 namespace ridgeline {
 
-inline constexpr int kHeldRuns = 5;  // By a thread. Diffusion models' widths are multiples of 5.
+// A thread holds at most this many vectors. Diffusion models' widths are multiples of 5.
+inline constexpr int kHeldVectors = 5;
 inline constexpr int kLargestRowTeam = 512;
 inline constexpr int kLargestShortRowTeam = 32;
 inline constexpr int kGroupNormThreads = 256;
@@ -24,25 +25,26 @@ inline bool is_plain_norm(const RowNormProblem& problem) {
 }
 
 struct GpuRowNormPlan {
-  // So many threads hold a row in their registers. 0 for the kernel that takes any row, and reads it again.
+  // This many threads hold a row in their registers. It is 0 for the kernel that takes any row and reads it
+  // again.
   int team = 0;
   int sm_limit = 0;
-  bool short_rows = false;  // The norm is plain, and its team at most a warp.
+  bool short_rows = false;  // Whether is_plain_norm holds and the team is at most a warp.
 
   std::string_view name() const { return short_rows ? "short rows" : team > 0 ? "held rows" : "any rows"; }
 };
 
-// A block takes a slice of an image's pixels, on a strip of whole groups. Several slices exchange their
+// A block takes a slice of an image's pixels, in a strip of whole groups. Several slices exchange their
 // Moments within a cluster, or a first launch leaves them in the workspace, as [image][group][slice].
 struct GpuGroupNormPlan {
-  // Runs lie along the channels. Otherwise along the pixels, in strips of one group.
+  // Whether vectors lie along the channels. Otherwise they lie along the pixels, and a strip is one group.
   bool channels_last = false;
   bool clustered = false;
   int strip_groups = 1;
   int slices = 1;
   int64_t slice_pixels = 0;
   int threads = kGroupNormThreads;
-  int held_bytes = 0;  // Of shared memory for the slice. With none, x is read twice.
+  int held_bytes = 0;  // The shared memory that holds the slice. With none, x is read twice.
   int sm_limit = 0;
   size_t workspace_bytes = 0;
 

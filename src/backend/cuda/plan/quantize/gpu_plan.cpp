@@ -1,3 +1,4 @@
+// Chooses between the two quantisation kernels.
 #include "backend/cuda/plan/quantize/gpu_plan.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Chooses how a GPU's threads share the blocks of a matrix that is being quantised.
+// Chooses how a GPU's threads share the scale blocks of a matrix that is being quantised.
 #pragma once
 
 #include "backend/cuda/plan/gpu.h"
@@ -11,10 +11,10 @@ inline constexpr int kQuantizeVectorLength = 16;  // Values that a thread takes 
 
 struct GpuQuantizePlan {
   int sm_limit = 0;
-  // If not 0, this many lanes of a warp hold a whole block in their registers.
+  // If not 0, this many lanes of a warp hold a whole scale block in their registers.
   int lanes_per_block = 0;
-  // Otherwise each of this many thread blocks reads a slice of it twice. They agree on its largest magnitude
-  // through the workspace, between two launches.
+  // Otherwise each of this many thread blocks reads a slice of the scale block twice. They agree on its
+  // largest magnitude through the workspace, between two launches.
   int slices = 1;
   size_t workspace_bytes = 0;
 };

@@ -1,4 +1,4 @@
-// How a GPU shares out a sum of draws.
+// Chooses the grid with which a GPU samples random numbers, or sums such samples.
 #pragma once
 
 #include <algorithm>
@@ -9,14 +9,14 @@
 namespace ridgeline {
 
 inline constexpr int kRandomThreads = 256;
-inline constexpr int kSamplesPerThread = 4;  // At a time.
+inline constexpr int kSamplesPerThread = 4;  // A thread samples a group of this many values at a time.
 
-// Wherever a run starts.
-constexpr int64_t most_draw_groups(int64_t length) {
+// Returns the most groups that `length` consecutive samples can touch, wherever they start in the stream.
+constexpr int64_t max_sample_groups(int64_t length) {
   return ceil_div(length + kSamplesPerThread - 1, kSamplesPerThread);
 }
 
-// The same grid serves a plain draw. Each block leaves its part of a sum in the workspace.
+// When the samples are summed, each block leaves its partial sum in the workspace.
 struct GpuRandomPlan {
   int blocks = 0;
   size_t workspace_bytes = 0;
@@ -29,12 +29,12 @@ inline GpuRandomPlan plan_gpu_random(int64_t groups, bool summed, const Gpu& gpu
 }
 
 inline GpuRandomPlan plan_gpu_random(const RandomProblem& problem, const Gpu& gpu, int sm_limit) {
-  return plan_gpu_random(most_draw_groups(problem.length) * problem.runs.outer * problem.runs.inner, false,
+  return plan_gpu_random(max_sample_groups(problem.length) * problem.runs.outer * problem.runs.inner, false,
                          gpu, sm_limit);
 }
 
 inline GpuRandomPlan plan_gpu_random(const RandomSumProblem& problem, const Gpu& gpu, int sm_limit) {
-  return plan_gpu_random(most_draw_groups(problem.length), true, gpu, sm_limit);
+  return plan_gpu_random(max_sample_groups(problem.length), true, gpu, sm_limit);
 }
 
 }  // namespace ridgeline

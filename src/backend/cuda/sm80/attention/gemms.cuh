@@ -1,4 +1,4 @@
-// A warp's two products. Each fragment of keys or values serves all of its bands.
+// A warp's QK and PV GEMMs, with mma.sync. Each fragment of K or V serves all of the warp's bands of rows.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -9,16 +9,16 @@ namespace ridgeline::gpu::portable {
 
 // Adds a x b^T to the eight columns from `column` on.
 template <Dtype kDtype, int kCount>
-RL_DEVICE void add_subtile(float (&band)[kCount], int column, const uint32_t (&a)[4], const uint32_t* b) {
+RL_DEVICE void mma_8_columns(float (&band)[kCount], int column, const uint32_t (&a)[4], const uint32_t* b) {
   float* own = band + column / 2;
-  float subtile[] = {own[0], own[1], own[2], own[3]};
-  ptx::warp_mma<kDtype>(subtile, a, b[0], b[1]);
+  float fragment[] = {own[0], own[1], own[2], own[3]};
+  ptx::warp_mma<kDtype>(fragment, a, b[0], b[1]);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) own[i] = subtile[i];
+  for (int i = 0; i < 4; ++i) own[i] = fragment[i];
 }
 
 template <class Traits>
-RL_DEVICE void add_scores(typename Traits::Scores (&scores)[Traits::kBands]) {
+RL_DEVICE void qk_gemm(typename Traits::Scores (&scores)[Traits::kBands]) {
   const int lane = ptx::lane_index();
   const uint32_t queries =
       Traits::queries() + (Traits::first_row(0) + lane % 16) * Traits::kPitch + lane / 16 * 16;
@@ -35,14 +35,14 @@ RL_DEVICE void add_scores(typename Traits::Scores (&scores)[Traits::kBands]) {
       ptx::load_matrices(keys + key * Traits::kPitch + 2 * head_dim, b);
 #pragma unroll
       for (int i = 0; i < 2 * Traits::kBands; ++i)
-        add_subtile<Traits::kDtype>(scores[i / 2], key + i % 2 * 8, a[i / 2], b + i % 2 * 2);
+        mma_8_columns<Traits::kDtype>(scores[i / 2], key + i % 2 * 8, a[i / 2], b + i % 2 * 2);
     }
   }
 }
 
 template <class Traits>
-RL_DEVICE void add_weighted_values(const typename Traits::Scores (&weights)[Traits::kBands],
-                                   typename Traits::Accumulators (&acc)[Traits::kBands]) {
+RL_DEVICE void pv_gemm(const typename Traits::Scores (&probabilities)[Traits::kBands],
+                       typename Traits::Accumulators (&acc)[Traits::kBands]) {
   const int lane = ptx::lane_index();
   const uint32_t values = Traits::values() + lane % 16 * Traits::kValuePitch + lane / 16 * 16;
 #pragma unroll
@@ -50,7 +50,7 @@ RL_DEVICE void add_weighted_values(const typename Traits::Scores (&weights)[Trai
     uint32_t a[Traits::kBands][4];
 #pragma unroll
     for (int i = 0; i < 4 * Traits::kBands; ++i) {
-      const float* pair = weights[i / 4] + key / 2 + i % 4 * 2;
+      const float* pair = probabilities[i / 4] + key / 2 + i % 4 * 2;
       a[i / 4][i % 4] = ptx::round_pair<Traits::kDtype>(pair[0], pair[1]);
     }
 #pragma unroll
@@ -60,7 +60,7 @@ RL_DEVICE void add_weighted_values(const typename Traits::Scores (&weights)[Trai
 #pragma unroll
       for (int i = 0; i < 2 * Traits::kBands; ++i) {
         if (column + i % 2 * 8 < Traits::kHeadDimV)
-          add_subtile<Traits::kDtype>(acc[i / 2], column + i % 2 * 8, a[i / 2], b + i % 2 * 2);
+          mma_8_columns<Traits::kDtype>(acc[i / 2], column + i % 2 * 8, a[i / 2], b + i % 2 * 2);
       }
     }
   }

@@ -1,5 +1,5 @@
-// Attention on any GPU from Ampere on. A block's values arrive while its scores are made, and the next keys
-// while the values are weighed.
+// FlashAttention on any GPU from Ampere on. A KV block's V loads during its QK GEMM, and the next block's K
+// loads during its softmax and PV GEMM.
 #pragma once
 
 #include "backend/cuda/common/attention/result_writer.cuh"
@@ -31,7 +31,7 @@ RL_DEVICE void attend(const AttentionParams& params, const AttentionWork& work) 
     admit_copies();
     load_block<Traits, true>(problem, work, block);
     typename Traits::Scores scores[kBands] = {};
-    if (has_rows) add_scores<Traits>(scores);
+    if (has_rows) qk_gemm<Traits>(scores);
     admit_copies();
     if (block + 1 < work.block_end) load_block<Traits, false>(problem, work, block + 1);
     if (!has_rows) continue;
@@ -46,12 +46,12 @@ RL_DEVICE void attend(const AttentionParams& params, const AttentionWork& work) 
     }
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      softmaxes[band].raise_pivots(scores[band]);
-      softmaxes[band].shrink(acc[band]);
+      softmaxes[band].update_row_max(scores[band]);
+      softmaxes[band].rescale(acc[band]);
     }
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) softmaxes[band].weigh(scores[band]);
-    add_weighted_values<Traits>(scores, acc);
+    for (int band = 0; band < kBands; ++band) softmaxes[band].exponentiate(scores[band]);
+    pv_gemm<Traits>(scores, acc);
   }
   if (!has_rows) return;
 #pragma unroll

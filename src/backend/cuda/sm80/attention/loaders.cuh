@@ -1,5 +1,5 @@
-// All threads copy each operand, eight to a row. Rows that are not the tile's become zeros, since a weight of
-// zero would not silence a NaN.
+// Loads Q, K and V with cp.async, eight threads to a row. Rows outside the tile become zeros, since a
+// probability of zero would not cancel a NaN.
 #pragma once
 
 #include "backend/cuda/sm80/attention/traits.cuh"
@@ -15,7 +15,8 @@ struct RowCopy {
   RL_DEVICE static int own_row() { return static_cast<int>(threadIdx.x / kLanes); }
   RL_DEVICE static int own_byte() { return static_cast<int>(threadIdx.x % kLanes) * 16; }
 
-  // This thread's share of its row that is `later` rows after its first. `source` is at its own byte.
+  // Copies this thread's share of the row that is `later` rows after its first. `source` must already include
+  // own_byte().
   RL_DEVICE static void copy(uint32_t first_row, int later, const std::byte* source, int columns) {
     const uint32_t destination = first_row + (own_row() + later) * kPitch + own_byte();
 #pragma unroll
@@ -62,7 +63,7 @@ RL_DEVICE void load_block(const AttentionProblem& problem, const AttentionWork& 
       Copy::copy(destination, later, source, columns);
     return;
   }
-  // Every page is looked up before the first copy waits for its own.
+  // All pages are looked up before the first copy waits for its page's address.
   AttentionProblem::KeyPlace places[Traits::kKeys / Copy::kRowStep] = {};
 #pragma unroll
   for (int later = 0; later < Traits::kKeys; later += Copy::kRowStep) {

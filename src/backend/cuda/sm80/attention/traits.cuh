@@ -1,4 +1,5 @@
-// A row of the table of portable tiles, as compile-time constants, and where it keeps its operands.
+// One row of kPortableAttentionTiles as compile-time constants, and the addresses of Q, K and V in shared
+// memory.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"
@@ -24,7 +25,7 @@ struct AttentionTraits {
   static constexpr int kValuePitch = padded_row_bytes(kHeadDimV);
   static_assert(portable_shared_bytes(kPortableAttentionTiles[kTile]) <= kPortableSharedBytes);
 
-  // Of one band, in the layout that wgmma has too.
+  // These hold one band of sixteen rows, in the same layout as wgmma's accumulators.
   using Scores = float[kKeys / 2];
   using Accumulators = float[kHeadDimV / 2];
 

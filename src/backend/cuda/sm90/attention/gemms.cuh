@@ -1,4 +1,4 @@
-// A consumer's two products, and its side of the rings that feed them.
+// A consumer's QK and PV GEMMs, and its side of the Q, K and V pipelines.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -7,7 +7,7 @@
 
 namespace ridgeline::gpu {
 
-inline constexpr int kMmaK16 = 16;  // Of one wgmma on 16-bit values.
+inline constexpr int kMmaK16 = 16;  // The K of one wgmma on 16-bit values.
 
 // One lane of each consumer warp releases a stage that only wgmma has read.
 RL_DEVICE void release_by_warp(Pipeline& pipeline, int lane) {
@@ -15,7 +15,7 @@ RL_DEVICE void release_by_warp(Pipeline& pipeline, int lane) {
   pipeline.advance();
 }
 
-// Queries times keys.
+// The first GEMM: scores = Q K^T.
 template <class Traits>
 class QkGemm {
  public:
@@ -31,7 +31,7 @@ class QkGemm {
       for (int step = 0; step < kSteps; ++step)
         ptx::load_matrices((own ^ offset_of(step, 0)) + step / kStepsInAtom * Traits::kQueryAtomBytes,
                            held_[step]);
-      // Nothing has used these registers yet, so TMA could otherwise overtake the loads.
+      // Nothing has used these registers yet, so without a fence TMA's next write could overtake the loads.
       fence_async_proxy();
       queries_.empty(queries_.stage()).arrive();
       queries_.advance();
@@ -59,7 +59,7 @@ class QkGemm {
     ptx::wgmma_commit();
   }
 
-  // Once the product has finished.
+  // Releases the stages that the GEMM has read. It must have finished.
   RL_DEVICE void release(bool ends_tile) {
     release_by_warp(keys_, place_.lane);
     if (!Traits::kHoldsQueries && ends_tile) release_by_warp(queries_, place_.lane);
@@ -79,20 +79,22 @@ class QkGemm {
   uint32_t held_[Traits::kHoldsQueries ? kSteps : 1][4] = {};
 };
 
-// Weights times values.
+// The second GEMM: accumulators += P V.
 template <class Traits>
 class PvGemm {
  public:
   RL_DEVICE explicit PvGemm(const ThreadPlace& place) : place_(place) {}
 
-  // The layout of wgmma's result is that of its first operand, so rounding is all that it takes.
-  RL_DEVICE void take(const typename Traits::Scores& weights, bool begins_tile) {
+  // Takes the probabilities as the next A operand. wgmma's accumulators have the layout of its A operand, so
+  // they need only rounding.
+  RL_DEVICE void take(const typename Traits::Scores& probabilities, bool begins_tile) {
     adds_ = !begins_tile;
 #pragma unroll
     for (int i = 0; i < Traits::kKeys / 4; ++i)
-      weights_[i / 4][i % 4] = ptx::round_pair<Traits::kDtype>(weights[2 * i], weights[2 * i + 1]);
+      probabilities_[i / 4][i % 4] =
+          ptx::round_pair<Traits::kDtype>(probabilities[2 * i], probabilities[2 * i + 1]);
 #pragma unroll
-    for (auto& fragment : weights_) ptx::pin_registers(fragment);
+    for (auto& fragment : probabilities_) ptx::pin_registers(fragment);
   }
 
   RL_DEVICE void wait_for_values() const { values_.consumer_wait(); }
@@ -102,8 +104,8 @@ class PvGemm {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       ptx::RegisterWgmma<Traits::kDtype, Traits::kHeadDimV>::template issue<true>(
-          acc, weights_[step], ptx::swizzled_descriptor(ptx::advanced(values, step * kMmaK16 * kStageKBytes)),
-          step > 0 || adds_);
+          acc, probabilities_[step],
+          ptx::swizzled_descriptor(ptx::advanced(values, step * kMmaK16 * kStageKBytes)), step > 0 || adds_);
     }
     ptx::wgmma_commit();
   }
@@ -115,7 +117,7 @@ class PvGemm {
 
   const ThreadPlace& place_;
   Pipeline values_ = Traits::value_pipeline();
-  uint32_t weights_[kSteps][4] = {};
+  uint32_t probabilities_[kSteps][4] = {};
   bool adds_ = false;
 };
 

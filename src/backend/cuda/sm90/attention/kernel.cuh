@@ -1,4 +1,5 @@
-// Attention on Hopper: a persistent, warp-specialised kernel. This file owns the roles and their barriers.
+// FlashAttention on Hopper: a persistent, warp-specialised kernel. This file sets up the roles and their
+// barriers.
 #pragma once
 
 #include <type_traits>
@@ -9,7 +10,7 @@
 
 namespace ridgeline::gpu {
 
-// The producer warps, and the rings that they fill.
+// The producer warps, each of which fills one pipeline.
 enum AttentionRole : uint8_t { kWorkRole, kQueryRole, kKeyRole, kValueRole };
 
 template <class Traits>

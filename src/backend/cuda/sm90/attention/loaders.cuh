@@ -1,4 +1,4 @@
-// The producers: a warp each for the queries, the keys and the values.
+// Attention's TMA producers: one warp each for Q, K and V.
 #pragma once
 
 #include "backend/cuda/sm90/attention/swizzle_atoms.cuh"
@@ -18,9 +18,9 @@ class QueryLoader {
           {0, along(strides.inner, work.first_head), work.first_query, along(strides.outer, work.batch)},
           visit);
     };
-    // The stage may be free only just before the tile begins.
+    // The stage may become free only just before the tile begins, so prefetch Q into L2 meanwhile.
     if (pipeline_.has_lapped() && ptx::elect_one())
-      for_each_box([](int /*slab*/, const CUtensorMap& map, ptx::BoxCorner corner) {
+      for_each_box([](int /*atom*/, const CUtensorMap& map, ptx::BoxCorner corner) {
         ptx::tma_prefetch(map, corner);
       });
     __syncwarp();
@@ -41,8 +41,9 @@ class QueryLoader {
   Pipeline pipeline_ = Traits::query_pipeline();
 };
 
-// Keys come through TMA, a block or a page at a time. A box that would bring other rows than the tile's keys
-// is gathered row by row: those must become zeros, since a weight of zero would not silence a NaN.
+// Loads K or V through TMA, a KV block or a page at a time. A box that would include rows other than the
+// tile's keys is gathered with cp.async: those rows must become zeros, since a probability of zero would not
+// cancel a NaN.
 template <class Traits, bool kOfValues>
 class KeyLoader {
  public:
@@ -82,7 +83,7 @@ class KeyLoader {
 
   RL_DEVICE int row_bytes() const { return 2 * params_.copied_columns[kInput]; }
 
-  // By one thread.
+  // Issues the TMA loads of one box. One thread calls this.
   RL_DEVICE void copy_box(int columns, ptx::BoxCorner from, int row) const {
     for_each_atom<kColumns>(
         params_.maps[kInput], columns, from, [&](int atom, const CUtensorMap& map, ptx::BoxCorner corner) {
@@ -93,7 +94,7 @@ class KeyLoader {
         });
   }
 
-  // Box i is at lane i's place.
+  // Loads kCount boxes from `first` on. Lane i holds the `place` of box i.
   template <int kCount>
   RL_DEVICE void copy_boxes(int columns, int head, AttentionProblem::KeyPlace place, int first) const {
     ptx::BoxCorner corners[kCount];
@@ -122,7 +123,7 @@ class KeyLoader {
     const int columns = params_.copied_columns[kInput];
     pipeline_.producer_acquire();
     int index = first_box;
-    // One by one and of any width, small pages take longer to ask for than to multiply.
+    // Loaded one by one and at a run-time width, small pages take longer to request than to multiply.
 #pragma unroll 1
     for (; columns == kColumns && index + kBoxesAtOnce <= end_box; index += kBoxesAtOnce)
       copy_boxes<kBoxesAtOnce>(kColumns, head, place, index);
@@ -148,7 +149,8 @@ class KeyLoader {
     __syncwarp();
   }
 
-  // Eight lanes copy a row of a slab, into the places where TMA's swizzle would put them.
+  // Gathers the rows that TMA did not load. Eight lanes copy each row of a swizzle atom, to where TMA's
+  // swizzle would put it.
   RL_DEVICE void gather(const AttentionWork& work, int key, int first_copied, int copied_rows) const {
     find_rows(work, key);
     const int unit = ptx::lane_index() % kUnitsInRow;

@@ -1,14 +1,14 @@
-// Consumers pass through one phase of their loop in turn. Left alone, they would fall into step, and leave
-// the tensor cores idle through their softmaxes.
+// Ping-pong scheduling: named barriers let consumers through one phase of their mainloop one at a time.
+// Otherwise they would fall into step, and leave the tensor cores idle during their softmaxes.
 #pragma once
 
 #include "backend/cuda/sm90/attention/traits.cuh"
 
 namespace ridgeline::gpu {
 
-class Turns {
+class AttentionPingPong {
  public:
-  RL_DEVICE Turns(int consumer, int consumers)
+  RL_DEVICE AttentionPingPong(int consumer, int consumers)
       : own_(kFirstBarrier + consumer),
         next_(consumer + 1 == consumers ? kFirstBarrier : own_ + 1),
         shared_(consumers > 1) {
@@ -21,13 +21,14 @@ class Turns {
   RL_DEVICE void pass() const {
     if (shared_) ptx::named_barrier_arrive(next_, kThreads);
   }
-  // ptxas would move a barrier ahead of arithmetic that it does not depend on.
+  // Passes once `result` is computed. ptxas would move a barrier ahead of arithmetic that it does not depend
+  // on.
   RL_DEVICE void pass_after(float result) const {
     if (shared_)
       ptx::named_barrier_arrive(next_ + static_cast<int>(ptx::zero_from(same_bits<uint32_t>(result))),
                                 kThreads);
   }
-  // Takes the turn that the last consumer passed last.
+  // Consumes the last consumer's final arrival, so that no barrier is left half complete.
   RL_DEVICE void finish() const {
     if (own_ == kFirstBarrier) wait();
   }

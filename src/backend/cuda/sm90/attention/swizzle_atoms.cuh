@@ -1,4 +1,4 @@
-// The rows of q, k or v in shared memory: cut into swizzled slabs of kAtomColumns.
+// The layout of Q, K and V in shared memory: rows are cut into swizzle atoms of kAtomColumns.
 #pragma once
 
 #include "backend/cuda/common/ptx/tma.cuh"
@@ -6,7 +6,7 @@
 
 namespace ridgeline::gpu {
 
-// A tensor map has size 1 along an axis that is broadcast.
+// Returns the TMA coordinate for an index. A tensor map has size 1 along an axis that is broadcast.
 RL_DEVICE int along(int64_t stride, int index) { return stride != 0 ? index : 0; }
 
 RL_DEVICE void prefetch_atom_maps(const AttentionParams& params, int input) {
@@ -15,7 +15,7 @@ RL_DEVICE void prefetch_atom_maps(const AttentionParams& params, int input) {
   if (columns % kAtomColumns != 0) ptx::prefetch_tensor_map(params.maps[input].rest);
 }
 
-// Calls visit(slab, map, corner) for each box of the rows at `corner`.
+// Calls visit(atom, map, corner) for each TMA box of the rows that start at `corner`.
 template <int kMostColumns, class Visit>
 RL_DEVICE void for_each_atom(const AtomMaps& maps, int columns, ptx::BoxCorner corner, Visit&& visit) {
 #pragma unroll
@@ -25,7 +25,7 @@ RL_DEVICE void for_each_atom(const AtomMaps& maps, int columns, ptx::BoxCorner c
   }
 }
 
-// Columns of q and k that the product reads, but no box writes. The whole block calls this.
+// Zeroes the columns of Q or K that the GEMM reads but no TMA box writes. The whole block must call this.
 template <class Traits, int kRows>
 RL_DEVICE void clear_spare_columns(const AttentionParams& params, const Pipeline& pipeline) {
   constexpr int kAtomBytes = kRows * kStageKBytes;

@@ -1,4 +1,4 @@
-// A row of the table of tiles, as compile-time constants, and the rings in its shared memory.
+// One row of kAttentionTiles as compile-time constants, and the pipelines in its shared memory.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"
@@ -30,7 +30,7 @@ struct AttentionTraits {
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
-  // As wgmma lays them out: [4j + 2h + c] is column 8j + 2 (lane % 4) + c of the thread's row h.
+  // In wgmma's layout, [4j + 2h + c] is column 8j + 2 (lane % 4) + c of the thread's row h.
   using Scores = float[kKeys / 2];
   using Accumulators = float[kHeadDimV / 2];
 
@@ -54,7 +54,7 @@ struct AttentionTraits {
   RL_DEVICE static const float4* reduction_buffer() {
     return reinterpret_cast<const float4*>(ptx::dynamic_shared_memory() + kReductionBufferOffset);
   }
-  // It follows the last ring's.
+  // This barrier follows those of the last pipeline.
   RL_DEVICE static Barrier& reduction_buffer_barrier() { return value_pipeline().full(kStages); }
 
  private:
@@ -81,21 +81,21 @@ struct AttentionTraits {
   }
 };
 
-// Where a consumer thread stands in its tile.
+// A thread's position in its tile.
 struct ThreadPlace {
   int consumer;
-  int warp_row;  // The first of its warp's sixteen.
+  int warp_row;  // The first of its warp's sixteen rows.
   int lane;
 
-  // For code that seldom runs, so that nothing is worked out for it ahead of the loop and kept in registers.
-  // The whole warp calls this.
+  // Returns a copy that the compiler cannot see through. Code that seldom runs uses it, so that its values
+  // are not hoisted out of the mainloop and kept in registers. The whole warp must call this.
   RL_DEVICE ThreadPlace anew() const { return {consumer, warp_row, static_cast<int>(ptx::keep(lane))}; }
 
   RL_DEVICE int row(int h) const { return warp_row + lane / 4 + 8 * h; }
   RL_DEVICE int first_column() const { return lane % 4 * 2; }
 };
 
-// Of element i of a thread's Scores or Sums.
+// These give the row (0 or 1) and the column offset of element i of a thread's Scores or Accumulators.
 RL_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
 RL_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 

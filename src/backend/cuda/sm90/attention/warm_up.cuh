@@ -1,4 +1,5 @@
-// A short decode is a chain of loads that each wait for the one before. These shorten its links.
+// Prefetches for paged decoding. A short decode is a chain of dependent loads (length, page table, keys), and
+// these shorten each link.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"
@@ -9,20 +10,20 @@ namespace ridgeline::gpu {
 
 inline constexpr int kPageEntriesInSector = 8;
 
-// A warp of every block asks L2 for a little of the lengths and the page table, which is harmless even while
-// the previous kernel writes them.
+// One warp of every block prefetches a little of the lengths and the page table into L2. That is harmless
+// before the PDL wait, even while the previous kernel writes them.
 RL_DEVICE void prefetch_paging(const AttentionProblem& problem) {
   const Paging& paging = problem.paging;
-  const int runs = ceil_div(problem.keys >> paging.page_shift, kPageEntriesInSector);
+  const int sectors = ceil_div(problem.keys >> paging.page_shift, kPageEntriesInSector);
   const auto own = static_cast<int>(ptx::lane_index() * gridDim.x + blockIdx.x);
-  const int row = own / runs;
+  const int row = own / sectors;
   if (row >= problem.sequences - (problem.packed() ? 2 : 0)) return;
-  if (own % runs == 0) ptx::prefetch(paging.lengths.address(0, row));
-  ptx::prefetch(paging.table.address(row, int64_t{own % runs} * kPageEntriesInSector));
+  if (own % sectors == 0) ptx::prefetch(paging.lengths.address(0, row));
+  ptx::prefetch(paging.table.address(row, int64_t{own % sectors} * kPageEntriesInSector));
 }
 
-// The length and the pages that the first consumer finds before the previous kernel has ended are nearly
-// always the right ones. So as soon as it has, each thread can ask L2 for a key and its value.
+// The first consumer reads the length and the pages before the PDL wait, as a guess that is nearly always
+// right. So as soon as the wait ends, each thread can prefetch a key and its value into L2.
 template <class Traits>
 RL_DEVICE void prefetch_first_keys(const AttentionParams& params) {
   constexpr int kLineBytes = 128;
@@ -54,9 +55,10 @@ RL_DEVICE void prefetch_first_keys(const AttentionParams& params) {
   __syncwarp();
 }
 
-// The next two always return true. Their loads are kept only if the caller uses that.
+// The next two functions always return true. The compiler keeps their loads only if the caller uses the
+// result.
 
-// Brings the start of the first item's page table into L1, while its length is on the way.
+// Brings the start of the first item's page table into L1, while the sequence's length is still loading.
 RL_DEVICE bool touch_pages(const AttentionParams& params) {
   const AttentionProblem& problem = params.problem;
   if (problem.packed() || !problem.paging.present()) return true;
@@ -67,7 +69,8 @@ RL_DEVICE bool touch_pages(const AttentionParams& params) {
   return !ptx::any_lane(ptx::zero_from(static_cast<uint32_t>(page)) != 0);
 }
 
-// Every launch's parameters start cold, and their lines would otherwise miss one after another.
+// Reads every cache line of the kernel's parameters at once. They start cold in every launch, and would
+// otherwise miss one after another.
 RL_DEVICE bool touch_parameters(const AttentionParams& params) {
   constexpr size_t kLineBytes = 64;
   uint32_t words = 0;

@@ -1,17 +1,17 @@
-// One thread finds a block's work items, several ahead, and the other roles take them from a ring.
+// The tile scheduler's pipeline. One thread finds a block's work items, several ahead, for the other roles.
 #pragma once
 
 #include "backend/cuda/sm90/attention/traits.cuh"
 
 namespace ridgeline::gpu {
 
-// An item stays in shared memory, and is read there, until each warp has released it. The last has no
-// queries.
+// An item stays in shared memory, and is read there, until each warp has released it. An item with no queries
+// marks the end.
 class WorkPipeline {
  public:
   RL_DEVICE explicit WorkPipeline(Pipeline pipeline) : pipeline_(pipeline) {}
 
-  // By one thread.
+  // Publishes all of this block's items. One thread calls this.
   RL_DEVICE void schedule(const AttentionParams& params) {
     if (params.problem.ragged()) ptx::wait_for_previous_kernel();
 #pragma unroll 1
@@ -21,7 +21,7 @@ class WorkPipeline {
     publish({});
   }
 
-  // The rest are for whole warps.
+  // The whole warp must call each of the functions below.
   RL_DEVICE bool wait_for_item() const {
     pipeline_.consumer_wait();
     return ptx::keep_uniform(item().queries) != 0;

@@ -1,5 +1,5 @@
-// Winograd's convolution on Hopper, as backend/cuda/plan/conv/hopper_winograd.h sets it out: a persistent
-// kernel with two consumers, and a thread each to load the patches and the filters.
+// The Winograd convolution on Hopper, as backend/cuda/plan/conv/hopper_winograd.h sets it out: a persistent
+// kernel with two consumer warpgroups, and one producer thread each for the input patches and the filters.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/ptx/tma.cuh"
 #include "backend/cuda/common/runtime/tensor_map.h"
@@ -15,7 +15,7 @@ constexpr int kThreads = kSquareThreads + kWarpgroupSize;
 constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 
-// Each phase loads them anew.
+// Loads a tile's input patches, once for each phase.
 template <int kWidth>
 RL_DEVICE void load_patches(const WinogradParams& params) {
   Pipeline pipeline = WinogradPipelines<kWidth>::patches();
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, 1) winograd(const __grid_constant__ 
   if (producer < 0) {
     ptx::grow_registers<kConsumerRegisters>();
     WinogradConsumer<kDtype, kWidth> consumer(params);
-    // A full stage shows that the previous kernel has ended.
+    // Consumers need no PDL wait: a full stage shows that the previous kernel has ended.
     for_each_step(params, [&](int step) __attribute__((always_inline)) { consumer.compute(step); });
   } else {
     ptx::shrink_registers<kProducerRegisters>();

@@ -1,5 +1,5 @@
-// A warp of the Winograd kernel takes two lines of a square. It reads their inputs from the patch, and
-// transforms them on their way into wgmma's registers.
+// A consumer warp of the Winograd kernel computes two rows of a square. It reads their inputs from the patch,
+// and applies the input transform on the way into wgmma's registers.
 #pragma once
 
 #include "backend/cuda/common/ptx/pairs.cuh"
@@ -10,8 +10,8 @@ namespace ridgeline::gpu {
 
 enum class WinogradPhase : uint8_t { kShared, kSharedOfRepeatedLines, kOwn };
 
-// Inputs are halved so that no sum of two overflows, and the shared filters are halved too. The sums are
-// doubled after each phase.
+// Inputs are halved so that no sum of two overflows, and the shared filters are halved too. The accumulators
+// are doubled after each phase to make up for it.
 template <Dtype kDtype, int kWidth>
 class WinogradConsumer {
  public:
@@ -27,14 +27,14 @@ class WinogradConsumer {
     } else {
       multiply<WinogradPhase::kShared>(acc);
     }
-    // Twice their sum and twice their difference, with no register to spare.
+    // Replace the two accumulators with twice their sum and twice their difference, with no spare register.
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
       acc[0][i] = fmaf(2, acc[1][i], 2 * acc[0][i]);
       acc[1][i] = fmaf(-4, acc[1][i], acc[0][i]);
     }
     multiply<WinogradPhase::kOwn>(acc);
-    // Only now, or its place would wait in registers that the products need.
+    // The tile's position is computed only here, or it would occupy registers that the GEMMs need.
     write(tile_at<kWidth>(params_, static_cast<int>(ptx::keep_uniform(step))), acc);
     __syncwarp();
   }
@@ -50,7 +50,7 @@ class WinogradConsumer {
   using Fragment = uint32_t[4];
   using Points = Fragment[paired::kPhasePoints];
 
-  // For every tile anew, since the epilogue has no registers to keep them in.
+  // These offsets are recomputed for every tile, since the epilogue has no registers to keep them in.
   RL_DEVICE void find_own_pixels() {
     const int shift = params_.pixel_shift;
     const int top = 2 * ptx::warp_index() + (params_.padding_h & shift);
@@ -61,7 +61,7 @@ class WinogradConsumer {
       line_offsets_[line] = ptx::keep_uniform(((top + line) >> shift) * params_.patch_side * kStageKBytes);
   }
 
-  // Where this lane's row of each of the four lines starts, in the first step.
+  // Finds this lane's ldmatrix address in each of the four input rows, for the first step of K.
   RL_DEVICE void find_lines(int along_w, uint32_t (&lines)[4]) const {
     const uint32_t column = ptx::shared_address(patches_.data()) + unit_offset_ +
                             ((first_column_ + along_w) >> params_.pixel_shift) * kStageKBytes;
@@ -72,7 +72,7 @@ class WinogradConsumer {
     }
   }
 
-  // (x + y) / 2, or with `kSigns` (x - y) / 2.
+  // Computes (x + y) / 2, or (x - y) / 2 if `signs` is kSigns.
   RL_DEVICE static void halve_sum(const Fragment& x, const Fragment& y, uint32_t signs, Fragment& result) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -99,7 +99,7 @@ class WinogradConsumer {
     }
   }
 
-  // One step's products stay in flight while the next one's inputs are read.
+  // Runs one phase. Each step's wgmmas stay in flight while the next step's inputs are read.
   template <WinogradPhase kPhase>
   RL_DEVICE void multiply(Accumulators& acc) {
     constexpr int kPoints = kPhase == WinogradPhase::kSharedOfRepeatedLines ? 1 : paired::kPhasePoints;
@@ -151,31 +151,31 @@ class WinogradConsumer {
   RL_DEVICE void write(const WinogradTile& tile, const Accumulators& acc) const {
     const int lane = ptx::lane_index();
     const PixelPlace own{tile.corner.image, tile.corner.y + 2 * ptx::warp_index(), tile.corner.x + lane / 4};
-    const auto finish = [&](int subtile, PixelVectors& runs) {
+    const auto finish = [&](int subtile, PixelVectors& vectors) {
       params_.results.template finish<kDtype, 2, kSquareSide / 2>(
-          own, tile.first_filter + subtile * paired::kInterleavedFilters + lane % 4 * kVectorValues, runs);
+          own, tile.first_filter + subtile * paired::kInterleavedFilters + lane % 4 * kVectorValues, vectors);
     };
-    // The first piece leaves its registers to the loop.
-    PixelVectors runs;
-    take_subtile<0>(acc, 0, runs);
-    finish(0, runs);
+    // The first epilogue subtile is finished outside the loop, which can then use its registers.
+    PixelVectors vectors;
+    take_subtile<0>(acc, 0, vectors);
+    finish(0, vectors);
 #pragma unroll 1
     for (int subtile = 1; subtile < kSubtiles; ++subtile) {
-      take_subtile<1>(acc, subtile, runs);
-      finish(subtile, runs);
+      take_subtile<1>(acc, subtile, vectors);
+      finish(subtile, vectors);
     }
   }
 
   template <int kSubtile>
-  RL_DEVICE static void take_subtile(const Accumulators& acc, int subtile, PixelVectors& runs) {
+  RL_DEVICE static void take_subtile(const Accumulators& acc, int subtile, PixelVectors& vectors) {
     if constexpr (kSubtile + 1 < kSubtiles) {
-      if (subtile != kSubtile) return take_subtile<kSubtile + 1>(acc, subtile, runs);
+      if (subtile != kSubtile) return take_subtile<kSubtile + 1>(acc, subtile, vectors);
     }
 #pragma unroll
     for (int i = 0; i < kVectorPixels * kVectorValues; ++i) {
       const int pixel = i / kVectorValues;
       const int block = kSubtile * paired::kInterleavedFilters / 8 + i % kVectorValues / 2;
-      runs[pixel][i % kVectorValues] =
+      vectors[pixel][i % kVectorValues] =
           ptx::opaque_copy(2 * ptx::opaque_copy(acc[pixel / 2][4 * block + pixel % 2 * 2 + i % 2]));
     }
   }
@@ -184,7 +184,7 @@ class WinogradConsumer {
   Pipeline patches_ = WinogradPipelines<kWidth>::patches();
   Pipeline filters_ = WinogradPipelines<kWidth>::filters();
   const uint32_t first_filters_;
-  uint32_t first_column_;  // Of the patch, before any halving.
+  uint32_t first_column_;  // This lane's column in the patch, before any halving for upsampling.
   uint32_t unit_offset_;
   uint32_t line_offsets_[4];
 };

@@ -1,4 +1,4 @@
-// What the roles of the Winograd kernel share: its parameters, its rings and the order of its tiles.
+// What the roles of the Winograd kernel share: its parameters, its pipelines and the order of its tiles.
 #pragma once
 
 #include <cuda.h>
@@ -20,7 +20,7 @@ struct WinogradParams {
   int steps;
   int atoms;
   int patch_side;
-  int pixel_shift;  // 1 if each pixel of the patch stands for two by two.
+  int pixel_shift;  // This is 1 if each pixel of the patch is upsampled to two by two, and otherwise 0.
   bool repeats_lines;
 };
 

@@ -1,5 +1,5 @@
-// A consumer of the fused MLP has 64 rows. In each turn it issues one step's first product and the step
-// before's second, and works out its activations while the other consumer has its turn.
+// A consumer warpgroup of the fused MLP, which has 64 rows. The two consumers ping-pong: one issues a step's
+// first GEMM and the previous step's second GEMM, while the other computes its activations.
 #pragma once
 
 #include "backend/cuda/common/ptx/wgmma.cuh"
@@ -18,9 +18,9 @@ class MlpConsumer {
                                      : 0)) {}
 
   RL_DEVICE void run() {
-    if (consumer_ == 1) end_turn();
+    if (consumer_ == 1) ping_pong_pass();
     for_each_tile(params_, [&](int row) __attribute__((always_inline)) { compute(row); });
-    if (consumer_ == 0) begin_turn();
+    if (consumer_ == 0) ping_pong_wait();
     // Shared memory must outlive the stores that read it.
     if (ptx::elect_one()) cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
   }
@@ -28,9 +28,10 @@ class MlpConsumer {
  private:
   static constexpr int kAtomSteps = kMlpAtom / 16;
   static constexpr int kInputSteps = kWidth / 16;
-  // The first product is so narrow that reading all of x for it would saturate shared memory.
+  // This many steps of x stay in registers. The first GEMM is so narrow that reading all of x from shared
+  // memory would saturate it.
   static constexpr int kHeldSteps = smaller(kInputSteps, kWidth > 128 ? 6 : 8);
-  static constexpr int kFirstTurnBarrier = 1;  // Barrier 0 is __syncthreads.
+  static constexpr int kFirstPingPongBarrier = 1;  // Barrier 0 is __syncthreads.
 
   using Fragment = uint32_t[4];
 
@@ -41,11 +42,11 @@ class MlpConsumer {
     Fragment inputs[kHeldSteps];
   };
 
-  RL_DEVICE void begin_turn() const {
-    ptx::named_barrier_sync(kFirstTurnBarrier + consumer_, 2 * kWarpgroupSize);
+  RL_DEVICE void ping_pong_wait() const {
+    ptx::named_barrier_sync(kFirstPingPongBarrier + consumer_, 2 * kWarpgroupSize);
   }
-  RL_DEVICE void end_turn() const {
-    ptx::named_barrier_arrive(kFirstTurnBarrier + (consumer_ ^ 1), 2 * kWarpgroupSize);
+  RL_DEVICE void ping_pong_pass() const {
+    ptx::named_barrier_arrive(kFirstPingPongBarrier + (consumer_ ^ 1), 2 * kWarpgroupSize);
   }
 
   RL_DEVICE uint32_t own_inputs() const {
@@ -66,7 +67,7 @@ class MlpConsumer {
     weights_.advance();
     return stage;
   }
-  // To each block of the cluster, one lane a block.
+  // Releases a stage in every block of the cluster, with one lane for each block.
   RL_DEVICE void release(Stage stage) const {
     if (first_release_ != 0)
       ptx::arrive_remotely(first_release_ + stage.index * Pipeline::kBarrierBytesPerStage);
@@ -95,7 +96,7 @@ class MlpConsumer {
     ptx::wgmma_commit();
   }
 
-  // Once all but kStillPending groups are done.
+  // Adds the bias and applies the activation, once all but kStillPending wgmma groups are done.
   template <int kStillPending>
   RL_DEVICE void activate(Registers& own, Stage stage, int step) const {
     uint32_t bias[kAtomPairs];
@@ -140,30 +141,30 @@ class MlpConsumer {
     }
 
     const Stage opening = take_stage();
-    begin_turn();
+    ping_pong_wait();
     ptx::wgmma_fence();
     issue_first(own, opening);
-    end_turn();
+    ping_pong_pass();
     activate<0>(own, opening, 0);
     round_activations(own);
 #pragma unroll 1
     for (int step = 1; step < params_.steps; ++step) {
       const Stage first = take_stage();
       const Stage second = take_stage();
-      begin_turn();
+      ping_pong_wait();
       ptx::wgmma_fence();
       issue_first(own, first);
       issue_second(own, second, step > 1);
-      end_turn();
+      ping_pong_pass();
       activate<1>(own, first, step);
       finish_second(own, second);
       round_activations(own);
     }
     const Stage closing = take_stage();
-    begin_turn();
+    ping_pong_wait();
     ptx::wgmma_fence();
     issue_second(own, closing, params_.steps > 1);
-    end_turn();
+    ping_pong_pass();
     finish_second(own, closing);
     write_result<kDtype, kWidth>(params_, row, own.acc);
   }
@@ -171,7 +172,8 @@ class MlpConsumer {
   const MlpParams& params_;
   const int consumer_;
   Pipeline weights_ = MlpPipelines<kWidth>::weights();
-  const uint32_t first_release_;  // The first stage's barrier in the block that this lane signals, or 0.
+  // The first stage's empty barrier in the block that this lane signals, or 0 if it signals none.
+  const uint32_t first_release_;
   uint32_t tiles_ = 0;
 };
 

@@ -1,5 +1,5 @@
-// Two linear layers in one persistent kernel, whose hidden layer never leaves the registers. It has two
-// consumers, and a thread each to load x and the weights.
+// The fused MLP: two linear layers in one persistent kernel, whose hidden layer never leaves the registers.
+// It has two consumer warpgroups, and one producer thread each for x and the weights.
 #include "backend/cuda/common/runtime/launch.h"
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/common/runtime/tensor_map.h"
@@ -18,7 +18,7 @@ template <int kWidth>
 RL_DEVICE void load_inputs(const MlpParams& params) {
   Pipeline pipeline = MlpPipelines<kWidth>::inputs();
   for_each_tile(params, [&](int row) {
-  // A stage is free only just before its tile begins.
+  // A stage becomes free only just before its tile begins, so prefetch x into L2 meanwhile.
 #pragma unroll 1
     for (int box = 0; box < kMlpConsumers * kWidth / kMlpAtom && pipeline.has_lapped(); ++box)
       ptx::tma_prefetch(params.x_map, {box / kMlpConsumers * kMlpAtom, row + box % kMlpConsumers * kMmaRows});
@@ -37,7 +37,7 @@ RL_DEVICE void load_inputs(const MlpParams& params) {
   });
 }
 
-// A cluster's blocks take the boxes of a stage in turn.
+// The blocks of a cluster load alternate boxes of each stage, and multicast them.
 template <int kWidth>
 RL_DEVICE void load_weights(const MlpParams& params) {
   Pipeline pipeline = MlpPipelines<kWidth>::weights();
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 1) mlp(const __grid_constant__ MlpPa
 
   if (producer < 0) {
     ptx::grow_registers<kConsumerRegisters>();
-    // A full stage shows that the previous kernel has ended.
+    // Consumers need no PDL wait: a full stage shows that the previous kernel has ended.
     MlpConsumer<kDtype, kWidth>(params, warp * kWarpSize / kWarpgroupSize).run();
   } else {
     ptx::shrink_registers<kProducerRegisters>();

@@ -1,4 +1,4 @@
-// What the roles of the fused MLP share: its parameters, its rings and the order of its tiles.
+// What the roles of the fused MLP share: its parameters, its pipelines and the order of its tiles.
 #pragma once
 
 #include <cuda.h>
@@ -13,7 +13,8 @@ struct MlpParams {
   CUtensorMap w1_map;
   CUtensorMap w2_map;
   CUtensorMap out_map;
-  const uint32_t* b1;  // Pairs of values, or null.
+  // The biases and the residual are read as pairs of 16-bit values, and are null if absent.
+  const uint32_t* b1;
   const uint32_t* b2;
   const uint32_t* residual;
   int64_t residual_row_pairs;
@@ -21,11 +22,11 @@ struct MlpParams {
   int rows;
   int hidden;
   int outputs;
-  int steps;  // Through the hidden layer.
+  int steps;  // The number of steps through the hidden layer.
 };
 
-// Calls visit(first row). The grid is (cluster size, clusters), and a cluster's last tile may lie past the
-// end.
+// Calls visit(first row) for each of this block's tiles. The grid is (cluster size, clusters), and a
+// cluster's last tile may lie past the end.
 template <class Visit>
 RL_DEVICE void for_each_tile(const MlpParams& params, Visit&& visit) {
   const auto cluster_rows = static_cast<int>(gridDim.x) * kMlpRows;
@@ -37,13 +38,13 @@ RL_DEVICE void for_each_tile(const MlpParams& params, Visit&& visit) {
 
 template <int kWidth>
 struct MlpPipelines {
-  // A stage for each consumer.
+  // The pipeline of x has one stage for each consumer.
   RL_DEVICE static Pipeline inputs() {
     return {ptx::dynamic_shared_memory(), MlpLayout(kWidth).stage_bytes, barriers(),
             FastDivisor(kMlpConsumers)};
   }
-  // The first step's part of w1; then each later step's, and the step before's of w2; then the last step's of
-  // w2.
+  // The stages hold, in order: w1 for the first step; then w1 for each later step and w2 for the step before
+  // it; and finally w2 for the last step.
   RL_DEVICE static Pipeline weights() {
     constexpr MlpLayout kLayout(kWidth);
     constexpr FastDivisor kStages(kLayout.stages);

@@ -1,4 +1,4 @@
-// Takes a warp of the fused MLP from its sums to the stored result, a slab of columns at a time.
+// The fused MLP's epilogue, which takes a warp from accumulators to TMA stores, one swizzle atom at a time.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -7,16 +7,17 @@
 
 namespace ridgeline::gpu {
 
-inline constexpr int kAtomPairs = kMlpAtom / 8;  // Of columns, that a thread has in each of its two rows.
+// A thread has this many pairs of columns of an atom, in each of its two rows.
+inline constexpr int kAtomPairs = kMlpAtom / 8;
 
-// A thread's pairs of a slab of a row, or zeros where there are none.
+// Loads a thread's pairs from one atom of a row, with zeros past the end or if the row is null.
 RL_DEVICE void load_pairs(const uint32_t* row, int first, int columns, uint32_t (&pairs)[kAtomPairs]) {
   const uint32_t* own = row + first / 2 + ptx::lane_index() % 4;
 #pragma unroll
   for (int i = 0; i < kAtomPairs; ++i) pairs[i] = row != nullptr && first + 8 * i < columns ? own[4 * i] : 0;
 }
 
-// To a slab's sums, in the first or the second of a thread's rows.
+// Adds pairs to one atom's accumulators, in the first or the second of a thread's rows.
 template <Dtype kDtype>
 RL_DEVICE void add_pairs(float* acc, int half, const uint32_t (&pairs)[kAtomPairs]) {
 #pragma unroll
@@ -24,14 +25,14 @@ RL_DEVICE void add_pairs(float* acc, int half, const uint32_t (&pairs)[kAtomPair
     acc[i / 2 * 4 + 2 * half + i % 2] += upcast(pairs[i / 2] >> i % 2 * 16, kDtype);
 }
 
-// 16 columns of a slab, as stmatrix and wgmma take them.
+// Rounds 16 columns of an atom into the fragment that stmatrix and wgmma take.
 template <Dtype kDtype>
 RL_DEVICE void round_fragment(const float* acc, uint32_t (&fragment)[4]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) fragment[i] = ptx::round_pair<kDtype>(acc[2 * i], acc[2 * i + 1]);
 }
 
-// Of this lane's row and unit, in the first 16 columns of 16 swizzled rows.
+// Returns this lane's byte offset for ldmatrix or stmatrix, in the first 16 columns of 16 swizzled rows.
 RL_DEVICE uint32_t fragment_offset() {
   const int lane = ptx::lane_index();
   return lane % kWarpRows * kStageKBytes + ((lane / kWarpRows ^ lane % 8) << 4);

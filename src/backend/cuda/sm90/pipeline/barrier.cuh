@@ -1,4 +1,4 @@
-// A barrier in shared memory that counts arrivals and bytes.
+// An mbarrier: a barrier in shared memory that counts arrivals and transaction bytes.
 #pragma once
 
 #include <cuda/ptx>
@@ -24,7 +24,7 @@ class Barrier {
   RL_DEVICE void wait(uint32_t parity) {
 #ifdef RIDGELINE_CHECKED
     // A protocol error then ends in a launch failure, not in a hung card.
-    constexpr uint32_t kDeadline = 2;  // In units of 2^32 cycles, so that the start takes one register.
+    constexpr uint32_t kDeadline = 2;  // The unit is 2^32 cycles, so that the start time takes one register.
     if (cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) return;
     const uint32_t start = cuda::ptx::get_sreg_clock_hi();
     while (!cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
@@ -44,10 +44,11 @@ class Barrier {
 
 // TMA and wgmma reach shared memory through the async proxy, and all other instructions through the generic
 // one. A barrier does not order the two. So a generic access needs this fence before an async one to the same
-// bytes, in either thread, unless both only read. The other order needs none.
+// bytes, in either thread, unless both only read. An async access before a generic one needs no fence.
 RL_DEVICE void fence_async_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
-// After this, every block of the cluster may use every block's barriers.
+// Synchronises after barriers are initialised. If `clustered`, every block of the cluster may then use every
+// block's barriers.
 RL_DEVICE void publish_barriers(bool clustered) {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
   __syncthreads();

@@ -1,4 +1,5 @@
-// A ring of shared-memory stages that producers fill and consumers drain.
+// A multi-stage pipeline in shared memory, which producers fill and consumers drain, as in CUTLASS's
+// PipelineTmaAsync.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,8 @@
 
 namespace ridgeline::gpu {
 
-// Each role keeps its own copy, as its cursor. The cursor carries over from one tile to the next.
+// Each role keeps its own copy, which holds its stage index and phase. Those carry over from one tile to the
+// next.
 class Pipeline {
  public:
   static constexpr int kBarrierBytesPerStage = 2 * sizeof(Barrier);
@@ -16,8 +18,8 @@ class Pipeline {
   RL_DEVICE Pipeline(std::byte* stages, int stage_bytes, Barrier* barriers, FastDivisor stage_count)
       : stages_(stages), stage_bytes_(stage_bytes), barriers_(barriers), stage_count_(stage_count) {}
 
-  // Called by one thread of each of `warps` warps. A warp initialises one barrier at a time, so the work is
-  // spread.
+  // One thread in each of `warps` warps calls this. A warp initialises only one barrier at a time, so the
+  // stages are spread over the warps.
   RL_DEVICE void initialise(int warp, int warps, int producers, int releases) {
 #pragma unroll 1
     for (int stage = warp; stage < size(); stage += warps) {
