@@ -3,7 +3,9 @@
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <string_view>
 #include <utility>
@@ -99,9 +101,24 @@ struct alignas(alignof(CUtensorMap)) Argument {
   }
 };
 
-CUresult launch_kernel(const CUlaunchConfig* config, void (*kernel)(Argument), void** arguments) {
-  static std::mutex one_at_a_time;
+using Kernel = void (*)(Argument);
+
+std::mutex one_at_a_time;
+std::map<Kernel, int> opted_in_shared_bytes;
+
+CUresult set_kernel_attribute(CUfunction_attribute which, int value, Kernel kernel) {
+  if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return failed("an attribute is not emulated");
   const std::scoped_lock lock(one_at_a_time);
+  opted_in_shared_bytes[kernel] = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult launch_kernel(const CUlaunchConfig* config, Kernel kernel, void** arguments) {
+  constexpr int kSharedBytesWithoutOptIn = 48 << 10;
+  const std::scoped_lock lock(one_at_a_time);
+  if (std::cmp_greater(config->sharedMemBytes,
+                       std::max(kSharedBytesWithoutOptIn, opted_in_shared_bytes[kernel])))
+    return failed("a kernel asks for more shared memory than it has opted in to");
   const Argument argument(static_cast<std::byte*>(arguments[0]));
   Launch launch{.grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
                 .threads = static_cast<int>(config->blockDimX),
@@ -122,6 +139,7 @@ void* driver_function(std::string_view name) {
   if (name == "cuTensorMapEncodeIm2col") return reinterpret_cast<void*>(&encode_windows);
   if (name == "cuTensorMapReplaceAddress") return reinterpret_cast<void*>(&replace_address);
   if (name == "cuLaunchKernelEx") return reinterpret_cast<void*>(&launch_kernel);
+  if (name == "cuKernelSetAttribute") return reinterpret_cast<void*>(&set_kernel_attribute);
   return reinterpret_cast<void*>(&do_nothing);
 }
 

@@ -1,11 +1,13 @@
 // Launches a planned convolution by its route.
 #include "backend/cuda/common/conv/launch.h"
-
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/gemm.h"
 #include "backend/cuda/plan/conv/as_gemm.h"
+#include "backend/cuda/plan/conv/gpu_plan.h"
+#include "backend/cuda/sm90/conv/winograd.h"
 
 namespace ridgeline::gpu {
+namespace {
 
 void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPlan& plan,
                  std::byte* workspace) {
@@ -41,4 +43,5 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
 const Registration kConvKernel(
     planned_kernel<ConvProblem, GpuConvPlan, plan_gpu_conv, launch_conv>({}, gpu_conv_kernels));
 
+}  // namespace
 }  // namespace ridgeline::gpu

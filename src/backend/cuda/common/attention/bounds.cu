@@ -1,7 +1,7 @@
 // Clamps variable-length attention's cumulative sequence lengths, as BoundsProblem defines it.
-#include "backend/cuda/common/attention/bounds.h"
-
 #include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/runtime/registry.h"
+#include "problem/attention/problem.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -45,11 +45,12 @@ __global__ void __launch_bounds__(kThreads) clamp_bounds(const __grid_constant__
   }
 }
 
-}  // namespace
-
-void launch_clamp_bounds(const Queue& queue, const BoundsProblem& problem) {
+void launch_clamp_bounds(const Queue& queue, const BoundsProblem& problem, int /*sm_limit*/) {
   launch(queue, reinterpret_cast<const void*>(&clamp_bounds),
          {problem.keys.given.present() ? 2U : 1U, kThreads}, &problem);
 }
 
+const Registration kBoundsKernel(simple_kernel<BoundsProblem, launch_clamp_bounds>("bounds"));
+
+}  // namespace
 }  // namespace ridgeline::gpu

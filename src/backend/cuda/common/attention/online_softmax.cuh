@@ -1,8 +1,9 @@
 // Online softmax over a thread's two rows, one KV block at a time. Four lanes share a row.
 #pragma once
 
+#include "backend/cuda/common/attention/params.h"
+#include "backend/cuda/common/attention/thread_place.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
-#include "backend/cuda/sm90/attention/traits.cuh"
 
 namespace ridgeline::gpu {
 

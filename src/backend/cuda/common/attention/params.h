@@ -51,12 +51,4 @@ struct AttentionParams {
   PartialResults partial;
 };
 
-// One generated source file for each of kAttentionTiles instantiates this.
-template <int kTile>
-const void* attention_kernel(Dtype dtype);
-
-// The same for kPortableAttentionTiles, which use no tensor maps.
-template <int kTile>
-const void* portable_attention_kernel(Dtype dtype);
-
 }  // namespace ridgeline::gpu

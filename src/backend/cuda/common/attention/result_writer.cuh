@@ -1,7 +1,8 @@
 // Attention's epilogue: writes a thread's accumulators to the result, or to where the KV splits are merged.
 #pragma once
 
-#include "backend/cuda/common/attention/cluster_reduction.cuh"
+#include <type_traits>
+
 #include "backend/cuda/common/attention/online_softmax.cuh"
 
 namespace ridgeline::gpu {
@@ -16,7 +17,7 @@ class ResultWriter {
 
   // The whole warp must call this. `Reduction` merges KV splits within a cluster, and is void where that
   // cannot happen.
-  template <bool kMayUseReductionBuffer>
+  template <class Reduction = void>
   RL_DEVICE void write(const AttentionWork& shared_work, const RowTotals& totals, Accumulators& acc) const {
     const AttentionWork work = shared_work;
     Row rows[2];
@@ -35,15 +36,15 @@ class ResultWriter {
       }
       return;
     }
-    if constexpr (kMayUseReductionBuffer) {
+    if constexpr (!std::is_void_v<Reduction>) {
       if (params_.merges_in_cluster) {
-        const ClusterReduction<Traits> reduction_buffer(params_);
+        const Reduction reduction(params_);
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-          const auto slot = reduction_buffer.slot(rows[h].valid ? place_.row(h) : 0, work.split);
+          const auto slot = reduction.slot(rows[h].valid ? place_.row(h) : 0, work.split);
           write_part(rows[h], acc, h, [&](int quad, float4 values) { slot.store(quad, values); });
         }
-        return reduction_buffer.merge(work);
+        return reduction.merge(work);
       }
     }
     float factors[] = {ptx::FastMath::reciprocal(rows[0].total.sum),

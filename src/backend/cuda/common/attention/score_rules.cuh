@@ -1,8 +1,9 @@
 // Scales, soft-caps and masks a thread's scores before the softmax, as AttentionProblem defines it.
 #pragma once
 
+#include "backend/cuda/common/attention/params.h"
+#include "backend/cuda/common/attention/thread_place.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
-#include "backend/cuda/sm90/attention/traits.cuh"
 #include "core/activation.h"
 
 namespace ridgeline::gpu {

@@ -3,6 +3,7 @@
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/quantize/packed_vector.cuh"
 #include "backend/cuda/common/runtime/registry.h"
+#include "backend/cuda/plan/conv/hopper_winograd.h"
 
 namespace ridgeline::gpu {
 namespace {

@@ -1,13 +1,14 @@
 // Launches the convolution kernels that run on every GPU.
 #pragma once
 
+#include <array>
+
 #include "backend/cuda/common/runtime/launch.h"
-#include "backend/cuda/plan/conv/gpu_plan.h"
+#include "backend/cuda/plan/conv/patches.h"
+#include "backend/cuda/plan/conv/unfolding.h"
 
 namespace ridgeline::gpu {
 
-void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPlan& plan,
-                 std::byte* workspace);
 void launch_filter_transform(const Queue& queue, const TransformProblem& problem, int sm_limit);
 
 // The direct convolutions, and the im2col copy.
@@ -16,7 +17,5 @@ void launch_depthwise(const Queue& queue, const ConvProblem& problem, int sm_lim
 void launch_depthwise_vectorized(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_few_channels(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_unfold(const Queue& queue, const std::array<Unfolding, 2>& copies, int sm_limit);
-void launch_winograd(const Queue& queue, const ConvProblem& problem, const paired::Staged& staged,
-                     const paired::Config& config);
 
 }  // namespace ridgeline::gpu

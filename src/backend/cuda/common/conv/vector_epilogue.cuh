@@ -3,7 +3,7 @@
 
 #include "backend/cuda/common/quantize/packed_vector.cuh"
 #include "backend/cuda/plan/conv/compact.h"
-#include "backend/cuda/plan/conv/gpu_plan.h"
+#include "backend/cuda/plan/conv/patches.h"
 
 namespace ridgeline::gpu {
 

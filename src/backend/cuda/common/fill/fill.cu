@@ -72,8 +72,6 @@ void launch_vectors(const Queue& queue, const Fill& fill, int sm_limit) {
          {looping_grid(blocks, queue.gpu, sm_limit), kThreads}, &fill);
 }
 
-}  // namespace
-
 void launch_fill(const Queue& queue, const FillProblem& problem, int sm_limit) {
   const int element_bytes = size_of(problem.dtype);
   const uint32_t word = element_bytes == 2 ? problem.bits * 0x10001U : problem.bits;
@@ -89,4 +87,5 @@ void launch_fill(const Queue& queue, const FillProblem& problem, int sm_limit) {
 
 const Registration kFillKernel(simple_kernel<FillProblem, launch_fill>("fill"));
 
+}  // namespace
 }  // namespace ridgeline::gpu

@@ -203,8 +203,6 @@ void launch_blocks(const Queue& queue, void (*kernel)(Problem), const Problem& p
          &problem);
 }
 
-}  // namespace
-
 void launch_route(const Queue& queue, const RouteProblem& problem, int sm_limit) {
   const Routing& routing = problem.routing;
   const int64_t size = routing.ids.wide ? sizeof(int64_t) : sizeof(int32_t);
@@ -238,4 +236,5 @@ const Registration kRouteKernel(simple_kernel<RouteProblem, launch_route>("moe")
 const Registration kCombineKernel(simple_kernel<CombineProblem, launch_combine>("moe"));
 const Registration kNarrowKernel(simple_kernel<NarrowProblem, launch_narrow>("moe"));
 
+}  // namespace
 }  // namespace ridgeline::gpu

@@ -3,8 +3,8 @@
 #include <bit>
 
 #include "backend/cuda/common/norm/held_strip.cuh"
-#include "backend/cuda/common/norm/launch.h"
 #include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/runtime/registry.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -109,24 +109,13 @@ auto strip_kernel(Dtype dtype) {
                                   : &group_norm<ChannelStrip<Dtype::kBfloat16>>;
 }
 
-template <Dtype kDtype>
-const void* holding_kernel(int device) {
-  static SharedMemoryGrant grant;
-  const auto* kernel = reinterpret_cast<const void*>(&group_norm<HeldStrip<kDtype>>);
-  grant.ensure(kernel, device);
-  return kernel;
-}
-
-const void* kernel_for(const GpuGroupNormPlan& plan, Dtype dtype, int device) {
-  if (plan.held_bytes == 0)
-    return reinterpret_cast<const void*>(plan.channels_last ? strip_kernel(dtype) : &group_norm<Planes>);
-  return dtype == Dtype::kFloat16 ? holding_kernel<Dtype::kFloat16>(device)
-                                  : holding_kernel<Dtype::kBfloat16>(device);
+auto kernel_for(const GpuGroupNormPlan& plan, Dtype dtype) {
+  if (plan.held_bytes == 0) return plan.channels_last ? strip_kernel(dtype) : &group_norm<Planes>;
+  return dtype == Dtype::kFloat16 ? &group_norm<HeldStrip<Dtype::kFloat16>>
+                                  : &group_norm<HeldStrip<Dtype::kBfloat16>>;
 }
 
 static_assert(sizeof(GroupShared) + kMostHeldBytes <= kHopperSharedBytes);
-
-}  // namespace
 
 void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, const GpuGroupNormPlan& plan,
                        std::byte* workspace) {
@@ -147,7 +136,7 @@ void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, cons
       plan.workspace_bytes > 0 ? reinterpret_cast<Part*>(workspace) : nullptr,
       false,
       has_whole_vectors(problem.weight, problem.x.dtype) && has_whole_vectors(problem.bias, problem.x.dtype)};
-  const void* kernel = kernel_for(plan, problem.x.dtype, queue.device);
+  const auto* kernel = reinterpret_cast<const void*>(kernel_for(plan, problem.x.dtype));
   for (const bool measures_only : {true, false}) {
     if (measures_only && params.parts == nullptr) continue;
     params.measures_only = measures_only;
@@ -158,4 +147,9 @@ void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, cons
   }
 }
 
+const Registration kGroupNormKernel(
+    planned_kernel<GroupNormProblem, GpuGroupNormPlan, plan_gpu_norm, launch_group_norm>(
+        {}, gpu_norm_kernels<GroupNormProblem>));
+
+}  // namespace
 }  // namespace ridgeline::gpu

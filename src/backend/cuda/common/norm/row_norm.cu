@@ -1,9 +1,10 @@
 // The layer norm and RMS norm kernels. A team of threads takes each row.
-#include "backend/cuda/common/norm/launch.h"
+#include "backend/cuda/common/norm/short_rows.h"
 #include "backend/cuda/common/norm/team.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/quantize/narrow.cuh"
 #include "backend/cuda/common/quantize/packed_vector.cuh"
+#include "backend/cuda/common/runtime/registry.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -260,8 +261,6 @@ auto held_kernel(const RowNormProblem& problem, int team) {
                                             : held_kernel<Dtype::kBfloat16>(problem, team);
 }
 
-}  // namespace
-
 void launch_row_norm(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan) {
   if (plan.short_rows) return launch_short_rows(queue, problem, plan);
   const int team = plan.team > 0 ? plan.team : (problem.columns <= kLongestWarpRow ? 32 : kLargestRowTeam);
@@ -274,4 +273,8 @@ void launch_row_norm(const Queue& queue, const RowNormProblem& problem, const Gp
          &params);
 }
 
+const Registration kRowNormKernel(planned_kernel<RowNormProblem, GpuRowNormPlan, plan_gpu_norm,
+                                                 launch_row_norm>({}, gpu_norm_kernels<RowNormProblem>));
+
+}  // namespace
 }  // namespace ridgeline::gpu

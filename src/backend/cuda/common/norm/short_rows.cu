@@ -1,7 +1,8 @@
 // Layer and RMS norms of 16-bit rows that fit in a warp or a part of one, with no residual or FP8 result.
 // They are bound by instructions and not by memory, so as much as possible is fixed at compile time or
 // computed before the PDL wait.
-#include "backend/cuda/common/norm/launch.h"
+#include "backend/cuda/common/norm/short_rows.h"
+
 #include "backend/cuda/common/norm/team.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/quantize/packed_vector.cuh"

@@ -1,11 +1,11 @@
 // The kernels that quantise a matrix: they find each scale block's largest magnitude, and then round its
 // values.
-#include "backend/cuda/common/quantize/quantize.h"
-
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/global_memory.cuh"
 #include "backend/cuda/common/quantize/narrow.cuh"
 #include "backend/cuda/common/quantize/vector.cuh"
+#include "backend/cuda/common/runtime/registry.h"
+#include "backend/cuda/plan/quantize/gpu_plan.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -195,8 +195,6 @@ __global__ void __launch_bounds__(kThreads) quantize_in_slices(const __grid_cons
   }
 }
 
-}  // namespace
-
 void launch_quantize(const Queue& queue, const QuantizeProblem& problem, const GpuQuantizePlan& plan,
                      std::byte* workspace) {
   if (plan.lanes_per_block != 0) {
@@ -229,4 +227,8 @@ void launch_quantize(const Queue& queue, const QuantizeProblem& problem, const G
   }
 }
 
+const Registration kQuantizeKernel(
+    planned_kernel<QuantizeProblem, GpuQuantizePlan, plan_gpu_quantize, launch_quantize>("quantize"));
+
+}  // namespace
 }  // namespace ridgeline::gpu

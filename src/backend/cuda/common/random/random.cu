@@ -2,8 +2,9 @@
 // multiple of four.
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
-#include "backend/cuda/common/random/launch.h"
+#include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/common/sum/block_sum.cuh"
+#include "backend/cuda/plan/random/gpu_plan.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -175,8 +176,6 @@ const void* kernel_for(const Stream& stream, bool one_run, KernelOf&& kernel_of)
   return kernel;
 }
 
-}  // namespace
-
 void launch_random(const Queue& queue, const RandomProblem& problem, const GpuRandomPlan& plan) {
   const int64_t runs = problem.runs.outer * problem.runs.inner;
   const int64_t groups = max_sample_groups(problem.length);
@@ -196,4 +195,10 @@ void launch_random_sum(const Queue& queue, const RandomSumProblem& problem, cons
   launch(queue, reinterpret_cast<const void*>(&add_parts), {1, kRandomThreads}, &params);
 }
 
+const Registration kRandomKernel(
+    planned_kernel<RandomProblem, GpuRandomPlan, plan_gpu_random, launch_random>("random"));
+const Registration kRandomSumKernel(
+    planned_kernel<RandomSumProblem, GpuRandomPlan, plan_gpu_random, launch_random_sum>("random"));
+
+}  // namespace
 }  // namespace ridgeline::gpu

@@ -66,8 +66,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_terms(const __grid
   }
 }
 
-}  // namespace
-
 void launch_sum(const Queue& queue, const SumProblem& problem, int sm_limit) {
   const auto useful = std::bit_ceil<unsigned>(ceil_div(problem.chunk_length, kLoadsInFlight));
   const int team = std::min<int>(useful, problem.across ? kThreads / 32 : kThreads);
@@ -80,4 +78,5 @@ void launch_sum(const Queue& queue, const SumProblem& problem, int sm_limit) {
 
 const Registration kSumKernel(simple_kernel<SumProblem, launch_sum>("sum"));
 
+}  // namespace
 }  // namespace ridgeline::gpu

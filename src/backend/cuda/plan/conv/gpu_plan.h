@@ -22,8 +22,6 @@ struct GpuConvPlan {
   size_t workspace_bytes = 0;
 };
 
-inline constexpr int kMaxVectorizedFilterArea = 169;
-
 // Whether the vectorised depthwise kernel, whose threads each take a vector of channels, can run the problem.
 bool has_channel_vectors(const ConvProblem& problem);
 

@@ -45,6 +45,9 @@ using Squares = ResultTiles<kSquareSide, kSquareSide>;
 inline constexpr int kStripRows = 4;
 using Strips = ResultTiles<kStripRows, 1>;
 
+// The vectorised depthwise kernel keeps its filters in shared memory, which limits their area.
+inline constexpr int kMaxVectorizedFilterArea = 169;
+
 inline int64_t patch_side(const WindowAxis& axis) {
   return (kSquareSide - 1) * axis.stride + (axis.filter_size - 1) * axis.dilation + 1;
 }

@@ -1,7 +1,9 @@
 // How a GPU divides a norm among its threads.
 #pragma once
 
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "backend/cuda/plan/gpu.h"
 #include "backend/cuda/plan/vectors.h"
@@ -56,5 +58,12 @@ struct GpuGroupNormPlan {
 
 GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, const Options& options);
 GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options);
+
+// A norm has no choice of kernels, so this lists only the planned one.
+template <class NormProblem>
+std::vector<KernelEstimate> gpu_norm_kernels(const NormProblem& problem, const Gpu& gpu,
+                                             const Options& options) {
+  return {{std::string(plan_gpu_norm(problem, gpu, options).name())}};
+}
 
 }  // namespace ridgeline

@@ -19,8 +19,9 @@ bool fits_in_a_warp(const QuantizeProblem& problem) {
 
 }  // namespace
 
-GpuQuantizePlan plan_gpu_quantize(const QuantizeProblem& problem, int sm_limit) {
+GpuQuantizePlan plan_gpu_quantize(const QuantizeProblem& problem, const Gpu& gpu, const Options& options) {
   const Operand& target = problem.quantized;
+  const int sm_limit = usable_sms(gpu, options.num_sms);
   GpuQuantizePlan plan{.sm_limit = sm_limit};
   if (fits_in_a_warp(problem)) {
     plan.lanes_per_block = static_cast<int>(target.block_columns / kQuantizeVectorLength);

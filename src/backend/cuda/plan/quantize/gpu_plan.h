@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/plan/gpu.h"
+#include "backend/options.h"
 #include "problem/quantize/problem.h"
 
 namespace ridgeline {
@@ -19,6 +20,6 @@ struct GpuQuantizePlan {
   size_t workspace_bytes = 0;
 };
 
-GpuQuantizePlan plan_gpu_quantize(const QuantizeProblem& problem, int sm_limit);
+GpuQuantizePlan plan_gpu_quantize(const QuantizeProblem& problem, const Gpu& gpu, const Options& options);
 
 }  // namespace ridgeline

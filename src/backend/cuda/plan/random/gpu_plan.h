@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backend/cuda/plan/gpu.h"
+#include "backend/options.h"
 #include "problem/random/fixed_sum.h"
 
 namespace ridgeline {
@@ -22,19 +23,21 @@ struct GpuRandomPlan {
   size_t workspace_bytes = 0;
 };
 
-inline GpuRandomPlan plan_gpu_random(int64_t groups, bool summed, const Gpu& gpu, int sm_limit) {
+inline GpuRandomPlan plan_gpu_random(int64_t groups, bool summed, const Gpu& gpu, const Options& options) {
+  const int sm_limit = usable_sms(gpu, options.num_sms);
   const int most = sm_limit < gpu.sm_count ? sm_limit : (summed ? 8 : 64) * gpu.sm_count;
   const auto blocks = static_cast<int>(std::min<int64_t>(ceil_div(groups, kRandomThreads), most));
   return {blocks, summed ? blocks * sizeof(FixedSum) : 0};
 }
 
-inline GpuRandomPlan plan_gpu_random(const RandomProblem& problem, const Gpu& gpu, int sm_limit) {
+inline GpuRandomPlan plan_gpu_random(const RandomProblem& problem, const Gpu& gpu, const Options& options) {
   return plan_gpu_random(max_sample_groups(problem.length) * problem.runs.outer * problem.runs.inner, false,
-                         gpu, sm_limit);
+                         gpu, options);
 }
 
-inline GpuRandomPlan plan_gpu_random(const RandomSumProblem& problem, const Gpu& gpu, int sm_limit) {
-  return plan_gpu_random(max_sample_groups(problem.length), true, gpu, sm_limit);
+inline GpuRandomPlan plan_gpu_random(const RandomSumProblem& problem, const Gpu& gpu,
+                                     const Options& options) {
+  return plan_gpu_random(max_sample_groups(problem.length), true, gpu, options);
 }
 
 }  // namespace ridgeline

@@ -56,8 +56,7 @@ RL_DEVICE void attend(const AttentionParams& params, const AttentionWork& work) 
   if (!has_rows) return;
 #pragma unroll
   for (int band = 0; band < kBands; ++band)
-    ResultWriter<Traits>(params, place_of(band))
-        .template write<false>(work, softmaxes[band].totals(), acc[band]);
+    ResultWriter<Traits>(params, place_of(band)).write(work, softmaxes[band].totals(), acc[band]);
 }
 
 template <class Traits>

@@ -6,7 +6,6 @@
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/shared_memory.cuh"
 #include "backend/cuda/plan/attention/portable_tiles.h"
-#include "backend/cuda/plan/gemm/portable_tiles.h"
 
 namespace ridgeline::gpu::portable {
 

@@ -2,8 +2,11 @@
 // previous block's PV GEMM, and then runs the softmax. It goes from one tile into the next without draining.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/common/attention/result_writer.cuh"
 #include "backend/cuda/common/attention/score_rules.cuh"
+#include "backend/cuda/sm90/attention/cluster_reduction.cuh"
 #include "backend/cuda/sm90/attention/gemms.cuh"
 #include "backend/cuda/sm90/attention/ping_pong.cuh"
 #include "backend/cuda/sm90/attention/work_pipeline.cuh"
@@ -66,12 +69,14 @@ class AttentionConsumer {
       ptx::wgmma_wait<0>();
       pin(acc);
       ResultWriter<Traits>(params_, place_.anew())
-          .template write<Traits::kHasReductionBuffer>(pv_work_.item(), softmax_.totals(), acc);
+          .template write<Reduction>(pv_work_.item(), softmax_.totals(), acc);
     }
     ping_pong_.finish();
   }
 
  private:
+  using Reduction = std::conditional_t<Traits::kHasReductionBuffer, ClusterReduction<Traits>, void>;
+
   static constexpr bool kPingPong = Traits::kConsumers > 1 && Traits::kOverlap != Overlap::kAmongConsumers;
 
   // This does the job of ptx::pin_registers, whose loop makes nvcc leave this kernel's larger arrays in local
@@ -142,7 +147,7 @@ class AttentionConsumer {
   // Writes the result of the tile before the one whose scores are being computed.
   RL_DEVICE void finish_tile(const RowTotals& totals, typename Traits::Accumulators& acc) {
     if (has_acc_) {
-      ResultWriter<Traits>(params_, place_.anew()).template write<false>(pv_work_.item(), totals, acc);
+      ResultWriter<Traits>(params_, place_.anew()).write(pv_work_.item(), totals, acc);
       pv_work_.release();
     }
     has_acc_ = true;

@@ -7,8 +7,11 @@
 #include "backend/cuda/sm90/attention/consumer.cuh"
 #include "backend/cuda/sm90/attention/loaders.cuh"
 #include "backend/cuda/sm90/attention/warm_up.cuh"
+#include "backend/cuda/sm90/pipeline/warp_roles.cuh"
 
 namespace ridgeline::gpu {
+
+inline constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
 
 // The producer warps, each of which fills one pipeline.
 enum AttentionRole : uint8_t { kWorkRole, kQueryRole, kKeyRole, kValueRole };
@@ -37,43 +40,48 @@ RL_DEVICE void load_items(const AttentionParams& params) {
 }
 
 template <class Traits>
+RL_DEVICE void run_attention_consumer(const AttentionParams& params, int warp) {
+  if (!touch_parameters(params)) return;
+  ptx::grow_registers<Traits::kConsumerRegisters>();
+  if constexpr (Traits::kConsumers == 1) prefetch_first_keys<Traits>(params);
+  const ThreadPlace place{warp / kWarpsPerConsumer, warp * kWarpRows, ptx::lane_index()};
+  if (place.consumer < params.consumers) AttentionConsumer<Traits>(params, place).run();
+}
+
+template <class Traits>
+RL_DEVICE void run_attention_producer(const AttentionParams& params, int role) {
+  if (role == kQueryRole) {
+    load_items<Traits, QueryLoader<Traits>>(params);
+  } else if (role == kKeyRole) {
+    load_items<Traits, KeyLoader<Traits, false>>(params);
+  } else if (role == kValueRole) {
+    load_items<Traits, KeyLoader<Traits, true>>(params);
+  } else if (ptx::elect_one()) {
+    WorkPipeline(Traits::work_pipeline()).schedule(params);
+  }
+}
+
+template <class Traits>
 __global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
     hopper_attention(const __grid_constant__ AttentionParams params) {
-  constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
-  const int warp = ptx::warp_index();
-  const int role = warp - Traits::kConsumers * kWarpsPerConsumer;
+  // Consumers raise their own register count, so that their parameters load before setmaxnreg can block.
+  const WarpRoles<Traits::kConsumers * kWarpsPerConsumer, 0, Traits::kProducerRegisters> roles;
+  const int role = roles.producer;
   if (role == kWorkRole && params.problem.paging.present()) prefetch_paging(params.problem);
   __syncwarp();
-  if (ptx::elect_one()) {
+  roles.set_up([&]() __attribute__((always_inline)) {
     if (role < 0) {
-      initialise_pipeline<Traits>(params, warp);
+      initialise_pipeline<Traits>(params, roles.warp);
     } else if (role == kQueryRole || (role != kWorkRole && params.key_box_rows > 0)) {
       prefetch_atom_maps(params, role - kQueryRole);
     }
-  }
-  __syncwarp();
+  });
   clear_spare_columns<Traits, Traits::kRows>(params, Traits::query_pipeline());
   clear_spare_columns<Traits, Traits::kKeys>(params, Traits::key_pipeline());
-  publish_barriers(Traits::kHasReductionBuffer && params.merges_in_cluster);
-
-  if (role < 0) {
-    if (!touch_parameters(params)) return;
-    ptx::grow_registers<Traits::kConsumerRegisters>();
-    if constexpr (Traits::kConsumers == 1) prefetch_first_keys<Traits>(params);
-    const ThreadPlace place{warp / kWarpsPerConsumer, warp * kWarpRows, ptx::lane_index()};
-    if (place.consumer < params.consumers) AttentionConsumer<Traits>(params, place).run();
-  } else {
-    ptx::shrink_registers<Traits::kProducerRegisters>();
-    if (role == kQueryRole) {
-      load_items<Traits, QueryLoader<Traits>>(params);
-    } else if (role == kKeyRole) {
-      load_items<Traits, KeyLoader<Traits, false>>(params);
-    } else if (role == kValueRole) {
-      load_items<Traits, KeyLoader<Traits, true>>(params);
-    } else if (ptx::elect_one()) {
-      WorkPipeline(Traits::work_pipeline()).schedule(params);
-    }
-  }
+  roles.run(
+      Traits::kHasReductionBuffer && params.merges_in_cluster,
+      [&]() __attribute__((always_inline)) { run_attention_consumer<Traits>(params, roles.warp); },
+      [&]() __attribute__((always_inline)) { run_attention_producer<Traits>(params, role); });
 }
 
 template <int kTile>

@@ -1,9 +1,12 @@
 // The Winograd convolution on Hopper, as backend/cuda/plan/conv/hopper_winograd.h sets it out: a persistent
 // kernel with two consumer warpgroups, and one producer thread each for the input patches and the filters.
-#include "backend/cuda/common/conv/launch.h"
+#include "backend/cuda/sm90/conv/winograd.h"
+
 #include "backend/cuda/common/ptx/tma.cuh"
 #include "backend/cuda/common/runtime/tensor_map.h"
 #include "backend/cuda/sm90/conv/winograd_consumer.cuh"
+#include "backend/cuda/sm90/pipeline/two_loaders.cuh"
+#include "backend/cuda/sm90/pipeline/warp_roles.cuh"
 
 namespace ridgeline::gpu {
 namespace {
@@ -59,52 +62,33 @@ RL_DEVICE void load_filters(const WinogradParams& params) {
 
 template <Dtype kDtype, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1) winograd(const __grid_constant__ WinogradParams params) {
-  const int warp = ptx::warp_index();
-  const int producer = warp - kConsumerWarps;
-  if (ptx::elect_one()) {
-    if (producer == 0) {
+  const WarpRoles<kConsumerWarps, kConsumerRegisters, kProducerRegisters> roles;
+  roles.set_up([&]() __attribute__((always_inline)) {
+    if (roles.producer == 0) {
       ptx::prefetch_tensor_map(params.patch_map);
       WinogradPipelines<kWidth>::patches().initialise(0, 1, 1, kSquareThreads);
-    } else if (producer == 1) {
+    } else if (roles.producer == 1) {
       ptx::prefetch_tensor_map(params.filter_map);
       WinogradPipelines<kWidth>::filters().initialise(0, 1, 1, kConsumerWarps);
     }
-  }
-  __syncwarp();
-  publish_barriers(false);
-
-  if (producer < 0) {
-    ptx::grow_registers<kConsumerRegisters>();
+  });
+  const auto consume = [&]() __attribute__((always_inline)) {
     WinogradConsumer<kDtype, kWidth> consumer(params);
-    // Consumers need no PDL wait: a full stage shows that the previous kernel has ended.
     for_each_step(params, [&](int step) __attribute__((always_inline)) { consumer.compute(step); });
-  } else {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (producer < 2 && ptx::elect_one()) {
-      ptx::wait_for_previous_kernel();
-      ptx::allow_next_kernel();
-      if (producer == 0) {
-        load_patches<kWidth>(params);
-      } else {
-        load_filters<kWidth>(params);
-      }
-    }
-  }
-}
-
-template <Dtype kDtype, int kWidth>
-const void* ready_kernel(int device) {
-  static SharedMemoryGrant grant;
-  const auto* kernel = reinterpret_cast<const void*>(&winograd<kDtype, kWidth>);
-  grant.ensure(kernel, device);
-  return kernel;
+  };
+  const auto produce = [&]() __attribute__((always_inline)) {
+    run_two_loaders(
+        roles.producer, [&]() __attribute__((always_inline)) { load_patches<kWidth>(params); },
+        [&]() __attribute__((always_inline)) { load_filters<kWidth>(params); });
+  };
+  roles.run(false, consume, produce);
 }
 
 template <Dtype kDtype>
-const void* ready_kernel(int device, int width) {
+const void* kernel_for(int width) {
   static_assert(kWidths.size() == 2);
-  return width == kWidths[0] ? ready_kernel<kDtype, kWidths[0]>(device)
-                             : ready_kernel<kDtype, kWidths[1]>(device);
+  return reinterpret_cast<const void*>(width == kWidths[0] ? &winograd<kDtype, kWidths[0]>
+                                                           : &winograd<kDtype, kWidths[1]>);
 }
 
 }  // namespace
@@ -129,8 +113,8 @@ void launch_winograd(const Queue& queue, const ConvProblem& problem, const Stage
   encode_tensor_map(params.filter_map, staged.transformed, {shape[0], shape[1]}, {1, 1},
                     {config.width, kAtomChannels});
   launch(queue,
-         windows.x.dtype == Dtype::kFloat16 ? ready_kernel<Dtype::kFloat16>(queue.device, config.width)
-                                            : ready_kernel<Dtype::kBfloat16>(queue.device, config.width),
+         windows.x.dtype == Dtype::kFloat16 ? kernel_for<Dtype::kFloat16>(config.width)
+                                            : kernel_for<Dtype::kBfloat16>(config.width),
          {dim3(config.blocks), kThreads, Layout(config.width).total}, &params);
 }
 

@@ -5,6 +5,8 @@
 #include "backend/cuda/common/runtime/tensor_map.h"
 #include "backend/cuda/plan/mlp/gpu_plan.h"
 #include "backend/cuda/sm90/mlp/consumer.cuh"
+#include "backend/cuda/sm90/pipeline/two_loaders.cuh"
+#include "backend/cuda/sm90/pipeline/warp_roles.cuh"
 
 namespace ridgeline::gpu {
 namespace {
@@ -71,53 +73,37 @@ RL_DEVICE void load_weights(const MlpParams& params) {
 
 template <Dtype kDtype, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1) mlp(const __grid_constant__ MlpParams params) {
-  const int warp = ptx::warp_index();
-  const int producer = warp - kConsumerWarps;
-  if (ptx::elect_one()) {
-    if (producer == 0) {
+  const WarpRoles<kConsumerWarps, kConsumerRegisters, kProducerRegisters> roles;
+  roles.set_up([&]() __attribute__((always_inline)) {
+    if (roles.producer == 0) {
       ptx::prefetch_tensor_map(params.x_map);
       ptx::prefetch_tensor_map(params.out_map);
       MlpPipelines<kWidth>::inputs().initialise(0, 1, 1, kWarpgroupSize);
-    } else if (producer == 1) {
+    } else if (roles.producer == 1) {
       ptx::prefetch_tensor_map(params.w1_map);
       ptx::prefetch_tensor_map(params.w2_map);
       MlpPipelines<kWidth>::weights().initialise(0, 1, 1, kConsumerWarps * static_cast<int>(gridDim.x));
     }
-  }
-  __syncwarp();
-  publish_barriers(gridDim.x > 1);
-
-  if (producer < 0) {
-    ptx::grow_registers<kConsumerRegisters>();
-    // Consumers need no PDL wait: a full stage shows that the previous kernel has ended.
-    MlpConsumer<kDtype, kWidth>(params, warp * kWarpSize / kWarpgroupSize).run();
-  } else {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (producer < 2 && ptx::elect_one()) {
-      ptx::wait_for_previous_kernel();
-      ptx::allow_next_kernel();
-      if (producer == 0) {
-        load_inputs<kWidth>(params);
-      } else {
-        load_weights<kWidth>(params);
-      }
-    }
-  }
+  });
+  const auto consume = [&]() __attribute__((always_inline)) {
+    MlpConsumer<kDtype, kWidth>(params, roles.warp * kWarpSize / kWarpgroupSize).run();
+  };
+  const auto produce = [&]() __attribute__((always_inline)) {
+    run_two_loaders(
+        roles.producer, [&]() __attribute__((always_inline)) { load_inputs<kWidth>(params); },
+        [&]() __attribute__((always_inline)) { load_weights<kWidth>(params); });
+  };
+  roles.run(gridDim.x > 1, consume, produce);
 }
 
 template <Dtype kDtype, size_t kIndex = 0>
-const void* ready_kernel(int device, int width) {
+const void* kernel_for(int width) {
   constexpr int kWidth = kMlpWidths[kIndex];
   if constexpr (kIndex + 1 < kMlpWidths.size()) {
-    if (width != kWidth) return ready_kernel<kDtype, kIndex + 1>(device, width);
+    if (width != kWidth) return kernel_for<kDtype, kIndex + 1>(width);
   }
-  static SharedMemoryGrant grant;
-  const auto* kernel = reinterpret_cast<const void*>(&mlp<kDtype, kWidth>);
-  grant.ensure(kernel, device);
-  return kernel;
+  return reinterpret_cast<const void*>(&mlp<kDtype, kWidth>);
 }
-
-}  // namespace
 
 void launch_mlp(const Queue& queue, const MlpProblem& problem, const GpuMlpPlan& plan) {
   const auto pairs = [](const Matrix& matrix) { return reinterpret_cast<const uint32_t*>(matrix.data); };
@@ -137,8 +123,8 @@ void launch_mlp(const Queue& queue, const MlpProblem& problem, const GpuMlpPlan&
   encode_tensor_map(params.out_map, problem.out, {problem.rows, problem.outputs}, {1, 1},
                     {kWarpRows, kMlpAtom});
   launch(queue,
-         problem.x.dtype == Dtype::kFloat16 ? ready_kernel<Dtype::kFloat16>(queue.device, plan.width)
-                                            : ready_kernel<Dtype::kBfloat16>(queue.device, plan.width),
+         problem.x.dtype == Dtype::kFloat16 ? kernel_for<Dtype::kFloat16>(plan.width)
+                                            : kernel_for<Dtype::kBfloat16>(plan.width),
          {dim3(plan.cluster_size, plan.clusters), kThreads, MlpLayout(plan.width).total, plan.cluster_size},
          &params);
 }
@@ -146,4 +132,5 @@ void launch_mlp(const Queue& queue, const MlpProblem& problem, const GpuMlpPlan&
 const Registration kMlpKernel(
     planned_kernel<MlpProblem, GpuMlpPlan, plan_gpu_mlp, launch_mlp>({}, gpu_mlp_kernels));
 
+}  // namespace
 }  // namespace ridgeline::gpu

@@ -1,3 +1,4 @@
+// Launches the layer and RMS norm kernel for rows that fit in a warp.
 #pragma once
 
 #include "backend/cuda/common/runtime/launch.h"
@@ -5,9 +6,6 @@
 
 namespace ridgeline::gpu {
 
-void launch_row_norm(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan);
 void launch_short_rows(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan);
-void launch_group_norm(const Queue& queue, const GroupNormProblem& problem, const GpuGroupNormPlan& plan,
-                       std::byte* workspace);
 
 }  // namespace ridgeline::gpu
