@@ -5,6 +5,7 @@
 #include "backend/cuda/common/quantize/narrow.cuh"
 #include "backend/cuda/common/quantize/packed_vector.cuh"
 #include "backend/cuda/common/runtime/registry.h"
+#include "core/arithmetic.h"
 
 namespace ridgeline::gpu {
 namespace {

@@ -6,6 +6,7 @@
 #include "backend/cuda/common/norm/team.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/quantize/packed_vector.cuh"
+#include "core/arithmetic.h"
 
 namespace ridgeline::gpu {
 namespace {
