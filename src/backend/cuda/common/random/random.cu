@@ -21,14 +21,14 @@ using Group = Samples<kSamplesPerThread, GpuArithmetic>;
 constexpr int kBlocksPerSm = 4;
 
 struct AnyRecipe {
-  static constexpr bool kOneRun = false;
+  static constexpr bool kOneRow = false;
   RL_DEVICE static Recipe of(const Stream& stream) { return stream.recipe; }
 };
 
-// The common case has kernels of its own: float32 normals in one contiguous run.
+// The common case has kernels of its own: float32 normals in one contiguous row.
 template <Generator kGenerator>
 struct Float32Normals {
-  static constexpr bool kOneRun = true;
+  static constexpr bool kOneRow = true;
   RL_HOST_DEVICE static Recipe of(const Stream& /*stream*/) {
     return {kGenerator, Distribution::kNormal, Dtype::kFloat32, Dtype::kFloat32};
   }
@@ -37,9 +37,9 @@ struct Float32Normals {
 RL_DEVICE int64_t first_item() { return int64_t{blockIdx.x} * kRandomThreads + threadIdx.x; }
 RL_DEVICE int64_t item_step() { return int64_t{gridDim.x} * kRandomThreads; }
 
-// Returns the position of a group's first element within its run. For the first group it may be negative.
-RL_DEVICE int64_t position_of(int64_t group, uint64_t run_start) {
-  return group * kSamplesPerThread - static_cast<int>(run_start % kSamplesPerThread);
+// Returns the position of a group's first element within its row. For the first group it may be negative.
+RL_DEVICE int64_t position_of(int64_t group, uint64_t row_start) {
+  return group * kSamplesPerThread - static_cast<int>(row_start % kSamplesPerThread);
 }
 
 RL_DEVICE bool is_aligned(const std::byte* address, int bytes) {
@@ -69,7 +69,7 @@ RL_DEVICE void store_whole(const Group& samples, int bytes, std::byte* address) 
 
 struct RandomParams {
   RandomProblem problem;
-  int64_t groups;  // The number of groups in one contiguous run.
+  int64_t groups;  // The number of groups in one contiguous row.
   int64_t items;
 };
 
@@ -79,14 +79,14 @@ __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
   const RandomProblem& problem = params.problem;
   const Recipe recipe = Form::of(problem.stream);
   const int bytes = recipe.bytes();
-  const int64_t step = Form::kOneRun ? bytes : problem.step;
+  const int64_t step = Form::kOneRow ? bytes : problem.step;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const WordPair key = problem.stream.current_key();
   const uint64_t start = problem.stream.current_start();
   __syncthreads();  // The result may overwrite the key.
   int64_t item = first_item();
-  if (Form::kOneRun && start % kSamplesPerThread == 0 && is_aligned(problem.out, bytes)) {
+  if (Form::kOneRow && start % kSamplesPerThread == 0 && is_aligned(problem.out, bytes)) {
     item = take_whole_groups(recipe, problem.stream, key, start, problem.length / kSamplesPerThread,
                              [&](const Group& samples, uint32_t group) {
                                store_whole(samples, bytes,
@@ -95,15 +95,15 @@ __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
   }
   for (; item < params.items; item += item_step()) {
     int64_t group = item;
-    BatchIndex run;
-    if (!Form::kOneRun && item >= params.groups) {
+    BatchIndex row;
+    if (!Form::kOneRow && item >= params.groups) {
       group = item % params.groups;
-      run = problem.runs.at(item / params.groups);
+      row = problem.runs.at(item / params.groups);
     }
-    const uint64_t run_start = start + problem.first_index(run);
-    const int64_t position = position_of(group, run_start);
-    const Group samples(recipe, problem.stream, key, run_start + position);
-    std::byte* address = problem.run_address(run) + position * step;
+    const uint64_t row_start = start + problem.first_index(row);
+    const int64_t position = position_of(group, row_start);
+    const Group samples(recipe, problem.stream, key, row_start + position);
+    std::byte* address = problem.run_address(row) + position * step;
     if (position >= 0 && position + kSamplesPerThread <= problem.length && step == bytes &&
         (bytes == 4 || bytes == 2) && is_aligned(address, bytes)) {
       store_whole(samples, bytes, address);
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
   const uint64_t start = problem.stream.current_start();
   FixedSum sum{};
   int64_t group = first_item();
-  if (Form::kOneRun && start % kSamplesPerThread == 0) {
+  if (Form::kOneRow && start % kSamplesPerThread == 0) {
     group = take_whole_groups(recipe, problem.stream, key, start, problem.length / kSamplesPerThread,
                               [&](const Group& samples, uint32_t /*group*/) {
                                 sum.add(samples, recipe.stored, 0, kSamplesPerThread);
@@ -165,10 +165,10 @@ __global__ void __launch_bounds__(kRandomThreads) add_parts(const __grid_constan
 }
 
 template <class KernelOf>
-const void* kernel_for(const Stream& stream, bool one_run, KernelOf&& kernel_of) {
+const void* kernel_for(const Stream& stream, bool one_row, KernelOf&& kernel_of) {
   const void* kernel = reinterpret_cast<const void*>(kernel_of(AnyRecipe()));
   const auto prefer = [&](auto form) {
-    if (one_run && stream.recipe == form.of(stream)) kernel = reinterpret_cast<const void*>(kernel_of(form));
+    if (one_row && stream.recipe == form.of(stream)) kernel = reinterpret_cast<const void*>(kernel_of(form));
   };
   prefer(Float32Normals<Generator::kThreefry>());
   prefer(Float32Normals<Generator::kThreefryLegacy>());
