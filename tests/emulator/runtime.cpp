@@ -3,7 +3,9 @@
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <string_view>
 #include <utility>
@@ -86,7 +88,7 @@ CUresult encode_windows(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32
   return status;
 }
 
-// A kernel's one argument is a struct of unknown size, which x86-64 passes on the stack. A larger one that
+// A kernel's one argument is a struct of unknown size, which x86-64 passes on the stack. A larger struct that
 // starts with the same bytes serves as well.
 struct alignas(alignof(CUtensorMap)) Argument {
   static constexpr size_t kPageBytes = 4096;
@@ -99,9 +101,24 @@ struct alignas(alignof(CUtensorMap)) Argument {
   }
 };
 
-CUresult launch_kernel(const CUlaunchConfig* config, void (*kernel)(Argument), void** arguments) {
-  static std::mutex one_at_a_time;
+using Kernel = void (*)(Argument);
+
+std::mutex one_at_a_time;
+std::map<Kernel, int> opted_in_shared_bytes;
+
+CUresult set_kernel_attribute(CUfunction_attribute which, int value, Kernel kernel) {
+  if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return failed("an attribute is not emulated");
   const std::scoped_lock lock(one_at_a_time);
+  opted_in_shared_bytes[kernel] = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult launch_kernel(const CUlaunchConfig* config, Kernel kernel, void** arguments) {
+  constexpr int kSharedBytesWithoutOptIn = 48 << 10;
+  const std::scoped_lock lock(one_at_a_time);
+  if (std::cmp_greater(config->sharedMemBytes,
+                       std::max(kSharedBytesWithoutOptIn, opted_in_shared_bytes[kernel])))
+    return failed("a kernel asks for more shared memory than it has opted in to");
   const Argument argument(static_cast<std::byte*>(arguments[0]));
   Launch launch{.grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
                 .threads = static_cast<int>(config->blockDimX),
@@ -122,6 +139,7 @@ void* driver_function(std::string_view name) {
   if (name == "cuTensorMapEncodeIm2col") return reinterpret_cast<void*>(&encode_windows);
   if (name == "cuTensorMapReplaceAddress") return reinterpret_cast<void*>(&replace_address);
   if (name == "cuLaunchKernelEx") return reinterpret_cast<void*>(&launch_kernel);
+  if (name == "cuKernelSetAttribute") return reinterpret_cast<void*>(&set_kernel_attribute);
   return reinterpret_cast<void*>(&do_nothing);
 }
 
@@ -135,7 +153,7 @@ int ridgeline::gpu::count_resident_clusters(int cluster_size) {
   return kH100.resident_clusters[cluster_size];
 }
 
-// It is not listed, so that no framework looks for it.
+// The emulated GPU is not listed, so that no framework looks for it.
 cudaError_t cudaGetDeviceCount(int* /*count*/) { return cudaErrorNoDevice; }
 cudaError_t cudaDriverGetVersion(int* /*version*/) { return cudaSuccess; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
@@ -150,7 +168,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int /*device*/) {
   return cudaSuccess;
 }
 
-// Only the memory's clock is asked for.
+// The back end asks only for the memory's clock rate.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*which*/, int /*device*/) {
   *value = static_cast<int>(ridgeline::kH100.bytes_per_second * 8 / ridgeline::emulator::kBusBits / 2e3);
   return cudaSuccess;

@@ -1,3 +1,4 @@
+// The kernel that sets every element of an array to one value, with 16-byte stores.
 #include <algorithm>
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -13,7 +14,7 @@ constexpr int kThreads = 256;
 constexpr int kVectorBytes = sizeof(uint4);
 constexpr int kVectorsPerThread = 2;
 
-// Fills the aligned vector `index` of those that overlap [begin, end), or as much of it as lies inside.
+// Fills the `index`th aligned vector that overlaps [begin, end), or as much of it as lies inside.
 RL_DEVICE void fill_vector(std::byte* begin, std::byte* end, int64_t index, uint32_t word) {
   std::byte* vector = begin - reinterpret_cast<uintptr_t>(begin) % kVectorBytes + index * kVectorBytes;
   if (vector >= begin && vector + kVectorBytes <= end) {
@@ -39,13 +40,13 @@ struct DenseFill {
 
 struct StridedFill {
   FillProblem problem;
-  int64_t vectors_per_run;
+  int64_t vectors_per_row;
   int64_t vector_count;
   uint32_t word;
 
   RL_DEVICE void fill(int64_t vector) const {
-    std::byte* begin = problem.run_address(vector / vectors_per_run);
-    fill_vector(begin, begin + problem.run_length * size_of(problem.dtype), vector % vectors_per_run, word);
+    std::byte* begin = problem.run_address(vector / vectors_per_row);
+    fill_vector(begin, begin + problem.run_length * size_of(problem.dtype), vector % vectors_per_row, word);
   }
 };
 
@@ -71,16 +72,14 @@ void launch_vectors(const Queue& queue, const Fill& fill, int sm_limit) {
          {looping_grid(blocks, queue.gpu, sm_limit), kThreads}, &fill);
 }
 
-}  // namespace
-
 void launch_fill(const Queue& queue, const FillProblem& problem, int sm_limit) {
   const int element_bytes = size_of(problem.dtype);
   const uint32_t word = element_bytes == 2 ? problem.bits * 0x10001U : problem.bits;
-  const int64_t run_bytes = problem.run_length * element_bytes;
-  // At worst a run starts with the last element of a vector.
-  const int64_t vectors = ceil_div(run_bytes + kVectorBytes - element_bytes, kVectorBytes);
+  const int64_t row_bytes = problem.run_length * element_bytes;
+  // At worst, a contiguous row of elements starts in the last element of a vector.
+  const int64_t vectors = ceil_div(row_bytes + kVectorBytes - element_bytes, kVectorBytes);
   if (problem.rank == 0) {
-    launch_vectors(queue, DenseFill{problem.data, problem.data + run_bytes, vectors, word}, sm_limit);
+    launch_vectors(queue, DenseFill{problem.data, problem.data + row_bytes, vectors, word}, sm_limit);
   } else {
     launch_vectors(queue, StridedFill{problem, vectors, vectors * problem.run_count(), word}, sm_limit);
   }
@@ -88,4 +87,5 @@ void launch_fill(const Queue& queue, const FillProblem& problem, int sm_limit) {
 
 const Registration kFillKernel(simple_kernel<FillProblem, launch_fill>("fill"));
 
+}  // namespace
 }  // namespace ridgeline::gpu

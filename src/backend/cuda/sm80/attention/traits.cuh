@@ -1,11 +1,11 @@
-// A row of the table of portable tiles, as compile-time constants, and where it keeps its operands.
+// One row of kPortableAttentionTiles as compile-time constants, and the addresses of Q, K and V in shared
+// memory.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/shared_memory.cuh"
 #include "backend/cuda/plan/attention/portable_tiles.h"
-#include "backend/cuda/plan/gemm/portable_tiles.h"
 
 namespace ridgeline::gpu::portable {
 
@@ -24,7 +24,7 @@ struct AttentionTraits {
   static constexpr int kValuePitch = padded_row_bytes(kHeadDimV);
   static_assert(portable_shared_bytes(kPortableAttentionTiles[kTile]) <= kPortableSharedBytes);
 
-  // Of one band, in the layout that wgmma has too.
+  // These hold one band of sixteen rows, in the same layout as wgmma's accumulators.
   using Scores = float[kKeys / 2];
   using Accumulators = float[kHeadDimV / 2];
 
