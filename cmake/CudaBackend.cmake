@@ -8,10 +8,11 @@ set(cuda_runtime CUDA::cudart_static)
 
 ridgeline_generate_wgmma("${generated}/wgmma_shapes.inc")
 
+# CheckPtxas runs the rest of the command line, which starts with any other launcher. ccache replays ptxas's notes.
+set(check_ptxas "${CMAKE_COMMAND}" "-DSTRICT=${RIDGELINE_WERROR}" -P "${CMAKE_CURRENT_LIST_DIR}/CheckPtxas.cmake" --
+  ${CMAKE_CUDA_COMPILER_LAUNCHER})
 add_library(ridgeline_hopper OBJECT ${hopper_sources})
-set_target_properties(ridgeline_hopper PROPERTIES
-  CUDA_ARCHITECTURES 90a-real
-  CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${CMAKE_CURRENT_LIST_DIR}/CheckPtxas.cmake;--")
+set_target_properties(ridgeline_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_COMPILER_LAUNCHER "${check_ptxas}")
 target_compile_options(ridgeline_hopper PRIVATE -Xptxas=-v)
 
 add_library(ridgeline_cuda OBJECT ${cuda_sources} src/backend/cuda/common/runtime/cluster_probe.cu)
@@ -32,7 +33,3 @@ foreach(target ridgeline_cuda ridgeline_hopper ridgeline_portable)
     target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
   endif()
 endforeach()
-if(RIDGELINE_WERROR)
-  set_property(TARGET ridgeline_hopper PROPERTY CUDA_COMPILER_LAUNCHER
-    "${CMAKE_COMMAND};-DSTRICT=ON;-P;${CMAKE_CURRENT_LIST_DIR}/CheckPtxas.cmake;--")
-endif()

@@ -4,7 +4,7 @@ find_package(CUDAToolkit 12.5 REQUIRED)
 add_subdirectory(tests/emulator)
 set(cuda_runtime ridgeline_emulator)
 
-# Two folders, because <cuda/ptx> is a file and cuda/ptx/ a folder.
+# Headers that stand in for our inline PTX and for the toolkit's <cuda/ptx>, by coming first on the include path.
 file(GLOB replaced RELATIVE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/src/backend/cuda/common/ptx/*.cuh")
 list(TRANSFORM replaced PREPEND "ours/")
 foreach(header ${replaced} "toolkit/cuda/ptx")

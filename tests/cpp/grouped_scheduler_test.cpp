@@ -71,33 +71,33 @@ Indices indices_in(std::vector<int64_t>& values) {
 
 TEST(GroupedScheduler, CoversEachRowOnceWhateverTheIndices) {
   std::mt19937 random(0);
-  const auto draw = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+  const auto sample = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
   size_t all_strips = 0;
   for (int trial = 0; trial < 1000; ++trial) {
     TileGrid grid{};
-    grid.m = draw(1, 300);
-    grid.n = draw(1, 40);
+    grid.m = sample(1, 300);
+    grid.n = sample(1, 40);
     grid.tile_rows = 8;
     grid.tile_columns = 16;
     grid.k_stages = 1;
     Groups groups{
-        .layout = static_cast<GroupLayout>(draw(1, 5)), .count = draw(1, 80), .alignment = draw(1, 9)};
+        .layout = static_cast<GroupLayout>(sample(1, 5)), .count = sample(1, 80), .alignment = sample(1, 9)};
     const bool by_row = groups.layout == GroupLayout::kRowIds;
-    if (groups.layout == GroupLayout::kStarts) groups.padded_scale_rows = draw(0, 1) * draw(1, 400);
-    if (groups.layout == GroupLayout::kSizes) grid.m = draw(1, 30);
+    if (groups.layout == GroupLayout::kStarts) groups.padded_scale_rows = sample(0, 1) * sample(1, 400);
+    if (groups.layout == GroupLayout::kSizes) grid.m = sample(1, 30);
 
     std::vector<int64_t> indices(by_row ? grid.m : groups.count + 1);
     std::vector<int64_t> sizes(groups.count);
-    for (int64_t& index : indices) index = by_row ? draw(-1, 3) : draw(-2, grid.m + 2);
-    for (int64_t& size : sizes) size = draw(-1, 20);
-    if (draw(0, 2) > 0) std::ranges::sort(indices);
-    if (draw(0, 3) == 0) indices[random() % indices.size()] = draw(0, 1) == 0 ? INT64_MIN : INT64_MAX;
+    for (int64_t& index : indices) index = by_row ? sample(-1, 3) : sample(-2, grid.m + 2);
+    for (int64_t& size : sizes) size = sample(-1, 20);
+    if (sample(0, 2) > 0) std::ranges::sort(indices);
+    if (sample(0, 3) == 0) indices[random() % indices.size()] = sample(0, 1) == 0 ? INT64_MIN : INT64_MAX;
     groups.indices = indices_in(indices);
     groups.sizes = indices_in(sizes);
 
-    const ClusterShape cluster{draw(1, 2), draw(1, 2)};
+    const ClusterShape cluster{sample(1, 2), sample(1, 2)};
     const std::vector<Strip> expected = walked(groups, grid);
-    ASSERT_EQ(scheduled(groups, grid, cluster, draw(1, 4), draw(1, 3)), expected) << trial;
+    ASSERT_EQ(scheduled(groups, grid, cluster, sample(1, 4), sample(1, 3)), expected) << trial;
     all_strips += expected.size();
   }
   EXPECT_GT(all_strips, 100000U);

@@ -8,15 +8,21 @@
 #include "backend/cuda/plan/gemm/cost_model.h"
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "backend/cuda/plan/gemm/portable_tiles.h"
+#include "backend/cuda/plan/gemm/tiles.h"
 #include "backend/cuda/plan/gemm/tma_layout.h"
 
 namespace ridgeline {
 namespace {
 
-GemmShape draw_shape(std::mt19937& random, double largest) {
-  const auto size = [&](double most) {
-    return static_cast<int>(std::pow(most, std::uniform_real_distribution<>()(random)));
-  };
+constexpr Gpu kAmpere{.sm_count = 82, .l2_bytes = 6 << 20, .bytes_per_second = 0.9e12};
+
+// Log-uniform, from 1 to `most`.
+int64_t sample_size(std::mt19937& random, double most) {
+  return static_cast<int64_t>(std::pow(most, std::uniform_real_distribution<>()(random)));
+}
+
+GemmShape sample_shape(std::mt19937& random, double largest) {
+  const auto size = [&](double most) { return static_cast<int>(sample_size(random, most)); };
   const auto chance = [&](unsigned one_in) { return random() % one_in == 0; };
   GemmShape shape{.m = size(largest), .n = size(largest), .k = size(largest)};
   if (chance(3)) shape.batch_inner = size(5);
@@ -30,7 +36,7 @@ GemmShape draw_shape(std::mt19937& random, double largest) {
   shape.batch_invariant = chance(4);
   if (shape.scaled()) {
     if (shape.dtype == Dtype::kBfloat16) shape.dtype = Dtype::kFloat8E4m3;
-    shape.b_scale_run = 1 << random() % 7;
+    shape.b_rows_per_scale = 1 << random() % 7;
   } else if (shape.swapped()) {
     shape.b_scale_words = 1 + random() % 8;
     shape.weight_form = static_cast<WeightForm>(1 + random() % 4);
@@ -72,7 +78,7 @@ void expect_every_stage_of_every_tile_once(const GemmShape& shape, const HopperC
 TEST(Scheduler, CoversEveryTileOnce) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 300; ++trial) {
-    const GemmShape shape = draw_shape(random, 3000);
+    const GemmShape shape = sample_shape(random, 3000);
     for (const HopperConfig& config : legal_configs(shape, kH100)) {
       ASSERT_NO_FATAL_FAILURE(expect_every_stage_of_every_tile_once(shape, config))
           << trial << ": " << name_of(config);
@@ -105,7 +111,7 @@ void expect_legal(const GemmShape& shape, const HopperConfig& config) {
   ASSERT_TRUE(std::isfinite(estimate) && estimate > 0) << estimate;
 }
 
-// As far as grouped_route.h lets a product have groups.
+// Gives the shape groups, where grouped_route.h allows them.
 void give_groups(GemmShape& shape, std::mt19937& random) {
   if (shape.dtype == Dtype::kFloat32 || shape.weight_form == WeightForm::kFp8Transposed) return;
   const bool can_quantize = shape.scaled() && shape.gated && shape.dtype == Dtype::kFloat8E4m3;
@@ -117,7 +123,7 @@ void give_groups(GemmShape& shape, std::mt19937& random) {
 TEST(Configs, EveryShapeHasSomeAndAllAreLegal) {
   std::mt19937 random(2);
   for (int trial = 0; trial < 10000; ++trial) {
-    GemmShape shape = draw_shape(random, 200000);
+    GemmShape shape = sample_shape(random, 200000);
     if (trial % 2 == 1) give_groups(shape, random);
     std::set<std::string> names;
     for (const HopperConfig& config : legal_configs(shape, kH100)) {
@@ -149,20 +155,19 @@ TEST(Plan, UsesTheFallbackOnlyWhereItMust) {
 }
 
 TEST(Plan, EveryPortableConfigurationFitsAConsumerCardAndItsWorkspace) {
-  constexpr Gpu kAmpere{.sm_count = 82, .l2_bytes = 6 << 20, .bytes_per_second = 0.9e12};
   std::mt19937 random(7);
   for (int trial = 0; trial < 300; ++trial) {
-    const GemmShape drawn = draw_shape(random, 20000);
-    const auto plans = gpu_gemm_plans(dense_problem(drawn.m, drawn.n, drawn.k), kAmpere, {});
+    const GemmShape sampled = sample_shape(random, 20000);
+    const auto plans = gpu_gemm_plans(dense_problem(sampled.m, sampled.n, sampled.k), kAmpere, {});
     ASSERT_FALSE(plans.empty());
     for (const GpuGemmPlan& plan : plans) {
       ASSERT_TRUE(plan.tensor_cores && plan.portable);
       const PortableConfig config = plan.portable.value_or(PortableConfig{});
       const PortableTile& tile = kPortableTiles[config.tile];
-      EXPECT_LE(tile.shared_bytes(tile.depth_bytes), 99 << 10);
+      EXPECT_LE(tile.shared_bytes(tile.stage_k_bytes), 99 << 10);
       EXPECT_LE(config.splits, tile_grid(plan.shape, config).k_stages);
       EXPECT_GE(plan.workspace_bytes,
-                config.splits > 1 ? sizeof(float) * config.splits * drawn.m * drawn.n : 0);
+                config.splits > 1 ? sizeof(float) * config.splits * sampled.m * sampled.n : 0);
     }
   }
 }
@@ -180,7 +185,7 @@ Operand quantized(Dtype values, Dtype scales, int64_t block_rows, int64_t block_
   return {{memory.data(), values, 1024, 1}, {memory.data(), scales, 64, 1}, {}, block_rows, block_columns};
 }
 
-TEST(Plan, WidensOnlyWhatTheTensorCoresCannotTakeAndNeverRounds) {
+TEST(Plan, UpcastsOnlyWhatTheTensorCoresCannotTakeAndNeverRounds) {
   const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
   const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
   const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
@@ -260,6 +265,67 @@ TEST(Plan, GroupsTakeATileThatFitsTheirRowsAndNeverACopyOfTheWeights) {
   EXPECT_FALSE(plan_gpu_gemm(grouped_problem(32, 4, bf16, misaligned), kH100, {}).tensor_cores);
 }
 
+// A GEMM of the tile's family and role, whose result is a whole number of tiles.
+GemmProblem sample_problem_for(const Tile& tile, std::mt19937& random) {
+  const int64_t m = tile.rows * sample_size(random, tile.swapped() ? 4 : 32);
+  const int64_t n = tile.columns * sample_size(random, 256);
+  const int64_t k = 128 * sample_size(random, 128);
+  GemmProblem problem = dense_problem(m, n, k);
+  const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
+  if (tile.scaled()) problem.a = problem.b = fp8;
+  if (tile.swapped()) problem.b = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
+  if (tile.swapped() && !tile.grouped() && random() % 2 == 0) {
+    problem.a = problem.b = fp8;
+    problem.b.values = fp8.values.transposed();
+  }
+  if (tile.grouped()) {
+    problem.groups = {.layout = GroupLayout::kOffsets, .count = sample_size(random, 64)};
+    problem.batch_sizes.inner = problem.groups.count;
+    problem.m *= problem.groups.count;
+  }
+  if (tile.role == Role::kQuantizing) {
+    problem.epilogue.activation.kind = ActivationKind::kSwiglu;
+    problem.b_up = problem.b;
+    problem.out.dtype = Dtype::kFloat8E4m3;
+    problem.out_scales = {memory.data(), Dtype::kFloat32, n / 128, 1};
+  }
+  return problem;
+}
+
+// A tile that is never picked costs build time and binary size for nothing, and should leave its table.
+template <class IsPicked>
+bool is_ever_picked(const Tile& like, IsPicked&& is_picked) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 20000; ++trial) {
+    if (is_picked(sample_problem_for(like, random))) return true;
+  }
+  return false;
+}
+
+TEST(Plan, PicksEveryHopperTileForSomeGemm) {
+  for (int index = 0; index < kTileCount; ++index) {
+    const auto is_picked = [&](const GemmProblem& problem) {
+      if (problem.out_scales.present() && !gpu_gemm_quantizes_result(problem, kH100, {})) return false;
+      const GpuGemmPlan plan = plan_gpu_gemm(problem, kH100, {});
+      return plan.tensor_cores && plan.config.tile == index;
+    };
+    EXPECT_TRUE(is_ever_picked(kTiles[index], is_picked)) << name_of(HopperConfig{.tile = index});
+  }
+}
+
+TEST(Plan, PicksEveryPortableTileForSomeGemm) {
+  for (int index = 0; index < kPortableTileCount; ++index) {
+    const PortableTile& tile = kPortableTiles[index];
+    const auto is_picked = [&](const GemmProblem& problem) {
+      const auto config = plan_gpu_gemm(problem, kAmpere, {}).portable;
+      return config && config->tile == index;
+    };
+    const Family family = tile.scaled() ? Family::kScaled : Family::kDense;
+    EXPECT_TRUE(is_ever_picked({.family = family, .rows = tile.rows, .columns = tile.columns}, is_picked))
+        << index;
+  }
+}
+
 TEST(Plan, ARepackedOperandIsAddressable) {
   for (const Dtype dtype : {Dtype::kFloat16, Dtype::kFloat32}) {
     for (const auto& [row_stride, column_stride] : {std::pair{77, 1}, {1, 101}, {0, 1}, {-154, -2}, {3, 0}}) {
@@ -274,7 +340,7 @@ TEST(Plan, ARepackedOperandIsAddressable) {
   }
 }
 
-TEST(CostModel, SpreadsOneRowOverTheChipAndGivesLargeProductsLargeTiles) {
+TEST(CostModel, SpreadsOneRowOverTheChipAndGivesLargeGemmsLargeTiles) {
   const HopperConfig decode = plan_gpu_gemm(dense_problem(1, 1024, 16384), kH100, {}).config;
   EXPECT_GT(decode.cluster.splits, 1);
   const HopperConfig large = plan_gpu_gemm(dense_problem(8192, 8192, 8192), kH100, {}).config;

@@ -3,8 +3,8 @@
 //
 //   ridgeline_fit ROUNDS COMMON.csv DRAWN.csv
 //
-// The shapes of real models in COMMON.csv count for more, and every fifth drawn shape is held out of the fit.
-// Regret is the time of the model's choice over the best time measured.
+// The shapes of real models in COMMON.csv count for more. DRAWN.csv has randomly sampled shapes, and every
+// fifth is held out of the fit. Regret is the time of the model's choice over the best time measured.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "backend/cuda/plan/gemm/cost_model.h"
-#include "products.h"
+#include "gemm_kinds.h"
 
 namespace ridgeline {
 namespace {
@@ -48,10 +48,10 @@ std::vector<Measured> read_timings(const char* path, double weight) {
   }
   std::vector<Measured> shapes;
   for (const auto& [key, times] : rows) {
-    const TunedGemm product{gemm_kind(key[0]), std::stoi(key[1]), std::stoi(key[2]), std::stoi(key[3]),
-                            std::stoi(key[4])};
+    const TunedGemm gemm{gemm_kind(key[0]), std::stoi(key[1]), std::stoi(key[2]), std::stoi(key[3]),
+                         std::stoi(key[4])};
     Measured measured{.weight = weight};
-    for (const GpuGemmPlan& plan : product.plans(kH100)) {
+    for (const GpuGemmPlan& plan : gemm.plans(kH100)) {
       measured.shape = plan.shape;
       if (const auto found = times.find(name_of(plan.config)); found != times.end()) {
         measured.timings.push_back({plan.config, found->second});

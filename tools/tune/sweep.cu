@@ -2,7 +2,7 @@
 //
 //   ridgeline_sweep [SLACK [MOST]] < shapes > times.csv
 //
-// Each input line is "KIND GROUPS M N K", with a kind from products.h. Up to MOST configurations predicted
+// Each input line is "KIND GROUPS M N K", with a kind from gemm_kinds.h. Up to MOST configurations predicted
 // within SLACK times the best are run, and each result is compared with the fallback kernel's.
 #include <algorithm>
 #include <chrono>
@@ -17,7 +17,7 @@
 #include "backend/cuda/gemm.h"
 #include "backend/cuda/plan/gemm/cost_model.h"
 #include "core/error.h"
-#include "products.h"
+#include "gemm_kinds.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -32,8 +32,8 @@ RL_DEVICE float hashed_uniform(uint64_t x) {
   return static_cast<float>((x >> 40) + 1) * 0x1p-24F;
 }
 
-// With `fp8` each word is two values, or four in FP4.
-__global__ void draw_normals(uint16_t* values, size_t count, bool fp8) {
+// With `fp8`, each 16-bit word holds two FP8 values, and also serves as four FP4 values.
+__global__ void sample_normals(uint16_t* values, size_t count, bool fp8) {
   for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += size_t{kBlocks} * kThreads) {
     const uint64_t seed = (i + 1) * 0x9e3779b97f4a7c15U;
     const float radius = sqrtf(-2 * logf(hashed_uniform(seed)));
@@ -43,7 +43,7 @@ __global__ void draw_normals(uint16_t* values, size_t count, bool fp8) {
   }
 }
 
-__global__ void draw_scales(float* scales, uint32_t* powers, size_t count) {
+__global__ void sample_scales(float* scales, uint32_t* powers, size_t count) {
   for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += size_t{kBlocks} * kThreads) {
     const float uniform = hashed_uniform((i + 1) * 0x9e3779b97f4a7c15U);
     scales[i] = (1 + uniform) / 8;
@@ -69,19 +69,19 @@ class Sweep {
     check(cudaStreamCreate(&stream_), "creating a stream");
     for (cudaEvent_t* event : {&start_, &stop_}) check(cudaEventCreate(event), "creating an event");
     for (std::byte* pool : {pools_.bf16, pools_.narrow}) {
-      draw_normals<<<kBlocks, kThreads, 0, stream_>>>(reinterpret_cast<uint16_t*>(pool), kPoolBytes / 2,
-                                                      pool == pools_.narrow);
+      sample_normals<<<kBlocks, kThreads, 0, stream_>>>(reinterpret_cast<uint16_t*>(pool), kPoolBytes / 2,
+                                                        pool == pools_.narrow);
     }
-    draw_scales<<<kBlocks, kThreads, 0, stream_>>>(reinterpret_cast<float*>(pools_.fp32_scales),
-                                                   reinterpret_cast<uint32_t*>(pools_.ue8m0_scales),
-                                                   kPoolBytes / 4);
+    sample_scales<<<kBlocks, kThreads, 0, stream_>>>(reinterpret_cast<float*>(pools_.fp32_scales),
+                                                     reinterpret_cast<uint32_t*>(pools_.ue8m0_scales),
+                                                     kPoolBytes / 4);
   }
 
-  void run(const TunedGemm& product, double slack, size_t most) {
-    product_ = product;
+  void run(const TunedGemm& gemm, double slack, size_t most) {
+    gemm_ = gemm;
     std::vector<int32_t> offsets;
-    for (int64_t group = 0; group <= product.groups; ++group)
-      offsets.push_back(static_cast<int32_t>(group * product.m));
+    for (int64_t group = 0; group <= gemm.groups; ++group)
+      offsets.push_back(static_cast<int32_t>(group * gemm.m));
     check(
         cudaMemcpy(pools_.offsets, offsets.data(), offsets.size() * sizeof(int32_t), cudaMemcpyHostToDevice),
         "copying");
@@ -89,13 +89,13 @@ class Sweep {
     const auto predict = [&](const GpuGemmPlan& plan) {
       return estimate_microseconds(plan.shape, plan.config, gpu_);
     };
-    std::vector<GpuGemmPlan> plans = product.plans(gpu_);
+    std::vector<GpuGemmPlan> plans = gemm.plans(gpu_);
     plans.resize(std::min(plans.size(), most));
     const double best = predict(plans[0]);
     for (const GpuGemmPlan& plan : plans) {
       if (predict(plan) > slack * best) break;
-      const std::string row = concatenate(product.kind.name, ',', product.groups, ',', product.m, ',',
-                                          product.n, ',', product.k, ',', name_of(plan.config));
+      const std::string row = concatenate(gemm.kind.name, ',', gemm.groups, ',', gemm.m, ',', gemm.n, ',',
+                                          gemm.k, ',', name_of(plan.config));
       const double time = microseconds(plan, best);
       if (mismatches(plan) != 0) fail(Failure::kDevice, "wrong result: ", row);
       std::cout << row << ',' << time << '\n';
@@ -106,13 +106,14 @@ class Sweep {
  private:
   Queue queue() const { return {0, gpu_, stream_}; }
   GemmProblem problem(int64_t set, std::byte* results) const {
-    return product_.problem(pools_, set * product_.input_bytes(), results);
+    return gemm_.problem(pools_, set * gemm_.input_bytes(), results);
   }
 
-  // The median replay of a graph of launches on different operands, each from a flushed L2 and a rested card.
+  // The median time of one launch, from replays of a graph of launches on different operands. Each replay
+  // starts from a flushed L2 and a rested card.
   double microseconds(const GpuGemmPlan& plan, double predicted) {
     const int launches = std::clamp(static_cast<int>(600 / predicted), 2, 40);
-    const int64_t sets = std::min<int64_t>(launches, kPoolBytes / product_.input_bytes());
+    const int64_t sets = std::min<int64_t>(launches, kPoolBytes / gemm_.input_bytes());
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "capturing");
@@ -139,7 +140,7 @@ class Sweep {
   }
 
   int mismatches(const GpuGemmPlan& plan) {
-    const int64_t results = product_.rows() * product_.n;
+    const int64_t results = gemm_.rows() * gemm_.n;
     check(cudaMemsetAsync(outputs_, 0xff, results * sizeof(uint16_t), stream_), "poisoning");
     check(cudaMemsetAsync(mismatches_, 0, sizeof(int), stream_), "clearing");
     launch_gemm(queue(), problem(0, outputs_), plan, workspace_);
@@ -160,7 +161,7 @@ class Sweep {
   cudaStream_t stream_ = nullptr;
   cudaEvent_t start_ = nullptr;
   cudaEvent_t stop_ = nullptr;
-  TunedGemm product_{};
+  TunedGemm gemm_{};
 };
 
 }  // namespace

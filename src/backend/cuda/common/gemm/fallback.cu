@@ -10,24 +10,26 @@ namespace {
 
 using namespace panels;
 
-// In a gated product's right-hand panel, odd rows come from `up`, so that a thread holds whole pairs.
+// Where a panel is loaded from. In a gated GEMM's panel of B, odd rows come from `up`, so that a thread holds
+// whole pairs.
 struct PanelSource {
   const Operand& operand;
   const Operand* up;
   int64_t first_row;
-  int64_t rows;                    // Where they end.
-  const Groups* groups = nullptr;  // For a grouped product's left-hand panel.
+  int64_t rows;                    // One past the last row.
+  const Groups* groups = nullptr;  // Set for a grouped GEMM's panel of A.
   int64_t scale_shift = 0;
 };
 
-// Not inlined: it is long, and wanted in 32 places.
+// Dequantises one value. It is not inlined, because it is long and is called in 32 places.
 __device__ __noinline__ uint32_t real_bits(const Operand& operand, BatchIndex batch, int64_t row,
                                            int64_t column, int64_t scale_shift) {
   return same_bits<uint32_t>(operand.stored_value(batch, row, column) *
                              operand.scale(batch, row + scale_shift, column) * operand.global(batch, row));
 }
 
-// Plain values stay as they are stored until they are published, so that nothing waits for the loads here.
+// Plain values keep their stored bits until they are written to shared memory, so that nothing waits for the
+// loads here.
 template <bool kQuantized>
 RL_DEVICE void fetch(const PanelSource& source, BatchIndex batch, int64_t first_k, int64_t k,
                      uint32_t (&bits)[kLoadsPerThread]) {
@@ -37,20 +39,20 @@ RL_DEVICE void fetch(const PanelSource& source, BatchIndex batch, int64_t first_
   const Operand& operand = share.row % interleave == 1 ? *source.up : source.operand;
   const Matrix& matrix = operand.values;
   const int64_t row = source.first_row + share.row / interleave;
-  const int64_t depth = first_k + share.depth;
+  const int64_t own_k = first_k + share.depth;
   const int row_step = share.row_step / interleave;
-  const std::byte* address = matrix.address(batch, row, depth);
+  const std::byte* address = matrix.address(batch, row, own_k);
   const int64_t step =
       (row_step * matrix.row_stride + share.depth_step * matrix.column_stride) * size_of(matrix.dtype);
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i, address += step) {
-    const bool inside = i * row_step < source.rows - row && i * share.depth_step < k - depth;
+    const bool inside = i * row_step < source.rows - row && i * share.depth_step < k - own_k;
     bits[i] = 0;
     if (!inside) continue;
     const int64_t own_row = row + i * row_step;
     const int64_t source_row = source.groups != nullptr ? source.groups->source_of(own_row) : own_row;
     if constexpr (kQuantized) {
-      bits[i] = real_bits(operand, batch, source_row, depth + i * share.depth_step, source.scale_shift);
+      bits[i] = real_bits(operand, batch, source_row, own_k + i * share.depth_step, source.scale_shift);
     } else {
       bits[i] = load_bits(address + (source_row - own_row) * matrix.row_stride * size_of(matrix.dtype),
                           matrix.dtype);
@@ -114,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 }
 
-// Every block walks all the groups, and the tiles are dealt out in turn across them.
+// Every block walks all the groups, and the blocks take the tiles round robin.
 template <bool kQuantized>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     grouped_fallback_gemm(const __grid_constant__ GemmProblem problem) {

@@ -1,5 +1,5 @@
-// The product for everything that the tensor cores do not take: true fp32, odd blocks of scales, other GPUs,
-// groups, and K = 0.
+// The CUDA-core GEMM, for everything that the tensor-core kernels do not take, such as true fp32, odd scale
+// blocks and K = 0.
 #pragma once
 
 #include "backend/cuda/common/runtime/launch.h"

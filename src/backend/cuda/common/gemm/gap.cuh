@@ -1,4 +1,4 @@
-// The rows of a grouped product that are in no group.
+// Fills the rows of a grouped GEMM's result that are in no group.
 #pragma once
 
 #include "core/epilogue.h"
@@ -11,7 +11,8 @@ struct Share {
   int64_t count;
 };
 
-// Gives rows from `first` to `end` their residual, or zeros. `aligned` says that each is whole 16-byte units.
+// Gives rows from `first` to `end` their residual, or zeros. `aligned` says that each row is whole 16-byte
+// units.
 RL_DEVICE void fill_gap(const Matrix& out, const Epilogue& epilogue, int64_t first, int64_t end,
                         int64_t columns, bool aligned, Share rows, Share in_row) {
   const bool has_residual = epilogue.residual.present();

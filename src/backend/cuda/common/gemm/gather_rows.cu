@@ -10,7 +10,7 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kInFlight = 4;
 constexpr int kWarpBytes = kWarpSize * sizeof(uint4);
-constexpr int kAtomBytes = kInFlight * kWarpBytes;
+constexpr int kChunkBytes = kInFlight * kWarpBytes;
 
 struct GatherParams {
   Groups groups;
@@ -19,23 +19,23 @@ struct GatherParams {
   int64_t rows;
   int64_t row_bytes;
 
-  RL_HOST_DEVICE int64_t blocks_in_atom() const { return ceil_div(rows, kWarps); }
-  RL_HOST_DEVICE int64_t blocks() const { return blocks_in_atom() * ceil_div(row_bytes, kAtomBytes); }
+  RL_HOST_DEVICE int64_t blocks_in_chunk() const { return ceil_div(rows, kWarps); }
+  RL_HOST_DEVICE int64_t blocks() const { return blocks_in_chunk() * ceil_div(row_bytes, kChunkBytes); }
 };
 
-// A warp copies a slab of one row. Blocks go down the rows first, so that what several groups take of the
-// source is still in L2.
+// A warp copies a chunk of one row. Blocks go down the rows first, so that a source row that several groups
+// take is still in L2.
 __global__ void __launch_bounds__(kThreads) gather_rows(const __grid_constant__ GatherParams params) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const Groups& groups = params.groups;
   for (int64_t block = blockIdx.x; block < params.blocks(); block += gridDim.x) {
-    const int64_t atom = block / params.blocks_in_atom();
-    const int64_t row = (block - atom * params.blocks_in_atom()) * kWarps + threadIdx.x / kWarpSize;
+    const int64_t chunk = block / params.blocks_in_chunk();
+    const int64_t row = (block - chunk * params.blocks_in_chunk()) * kWarps + threadIdx.x / kWarpSize;
     const int64_t source_row = groups.source_of(smaller(row, params.rows - 1));
     // Rows in no group have no source.
     if (row >= groups.indices[groups.count]) continue;
-    const int64_t first = atom * kAtomBytes + ptx::lane_index() * int64_t{sizeof(uint4)};
+    const int64_t first = chunk * kChunkBytes + ptx::lane_index() * int64_t{sizeof(uint4)};
     const std::byte* source = params.source.address({}, source_row, 0) + first;
     std::byte* destination = params.destination.address({}, row, 0) + first;
     uint4 units[kInFlight] = {};

@@ -1,4 +1,4 @@
-// Copies the rows that a grouped product would gather, in the order in which it takes them.
+// Copies the rows that a grouped GEMM would gather, in the order in which it takes them.
 #pragma once
 
 #include "backend/cuda/common/runtime/launch.h"
@@ -6,7 +6,7 @@
 
 namespace ridgeline::gpu {
 
-// TMA can address both matrices, and a row is whole units of 16 bytes.
+// TMA must be able to address both matrices, and a row must be whole units of 16 bytes.
 void launch_gather_rows(const Queue& queue, const GemmProblem& problem, const Matrix& copy, int sm_limit);
 
 }  // namespace ridgeline::gpu

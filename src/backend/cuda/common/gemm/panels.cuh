@@ -1,12 +1,12 @@
-// Products without tensor cores, from panels of fp32 in shared memory.
+// The parts of a GEMM on CUDA cores, which multiplies panels of fp32 in shared memory.
 #pragma once
 
 #include "core/matrix.h"
 
 namespace ridgeline::gpu::panels {
 
-// A block makes 64 x 64 sums, a thread 4 x 4 of them, each in order of K: a row's bits depend on no other
-// row.
+// A block has 64 x 64 accumulators and a thread 4 x 4. Each adds in order of K, so a row's bits depend on no
+// other row.
 constexpr int kSide = 64;
 constexpr int kDepth = 32;
 constexpr int kPerThread = 4;
@@ -43,11 +43,11 @@ RL_DEVICE void publish(const PanelShare& share, const uint32_t (&bits)[kLoadsPer
 RL_DEVICE void multiply(const Panel& a, const Panel& b, int row, int column,
                         float (&acc)[kPerThread][kPerThread]) {
 #pragma unroll
-  for (int depth = 0; depth < kDepth; ++depth) {
+  for (int k = 0; k < kDepth; ++k) {
 #pragma unroll
     for (int i = 0; i < kPerThread * kPerThread; ++i) {
       float& sum = acc[i / kPerThread][i % kPerThread];
-      sum = fmaf(a[depth][row + i / kPerThread], b[depth][column + i % kPerThread], sum);
+      sum = fmaf(a[k][row + i / kPerThread], b[k][column + i % kPerThread], sum);
     }
   }
 }

@@ -12,8 +12,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kVectorBytes = sizeof(uint4);
 
-// Both matrices are turned so that the destination's columns are contiguous. Its rows are padded to whole
-// vectors.
+// Both matrices are transposed if need be, so that the destination's columns are contiguous. Its rows are
+// padded to whole vectors.
 struct RepackParams {
   Matrix source;
   Matrix destination;
@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Repac
 void launch_repack(const Queue& queue, const Matrix& source, const Repacked& copy, int64_t rows, int64_t k,
                    int sm_limit) {
   if (transposes_in_vectors(source, rows)) return launch_transpose(queue, source, copy, rows, k, sm_limit);
-  const bool turn = copy.major == Major::kMn;
+  const bool transposes = copy.major == Major::kMn;
   RepackParams params{};
-  params.source = turn ? source.transposed() : source;
-  params.destination = turn ? copy.matrix.transposed() : copy.matrix;
-  params.rows = turn ? k : rows;
-  params.columns = turn ? rows : k;
+  params.source = transposes ? source.transposed() : source;
+  params.destination = transposes ? copy.matrix.transposed() : copy.matrix;
+  params.rows = transposes ? k : rows;
+  params.columns = transposes ? rows : k;
   params.vectors_per_row = ceil_div(params.columns * size_of(source.dtype), kVectorBytes);
   params.batch_inner = copy.batch_sizes.inner;
   params.vector_count =

@@ -1,4 +1,4 @@
-// A warp, as GroupedScheduler needs it.
+// The warp shuffles and votes that GroupedScheduler needs.
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"

@@ -1,4 +1,4 @@
-// Turns an FP8 operand whose rows are its contiguous axis, since wgmma takes FP8 only along K.
+// Transposes an MN-major FP8 operand, since wgmma takes FP8 only K-major.
 #pragma once
 
 #include "backend/cuda/common/runtime/launch.h"

@@ -3,33 +3,39 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/cuda/plan/gemm/tiles.h"
+
 namespace ridgeline {
 namespace {
 
 constexpr double kMultiplyAddsPerCycle =
-    2048;  // For one SM, on 16-bit operands; TF32 has half the depth too.
-constexpr int kStageDepth16 = kStageKBytes / 2;
+    // This rate is for one SM and 16-bit operands. TF32 has half the rate, but also half the K in a stage.
+    2048;
+constexpr int kStageK16 = kStageKBytes / 2;
 
-// What other epilogues add, in units of the plain one's arithmetic. From timelines, since the fit's products
-// have only a bias.
+// What other epilogues add, in units of the plain epilogue's arithmetic. These come from timelines, since the
+// fitted GEMMs have only a bias.
 constexpr double kHeavyEpilogue = 3.0;
 constexpr double kResidualEpilogue = 2.5;
 
-// What a scale for each column, and not for each group, multiplies the tensor cores' time by. An estimate.
+// The factor on tensor-core time when each column, and not each group of columns, has a scale. It is an
+// estimate.
 constexpr double kColumnPromotion = 1.5;
 
-// And what promoting does to a consumer whose partners sit the tile out, and so cannot fill its gaps.
+// The same factor for a consumer whose partners have no rows in the tile, and so cannot use the tensor cores
+// while it promotes.
 constexpr double kLonePromotion = 2.0;
 
-// What a warp takes to gather a stage's rows, which the fit's products never do. From timelines.
+// Microseconds that a warp takes to gather a stage's rows. This comes from timelines, since the fitted GEMMs
+// never gather.
 constexpr double kGatherIssue = 0.25;
 
-// With a few rows a group, memory sets the pace of every tile, but one whose consumers sit out takes longer
-// to begin and to end.
+// With a few rows a group every tile is bound by memory, but a tile with idle consumers takes longer to begin
+// and to end.
 constexpr double kIdleConsumer = 1.03;
 
-// Timings of 24 convolutions, which the fit leaves out, show that windows gain less from multicast than rows
-// do, and more from a split of K.
+// Timings of 24 convolutions, which the fit leaves out, show that im2col loads gain less from multicast than
+// plain loads do, and more from split-K.
 constexpr double kMulticastWindows = 1.15;
 constexpr double kSplitWindows = 0.95;
 
@@ -39,7 +45,7 @@ double factor_for_windows(const GemmShape& shape, ClusterShape cluster) {
   return cluster.tiles() > 1 ? kMulticastWindows : 1;
 }
 
-// Limits that overlap imperfectly: the largest, and more when others come close to it.
+// Combines times that overlap imperfectly: the result is the largest, and more when others come close to it.
 template <class... Times>
 double soft_max(Times... times) {
   const auto eighth_power = [](double x) { return (x * x) * (x * x) * (x * x) * (x * x); };
@@ -85,9 +91,9 @@ class Model {
            (overlaps ? fitted_.overlapped_launch_saving : 0);
   }
 
-  // From one tile's start to the next one's. Stores drain under the next mainloop, except what neither the
-  // slots nor the registers can hold. Ping-pong consumers hide the rest too, unless it is longer than a
-  // mainloop.
+  // The time from one tile's start to the next one's. Stores drain under the next mainloop, except what
+  // neither the store slots nor the registers can hold. Ping-pong consumers hide the rest too, unless it is
+  // longer than a mainloop.
   double tile_period(double mainloop) const {
     if (tile_.swapped()) return mainloop + swapped_epilogue();
     const double store = store_time();
@@ -95,10 +101,10 @@ class Model {
     const double waited_for = store * (tile_.store_rounds() - (holds ? 2 : 1)) / tile_.store_rounds();
     const double whole =
         mainloop + soft_max(epilogue_arithmetic(), waited_for) + (tile_.scaled() ? fitted_.tile_start : 0);
-    return soft_max(tile_.ping_pong ? soft_max(mainloop + fitted_.turn_gap, whole / 2) : whole, store);
+    return soft_max(tile_.ping_pong ? soft_max(mainloop + fitted_.ping_pong_gap, whole / 2) : whole, store);
   }
 
-  // What one block receives for a stage, on average.
+  // The bytes that one block receives for a stage, on average.
   double a_bytes() const {
     return 1.0 * shape_.a_atoms() * kStageKBytes * shape_.m / (counts_.rows * config_.cluster.rows);
   }
@@ -110,12 +116,12 @@ class Model {
 
   double promotion() const {
     if (!shape_.scaled()) return 1;
-    if (shape_.b_scale_run < tile_.scale_group()) return kColumnPromotion;
+    if (shape_.b_rows_per_scale < tile_.scale_group()) return kColumnPromotion;
     if (tile_.overlaps_promotion()) return fitted_.overlapped_promotion;
     return multiplied_rows() == kMmaRows ? kLonePromotion : fitted_.promotion;
   }
 
-  // A swapped tile's pace is set by its consumers' instructions, and more of them hide more latency.
+  // A swapped tile is bound by its consumers' instructions, and more consumers hide more latency.
   double upcasting_time() const {
     const WeightForm form = shape_.weight_form;
     const bool to_fp8 = is_float8(shape_.dtype);
@@ -134,13 +140,13 @@ class Model {
            fitted_.swapped_split * (config_.cluster.splits - 1) * std::sqrt(tile_.rows / 8.0);
   }
 
-  // In a grouped tile, a consumer that has no rows sits the tile out.
+  // In a grouped tile, a consumer that has no rows does not multiply.
   int multiplied_rows() const {
     if (!tile_.grouped()) return tile_.rows;
     return std::min(tile_.rows, round_up(ceil_div(shape_.m, counts_.rows), kMmaRows));
   }
 
-  // Each wgmma reads both of its operands from shared memory, and the copies write there.
+  // Each wgmma reads both of its operands from shared memory, and TMA writes them there.
   double shared_time() const {
     const int mmas = multiplied_rows() / kMmaRows * (tile_.columns / tile_.pass_columns());
     const double read = 1.0 * mmas * (kMmaRows + tile_.pass_columns()) * kStageKBytes;
@@ -150,9 +156,9 @@ class Model {
   double stage_time() const {
     const double l2 = l2_time();
     // The chip runs at its power limit, and moving data takes part of that power.
-    const double tensor = multiplied_rows() * tile_.columns * kStageDepth16 / kMultiplyAddsPerCycle *
-                              fitted_.cycle * promotion() +
-                          fitted_.l2_power * l2;
+    const double tensor =
+        multiplied_rows() * tile_.columns * kStageK16 / kMultiplyAddsPerCycle * fitted_.cycle * promotion() +
+        fitted_.l2_power * l2;
     // With one consumer at work, nothing fills the gap between its stages.
     const double gap = tile_.consumers_per_tile() == 1 ? fitted_.lone_consumer_gap : 0;
     // SMs come in pairs with one port.
@@ -172,22 +178,23 @@ class Model {
 
   int band_height() const { return std::min(config_.band_height, counts_.rows); }
 
-  // The chip merges plain requests that nearby SMs make for one line at about one time, which spares the
-  // operand that stays fixed along a run of tiles. Single blocks land side by side; clusters are dealt out
-  // over the chip, so only a long run brings two of them together.
+  // The chip merges requests that nearby SMs make for one line at about one time, unless they are multicast.
+  // That saves traffic for the operand that a sequence of consecutive tiles shares. Single blocks land on
+  // neighbouring SMs, but clusters are spread over the chip, so only a long sequence brings two of them
+  // together.
   double l2_time() const {
-    const bool runs_along_rows = band_height() == 1;
-    const int run = runs_along_rows ? counts_.columns : band_height();
-    const double fixed_saving = config_.cluster.size() == 1
-                                    ? (run > 1 ? fitted_.neighbour_saving : 0)
-                                    : fitted_.long_run_saving * (run - 1) / (run + fitted_.long_run);
+    const bool goes_along_rows = band_height() == 1;
+    const int sequence = goes_along_rows ? counts_.columns : band_height();
+    const double fixed_saving = config_.cluster.size() == 1 ? (sequence > 1 ? fitted_.neighbour_saving : 0)
+                                                            : fitted_.long_sequence_saving * (sequence - 1) /
+                                                                  (sequence + fitted_.long_sequence);
     const auto requested = [&](double bytes, int alignment, int sharers, bool fixed) {
       const double share =
           sharers > 1 ? fitted_.multicast_cost / sharers : 1 / (1 + (fixed ? fixed_saving : 0));
       return bytes * share * (1 + fitted_.straddle_loss * straddling(alignment));
     };
-    const double bytes = requested(a_bytes(), shape_.a_alignment, config_.cluster.columns, runs_along_rows) +
-                         requested(b_bytes(), shape_.b_alignment, config_.cluster.rows, !runs_along_rows);
+    const double bytes = requested(a_bytes(), shape_.a_alignment, config_.cluster.columns, goes_along_rows) +
+                         requested(b_bytes(), shape_.b_alignment, config_.cluster.rows, !goes_along_rows);
     return busy_blocks_ * bytes / fitted_.l2_rate;
   }
 
@@ -252,7 +259,7 @@ class Model {
   int blocks_;
   double waves_;
   double busy_blocks_;  // On average over the waves.
-  double stages_;       // Of one block, for one tile.
+  double stages_;       // The stages that one block multiplies for one tile.
 };
 
 }  // namespace

@@ -5,9 +5,9 @@
 
 namespace ridgeline {
 
-// Fitted together to an H100 by tools/tune, so they are effective values, not properties of the hardware.
-// Times are in microseconds, rates in bytes a microsecond, and the rest are factors. The model says what each
-// is for.
+// These are fitted together to an H100 by tools/tune, so they are effective values, not properties of the
+// hardware. Times are in microseconds, rates in bytes a microsecond, and the rest are factors. cost_model.cpp
+// shows what each is for.
 struct CostConstants {
   double launch = 1.136;
   double cluster_launch = 0.3236;
@@ -23,8 +23,8 @@ struct CostConstants {
   double l2_rate = 1.238e+07;
   double straddle_loss = 2.88;
   double neighbour_saving = 0.9663;
-  double long_run_saving = 1.09;
-  double long_run = 12.99;
+  double long_sequence_saving = 1.09;
+  double long_sequence = 12.99;
   double multicast_cost = 0.5147;
   double hot_line = 0.0007219;
   double imbalance = 0.4528;
@@ -40,17 +40,17 @@ struct CostConstants {
   double store_box = 0.01826;
   double sm_store_rate = 2.043e+04;
   double straddle_store_loss = 0.3697;
-  double turn_gap = 0.2937;
+  double ping_pong_gap = 0.2937;
   double split_rate = 3.09e+04;
 
-  // Only scaled tiles use these.
+  // Only scaled tiles use the following constants.
   double promotion = 1.05;
   double overlapped_promotion = 1.15;
   double tile_start = 0.2;
   double split_latency = 0.15;
   double shared_rate = 2.3e5;
 
-  // And only swapped ones these.
+  // Only swapped tiles use the following constants.
   double upcast_to_fp8 = 7e-6;
   double upcast_to_half = 1.2e-5;
   double look_up = 1e-5;
@@ -63,7 +63,8 @@ struct CostConstants {
   double swapped_split = 0.05;
 };
 
-// The defaults are the dense family's. The others' fits start from those, and are kept near them.
+// CostConstants' defaults are the dense family's. The fits of the other families start from them, and are
+// kept near them.
 const CostConstants& fitted_constants(const GemmShape& shape);
 
 double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu,

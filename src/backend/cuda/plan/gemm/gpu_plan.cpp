@@ -34,7 +34,7 @@ void plan_scales(const GemmProblem& problem, GpuGemmPlan& plan) {
   GemmShape& shape = plan.shape;
   if (!a.quantized() && !b.quantized() && !a.global_scale.present() && !b.global_scale.present()) return;
   shape.family = Family::kScaled;
-  shape.b_scale_run = scale_run(b, problem.b_up);
+  shape.b_rows_per_scale = rows_per_scale(b, problem.b_up);
   if (is_float8(shape.dtype))
     shape.store_type = problem.out.dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBfloat16;
 }
@@ -64,14 +64,14 @@ LoadKind plan_loads(const Operand& operand, const Matrix& up, const StagedShape&
   return {copy.major, kLineBytes};
 }
 
-// The two ways to the tensor cores: with B widened in registers, which on Hopper is through swapped tiles, or
-// with copies made first where they are needed.
+// The two ways to use the tensor cores. Either B is upcast in registers, which on Hopper takes a swapped
+// tile, or the operands are first staged in the workspace where they need it.
 struct Routes {
   WeightForm swapped = WeightForm::kNone;
   Arithmetic when_swapped{};
   std::optional<Arithmetic> staged;
 
-  // Swapped tiles read B again for every 64 rows, so with enough rows one pass to a copy is cheaper.
+  // Swapped tiles read B again for every 64 rows, so with enough rows it is cheaper to dequantise B once.
   bool prefers_swapped(int64_t rows) const {
     if (swapped == WeightForm::kNone) return false;
     return !staged || staged->dtype == Dtype::kFloat32 || rows <= (is_fp4(swapped) ? 512 : 256);
@@ -87,21 +87,22 @@ Routes swapped_route(const GemmProblem& problem, const Gpu& gpu) {
 }
 
 Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  constexpr int64_t kLongestPortableK = 1 << 28;  // It counts bytes along K in 32 bits.
+  constexpr int64_t kLongestPortableK = 1 << 28;  // The portable kernel counts bytes along K in 32 bits.
   const bool grouped = problem.groups.present();
   if (problem.k == 0 || (!gpu.hopper && problem.k > kLongestPortableK) ||
       !(grouped ? fits_grouped_scheduler(problem) : fits_32_bits(problem)))
     return {};
   Routes routes = swapped_route(problem, gpu);
   const auto arithmetic = choose_arithmetic(problem, options, gpu.hopper);
-  // The routes round differently, unless all that B needs is transposing.
+  // The two routes round differently, unless B only needs transposing, so a batch-invariant call keeps to the
+  // swapped one.
   const bool is_bound = options.batch_invariant && routes.swapped != WeightForm::kNone &&
                         routes.swapped != WeightForm::kFp8Transposed;
   if (grouped ? arithmetic && suits_groups(problem, *arithmetic) : !is_bound) routes.staged = arithmetic;
   return routes;
 }
 
-// Everything but the configuration.
+// Plans everything but the tile configuration.
 GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Options& options,
                          const Routes& routes, bool swapped) {
   GpuGemmPlan plan;
@@ -223,7 +224,7 @@ bool forces_quantizing(const Options& options) {
 }  // namespace
 
 GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  // A quantising kernel is forced only on the one product of a layer that it can run.
+  // In a layer of several GEMMs, a forced quantising kernel applies only to the GEMM that it can run.
   const bool chooses = options.kernel.empty() || (problem.groups.present() && !problem.out_scales.present() &&
                                                   forces_quantizing(options));
   if (chooses || options.kernel == kFallbackName) {
@@ -261,8 +262,8 @@ bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const
   if (!arithmetic || !suits_quantizing_tile(problem, *arithmetic)) return false;
   if (!options.kernel.empty()) return forces_quantizing(options);
 
-  const auto time_of = [&](const GemmProblem& product) {
-    const GpuGemmPlan plan = plan_gpu_gemm(product, gpu, options);
+  const auto time_of = [&](const GemmProblem& gemm) {
+    const GpuGemmPlan plan = plan_gpu_gemm(gemm, gpu, options);
     return estimate_microseconds(plan.shape, plan.config, gpu);
   };
   GemmProblem unrounded = problem;

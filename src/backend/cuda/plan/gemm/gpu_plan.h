@@ -1,4 +1,4 @@
-// Chooses how a GPU runs a product.
+// Chooses how a GPU runs a GEMM.
 #pragma once
 
 #include <vector>
@@ -11,8 +11,9 @@
 namespace ridgeline {
 
 struct GpuGemmPlan {
-  bool tensor_cores = false;  // Otherwise the fallback kernel, which reads only shape.sm_limit.
-  // Copies lie in the workspace in the order a, b, b_up, and then any of a's rows in order, or partial sums.
+  bool tensor_cores = false;  // If false, the fallback kernel runs, and reads only shape.sm_limit.
+  // The workspace holds the staged copies of a, b and b_up, in that order. After them come either A's
+  // gathered rows or split-K partial sums.
   Staging a_staging = Staging::kInPlace;
   Staging b_staging = Staging::kInPlace;
   bool tma_store = false;  // The result, and any residual, move through TMA.
@@ -39,10 +40,11 @@ inline Repacked ordered_rows_layout(const GemmProblem& problem, const GemmShape&
 
 GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options);
 
-// Every way to run the product on tensor cores, the planned one first.
+// Every way to run the GEMM on tensor cores, the planned one first.
 std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& gpu, const Options& options);
 
-// Whether a problem with `out_scales` can run, and sooner than an fp32 product and a pass that quantises it.
+// Whether a problem with `out_scales` can run, and faster than a GEMM into fp32 followed by a quantising
+// pass.
 bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const Options& options);
 
 std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,

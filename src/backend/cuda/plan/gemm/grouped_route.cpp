@@ -50,7 +50,8 @@ void assume_groups(const GemmProblem& problem, GemmShape& shape) {
   shape.batch_inner = static_cast<int>(std::min(rows, groups.count));
   shape.m = static_cast<int>(ceil_div(rows, shape.batch_inner));
   if (groups.expected_rows > 0) {
-    // Rows then come by chance. Some groups get none, and a tile should have room for more than the mean.
+    // Rows are then routed at random. Some groups get none, and a tile should have room for more than the
+    // mean.
     const auto count = static_cast<double>(groups.count);
     const double touched = std::ceil(count * (1 - std::exp(-static_cast<double>(rows) / count)));
     const double mean = static_cast<double>(rows) / touched;
@@ -75,7 +76,7 @@ RowSource row_source(const GemmProblem& problem, const GemmShape& shape) {
 int large_group_rows(const GemmShape& shape) {
   constexpr int kFewestRows = 96;
   constexpr int kMostRows = 512;
-  constexpr double kLeastMixedBytes = 1e8;  // Of weights. With fewer, a block has too few steps.
+  constexpr double kLeastMixedBytes = 1e8;  // In bytes of weights. With fewer, a block has too few steps.
   const bool mixes = shape.batch_inner > 2 && shape.m >= kFewestRows && shape.m < kMostRows &&
                      shape.b_bytes() * shape.batch_inner > kLeastMixedBytes;
   return mixes ? 2 * shape.m : GroupedScheduler::kMostSteps;

@@ -1,5 +1,5 @@
-// Hands the tiles of a grouped product to persistent thread blocks, from indices in device memory. Kernels
-// and host tests run this same code.
+// The tile scheduler of the grouped GEMM. It hands tiles to persistent thread blocks, from indices in device
+// memory. Kernels and host tests run this same code.
 #pragma once
 
 #include "backend/cuda/plan/gemm/scheduler.h"
@@ -25,7 +25,8 @@ class GroupedScheduler {
  public:
   GroupedScheduler() = default;
 
-  // `grid.m` is the product's. A cluster's tiles are all in one group, and work items span all of K.
+  // `grid.m` counts the rows of the whole GEMM. A cluster's tiles are all in one group, and work items span
+  // all of K.
   GroupedScheduler(const Groups& groups, const TileGrid& grid, ClusterShape cluster, int band_height,
                    int large_rows)
       : groups_(groups),
@@ -41,7 +42,7 @@ class GroupedScheduler {
   RL_HOST_DEVICE const Groups& groups() const { return groups_; }
   RL_HOST_DEVICE const TileGrid& grid() const { return grid_; }
 
-  // What a lane reads first. With no more segments than lanes, it reads nothing else.
+  // The raw index words that a lane loads first. With no more segments than lanes, it loads nothing else.
   struct Reading {
     Indices::Words value;
     Indices::Words size_or_head;  // No layout needs both.
@@ -52,7 +53,7 @@ class GroupedScheduler {
             groups_.layout == GroupLayout::kStarts ? groups_.sizes.latest(index) : groups_.indices.latest(0)};
   }
 
-  // And what that says.
+  // A Reading, decoded and clamped.
   struct Opening {
     GroupEntry<int> entry;
     int first_row = 0;
@@ -77,7 +78,7 @@ class GroupedScheduler {
   template <class Warp, class Visit>
   RL_HOST_DEVICE GroupedRows for_each_work_item(const Warp& warp, Opening opening, int step, int stride,
                                                 ClusterPosition position, Visit&& visit) const {
-    // Those first walk past all steps, to count them.
+    // The blocks that may start halfway first walk past all steps, to count them.
     int begin = large_rows_ == kMostSteps || 2 * step < stride ? step : kMostSteps;
     int limit = kMostSteps;
     while (true) {
@@ -143,7 +144,7 @@ class GroupedScheduler {
     return cluster_height_.divide(segment.rows + cluster_height_.divisor() - 1).quotient;
   }
 
-  // Over this lane and those before it, up to a limit.
+  // An inclusive prefix sum over the warp's lanes, which saturates at `limit`.
   template <class Warp>
   RL_HOST_DEVICE static int running_sum(const Warp& warp, int value, int limit) {
     for (int distance = 1; distance < Warp::kLanes; distance *= 2) {
@@ -153,27 +154,28 @@ class GroupedScheduler {
     return value;
   }
 
-  // Moves the cursor past the last lane's segment. One that is of no group has no rows.
+  // Returns this lane's segment, and moves the cursor past the last lane's. A segment of no group has no
+  // rows.
   template <class Warp>
   RL_HOST_DEVICE Rows segment_of_lane(const Warp& warp, int first, GroupEntry<int> entry,
                                       GroupCursor<int>& cursor) const {
-    // The first copy waits for this, so offsets that do not decrease take a short cut.
+    // The kernel's first load waits for this, so offsets that do not decrease take a short cut.
     const int before = warp.earlier(entry.value, 1);
     const int start = warp.lane() == 0 ? cursor.row : before;
     if (warp.count(entry.value < start || groups_.layout != GroupLayout::kOffsets) == 0) [[likely]] {
       cursor.row = warp.read(entry.value, Warp::kLanes - 1);
       return {first + warp.lane(), start, entry.value - start};
     }
-    Rows own = settle(warp, first, entry, cursor);
+    Rows own = clamp_segments(warp, first, entry, cursor);
     if (groups_.layout == GroupLayout::kRowIds) join_neighbours(warp, own);
     return own;
   }
 
   // A segment is clamped by the one before it, so lanes take their neighbours' ends until none changes. Each
-  // round settles at least one more lane, and valid indices take two rounds.
+  // round makes at least one more lane final, and valid indices take two rounds.
   template <class Warp>
-  RL_HOST_DEVICE Rows settle(const Warp& warp, int first, GroupEntry<int> entry,
-                             GroupCursor<int>& cursor) const {
+  RL_HOST_DEVICE Rows clamp_segments(const Warp& warp, int first, GroupEntry<int> entry,
+                                     GroupCursor<int>& cursor) const {
     const int lane = warp.lane();
     const int last_lane = smaller(segments_ - first, Warp::kLanes) - 1;
     const auto scale_limit = static_cast<int>(groups_.padded_scale_rows);
@@ -196,7 +198,8 @@ class GroupedScheduler {
     }
   }
 
-  // Row ids give short segments. Those of one group become one, so that tiles can be taller and form bands.
+  // Row ids give short segments. Neighbouring segments of one group are joined, so that tiles can be taller
+  // and form bands.
   template <class Warp>
   RL_HOST_DEVICE static void join_neighbours(const Warp& warp, Rows& own) {
     const bool leads = warp.earlier(own.group, 1) != own.group || warp.lane() == 0;
@@ -227,7 +230,7 @@ class GroupedScheduler {
   TileGrid grid_{};
   ClusterShape cluster_;
   int segments_ = 0;
-  int columns_ = 0;  // Of clusters.
+  int columns_ = 0;  // Counted in clusters.
   int band_height_ = 1;
   int large_rows_ = kMostSteps;
   FastDivisor cluster_height_;
@@ -235,8 +238,8 @@ class GroupedScheduler {
 };
 
 // How a grouped tile's rows of A are loaded through TMA. A box's height is part of its tensor map, so there
-// are maps of several heights, and the lowest that covers the valid rows is used. What follows a group's rows
-// in a box goes into sums that are never stored.
+// are maps of several heights, and the lowest that covers the valid rows is used. Rows that follow a group's
+// in a box go into accumulators that are never stored.
 struct RowBoxes {
   static constexpr int kLevels = 5;
   static constexpr int kLowest = 16;

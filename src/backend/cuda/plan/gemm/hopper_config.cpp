@@ -5,6 +5,7 @@
 #include <cmath>
 #include <optional>
 
+#include "backend/cuda/plan/gemm/tiles.h"
 #include "core/error.h"
 
 namespace ridgeline {
@@ -19,22 +20,23 @@ constexpr int kMinStages = 3;
 enum class TileOrder : uint8_t {
   kBands,  // Down the columns of a band of rows.
   kRows,
-  // By rows, with each block staying on one column of tiles and the ring holding a whole number of tiles' K,
-  // so that B is loaded once.
+  // Row by row, with each block staying on one column of tiles. The pipeline holds all of K a whole number of
+  // times, so B is loaded once.
   kResidentB,
 };
 
 bool tile_suits(const GemmShape& shape, const Tile& tile) {
   if (shape.family != tile.family || shape.role != tile.role) return false;
   if (tile.swapped()) {
-    // How many consumers share a row's K decides its bits. With one, they are a scaled tile's.
+    // The number of consumers that share K decides the result's bits. With one consumer they equal a scaled
+    // tile's.
     const int invariant_ways = shape.weight_form == WeightForm::kFp8Transposed ? 1 : 2;
     return has_swapped_kernel(tile, shape.dtype, shape.weight_form) &&
            (!shape.batch_invariant || tile.ways() == invariant_ways);
   }
   if (size_of(shape.dtype) != (shape.scaled() ? 1 : 2) && !tile.all_types) return false;
   if (shape.gated && !tile.allows_gate()) return false;
-  if (tile.short_of_registers() && shape.b_scale_run < tile.scale_group()) return false;
+  if (tile.short_of_registers() && shape.b_rows_per_scale < tile.scale_group()) return false;
   return shape.b_major == Major::kK || tile.allows_mn_major_b(shape.gated);
 }
 
@@ -52,10 +54,11 @@ bool cluster_suits(const GemmShape& shape, const Tile& tile, const TileGrid& gri
          (!shape.batch_invariant && tile.allows_split() && cluster.splits <= grid.k_stages);
 }
 
-// Each consumer warp's rows are summed by one block of the split, which receives the others' parts.
+// The size of the DSMEM reduction buffer. In split-K, one block of the cluster reduces each consumer warp's
+// rows, and receives the other blocks' partial sums.
 int partial_sum_bytes(const GemmShape& shape, const Tile& tile, int splits) {
   if (tile.swapped()) {
-    // Its own parts go through memory too.
+    // In a swapped tile, the reducing block's own partial sums go through the buffer too.
     return round_up(tile.columns / kWarpRows, splits) * tile.ways() * kWarpRows * tile.rows * kFloatBytes;
   }
   const int warps_per_consumer = kMmaRows / kWarpRows;
@@ -78,17 +81,18 @@ int most_stages(const GemmShape& shape, HopperConfig config, int shared_bytes) {
   return config.stages - config.stages % kTiles[config.tile].ways();
 }
 
-// Half of the shared memory lets the next launch set itself up beside this one, and is enough for narrow
-// tiles.
+// Using only half of the shared memory lets the next launch run its prologue beside this one (PDL), and is
+// enough for narrow tiles.
 int streaming_stages(const GemmShape& shape, const HopperConfig& config, int64_t loads) {
   const Tile& tile = kTiles[config.tile];
-  const int deep_enough = tile.swapped() ? 6 : 9;
+  const int enough_stages = tile.swapped() ? 6 : 9;
   const int in_half = tile.light() ? most_stages(shape, config, kHalfSharedBytes) : 0;
-  const int64_t stages = std::clamp<int64_t>(loads, 2, in_half >= deep_enough ? in_half : config.stages);
+  const int64_t stages = std::clamp<int64_t>(loads, 2, in_half >= enough_stages ? in_half : config.stages);
   return round_up(static_cast<int>(stages), tile.ways());
 }
 
-// With a few rows a group, more weights on their way only lengthen the queue in which rows and scales wait.
+// With a few rows a group, more weights in flight only lengthen the queue in which the loads of rows and
+// scales wait.
 int grouped_stages(const GemmShape& shape, const HopperConfig& config) {
   constexpr int kEnoughBytes = 64 << 10;
   if (!shape.scaled() || shape.m > kWarpRows) return config.stages;
@@ -115,8 +119,8 @@ bool keep_b_resident(const GemmShape& shape, ClusterCounts counts, HopperConfig&
          ceil_div(counts.steps, config.clusters) > config.stages / shape.k_stages();
 }
 
-// TMA fetches a row's next stage too. Where results fill L2, or stages are slow, a streamed line goes before
-// its turn comes, which costs up to 12%.
+// TMA fetches a row's next stage into L2 too. Where results fill L2, or stages are slow, an evict-first line
+// is evicted before it is used, which costs up to 12%.
 bool streams_grouped_b(const GemmShape& shape, double l2_bytes) {
   const double row_bytes = shape.k * size_of(shape.dtype) + 1.0 * shape.n * kFloatBytes;
   const double weights = shape.b_bytes() * shape.batch_inner;
@@ -133,8 +137,8 @@ std::optional<HopperConfig> make_config(const GemmShape& shape, const Gpu& gpu, 
 
   const ClusterCounts counts = count_clusters(grid, cluster);
   const int resident = std::min(gpu.resident_clusters[cluster.size()], shape.sm_limit / cluster.size());
-  // The partial sums have one buffer, so a split cluster takes one step, unless groups prove larger than the
-  // guess.
+  // There is one DSMEM reduction buffer, so a split-K cluster takes one step, unless groups prove larger than
+  // the guess.
   if (resident == 0 || (cluster.splits > 1 && counts.steps > resident)) return std::nullopt;
 
   HopperConfig config{.tile = tile_index, .cluster = cluster, .clusters = std::min(counts.steps, resident)};
@@ -179,7 +183,7 @@ int loaded_a_rows(const GemmShape& shape, const Tile& tile, ClusterShape cluster
 }
 
 int work_entry_bytes(const GemmShape& shape, const Tile& tile) {
-  // Sources are read sixteen at a time.
+  // The indices of source rows are read sixteen at a time.
   return kWorkEntryBytes + (shape.rows != RowSource::kInOrder
                                 ? round_up(tile.rows, kWarpRows) * static_cast<int>(sizeof(int))
                                 : 0);
@@ -188,10 +192,11 @@ int work_entry_bytes(const GemmShape& shape, const Tile& tile) {
 ScaleLayout scale_layout(const GemmShape& shape, const HopperConfig& config) {
   if (!shape.scaled()) return {};
   const Tile& tile = kTiles[config.tile];
-  const int b_entries = tile.columns / (shape.b_scale_run >= tile.scale_group() ? tile.scale_group() : 1);
+  const int b_entries =
+      tile.columns / (shape.b_rows_per_scale >= tile.scale_group() ? tile.scale_group() : 1);
   // Each stage of a chunk starts in another quarter of the banks.
   const int b_pitch = round_up(b_entries - kScalesAtOnce, kWarpSize) + kScalesAtOnce;
-  // Such a short ring leaves room for one, unless each column has a scale.
+  // A pipeline shorter than a chunk leaves room for one more chunk of scales, unless each column has a scale.
   const bool spares_a_chunk = config.stages < kChunkStages && b_entries < tile.columns;
   return {b_entries, b_pitch, kChunkStages * (tile.rows + b_pitch) * kFloatBytes,
           ceil_div(config.stages, kChunkStages) + (spares_a_chunk ? 2 : 1)};
@@ -199,10 +204,10 @@ ScaleLayout scale_layout(const GemmShape& shape, const HopperConfig& config) {
 
 WordLayout word_layout(const GemmShape& shape, const Tile& tile) {
   if (!shape.swapped()) return {};
-  const int depth = stage_k(shape.dtype, shape.weight_form);
+  const int k_in_stage = stage_k(shape.dtype, shape.weight_form);
   const int b_words = round_up(int{shape.b_scale_words}, kWarpSize / kWarpRows);
-  return {is_float8(shape.dtype) ? depth / kFp8StageK * tile.rows : 0, b_words,
-          depth / scale_block_k(shape.weight_form) * kScaleTablePitch +
+  return {is_float8(shape.dtype) ? k_in_stage / kFp8StageK * tile.rows : 0, b_words,
+          k_in_stage / scale_block_k(shape.weight_form) * kScaleTablePitch +
               scale_lookahead(shape.weight_form) * b_words * kWarpRows};
 }
 

@@ -1,4 +1,4 @@
-// The Hopper GEMM's configurations: which are legal for a product, and what each needs.
+// The Hopper GEMM's configurations: which are legal for a shape, and how each lays out shared memory.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 
 #include "backend/cuda/plan/gemm/scheduler.h"
 #include "backend/cuda/plan/gemm/shape.h"
-#include "backend/cuda/plan/gemm/tiles.h"
+#include "backend/cuda/plan/gemm/tile.h"
 #include "backend/cuda/plan/gpu.h"
 #include "core/dtype.h"
 
@@ -25,17 +25,18 @@ struct SharedLayout {
   int scales;
   int scale_tables;
   int pipeline_barriers;  // For each stage: full, then empty.
-  int bias_barriers;      // The same for the bias.
-  int scale_barriers;     // And for the scales.
+  int bias_barriers;      // Full and empty barriers of the bias pipeline.
+  int scale_barriers;     // Full and empty barriers of the scale pipeline.
   int warp_barriers;      // For each consumer warp: one for each store slot, then one for partial sums.
   int work_barriers;
   int work_entries;
   int total;
 };
 
-// A chunk's scales, as floats: A's row by row, and then B's stage by stage.
+// A scaled tile's scales for one chunk of kChunkStages stages, as floats: A's row by row, and then B's stage
+// by stage.
 struct ScaleLayout {
-  int b_entries;  // For a stage: one for each column, or for each group of them.
+  int b_entries;  // B's scales in a stage: one for each column, or for each group of columns.
   int b_pitch;
   int chunk_bytes;
   int chunks;
@@ -43,9 +44,9 @@ struct ScaleLayout {
 
 // A swapped tile's scales, in 4-byte words.
 struct WordLayout {
-  int per_stage;  // A's.
-  int b_words;    // For one row and stage.
-  int per_warp;   // B's: a table, and then the slots that they are copied into.
+  int per_stage;  // A's scales in a stage.
+  int b_words;    // B's scales for one row and stage.
+  int per_warp;   // A warp's table of B's scales, and then the slots that they are copied into.
 };
 
 struct HopperConfig {
@@ -53,7 +54,7 @@ struct HopperConfig {
   ClusterShape cluster;
   bool resident_b = false;  // Each stage is loaded with B once and keeps it.
   int stages = 0;
-  int clusters = 0;  // The grid.
+  int clusters = 0;  // The number of clusters in the grid.
   int band_height = 1;
 };
 
@@ -63,7 +64,8 @@ TileGrid tile_grid(const GemmShape& shape, const Tile& tile);
 // rows that are not stored.
 int loaded_a_rows(const GemmShape& shape, const Tile& tile, ClusterShape cluster);
 
-// Of an entry in a grouped tile's ring of work items, which may end in the sources of its rows.
+// The size of an entry in a grouped tile's pipeline of work items, which may end in the indices of its source
+// rows.
 int work_entry_bytes(const GemmShape& shape, const Tile& tile);
 
 ScaleLayout scale_layout(const GemmShape& shape, const HopperConfig& config);

@@ -23,9 +23,8 @@ constexpr double kResultsOnOneSm = 7e3;
 constexpr double kMemoryShare = 0.85;
 constexpr double kLoneWarpsSlowdown = 1.35;  // Four warps cannot hide one another's waits.
 
-bool scales_follow_runs(const Operand& operand, int64_t k) {
-  return !operand.quantized() || operand.block_columns >= k ||
-         operand.block_columns % kShortestScaledRun == 0;
+bool has_whole_scale_blocks(const Operand& operand, int64_t k) {
+  return !operand.quantized() || operand.block_columns >= k || operand.block_columns % kMinScaleBlockK == 0;
 }
 
 int blocks_of(const GemmShape& shape, const PortableConfig& config) {
@@ -42,27 +41,27 @@ std::optional<Arithmetic> arithmetic_in_registers(const GemmProblem& problem) {
     return !values.present() || tma_addressable(values, problem.n, fp4 ? problem.k / 2 : problem.k);
   };
   if ((!fp4 && b.values.dtype != Dtype::kFloat8E4m3) || a.values.dtype == Dtype::kFloat32 ||
-      !readable(b.values) || !readable(problem.b_up.values) || !scales_follow_runs(a, problem.k) ||
-      !scales_follow_runs(b, problem.k))
+      !readable(b.values) || !readable(problem.b_up.values) || !has_whole_scale_blocks(a, problem.k) ||
+      !has_whole_scale_blocks(b, problem.k))
     return std::nullopt;
   return is_plain(a.values.dtype) ? Arithmetic{a.values.dtype}
                                   : Arithmetic{Dtype::kBfloat16, Staging::kUpcast};
 }
 
-int scaled_run(const GemmProblem& problem) {
-  int64_t run = kLongestScaledRun;
+int common_scale_block_k(const GemmProblem& problem) {
+  int64_t block_k = kMaxScaleBlockK;
   for (const Operand* operand : {&problem.a, &problem.b}) {
     if (operand->quantized() && operand->block_columns < problem.k)
-      run = std::gcd(run, operand->block_columns);
+      block_k = std::gcd(block_k, operand->block_columns);
   }
-  return static_cast<int>(run);
+  return static_cast<int>(block_k);
 }
 
 TileGrid tile_grid(const GemmShape& shape, const PortableConfig& config) {
   const PortableTile& tile = kPortableTiles[config.tile];
   return {.m = shape.m,
           .n = shape.n,
-          .k_stages = ceil_div(shape.k, tile.depth_bytes / size_of(shape.dtype)),
+          .k_stages = ceil_div(shape.k, tile.stage_k_bytes / size_of(shape.dtype)),
           .batch_outer = shape.batch_outer,
           .batch_inner = shape.batch_inner,
           .tile_rows = tile.rows,
@@ -106,7 +105,7 @@ double estimate_microseconds(const GemmShape& shape, const PortableConfig& confi
   const double stages = ceil_div(tile_grid(shape, config).k_stages, config.splits);
   const double results = tile.rows * tile.columns;
   const double arithmetic = on_sm *
-                            (stages * results * tile.depth_bytes / (tile.share * kMultipliedBytesOnOneSm) +
+                            (stages * results * tile.stage_k_bytes / (tile.share * kMultipliedBytesOnOneSm) +
                              results / kResultsOnOneSm) *
                             (on_sm * tile.threads() <= 128 ? kLoneWarpsSlowdown : 1);
   const double waits = ceil_div(on_sm, tile.blocks_per_sm) * (1 + stages / tile.stages) * kLoadLatency;
@@ -117,7 +116,7 @@ double estimate_microseconds(const GemmShape& shape, const PortableConfig& confi
   const double memory = bytes / bytes_per_microsecond;
   const double merging =
       kSecondLaunch + 2 * static_cast<double>(partial_sums_bytes(shape, config)) / bytes_per_microsecond;
-  // The shorter of them are not wholly hidden.
+  // The shorter two of the arithmetic, latency and memory times are not wholly hidden by the longest.
   constexpr double kExposed = 0.1;
   return kLaunch + (1 - kExposed) * std::max({arithmetic, waits, memory}) +
          kExposed * (arithmetic + waits + memory) + (config.splits > 1 ? merging : 0);

@@ -1,4 +1,4 @@
-// The portable product's configurations, and how long each takes.
+// The portable (mma.sync) GEMM's configurations, and its cost model.
 #pragma once
 
 #include <optional>
@@ -9,19 +9,21 @@
 namespace ridgeline {
 
 struct PortableConfig {
-  int tile = 0;    // Index into kPortableTiles.
-  int splits = 1;  // Of K. Each leaves its sums in the workspace, and a second kernel adds them up.
+  int tile = 0;  // Index into kPortableTiles.
+  // Split-K parts. Each leaves partial sums in the workspace, and a second kernel reduces them.
+  int splits = 1;
 };
 
-// What A needs if B is to be widened in registers. Empty unless B can be read where it lies.
+// How A must be staged if B is to be upcast in registers. Empty unless B can be read in place.
 std::optional<Arithmetic> arithmetic_in_registers(const GemmProblem& problem);
 
-// The length of the runs along K in which neither operand's scale changes.
-int scaled_run(const GemmProblem& problem);
+// The length along K of the scale blocks within which neither operand's scale changes.
+int common_scale_block_k(const GemmProblem& problem);
 
 TileGrid tile_grid(const GemmShape& shape, const PortableConfig& config);
 
-// The sums of a split product. The outer batch index is the split, and the inner one the half of a gate.
+// The layout of split-K partial sums. The outer batch index is the split, and the inner one the half of a
+// gate.
 Matrix partial_sums_layout(const GemmShape& shape);
 size_t partial_sums_bytes(const GemmShape& shape, const PortableConfig& config);
 

@@ -1,38 +1,16 @@
-// The compiled tiles of the portable product. This table drives compilation, selection and the tests.
+// The portable GEMM's compiled tiles. This table drives compilation, selection and the tests. Kernels must
+// not include it: cmake/GenerateTiles.cmake gives each a copy of its own row, so that a new row compiles only
+// that tile.
 #pragma once
 
 #include <array>
 
-#include "backend/cuda/plan/gpu.h"
-#include "core/arithmetic.h"
+#include "backend/cuda/plan/gemm/portable_tile.h"
 
 namespace ridgeline {
 
-// In values along K: the shortest and the longest run whose sums a scaled tile multiplies by one scale.
-inline constexpr int kShortestScaledRun = 16;
-inline constexpr int kLongestScaledRun = 64;
-
-struct PortableTile {
-  int rows;
-  int columns;
-  int warps_down;
-  int warps_across;
-  int depth_bytes;  // Of each of A's rows in a stage.
-  int stages;
-  int blocks_per_sm;  // As far as registers go.
-  double share;       // Of the rate of mma.sync, with that many blocks.
-  // A scaled tile holds the scales of so many runs at a time. It can also widen FP8 and FP4 in registers.
-  int table_runs = 0;
-
-  constexpr bool scaled() const { return table_runs > 0; }
-  constexpr int threads() const { return 32 * warps_down * warps_across; }
-  constexpr int stage_bytes(int b_depth_bytes) const { return rows * depth_bytes + columns * b_depth_bytes; }
-  constexpr int shared_bytes(int b_depth_bytes) const {
-    return stages * stage_bytes(b_depth_bytes) + table_runs * (rows + columns) * int{sizeof(float)};
-  }
-};
-
-// Rows, columns, warps down and across, depth in bytes, stages, blocks, share, runs of scales.
+// Rows, columns, warps along M and N, bytes of K in a stage, stages, blocks an SM, share of peak, scale
+// blocks.
 inline constexpr std::array kPortableTiles = {
     PortableTile{128, 256, 2, 4, 128, 2, 1, 0.85},    //
     PortableTile{128, 128, 2, 2, 64, 3, 2, 0.78},     //

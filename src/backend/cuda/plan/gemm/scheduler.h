@@ -1,4 +1,5 @@
-// Hands the tiles of a dense product to persistent thread blocks. Kernels and host tests run this same code.
+// The tile scheduler of the dense GEMM. It hands tiles to persistent thread blocks. Kernels and host tests
+// run this same code.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -34,24 +35,24 @@ struct WorkItem {
   int column;
   int valid_rows;
   int valid_columns;
-  // In stages. Never empty.
+  // The range of K, in stages. It is never empty.
   int k_begin;
   int k_end;
 
-  // The rest is for grouped products.
+  // The remaining fields are for grouped GEMMs.
   int scale_shift = 0;  // From a row of A to the row of its scales.
   bool gathered = false;
-  const int* sources = nullptr;  // If so, the row of A that stands in each of the tile's.
+  const int* sources = nullptr;  // If `gathered`, the row of A that each of the tile's rows comes from.
 
   RL_HOST_DEVICE BatchIndex batch() const { return {batch_outer, batch_inner}; }
-  // The row of A that stands in this row of the tile.
+  // The row of A that this row of the tile comes from.
   RL_HOST_DEVICE int source_of(int in_tile) const {
     if (!gathered) return row + in_tile;
     return in_tile < valid_rows ? sources[in_tile] : 0;
   }
 };
 
-// A product's size, and the share of it that one tile covers.
+// A GEMM's size, and the share of it that one tile covers.
 struct TileGrid {
   int m;
   int n;

@@ -1,4 +1,4 @@
-// What a GPU's planning knows of a product.
+// The description of a GEMM that tile selection works from.
 #pragma once
 
 #include <numeric>
@@ -14,15 +14,15 @@ constexpr uint8_t pitch_alignment(int64_t pitch, Dtype dtype) {
   return static_cast<uint8_t>(std::gcd(pitch * size_of(dtype), int64_t{kLineBytes}));
 }
 
-// How a grouped tile comes by A's rows.
+// How a grouped tile loads A's rows.
 enum class RowSource : uint8_t {
   kInOrder,
   kGathered,  // Through indices.
-  kCopied,    // A pass before it puts their values in order, and only their scales are gathered.
+  kCopied,    // An earlier kernel copies the rows into order, and only their scales are gathered.
 };
 
-// Everything about a product that the choice of configuration depends on. With groups, `m` and `batch_inner`
-// are only a guess: the rows of a group, and how many groups have any.
+// Everything about a GEMM that the choice of configuration depends on. With groups, `m` and `batch_inner` are
+// only a guess: the rows of a group, and how many groups have any.
 struct GemmShape {
   int m = 0;
   int n = 0;
@@ -32,16 +32,16 @@ struct GemmShape {
   int sm_limit = 0;
   int a_repeats = 1;
   Dtype dtype = Dtype::kBfloat16;  // kFloat32 multiplies as TF32.
-  // Of a result that leaves through TMA. Other than `dtype` only if that is FP8.
+  // The type of a result that TMA stores. It differs from `dtype` only if that is FP8.
   Dtype store_type = Dtype::kBfloat16;
   Family family = Family::kDense;
   Role role = Role::kWhole;
   RowSource rows = RowSource::kInOrder;
   WeightForm weight_form = WeightForm::kNone;
-  // The largest power of two, up to the default, such that each aligned run of so many of B's rows has one
+  // The largest power of two, up to the default, such that each aligned range of so many of B's rows has one
   // scale.
-  uint8_t b_scale_run = kLongestScaleRun;
-  uint8_t b_scale_words = 0;  // The most that a row's scales for one swapped stage can touch.
+  uint8_t b_rows_per_scale = kMaxRowsPerScale;
+  uint8_t b_scale_words = 0;  // The most 4-byte words that a row's scales for one swapped stage can touch.
   Major a_major = Major::kK;
   Major b_major = Major::kK;
   // The largest power of two, up to a cache line, that divides each matrix's pitch in bytes.
@@ -57,7 +57,7 @@ struct GemmShape {
   bool swapped() const { return family == Family::kSwapped; }
   bool grouped() const { return role != Role::kWhole; }
   int k_stages() const { return ceil_div(k, stage_k(dtype, weight_form)); }
-  // A's part of a stage is this many slabs, each kStageKBytes deep.
+  // A's part of a stage is this many swizzle atoms, each kStageKBytes along K.
   int a_atoms() const { return stage_k(dtype, weight_form) * size_of(dtype) / kStageKBytes; }
   double b_bytes() const { return 1.0 * n * k * kStageKBytes / stage_k(dtype, weight_form); }
   bool operator==(const GemmShape&) const = default;

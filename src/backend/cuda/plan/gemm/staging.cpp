@@ -3,13 +3,13 @@
 namespace ridgeline {
 namespace {
 
-// The kernel applies one scale to each stage's sums.
+// The kernel applies one scale to each stage's accumulators.
 bool scales_follow_stages(const Operand& operand, int64_t k, Dtype multiplied_as) {
   return operand.block_columns >= k || operand.block_columns % (kStageKBytes / size_of(multiplied_as)) == 0;
 }
 
-// Whether every product of a value and a scale is a number of the type. bf16 has fp32's range and the eight
-// digits that two E4M3 factors need; fp16 has room for FP4 under an E4M3 scale.
+// Whether every value times its scale is exact in the type `half`. bf16 has fp32's range and the eight digits
+// that two E4M3 factors need; fp16 has room for FP4 under an E4M3 scale.
 bool scales_apply_exactly(const Operand& operand, Dtype half) {
   if (half == Dtype::kBfloat16) return !is_plain(operand.scales.dtype);
   return operand.scales.dtype == Dtype::kFloat8E4m3 && operand.values.dtype == Dtype::kFloat4Pair;

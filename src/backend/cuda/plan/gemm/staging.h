@@ -1,5 +1,5 @@
-// In which type the tensor cores multiply two operands, and what must first be done to each. Unless the
-// caller allows TF32, no step rounds a value.
+// Chooses the type in which the tensor cores multiply two operands, and how each is first staged (repacked,
+// upcast or dequantised). Unless the caller allows TF32, no step rounds a value.
 #pragma once
 
 #include <optional>
@@ -13,10 +13,10 @@ namespace ridgeline {
 // All but the first make a copy in the workspace.
 enum class Staging : uint8_t {
   kInPlace,
-  kRepack,       // In a layout that TMA can address.
-  kUpcast,       // In a wider type.
-  kApplyScales,  // Also multiplied by the blocks' scales.
-  kDequantize,   // And by the global one.
+  kRepack,       // The copy has a layout that TMA can address.
+  kUpcast,       // The copy has a wider type.
+  kApplyScales,  // The copy is upcast and multiplied by the block scales.
+  kDequantize,   // The copy is upcast and multiplied by the block scales and the global scale.
 };
 
 struct Arithmetic {
@@ -29,7 +29,7 @@ struct Arithmetic {
 std::optional<Arithmetic> choose_arithmetic(const GemmProblem& problem, const Options& options,
                                             bool multiplies_fp8);
 
-// The operand without the scales that its staging applies, and with only those.
+// The first returns the operand without the scales that its staging applies, and the second with only those.
 Operand left_to_the_kernel(Operand operand, Staging staging);
 Operand applied_in_staging(Operand operand, Staging staging);
 

@@ -1,4 +1,6 @@
-// The Hopper GEMM's compiled tiles. This table drives compilation, selection and the tests.
+// The Hopper GEMM's compiled tiles. This table drives compilation, selection and the tests. Kernels must not
+// include it: cmake/GenerateTiles.cmake gives each a copy of its own row, so that a new row compiles only
+// that tile.
 #pragma once
 
 #include <array>

@@ -1,10 +1,10 @@
-// Which matrices the copy engine (TMA) can address, and how the others are repacked so that it can.
+// Which matrices TMA can address, and how the others are repacked so that it can.
 #pragma once
 
 #include <cstddef>
 #include <optional>
 
-#include "backend/cuda/plan/gemm/tiles.h"
+#include "backend/cuda/plan/gemm/tile.h"
 #include "core/matrix.h"
 
 namespace ridgeline {
@@ -12,12 +12,12 @@ namespace ridgeline {
 // Whether TMA can walk the matrix with its columns as the contiguous axis.
 bool tma_addressable(const Matrix& matrix, int64_t rows, int64_t columns);
 
-// How TMA can feed the operand to wgmma as it lies, if it can.
+// The major axis with which TMA can load the operand for wgmma in place, if it can.
 std::optional<Major> tma_major(const Matrix& operand, int64_t rows, int64_t k);
 
 // A dense, aligned copy of an operand. Broadcast batch axes stay broadcast.
 struct Repacked {
-  Matrix matrix;  // With no address yet.
+  Matrix matrix;  // Its address is not set yet.
   Major major;
   BatchIndex batch_sizes;
   size_t bytes;

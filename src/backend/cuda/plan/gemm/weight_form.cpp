@@ -11,27 +11,29 @@ namespace {
 
 constexpr int kWordBytes = 4;
 
-// Whether a swapped tile can copy the operand's scales in words, and apply them to runs of `depth` values.
-bool scales_suit(const Operand& operand, int64_t k, int depth) {
+// Whether a swapped tile can copy the operand's scales in words, and apply them to scale blocks of `block_k`
+// values.
+bool scales_suit(const Operand& operand, int64_t k, int block_k) {
   const Matrix& scales = operand.scales;
-  if (operand.block_columns < k && operand.block_columns % depth != 0) return false;
+  if (operand.block_columns < k && operand.block_columns % block_k != 0) return false;
   if (scales.dtype == Dtype::kInt32 && operand.packs_rows) return false;
   if (size_of(scales.dtype) < kWordBytes && operand.block_columns < k && scales.column_stride != 1)
     return false;
   // Steps are 32-bit, and so is the offset of a scale in its row.
   constexpr int64_t kLimit = std::numeric_limits<int>::max() / 2 / kWordBytes;
-  return std::abs(scales.row_stride) < kLimit && std::abs(scales.column_stride) < kLimit / ceil_div(k, depth);
+  return std::abs(scales.row_stride) < kLimit &&
+         std::abs(scales.column_stride) < kLimit / ceil_div(k, block_k);
 }
 
 // FP4's kernels step through a row's scales by whole words.
 bool stages_take_whole_words(const Operand& b, int64_t k, WeightForm form) {
-  const int64_t depth = stage_k(b.values.dtype, form);
+  const int64_t k_in_stage = stage_k(b.values.dtype, form);
   return !is_fp4(form) || b.block_columns >= k ||
-         (depth % b.block_columns == 0 &&
-          depth / b.block_columns * scale_bytes(b.scales.dtype) % kWordBytes == 0);
+         (k_in_stage % b.block_columns == 0 &&
+          k_in_stage / b.block_columns * scale_bytes(b.scales.dtype) % kWordBytes == 0);
 }
 
-// What B's values and scales would allow.
+// The form that B's values and scales would allow, whatever A's scales are.
 WeightForm form_of_b(const GemmProblem& problem, bool half) {
   using enum WeightForm;
   const Operand& b = problem.b;
@@ -68,20 +70,20 @@ WeightForm weight_form(const GemmProblem& problem) {
   return a_suits && b_suits ? form : WeightForm::kNone;
 }
 
-uint8_t scale_run(const Operand& b, const Operand& b_up) {
+uint8_t rows_per_scale(const Operand& b, const Operand& b_up) {
   if (b.global_scale.present() && b.global_scale.row_stride != 0) return 1;
-  if (!b.quantized() || b.scales.row_stride == 0) return kLongestScaleRun;
+  if (!b.quantized() || b.scales.row_stride == 0) return kMaxRowsPerScale;
   // Interleaved halves start less than a step after a block's edge.
   if (b.block_rows % b.row_step != 0) return 1;
   const int64_t edges =
-      kLongestScaleRun | b.block_rows / b.row_step | b.first_row / b.row_step | b_up.first_row / b.row_step;
+      kMaxRowsPerScale | b.block_rows / b.row_step | b.first_row / b.row_step | b_up.first_row / b.row_step;
   return static_cast<uint8_t>(edges & -edges);
 }
 
 uint8_t scale_words(const Operand& b, int64_t k, WeightForm form) {
-  const int depth = stage_k(Dtype::kFloat8E4m3, form);
+  const int k_in_stage = stage_k(Dtype::kFloat8E4m3, form);
   if (b.block_columns >= k || !is_fp4(form)) return 1;
-  const auto bytes = static_cast<int>(depth / b.block_columns) * scale_bytes(b.scales.dtype);
+  const auto bytes = static_cast<int>(k_in_stage / b.block_columns) * scale_bytes(b.scales.dtype);
   // A row's first scale lies at a multiple of this.
   const int64_t starts = reinterpret_cast<intptr_t>(b.scales.data) |
                          (b.scales.row_stride | b.scales.batch_strides.outer | b.scales.batch_strides.inner) *

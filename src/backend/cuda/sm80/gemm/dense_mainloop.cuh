@@ -1,4 +1,4 @@
-// The sums of a tile whose operands have no scales.
+// The portable GEMM's mainloop for operands that have no scales.
 #pragma once
 
 #include "backend/cuda/sm80/gemm/fragments.cuh"
@@ -9,7 +9,8 @@ namespace ridgeline::gpu::portable {
 // Fragments are read a step ahead. So a stage is free once its last step begins, and one barrier there both
 // releases it and admits the next.
 template <class Traits>
-RL_DEVICE void sum_dense(const GemmParams& params, const WorkItem& work, typename Traits::Accumulators& acc) {
+RL_DEVICE void dense_mainloop(const GemmParams& params, const WorkItem& work,
+                              typename Traits::Accumulators& acc) {
   static_assert(Traits::kSteps % 2 == 0);
   StageLoader<Traits> loader(params, work);
   loader.load_first(Traits::kStages);

@@ -1,4 +1,4 @@
-// The product on any GPU from Ampere on: mma.sync, fed by cp.async. Every warp both loads and multiplies.
+// The portable GEMM, for any GPU from Ampere on: mma.sync and cp.async. Every warp both loads and multiplies.
 #pragma once
 
 #include "backend/cuda/common/gemm/gap.cuh"
@@ -46,10 +46,10 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
     }
     __syncthreads();
     typename Traits::Accumulators acc = {};
-    if constexpr (Traits::kTableRuns > 0) {
-      sum_scaled<Traits>(params, work, acc);
+    if constexpr (Traits::kTableBlocks > 0) {
+      scaled_mainloop<Traits>(params, work, acc);
     } else {
-      sum_dense<Traits>(params, work, acc);
+      dense_mainloop<Traits>(params, work, acc);
     }
     ptx::wait_for_copied_words();
     __syncthreads();
@@ -57,32 +57,32 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
   }
 }
 
-template <int kTile, Dtype kDtype, LoadKind kLoadKind>
+template <class TileTag, Dtype kDtype, LoadKind kLoadKind>
 const void* instance() {
-  return reinterpret_cast<const void*>(&portable_gemm<GemmTraits<kTile, kDtype, kLoadKind>>);
+  return reinterpret_cast<const void*>(&portable_gemm<GemmTraits<TileTag, kDtype, kLoadKind>>);
 }
 
-template <int kTile, Dtype kDtype>
+template <class TileTag, Dtype kDtype>
 const void* kernel_for(LoadKind load_kind) {
-  if constexpr (kPortableTiles[kTile].scaled()) {
-    if (load_kind == LoadKind::kFp8B) return instance<kTile, kDtype, LoadKind::kFp8B>();
-    if (load_kind == LoadKind::kFp4B) return instance<kTile, kDtype, LoadKind::kFp4B>();
+  if constexpr (TileTag::kTile.scaled()) {
+    if (load_kind == LoadKind::kFp8B) return instance<TileTag, kDtype, LoadKind::kFp8B>();
+    if (load_kind == LoadKind::kFp4B) return instance<TileTag, kDtype, LoadKind::kFp4B>();
   } else {
-    if (load_kind == LoadKind::kWindows) return instance<kTile, kDtype, LoadKind::kWindows>();
+    if (load_kind == LoadKind::kWindows) return instance<TileTag, kDtype, LoadKind::kWindows>();
     if constexpr (size_of(kDtype) == 2) {
-      if (load_kind == LoadKind::kTransposedB) return instance<kTile, kDtype, LoadKind::kTransposedB>();
+      if (load_kind == LoadKind::kTransposedB) return instance<TileTag, kDtype, LoadKind::kTransposedB>();
     }
   }
-  return instance<kTile, kDtype, LoadKind::kRows>();
+  return instance<TileTag, kDtype, LoadKind::kRows>();
 }
 
-template <int kTile>
+template <class TileTag>
 const void* gemm_kernel(Dtype dtype, LoadKind load_kind) {
-  if constexpr (!kPortableTiles[kTile].scaled()) {
-    if (dtype == Dtype::kFloat32) return kernel_for<kTile, Dtype::kFloat32>(load_kind);
+  if constexpr (!TileTag::kTile.scaled()) {
+    if (dtype == Dtype::kFloat32) return kernel_for<TileTag, Dtype::kFloat32>(load_kind);
   }
-  return dtype == Dtype::kFloat16 ? kernel_for<kTile, Dtype::kFloat16>(load_kind)
-                                  : kernel_for<kTile, Dtype::kBfloat16>(load_kind);
+  return dtype == Dtype::kFloat16 ? kernel_for<TileTag, Dtype::kFloat16>(load_kind)
+                                  : kernel_for<TileTag, Dtype::kBfloat16>(load_kind);
 }
 
 }  // namespace ridgeline::gpu::portable

@@ -3,30 +3,17 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
-#include <utility>
 
 #include "backend/cuda/plan/gemm/portable_tiles.h"
 #include "backend/cuda/sm80/gemm/params.h"
+#include "portable_gemm_kernels.h"
 
 namespace ridgeline::gpu::portable {
 namespace {
 
 constexpr int kBandRows = 2048;
 
-template <int... kIndices>
-constexpr auto kernel_table(std::integer_sequence<int, kIndices...> /*tiles*/) {
-  return std::array{&gemm_kernel<kIndices>...};
-}
-
-const void* ready_kernel(int device, int tile, Dtype dtype, LoadKind load_kind) {
-  static constexpr auto kKernels = kernel_table(std::make_integer_sequence<int, kPortableTileCount>());
-  constexpr size_t kTypes = static_cast<size_t>(Dtype::kFloat32) + 1;
-  static SharedMemoryGrant grants[kPortableTileCount][kTypes][static_cast<size_t>(LoadKind::kCount)];
-  const void* kernel = kKernels[tile](dtype, load_kind);
-  grants[tile][static_cast<size_t>(dtype)][static_cast<size_t>(load_kind)].ensure(kernel, device,
-                                                                                  kPortableSharedBytes);
-  return kernel;
-}
+static_assert(kGemmKernels.size() == kPortableTiles.size());
 
 LoadKind load_kind_of(const GemmShape& shape) {
   if (shape.swapped()) return is_fp4(shape.weight_form) ? LoadKind::kFp4B : LoadKind::kFp8B;
@@ -37,8 +24,8 @@ FastDivisor divisor_of(int64_t count) {
   return FastDivisor(static_cast<int>(std::min<int64_t>(count, std::numeric_limits<int>::max())));
 }
 
-ScaleBlocks scale_blocks_of(const Operand& operand, int run) {
-  return {divisor_of(operand.block_rows), divisor_of(ceil_div(operand.block_columns, run))};
+ScaleBlocks scale_blocks_of(const Operand& operand, int block_k) {
+  return {divisor_of(operand.block_rows), divisor_of(ceil_div(operand.block_columns, block_k))};
 }
 
 }  // namespace
@@ -67,21 +54,21 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const Windows* 
                       divisor_of(problem.k / windows->filter_area() * size_of(shape.dtype))};
   }
   if (tile.scaled()) {
-    const int run = scaled_run(problem);
-    params.run_shift = std::countr_zero(static_cast<unsigned>(run));
-    params.scale_blocks[0] = scale_blocks_of(problem.a, run);
-    params.scale_blocks[1] = scale_blocks_of(problem.b, run);
+    const int block_k = common_scale_block_k(problem);
+    params.block_shift = std::countr_zero(static_cast<unsigned>(block_k));
+    params.scale_blocks[0] = scale_blocks_of(problem.a, block_k);
+    params.scale_blocks[1] = scale_blocks_of(problem.b, block_k);
   }
   if (config.splits > 1) {
     params.partial_sums = partial_sums_layout(shape);
     params.partial_sums.data = workspace;
   }
-  const int b_depth_bytes = tile.depth_bytes * bits_of(problem.b.values.dtype) / bits_of(shape.dtype);
-  launch(queue,
-         ready_kernel(queue.device, config.tile, shape.dtype,
-                      windows != nullptr ? LoadKind::kWindows : load_kind_of(shape)),
-         {looping_grid(blocks, queue.gpu, shape.sm_limit), tile.threads(), tile.shared_bytes(b_depth_bytes)},
-         &params);
+  const int b_stage_k_bytes = tile.stage_k_bytes * bits_of(problem.b.values.dtype) / bits_of(shape.dtype);
+  const LoadKind load_kind = windows != nullptr ? LoadKind::kWindows : load_kind_of(shape);
+  launch(
+      queue, kGemmKernels[config.tile](shape.dtype, load_kind),
+      {looping_grid(blocks, queue.gpu, shape.sm_limit), tile.threads(), tile.shared_bytes(b_stage_k_bytes)},
+      &params);
   if (config.splits > 1)
     launch_add_splits(queue, problem, params.partial_sums, config.splits, shape.sm_limit);
 }

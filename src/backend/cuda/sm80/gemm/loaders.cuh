@@ -1,4 +1,5 @@
-// All threads of a block copy each stage, in units of 16 bytes. What lies past the end of K becomes zeros.
+// The portable GEMM's cp.async loaders. All threads of a block copy each stage, in units of 16 bytes. What
+// lies past the end of K becomes zeros.
 #pragma once
 
 #include <type_traits>
@@ -24,7 +25,7 @@ struct CopyShare {
 
 RL_DEVICE int bytes_of_unit(int bytes_left) { return min(max(bytes_left, 0), kUnitBytes); }
 
-// Rows that are contiguous along K.
+// Loads a K-major operand.
 template <int kRows, int kRowBytes, int kThreads>
 class RowLoader {
  public:
@@ -55,7 +56,7 @@ class RowLoader {
 };
 
 template <class Traits>
-struct ALoader : RowLoader<Traits::kRows, Traits::kDepthBytes, Traits::kThreads> {
+struct ALoader : RowLoader<Traits::kRows, Traits::kAStageKBytes, Traits::kThreads> {
   RL_DEVICE ALoader(const GemmParams& params, const WorkItem& work)
       : ALoader::RowLoader(work, params.problem.k * size_of(Traits::kDtype), [&](int row) {
           return params.problem.a.values.address(work.batch(), a_row_of(params.problem, work, row), 0);
@@ -63,15 +64,15 @@ struct ALoader : RowLoader<Traits::kRows, Traits::kDepthBytes, Traits::kThreads>
 };
 
 template <class Traits>
-struct BLoader : RowLoader<Traits::kColumns, Traits::kBDepthBytes, Traits::kThreads> {
+struct BLoader : RowLoader<Traits::kColumns, Traits::kBStageKBytes, Traits::kThreads> {
   RL_DEVICE BLoader(const GemmParams& params, const WorkItem& work)
-      : BLoader::RowLoader(work, params.problem.k * Traits::kBDepthBytes / Traits::kDepth, [&](int row) {
+      : BLoader::RowLoader(work, params.problem.k * Traits::kBStageKBytes / Traits::kStageK, [&](int row) {
           const BColumn column(params.problem, work, row);
           return column.operand.values.address(work.batch(), column.clamped(params.problem), 0);
         }) {}
 };
 
-// B is contiguous along N, and so are the stage's rows.
+// Loads a B that is contiguous along N. The stage keeps that layout.
 template <class Traits>
 class TransposedBLoader {
  public:
@@ -79,10 +80,10 @@ class TransposedBLoader {
       : pitch_(2 * params.problem.b.values.column_stride) {
     const GemmProblem& problem = params.problem;
     const BColumn column(problem, work, 8 * Share::unit());
-    const int first = work.k_begin * Traits::kDepth + Share::row(0);
+    const int first = work.k_begin * Traits::kStageK + Share::row(0);
     source_ = column.operand.values.address(work.batch(), column.index, first);
     bytes_ = bytes_of_unit(2 * min(static_cast<int>(problem.n) - column.index, 8));
-    left_ = min(static_cast<int>(problem.k), work.k_end * Traits::kDepth) - first;
+    left_ = min(static_cast<int>(problem.k), work.k_end * Traits::kStageK) - first;
   }
 
   RL_DEVICE void load_next(uint32_t destination) {
@@ -91,11 +92,11 @@ class TransposedBLoader {
       ptx::copy_16_bytes(destination + Share::offset(i), source_, i * Share::kRowStep < left_ ? bytes_ : 0);
       source_ += Share::kRowStep * pitch_;
     }
-    left_ -= Traits::kDepth;
+    left_ -= Traits::kStageK;
   }
 
  private:
-  using Share = CopyShare<Traits::kDepth, 2 * Traits::kColumns, Traits::kThreads>;
+  using Share = CopyShare<Traits::kStageK, 2 * Traits::kColumns, Traits::kThreads>;
 
   const int64_t pitch_;
   const std::byte* source_;
@@ -103,14 +104,15 @@ class TransposedBLoader {
   int left_;
 };
 
-// A's rows are a convolution's windows. K runs over their taps and, within each, over the channels.
+// Loads A for an implicit GEMM. A row is a convolution's window, and K runs over the filter's positions and,
+// within each, over the channels.
 template <class Traits>
 class WindowLoader {
  public:
   RL_DEVICE WindowLoader(const GemmParams& params, const WorkItem& work)
       : params_(params.windows),
-        next_(work.k_begin * Traits::kDepthBytes + Share::unit() * kUnitBytes),
-        end_(work.k_end * Traits::kDepthBytes) {
+        next_(work.k_begin * Traits::kAStageKBytes + Share::unit() * kUnitBytes),
+        end_(work.k_end * Traits::kAStageKBytes) {
     const Windows& windows = params_.windows;
     const int first = work.batch_inner * static_cast<int>(params.problem.m) + work.row;
 #pragma unroll
@@ -127,14 +129,15 @@ class WindowLoader {
   RL_DEVICE void load_next(uint32_t destination) {
     constexpr int kValueBytes = size_of(Traits::kDtype);
     const Windows& windows = params_.windows;
-    const auto [tap, in_tap] = params_.tap_bytes.divide(next_);
-    const auto [filter_pos_h, filter_pos_w] = params_.filter_size_w.divide(tap);
+    const auto [filter_pos, in_position] = params_.position_bytes.divide(next_);
+    const auto [filter_pos_h, filter_pos_w] = params_.filter_size_w.divide(filter_pos);
     const int along_h = filter_pos_h * static_cast<int>(windows.along_h.dilation);
     const int along_w = filter_pos_w * static_cast<int>(windows.along_w.dilation);
     const int64_t offset =
-        (along_h * windows.x.batch_strides.inner + along_w * windows.x.row_stride) * kValueBytes + in_tap;
+        (along_h * windows.x.batch_strides.inner + along_w * windows.x.row_stride) * kValueBytes +
+        in_position;
     const int bytes =
-        next_ < end_ ? bytes_of_unit(static_cast<int>(windows.channels) * kValueBytes - in_tap) : 0;
+        next_ < end_ ? bytes_of_unit(static_cast<int>(windows.channels) * kValueBytes - in_position) : 0;
 #pragma unroll
     for (int i = 0; i < Share::kCopies; ++i) {
       const bool inside =
@@ -142,11 +145,11 @@ class WindowLoader {
           static_cast<uint32_t>(lefts_[i] + along_w) < static_cast<uint32_t>(windows.along_w.input);
       ptx::copy_16_bytes(destination + Share::offset(i), corners_[i] + offset, inside ? bytes : 0);
     }
-    next_ += Traits::kDepthBytes;
+    next_ += Traits::kAStageKBytes;
   }
 
  private:
-  using Share = CopyShare<Traits::kRows, Traits::kDepthBytes, Traits::kThreads>;
+  using Share = CopyShare<Traits::kRows, Traits::kAStageKBytes, Traits::kThreads>;
 
   const WindowParams& params_;
   int next_;
@@ -156,7 +159,7 @@ class WindowLoader {
   int lefts_[Share::kCopies];
 };
 
-// Fills the ring's stages in turn, with a group of copies for each.
+// Fills the pipeline's stages in order, with one cp.async group for each.
 template <class Traits>
 class StageLoader {
  public:

@@ -1,4 +1,4 @@
-// The portable product's launch parameters.
+// The portable GEMM's launch parameters.
 #pragma once
 
 #include "backend/cuda/plan/gemm/grouped_scheduler.h"
@@ -12,12 +12,12 @@ struct WindowParams {
   FastDivisor outputs_h;
   FastDivisor outputs_w;
   FastDivisor filter_size_w;
-  FastDivisor tap_bytes;  // Of K, with the padding that follows a tap's channels.
+  FastDivisor position_bytes;  // The bytes of K for one filter position: its channels and their padding.
 };
 
 struct ScaleBlocks {
   FastDivisor rows;
-  FastDivisor runs;
+  FastDivisor along_k;
 };
 
 struct GemmParams {
@@ -25,16 +25,17 @@ struct GemmParams {
   DenseScheduler dense;
   GroupedScheduler grouped;
   WindowParams windows;
-  int run_shift;  // A run of one scale has 2^run_shift values.
+  int block_shift;  // A scale block has 2^block_shift values along K.
   ScaleBlocks scale_blocks[2];
   Matrix partial_sums;  // Present if K is split.
 };
 
-// What chooses among a tile's kernels.
-enum class LoadKind : uint8_t { kRows, kWindows, kTransposedB, kFp8B, kFp4B, kCount };
+// How the operands are loaded. A tile has one kernel for each kind.
+enum class LoadKind : uint8_t { kRows, kWindows, kTransposedB, kFp8B, kFp4B };
 
-// One generated source file for each of kPortableTiles instantiates this.
-template <int kTile>
+// Returns one of a tile's kernels. TileTag::kTile is a row of kPortableTiles, and cmake/GenerateTiles.cmake
+// instantiates this for each.
+template <class TileTag>
 const void* gemm_kernel(Dtype dtype, LoadKind load_kind);
 
 }  // namespace ridgeline::gpu::portable

@@ -1,5 +1,5 @@
-// The sums of a tile whose operands have scales. Each run along K is summed apart, and then added in under
-// the product of its two scales.
+// The portable GEMM's mainloop for operands that have scales. Each scale block along K is accumulated from
+// zero, and then multiplied by its two scales and added to the total.
 #pragma once
 
 #include "backend/cuda/sm80/gemm/fragments.cuh"
@@ -8,16 +8,18 @@
 
 namespace ridgeline::gpu::portable {
 
-// For each of some runs: the factor of each of the tile's rows, and then of each of its columns.
+// A table in shared memory. For each of kTableBlocks scale blocks it holds the scale of each of the tile's
+// rows, and then of each of its columns.
 template <class Traits>
 class ScaleTable {
  public:
   // The whole block calls this.
-  RL_DEVICE static void fill(const GemmParams& params, const WorkItem& work, int first_run) {
+  RL_DEVICE static void fill(const GemmParams& params, const WorkItem& work, int first_block) {
     constexpr int kAtOnce = 8;
     const GemmProblem& problem = params.problem;
-    const int runs = ((static_cast<int>(problem.k) - 1) >> params.run_shift) + 1 - first_run;
-    const int wanted = min(Traits::kTableRuns, (work.k_end * Traits::kDepth >> params.run_shift) - first_run);
+    const int block_count = ((static_cast<int>(problem.k) - 1) >> params.block_shift) + 1 - first_block;
+    const int wanted =
+        min(Traits::kTableBlocks, (work.k_end * Traits::kStageK >> params.block_shift) - first_block);
 #pragma unroll 1
     for (auto item = static_cast<int>(threadIdx.x); item / kEntries * kAtOnce < wanted;
          item += Traits::kThreads) {
@@ -38,28 +40,29 @@ class ScaleTable {
       if (operand.quantized()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          bits[i] = operand.scale_bits(work.batch(), block_row,
-                                       blocks.runs.divide(first_run + min(first + i, runs - 1)).quotient);
+          bits[i] = operand.scale_bits(
+              work.batch(), block_row,
+              blocks.along_k.divide(first_block + min(first + i, block_count - 1)).quotient);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const float scale = operand.quantized() ? operand.upcast_scale(bits[i]) : 1.0F;
-        of_run(first + i)[entry] = first + i < runs ? scale * global : 0.0F;
+        of_block(first + i)[entry] = first + i < block_count ? scale * global : 0.0F;
       }
     }
   }
 
-  // Leaves `unscaled` zero.
-  RL_DEVICE static void add_run(int run, typename Traits::Accumulators& unscaled,
-                                typename Traits::Accumulators& acc) {
+  // Adds `unscaled` times the block's scales to `acc`, and clears it.
+  RL_DEVICE static void add_block(int block, typename Traits::Accumulators& unscaled,
+                                  typename Traits::Accumulators& acc) {
     const int lane = ptx::lane_index();
-    const float* rows = of_run(run) + Traits::warp_row() + lane / 4;
-    const float* columns = of_run(run) + Traits::kRows + Traits::warp_column() + lane % 4 * 2;
+    const float* rows = of_block(block) + Traits::warp_row() + lane / 4;
+    const float* columns = of_block(block) + Traits::kRows + Traits::warp_column() + lane % 4 * 2;
 #pragma unroll
-    for (int j = 0; j < Traits::kW; ++j) {
+    for (int j = 0; j < Traits::kMmasN; ++j) {
       const float2 pair = *reinterpret_cast<const float2*>(columns + 8 * j);
 #pragma unroll
-      for (int i = 0; i < 4 * Traits::kH; ++i) {
+      for (int i = 0; i < 4 * Traits::kMmasM; ++i) {
         float& sum = acc[i / 4][j][i % 4];
         sum = fmaf(unscaled[i / 4][j][i % 4], rows[i / 2 * 8] * (i % 2 == 0 ? pair.x : pair.y), sum);
         unscaled[i / 4][j][i % 4] = 0;
@@ -70,21 +73,21 @@ class ScaleTable {
  private:
   static constexpr int kEntries = Traits::kRows + Traits::kColumns;
 
-  RL_DEVICE static float* of_run(int run) {
+  RL_DEVICE static float* of_block(int block) {
     return reinterpret_cast<float*>(ptx::dynamic_shared_memory() + Traits::kStages * Traits::kStageBytes) +
-           run * kEntries;
+           block * kEntries;
   }
 };
 
 template <class Traits>
 RL_DEVICE void upcast_b(uint32_t stage, int step, Fragments<Traits>& fragments) {
-  constexpr int kBytes = 16 / Traits::kValuesInByte;  // Of a row, in a step.
+  constexpr int kBytes = 16 / Traits::kValuesInByte;  // The bytes of a row in one step.
   const int lane = ptx::lane_index();
-  const uint32_t own = swizzled<Traits::kBDepthBytes>(Traits::warp_column() + lane / 4, 0);
+  const uint32_t own = swizzled<Traits::kBStageKBytes>(Traits::warp_column() + lane / 4, 0);
 #pragma unroll
-  for (int i = 0; i < 2 * Traits::kW; ++i) {
+  for (int i = 0; i < 2 * Traits::kMmasN; ++i) {
     const uint32_t half = stage + Traits::kBOffset + (own ^ step * kBytes) +
-                          i / 2 * 8 * Traits::kBDepthBytes + i % 2 * kBytes / 2;
+                          i / 2 * 8 * Traits::kBStageKBytes + i % 2 * kBytes / 2;
     if constexpr (Traits::kLoadKind == LoadKind::kFp8B) {
       fragments.b[i / 4][i % 4] = upcast_e4m3_pair<Traits::kDtype>(ptx::load_16_bits(half + lane % 4 * 2));
     } else {
@@ -95,21 +98,21 @@ RL_DEVICE void upcast_b(uint32_t stage, int step, Fragments<Traits>& fragments) 
 }
 
 template <class Traits>
-RL_DEVICE void sum_scaled(const GemmParams& params, const WorkItem& work,
-                          typename Traits::Accumulators& acc) {
+RL_DEVICE void scaled_mainloop(const GemmParams& params, const WorkItem& work,
+                               typename Traits::Accumulators& acc) {
   StageLoader<Traits> loader(params, work);
   loader.load_first(Traits::kStages - 1);
   uint32_t stage = Traits::first_stage();
   uint32_t released = stage + (Traits::kStages - 1) * Traits::kStageBytes;
   typename Traits::Accumulators unscaled = {};
-  const int within_run = (1 << params.run_shift) - 1;
-  int run = Traits::kTableRuns;
+  const int within_block = (1 << params.block_shift) - 1;
+  int block = Traits::kTableBlocks;
 #pragma unroll 1
   for (int k = work.k_begin; k < work.k_end; ++k) {
-    if (run == Traits::kTableRuns) {
+    if (block == Traits::kTableBlocks) {
       __syncthreads();
-      ScaleTable<Traits>::fill(params, work, k * Traits::kDepth >> params.run_shift);
-      run = 0;
+      ScaleTable<Traits>::fill(params, work, k * Traits::kStageK >> params.block_shift);
+      block = 0;
     }
     ptx::wait_for_copied_words<Traits::kStages - 2>();
     __syncthreads();
@@ -128,8 +131,8 @@ RL_DEVICE void sum_scaled(const GemmParams& params, const WorkItem& work,
     for (int step = 1; step <= Traits::kSteps; ++step) {
       if (step < Traits::kSteps) read(step);
       fragments[(step - 1) % 2].multiply(unscaled);
-      if (const int depth = 16 * step; depth % kLongestScaledRun == 0 || (depth & within_run) == 0)
-        ScaleTable<Traits>::add_run(run++, unscaled, acc);
+      if (const int k_done = 16 * step; k_done % kMaxScaleBlockK == 0 || (k_done & within_block) == 0)
+        ScaleTable<Traits>::add_block(block++, unscaled, acc);
     }
     released = stage;
     stage = loader.after(stage);

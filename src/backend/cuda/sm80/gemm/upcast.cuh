@@ -1,5 +1,6 @@
-// Pairs of FP8 and FP4 values become 16-bit ones, on cards with no instruction for it. A value's bits are
-// moved under the wider type's, and a product with a power of two corrects the bias, for subnormals too.
+// Upcasts pairs of FP8 and FP4 values to 16 bits, on cards with no instruction for it. A value's bits are
+// shifted into the wider type's fields, and multiplying by a power of two corrects the exponent bias, for
+// subnormals too.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -20,7 +21,7 @@ RL_DEVICE uint32_t upcast_pair(uint32_t codes, uint32_t magnitude_mask, uint32_t
                                          addend);
 }
 
-// Of the low 16 bits.
+// Upcasts the two values in the low 16 bits.
 template <Dtype kDtype>
 RL_DEVICE uint32_t upcast_e4m3_pair(uint32_t bytes) {
   constexpr uint32_t kMagnitudes = 0x7f00 * kBothHalves;

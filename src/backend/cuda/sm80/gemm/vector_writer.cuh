@@ -1,4 +1,4 @@
-// The epilogue of a thread that has the same run of columns in several rows.
+// The epilogue of a thread that holds the same vector of columns in several rows.
 #pragma once
 
 #include "backend/cuda/common/quantize/packed_vector.cuh"
@@ -8,25 +8,25 @@ namespace ridgeline::gpu::portable {
 
 class VectorWriter {
  public:
-  // `first` is the first of those runs, and is not empty.
+  // `first` is the thread's first vector, and must not be empty.
   RL_DEVICE VectorWriter(const GemmProblem& problem, const VectorSpan& first)
-      : problem_(problem), run_(first) {
+      : problem_(problem), vector_(first) {
     load_biases();
   }
 
-  // Whether `write_plain` will do: whole, aligned runs of that type, with at most a bias.
+  // Whether `write_plain` will do: whole, aligned vectors of that type, with at most a bias.
   template <Dtype kDtype>
   RL_DEVICE bool is_plain() const {
     const Epilogue& epilogue = problem_.epilogue;
     const Matrix& out = problem_.out;
     return epilogue.activation.kind == ActivationKind::kNone && !epilogue.residual.present() &&
-           epilogue.bias.row_stride == 0 && out.dtype == kDtype && run_.length == kVectorValues &&
+           epilogue.bias.row_stride == 0 && out.dtype == kDtype && vector_.length == kVectorValues &&
            out.row_stride % kVectorValues == 0 &&
            holds_vector<Words<PackedVector<kDtype>::kBytes>>(out, address_of(0));
   }
 
   RL_DEVICE std::byte* address_of(int64_t row) const {
-    return problem_.out.address(run_.batch, row, run_.column);
+    return problem_.out.address(vector_.batch, row, vector_.column);
   }
 
   template <Dtype kDtype>
@@ -37,7 +37,7 @@ class VectorWriter {
 
   RL_DEVICE void write(int64_t row, VectorValues& values, VectorValues& up) {
     const Epilogue& epilogue = problem_.epilogue;
-    run_.row = row;
+    vector_.row = row;
     if (epilogue.bias.row_stride != 0) [[unlikely]]
       load_biases();
     add_bias(values);
@@ -52,7 +52,7 @@ class VectorWriter {
     }
     if (epilogue.residual.present()) {
       VectorValues residual;
-      load_vector(epilogue.residual, run_, residual);
+      load_vector(epilogue.residual, vector_, residual);
 #pragma unroll
       for (int i = 0; i < kVectorValues; ++i) values[i] += epilogue.residual_scale * residual[i];
       if (epilogue.relu_after_residual) {
@@ -60,7 +60,7 @@ class VectorWriter {
         for (float& value : values) value = ptx::FastMath::at_least(value, 0.0F);
       }
     }
-    store_vector(problem_.out, run_, values);
+    store_vector(problem_.out, vector_, values);
   }
 
  private:
@@ -70,7 +70,7 @@ class VectorWriter {
   }
 
   RL_DEVICE void load_bias(const Matrix& bias, VectorValues& terms) const {
-    if (bias.present()) load_vector(bias, run_, terms);
+    if (bias.present()) load_vector(bias, vector_, terms);
     // Adding -0 changes no value.
 #pragma unroll
     for (float& term : terms) term = bias.present() ? problem_.epilogue.bias_scale * term : -0.0F;
@@ -82,7 +82,7 @@ class VectorWriter {
   }
 
   const GemmProblem& problem_;
-  VectorSpan run_;
+  VectorSpan vector_;
   VectorValues bias_ = {};
   VectorValues up_bias_ = {};
 };

@@ -1,4 +1,5 @@
-// Work items that follow from the launch's parameters alone, so that every role works them out for itself.
+// The work items of a GEMM without groups. They follow from the launch's parameters alone, so every warp role
+// computes them for itself.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/params.h"

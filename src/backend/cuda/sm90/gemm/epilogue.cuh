@@ -1,4 +1,5 @@
-// Takes a consumer warp from its sums to the stored result, as core/epilogue.h defines it.
+// The epilogue of dense and scaled tiles. It takes a consumer warp from its accumulators to the stored
+// result, as core/epilogue.h defines it.
 #pragma once
 
 #include "backend/cuda/common/ptx/wgmma.cuh"
@@ -41,7 +42,8 @@ class TileEpilogue {
   RL_DEVICE void skip() { bias_.skip(); }
   RL_DEVICE void sit_out() { bias_.sit_out(); }
 
-  // Chores are spread over the mainloop: all of a wave's residual at once would hold up its operands.
+  // Deferred stores, and the residual's loads, are spread over the mainloop: loading all of a wave's residual
+  // at once would hold up its operands.
   RL_DEVICE int deferred_store_count() const {
     if (plain_writer_.holding()) return 1;
     return uses_tma() && params_.epilogue.residual.present() && owns_rows() ? Parts::kCount : 0;
@@ -60,22 +62,23 @@ class TileEpilogue {
   RL_DEVICE void during_last_stage() { bias_.acquire(); }
 
   RL_DEVICE void after_mainloop(const WorkItem& work, typename Traits::Accumulators& acc) {
-    bool has_sums = warp_.row < work.valid_rows && work.valid_columns > 0;
+    bool has_results = warp_.row < work.valid_rows && work.valid_columns > 0;
     if constexpr (Traits::kAllowsTmaStore && Traits::kScaled) {
-      // The commonest case has code of its own, since each jump over another's is a miss in the instruction
-      // cache.
-      if (has_sums && params_.only_rounds) [[likely]]
+      // The commonest case has code of its own, since each jump over another case's code misses the
+      // instruction cache.
+      if (has_results && params_.only_rounds) [[likely]]
         return plain_writer_.write(work, acc);
     }
-    if (has_sums && is_split()) has_sums = split_.gather(acc);
-    if (!has_sums) return bias_.release();
+    if (has_results && is_split()) has_results = split_.gather(acc);
+    if (!has_results) return bias_.release();
     bias_.apply(work, acc);
     bias_.release();
     if constexpr (Traits::kAllowsTmaStore) {
       if (params_.plain_store) [[likely]]
         return plain_writer_.write(work, acc);
     }
-    // A loop, because straight code runs at the speed of instruction fetch: half the speed of the arithmetic.
+    // This is a loop because unrolled code runs at the speed of instruction fetch, which is half that of the
+    // arithmetic.
 #pragma unroll 1
     for (int subtile = 0; subtile < Parts::kCount; ++subtile) finish_subtile(work, subtile, acc);
     plain_writer_.forget();
@@ -119,7 +122,7 @@ class TileEpilogue {
       write_strided<Traits>(params_, work.batch(), place, slots_.box(0, 0), warp_.lane, values);
   }
 
-  // A gate's sums are the left half of the tile, and the up projection's the right half.
+  // In a gated tile, the left half of the accumulators is the gate and the right half is the up projection.
   RL_DEVICE void activate(int subtile, const typename Traits::Accumulators& acc,
                           typename Parts::Values& values) const {
     const Activation& activation = params_.epilogue.activation;

@@ -1,5 +1,5 @@
-// A grouped tile's producers. B comes as in any tile. A's producer is a whole warp if its rows have to be
-// gathered, which Hopper's TMA cannot do.
+// The producers of a grouped GEMM. B is loaded as in any tile. A's producer is a whole warp if its rows have
+// to be gathered, which Hopper's TMA cannot do.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/tma_loader.cuh"
@@ -46,7 +46,7 @@ class GroupedLoader : public TmaLoader<Traits> {
   RL_DEVICE static void before_exit() { ptx::wait_for_copied_words(); }
 
  protected:
-  // As TmaLoader's. For gathered rows, `also` must make each lane arrive after its copies.
+  // Like TmaLoader::load_with_warp. For gathered rows, `also` must make each lane arrive after its copies.
   template <class Also>
   RL_DEVICE void load_with_warp(const WorkItem& work, Also&& also) {
     if (gathers_) return gather_stages(work, also);
@@ -56,7 +56,7 @@ class GroupedLoader : public TmaLoader<Traits> {
  private:
   static constexpr int kUnitBytes = sizeof(uint4);
   static constexpr int kUnitsInRow = kStageKBytes / kUnitBytes;
-  static constexpr int kOwnRows = 4;  // Whose sources come in one load.
+  static constexpr int kOwnRows = 4;  // A lane's rows, whose source indices come in one load.
   static constexpr int kRowsAtOnce = kOwnRows * kWarpSize / kUnitsInRow;
 
   static constexpr int kStageBytesInRow = Traits::kAAtoms * kStageKBytes;
@@ -74,7 +74,7 @@ class GroupedLoader : public TmaLoader<Traits> {
     return box;
   }
 
-  // Of both boxes.
+  // The bytes of both blocks' boxes together.
   RL_DEVICE int box_bytes(const WorkItem& work) const {
     const auto height = [&](int rows) {
       return rows > 0 ? rows_.boxes.height(RowBoxes::level_for(rows)) : 0;
@@ -93,14 +93,14 @@ class GroupedLoader : public TmaLoader<Traits> {
   RL_DEVICE void gather(const WorkItem& work, int k, std::byte* stage) const {
     const int unit = ptx::lane_index() % kUnitsInRow;
     const int first_row = ptx::lane_index() / kUnitsInRow * kOwnRows;
-    const int depth = k * kStageBytesInRow + unit * kUnitBytes;
+    const int k_bytes = k * kStageBytesInRow + unit * kUnitBytes;
     const uint32_t destination =
         ptx::shared_address(stage) + first_row * kStageKBytes + (unit ^ (first_row % 8)) * kUnitBytes;
     if (Traits::kRows >= kRowsAtOnce || first_row < Traits::kRows) {
       if ((k + 1) * kStageBytesInRow <= rows_.row_bytes) [[likely]] {
-        gather_whole(work, work.sources + first_row, depth, destination);
+        gather_whole(work, work.sources + first_row, k_bytes, destination);
       } else {
-        gather_end(work, work.sources + first_row, depth, destination);
+        gather_end(work, work.sources + first_row, k_bytes, destination);
       }
     }
     __syncwarp();
@@ -111,9 +111,9 @@ class GroupedLoader : public TmaLoader<Traits> {
   }
 
   // One warp must keep up with the tensor cores, so a copy takes little more than two instructions.
-  RL_DEVICE void gather_whole(const WorkItem& work, const int* sources, int depth,
+  RL_DEVICE void gather_whole(const WorkItem& work, const int* sources, int k_bytes,
                               uint32_t destination) const {
-    const std::byte* column = ptx::opaque_copy(rows_.first_row + depth);
+    const std::byte* column = ptx::opaque_copy(rows_.first_row + k_bytes);
     uint4 next = *reinterpret_cast<const uint4*>(sources);
 #pragma unroll
     for (int row = 0; row < Traits::kRows; row += kRowsAtOnce) {
@@ -131,17 +131,18 @@ class GroupedLoader : public TmaLoader<Traits> {
     }
   }
 
-  // Past the end of K it writes zeros.
-  RL_DEVICE void gather_end(const WorkItem& work, const int* sources, int depth, uint32_t destination) const {
+  // Gathers the last stage, and writes zeros past the end of K.
+  RL_DEVICE void gather_end(const WorkItem& work, const int* sources, int k_bytes,
+                            uint32_t destination) const {
 #pragma unroll 1
     for (int row = 0; row < work.valid_rows; row += kRowsAtOnce) {
 #pragma unroll 1
       for (int i = row; i < row + kOwnRows; ++i) {
-        const std::byte* source = rows_.first_row + depth + uint64_t{rows_.pitch} * sources[i];
+        const std::byte* source = rows_.first_row + k_bytes + uint64_t{rows_.pitch} * sources[i];
 #pragma unroll
         for (int atom = 0; atom < Traits::kAAtoms; ++atom) {
           ptx::copy_16_bytes(place_of(destination, i, atom), source + atom * kStageKBytes,
-                             min(max(rows_.row_bytes - depth - atom * kStageKBytes, 0), kUnitBytes));
+                             min(max(rows_.row_bytes - k_bytes - atom * kStageKBytes, 0), kUnitBytes));
         }
       }
     }

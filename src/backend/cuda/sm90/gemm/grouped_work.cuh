@@ -1,5 +1,6 @@
-// Work items that depend on indices in device memory. One warp finds them, several tiles ahead, and the other
-// roles take them from a ring: while the operands keep the memory busy, any load takes microseconds.
+// The work items of a grouped GEMM, which depend on indices in device memory. One scheduler warp finds them,
+// several tiles ahead, and the other roles take them from a pipeline: while the operands keep the memory
+// busy, any load takes microseconds.
 #pragma once
 
 #include "backend/cuda/common/gemm/gap.cuh"
@@ -10,8 +11,8 @@
 
 namespace ridgeline::gpu {
 
-// An entry is a WorkItem, and then any sources of its rows. The last is of no group, and spans the rows that
-// are in one.
+// An entry of the pipeline is a WorkItem, and then any source indices of its rows. The last entry has no
+// group, and its rows span those of all groups.
 template <class Traits>
 class GroupedWork {
  public:
@@ -23,14 +24,14 @@ class GroupedWork {
         pipeline_(shared + params.layout.work_entries, load_params_.entry_bytes,
                   reinterpret_cast<Barrier*>(shared + params.layout.work_barriers), kStages) {}
 
-  // By one thread of each consumer warp. `readers` is how many threads call for_each.
+  // Called by one thread of each consumer warp. `readers` is how many threads call for_each.
   RL_DEVICE void initialise_barriers(int warp, int readers) {
     pipeline_.initialise(warp, Traits::kConsumerWarps, kWarpSize, readers);
   }
 
-  // By a whole warp that does nothing else. `early` was read as the block began, perhaps before the previous
-  // kernel had written it. That is seldom so, and the first item is worked out from it while the indices are
-  // read again. If they turn out to have changed, it starts again.
+  // Called by a whole warp that does nothing else. `early` was read before the PDL wait, so the previous
+  // kernel may not yet have written it. That is rare, so the first item is computed from it while the indices
+  // are read again. If they turn out to have changed, the walk starts again.
   RL_DEVICE void schedule(const GroupedScheduler::Reading& early) {
     const GroupedScheduler& scheduler = load_params_.scheduler;
     const bool pdl_safe = scheduler.groups().pdl_safe;
@@ -69,7 +70,8 @@ class GroupedWork {
       if (guesses) confirm();
     }
     publish({.batch_inner = kEnd, .row = rows.first, .valid_rows = rows.end - rows.first}, false);
-    // Even with no work, this kernel must not end before the previous one.
+    // Even with no work, this kernel must not end before the previous one, so one cluster always does the PDL
+    // wait.
     if (blockIdx.y == 0) ptx::wait_for_previous_kernel();
   }
 
@@ -83,7 +85,7 @@ class GroupedWork {
 #pragma unroll 1
     for (;; pipeline_.advance()) {
       pipeline_.consumer_wait();
-      // All of it is on its way before the first branch.
+      // The whole entry is loaded before the first branch.
       const WorkItem found = entry();
       const WorkItem work{.batch_outer = 0,
                           .batch_inner = shared_by_lanes(found.batch_inner),
@@ -118,7 +120,7 @@ class GroupedWork {
             .k_end = work.k_end};
   }
 
-  // By each consumer warp, after for_each.
+  // Called by each consumer warp after for_each, to fill the rows that are in no group.
   RL_DEVICE void finish(const ConsumerWarp& warp) const {
     if (!load_params_.scheduler.groups().fills_gaps) return;
     ptx::wait_for_previous_kernel();
@@ -153,7 +155,8 @@ class GroupedWork {
     ptx::allow_next_kernel();
   }
 
-  // The compiler would otherwise start on a reading, and so wait for it, ahead of the walk.
+  // Hides a reading from the compiler, which would otherwise start to decode it, and so wait for its loads,
+  // ahead of the walk.
   RL_DEVICE static GroupedScheduler::Reading first_used_here(const GroupedScheduler::Reading& reading) {
     const auto kept = [](Indices::Words words) {
       return Indices::Words{static_cast<int>(ptx::keep(words.low)), static_cast<int>(ptx::keep(words.high))};
@@ -161,7 +164,7 @@ class GroupedWork {
     return {kept(reading.value), kept(reading.size_or_head)};
   }
 
-  // Brings the next few hundred into L1, a sector to a lane.
+  // Prefetches the next few hundred indices into L1, a sector to a lane.
   RL_DEVICE uint32_t touch_later_indices() const {
     const Indices& indices = load_params_.scheduler.groups().indices;
     const int index = min(kWarpSize + 8 * ptx::lane_index(), load_params_.scheduler.segments() - 1);
@@ -173,7 +176,8 @@ class GroupedWork {
     pipeline_.producer_acquire();
     if (lane == 0) entry() = work;
     if (has_sources) {
-      // These are int32, and copies need no registers to wait in. The last fills up its sixteen.
+      // The source indices are int32, and cp.async needs no registers to hold them. The last is repeated up
+      // to a multiple of sixteen.
       const Indices& all = load_params_.scheduler.groups().sources;
 #pragma unroll 1
       for (int row = lane; row < round_up(work.valid_rows, kWarpRows); row += kWarpSize) {

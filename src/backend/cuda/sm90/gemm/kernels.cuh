@@ -1,4 +1,5 @@
-// The skeleton's parts for each family of tiles, and the types for which they are compiled.
+// Assembles the Hopper GEMM's kernels from the skeleton's parts, for each family of tiles, and chooses the
+// types for which each tile is compiled.
 #pragma once
 
 #include <type_traits>
@@ -28,8 +29,8 @@ struct Scheduled {
   using Loader = std::conditional_t<Traits::kGrouped, GroupedLoader<Traits>, TmaLoader<Traits>>;
 };
 
-template <int kTile, Dtype kDtype>
-struct Dense : Scheduled<GemmTraits<kTile, kDtype, kDtype>, DenseGemmParams> {
+template <class TileTag, Dtype kDtype>
+struct Dense : Scheduled<GemmTraits<TileTag, kDtype, kDtype>, DenseGemmParams> {
   using Traits = typename Dense::Scheduled::Traits;
   using Loader = std::conditional_t<Traits::kGrouped, GroupedLoader<Traits>, WindowLoader<Traits>>;
   using SideLoader = BiasLoader<Traits>;
@@ -37,17 +38,17 @@ struct Dense : Scheduled<GemmTraits<kTile, kDtype, kDtype>, DenseGemmParams> {
   using Epilogue = TileEpilogue<Traits>;
 };
 
-template <int kTile, Dtype kDtype, Dtype kStoreType>
-struct Scaled : Scheduled<GemmTraits<kTile, kDtype, kStoreType>, ScaledGemmParams> {
+template <class TileTag, Dtype kDtype, Dtype kStoreType>
+struct Scaled : Scheduled<GemmTraits<TileTag, kDtype, kStoreType>, ScaledGemmParams> {
   using Traits = typename Scaled::Scheduled::Traits;
   using SideLoader = ScaleLoader<Traits>;
   using Mainloop = ScaledMainloop<Traits>;
-  using Epilogue = std::conditional_t<kTiles[kTile].role == Role::kQuantizing, QuantizingEpilogue<Traits>,
+  using Epilogue = std::conditional_t<TileTag::kTile.role == Role::kQuantizing, QuantizingEpilogue<Traits>,
                                       TileEpilogue<Traits>>;
 };
 
-template <int kTile, Dtype kDtype, WeightForm kForm>
-struct Swapped : Scheduled<SwappedTraits<kTile, kDtype, kForm>, SwappedGemmParams> {
+template <class TileTag, Dtype kDtype, WeightForm kForm>
+struct Swapped : Scheduled<SwappedTraits<TileTag, kDtype, kForm>, SwappedGemmParams> {
   using Traits = typename Swapped::Scheduled::Traits;
   using Loader = SwappedLoader<Traits, typename Swapped::Scheduled::Loader>;
   using SideLoader = NoSideLoader;
@@ -60,50 +61,50 @@ const void* address_of() {
   return reinterpret_cast<const void*>(&hopper_gemm<Kernel>);
 }
 
-template <int kTile, Dtype kStoreType>
+template <class TileTag, Dtype kStoreType>
 const void* kernel_storing(Dtype dtype) {
-  if constexpr (!kTiles[kTile].scaled()) {
-    return address_of<Dense<kTile, kStoreType>>();
+  if constexpr (!TileTag::kTile.scaled()) {
+    return address_of<Dense<TileTag, kStoreType>>();
   } else {
-    if constexpr (kTiles[kTile].all_types) {
-      if (dtype == kStoreType) return address_of<Scaled<kTile, kStoreType, kStoreType>>();
+    if constexpr (TileTag::kTile.all_types) {
+      if (dtype == kStoreType) return address_of<Scaled<TileTag, kStoreType, kStoreType>>();
     }
-    return address_of<Scaled<kTile, Dtype::kFloat8E4m3, kStoreType>>();
+    return address_of<Scaled<TileTag, Dtype::kFloat8E4m3, kStoreType>>();
   }
 }
 
-template <int kTile, Dtype kDtype, WeightForm kForm = WeightForm::kFp4>
+template <class TileTag, Dtype kDtype, WeightForm kForm = WeightForm::kFp4>
 const void* swapped_kernel(WeightForm form) {
-  if constexpr (has_swapped_kernel(kTiles[kTile], kDtype, kForm)) {
-    if (form == kForm) return address_of<Swapped<kTile, kDtype, kForm>>();
+  if constexpr (has_swapped_kernel(TileTag::kTile, kDtype, kForm)) {
+    if (form == kForm) return address_of<Swapped<TileTag, kDtype, kForm>>();
   }
   if constexpr (kForm == WeightForm::kFp8Transposed) {
     return nullptr;
   } else {
-    return swapped_kernel<kTile, kDtype, static_cast<WeightForm>(static_cast<int>(kForm) + 1)>(form);
+    return swapped_kernel<TileTag, kDtype, static_cast<WeightForm>(static_cast<int>(kForm) + 1)>(form);
   }
 }
 
-template <int kTile, Dtype kDtype>
+template <class TileTag, Dtype kDtype>
 const void* kernel_for(const GemmShape& shape) {
-  if constexpr (kTiles[kTile].swapped()) {
-    return shape.dtype == kDtype ? swapped_kernel<kTile, kDtype>(shape.weight_form) : nullptr;
+  if constexpr (TileTag::kTile.swapped()) {
+    return shape.dtype == kDtype ? swapped_kernel<TileTag, kDtype>(shape.weight_form) : nullptr;
   } else {
-    return shape.store_type == kDtype ? kernel_storing<kTile, kDtype>(shape.dtype) : nullptr;
+    return shape.store_type == kDtype ? kernel_storing<TileTag, kDtype>(shape.dtype) : nullptr;
   }
 }
 
-template <int kTile>
+template <class TileTag>
 const void* hopper_gemm_kernel(const GemmShape& shape) {
-  if (const void* kernel = kernel_for<kTile, Dtype::kBfloat16>(shape)) return kernel;
+  if (const void* kernel = kernel_for<TileTag, Dtype::kBfloat16>(shape)) return kernel;
 #ifndef RIDGELINE_BFLOAT16_ONLY
-  if constexpr (kTiles[kTile].role != Role::kQuantizing) {
-    if (const void* kernel = kernel_for<kTile, Dtype::kFloat16>(shape)) return kernel;
+  if constexpr (TileTag::kTile.role != Role::kQuantizing) {
+    if (const void* kernel = kernel_for<TileTag, Dtype::kFloat16>(shape)) return kernel;
   }
-  if constexpr (kTiles[kTile].all_types && kTiles[kTile].family == Family::kDense)
-    return kernel_for<kTile, Dtype::kFloat32>(shape);
+  if constexpr (TileTag::kTile.all_types && TileTag::kTile.family == Family::kDense)
+    return kernel_for<TileTag, Dtype::kFloat32>(shape);
 #endif
-  if constexpr (kTiles[kTile].swapped()) return kernel_for<kTile, Dtype::kFloat8E4m3>(shape);
+  if constexpr (TileTag::kTile.swapped()) return kernel_for<TileTag, Dtype::kFloat8E4m3>(shape);
   return nullptr;
 }
 

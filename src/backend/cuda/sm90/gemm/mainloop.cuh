@@ -1,12 +1,13 @@
-// A consumer's products: both operands from the ring, one group of wgmmas kept in flight.
+// The dense mainloop: wgmma reads both operands from the pipeline's stages, with one group of wgmmas kept in
+// flight.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/stage_reader.cuh"
 
 namespace ridgeline::gpu {
 
-// A narrow tile's products take about 100 cycles a stage, as do 25 instructions of one warp, so the inner
-// loop holds nothing that can be done outside it.
+// A narrow tile's wgmmas take about 100 cycles a stage, as do 25 instructions of one warp, so the inner loop
+// holds nothing that can be done outside it.
 template <class Traits>
 class Mainloop : public StageReader<Traits> {
  public:
@@ -16,8 +17,8 @@ class Mainloop : public StageReader<Traits> {
                      Pipeline pipeline)
       : StageReader<Traits>(params, warp, position, pipeline), params_(params) {}
 
-  // The hooks run while products are in flight: `run_deferred_store(i)` for each i below `chores`, spread
-  // over the stages, and `during_last_stage` once all are issued.
+  // The hooks run while wgmmas are in flight: `run_deferred_store(i)` for each i below `deferred_stores`,
+  // spread over the stages, and `during_last_stage` once all wgmmas are issued.
   template <class DeferredStore, class DuringLast>
   RL_DEVICE void multiply(const WorkItem& work, Accumulators& acc, int deferred_stores,
                           DeferredStore&& run_deferred_store, DuringLast&& during_last_stage) {
@@ -74,7 +75,7 @@ class Mainloop : public StageReader<Traits> {
     __syncwarp();
   }
 
-  // Returns the stage.
+  // Returns the index of the stage that it issued.
   template <bool kMnMajorA, bool kMnMajorB>
   RL_DEVICE int issue_stage(Accumulators& acc, bool accumulate) {
     const auto [stage, a, b] = this->wait_for_stage();

@@ -1,5 +1,5 @@
-// Widens two FP4 values at once by a load from shared memory. That takes two instructions, where byte
-// permutes take more than four, and neither is for the integer pipe, which the permutes fill.
+// Upcasts two FP4 values at once through a lookup table in shared memory. That takes two instructions, where
+// byte permutes take more than four, and neither uses the integer pipe, which the permutes fill.
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -10,11 +10,11 @@
 
 namespace ridgeline::gpu {
 
-// For each byte, its two values in A's type. Each lane has a copy of its own, in one bank.
+// The table holds each byte's two values in A's type. Each lane has a copy of its own, in one bank.
 template <class Traits>
 class PairTable {
  public:
-  // All consumer threads make it together.
+  // All consumer threads must construct it together.
   RL_DEVICE PairTable(std::byte* memory, const ConsumerWarp& warp) {
     if constexpr (Traits::kHasPairTable) {
       fill(reinterpret_cast<uint4*>(memory), warp.index * kWarpSize + warp.lane);
@@ -23,7 +23,7 @@ class PairTable {
     }
   }
 
-  // Of byte lane % 4.
+  // Returns the two values of byte lane % 4 of `codes`.
   RL_DEVICE uint32_t operator()(uint32_t codes) const {
     return ptx::load_word(ptx::add_byte_products(codes, own_byte_, column_));
   }
@@ -32,7 +32,7 @@ class PairTable {
   static constexpr int kEntryBytes = kWarpSize * sizeof(uint32_t);
   static constexpr int kUnitsInEntry = kEntryBytes / sizeof(uint4);
   static constexpr int kThreads = Traits::kConsumerWarps * kWarpSize;
-  static constexpr int kFilledBarrier = 15;  // The epilogue counts its own from 1.
+  static constexpr int kFilledBarrier = 15;  // The epilogue numbers its named barriers from 1.
 
   RL_DEVICE static void fill(uint4* units, unsigned thread) {
 #pragma unroll 1

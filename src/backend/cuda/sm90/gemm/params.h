@@ -16,22 +16,23 @@ struct BatchAxes {
   bool inner;
 };
 
-// How one operand's part of a stage is cut into TMA boxes, which the blocks that share it take in turn.
+// How one operand's part of a stage is cut into TMA boxes. The blocks that share the operand load its boxes
+// round robin.
 struct TmaLoadParams {
   int box_rows;
   int boxes;
-  // Boxes from here on hold the up half of a gated product. The maps' outer batch axis then steps between the
-  // halves, in order of address.
+  // Boxes from this one on hold the up half of a gated weight. The maps' outer batch axis then steps between
+  // the halves, in order of address.
   int first_up_box;
   bool up_comes_first;
   Major major;
   BatchAxes batch_axes;
   bool has_whole_boxes;
   bool has_edge_box;
-  bool streamed;     // Read once, so L2 should give it up before anything else.
-  bool pdl_safe;     // Can be read while the previous kernel still runs.
-  bool resident;     // After one lap of the ring the stages already hold what they need.
-  bool has_windows;  // Its maps are of images, and a Im2colParams says where its rows lie in them.
+  bool streamed;     // The operand is read once, so it is loaded evict-first.
+  bool pdl_safe;     // The operand is safe to load before the PDL wait.
+  bool resident;     // After one lap of the pipeline, the stages already hold the operand.
+  bool has_windows;  // The maps are in im2col mode, and Im2colParams says where each row's window lies.
 };
 
 struct OperandMaps {
@@ -48,14 +49,15 @@ struct GemmParams {
   FastDivisor stages;
   TmaLoadParams loads[2];
   bool tma_store;
-  bool plain_store;  // Through TMA, with no activation or residual.
-  bool only_rounds;  // Plain, with no bias, factor or split of K either.
-  bool stores_runs;  // Plain, and out_map's boxes are runs of the tile's.
+  bool plain_store;  // The result is stored through TMA, with no activation or residual.
+  bool only_rounds;  // As plain_store, and with no bias, alpha or split-K either.
+  bool wide_stores;  // As plain_store, and one TMA store sends several boxes of out_map.
   bool streams_out;  // The result cannot stay in L2, so it should not push the operands out.
-  bool has_sources;  // For A's rows, in a grouped tile. Their scales are then gathered.
+  // A grouped tile's rows of A have source indices, through which their scales are gathered.
+  bool has_sources;
   BatchAxes residual_batch_axes;
-  bool gathers;             // And so are their values, which otherwise have been copied into order.
-  bool stores_float_pairs;  // The result is fp32, in aligned runs of eight, with no residual.
+  bool gathers;  // A's values are gathered too. Otherwise an earlier kernel has copied them into order.
+  bool stores_float_pairs;  // The result is fp32, in aligned vectors of eight, with no residual.
   Epilogue epilogue;
   Matrix out;
 };
@@ -69,38 +71,40 @@ struct Im2colParams {
   };
   Axis along_h;
   Axis along_w;
-  FastDivisor stages_per_tap;
+  FastDivisor stages_per_position;
   FastDivisor filter_size_w;
   int per_matrix;
-  int channels;  // From one group's to the next one's.
+  int channels;  // The channels of one convolution group.
 };
 
 struct DenseGemmParams : GemmParams {
   Im2colParams windows;
 };
 
-// One operand's scales, as a tile copies them: in aligned 4-byte words, with one scale for each run
-// of values along K. Smaller scales lie side by side in a word.
+// One operand's scales, as a tile copies them: in aligned 4-byte words, with one scale for each scale block
+// along K. Smaller scales lie side by side in a word.
 struct ScaleSource {
   const std::byte* data;
   BatchIndex batch_steps;  // All steps are in bytes.
   int block_row_step;
   int word_step;
   FastDivisor block_rows;
-  FastDivisor block_runs;
+  FastDivisor blocks_per_scale;  // How many of the kernel's scale blocks one stored scale covers.
   int scale_bytes;
-  int row_bytes;  // As if the words were contiguous, like offset_of_run.
+  int row_bytes;  // Counted as if the words were contiguous, like offset_of_block.
 
   RL_HOST_DEVICE const std::byte* row(BatchIndex batch, int index) const {
     return data + batch.outer * batch_steps.outer + batch.inner * batch_steps.inner +
            int64_t{block_rows.divide(index).quotient} * block_row_step;
   }
-  RL_HOST_DEVICE int offset_of_run(int run) const { return block_runs.divide(run).quotient * scale_bytes; }
+  RL_HOST_DEVICE int offset_of_block(int block) const {
+    return blocks_per_scale.divide(block).quotient * scale_bytes;
+  }
 };
 
 // Where one operand's scales are.
 struct ScaleLoadParams {
-  ScaleSource source;  // A run is a stage.
+  ScaleSource source;  // Its scale blocks along K are stages.
   int first_row;
   int first_up_row;
   int row_step;
@@ -113,10 +117,11 @@ struct ScaledGemmParams : GemmParams {
   ScaleLayout scale_layout;
   FastDivisor scale_chunks;
   ScaleLoadParams scale_loads[2];
-  // Each entry is one fp32 in memory, and a lane's are evenly spaced. Otherwise they are worked out one by
-  // one.
+  // Each scale is one fp32 in memory, and a lane's are evenly spaced, so cp.async can copy them. Otherwise
+  // they are converted one by one.
   bool copies_scales;
-  bool copies_scale_units;  // And a row's of A for a whole chunk are an aligned unit of 16 bytes.
+  // As copies_scales, and a row's scales of A for a whole chunk are an aligned unit of 16 bytes.
+  bool copies_scale_units;
 };
 
 struct SwappedGemmParams : GemmParams {
@@ -126,23 +131,23 @@ struct SwappedGemmParams : GemmParams {
   int first_row;
   int first_up_row;
   int row_step;
-  int short_stage;  // The one in whose first half K ends, or -1.
-  int short_depth;
-  bool stores_pairs;  // Of neighbouring 16-bit columns, which are aligned.
+  int short_stage;  // The stage in whose first half K ends, or -1.
+  int short_stage_k;
+  bool stores_pairs;  // Neighbouring 16-bit columns are aligned, and are stored together.
 
-  // Of the whole weight.
+  // The row of the whole weight that gives this column of the result.
   RL_HOST_DEVICE int b_row(bool up, int column) const {
     return (up ? first_up_row : first_row) + column * row_step;
   }
 };
 
 struct GroupLoadParams {
-  CUtensorMap row_maps[RowBoxes::kLevels];  // Of A, unless its rows are gathered.
+  CUtensorMap row_maps[RowBoxes::kLevels];  // A's tensor maps, unless its rows are gathered.
   RowBoxes boxes;
   GroupedScheduler scheduler;
   FastDivisor source_repeats;
-  int entry_bytes;  // In the ring of work items.
-  // A, for a gather. All in bytes.
+  int entry_bytes;  // Of an entry in the pipeline of work items.
+  // Where a gather finds A. The sizes are in bytes.
   const std::byte* first_row;
   uint32_t pitch;
   int row_bytes;
@@ -154,9 +159,9 @@ struct WithGroups : Base {
   GroupLoadParams grouped;
 };
 
-// The compiled kernel for a tile of kTiles and a shape that it suits. One generated source file for each tile
-// instantiates this.
-template <int kTile>
+// Returns a tile's kernel for a shape that it suits. TileTag::kTile is a row of kTiles, and
+// cmake/GenerateTiles.cmake instantiates this for each.
+template <class TileTag>
 const void* hopper_gemm_kernel(const GemmShape& shape);
 
 }  // namespace ridgeline::gpu

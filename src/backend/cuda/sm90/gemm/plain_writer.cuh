@@ -1,4 +1,5 @@
-// Writes sums that need only rounding: straight code, a round of as many pieces as there are slots at a time.
+// The epilogue's fast path, for accumulators that need only rounding. It is unrolled, and stores in rounds of
+// one subtile for each store slot.
 #pragma once
 
 #include "backend/cuda/common/ptx/wgmma.cuh"
@@ -29,7 +30,7 @@ class PlainWriter {
 
   RL_DEVICE bool holding() const { return kHolds && holding_; }
 
-  // Where nothing can be held: frees the registers.
+  // Frees the registers of the deferred store, on a path that defers none.
   RL_DEVICE void forget() {
     for_each_fragment(kFirstHeld, [&](int subtile, int column) {
       ptx::discard_registers(held_[subtile - kFirstHeld][column / 16]);
@@ -49,9 +50,10 @@ class PlainWriter {
  private:
   using Parts = Subtiles<Traits>;
   static constexpr int kSlots = Traits::kStoreSlots;
-  static constexpr int kSlotsPerRun = std::max(1, ceil_div(Traits::kStoreRunColumns, kSubtileColumns));
+  static constexpr int kSlotsPerWideStore = std::max(1, ceil_div(Traits::kWideStoreColumns, kSubtileColumns));
   // An SM writes 32 bytes a cycle, so waiting for slots would stop the tensor cores for a microsecond a tile.
-  // Where registers allow, the last round is held in them, rounded, and sent during the next mainloop.
+  // Where registers allow, the last round is rounded and held in them, as a deferred store that is sent
+  // during the next mainloop.
   static constexpr bool kHolds = Traits::kHoldsLastRound;
   static constexpr int kFirstHeld = kHolds ? (Parts::kCount - 1) / kSlots * kSlots : Parts::kCount;
 
@@ -88,11 +90,11 @@ class PlainWriter {
       }
     }
     slots_.send_group([&] {
-      if (slots_.sends_runs()) {
+      if (slots_.sends_wide()) {
 #pragma unroll
-        for (int slot = 0; slot < kSlots; slot += kSlotsPerRun) {
+        for (int slot = 0; slot < kSlots; slot += kSlotsPerWideStore) {
           if (first + slot < Parts::kCount)
-            slots_.send_run(slot, work, Parts::place(work, warp_, first + slot));
+            slots_.send_wide(slot, work, Parts::place(work, warp_, first + slot));
         }
         return;
       }

@@ -1,5 +1,6 @@
-// Takes a gated tile's sums to FP8 values and their scales, with the bytes that `quantize` would make of the
-// fp32 result. The tile is one block of scales wide, so four lanes hold all that a scale depends on.
+// The epilogue that quantises a gated tile's result to FP8 values and their scales, with the bytes that
+// `quantize` would make of the fp32 result. The tile is one scale block wide, so four lanes hold all that a
+// scale depends on.
 #pragma once
 
 #include "backend/cuda/common/ptx/fp8.cuh"
@@ -26,7 +27,7 @@ class QuantizingEpilogue {
                                             std::byte* /*shared*/) {}
   RL_DEVICE static void prefetch_maps(const GemmParams& /*params*/) {}
   RL_DEVICE static int deferred_store_count() { return 0; }
-  RL_DEVICE static void run_deferred_store(const WorkItem& /*work*/, int /*chore*/) {}
+  RL_DEVICE static void run_deferred_store(const WorkItem& /*work*/, int /*index*/) {}
   RL_DEVICE static void before_exit() {}
   RL_DEVICE void during_last_stage() { bias_.acquire(); }
   RL_DEVICE void sit_out() { bias_.sit_out(); }
@@ -37,7 +38,7 @@ class QuantizingEpilogue {
     bias_.release();
     Values values;
     activate(acc[0], values);
-    __syncwarp();  // The tile before has left the slot.
+    __syncwarp();  // The previous tile has left the slot.
 #pragma unroll
     for (int half = 0; half < 2; ++half) round_row(work, values, half);
     __syncwarp();
@@ -73,14 +74,14 @@ class QuantizingEpilogue {
 
   RL_DEVICE void round_row(const WorkItem& work, const Values& values, int half) const {
     const int row = warp_.lane / 4 + 8 * half;
-    uint32_t most = 0;
+    uint32_t amax = 0;
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i)
-      most = max(most, magnitude_bits(values[i / 2 * 4 + 2 * half + i % 2]));
+      amax = max(amax, magnitude_bits(values[i / 2 * 4 + 2 * half + i % 2]));
 #pragma unroll
     for (int distance = 1; distance < 4; distance *= 2)
-      most = max(most, __shfl_xor_sync(0xffffffffU, most, distance));
-    const BlockScale block = ScaleRule{.largest = largest_value(Dtype::kFloat8E4m3)}.choose(most, 1.0F);
+      amax = max(amax, __shfl_xor_sync(0xffffffffU, amax, distance));
+    const BlockScale block = ScaleRule{.largest = largest_value(Dtype::kFloat8E4m3)}.choose(amax, 1.0F);
     if (warp_.lane % 4 == 0 && warp_.row + row < work.valid_rows)
       write_at(scales_.address({}, work.row + warp_.row + row, work.column / kWidth), block.scale);
     const auto stored = [&](int i) { return block.valid() ? values[i] * block.multiplier : 0.0F; };

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "backend/cuda/plan/gemm/tiles.h"
 #include "backend/cuda/plan/gemm/weight_form.h"
 
 namespace ridgeline::gpu {
@@ -13,7 +14,7 @@ FastDivisor divisor(int64_t size) {
   return FastDivisor(static_cast<int>(std::min<int64_t>(size, std::numeric_limits<int>::max())));
 }
 
-ScaleSource scale_source(const Operand& operand, int k, int run_depth) {
+ScaleSource scale_source(const Operand& operand, int k, int block_k) {
   const Matrix& scales = operand.scales;
   const int size = size_of(scales.dtype);
   return {.data = scales.data,
@@ -21,7 +22,7 @@ ScaleSource scale_source(const Operand& operand, int k, int run_depth) {
           .block_row_step = static_cast<int>(scales.row_stride * size),
           .word_step = static_cast<int>(size == 4 ? scales.column_stride * size : 4),
           .block_rows = divisor(operand.block_rows),
-          .block_runs = divisor(ceil_div(operand.block_columns, run_depth)),
+          .blocks_per_scale = divisor(ceil_div(operand.block_columns, block_k)),
           .scale_bytes = scale_bytes(scales.dtype),
           .row_bytes = static_cast<int>((k - 1) / operand.block_columns + 1) * scale_bytes(scales.dtype)};
 }
@@ -55,7 +56,7 @@ bool describe(ScaleLoadParams& load_params, const GemmShape& shape, int tile_row
 bool lie_in_units(const ScaleLoadParams& a, const ScaleLoadParams& b, const GpuGemmPlan& plan) {
   constexpr int kUnitBytes = kChunkStages * sizeof(float);
   const auto for_each_stage = [](const ScaleLoadParams& load_params) {
-    return load_params.source.data != nullptr && load_params.source.block_runs.divisor() == 1;
+    return load_params.source.data != nullptr && load_params.source.blocks_per_scale.divisor() == 1;
   };
   const ScaleSource& rows = a.source;
   const int64_t offsets = static_cast<int64_t>(reinterpret_cast<uintptr_t>(rows.data)) | rows.block_row_step |

@@ -1,4 +1,4 @@
-// Tells a scaled kernel where its operands' scales are.
+// Builds the parameters with which scaled and swapped tiles load their operands' scales.
 #pragma once
 
 #include "backend/cuda/plan/gemm/gpu_plan.h"

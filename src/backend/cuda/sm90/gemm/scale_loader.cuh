@@ -1,14 +1,15 @@
-// Brings both operands' scales from any strides and types into a ring of their own, and then the bias.
+// The producer warp that loads both operands' scales, from any strides and types, into a pipeline of their
+// own. It then loads the bias.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/tile_bias.cuh"
 
 namespace ridgeline::gpu {
 
-// What is copied for an operand that has no scales.
+// The scale that is copied for an operand that has none.
 static __device__ const float kUnitScale = 1.0F;
 
-// An entry of this ring is a chunk: the scales of kChunkStages stages, in a ScaleLayout.
+// An entry of this pipeline is a chunk: the scales of kChunkStages stages, in a ScaleLayout.
 RL_DEVICE Pipeline scale_pipeline(const ScaledGemmParams& params, std::byte* shared) {
   return {shared + params.layout.scales, params.scale_layout.chunk_bytes,
           reinterpret_cast<Barrier*>(shared + params.layout.scale_barriers), params.scale_chunks};
@@ -24,13 +25,14 @@ class ScaleLoader {
 
   RL_DEVICE static bool needed(const GemmParams& /*params*/) { return true; }
 
-  // By one thread.
+  // Called by one thread.
   RL_DEVICE void initialise_barriers() {
     pipeline_.initialise(0, 1, kWarpSize, Traits::kWarpsPerTile * kWarpSize);
     bias_.initialise_barriers();
   }
 
-  // By the whole warp. In one loop, what each way keeps from tile to tile would not fit its registers.
+  // Called by the whole warp. Each way of loading has its own loop, because what both keep from tile to tile
+  // would not fit the registers.
   template <class Work>
   RL_DEVICE void serve(Work& items) {
     if (Traits::kCopiesScaleUnits && params_.copies_scale_units) {
@@ -71,7 +73,7 @@ class ScaleLoader {
     int row;
     int end;
     int first_row_of_whole;  // Where row 0 lies among the blocks.
-    int entry;               // In a chunk.
+    int entry;               // The index of its first entry in a chunk.
     int entry_step;
 
     RL_DEVICE int step() const { return kScalesAtOnce * load_params.entry_rows; }
@@ -80,7 +82,7 @@ class ScaleLoader {
       return load_params.source.block_rows.divide(in_whole(of_row)).quotient;
     }
     RL_DEVICE int block_column(int stage) const {
-      return load_params.source.block_runs.divide(stage).quotient;
+      return load_params.source.blocks_per_scale.divide(stage).quotient;
     }
     RL_DEVICE const std::byte* at_stage(const std::byte* first, int stage) const {
       return ptx::opaque_copy(first + int64_t{block_column(stage)} * load_params.source.word_step);
@@ -143,7 +145,7 @@ class ScaleLoader {
     return {first, strip.end - strip.row};
   }
 
-  // With kMost above 1, each row has an entry.
+  // Copies up to kMost scales a lane. With kMost above 1, each row has an entry.
   template <int kMost>
   RL_DEVICE static void copy_strip(const Strip& strip, const Source& source, int stage, float* entries) {
     if (kMost == 0) return;
@@ -161,7 +163,7 @@ class ScaleLoader {
     }
   }
 
-  // For A, whose rows each have a scale or all share one.
+  // Copies the scales of A's gathered rows, which each have a scale or all share one.
   RL_DEVICE static void gather_strip(const WorkItem& work, const Strip& strip, const Source& source,
                                      int stage, float* entries) {
     const std::byte* column = strip.at_stage(source.first, stage);
@@ -175,15 +177,15 @@ class ScaleLoader {
                        column + int64_t{rows[i]} * strip.load_params.source.block_row_step);
       }
     };
-    // Sources come in whole sixteens.
+    // The source indices are padded to a multiple of sixteen.
     int row = 0;
 #pragma unroll 1
     for (; row + kWarpRows < work.valid_rows; row += 2 * kWarpRows) copy_rows.template operator()<4>(row);
     if (row < work.valid_rows) copy_rows.template operator()<2>(row);
   }
 
-  // The commonest layout, in few instructions. A row's scales for the whole chunk come by one copy, and each
-  // lane has at most one of B's.
+  // Copies the commonest layout in few instructions. A row's scales for the whole chunk come by one copy, and
+  // each lane has at most one of B's.
   RL_DEVICE void copy_in_units(const WorkItem& work) {
     const ScaleSource& a = params_.scale_loads[0].source;
     const ScaleLoadParams& b = params_.scale_loads[1];
@@ -241,9 +243,10 @@ class ScaleLoader {
     });
   }
 
-  // Waits for its loads, so it has a few in flight at once.
+  // Loads scales through registers and converts them to fp32. It must wait for its loads, so it keeps a few
+  // in flight.
   RL_DEVICE void convert(const WorkItem& work, int which, int stage, float* entries) const {
-    // As the producers' registers allow. With more, ptxas spills in the consumers too.
+    // This many fit the producers' registers. With more, ptxas spills in the consumers too.
     constexpr int kInFlight =
         !Traits::kMovesRegisters ? 4 : (Traits::kConsumers == 2 ? 3 : (Traits::kGrouped ? 1 : 2));
     const Strip strip = strip_of(work, which);

@@ -1,6 +1,6 @@
-// Brings one strip's scales to its warp. They are copied as they are stored, several stages ahead: while the
-// ring keeps the memory busy, even a load that hits in L2 takes about 2 us. The lanes then each turn a few
-// into fp32, and share them through a table.
+// Loads the weight scales of one warp's strip in a swapped tile. They are copied as they are stored, several
+// stages ahead: while the pipeline keeps the memory busy, even a load that hits in L2 takes about 2 us. The
+// lanes then each upcast a few to fp32, and share them through a table.
 #pragma once
 
 #include "backend/cuda/common/ptx/fp8.cuh"
@@ -28,78 +28,78 @@ class ScaleTable {
     row_ = row - skew_;
     end_ = column < work.valid_columns ? skew_ + source_.row_bytes : 0;
     if constexpr (Traits::kFp4) {
-      next_word_ = source_.offset_of_run(k * kRuns) / 4 + lane / kWarpRows;
-      words_per_turn_ = source_.offset_of_run(kRuns) / 4 * Traits::kWays;
+      next_word_ = source_.offset_of_block(k * kScaleBlocks) / 4 + lane / kWarpRows;
+      words_per_request_ = source_.offset_of_block(kScaleBlocks) / 4 * Traits::kWays;
 #pragma unroll
-      for (int i = 0; i < kOwnRuns; ++i)
-        locate(i, skew_ + source_.offset_of_run(first_run() + i * kRunsAtOnce));
+      for (int i = 0; i < kOwnBlocks; ++i)
+        locate(i, skew_ + source_.offset_of_block(first_block() + i * kBlocksAtOnce));
     }
   }
 
-  // For each of the warp's stages in turn, and for kAhead more. FP4's stages are a whole number of words
-  // apart, so that nothing need be worked out again.
+  // Starts copying stage k's scales. It is called for each of the warp's stages in order, and for kAhead
+  // more. FP4's stages are a whole number of words apart, so that no offset need be computed again.
   RL_DEVICE void request(int k) {
     if constexpr (Traits::kFp4) {
       copy(next_word_, slot() + lane_);
 #pragma unroll 1
       for (int word = 2; word < layout_.b_words; word += 2)
         copy(next_word_ + word, slot() + word * kWarpRows + lane_);
-      next_word_ += words_per_turn_;
+      next_word_ += words_per_request_;
     } else if (lane_ < kWarpRows) {
-      copy((skew_ + source_.offset_of_run(k)) / 4, slot() + lane_);
+      copy((skew_ + source_.offset_of_block(k)) / 4, slot() + lane_);
     }
     ptx::commit_copied_words();
     slot_ += layout_.b_words * kWarpRows;
     if (slot_ == kAhead * layout_.b_words * kWarpRows) slot_ = 0;
   }
 
-  // From the oldest request, whose slot is then free.
+  // Fills the table from the oldest request, whose slot is then free.
   RL_DEVICE void fill(int k) {
-    if constexpr (!Traits::kFp4) locate(0, (skew_ + source_.offset_of_run(k)) % 4U);
+    if constexpr (!Traits::kFp4) locate(0, (skew_ + source_.offset_of_block(k)) % 4U);
     ptx::wait_for_copied_words<kAhead - 1>();
     __syncwarp();
-    // All loads come before any store, which they could not pass.
-    uint32_t bits[kOwnRuns][kOwnRows];
+    // All loads come before any store, since the compiler could not move them past one.
+    uint32_t bits[kOwnBlocks][kOwnRows];
 #pragma unroll
-    for (int i = 0; i < kOwnRuns * kOwnRows; ++i)
+    for (int i = 0; i < kOwnBlocks * kOwnRows; ++i)
       bits[i / kOwnRows][i % kOwnRows] =
-          slot()[own_words_[i / kOwnRows] + i % kOwnRows * kLanesPerRun] >> shifts_[i / kOwnRows];
-    float* own = table_ + first_run() * kScaleTablePitch + lane_ % kLanesPerRun;
+          slot()[own_words_[i / kOwnRows] + i % kOwnRows * kLanesPerBlock] >> shifts_[i / kOwnRows];
+    float* own = table_ + first_block() * kScaleTablePitch + lane_ % kLanesPerBlock;
 #pragma unroll
-    for (int i = 0; i < kOwnRuns * kOwnRows; ++i) {
+    for (int i = 0; i < kOwnBlocks * kOwnRows; ++i) {
       if (Traits::kFp4 || lane_ < kWarpRows)
-        own[i / kOwnRows * kRunsAtOnce * kScaleTablePitch + i % kOwnRows * kLanesPerRun] =
+        own[i / kOwnRows * kBlocksAtOnce * kScaleTablePitch + i % kOwnRows * kLanesPerBlock] =
             upcast_scale(bits[i / kOwnRows][i % kOwnRows]);
     }
     __syncwarp();
   }
 
-  // Before the memory serves another tile.
+  // Must be called before the memory serves another tile.
   RL_DEVICE static void finish() {
     ptx::wait_for_copied_words<0>();
     __syncwarp();
   }
 
-  // Of rows h = 0 and 1.
-  RL_DEVICE float2 pair(int run) const {
-    return reinterpret_cast<const float2*>(table_ + run * kScaleTablePitch)[lane_ / 4];
+  // Returns the scales of the thread's rows h = 0 and 1.
+  RL_DEVICE float2 pair(int block) const {
+    return reinterpret_cast<const float2*>(table_ + block * kScaleTablePitch)[lane_ / 4];
   }
 
  private:
-  static constexpr int kRuns = Traits::kStageK / Traits::kScaleBlockK;
-  static constexpr int kLanesPerRun = Traits::kFp4 ? 8 : kWarpRows;
-  static constexpr int kRunsAtOnce = kWarpSize / kLanesPerRun;
-  static constexpr int kOwnRuns = ceil_div(kRuns, kRunsAtOnce);
-  static constexpr int kOwnRows = kWarpRows / kLanesPerRun;
+  static constexpr int kScaleBlocks = Traits::kStageK / Traits::kScaleBlockK;
+  static constexpr int kLanesPerBlock = Traits::kFp4 ? 8 : kWarpRows;
+  static constexpr int kBlocksAtOnce = kWarpSize / kLanesPerBlock;
+  static constexpr int kOwnBlocks = ceil_div(kScaleBlocks, kBlocksAtOnce);
+  static constexpr int kOwnRows = kWarpRows / kLanesPerBlock;
 
   RL_DEVICE uint32_t* slot() const {
-    return reinterpret_cast<uint32_t*>(table_ + kRuns * kScaleTablePitch) + slot_;
+    return reinterpret_cast<uint32_t*>(table_ + kScaleBlocks * kScaleTablePitch) + slot_;
   }
-  RL_DEVICE int first_run() const { return Traits::kFp4 ? lane_ / kLanesPerRun : 0; }
+  RL_DEVICE int first_block() const { return Traits::kFp4 ? lane_ / kLanesPerBlock : 0; }
 
   // Notes where this lane's ith scale lies, from its offset in the words that its row has in a slot.
   RL_DEVICE void locate(int i, unsigned offset) {
-    own_words_[i] = offset / 4 * kWarpRows + lane_ % kLanesPerRun;
+    own_words_[i] = offset / 4 * kWarpRows + lane_ % kLanesPerBlock;
     shifts_[i] = offset % 4 * 8;
     if constexpr (Traits::kFp4) {
       own_words_[i] = ptx::keep(own_words_[i]);
@@ -125,14 +125,14 @@ class ScaleTable {
   const ScaleSource& source_;
   const WordLayout& layout_;
   const unsigned lane_;
-  float* table_;          // The slots follow it.
-  const std::byte* row_;  // Its first word.
-  int skew_;              // Where in that word it starts.
-  int end_;               // And where it ends. A row past the edge is empty.
+  float* table_;          // The slots of copied words follow the table.
+  const std::byte* row_;  // The first word of the row's scales.
+  int skew_;              // The byte in that word at which the row starts.
+  int end_;               // The byte at which the row ends. A row past the edge is empty.
   int next_word_ = 0;
-  int words_per_turn_ = 0;
-  uint32_t own_words_[kOwnRuns];
-  uint32_t shifts_[kOwnRuns];
+  int words_per_request_ = 0;
+  uint32_t own_words_[kOwnBlocks];
+  uint32_t shifts_[kOwnBlocks];
   int slot_ = 0;
 };
 

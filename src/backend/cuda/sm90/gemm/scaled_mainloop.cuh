@@ -1,6 +1,6 @@
-// A consumer's products of scaled operands. Each stage is summed from zero and then promoted: multiplied by
-// its scales and added to the fp32 sums. That also bounds the error of FP8 tensor cores, which keep about 14
-// bits.
+// The mainloop for block-scaled operands. Each stage is accumulated from zero and then promoted: multiplied
+// by its scales and added to the fp32 accumulators. That also bounds the error of FP8 tensor cores, which
+// keep about 14 bits.
 #pragma once
 
 #include <type_traits>
@@ -33,11 +33,11 @@ class ScaledMainloop : public StageReader<Traits> {
     }
     const int stages = work.k_end - work.k_begin;
     if (!Traits::kShortOfRegisters && params_.scale_loads[1].entry_rows == 1) [[unlikely]] {
-      multiply_in_turn<ColumnFactors>(acc, stages, deferred_stores, run_deferred_store);
+      multiply_then_promote<ColumnFactors>(acc, stages, deferred_stores, run_deferred_store);
     } else if constexpr (Traits::kOverlapsPromotion) {
       multiply_overlapped(acc, stages, deferred_stores, run_deferred_store);
     } else {
-      multiply_in_turn<GroupFactors>(acc, stages, deferred_stores, run_deferred_store);
+      multiply_then_promote<GroupFactors>(acc, stages, deferred_stores, run_deferred_store);
     }
     during_last_stage();
     __syncwarp();
@@ -63,14 +63,15 @@ class ScaledMainloop : public StageReader<Traits> {
   static constexpr int kGroupsPerPass = kPassColumns / Traits::kScaleGroup;
   using Partial = float[kPassColumns / 2];
 
-  // Those of one stage.
+  // The scales of one stage.
   struct Scales {
     const float* a;
     const float* b;
   };
-  static constexpr int kNextRowScale = 8 * kChunkStages;  // From that of a thread's first row.
+  // From the scale of a thread's first row to that of its second.
+  static constexpr int kNextRowScale = 8 * kChunkStages;
 
-  // What a pass's partial sums are multiplied by, where groups of columns share a scale.
+  // The factors of a pass's partial accumulators, where groups of columns share a scale.
   struct GroupFactors {
     float factors[2][kGroupsPerPass];
 
@@ -98,8 +99,8 @@ class ScaledMainloop : public StageReader<Traits> {
     }
   };
 
-  // Calls whole_chunk(scales) for each chunk but the last, and then
-  // last_chunk(scales, its stages). Each begins with products in flight, which hide the time taken here.
+  // Calls whole_chunk(scales) for each chunk but the last, and then last_chunk(scales, its stages). Each
+  // begins with wgmmas in flight, which hide the time taken here.
   template <class DeferredStore, class WholeChunk, class LastChunk>
   RL_DEVICE void for_each_chunk(int stages, int deferred_stores, DeferredStore& run_deferred_store,
                                 WholeChunk&& whole_chunk, LastChunk&& last_chunk) {
@@ -123,11 +124,11 @@ class ScaledMainloop : public StageReader<Traits> {
   }
 
   // While this consumer promotes, the tensor cores work for the other. That leaves no time to spare, so the
-  // loops turn while a stage's first pass is in flight.
+  // loops branch back while a stage's first pass is in flight.
   template <class Factors, class DeferredStore>
-  RL_DEVICE void multiply_in_turn(Accumulators& acc, int stages, int deferred_stores,
-                                  DeferredStore& run_deferred_store) {
-    // Three consumers have the time to turn a loop, and no registers to unroll it.
+  RL_DEVICE void multiply_then_promote(Accumulators& acc, int stages, int deferred_stores,
+                                       DeferredStore& run_deferred_store) {
+    // Three consumers have the time for a loop's branch, and no registers to unroll it.
     constexpr int kUnrolled =
         std::is_same_v<Factors, GroupFactors> && Traits::kConsumers < 3 ? kChunkStages : 1;
     Partial partial = {};
@@ -152,7 +153,7 @@ class ScaledMainloop : public StageReader<Traits> {
         promote(acc, pass, partial, factors[pass]);
       }
     };
-    // Read any later, the scales would be waited for between two wgmmas.
+    // If the scales were read any later, the warp would wait for them between two wgmmas.
     const auto step = [&](Scales& scales) {
       finish();
       read(scales);
@@ -176,7 +177,7 @@ class ScaledMainloop : public StageReader<Traits> {
         });
   }
 
-  // With registers for two partial sums, one is promoted while the next is made.
+  // With registers for two sets of partial accumulators, one is promoted while wgmma fills the other.
   template <class DeferredStore>
   RL_DEVICE void multiply_overlapped(Accumulators& acc, int stages, int deferred_stores,
                                      DeferredStore& run_deferred_store) {

@@ -1,11 +1,11 @@
-// The Hopper GEMM: a persistent, warp-specialised kernel that every tensor-core product is an instance of. It
+// The Hopper GEMM: a persistent, warp-specialised kernel that every tensor-core GEMM is an instance of. It
 // owns the roles and their hand-offs; what is loaded, multiplied and written belongs to its parts:
 //
-//   Work               yields work items
-//   Loader             fills the ring for a work item, one thread or warp for each operand
-//   SideLoader         a whole warp, which brings whatever else a work item needs
-//   Mainloop           turns the ring's stages into sums
-//   Epilogue           turns sums into the result
+//   Work        yields work items
+//   Loader      fills the pipeline for a work item, with one thread or warp for each operand
+//   SideLoader  is a whole warp, which loads a work item's scales and bias
+//   Mainloop    multiplies the pipeline's stages into accumulators
+//   Epilogue    writes the result from the accumulators
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -14,6 +14,7 @@
 #include "backend/cuda/sm90/gemm/params.h"
 #include "backend/cuda/sm90/gemm/traits.cuh"
 #include "backend/cuda/sm90/pipeline/pipeline.cuh"
+#include "backend/cuda/sm90/pipeline/warp_roles.cuh"
 
 namespace ridgeline::gpu {
 
@@ -31,7 +32,7 @@ RL_DEVICE void produce(const typename Kernel::Params& params, int producer, Clus
   typename Kernel::Loader loader(params, producer, position, pipeline);
   typename Kernel::Work items(params, position, pipeline.first_stage());
   items.template for_each<kWholeWarp>([&](const WorkItem& work, bool /*last*/) {
-    // As late as possible; after the first tile it returns at once.
+    // The PDL wait comes as late as possible. After the first tile it returns at once.
     if (!params.loads[producer].pdl_safe) {
       ptx::wait_for_previous_kernel();
       ptx::allow_next_kernel();
@@ -51,7 +52,7 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
                        Pipeline pipeline, std::byte* shared) {
   using Traits = typename Kernel::Traits;
   constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
-  constexpr int kFirstTurnBarrier = 1;  // Barrier 0 is __syncthreads.
+  constexpr int kFirstPingPongBarrier = 1;  // Barrier 0 is __syncthreads.
   const int consumer = warp_index / kWarpsPerConsumer;
   const int consumer_row = Traits::kPingPong ? 0 : consumer * Traits::kConsumerRows;
   const ConsumerWarp warp{.index = warp_index,
@@ -63,9 +64,11 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
 
   int tiles_seen = 0;
   typename Kernel::Work items(params, position, shared);
-  // Left to itself, nvcc makes a function of the largest of these, and wgmma cannot cross a call.
+  // Without always_inline, nvcc makes a function of the largest of these lambdas, and wgmma cannot cross a
+  // call.
   items.template for_each<true>([&](const WorkItem& work, bool last) __attribute__((always_inline)) {
-    // So a tile is as tall as its group needs, to the nearest consumer.
+    // A consumer with no rows skips the arithmetic, so a tile is only as tall as its group needs, to the
+    // nearest consumer.
     if constexpr (Traits::kGrouped && Traits::kConsumerRows > 0) {
       if (consumer_row >= work.valid_rows || work.valid_columns <= 0) {
         mainloop.sit_out(work);
@@ -80,18 +83,19 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
         epilogue.skip();
         return;
       }
-      // Taking turns keeps the tensor cores on one tile, and keeps a consumer from running a lap ahead of the
-      // ring, where a barrier's parity would mislead it.
-      if (tile > 0) ptx::named_barrier_sync(kFirstTurnBarrier + consumer, 2 * kWarpgroupSize);
+      // The ping-pong barrier keeps the tensor cores on one tile. It also keeps a consumer from running a lap
+      // ahead of the pipeline, where a barrier's parity would mislead it.
+      if (tile > 0) ptx::named_barrier_sync(kFirstPingPongBarrier + consumer, 2 * kWarpgroupSize);
     }
-    // A full stage shows that the previous kernel has ended; before that, a consumer must wait for itself.
+    // A full stage shows that a producer has passed the PDL wait. To touch global memory before that, a
+    // consumer must do the wait itself.
     typename Traits::Accumulators acc;
     mainloop.multiply(
         work, acc, epilogue.deferred_store_count(),
         [&](int deferred_store) { epilogue.run_deferred_store(items.recalled(work), deferred_store); },
         [&] {
           if (Traits::kPingPong && !last)
-            ptx::named_barrier_arrive(kFirstTurnBarrier + (consumer ^ 1), 2 * kWarpgroupSize);
+            ptx::named_barrier_arrive(kFirstPingPongBarrier + (consumer ^ 1), 2 * kWarpgroupSize);
           epilogue.during_last_stage();
         });
     epilogue.after_mainloop(items.recalled(work), acc);
@@ -109,8 +113,9 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   static_assert(Loader::kProducers + 1 == kProducerWarps);
   std::byte* const shared = ptx::dynamic_shared_memory();
 
-  const int warp = ptx::warp_index();
-  const int producer = warp - Traits::kConsumerWarps;
+  const WarpRoles<Traits::kConsumerWarps, Traits::kConsumerRegisters, Traits::kProducerRegisters> roles;
+  const int warp = roles.warp;
+  const int producer = roles.producer;
   const ClusterShape cluster = params.scheduler.cluster();
   const ClusterPosition position = params.scheduler.position_of(static_cast<int>(blockIdx.x));
   Pipeline pipeline(shared, params.layout.stage_bytes,
@@ -119,7 +124,7 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   if constexpr (Traits::kGrouped) {
     if (producer == kProducerWarps) early_indices = params.grouped.scheduler.read(ptx::lane_index());
   }
-  if (ptx::elect_one()) {
+  roles.set_up([&]() __attribute__((always_inline)) {
     if (producer < 0) {
       Kernel::Epilogue::initialise_barriers(params, warp, shared);
       if constexpr (Traits::kGrouped) {
@@ -134,20 +139,18 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
       SideLoader(params, shared).initialise_barriers();
       Kernel::Epilogue::prefetch_maps(params);
     }
-    // A grouped tile's producers have more than enough to do.
+    // A grouped tile's producers have enough set-up of their own, so only its consumers initialise the
+    // pipeline.
     const int sharing = Traits::kGrouped ? Traits::kConsumerWarps : Traits::kThreads / kWarpSize;
     if (!Traits::kGrouped || producer < 0)
       pipeline.initialise(warp, sharing, Loader::arrivals(params),
                           Kernel::Mainloop::releases_per_stage(cluster));
-  }
-  __syncwarp();
-  publish_barriers(cluster.size() > 1);
+  });
 
-  if (producer < 0) {
-    if constexpr (Traits::kMovesRegisters) ptx::grow_registers<Traits::kConsumerRegisters>();
+  const auto consumer_role = [&]() __attribute__((always_inline)) {
     consume<Kernel>(params, warp, position, pipeline, shared);
-  } else {
-    if constexpr (Traits::kMovesRegisters) ptx::shrink_registers<Traits::kProducerRegisters>();
+  };
+  const auto producer_role = [&]() __attribute__((always_inline)) {
     if (producer < Loader::kProducers) {
       if (producer == 0 && Loader::takes_warp_for_a(params)) {
         if constexpr (Loader::kCanTakeWarp) produce<Kernel, true>(params, 0, position, pipeline);
@@ -161,7 +164,8 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
     } else if constexpr (Traits::kGrouped) {
       if (producer == kProducerWarps) typename Kernel::Work(params, position, shared).schedule(early_indices);
     }
-  }
+  };
+  roles.run(cluster.size() > 1, consumer_role, producer_role);
 }
 
 }  // namespace ridgeline::gpu

@@ -1,4 +1,5 @@
-// Adds up the parts of a split K inside the cluster: no workspace, no atomics, and a fixed order.
+// The split-K reduction through distributed shared memory (DSMEM): no workspace, no atomics, and a fixed
+// order.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/params.h"
@@ -7,9 +8,9 @@
 
 namespace ridgeline::gpu {
 
-// The rows of warp w belong to part w % splits. The other parts' warps write their registers straight into
-// that block's shared memory, and the owner's barrier counts the bytes. A grouped tile may come again, so the
-// owner then tells each sender's barrier that it has read them.
+// The rows of warp w belong to split w % splits. The other splits' warps write their accumulators straight
+// into that block's DSMEM reduction buffer, and the owner's barrier counts the bytes. A grouped kernel may
+// use the buffer for another tile, so its owner then tells each sender's barrier that it has read them.
 template <class Traits>
 class SplitKReduction {
  public:
@@ -21,7 +22,7 @@ class SplitKReduction {
     return params_.scheduler.splits().divide(warp_.index).remainder == position_.split;
   }
 
-  // Returns whether this warp now holds complete sums.
+  // Returns whether this warp holds the complete accumulators afterwards.
   RL_DEVICE bool gather(typename Traits::Accumulators& acc) {
     const int senders = params_.scheduler.cluster().splits - 1;
     const auto [owned_before, owner] = params_.scheduler.splits().divide(warp_.index);

@@ -1,4 +1,4 @@
-// A consumer warp's view of the ring: where wgmma finds its operands, and how a stage is given back.
+// A consumer warp's view of the pipeline: where wgmma finds its operands, and how a stage is released.
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -14,7 +14,7 @@ inline constexpr int kAtomBytes = kMmaRows * kStageKBytes;
 
 struct Stage {
   int index;
-  uint32_t a;  // Origins, as ptx::tile_origin makes them.
+  uint32_t a;  // The origins of A and B, as ptx::tile_origin makes them.
   uint32_t b;
 };
 
@@ -41,7 +41,8 @@ class StageReader {
   // Steps over a tile that the other consumer takes.
   RL_DEVICE void skip(const WorkItem& work) { pipeline_.skip(work.k_end - work.k_begin); }
 
-  // For a tile in which this consumer has nothing to multiply, though the ring counts on it.
+  // Waits for and releases the stages of a tile in which this consumer has nothing to multiply, since the
+  // pipeline counts its releases.
   RL_DEVICE void sit_out(const WorkItem& work) {
 #pragma unroll 1
     for (int k = work.k_begin; k < work.k_end; ++k) sit_out_stage();
@@ -64,7 +65,7 @@ class StageReader {
   }
   RL_DEVICE int stage_index() const { return pipeline_.stage(); }
   RL_DEVICE const std::byte* stage_data() const { return pipeline_.data(); }
-  // For a ring whose stages wait for every lane, and that no other block writes into.
+  // Releases a stage whose empty barrier counts every lane, and that no other block writes into.
   RL_DEVICE void release_by_lane(int stage) const { pipeline_.empty(stage).arrive(); }
   RL_DEVICE void advance() { pipeline_.advance(); }
   RL_DEVICE void skip(int stages) { pipeline_.skip(stages); }
@@ -75,7 +76,7 @@ class StageReader {
  private:
   Pipeline pipeline_;
   const bool& gathers_;
-  uint32_t first_a_;  // Origins in the first stage.
+  uint32_t first_a_;  // The origins of A and B in the first stage.
   uint32_t first_b_;
   uint32_t first_release_;  // The first stage's barrier in the block that this lane signals, or 0.
 };

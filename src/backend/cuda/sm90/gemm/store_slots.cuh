@@ -1,5 +1,6 @@
-// A warp's buffers in shared memory, one piece of 16-bit values each, swizzled as TMA boxes. Results leave
-// from them while the warp goes on, and residuals arrive in them. Warps do not wait for one another.
+// A warp's epilogue buffers in shared memory. Each slot holds one subtile of 16-bit values, swizzled as TMA
+// boxes. TMA stores results from them while the warp goes on, and loads residuals into them. Warps do not
+// wait for one another.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -41,8 +42,8 @@ class StoreSlots {
     ptx::load_matrices(fragment_address(slot, column), fragment);
   }
 
-  // A box would overwrite the next group's rows, so the warp itself stores a piece that a group ends in, and
-  // `send` leaves it out. The whole warp calls this before send_group.
+  // A box would overwrite the next group's rows, so the warp itself stores a subtile that a group ends in,
+  // and `send` leaves it out. The whole warp calls this before send_group.
   RL_DEVICE void store_group_end(int slot, const WorkItem& work, const SubtilePlace& place) const {
     if (!place.inside() || !ends_group(place)) return;
     constexpr int kUnitsInRow = kSubtileColumns / kUnitColumns;
@@ -57,7 +58,7 @@ class StoreSlots {
     __syncwarp();
   }
 
-  // Runs `send` in one lane, once the copy engine can see what the warp wrote. Its stores form one group.
+  // Runs `send` in one lane, once TMA can see what the warp wrote. Its stores form one bulk group.
   template <class Send>
   RL_DEVICE static void send_group(Send&& send) {
     fence_async_proxy();
@@ -78,16 +79,16 @@ class StoreSlots {
     }
   }
 
-  // The slots from this one on, as far as a run goes.
-  RL_DEVICE void send_run(int slot, const WorkItem& work, const SubtilePlace& place) const {
+  // Sends the slots from this one on, kWideStoreColumns in all, with one TMA store.
+  RL_DEVICE void send_wide(int slot, const WorkItem& work, const SubtilePlace& place) const {
     if (!place.inside() || ends_group(place)) return;
     ptx::tma_store_run(params_.out_map,
                        {place.column / kBoxColumns, place.row, matrix_of(work), work.batch_outer},
                        box(slot, 0), params_.streams_out ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone);
   }
-  RL_DEVICE bool sends_runs() const { return Traits::kStoreRunColumns > 0 && params_.stores_runs; }
+  RL_DEVICE bool sends_wide() const { return Traits::kWideStoreColumns > 0 && params_.wide_stores; }
 
-  // Until at most this many groups are still reading their slots.
+  // Waits until at most this many bulk groups are still reading their slots.
   template <int kStillPending>
   RL_DEVICE static void wait_for_stores() {
     cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kStillPending>());
@@ -95,7 +96,7 @@ class StoreSlots {
   }
 
  private:
-  static constexpr int kUnitColumns = 8;  // In 16 bytes.
+  static constexpr int kUnitColumns = 8;  // The columns in a unit of 16 bytes.
 
   RL_DEVICE static bool ends_group(const SubtilePlace& place) {
     return Traits::kGrouped && place.rows < kWarpRows;
@@ -105,7 +106,8 @@ class StoreSlots {
     return Traits::kGrouped && params_.out.batch_strides.inner == 0 ? 0 : work.batch_inner;
   }
 
-  // Of the unit so many after the one at `column`, under the swizzle whose span is one row of a box.
+  // The address of the unit that is `later` units after the one at `column`, under the swizzle whose span is
+  // one row of a box.
   RL_DEVICE uint32_t unit_address(int slot, int row, int column, int later) const {
     const int row_start = row * kBoxColumns * 2;
     const int unit =

@@ -1,4 +1,4 @@
-// Writes a piece, and adds its residual, in any type, strides and alignment.
+// Writes an epilogue subtile without TMA, and adds its residual, in any type, strides and alignment.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -10,7 +10,7 @@ namespace ridgeline::gpu {
 // `scratch` holds 16 x 32 floats. The swizzle keeps both its writers and its readers off one another's banks.
 RL_DEVICE int scratch_index(int row, int column) { return row * kWarpSize + (column ^ (row % 4 * 8)); }
 
-// This lane's column, from the scratch to the result.
+// Copies this lane's column from the scratch to the result.
 template <int kRowsAtOnce>
 RL_DEVICE void write_column(const GemmParams& params, BatchIndex batch, const SubtilePlace& place, int column,
                             const float* scratch, int lane) {
@@ -46,7 +46,7 @@ RL_DEVICE void write_column(const GemmParams& params, BatchIndex batch, const Su
   }
 }
 
-// Four lanes fill a sector of an fp32 result, so that needs no turning.
+// Four lanes fill a sector of an fp32 result, so it needs no transpose through shared memory.
 template <class Traits>
 RL_DEVICE void write_float_pairs(const Matrix& out, BatchIndex batch, const SubtilePlace& place, int lane,
                                  const typename Subtiles<Traits>::Values& values) {
@@ -62,12 +62,12 @@ RL_DEVICE void write_float_pairs(const Matrix& out, BatchIndex batch, const Subt
   }
 }
 
-// Turns 32 columns at a time through shared memory, so that a lane has a column and each store is a row.
+// Transposes 32 columns at a time through shared memory, so that a lane has a column and each store is a row.
 template <class Traits>
 RL_DEVICE void write_strided(const GemmParams& params, BatchIndex batch, const SubtilePlace& place,
                              std::byte* slot, int lane, typename Subtiles<Traits>::Values& values) {
   constexpr int kValues = Subtiles<Traits>::kWidth / 2;
-  constexpr int kRowsAtOnce = Traits::kConsumers == 2 ? 8 : 4;  // As the registers allow.
+  constexpr int kRowsAtOnce = Traits::kConsumers == 2 ? 8 : 4;  // This many fit the registers.
   constexpr int kAtOnce = kWarpSize / 2;
   auto* scratch = reinterpret_cast<float*>(slot);
 #pragma unroll 1

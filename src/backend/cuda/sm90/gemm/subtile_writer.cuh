@@ -1,4 +1,5 @@
-// Writes one piece at a time through TMA. A residual arrives in the slot that its result will leave from.
+// Writes one epilogue subtile at a time through TMA. A residual is loaded into the slot that its result will
+// be stored from.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -13,13 +14,14 @@ class SubtileWriter {
                           Barrier* slot_barriers)
       : params_(params), warp_(warp), slots_(slots), slot_barriers_(slot_barriers) {}
 
-  // During the mainloop, for each piece in turn: the first ones go into their slots, and the others into L2.
+  // Called during the mainloop for each subtile in order. The first residuals go into their slots, and the
+  // others are prefetched into L2.
   RL_DEVICE void request_residual(const WorkItem& work, int subtile) {
     if (subtile == 0) slots_.template wait_for_stores<0>();
     fetch_residual(work, subtile, subtile < kSlots);
   }
 
-  // For each piece in turn. One outside the result is passed too, so that the slots keep their order.
+  // Called for each subtile in order, even one outside the result, so that the slots keep their order.
   RL_DEVICE void write(const WorkItem& work, int subtile, const SubtilePlace& place,
                        typename Subtiles<Traits>::Values& values) {
     const int slot = subtile % kSlots;

@@ -1,5 +1,5 @@
-// A warp's part of a tile leaves it in pieces of 16 rows by up to 64 columns, numbered row block by row
-// block.
+// Epilogue subtiles: a warp writes its part of a tile in subtiles of 16 rows by up to 64 columns, numbered
+// row block by row block.
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -8,7 +8,7 @@
 
 namespace ridgeline::gpu {
 
-// Where a piece lies in the result, and how much of it is inside; possibly none.
+// Where a subtile lies in the result, and how much of it is inside, which may be none.
 struct SubtilePlace {
   int row;
   int column;
@@ -24,7 +24,7 @@ struct Subtiles {
   static constexpr int kCount = Traits::kRowBlocks * kPerBlock;
   static_assert(kCount <= kMostDeferredStores);
   static constexpr int kWidth = Traits::kColumns < kSubtileColumns ? Traits::kColumns : kSubtileColumns;
-  // In the order of wgmma's accumulators.
+  // A thread's values of a subtile, in the order of wgmma's accumulators.
   using Values = float[kWidth / 2];
 
   RL_DEVICE static constexpr int first_column(int subtile) { return subtile % kPerBlock * kSubtileColumns; }
@@ -39,8 +39,8 @@ struct Subtiles {
             min(kWidth, work.valid_columns - first_column(subtile))};
   }
 
-  // Calls use(i, sum) with the sums that lie kShift columns right of the piece. Registers cannot be indexed,
-  // so a piece known only at run time is found by bisection.
+  // Calls use(i, value) with the accumulators that lie kShift columns right of the subtile. Registers cannot
+  // be indexed, so a subtile known only at run time is found by bisection.
   template <int kShift, int kFirst = 0, int kEnd = kCount, class Use>
   RL_DEVICE static void visit(const typename Traits::Accumulators& acc, int subtile, Use&& use) {
     if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kFirst < kMiddle) {

@@ -1,5 +1,5 @@
-// Takes a swapped tile from its consumers' sums to the stored result, as core/epilogue.h defines it. The
-// parts of a strip's K meet in the shared memory of one block, and are added there in a fixed order.
+// The epilogue of a swapped tile, as core/epilogue.h defines it. A strip's partial sums, from all consumers
+// and splits, meet in one block's DSMEM reduction buffer, and are added there in a fixed order.
 #pragma once
 
 #include "backend/cuda/common/ptx/math.cuh"
@@ -29,8 +29,9 @@ class SwappedEpilogue {
   RL_DEVICE static void during_last_stage() {}
   RL_DEVICE static void before_exit() {}
 
-  // Loads what belongs to this thread's columns, so that the end of the tile does not wait for it.
-  RL_DEVICE void run_deferred_store(const WorkItem& work, int /*chore*/) {
+  // Loads the bias and the global scale of this thread's columns, so that the end of the tile does not wait
+  // for them.
+  RL_DEVICE void run_deferred_store(const WorkItem& work, int /*index*/) {
     ptx::wait_for_previous_kernel();
     const Epilogue& epilogue = params_.epilogue;
     const Matrix& global = params_.b_global_scale;
@@ -57,7 +58,7 @@ class SwappedEpilogue {
       return matrix.address(work.batch(), work.row + first_row, work.column + column);
     };
     std::byte* out = cursor(params_.out);
-    // Adding -0 changes no sum, not even a zero's sign.
+    // Adding -0 changes no value, not even a zero's sign.
     float biases[2] = {-0.0F, -0.0F};
     if (has_column_bias(epilogue)) {
 #pragma unroll
@@ -97,7 +98,8 @@ class SwappedEpilogue {
  private:
   static constexpr int kGroupRows = 8;
   static constexpr int kGroups = Traits::kRows / kGroupRows;
-  static constexpr int kRowStep = Traits::kWays * kGroupRows;  // A strip's warps take groups in turn.
+  // A strip's warps take groups of rows round robin.
+  static constexpr int kRowStep = Traits::kWays * kGroupRows;
   static constexpr int kPartVectors = kGroups * kWarpSize;
 
   RL_DEVICE static Barrier& barrier(const GemmParams& params, int strip, std::byte* shared) {
@@ -110,7 +112,8 @@ class SwappedEpilogue {
       ptx::named_barrier_sync(kFirstStripBarrier + strip_.index, Traits::kWays * kWarpSize);
   }
 
-  // Returns this lane's view of all the parts, or null if the strip is another block's to finish.
+  // Returns this lane's place in the reduction buffer once all partial sums are there, or null if another
+  // block reduces the strip.
   RL_DEVICE const float4* gather(const typename Traits::Accumulators& acc, int parts) const {
     const auto [owned_before, owner] = params_.scheduler.splits().divide(strip_.index);
     float4* reduction_buffer = reinterpret_cast<float4*>(shared_ + params_.layout.partial_sums) +
@@ -130,7 +133,7 @@ class SwappedEpilogue {
     const bool is_split = parts > Traits::kWays;
     if (is_split && strip_.way == 0 && lane_ == 0)
       arrived.arrive_expecting((parts - Traits::kWays) * kPartVectors * sizeof(float4));
-    if (!is_split) synchronise_ways();  // They may still be reading the tile before.
+    if (!is_split) synchronise_ways();  // The strip's other warps may still be reading the previous tile.
 #pragma unroll
     for (int i = 0; i < kGroups; ++i)
       own[i * kWarpSize] = {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
@@ -139,10 +142,10 @@ class SwappedEpilogue {
     return reduction_buffer;
   }
 
-  // Of a thread: [c][h] is in its row c and its column h.
+  // A thread's results: [c][h] is in its row c and its column h.
   using Values = float[2][2];
 
-  // Which of those are inside the result.
+  // Which of a thread's Values are inside the result.
   struct Place {
     int rows;
     bool columns[2];
@@ -167,7 +170,8 @@ class SwappedEpilogue {
     });
   }
 
-  // All that comes after a bias along the columns.
+  // Applies everything that follows a bias along the columns: any other bias, the activation and the
+  // residual.
   template <class Find>
   RL_DEVICE void finish(const Place& place, Values& values, Find&& first_of) const {
     const Epilogue& epilogue = params_.epilogue;

@@ -1,4 +1,4 @@
-// A swapped tile's producers. If A has scales, its producer is a whole warp, which copies them into each
+// The producers of a swapped tile. If A has scales, its producer is a whole warp, which copies them into each
 // stage.
 #pragma once
 
@@ -39,21 +39,21 @@ class SwappedLoader : public Base {
  private:
   // The scales are fp32. Past the end of K the values are zeros, and the last scale serves them.
   RL_DEVICE void load_a_and_scales(const WorkItem& work) {
-    constexpr int kRuns = Traits::kStageK / kFp8StageK;
-    constexpr int kRowsAtOnce = kWarpSize / kRuns;
+    constexpr int kScaleBlocks = Traits::kStageK / kFp8StageK;
+    constexpr int kRowsAtOnce = kWarpSize / kScaleBlocks;
     constexpr int kPasses = ceil_div(Traits::kRows, kRowsAtOnce);
-    const int run = ptx::lane_index() % kRuns;
-    const int row = ptx::lane_index() / kRuns;
+    const int block = ptx::lane_index() % kScaleBlocks;
+    const int row = ptx::lane_index() / kScaleBlocks;
     const std::byte* rows[kPasses];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i)
       rows[i] = source_.row(work.batch(), work.source_of(row + i * kRowsAtOnce) + work.scale_shift);
     this->load_with_warp(work, [&](int k, int stage, Barrier& full) {
-      const unsigned offset = min(source_.offset_of_run(k * kRuns + run), source_.row_bytes - 4);
+      const unsigned offset = min(source_.offset_of_block(k * kScaleBlocks + block), source_.row_bytes - 4);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
         if (row + i * kRowsAtOnce < work.valid_rows) {
-          ptx::copy_word(scales_ + stage * Traits::kAScales + run * Traits::kRows + row + i * kRowsAtOnce,
+          ptx::copy_word(scales_ + stage * Traits::kAScales + block * Traits::kRows + row + i * kRowsAtOnce,
                          rows[i] + static_cast<int>(offset / 4) * source_.word_step);
         }
       }

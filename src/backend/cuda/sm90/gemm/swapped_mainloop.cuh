@@ -1,6 +1,5 @@
-// A consumer's products with the operands swapped: B goes through registers, where it is widened or
-// transposed, and A's few rows are wgmma's columns. The sums of each run of values that share a scale are
-// promoted to fp32, so any scale is right.
+// The mainloop with A and B swapped: B goes through registers, where it is upcast or transposed, and A's few
+// rows are wgmma's N. The accumulators of each scale block are promoted to fp32, so any scale is right.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/scale_table.cuh"
@@ -9,8 +8,8 @@
 
 namespace ridgeline::gpu {
 
-// Consumers that share rows of B take stages in turn. The ring's length is a multiple of their number, so
-// each keeps to stages of its own and cannot mistake another lap's parity.
+// Consumers that share rows of B take the stages round robin. The pipeline's length is a multiple of their
+// number, so each keeps to stages of its own and cannot mistake another lap's parity.
 template <class Traits>
 class SwappedMainloop : public StageReader<Traits> {
  public:
@@ -69,23 +68,23 @@ class SwappedMainloop : public StageReader<Traits> {
   using BScales = ScaleTable<Traits>;
   using Origins = typename Weights::Origins;
 
-  // A batch of blocks is widened while the one before it is multiplied.
-  static constexpr int kBatchDepth =
-      !Traits::kFp4 ? Traits::kStageK : (Traits::kRows <= 16 ? 2 * Traits::kScaleBlockK : kBlockDepth);
-  static constexpr int kBatches = Traits::kStageK / kBatchDepth;
+  // One batch of weights is upcast while the one before it is multiplied.
+  static constexpr int kBatchK =
+      !Traits::kFp4 ? Traits::kStageK : (Traits::kRows <= 16 ? 2 * Traits::kScaleBlockK : kUpcastK);
+  static constexpr int kBatches = Traits::kStageK / kBatchK;
   static constexpr bool kSkipsEnd = Traits::kHasPairTable;
-  static constexpr int kRunsPerBatch = kBatchDepth / Traits::kScaleBlockK;
-  static constexpr int kMmaK = kBlockDepth / Weights::kSteps;
-  // An FP8 wgmma spans two of NVFP4's runs, so it is issued for each with the other's weights zero.
+  static constexpr int kScalesPerBatch = kBatchK / Traits::kScaleBlockK;
+  static constexpr int kMmaK = kUpcastK / Weights::kSteps;
+  // An FP8 wgmma spans two of NVFP4's scale blocks, so it is issued for each with the other's weights zero.
   static constexpr int kIssuesPerMma = ceil_div(kMmaK, Traits::kScaleBlockK);
-  static constexpr int kIssueDepth = kMmaK / kIssuesPerMma;
-  using Batch = uint32_t[kBatchDepth / kIssueDepth][4];
+  static constexpr int kIssueK = kMmaK / kIssuesPerMma;
+  using Batch = uint32_t[kBatchK / kIssueK][4];
 
   RL_DEVICE void multiply_stage(const Stage& stage, const Origins& b, const BScales& b_scales,
                                 Accumulators& acc) const {
     const auto* a_pairs = reinterpret_cast<const float2*>(a_scales_ + stage.index * Traits::kAScales);
     Batch batches[2];
-    Accumulators partials[kRunsPerBatch] = {};
+    Accumulators partials[kScalesPerBatch] = {};
     Accumulators under_a_scale;
     upcast(b, 0, batches[0]);
 #pragma unroll
@@ -96,86 +95,88 @@ class SwappedMainloop : public StageReader<Traits> {
     }
   }
 
-  // The last, if K ends in its first half.
+  // Multiplies the last stage, if K ends in its first half.
   RL_DEVICE void multiply_short_stage(const Stage& stage, const Origins& b, const BScales& b_scales,
                                       Accumulators& acc) const {
     Batch fragments;
-    Accumulators partials[kRunsPerBatch] = {};
+    Accumulators partials[kScalesPerBatch] = {};
     Accumulators unused;
 #pragma unroll 1
-    for (int batch = 0; batch * kBatchDepth < params_.short_depth; ++batch) {
+    for (int batch = 0; batch * kBatchK < params_.short_stage_k; ++batch) {
       upcast(b, batch, fragments);
       issue(stage, batch, fragments, partials);
       finish_batch(batch, partials, nullptr, b_scales, unused, acc);
     }
   }
 
-  RL_DEVICE void finish_batch(int batch, Accumulators (&partials)[kRunsPerBatch], const float2* a_pairs,
+  RL_DEVICE void finish_batch(int batch, Accumulators (&partials)[kScalesPerBatch], const float2* a_pairs,
                               const BScales& b_scales, Accumulators& under_a_scale, Accumulators& acc) const {
-    float2 b_pairs[kRunsPerBatch];
+    float2 b_pairs[kScalesPerBatch];
 #pragma unroll
-    for (int i = 0; i < kRunsPerBatch; ++i) b_pairs[i] = b_scales.pair(batch * kRunsPerBatch + i);
+    for (int i = 0; i < kScalesPerBatch; ++i) b_pairs[i] = b_scales.pair(batch * kScalesPerBatch + i);
     ptx::wgmma_wait<0>();
 #pragma unroll
-    for (int i = 0; i < kRunsPerBatch; ++i) {
+    for (int i = 0; i < kScalesPerBatch; ++i) {
       ptx::pin_registers(partials[i]);
-      promote(batch * kRunsPerBatch + i, partials[i], a_pairs, b_pairs[i], under_a_scale, acc);
+      promote(batch * kScalesPerBatch + i, partials[i], a_pairs, b_pairs[i], under_a_scale, acc);
     }
   }
 
   RL_DEVICE void upcast(const Origins& b, int batch, Batch& fragments) const {
 #pragma unroll
-    for (int block = 0; block < kBatchDepth / kBlockDepth; ++block) {
-      typename Weights::Block upcasted;
-      weights_.read(b, batch * kBatchDepth / kBlockDepth + block, upcasted);
+    for (int block = 0; block < kBatchK / kUpcastK; ++block) {
+      typename Weights::Block converted;
+      weights_.read(b, batch * kBatchK / kUpcastK + block, converted);
 #pragma unroll
-      for (int i = 0; i < kBlockDepth / kIssueDepth; ++i) {
-        auto& fragment = fragments[block * kBlockDepth / kIssueDepth + i];
+      for (int i = 0; i < kUpcastK / kIssueK; ++i) {
+        auto& fragment = fragments[block * kUpcastK / kIssueK + i];
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          fragment[j] = kIssuesPerMma == 1 || j / 2 == i ? upcasted[i / kIssuesPerMma][j] : 0;
+          fragment[j] = kIssuesPerMma == 1 || j / 2 == i ? converted[i / kIssuesPerMma][j] : 0;
         ptx::pin_registers(fragment);
       }
     }
   }
 
   RL_DEVICE static void issue(const Stage& stage, int batch, const Batch& fragments,
-                              Accumulators (&partials)[kRunsPerBatch]) {
+                              Accumulators (&partials)[kScalesPerBatch]) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < kBatchDepth; depth += kIssueDepth) {
-      const int bytes = (batch * kBatchDepth + depth / kMmaK * kMmaK) * size_of(Traits::kDtype);
+    for (int k = 0; k < kBatchK; k += kIssueK) {
+      const int bytes = (batch * kBatchK + k / kMmaK * kMmaK) * size_of(Traits::kDtype);
       const int offset = bytes / kStageKBytes * Traits::kRows * kStageKBytes + bytes % kStageKBytes;
       ptx::RegisterWgmma<Traits::kDtype, Traits::kRows>::issue(
-          partials[depth / Traits::kScaleBlockK], fragments[depth / kIssueDepth],
-          ptx::swizzled_descriptor(ptx::advanced(stage.a, offset)), depth % Traits::kScaleBlockK != 0);
+          partials[k / Traits::kScaleBlockK], fragments[k / kIssueK],
+          ptx::swizzled_descriptor(ptx::advanced(stage.a, offset)), k % Traits::kScaleBlockK != 0);
     }
     ptx::wgmma_commit();
   }
 
-  RL_DEVICE void promote(int run, const Accumulators& partial, const float2* a_pairs, float2 b_pair,
+  RL_DEVICE void promote(int scale_block, const Accumulators& partial, const float2* a_pairs, float2 b_pair,
                          Accumulators& under_a_scale, Accumulators& acc) const {
-    constexpr int kRunsPerAScale = kFp8StageK / Traits::kScaleBlockK;
+    constexpr int kBlocksPerAScale = kFp8StageK / Traits::kScaleBlockK;
 #pragma unroll
     for (int i = 0; i < Traits::kRows / 2; ++i) {
       const float b_scale = i / 2 % 2 == 0 ? b_pair.x : b_pair.y;
       const auto a_scale = [&] {
-        const float2 pair = a_pairs[run / kRunsPerAScale * Traits::kRows / 2 + i / 4 * 4 + lane_ % 4];
+        const float2 pair =
+            a_pairs[scale_block / kBlocksPerAScale * Traits::kRows / 2 + i / 4 * 4 + lane_ % 4];
         return i % 2 == 0 ? pair.x : pair.y;
       };
       if constexpr (!Traits::kScalesA) {
         acc[i] = fmaf(partial[i], b_scale, acc[i]);
-      } else if constexpr (kRunsPerAScale == 1) {
-        // As in a scaled tile, so that the bits are the same.
+      } else if constexpr (kBlocksPerAScale == 1) {
+        // The arithmetic is that of a scaled tile, so that the bits are the same.
         acc[i] = fmaf(partial[i], a_scale() * b_scale, acc[i]);
       } else {
         float& part = under_a_scale[i];
-        part = run % kRunsPerAScale == 0 ? partial[i] * b_scale : fmaf(partial[i], b_scale, part);
-        if ((run + 1) % kRunsPerAScale == 0) acc[i] = fmaf(part, a_scale(), acc[i]);
+        part = scale_block % kBlocksPerAScale == 0 ? partial[i] * b_scale : fmaf(partial[i], b_scale, part);
+        if ((scale_block + 1) % kBlocksPerAScale == 0) acc[i] = fmaf(part, a_scale(), acc[i]);
       }
     }
-    // Here, and not after the next batch has begun to overwrite the partial sums.
-    ptx::pin_registers(Traits::kScalesA && (run + 1) % kRunsPerAScale != 0 ? under_a_scale : acc);
+    // Pinning makes the promotion happen here, and not after the next batch has begun to overwrite the
+    // partial accumulators.
+    ptx::pin_registers(Traits::kScalesA && (scale_block + 1) % kBlocksPerAScale != 0 ? under_a_scale : acc);
   }
 
   const SwappedGemmParams& params_;

@@ -5,31 +5,32 @@
 
 namespace ridgeline::gpu {
 
-// Weights are widened in blocks of this many values along K.
-inline constexpr int kBlockDepth = 32;
+// Weights are upcast in blocks of this many values along K.
+inline constexpr int kUpcastK = 32;
 
-template <int kTile, Dtype kInputType, WeightForm kWeightForm>
-struct SwappedTraits : BlockTraits<kTile> {
+template <class TileTag, Dtype kInputType, WeightForm kWeightForm>
+struct SwappedTraits : BlockTraits<TileTag> {
   static constexpr Dtype kDtype = kInputType;
   static constexpr WeightForm kForm = kWeightForm;
   static constexpr bool kFp4 = is_fp4(kForm);
   static constexpr bool kScalesA = is_float8(kDtype);
-  static constexpr bool kHasPairTable = has_pair_table(kTiles[kTile], kDtype, kForm);
-  static constexpr int kWays = kTiles[kTile].ways();
-  static constexpr int kStrips = kTiles[kTile].columns / kWarpRows;
+  static constexpr bool kHasPairTable = has_pair_table(TileTag::kTile, kDtype, kForm);
+  static constexpr int kWays = TileTag::kTile.ways();
+  static constexpr int kStrips = TileTag::kTile.columns / kWarpRows;
   static constexpr int kWarpsPerTile = kStrips;
   static constexpr int kConsumerRows = 0;  // Every consumer multiplies all of A's rows.
 
   static constexpr int kStageK = stage_k(kDtype, kForm);
-  static constexpr int kAScales = kTiles[kTile].rows * kStageK / kFp8StageK;  // In a stage, run by run.
+  // A's scales in a stage, ordered by scale block.
+  static constexpr int kAScales = TileTag::kTile.rows * kStageK / kFp8StageK;
   static constexpr int kBStageK = kStageKBytes;
   static constexpr int kAAtoms = kStageK * size_of(kDtype) / kStageKBytes;
   static constexpr int kMnMajorRows = kStageKBytes;
   static constexpr int kScaleBlockK = scale_block_k(kForm);
 
-  // Of the transposed tile: sums[4j + 2h + c] is A's row 8j + 2 (lane % 4) + c against the thread's row h of
-  // B.
-  using Accumulators = float[kTiles[kTile].rows / 2];
+  // The accumulators hold the transposed tile: acc[4j + 2h + c] is A's row 8j + 2 (lane % 4) + c against the
+  // thread's row h of B.
+  using Accumulators = float[TileTag::kTile.rows / 2];
 };
 
 // A strip is the 16 rows of B that one warp multiplies. Thread 4g + t holds two of them, h = 0 and 1: with a
@@ -48,7 +49,7 @@ struct Strip {
   // ldmatrix transposes 16-bit elements, which are neighbouring rows.
   static constexpr bool kPairs = Traits::kForm == WeightForm::kFp8Transposed;
 
-  // Of the result, within the tile.
+  // The result's column, within the tile, for row h of thread 4g + t.
   RL_DEVICE int column(int g, int h) const {
     if (kPairs) return kWarpRows * index + 2 * g + h;
     return gated ? 8 * index + g : kWarpRows * index + 8 * h + g;

@@ -1,5 +1,5 @@
-// The bias. One along the columns comes through a ring of its own, as scaled fp32, from a warp that does
-// nothing else: its address arithmetic and its latency then never stop the tensor cores.
+// The epilogue's bias. A bias along the columns comes through a pipeline of its own, as scaled fp32, from a
+// producer warp, so its address arithmetic and its latency never stop the tensor cores.
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -28,12 +28,12 @@ class BiasLoader {
 
   RL_DEVICE static bool needed(const GemmParams& params) { return has_column_bias(params.epilogue); }
 
-  // By one thread.
+  // Called by one thread.
   RL_DEVICE void initialise_barriers() {
     pipeline_.initialise(0, 1, kWarpSize, Traits::kWarpsPerTile * kWarpSize);
   }
 
-  // By the whole warp.
+  // Called by the whole warp.
   template <class Work>
   RL_DEVICE void serve(Work& items) {
     items.template for_each<true>([&](const WorkItem& work, bool /*last*/) { load(work); });
@@ -77,7 +77,7 @@ class BiasLoader {
   Pipeline pipeline_;
 };
 
-// A consumer warp's side.
+// The consumer warp's side of the bias pipeline.
 template <class Traits>
 class TileBias {
  public:
@@ -96,7 +96,7 @@ class TileBias {
     acquire();
     release();
   }
-  // For a tile that the other consumer takes.
+  // Steps over a tile that the other ping-pong consumer takes.
   RL_DEVICE void skip() { pipeline_.advance(); }
 
   RL_DEVICE void add_to_columns(typename Traits::Accumulators& acc) const {
@@ -107,7 +107,7 @@ class TileBias {
     });
   }
 
-  // alpha * sum + bias, in place.
+  // Computes alpha * acc + bias in place.
   RL_DEVICE void apply(const WorkItem& work, typename Traits::Accumulators& acc) const {
     if (epilogue_.alpha != 1.0F) [[unlikely]] {
       update(acc, [&](float sum, int, int) { return sum * epilogue_.alpha; });

@@ -1,4 +1,4 @@
-// The producer: one thread for each operand keeps the ring full through TMA.
+// The TMA producer: one thread for each operand keeps the pipeline full.
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -9,7 +9,7 @@
 namespace ridgeline::gpu {
 
 // Rows past an operand's edge are not loaded at all, since TMA fills in a row of zeros several times slower
-// than it copies one. Whatever the stage holds there goes into sums that are never stored.
+// than it copies one. Whatever the stage holds there goes into accumulators that are never stored.
 template <class Traits>
 class TmaLoader {
  public:
@@ -17,7 +17,7 @@ class TmaLoader {
   static constexpr int kProducers = 2;
   static constexpr bool kCanTakeWarp = false;
 
-  // On a stage's full barrier, if each of A's lanes arrives too or not.
+  // The arrivals on a stage's full barrier. With `lanes_arrive`, each lane of A's warp arrives too.
   RL_DEVICE static int arrivals(const GemmParams& /*params*/, bool lanes_arrive = false) {
     return kProducers + (lanes_arrive ? kWarpSize : 0);
   }
@@ -56,7 +56,7 @@ class TmaLoader {
   struct Box {
     const CUtensorMap* map;
     bool inside;
-    int offset;  // In its stage.
+    int offset;  // In bytes, within its stage.
     int row;
     int batch_inner;
     int batch_outer;
@@ -68,14 +68,15 @@ class TmaLoader {
   RL_DEVICE uint16_t sharer_mask() const { return static_cast<uint16_t>(sharer_mask_); }
   RL_DEVICE Pipeline& pipeline() { return pipeline_; }
 
-  // For an operand of one box. The whole warp calls this, and also(k, stage, full) once each stage is free.
+  // Loads an operand of one box. The whole warp calls this, and it calls also(k, stage, full) once each stage
+  // is free.
   template <class Also>
   RL_DEVICE void load_with_warp(const WorkItem& work, Also&& also) {
     copy_with_warp(work, box_at(work, 0), stage_bytes(work), also);
   }
 
-  // Nearly always a block issues one box a stage, or a gate's two. Those have loops with nothing else in
-  // them: with narrow tiles the loop sets the pace, and with wide ones its instructions delay a consumer's.
+  // Nearly always a block issues one box a stage, or a gate's two. Those cases have loops with nothing else
+  // in them: a narrow tile is bound by this loop, and in a wide one its instructions delay a consumer's.
   RL_DEVICE void load(const WorkItem& work, const Box& first, int bytes) {
     const bool usual = first.inside && !load_params_.resident;
     if (usual && load_params_.boxes == sharers_) {
@@ -143,7 +144,7 @@ class TmaLoader {
   }
 
  private:
-  // The fence stands here because the consumers have less time to spare.
+  // The proxy fence is in the producer because the consumers have less time to spare.
   RL_DEVICE void acquire_stage() const {
     pipeline_.producer_acquire();
     if (Traits::kLoadsBToRegisters && loads_b_ && pipeline_.has_lapped()) fence_async_proxy();
@@ -160,8 +161,8 @@ class TmaLoader {
 
   RL_DEVICE int stage_k() const { return loads_b_ ? Traits::kBStageK : Traits::kStageK; }
   RL_DEVICE ptx::BoxCorner corner_of(const Box& box, int k) const {
-    const int depth = k * stage_k();
-    return {k_major() ? depth : box.row, k_major() ? box.row : depth, box.batch_inner, box.batch_outer};
+    const int first_k = k * stage_k();
+    return {k_major() ? first_k : box.row, k_major() ? box.row : first_k, box.batch_inner, box.batch_outer};
   }
 
   // The boxes differ only in their matrices and their places in the stage.
@@ -185,7 +186,7 @@ class TmaLoader {
     }
   }
 
-  // An operand that has several slabs is K-major, and has one box.
+  // An operand that has several swizzle atoms in a stage is K-major, and has one box.
   template <int kMostAtoms = Traits::kAAtoms>
   RL_DEVICE void copy(const Box& box, ptx::BoxCorner corner, Barrier& full, bool multicasts) const {
     const ptx::L2Policy policy = load_params_.streamed ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNone;

@@ -1,66 +1,68 @@
-// A row of the tile table, as compile-time constants that device code can use.
+// A Hopper GEMM tile as compile-time constants that device code can use.
 #pragma once
 
-#include "backend/cuda/plan/gemm/tiles.h"
+#include "backend/cuda/plan/gemm/tile.h"
 #include "core/dtype.h"
 
 namespace ridgeline::gpu {
 
-// What the skeleton needs of every family.
-template <int kTile>
+// What the skeleton needs of every family. TileTag::kTile is a copy of one row of the tile table.
+template <class TileTag>
 struct BlockTraits {
-  static constexpr int kRows = kTiles[kTile].rows;
-  static constexpr int kColumns = kTiles[kTile].columns;
-  static constexpr int kConsumers = kTiles[kTile].consumers;
-  static constexpr int kConsumerWarps = kTiles[kTile].consumer_warps();
-  static constexpr bool kMulticasts = !kTiles[kTile].swapped();
-  static constexpr bool kLoadsBToRegisters = kTiles[kTile].swapped();
-  static constexpr bool kGrouped = kTiles[kTile].grouped();
-  static constexpr bool kPingPong = kTiles[kTile].ping_pong;
-  static constexpr bool kAllowsGate = kTiles[kTile].allows_gate();
-  static constexpr bool kAllowsSplit = kTiles[kTile].allows_split();
-  static constexpr int kThreads = kTiles[kTile].threads();
-  static constexpr int kBlocksPerSm = kTiles[kTile].light() ? 2 : 1;
-  static constexpr bool kMovesRegisters = kTiles[kTile].moves_registers();
+  static constexpr int kRows = TileTag::kTile.rows;
+  static constexpr int kColumns = TileTag::kTile.columns;
+  static constexpr int kConsumers = TileTag::kTile.consumers;
+  static constexpr int kConsumerWarps = TileTag::kTile.consumer_warps();
+  static constexpr bool kMulticasts = !TileTag::kTile.swapped();
+  static constexpr bool kLoadsBToRegisters = TileTag::kTile.swapped();
+  static constexpr bool kGrouped = TileTag::kTile.grouped();
+  static constexpr bool kPingPong = TileTag::kTile.ping_pong;
+  static constexpr bool kAllowsGate = TileTag::kTile.allows_gate();
+  static constexpr bool kAllowsSplit = TileTag::kTile.allows_split();
+  static constexpr int kThreads = TileTag::kTile.threads();
+  static constexpr int kBlocksPerSm = TileTag::kTile.light() ? 2 : 1;
+  static constexpr bool kMovesRegisters = TileTag::kTile.moves_registers();
 
-  static constexpr bool kShortOfRegisters = kTiles[kTile].short_of_registers();
+  static constexpr bool kShortOfRegisters = TileTag::kTile.short_of_registers();
 
   // An SM has 512 registers for each thread of a warpgroup. A launch gives every warpgroup the same multiple
   // of 8, and only those can be shared out again.
-  static constexpr int kProducerRegisters = kConsumers > 2 ? 32 : 40;
+  static constexpr int kBlockRegisters = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
+  // These are the counts for setmaxnreg, or 0 in a tile that does not use it.
+  static constexpr int kProducerRegisters = !kMovesRegisters ? 0 : (kConsumers > 2 ? 32 : 40);
   static constexpr int kConsumerRegisters =
-      (512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+      kMovesRegisters ? (kBlockRegisters - kProducerRegisters) / kConsumers / 8 * 8 : 0;
 };
 
-template <int kTile, Dtype kOperandType, Dtype kResultType>
-struct GemmTraits : BlockTraits<kTile> {
+template <class TileTag, Dtype kOperandType, Dtype kResultType>
+struct GemmTraits : BlockTraits<TileTag> {
   static constexpr Dtype kDtype = kOperandType;
   static constexpr Dtype kStoreType = kResultType;
-  static constexpr int kWarpsPerTile = kTiles[kTile].consumers_per_tile() * kWarpgroupSize / kWarpSize;
-  static constexpr int kConsumerRows = kTiles[kTile].consumer_rows();
-  static constexpr int kStoreSlots = kTiles[kTile].store_slots;
-  static constexpr bool kHoldsLastRound = kTiles[kTile].holds_last_round();
-  static constexpr int kStoreBoxColumns = kTiles[kTile].store_box_columns();
-  static constexpr int kStoreRunColumns = kTiles[kTile].store_run_columns();
-  static constexpr bool kScaled = kTiles[kTile].scaled();
-  static constexpr int kPassColumns = kTiles[kTile].pass_columns();
-  static constexpr int kScaleGroup = kTiles[kTile].scale_group();
-  static constexpr bool kCopiesScaleUnits = kTiles[kTile].copies_scale_units();
-  static constexpr bool kOverlapsPromotion = kTiles[kTile].overlaps_promotion();
+  static constexpr int kWarpsPerTile = TileTag::kTile.consumers_per_tile() * kWarpgroupSize / kWarpSize;
+  static constexpr int kConsumerRows = TileTag::kTile.consumer_rows();
+  static constexpr int kStoreSlots = TileTag::kTile.store_slots;
+  static constexpr bool kHoldsLastRound = TileTag::kTile.holds_last_round();
+  static constexpr int kStoreBoxColumns = TileTag::kTile.store_box_columns();
+  static constexpr int kWideStoreColumns = TileTag::kTile.wide_store_columns();
+  static constexpr bool kScaled = TileTag::kTile.scaled();
+  static constexpr int kPassColumns = TileTag::kTile.pass_columns();
+  static constexpr int kScaleGroup = TileTag::kTile.scale_group();
+  static constexpr bool kCopiesScaleUnits = TileTag::kTile.copies_scale_units();
+  static constexpr bool kOverlapsPromotion = TileTag::kTile.overlaps_promotion();
 
   static constexpr bool kAllowsTmaStore = size_of(kStoreType) == 2;
-  static constexpr bool kAllowsMnMajorA = size_of(kDtype) == 2 && !kTiles[kTile].grouped();
-  static constexpr bool kAllowsMnMajorB = size_of(kDtype) == 2 && kTiles[kTile].allows_mn_major_b(false);
+  static constexpr bool kAllowsMnMajorA = size_of(kDtype) == 2 && !TileTag::kTile.grouped();
+  static constexpr bool kAllowsMnMajorB = size_of(kDtype) == 2 && TileTag::kTile.allows_mn_major_b(false);
 
-  // Of a stage, in the elements of each operand's tensor map.
+  // The K of a stage, in the elements of each operand's tensor map.
   static constexpr int kStageK = kStageKBytes / size_of(kDtype);
   static constexpr int kBStageK = kStageK;
   static constexpr int kAAtoms = 1;
-  static constexpr int kMnMajorRows = kMmaRows;  // In one box.
+  static constexpr int kMnMajorRows = kMmaRows;  // The rows in one box of an MN-major operand.
 
-  // One wgmma's worth of sums for each 64 of a consumer's rows.
+  // A consumer has one wgmma's accumulators for each 64 of its rows.
   static constexpr int kRowBlocks = kConsumerRows / kMmaRows;
-  using BlockAccumulators = float[kTiles[kTile].columns / 2];
+  using BlockAccumulators = float[TileTag::kTile.columns / 2];
   using Accumulators = BlockAccumulators[kRowBlocks];
 };
 
@@ -72,6 +74,6 @@ struct ConsumerWarp {
   int row;           // The first of its own 16 rows in the first row block.
 };
 
-inline constexpr int kMostDeferredStores = 8;  // Of an epilogue, in one mainloop.
+inline constexpr int kMostDeferredStores = 8;  // The most that an epilogue runs during one mainloop.
 
 }  // namespace ridgeline::gpu

@@ -1,5 +1,5 @@
-// Takes FP4 and FP8 weights from a stage, as checkpoints lay them out, to wgmma's register operand in A's
-// type. Every value is exact, and no scale is applied.
+// Reads FP4 and FP8 weights from a stage, as checkpoints lay them out, and upcasts them to wgmma's register
+// operand in A's type. Every value is exact, and no scale is applied.
 #pragma once
 
 #include "backend/cuda/common/ptx/fp8.cuh"
@@ -15,7 +15,8 @@ namespace ridgeline::gpu {
 // negative, and a constant takes away what each gave for the other's.
 class Fp4Table {
  public:
-  // Entries are the values as E4M3, their high bytes as fp16, or the low bytes of 38 more than them as bf16.
+  // An entry is the value as E4M3, the high byte of the value as fp16, or the low byte of the value plus 38
+  // as bf16.
   template <Dtype kDtype>
   RL_DEVICE static Fp4Table of() {
     if constexpr (kDtype == Dtype::kBfloat16) return {0x302824201e1c1a18, 0x00080c1012141618, 0};
@@ -31,7 +32,7 @@ class Fp4Table {
   }
 
  private:
-  // Only one half can be an immediate, and ptxas would load the other anew for every lookup.
+  // Only one half of a table can be an immediate, and ptxas would load the other anew for every lookup.
   RL_DEVICE Fp4Table(uint64_t positive, uint64_t negative, uint32_t excess)
       : positive_{ptx::keep_constant(positive), static_cast<uint32_t>(positive >> 32)},
         negative_{ptx::keep_constant(negative), static_cast<uint32_t>(negative >> 32)},
@@ -64,8 +65,8 @@ class WeightReader {
     }
   }
 
-  // Where rows h = 0 and 1 are counted from. They are the same for the whole warp, so a load adds them for
-  // free.
+  // The addresses that rows h = 0 and 1 are counted from. They are uniform across the warp, so a load adds
+  // them for free.
   struct Origins {
     uint32_t of_row[2];
   };
@@ -76,7 +77,7 @@ class WeightReader {
 
   RL_DEVICE void read(const Origins& origins, int block, Block& fragments) const {
     if constexpr (Traits::kForm == WeightForm::kFp8Transposed) {
-      read_transposed(origins.of_row[0] + offset_ + block * kBlockDepth * kStageKBytes, fragments[0]);
+      read_transposed(origins.of_row[0] + offset_ + block * kUpcastK * kStageKBytes, fragments[0]);
     } else {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
@@ -100,7 +101,7 @@ class WeightReader {
   }
 
  private:
-  static constexpr int kUnitBytes = 16;  // What the swizzle moves.
+  static constexpr int kUnitBytes = 16;  // The unit that the swizzle moves.
   static constexpr int kAtomBytes = kStageKBytes * kStageKBytes;
   // A register's two FP4 values are a single byte, too little for a load of its own.
   static constexpr bool kReadsWholeUnits = Traits::kFp4 && kSteps == 2;
@@ -127,7 +128,7 @@ class WeightReader {
         fragments[half][h] = ptx::permute(high_bytes, 0, 0x1404);
         fragments[half][2 + h] = ptx::permute(high_bytes, 0, 0x3424);
       } else {
-        // 38 more than each value is a bf16 between 32 and 64, and those differ only in their low bytes.
+        // Each value plus 38 is a bf16 between 32 and 64, and such numbers differ only in their low bytes.
         constexpr uint32_t kHighByte = 0x42;
         constexpr uint32_t kMinus38 = 0xc218c218;
         const uint32_t low_bytes = table_(own[half]);
@@ -155,7 +156,7 @@ class WeightReader {
 
   const Fp4Table table_ = Fp4Table::of<Traits::kDtype>();
   const PairTable<Traits> pairs_;
-  int place_;  // Among the four threads of a row.
+  int place_;  // This thread's index among the four threads of a row.
   uint32_t offset_;
   int half_step_ = 0;
 };

@@ -1,5 +1,6 @@
-// The loader of a dense tile whose A may be a convolution's windows. A row is then a window, and K runs over
-// its taps and, within each, over whole stages of channels.
+// The loader of a dense tile, which can also load A in TMA's im2col mode for an implicit GEMM. A row is then
+// a convolution's window, and K runs over the filter's positions and, within each, over whole stages of
+// channels.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/tma_loader.cuh"
@@ -27,8 +28,8 @@ class WindowLoader : public TmaLoader<Traits> {
     Pipeline& pipeline = this->pipeline();
 #pragma unroll 1
     for (int k = work.k_begin; k < work.k_end; ++k, pipeline.advance()) {
-      const auto [tap, stage] = windows_.stages_per_tap.divide(k);
-      const auto [along_h, along_w] = windows_.filter_size_w.divide(tap);
+      const auto [filter_pos, stage] = windows_.stages_per_position.divide(k);
+      const auto [along_h, along_w] = windows_.filter_size_w.divide(filter_pos);
       corner.x = first_channel + stage * Traits::kStageK;
       const ptx::Im2colOffset offsets{static_cast<uint16_t>(along_w * windows_.along_w.dilation),
                                       static_cast<uint16_t>(along_h * windows_.along_h.dilation)};

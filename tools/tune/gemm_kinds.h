@@ -1,4 +1,4 @@
-// The kinds of product that are timed and fitted.
+// The kinds of GEMM that are timed and fitted.
 #pragma once
 
 #include <algorithm>
@@ -32,19 +32,19 @@ inline const GemmKind& gemm_kind(std::string_view name) {
   fail(Failure::kInvalidValue, "there is no kind of product '", name, "'");
 }
 
-// Memory that holds suitable numbers of each type. A product uses the same range of each.
+// Memory that holds suitable numbers of each type. A GEMM uses the same range of each pool.
 struct Pools {
   std::byte* bf16 = placeholder_address();
   std::byte* narrow = placeholder_address();
   std::byte* fp32_scales = placeholder_address();
   std::byte* ue8m0_scales = placeholder_address();
-  std::byte* offsets = placeholder_address();  // Of the groups, as int32.
+  std::byte* offsets = placeholder_address();  // The groups' offsets, as int32.
 };
 
 struct TunedGemm {
   GemmKind kind;
-  int64_t groups;  // 0 for a whole product.
-  int64_t m;       // Of each group.
+  int64_t groups;  // 0 for a GEMM without groups.
+  int64_t m;       // The rows of each group.
   int64_t n;
   int64_t k;
 
@@ -54,7 +54,7 @@ struct TunedGemm {
   int64_t b_bytes() const { return round_up(matrices() * n * k * bits_of(kind.weight) / 8, 1024); }
   int64_t input_bytes() const { return a_bytes() + b_bytes() + round_up(2 * n, 1024); }
 
-  // Into bf16, with a bias unless it has groups.
+  // The result is bf16, with a bias unless the GEMM has groups.
   GemmProblem problem(const Pools& pools = {}, int64_t offset = 0,
                       std::byte* out = placeholder_address()) const {
     const auto operand = [&](Dtype dtype, int64_t at, int64_t block_rows) -> Operand {
@@ -71,26 +71,26 @@ struct TunedGemm {
               block_rows,
               128};
     };
-    GemmProblem product{.m = rows(),
-                        .n = n,
-                        .k = k,
-                        .a = operand(kind.input, offset, 1),
-                        .b = operand(kind.weight, offset + a_bytes(), 128),
-                        .out = {out, Dtype::kBfloat16, n, 1}};
-    if (kind.transposed_weight) product.b.values = {product.b.values.data, kind.weight, 1, n};
+    GemmProblem gemm{.m = rows(),
+                     .n = n,
+                     .k = k,
+                     .a = operand(kind.input, offset, 1),
+                     .b = operand(kind.weight, offset + a_bytes(), 128),
+                     .out = {out, Dtype::kBfloat16, n, 1}};
+    if (kind.transposed_weight) gemm.b.values = {gemm.b.values.data, kind.weight, 1, n};
     if (groups > 0) {
-      product.batch_sizes.inner = groups;
-      product.b.values.batch_strides.inner = n * product.b.values.row_stride;
-      product.b.scales.batch_strides.inner = ceil_div(n, product.b.block_rows) * product.b.scales.row_stride;
-      product.groups = {
+      gemm.batch_sizes.inner = groups;
+      gemm.b.values.batch_strides.inner = n * gemm.b.values.row_stride;
+      gemm.b.scales.batch_strides.inner = ceil_div(n, gemm.b.block_rows) * gemm.b.scales.row_stride;
+      gemm.groups = {
           .layout = GroupLayout::kOffsets, .count = groups, .indices = {pools.offsets, 0, sizeof(int32_t)}};
-      return product;
+      return gemm;
     }
-    product.epilogue.bias = {pools.bf16 + offset + a_bytes() + b_bytes(), Dtype::kBfloat16, 0, 1};
-    return product;
+    gemm.epilogue.bias = {pools.bf16 + offset + a_bytes() + b_bytes(), Dtype::kBfloat16, 0, 1};
+    return gemm;
   }
 
-  // Those of the planned family, the planned one first.
+  // The plans of the planned family, the chosen one first.
   std::vector<GpuGemmPlan> plans(const Gpu& gpu) const {
     std::vector<GpuGemmPlan> all = gpu_gemm_plans(problem(), gpu, {});
     const Family family = all.at(0).shape.family;
