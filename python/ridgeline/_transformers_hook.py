@@ -14,7 +14,7 @@ def _register(home: ModuleType) -> None:
     if hasattr(home, "AttentionInterface") and importlib.util.find_spec("transformers.masking_utils"):
         from ridgeline._transformers import register
 
-        register(home.AttentionInterface)
+        register(home)
 
 
 class _Finder:
