@@ -1,12 +1,13 @@
 """Any operation as a custom call of XLA's, on the CPU or on XLA's stream of a GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ridgeline import _native
+from ridgeline._jax.sharding import call_on_mesh
 from ridgeline._options import OPTION_TYPES, OptionValues
 from ridgeline._quantized import map_arrays
 from ridgeline._schema import BLOCK_COLUMNS, SCHEMAS, Array, Attributes, Inputs, describe
@@ -80,11 +81,11 @@ def call(
     for dtype in (part.dtype for part in parts):
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise TypeError(f"{schema.name}: the result would be {dtype}, but jax_enable_x64 is off")
-    arrays = jax.ffi.ffi_call(_TARGET, parts, vmap_method="sequential")(
-        *given,
-        operation=np.int64(operation),
-        out=_layout(first),
-        **named,
-    )
+    named |= {"operation": np.int64(operation), "out": _layout(first)}
+
+    def launch(results: Sequence[Any], *buffers: Array) -> Any:
+        return jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")(*buffers, **named)
+
+    arrays = call_on_mesh(schema.name, launch, parts, given)
     first = arrays[0] if plain else (*(*arrays[: len(arrays) - len(second)], None)[:3], *first[3:])
     return [first, arrays[-1]] if second else first

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ridgeline._jax import calls
+from ridgeline._jax.sharding import aligned
 from ridgeline._options import OptionValues
 from ridgeline._quantized import Quantized
 from ridgeline._schema import INDEX_OF, SCHEMAS, Array, Attributes, Inputs
@@ -133,5 +134,7 @@ def call(
         and not any(isinstance(argument, Quantized) for argument in inputs)
         and not schema.quantizes(attributes)
     ):
-        return _fused(operation, attributes, options, inputs)
+        # The casts come before the custom rule, whose gradients then have the types of its arguments.
+        arrays, structure = jax.tree.flatten(inputs)
+        return _fused(operation, attributes, options, structure.unflatten(aligned(schema.name, arrays)))
     return calls.call(operation, inputs, out, attributes, options)
