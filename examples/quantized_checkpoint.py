@@ -1,4 +1,4 @@
-"""Multiplies by the FP8 and MXFP4 weights of a safetensors file as they are stored, and checks the results.
+"""Multiplies by the FP8 and FP4 weights of a safetensors file as they are stored, and checks the results.
 
 Needs torch and safetensors. With no file, it writes a small one first. Exits with status 1 if a result
 differs from PyTorch's on the decoded weight.
@@ -19,11 +19,12 @@ import ridgeline as rl
 
 FP8_BLOCK = 128
 MXFP4_BLOCK = 32
+NVFP4_BLOCK = 16
 TOLERANCE = 2.0**-7  # Twice the rounding of a bfloat16 result.
 
 
 def quantized_weights(checkpoint: Any) -> Iterator[tuple[str, rl.Quantized]]:
-    """Nothing is converted or reordered: a Quantized is only a view of two tensors."""
+    """No weight is converted or reordered: a Quantized is only a view of the stored tensors."""
     for key in checkpoint.offset_keys():
         if key.endswith(".weight_scale_inv"):
             # DeepSeek-V3 and Qwen3. Despite their name, these are the scales that multiply the stored values.
@@ -35,10 +36,22 @@ def quantized_weights(checkpoint: Any) -> Iterator[tuple[str, rl.Quantized]]:
             name = key.removesuffix("_blocks")
             data, scales = checkpoint.get_tensor(key), checkpoint.get_tensor(f"{name}_scales")
             yield name, rl.Quantized(data, scales, "mxfp4")
+        elif key.endswith(".weight_scale_2"):
+            # ModelOpt's NVFP4. Its global scale multiplies the stored values, as ridgeline's does.
+            name = key.removesuffix("_scale_2")
+            data, scales = checkpoint.get_tensor(name), checkpoint.get_tensor(f"{name}_scale")
+            yield name, rl.Quantized(data, scales, "nvfp4", global_scale=checkpoint.get_tensor(key))
+        elif key.endswith(".weight_global_scale"):
+            # compressed-tensors' NVFP4. Its global scale divides the stored values.
+            name = key.removesuffix("_global_scale")
+            data, scales = checkpoint.get_tensor(f"{name}_packed"), checkpoint.get_tensor(f"{name}_scale")
+            yield name, rl.Quantized(data, scales, "nvfp4", global_scale=1 / checkpoint.get_tensor(key))
 
 
 def last_expert(weight: rl.Quantized) -> rl.Quantized:
-    return rl.Quantized(weight.data[-1], weight.scales[-1], "mxfp4")
+    global_scale = None if weight.global_scale is None else weight.global_scale.flatten()[-1]
+    format: Any = weight.format
+    return rl.Quantized(weight.data[-1], weight.scales[-1], format, weight.block, global_scale=global_scale)
 
 
 def decoded(weight: rl.Quantized) -> Any:
@@ -50,17 +63,23 @@ def decoded(weight: rl.Quantized) -> Any:
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=weight.data.device)
     codes = torch.stack([weight.data & 15, weight.data >> 4], dim=-1).flatten(-2).long()
     values = torch.cat([magnitudes, -magnitudes])[codes]
+    if weight.format == "nvfp4":
+        return values * weight.scales.float().repeat_interleave(NVFP4_BLOCK, 1) * weight.global_scale
     return (values * torch.exp2(weight.scales.float() - 127)[..., None]).flatten(-2)
 
 
 def write_sample(path: Path) -> None:
     dense = rl.quantize(torch.randn(576, 1024) / 32, "fp8_e4m3", block=(FP8_BLOCK, FP8_BLOCK))
     experts = rl.quantize(torch.randn(4, 320, 2880) / 54, "mxfp4")
+    query = rl.quantize(torch.randn(512, 1024) / 32, "nvfp4")
     tensors = {
         "layers.0.mlp.down_proj.weight": dense.data,
         "layers.0.mlp.down_proj.weight_scale_inv": dense.scales,
         "layers.1.mlp.experts.down_proj_blocks": experts.data.unflatten(-1, (-1, MXFP4_BLOCK // 2)),
         "layers.1.mlp.experts.down_proj_scales": experts.scales,
+        "layers.2.self_attn.q_proj.weight": query.data,
+        "layers.2.self_attn.q_proj.weight_scale": query.scales,
+        "layers.2.self_attn.q_proj.weight_scale_2": query.global_scale,
     }
     safetensors.torch.save_file(tensors, path)
 
@@ -75,7 +94,7 @@ def check(path: Path, device: str) -> bool:
             errors.append(float((ours - exact).norm() / exact.norm().clamp(min=1e-30)))
             print(f"{name}  {stored.format} {list(stored.shape)}  relative error {errors[-1]:.1e}")
     if not errors:
-        raise ValueError("it holds no block-scaled FP8 or MXFP4 weight")
+        raise ValueError("it holds no block-scaled FP8 or MXFP4 weight, and no NVFP4 one")
     return all(error <= TOLERANCE for error in errors)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ridgeline import _ndarray
 from ridgeline._options import OptionValues
-from ridgeline._quantized import Quantized, from_parts
+from ridgeline._quantized import Quantized, check_scales_as_bytes, from_parts
 from ridgeline._schema import SCHEMAS, Array, Attributes, Inputs
 
 
@@ -51,6 +51,6 @@ def call(
     views = tuple(_converted(argument, _to_numpy) for argument in inputs)
     result = _ndarray.call(operation, views, None, attributes, options)
     first = result[0] if isinstance(result, list) else result
-    if isinstance(first, Quantized) and first.scales.dtype.name == "float8_e4m3fn":
-        raise TypeError(f"{name}: the scales would be E4M3, but MLX has no such dtype")
+    if isinstance(first, Quantized):
+        check_scales_as_bytes(name, "MLX", first.format, first.scales.dtype.name)
     return _converted(result, from_numpy)

@@ -35,6 +35,16 @@ def checked_block(function: str, block: Any) -> Block:
     return rows, columns
 
 
+def check_scales_as_bytes(function: str, framework: str, format: str, dtype: str) -> None:
+    """For a framework with no 8-bit floats: refuses new scales whose bytes the format would misread."""
+    meant = "float8_e4m3fn" if format == "nvfp4" else "float8_e8m0fnu"
+    if dtype.startswith("float8") and dtype != meant:
+        raise TypeError(
+            f"{function}: the scales would be {dtype}, but {framework} has no such dtype, and {format}'s "
+            f"uint8 scales mean {meant}"
+        )
+
+
 def _block_size(size: int, count: int) -> int | None:
     if count == size:
         return 1
@@ -76,12 +86,14 @@ class Quantized:
     Args:
         data: FP8 values, or their bytes as uint8. FP4 is uint8 `[..., K/2]` or `[..., K/32, 16]`, low nibble
             first.
-        scales: one for each block. Floating-point, or UE8M0, where s means `2**(s - 127)`: as uint8, as
-            float8_e8m0fnu, or four to an int32.
+        scales: one for each block. Floating-point, or UE8M0, where s means `2**(s - 127)`: as
+            float8_e8m0fnu, or four to an int32. uint8 is E4M3's bytes for NVFP4, and otherwise UE8M0.
         format: `"fp8_e4m3"`, `"fp8_e5m2"`, `"mxfp4"` or `"nvfp4"`.
         block: what one scale covers on the last two axes; -1 is the whole axis. By default `(1, 32)` for
             MXFP4, `(1, 16)` for NVFP4, and for FP8 what the shapes imply.
-        global_scale: a float32 array: one value, or one for each matrix.
+        global_scale: a float32 array: one value, or one for each matrix. It multiplies, so it is ModelOpt's
+            `weight_scale_2`, the reciprocal of compressed-tensors' `weight_global_scale`, and MLX's
+            `global_scale` divided by 448 x 6.
     """
 
     def __init__(

@@ -51,14 +51,16 @@ void check_dtypes(std::string_view name, const Quantized& parts) {
   if (const Dtype scales = parts.scales.dtype;
       scales == Dtype::kFloat8E5m2 || scales == Dtype::kFloat4Pair || scales > Dtype::kUint8) {
     fail(Failure::kInvalidType, name, ".scales is ", name_of(scales),
-         ", but must be float32, bfloat16, float16, float8_e4m3fn, or UE8M0 as float8_e8m0fnu, uint8 or "
-         "int32");
+         ", but must be float32, bfloat16, float16, float8_e4m3fn, float8_e8m0fnu, uint8 or int32");
   }
   if (parts.has_global_scale && parts.global_scale.dtype != Dtype::kFloat32) {
     fail(Failure::kInvalidType, name, ".global_scale is ", name_of(parts.global_scale.dtype),
          ", but must be float32");
   }
 }
+
+// uint8 scales are the bytes of E4M3 values in NVFP4, and of UE8M0 values in every other format.
+bool uint8_scales_are_e4m3(const Scheme& scheme) { return scheme.format == Format::kNvfp4; }
 
 // [..., K / 32, 16] becomes [..., K / 2].
 void merge_block_axis(std::string_view name, Quantized& parts) {
@@ -105,6 +107,8 @@ void assemble_quantized(std::string_view name, Quantized& parts, Tensor& tensor)
   const Scheme& scheme = parts.scheme;
   check_scheme(name, scheme);
   check_dtypes(name, parts);
+  if (parts.scales.dtype == Dtype::kUint8 && uint8_scales_are_e4m3(scheme))
+    parts.scales.dtype = Dtype::kFloat8E4m3;
   merge_block_axis(name, parts);
   check_rank(name, parts.data.shape, scheme);
   tensor = parts.data;
@@ -157,6 +161,8 @@ SmallVector<PartSpec, 3> part_specs(std::string_view name, const Dims& shape, co
   check_rank(name, shape, scheme);
   SmallVector<PartSpec, 3> parts{{shape, scheme.spec().values},
                                  {scales_shape(shape, scheme, spec.scale_dtype), spec.scale_dtype}};
+  // Where uint8 would be read back as E4M3, UE8M0 scales need their own dtype.
+  if (spec.scale_dtype == Dtype::kUint8 && uint8_scales_are_e4m3(scheme)) parts[1].dtype = Dtype::kFloat8E8m0;
   if (scheme.is_fp4()) {
     int64_t& size = parts[0].shape[packed_axis(scheme, shape.size())];
     if (size % 2 != 0)

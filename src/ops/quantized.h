@@ -8,7 +8,8 @@
 namespace ridgeline {
 
 // Checks the parts against one another, and makes `tensor` their logical view. The shorter shapes that
-// checkpoints use get their missing axes back, so that all parts have the logical rank.
+// checkpoints use get their missing axes back, so that all parts have the logical rank. NVFP4's uint8 scales
+// are given their real dtype, E4M3, so that any scales that remain uint8 are UE8M0.
 void assemble_quantized(std::string_view name, Quantized& parts, Tensor& tensor);
 
 // Calls visit(name, array) for each array that has memory: the tensor itself, or its parts.

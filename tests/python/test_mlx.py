@@ -38,7 +38,7 @@ def test_refusals(monkeypatch):
         with pytest.raises(TypeError, match="MLX arrays are immutable"):
             call()
     with pytest.raises(TypeError, match="MLX has no such dtype"):
-        rl.quantize(x, "nvfp4")
+        rl.quantize(x, "mxfp4", scale_format="e4m3")
     monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
     with pytest.raises(ValueError, match="linear: MLX is built for CUDA"):
         rl.linear(x, x)
