@@ -21,6 +21,8 @@ from ridgeline._tools.files import printable
 
 _USAGE_ERROR = 2
 _FAILURE = 1
+# Each has its own folder, since SGLang calls functions that ours lacks in any `hpc` that it can import.
+_COMPAT_FOLDERS = {"deep_gemm": "_path", "hpc": "_hpc_path"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -99,8 +101,10 @@ def _add_info(commands: Any) -> None:
     info.add_argument("--allow-tf32", action="store_true", help="as for ridgeline.options")
     info.add_argument(
         "--compat-path",
-        action="store_true",
-        help="print only the folder that, on PYTHONPATH, makes `deep_gemm` and `hpc` ridgeline's",
+        nargs="?",
+        const="deep_gemm",
+        choices=_COMPAT_FOLDERS,
+        help="print only the folder that, on PYTHONPATH, makes this module ridgeline's; default: deep_gemm",
     )
     info.set_defaults(run=_show_info)
 
@@ -211,7 +215,7 @@ def _explain(arguments: argparse.Namespace) -> int:
 def _show_compat_path(arguments: argparse.Namespace) -> int:
     if arguments.shape is not None:
         raise ValueError("--compat-path takes no shape")
-    folder = str(Path(__file__).resolve().parent / "compat" / "_path")
+    folder = str(Path(__file__).resolve().parent / "compat" / _COMPAT_FOLDERS[arguments.compat_path])
     if arguments.json:
         _print_json({"compat_path": folder})
     else:

@@ -43,6 +43,7 @@ def test_info_names_the_devices_and_a_kernel(capsys):
         (["info", "1x1x1", "--dtype", "int8"], "int8"),
         (["info", "4x5x6", "--activation", "swiglu"], "even number of rows"),
         (["info", "1x1x1", "--compat-path"], "takes no shape"),
+        (["info", "--compat-path", "flash_attn"], "invalid choice"),
         (["bench", "nonsense"], "choose from linear, dispatch"),
         (["bench", "--device", "cuda:99"], "no device 'cuda:99'"),
         (["bench", "--device", "cpu", "--match", "nothing"], "matches 'nothing'"),

@@ -123,6 +123,41 @@ def test_plain_products(family, layout):
     assert torch.equal(d, 2 * x @ weight.T)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("b_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_cublaslt_takes_plain_fp8(device, layout, b_dtype):
+    x, weight = integers(M, K, device=device), integers(N, K, device=device)
+    a, b = arranged(
+        layout, x.to(torch.float8_e4m3fn), weight.to(b_dtype), lambda matrix: matrix.T.contiguous()
+    )
+    product, d = getattr(deep_gemm, f"cublaslt_gemm_{layout}"), unwritten(M, N, device=device)
+    product(a, b, d)
+    product(a, b, d, c=d)
+    assert torch.equal(d, 2 * x @ weight.T)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", ["fp8_gemm", "bf16_gemm"])
+def test_alpha_scales_the_product_and_not_c(device, family, layout):
+    (a, x), (b, weight) = fp8(M, device=device), fp8(N, (128, 128), device)
+    operands = (
+        arranged(layout, a, b, viewed)
+        if family == "fp8_gemm"
+        else arranged(layout, x.bfloat16(), weight.bfloat16(), torch.t)
+    )
+    product, c, d = (
+        getattr(deep_gemm, f"{family}_{layout}"),
+        integers(M, N, device=device),
+        unwritten(M, N, device=device),
+    )
+    product(*operands, d, alpha=-0.5)
+    assert torch.equal(d.double(), -0.5 * x @ weight.T)
+    product(*operands, d, d, alpha=2)
+    assert torch.equal(d.double(), 1.5 * x @ weight.T)
+    product(*operands, d, c, alpha=0.0)
+    assert torch.equal(d, c)
+
+
 def test_no_depth_gives_zeros_or_c():
     a, b = (deep_gemm.per_token_cast_to_fp8(torch.ones(rows, 0), False) for rows in (M, N))
     c, d = integers(M, N), unwritten(M, N)
@@ -156,6 +191,19 @@ def test_compiled(device):
     (a, x), (b, weight), d = fp8(M, device=device), fp8(N, (128, 128), device), unwritten(M, N, device=device)
     torch.compile(lambda: deep_gemm.fp8_gemm_nn(a, viewed(b), d), fullgraph=True, backend="aot_eager")()
     assert torch.equal(d.double(), x @ weight.T)
+
+
+def test_compiled_with_alpha_and_plain_fp8(device):
+    x, weight, d = (
+        integers(M, K, device=device),
+        integers(N, K, device=device),
+        unwritten(M, N, device=device),
+    )
+    a, b = x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn)
+    torch.compile(
+        lambda: deep_gemm.cublaslt_gemm_nt(a, b, d, alpha=0.5), fullgraph=True, backend="aot_eager"
+    )()
+    assert torch.equal(d, 0.5 * x @ weight.T)
 
 
 def test_rows_do_not_depend_on_the_batch(device):
@@ -224,6 +272,8 @@ def test_remembered_settings(name, initial, other):
             ValueError,
             r"\[6, 202\]",
         ),
+        (lambda a, b, d: deep_gemm.fp8_gemm_nt(a, b, d, alpha="2"), TypeError, "alpha is of type str"),
+        (lambda a, b, d: deep_gemm.set_compile_mode(2), ValueError, "from 0 to 1"),
         (lambda a, b, d: deep_gemm.set_num_sms(-1), ValueError, "num_sms is -1"),
         (lambda a, b, d: deep_gemm.set_tc_util(101), ValueError, "from 0 to 100"),
         (lambda a, b, d: deep_gemm.fp8_mqa_logits(a, b), NotImplementedError, "logits is not covered"),
@@ -247,8 +297,10 @@ def test_compat_path_serves_an_unchanged_import(capsys, monkeypatch):
     script = """
 from deep_gemm.utils.layout import get_mn_major_tma_aligned_tensor
 from deep_gemm import fp8_gemm_nt, fp8_mqa_logits
+from deep_gemm.mega import SymmBuffer
 from deep_gemm.testing import calc_diff
-import deep_gemm, ridgeline.compat.deep_gemm, torch
+import deep_gemm, importlib.util, ridgeline.compat.deep_gemm, torch
+assert "ridgeline" not in getattr(importlib.util.find_spec("hpc"), "origin", "")
 assert deep_gemm is ridgeline.compat.deep_gemm
 assert get_mn_major_tma_aligned_tensor is deep_gemm.get_mn_major_tma_aligned_tensor
 x, d = torch.ones(4, 256), torch.empty(4, 4, dtype=torch.bfloat16)

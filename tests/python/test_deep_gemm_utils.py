@@ -1,5 +1,7 @@
 """DeepGEMM's casts and scale layouts."""
 
+import os
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -65,6 +67,25 @@ def test_powers_of_two():
     rounded = deep_gemm.ceil_to_ue8m0(torch.tensor([1, -1.001, 0, torch.inf]))
     assert rounded.tolist() == [1, 2, 2.0**-126, 2.0**127]
     assert deep_gemm.pack_ue8m0_to_int(rounded).view(torch.uint8).tolist() == [127, 128, 1, 254]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_cast_back_from_fp8(packed):
+    x = torch.randint(-8, 9, (7, 150)) * 2.0 ** torch.arange(7)[:, None]
+    data, scales = deep_gemm.per_token_cast_to_fp8(x, True, 32, packed)
+    assert torch.equal(deep_gemm.cast_back_from_fp8(data, scales, 32, packed), x)
+
+
+@pytest.mark.parametrize("condition", [False, True])
+def test_decorators_of_deep_gemm_s_tests(monkeypatch, condition):
+    monkeypatch.setenv("DG_EXAMPLE", "set")
+    calls, variables = [], []
+    deep_gemm.testing.test_filter(lambda: condition)(calls.append)(1)
+    deep_gemm.testing.ignore_env("DG_EXAMPLE", lambda: condition)(
+        lambda: variables.append(os.getenv("DG_EXAMPLE"))
+    )()
+    assert (calls, variables) == (([1], [None]) if condition else ([], ["set"]))
+    assert os.environ["DG_EXAMPLE"] == "set"
 
 
 def test_transposed_fp4():

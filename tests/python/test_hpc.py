@@ -156,9 +156,10 @@ def test_fuse_moe_blockwise(device, rank):
         hpc.fuse_moe_blockwise(*arguments, 3, 12)
 
 
-def test_compat_path_serves_both_libraries(capsys, monkeypatch):
-    assert main(["info", "--compat-path"]) == 0
-    monkeypatch.setenv("PYTHONPATH", capsys.readouterr().out.strip(), prepend=":")
+def test_each_library_has_a_compat_path(capsys, monkeypatch):
+    for module in ("deep_gemm", "hpc"):
+        assert main(["info", "--compat-path", module]) == 0
+        monkeypatch.setenv("PYTHONPATH", capsys.readouterr().out.strip(), prepend=":")
     script = """
 import deep_gemm, hpc, torch
 x, weight = torch.ones(128, 128).to(torch.float8_e4m3fn), torch.ones(1, 128, 128).to(torch.float8_e4m3fn)

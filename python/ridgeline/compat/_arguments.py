@@ -1,6 +1,7 @@
 """Checks of the arguments that never reach C++ as they were given."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,3 +39,9 @@ def check_tensor(
     if ranks and tensor.ndim not in ranks:
         needed = " or ".join(map(str, ranks))
         raise ValueError(f"{function}: {name} has shape {list(tensor.shape)}, but needs {needed} axes")
+
+
+def check_shape(function: str, name: str, tensor: Array, needed: Sequence[int]) -> None:
+    check_tensor(function, name, tensor)
+    if tuple(tensor.shape) != tuple(needed):
+        raise ValueError(f"{function}: {name} has shape {list(tensor.shape)}, but must be {list(needed)}")

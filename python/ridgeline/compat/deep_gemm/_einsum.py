@@ -7,6 +7,7 @@ from ridgeline._schema import Array
 from ridgeline.compat._arguments import check_tensor
 from ridgeline.compat.deep_gemm._launch import multiply
 from ridgeline.compat.deep_gemm._operands import Pair, Recipe, checked_pair, granularities, operand_parts
+from ridgeline.compat.deep_gemm._uncovered import refuse
 
 __all__ = ["einsum", "fp8_einsum"]
 
@@ -36,10 +37,18 @@ def _multiply_batch(function: str, expr: str, a: Any, b: Any, d: Array, c: Array
 
 
 def einsum(
-    expr: str, a: Array, b: Array, d: Array, c: Array | None = None, use_cublaslt: bool = False
+    expr: str,
+    a: Array,
+    b: Array,
+    d: Array,
+    c: Array | None = None,
+    use_cublaslt: bool = False,
+    epilogue: object = None,
 ) -> None:
     """`d = torch.einsum(expr, a, b) + c`, for one of four expressions."""
     _check_expression("einsum", expr, (*_BATCHED, _SUM_OVER_BATCH))
+    if epilogue is not None:
+        refuse("einsum", "epilogue")
     if expr != _SUM_OVER_BATCH:
         of_a, of_b, _ = _BATCHED[expr]
         left, right = _permuted("einsum", "a", a, of_a), _permuted("einsum", "b", b, of_b)
@@ -52,11 +61,24 @@ def einsum(
 
 
 def fp8_einsum(
-    expr: str, a: Pair, b: Pair, d: Array, c: Array | None = None, recipe: Recipe = (1, 128, 128)
+    expr: str,
+    a: Pair,
+    b: Pair,
+    d: Array,
+    c: Array | None = None,
+    recipe: Recipe = (1, 128, 128),
+    epilogue: object = None,
+    use_128x4_sfd_layout: bool = False,
 ) -> None:
     """The same on `(data, scales)` pairs, whose scales have their data's order of axes."""
     name = "fp8_einsum"
     _check_expression(name, expr, _BATCHED)
+    if epilogue is not None:
+        refuse(name, "epilogue")
+    if use_128x4_sfd_layout or isinstance(d, tuple | list):
+        refuse(
+            name, "an FP8 result with scales (a pair as d, or use_128x4_sfd_layout), which is for Blackwell,"
+        )
     operands = []
     for label, pair, axes, granularity in zip(
         "ab", (a, b), _BATCHED[expr], granularities(name, recipe, None, None), strict=False

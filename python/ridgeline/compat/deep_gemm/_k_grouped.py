@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ridgeline._schema import Array, Parts
-from ridgeline.compat._arguments import check_tensor, checked_sizes
+from ridgeline.compat._arguments import check_shape, check_tensor, checked_sizes
 from ridgeline.compat.deep_gemm._launch import multiply
 from ridgeline.compat.deep_gemm._operands import Pair, Recipe, granularities, operand_parts
+from ridgeline.compat.deep_gemm._uncovered import refuse
 from ridgeline.compat.deep_gemm.utils.math import ceil_div
 
 __all__ = [
@@ -16,20 +17,18 @@ __all__ = [
 ]
 
 
-def _depths(function: str, d: Array, c: Array | None, ks_cpu: Any, use_psum_layout: bool) -> tuple[int, ...]:
+def _depths(
+    function: str, d: Array, c: Array | None, ks_cpu: Any, use_psum_layout: bool, epilogue: object
+) -> tuple[int, ...]:
     if use_psum_layout:
-        raise NotImplementedError(f"{function}: use_psum_layout, which is for Blackwell, is not covered")
+        refuse(function, "use_psum_layout, which is for Blackwell,")
+    if epilogue is not None:
+        refuse(function, "epilogue")
     check_tensor(function, "d", d, (3,))
     if c is not None:
         check_tensor(function, "c", c)
-        _check_shape(function, "c", c, d.shape)
+        check_shape(function, "c", c, d.shape)
     return checked_sizes(function, "ks_cpu", ks_cpu, len(d), least=0)
-
-
-def _check_shape(function: str, name: str, tensor: Array, needed: Sequence[int]) -> None:
-    check_tensor(function, name, tensor)
-    if tuple(tensor.shape) != tuple(needed):
-        raise ValueError(f"{function}: {name} has shape {list(tensor.shape)}, but must be {list(needed)}")
 
 
 def _multiply_each(function: str, layout: str, a: Sequence[Any], b: Sequence[Any], d: Array, c: Any) -> None:
@@ -50,12 +49,12 @@ def _scaled_groups(
     blocks = [ceil_div(depth, granularity[1]) for depth in depths]
     scale_rows = ceil_div(rows, granularity[0])
     if k_first:
-        _check_shape(function, f"{name}'s data", data, (sum(depths), rows))
-        _check_shape(function, f"{name}'s scales", scales, (sum(blocks), scale_rows))
+        check_shape(function, f"{name}'s data", data, (sum(depths), rows))
+        check_shape(function, f"{name}'s scales", scales, (sum(blocks), scale_rows))
         matrices = data.split(depths)
     else:
-        _check_shape(function, f"{name}'s data", data, (sum(depths) * rows,))
-        _check_shape(function, f"{name}'s scales", scales, (scale_rows, sum(blocks)))
+        check_shape(function, f"{name}'s data", data, (sum(depths) * rows,))
+        check_shape(function, f"{name}'s scales", scales, (scale_rows, sum(blocks)))
         flat = data.split([depth * rows for depth in depths])
         matrices = [part.view(rows, depth) for part, depth in zip(flat, depths, strict=True)]
     groups = zip(matrices, scales.split(blocks, 0 if k_first else 1), strict=True)
@@ -75,9 +74,11 @@ def _scaled_product(layout: str) -> Callable[..., None]:
         recipe: Recipe = (1, 1, 128),
         compiled_dims: str = "",
         use_psum_layout: bool = False,
+        *,
+        epilogue: object = None,
     ) -> None:
         """`d[g] = a_g @ b_g + c[g]`. In nt, a's data is flat: the `[M, K_g]` matrices one after another."""
-        depths = _depths(name, d, c, ks_cpu, use_psum_layout)
+        depths = _depths(name, d, c, ks_cpu, use_psum_layout, epilogue)
         of_a, of_b = granularities(name, recipe, None, None)
         left = _scaled_groups(name, "a", a, of_a, d.shape[1], depths, layout == "tn")
         right = _scaled_groups(name, "b", b, of_b, d.shape[2], depths, layout == "tn")
@@ -99,10 +100,12 @@ def k_grouped_bf16_gemm_tn_contiguous(
     c: Array | None = None,
     compiled_dims: str = "",
     use_psum_layout: bool = False,
+    *,
+    epilogue: object = None,
 ) -> None:
     """`d[g] = a_g.T @ b_g + c[g]`, where the groups are runs of a's and b's rows."""
     name = "k_grouped_bf16_gemm_tn_contiguous"
-    depths = _depths(name, d, c, ks_cpu, use_psum_layout)
-    _check_shape(name, "a", a, (sum(depths), d.shape[1]))
-    _check_shape(name, "b", b, (sum(depths), d.shape[2]))
+    depths = _depths(name, d, c, ks_cpu, use_psum_layout, epilogue)
+    check_shape(name, "a", a, (sum(depths), d.shape[1]))
+    check_shape(name, "b", b, (sum(depths), d.shape[2]))
     _multiply_each(name, "tn", a.split(depths), b.split(depths), d, c)

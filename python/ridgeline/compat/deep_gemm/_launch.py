@@ -1,5 +1,6 @@
 """Runs an operation under DeepGEMM's settings."""
 
+from numbers import Real
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -24,6 +25,8 @@ def launch(function: str, operation: int, inputs: tuple[Any, ...], d: Array, att
     """A quantised input is the tuple of its parts."""
     if d is None:
         raise TypeError(f"{function}: d is None, but must be a tensor")
+    if settings.compile_only:
+        return
     _, allow_tf32, num_sms, num_threads, kernel = state.values
     options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
     if is_dynamo_compiling() or try_torch(operation, inputs, d, attributes, options) is NotImplemented:
@@ -35,3 +38,13 @@ def multiply(function: str, layout: str, a: Any, b: Any, d: Array, c: Array | No
         launch(function, MATMUL, (a, b), d, MATMUL_ATTRIBUTES[layout])
     else:
         launch(function, _ADDMM, (a, b, c), d, _ADDMM_ATTRIBUTES[layout])
+
+
+def multiply_with_alpha(
+    function: str, layout: str, a: Any, b: Any, d: Array, c: Array | None, alpha: float
+) -> None:
+    if not isinstance(alpha, Real):
+        raise TypeError(f"{function}: alpha is of type {type(alpha).__name__}, but must be a number or None")
+    # With a beta of 0 the addend is not read, so d can stand in for it.
+    addend, beta = (d, 0.0) if c is None else (c, 1.0)
+    launch(function, _ADDMM, (a, b, addend), d, ("auto", layout, float(alpha), beta))

@@ -10,6 +10,8 @@ from ridgeline.compat._arguments import check_tensor
 from ridgeline.compat.deep_gemm._launch import launch
 from ridgeline.compat.deep_gemm._operands import Pair, Recipe, granularities, operand_parts, transposed_parts
 from ridgeline.compat.deep_gemm._settings import settings
+from ridgeline.compat.deep_gemm._signals import BLOCK_M, THRESHOLD, set_signals, signals_by_group
+from ridgeline.compat.deep_gemm._uncovered import refuse
 
 __all__ = [
     "bf16_m_grouped_gemm_nt_masked",
@@ -17,6 +19,8 @@ __all__ = [
     "m_grouped_bf16_gemm_nn_contiguous",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp4_gemm_nt_contiguous",
+    "m_grouped_fp4_gemm_nt_masked",
     "m_grouped_fp8_fp4_gemm_nn_contiguous",
     "m_grouped_fp8_fp4_gemm_nt_contiguous",
     "m_grouped_fp8_fp4_gemm_nt_masked",
@@ -75,9 +79,12 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
+    epilogue: object = None,
 ) -> None:
     """`d[rows] = a[rows] @ b[g].T`. `grouped_layout` has each row's group, or else where each group ends."""
     name = "m_grouped_fp8_fp4_gemm_nt_contiguous"
+    if epilogue is not None:
+        refuse(name, "epilogue")
     _contiguous(
         name,
         *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False),
@@ -100,9 +107,12 @@ def m_grouped_fp8_fp4_gemm_nn_contiguous(
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
+    epilogue: object = None,
 ) -> None:
     """The same with b as `[groups, K, N]`."""
     name = "m_grouped_fp8_fp4_gemm_nn_contiguous"
+    if epilogue is not None:
+        refuse(name, "epilogue")
     _contiguous(
         name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), True), d, grouped_layout, use_psum_layout
     )
@@ -119,10 +129,27 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     recipe_b: Recipe = None,
     compiled_dims: str = "",
     disable_ue8m0_cast: bool = False,
-) -> None:
-    """`d[g, :m] = a[g, :m] @ b[g].T`, where m is `masked_m[g]`."""
+    epilogue: object = None,
+    *,
+    enable_overlap: bool = False,
+    max_block_n: int = 256,
+    signal: Array | None = None,
+) -> tuple[int, int] | None:
+    """`d[g, :m] = a[g, :m] @ b[g].T`, where m is `masked_m[g]`.
+
+    With `enable_overlap` it returns `(block_m, threshold)`, and an element of `signal` becomes `threshold`
+    once its `block_m` rows are stored. `max_block_n` steers DeepGEMM's choice of tiles, and has no effect.
+    """
     name = "m_grouped_fp8_fp4_gemm_nt_masked"
+    if epilogue is not None:
+        refuse(name, "epilogue")
+    signals = signals_by_group(name, signal, d) if enable_overlap else None
     _masked(name, *_scaled(name, a, b, (recipe, recipe_a, recipe_b), False), d, masked_m, expected_m)
+    if signals is None:
+        return None
+    if not settings.compile_only:
+        set_signals(signals, masked_m)
+    return BLOCK_M, THRESHOLD
 
 
 def m_grouped_bf16_gemm_nt_contiguous(
@@ -134,8 +161,11 @@ def m_grouped_bf16_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
+    epilogue: object = None,
 ) -> None:
     name = "m_grouped_bf16_gemm_nt_contiguous"
+    if epilogue is not None:
+        refuse(name, "epilogue")
     _contiguous(name, *_plain(name, a, b), d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
 
 
@@ -147,20 +177,32 @@ def m_grouped_bf16_gemm_nn_contiguous(
     compiled_dims: str = "",
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
+    epilogue: object = None,
 ) -> None:
     name = "m_grouped_bf16_gemm_nn_contiguous"
+    if epilogue is not None:
+        refuse(name, "epilogue")
     _plain(name, a, b)
     _contiguous(name, a, b.mT, d, grouped_layout, use_psum_layout)
 
 
 def m_grouped_bf16_gemm_nt_masked(
-    a: Array, b: Array, d: Array, masked_m: Array, expected_m: int, compiled_dims: str = ""
+    a: Array,
+    b: Array,
+    d: Array,
+    masked_m: Array,
+    expected_m: int,
+    compiled_dims: str = "",
+    epilogue: object = None,
 ) -> None:
     name = "m_grouped_bf16_gemm_nt_masked"
+    if epilogue is not None:
+        refuse(name, "epilogue")
     _masked(name, *_plain(name, a, b), d, masked_m, expected_m)
 
 
-m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
+m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp4_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
 m_grouped_fp8_gemm_nn_contiguous = m_grouped_fp8_fp4_gemm_nn_contiguous
 m_grouped_fp8_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
+m_grouped_fp4_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
 bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked

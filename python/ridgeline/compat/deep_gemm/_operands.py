@@ -60,6 +60,14 @@ def operand_parts(function: str, name: str, pair: Any, granularity: Granularity,
     return (data, scales, None, format, depth, rows) if k_first else (data, scales, None, format, rows, depth)
 
 
+def with_unit_scale(operand: Any) -> Any:
+    """A plain FP8 tensor as the parts of a quantised array whose one scale is 1. Others are unchanged."""
+    format = _FP8_FORMATS.get(operand.dtype) if isinstance(operand, torch.Tensor) else None
+    if format is None:
+        return operand
+    return operand, operand.new_ones((1, 1), dtype=torch.float32), None, format, -1, -1
+
+
 def transposed_parts(function: str, name: str, parts: Parts) -> Parts:
     data, scales, _, format, rows, columns = parts
     check_tensor(function, f"{name}'s data", data, (3,))

@@ -1,4 +1,4 @@
-"""DeepGEMM's dense products. Each writes `a @ b`, plus `c` if it is given, into `d`.
+"""DeepGEMM's dense products. Each writes `alpha * (a @ b)`, plus `c` if it is given, into `d`.
 
 Engines make hundreds of these calls in a forward pass, so the usual ones build no view and no `Quantized`.
 """
@@ -11,7 +11,13 @@ from ridgeline._native import try_torch_guessing
 from ridgeline._options import state
 from ridgeline._schema import Array
 from ridgeline.compat._arguments import check_tensor, checked_sizes
-from ridgeline.compat.deep_gemm._launch import LAYOUTS, MATMUL, MATMUL_ATTRIBUTES, multiply
+from ridgeline.compat.deep_gemm._launch import (
+    LAYOUTS,
+    MATMUL,
+    MATMUL_ATTRIBUTES,
+    multiply,
+    multiply_with_alpha,
+)
 from ridgeline.compat.deep_gemm._operands import (
     Pair,
     Recipe,
@@ -19,8 +25,10 @@ from ridgeline.compat.deep_gemm._operands import (
     granularities,
     operand_parts,
     scales_by_row,
+    with_unit_scale,
 )
 from ridgeline.compat.deep_gemm._settings import settings
+from ridgeline.compat.deep_gemm._uncovered import refuse
 
 __all__ = [
     "bf16_gemm_nn",
@@ -31,6 +39,7 @@ __all__ = [
     "cublaslt_gemm_nt",
     "cublaslt_gemm_tn",
     "cublaslt_gemm_tt",
+    "fp4_gemm_nt",
     "fp8_fp4_gemm_nn",
     "fp8_fp4_gemm_nt",
     "fp8_fp4_gemm_tn",
@@ -63,16 +72,22 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
         recipe_b: Recipe = None,
         compiled_dims: str = "",
         disable_ue8m0_cast: bool = False,
+        alpha: float | None = None,
+        epilogue: object = None,
     ) -> None:
-        """`d = a @ b + c`, where a and b are `(data, scales)` in FP8 or FP4."""
+        """`d = alpha * (a @ b) + c`, where a and b are `(data, scales)` in FP8 or FP4."""
         # The usual call, spelt out here since each Python call or look at a dtype adds 1% to its host time.
-        usual = c is recipe is recipe_a is recipe_b is None and type(a) is type(b) is tuple and d is not None
+        usual = (
+            recipe is recipe_a is recipe_b is c is alpha is epilogue is None
+            and type(a) is type(b) is tuple
+            and d is not None
+        )
         try:
             if usual:
                 (a_data, a_scales), (b_data, b_scales) = a, b
         except ValueError:
             usual = False
-        if usual and not is_dynamo_compiling():
+        if usual and not settings.compile_only and not is_dynamo_compiling():
             guessed = (
                 (a_data, a_scales, None, "fp8_e4m3", a_rows, a_columns),
                 (b_data, b_scales, None, "fp8_e4m3", 128, 128),
@@ -81,22 +96,42 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
             options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
             if try_torch_guessing(MATMUL, guessed, d, attributes, options) is not NotImplemented:
                 return
+        if epilogue is not None:
+            refuse(name, "epilogue")
         of_a, of_b = granularities(name, recipe, recipe_a, recipe_b)
         left = operand_parts(name, "a", a, of_a, a_k_first)
         right = operand_parts(name, "b", b, of_b, b_k_first)
-        multiply(name, layout, left, right, d, c)
+        if alpha is None:
+            multiply(name, layout, left, right, d, c)
+        else:
+            multiply_with_alpha(name, layout, left, right, d, c, alpha)
 
     return _named(product, name)
 
 
 def _plain_product(family: str, layout: str) -> Callable[..., None]:
-    name = f"{family}_{layout}"
+    name, takes_fp8 = f"{family}_{layout}", family == "cublaslt_gemm"
 
-    def product(a: Array, b: Array, d: Array, c: Array | None = None, compiled_dims: str = "") -> None:
-        """`d = a @ b + c`."""
+    def product(
+        a: Array,
+        b: Array,
+        d: Array,
+        c: Array | None = None,
+        compiled_dims: str = "",
+        alpha: float | None = None,
+        epilogue: object = None,
+    ) -> None:
+        """`d = alpha * (a @ b) + c`."""
         if type(a) is tuple or type(b) is tuple:
             raise TypeError(f"{name}: a and b must be plain tensors; fp8_gemm_{layout} takes (data, scales)")
-        multiply(name, layout, a, b, d, c)
+        if epilogue is not None:
+            refuse(name, "epilogue")
+        if takes_fp8:
+            a, b = with_unit_scale(a), with_unit_scale(b)
+        if alpha is None:
+            multiply(name, layout, a, b, d, c)
+        else:
+            multiply_with_alpha(name, layout, a, b, d, c, alpha)
 
     return _named(product, name)
 
@@ -107,6 +142,7 @@ fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = (
 fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = (
     _scaled_product("fp8_fp4_gemm", layout) for layout in LAYOUTS
 )
+fp4_gemm_nt = fp8_fp4_gemm_nt
 bf16_gemm_nt, bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt = (
     _plain_product("bf16_gemm", layout) for layout in LAYOUTS
 )

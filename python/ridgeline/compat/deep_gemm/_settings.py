@@ -9,15 +9,19 @@ from ridgeline.compat._arguments import checked_integer, checked_sizes
 
 __all__ = [
     "get_batch_invariant",
+    "get_compile_mode",
+    "get_deterministic_algorithms",
     "get_num_sms",
     "get_pdl",
     "get_tc_util",
     "set_batch_invariant",
     "set_block_size_multiple_of",
+    "set_compile_mode",
     "set_ignore_compile_dims",
     "set_num_sms",
     "set_pdl",
     "set_tc_util",
+    "use_deterministic_algorithms",
 ]
 
 # The tile height that DeepGEMM pads each group to on Hopper.
@@ -27,6 +31,7 @@ HOPPER_GROUP_ALIGNMENT = 128
 @dataclass(slots=True)
 class _Settings:
     batch_invariant: bool = True
+    compile_only: bool = False
     num_sms: int = 0
     pdl: bool = False
     tc_util: int = 100
@@ -61,6 +66,24 @@ def set_batch_invariant(enabled: bool) -> None:
 
 def get_batch_invariant() -> bool:
     return settings.batch_invariant
+
+
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """DeepGEMM's later name for `set_batch_invariant`."""
+    set_batch_invariant(enabled)
+
+
+def get_deterministic_algorithms() -> bool:
+    return settings.batch_invariant
+
+
+def set_compile_mode(mode: int) -> None:
+    """In mode 1 a GEMM only compiles its kernel, so here it does nothing. SGLang warms up in it."""
+    settings.compile_only = checked_integer("set_compile_mode", "mode", mode, 0, 1) == 1
+
+
+def get_compile_mode() -> int:
+    return int(settings.compile_only)
 
 
 def set_pdl(enabled: bool) -> None:

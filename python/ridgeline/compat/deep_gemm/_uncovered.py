@@ -1,7 +1,15 @@
-"""The errors for DeepGEMM's names that are not covered."""
+"""The errors for DeepGEMM's names and arguments that are not covered."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
+
+
+def _message(thing: str) -> str:
+    return f"{thing} is not covered by ridgeline.compat.deep_gemm"
+
+
+def refuse(function: str, argument: str) -> NoReturn:
+    raise NotImplementedError(f"{function}: {_message(argument)}")
 
 
 def module_getattr(module: str, functions: Collection[str] = ()) -> Callable[[str], Any]:
@@ -9,13 +17,13 @@ def module_getattr(module: str, functions: Collection[str] = ()) -> Callable[[st
     every model, and replace a missing one with an error that blames the installation."""
 
     def lookup(name: str) -> Any:
-        message = f"{module}.{name} is not covered by ridgeline.compat.deep_gemm"
+        message = _message(f"{module}.{name}")
         if name not in functions:
             raise AttributeError(message)
 
-        def refuse(*_arguments: object, **_keywords: object) -> NoReturn:
+        def uncovered(*_arguments: object, **_keywords: object) -> NoReturn:
             raise NotImplementedError(f"{message}, which has only DeepGEMM's matrix products")
 
-        return refuse
+        return uncovered
 
     return lookup

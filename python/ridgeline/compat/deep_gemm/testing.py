@@ -1,18 +1,25 @@
-"""What DeepGEMM's users compare results with."""
+"""The helpers of DeepGEMM's tests, except those that time a kernel."""
 
-from typing import Any
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
 
 from ridgeline._schema import Array
 from ridgeline.compat.deep_gemm import _uncovered
 
-__all__ = ["calc_diff", "count_bytes"]
+__all__ = ["calc_diff", "count_bytes", "get_arch_major", "ignore_env", "test_filter"]
+
+_Test: TypeAlias = Callable[..., None]
 
 
 def calc_diff(x: Array, y: Array) -> float:
     """`|x - y|^2 / (|x|^2 + |y|^2)`, or 0 if both are all zeros."""
     x, y = x.double(), y.double()
-    energy = float((x.square() + y.square()).sum())
-    return float((x - y).square().sum()) / energy if energy else 0.0
+    energy = float(x.square().sum() + y.square().sum())
+    return float((x - y).square_().sum()) / energy if energy else 0.0
 
 
 def count_bytes(*tensors: Any) -> int:
@@ -24,7 +31,44 @@ def count_bytes(*tensors: Any) -> int:
     )
 
 
+def get_arch_major() -> int:
+    """The current GPU's major compute capability, which is 9 for Hopper."""
+    return int(torch.cuda.get_device_capability()[0])
+
+
+def test_filter(condition: Callable[[], bool]) -> Callable[[_Test], _Test]:
+    """A decorator that skips a test unless the condition holds when the test is called."""
+
+    def decorate(test: _Test) -> _Test:
+        @functools.wraps(test)
+        def filtered(*arguments: Any, **keywords: Any) -> None:
+            if condition():
+                test(*arguments, **keywords)
+            else:
+                print(f"{test.__name__} is skipped, since its condition does not hold")
+
+        return filtered
+
+    return decorate
+
+
+def ignore_env(name: str, condition: Callable[[], bool]) -> Callable[[_Test], _Test]:
+    """A decorator that hides an environment variable from a test if the condition holds."""
+
+    def decorate(test: _Test) -> _Test:
+        @functools.wraps(test)
+        def without_variable(*arguments: Any, **keywords: Any) -> None:
+            hidden = {name: os.environ.pop(name)} if name in os.environ and condition() else {}
+            try:
+                test(*arguments, **keywords)
+            finally:
+                os.environ.update(hidden)
+
+        return without_variable
+
+    return decorate
+
+
 __getattr__ = _uncovered.module_getattr(
-    "deep_gemm.testing",
-    ("bench", "bench_kineto", "get_arch_major", "assert_bitwise_equal", "test_filter", "ignore_env"),
+    "deep_gemm.testing", ("bench", "bench_kineto", "assert_bitwise_equal")
 )

@@ -61,13 +61,13 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     grouped_layout: Array,
     ks_cpu: Sequence[int],
     gran_k: int,
-    k_alignment: int,
+    k_alignment: int | None = None,
     use_psum_layout: bool = False,
 ) -> Array:
     """Of scales `[sum of K / gran_k, MN]`: each group's exponents, packed along K from a fresh word."""
     name = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"
     if use_psum_layout:
-        raise NotImplementedError(f"{name}: use_psum_layout, which is for Blackwell, is not covered")
+        _uncovered.refuse(name, "use_psum_layout, which is for Blackwell,")
     check_tensor(name, "sf", sf, (2,), (torch.float32,))
     check_tensor(name, "grouped_layout", grouped_layout, (1,))
     depths = checked_sizes(name, "ks_cpu", ks_cpu, len(grouped_layout), least=0)
@@ -121,7 +121,9 @@ def get_mk_alignment_for_contiguous_layout() -> int:
     return settings.group_alignment
 
 
-def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
     return HOPPER_GROUP_ALIGNMENT
 
 

@@ -11,6 +11,7 @@ from ridgeline._operations import dequantize
 from ridgeline._quantized import Block, Quantized
 from ridgeline._schema import INDEX_OF, Array
 from ridgeline.compat._arguments import check_tensor, checked_integer
+from ridgeline.compat.deep_gemm import _uncovered
 from ridgeline.compat.deep_gemm._packing import (
     FRACTION_BITS,
     SCALES_PER_WORD,
@@ -22,6 +23,7 @@ from ridgeline.compat.deep_gemm._packing import (
 __all__ = [
     "align",
     "cast_back_from_fp4",
+    "cast_back_from_fp8",
     "ceil_div",
     "ceil_to_ue8m0",
     "pack_ue8m0_to_int",
@@ -157,9 +159,20 @@ def cast_back_from_fp4(packed: Array, sf: Array, gran_k: int = 128, use_packed_u
     return dequantize(Quantized(packed, sf, "mxfp4", (1, gran_k)))
 
 
+def cast_back_from_fp8(x_fp8: Array, sf: Array, gran_k: int = 128, use_packed_ue8m0: bool = False) -> Array:
+    """The real values of what `per_token_cast_to_fp8` returns, as float32."""
+    name = "cast_back_from_fp8"
+    check_tensor(name, "x_fp8", x_fp8, (2,), (torch.float8_e4m3fn,))
+    check_tensor(name, "sf", sf, (2,), (torch.int32,) if use_packed_ue8m0 else _PLAIN_DTYPES)
+    return dequantize(Quantized(x_fp8, sf, "fp8_e4m3", (1, gran_k)))
+
+
 def transpose_packed_fp4(a: Array) -> Array:
     """From `[M, N / 2]` to `[N, M / 2]`."""
     check_tensor("transpose_packed_fp4", "a", a, (2,), (torch.int8,))
     if a.shape[0] % 2:
         raise ValueError(f"transpose_packed_fp4: a has {a.shape[0]} rows, but needs an even number")
     return pack_nibbles(unpack_nibbles(a).T)
+
+
+__getattr__ = _uncovered.module_getattr("deep_gemm.utils.math", ("transform_ue4m3_sf_into_required_layout",))
