@@ -1,46 +1,28 @@
 """Kernels for neural-network inference, for PyTorch, JAX, NumPy, CuPy and MLX arrays."""
 
-from ridgeline import _native, _transformers_hook, random
-from ridgeline._attention import attention, attention_paged, attention_varlen
-from ridgeline._compile_report import CompileReport, compile_report
-from ridgeline._convolution import conv2d
-from ridgeline._grouped import grouped_linear, moe
-from ridgeline._norms import group_norm, layer_norm, rms_norm
-from ridgeline._operations import SwiGLU, addmm, dequantize, fill, linear, matmul, mlp, quantize, sum
-from ridgeline._options import options
-from ridgeline._prepare import prepare
-from ridgeline._prepared import Prepared
-from ridgeline._quantized import Quantized
-from ridgeline._simulating import simulate
+# Each family of operations lists its public names in its own `__all__`.
+# ruff: noqa: F403
 
-__all__ = [
-    "CompileReport",
-    "Prepared",
-    "Quantized",
-    "SwiGLU",
-    "addmm",
-    "attention",
-    "attention_paged",
-    "attention_varlen",
-    "compile_report",
-    "conv2d",
-    "dequantize",
-    "fill",
-    "group_norm",
-    "grouped_linear",
-    "layer_norm",
-    "linear",
-    "matmul",
-    "mlp",
-    "moe",
-    "options",
-    "prepare",
-    "quantize",
-    "random",
-    "rms_norm",
-    "simulate",
-    "sum",
-]
+from ridgeline import _native
+from ridgeline import random as random
+from ridgeline._cli.simulate import simulate as simulate
+from ridgeline._compile.report import CompileReport as CompileReport
+from ridgeline._compile.report import compile_report as compile_report
+from ridgeline._integrations.transformers import hook as _transformers_hook
+from ridgeline._operations import SwiGLU as SwiGLU
+from ridgeline._ops.attention import *
+from ridgeline._ops.basic import *
+from ridgeline._ops.conv import *
+from ridgeline._ops.gemm import *
+from ridgeline._ops.grouped import *
+from ridgeline._ops.norms import *
+from ridgeline._ops.options import options as options
+from ridgeline._ops.prepare import prepare as prepare
+from ridgeline._ops.quantize import *
+from ridgeline._prepared import Prepared as Prepared
+from ridgeline._quantized import Quantized as Quantized
+
+__all__ = [name for name in dir() if not name.startswith("_")]
 __version__: str = _native.version()
 
 _transformers_hook.install()

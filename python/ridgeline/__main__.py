@@ -1,5 +1,5 @@
 import sys
 
-from ridgeline._cli import main
+from ridgeline._cli.main import main
 
 sys.exit(main())

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
-from ridgeline._frameworks import checked_framework, framework_of
-from ridgeline._pytrees import Node, register_pending, register_pytree
-from ridgeline._schema import INDEX_OF, SCHEMAS, Array, dtype_name
+from ridgeline._frameworks.arrays import checked_framework, framework_of
+from ridgeline._frameworks.pytrees import Node, register_pending, register_pytree
+from ridgeline._ops.schema import INDEX_OF, SCHEMAS, Array, dtype_name
 
 Impl: TypeAlias = Literal["threefry", "threefry_legacy", "philox"]
 
-_IMPLS = dict(SCHEMAS[INDEX_OF["bits"]].attributes)["impl"]
+_IMPLS = next(spec.choices for spec in SCHEMAS[INDEX_OF["bits"]].attributes if spec.name == "impl")
 
 
 def check_impl(function: str, impl: Any) -> None:

@@ -2,15 +2,12 @@ from collections.abc import Callable
 from typing import Any
 
 _Arrays = tuple[Any, ...]
-_Attributes = tuple[float | str, ...]
+_Attributes = tuple[float | str | tuple[int, ...], ...]
 _Options = tuple[bool, bool, int, int, str]
 
 def version() -> str: ...
 def built_with_cuda() -> bool: ...
-def schemas() -> tuple[
-    tuple[str, tuple[tuple[str, bool, bool], ...], tuple[tuple[str, tuple[str, ...]], ...], str],
-    ...,
-]: ...
+def schemas() -> tuple[tuple[str, Any, Any, Any, bool], ...]: ...
 def dtypes() -> tuple[str, ...]: ...
 def formats() -> tuple[tuple[str, int], ...]: ...
 def devices() -> tuple[dict[str, Any], ...]: ...
@@ -23,14 +20,16 @@ def check(operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, /)
 def kernels(
     operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, options: _Options, /
 ) -> tuple[tuple[str, float], ...]: ...
-def run(
-    operation: int,
-    inputs: _Arrays,
-    out: Any,
-    attributes: _Attributes,
-    options: _Options,
-    stream: int,
-    allocate: Callable[[int], tuple[object, int]],
+def infer(
+    operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, decide: Callable[[Any], bool], /
+) -> tuple[Any, ...]: ...
+def plan_prepared(operation: int, weight: Any, address: int, /) -> tuple[tuple[int, ...], int, bool]: ...
+def bind_ndarrays(
+    array_type: type,
+    dtype_index: Callable[[Any], int],
+    allocator: Callable[[tuple[int, ...], str, tuple[int, ...], int], Callable[[], Any]],
+    layout_of: Callable[[Any], tuple[int, tuple[int, ...], tuple[int, ...], int]] | None,
+    current_stream: Callable[[int], int] | None,
     /,
 ) -> None: ...
 def bind_quantized(quantized: type, /) -> None: ...
@@ -49,7 +48,7 @@ def bind_torch(
 def run_torch(
     operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, options: _Options, /
 ) -> Any: ...
-def try_torch(
+def try_direct(
     operation: int, inputs: _Arrays, out: Any, attributes: _Attributes, options: _Options, /
 ) -> Any: ...
 def try_torch_guessing(

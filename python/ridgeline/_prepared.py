@@ -3,8 +3,8 @@
 from typing import Any
 
 from ridgeline import _native
-from ridgeline._pytrees import Node, register_pending, register_pytree
-from ridgeline._schema import Array
+from ridgeline._frameworks.pytrees import Node, register_pending, register_pytree
+from ridgeline._ops.schema import Array
 
 
 class Prepared:

@@ -4,8 +4,8 @@ import operator
 from typing import Any, Literal, TypeAlias
 
 from ridgeline import _native
-from ridgeline._pytrees import Node, register_pending, register_pytree
-from ridgeline._schema import BLOCK_COLUMNS, Array, Parts, dtype_name
+from ridgeline._frameworks.pytrees import Node, register_pending, register_pytree
+from ridgeline._ops.schema import BLOCK_COLUMNS, Array, Parts, dtype_name
 
 Format: TypeAlias = Literal["fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4"]
 Block: TypeAlias = tuple[int, int]

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ridgeline import _grouped
 from ridgeline._operations import Activation, GateLayout
+from ridgeline._ops import grouped as _grouped
+from ridgeline._ops.schema import Array
 from ridgeline._quantized import Format
-from ridgeline._schema import Array
 
 __all__ = ["moe"]
 

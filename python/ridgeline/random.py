@@ -1,6 +1,6 @@
 """Counter-based random numbers: JAX's streams, and the same bits on every device.
 
-The positional arguments are those of `jax.random`. The functions that draw also take:
+The positional arguments are those of `jax.random`. The sampling functions also take:
 
     start: the index of the result's first element in the key's stream, which is in row-major order. It may be
         an array of one integer on the result's device.
@@ -13,10 +13,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ridgeline._drawing import checked_integer, checked_shape, draw, result_form, words_beside
-from ridgeline._frameworks import checked_framework, framework_of
+from ridgeline._frameworks.arrays import checked_framework, framework_of
 from ridgeline._keys import Impl, Key, check_impl, of_the_same_kind
-from ridgeline._schema import Array, dtype_name
+from ridgeline._ops.sampling import checked_integer, checked_shape, result_form, sample, words_beside
+from ridgeline._ops.schema import Array, dtype_name
 
 __all__ = ["Key", "bernoulli", "bits", "fold_in", "key", "normal", "normal_sum", "split", "uniform"]
 
@@ -45,14 +45,14 @@ def key(seed: int, impl: Impl = "threefry", *, like: Array | None = None) -> Key
 
 def split(key: Any, num: Sequence[int] | int = 2) -> Any:
     """So many new keys, of the same kind as `key` and on its device."""
-    return of_the_same_kind(key, draw("split", key, ((*checked_shape("split", "num", num), 2), "uint32")))
+    return of_the_same_kind(key, sample("split", key, ((*checked_shape("split", "num", num), 2), "uint32")))
 
 
 def fold_in(key: Any, data: Array | int, *, out: Any = None) -> Any:
     """A new key, from the low 32 bits of `data`. With `out=key`, a key in device memory advances in place."""
     words = out.data if isinstance(out, Key) else out
     form = result_form("fold_in", (2,), None, words, ("uint32", "int32"))
-    folded = draw("fold_in", key, form, start=data, out=words)
+    folded = sample("fold_in", key, form, start=data, out=words)
     return of_the_same_kind(key, folded) if out is None else out
 
 
@@ -67,7 +67,7 @@ def bits(
     out: Array | None = None,
 ) -> Array:
     """Unsigned integers of 8, 16, 32 (the default) or 64 bits."""
-    return draw("bits", key, result_form("bits", shape, dtype, out, _UNSIGNED), (), start, total, like, out)
+    return sample("bits", key, result_form("bits", shape, dtype, out, _UNSIGNED), (), start, total, like, out)
 
 
 def _is_array(value: Any) -> bool:
@@ -112,11 +112,11 @@ def uniform(
     form = result_form("uniform", shape, dtype, out, _REALS)
     arrays = [(name, bound) for name, bound in (("minval", minval), ("maxval", maxval)) if _is_array(bound)]
     if not arrays:
-        return draw("uniform", key, form, (minval, maxval), start, total, like, out)
+        return sample("uniform", key, form, (minval, maxval), start, total, like, out)
     for name, bound in arrays:
         _check_broadcast("uniform", name, bound, form[0], out)
         like = _followed(like, bound)
-    unit = draw("uniform", key, form, (0.0, 1.0), start, total, like)
+    unit = sample("uniform", key, form, (0.0, 1.0), start, total, like)
     values = unit * (maxval - minval) + minval
     return values.to(unit.dtype) if framework_of(unit) == "torch" else values.astype(unit.dtype)
 
@@ -148,7 +148,7 @@ def normal(
     instead, which have no tails and take only 128 values in bfloat16 and 1024 in float16.
     """
     form = result_form("normal", shape, dtype, out, _REALS)
-    return draw("normal", key, form, (_in_float32("normal", draw_dtype, form[1]),), start, total, like, out)
+    return sample("normal", key, form, (_in_float32("normal", draw_dtype, form[1]),), start, total, like, out)
 
 
 def normal_sum(
@@ -166,7 +166,7 @@ def normal_sum(
     form = result_form("normal_sum", (), dtype, out, _REALS)
     count = math.prod(checked_shape("normal_sum", "shape", shape))
     attributes = (_in_float32("normal_sum", draw_dtype, form[1]), count)
-    return draw("normal_sum", key, form, attributes, start, total, like, out)
+    return sample("normal_sum", key, form, attributes, start, total, like, out)
 
 
 def bernoulli(
@@ -182,9 +182,9 @@ def bernoulli(
     """Booleans: whether a float32 uniform is below `p`. For an array `p`, the uniform has its dtype."""
     if not _is_array(p):
         form = result_form("bernoulli", shape, None, out, ("bool",))
-        return draw("bernoulli", key, form, (p,), start, total, like, out)
+        return sample("bernoulli", key, form, (p,), start, total, like, out)
     probabilities: Array = p
     shape = tuple(probabilities.shape) if shape is None else shape
     form = result_form("bernoulli", shape, probabilities.dtype, None, _REALS)
     _check_broadcast("bernoulli", "p", probabilities, form[0], out)
-    return draw("uniform", key, form, (0.0, 1.0), start, total, _followed(like, p)) < p
+    return sample("uniform", key, form, (0.0, 1.0), start, total, _followed(like, p)) < p

@@ -10,8 +10,9 @@ FetchContent_Declare(googletest
   FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
+include_directories(.)
 add_executable(ridgeline_unit_tests
-  attention_plan_test.cpp core_test.cpp groups_test.cpp overlap_test.cpp plan_test.cpp cached_program_test.cpp)
+  backend/attention_plan_test.cpp core/core_test.cpp problem/groups_test.cpp dispatch/overlap_test.cpp backend/plan_test.cpp dispatch/cached_program_test.cpp)
 target_link_libraries(ridgeline_unit_tests PRIVATE ${whole_library} GTest::gtest_main)
 add_test(NAME unit COMMAND ridgeline_unit_tests)
 
@@ -19,21 +20,21 @@ if(with_cuda AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   if(NOT TARGET ridgeline_emulator)
     add_subdirectory(../emulator emulator)
   endif()
-  add_executable(ridgeline_emulated_tests emulator_test.cpp grouped_scheduler_test.cpp)
+  add_executable(ridgeline_emulated_tests backend/emulator_test.cpp backend/grouped_scheduler_test.cpp)
   target_link_libraries(ridgeline_emulated_tests PRIVATE ridgeline_emulator GTest::gtest_main)
   add_test(NAME emulated COMMAND ridgeline_emulated_tests)
 endif()
 
 # These see only the public headers and the shared library.
-add_executable(ridgeline_api_tests api_test.cpp)
+add_executable(ridgeline_api_tests api/api_test.cpp)
 target_link_libraries(ridgeline_api_tests PRIVATE ridgeline::ridgeline GTest::gtest_main)
 add_test(NAME api COMMAND ridgeline_api_tests)
 if(with_cuda)
-  target_sources(ridgeline_api_tests PRIVATE gpu_api_test.cpp)
+  target_sources(ridgeline_api_tests PRIVATE api/gpu_api_test.cpp)
   target_link_libraries(ridgeline_api_tests PRIVATE CUDA::cudart_static)
 endif()
 
-add_executable(ridgeline_cpu_tests cpu_kernels_test.cpp)
+add_executable(ridgeline_cpu_tests backend/cpu_kernels_test.cpp)
 target_link_libraries(ridgeline_cpu_tests PRIVATE ridgeline::ridgeline GTest::gtest_main)
 # The emulator takes the CPU back end's place.
 if(NOT RIDGELINE_CUDA STREQUAL "EMULATED")

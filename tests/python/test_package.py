@@ -10,17 +10,25 @@ import pytest
 from harness.process import ROOT, python, run_python
 from ridgeline import _native
 
+BELOW_BACKENDS = ("core", "problem", "backend/backend.h", "backend/options.h", "backend/plan.h")
+BELOW_KERNELS = (*BELOW_BACKENDS, "backend/cuda/plan")
 # What each folder may include, apart from itself.
 LAYERS = {
     "src/core": [],
-    "src/plan": ["core"],
-    "src/cpu": ["core", "plan"],
-    "src/cuda": ["core", "plan"],
-    "src/ops": ["core", "plan", "backend/cpu/backend.h", "backend/cuda/backend.h", "ridgeline/ridgeline.h"],
-    "src/sim": ["core", "plan"],
-    "bindings": ["core", "plan", "ops", "sim", "python", "xla", "core/interrupt.h"],
-    "include/ridgeline": [],
+    "src/problem": ["core"],
+    "src/backend/cpu": [*BELOW_BACKENDS],
+    "src/backend/cuda/plan": [*BELOW_BACKENDS],
+    "src/backend/cuda/common": [*BELOW_KERNELS],
+    "src/backend/cuda/sm80": [*BELOW_KERNELS, "backend/cuda/common"],
+    "src/backend/cuda/sm90": [*BELOW_KERNELS, "backend/cuda/common"],
+    "src/backend/cuda": [*BELOW_BACKENDS],
+    "src/dispatch": [*BELOW_BACKENDS, "backend/cpu/backend.h", "backend/cuda/backend.h", "ridgeline/"],
+    "src/ops": [*BELOW_BACKENDS, "dispatch"],
+    "src/sim": [*BELOW_KERNELS],
+    "bindings": [*BELOW_KERNELS, "dispatch", "sim", "python", "xla"],
+    "include/ridgeline": ["ridgeline"],
 }
+GENERATED = ("wgmma_shapes.inc", "hopper_gemm_kernels.h", "portable_gemm_kernels.h")
 
 
 def sources(folder):
@@ -31,12 +39,12 @@ def sources(folder):
 
 @pytest.mark.parametrize("folder", LAYERS)
 def test_includes_point_downward(folder):
-    allowed = (folder.rpartition("/")[2], *LAYERS[folder], "wgmma_shapes.inc")
+    allowed = (folder.removeprefix("src/"), *LAYERS[folder], *GENERATED)
     for path, text in sources(folder):
         for header in re.findall(r'#include "(.+)"', text):
             assert header.startswith(allowed), f"{path} includes {header}"
         # core/ uses CUDA's conversions only when nvcc compiles it.
-        if folder not in ("src/cuda", "src/core"):
+        if folder.endswith("plan") or not folder.startswith(("src/backend/cuda", "src/core")):
             assert not re.search(r"#include <(cuda|torch|ATen)", text), path
 
 

@@ -15,14 +15,14 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from ridgeline import _native
-from ridgeline._tools import files, profiles
-from ridgeline._tools.operators import Work
-from ridgeline._tools.traces import read_trace
-from ridgeline._tools.workloads import operations_of_row
+from ridgeline._cli.tools import files, profiles
+from ridgeline._cli.tools.operators import Work
+from ridgeline._cli.tools.traces import read_trace
+from ridgeline._cli.tools.workloads import operations_of_row
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
-CONSTANTS = ROOT / "python/ridgeline/_tools/vendor_constants.json"
+CONSTANTS = ROOT / "python/ridgeline/_cli/tools/vendor_constants.json"
 FOLDS = 4
 STARTS = 12
 TRACES = [DATA / f"traces/{name}.json.gz" for name in ("sd15_unet", "resnet50", "llama_prefill")]

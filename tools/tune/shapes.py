@@ -8,7 +8,7 @@ import math
 import random
 import sys
 
-from ridgeline._bench.suites import DECODE, DEEPSEEK, LARGE, LLAMA, SHORT, drawn_shapes
+from ridgeline._cli.bench.suites import DECODE, DEEPSEEK, LARGE, LLAMA, SHORT, drawn_shapes
 
 Product = tuple[str, int, int, int]
 Grouped = tuple[int, int, int, int]

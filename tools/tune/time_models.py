@@ -13,11 +13,11 @@ import sys
 import torch
 from turns import Measurement, measure_in_turns
 
-from ridgeline._bench import models, timing
-from ridgeline._bench.libraries import Call, TorchLibrary
-from ridgeline._bench.suites import SUITES
-from ridgeline._bench.workload import OURS, Case
-from ridgeline._devices import find_device
+from ridgeline._cli.bench import models, timing
+from ridgeline._cli.bench.libraries import Call, TorchLibrary
+from ridgeline._cli.bench.suites import SUITES
+from ridgeline._cli.bench.workload import OURS, Case
+from ridgeline._cli.devices import find_device
 
 
 def peak_megabytes(call: Call) -> int:

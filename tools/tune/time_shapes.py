@@ -17,11 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from turns import Measurement, measure_in_turns
 
 import ridgeline
-from ridgeline._bench import timing
-from ridgeline._bench.libraries import Call, TorchLibrary
-from ridgeline._bench.suites import drawn_shapes
-from ridgeline._bench.workload import OURS, Cost
-from ridgeline._devices import find_device
+from ridgeline._cli.bench import timing
+from ridgeline._cli.bench.libraries import Call, TorchLibrary
+from ridgeline._cli.bench.suites import drawn_shapes
+from ridgeline._cli.bench.workload import OURS, Cost
+from ridgeline._cli.devices import find_device
 
 Row = dict[str, Any]
 

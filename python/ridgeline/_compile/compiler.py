@@ -8,7 +8,6 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
-from ridgeline import _compile_report
 from ridgeline._compile import costs, derived, freezing, inductor, kernels, older_releases, passes
 from ridgeline._compile.aliasing import OverlapCheck
 from ridgeline._compile.concurrency import linear_side_by_side, run_siblings_together
@@ -16,6 +15,7 @@ from ridgeline._compile.constants import note_symbols
 from ridgeline._compile.nodes import aten, is_static, is_tensor, rewrite, tensors_of, value_of
 from ridgeline._compile.profiling import leftovers_of, note_origins, run_timed
 from ridgeline._compile.replay import Replayer, why_never_replayed
+from ridgeline._compile.report import in_progress
 from ridgeline._compile.safeguards import why_unsafe
 from ridgeline._compile.views import base_of
 
@@ -133,7 +133,7 @@ class WholeGraph:
         self._run, self._reason, self._fused = run, reason, fused
 
     def __call__(self, *inputs: Any) -> Any:
-        if (report := _compile_report.in_progress()) is None:
+        if (report := in_progress()) is None:
             return self._run(*inputs)
         on_gpu = any(torch.is_tensor(given) and given.is_cuda for given in inputs)
         report.add_graph(self._reason if on_gpu else "", "" if self._fused else self._reason)
@@ -216,7 +216,7 @@ class InferenceGraph:
     def __call__(self, inputs: list[Any]) -> Any:
         if self._derived is not None:
             inputs = [*inputs, *self._derived(inputs)]
-        if (report := _compile_report.in_progress()) is None:
+        if (report := in_progress()) is None:
             return (self._replayer or self._run)(*inputs)
         report.add_graph(
             self._replayer.why_not_replayed(inputs) if self._replayer else self._not_replayed, self._not_fused

@@ -11,7 +11,7 @@ from torch import Tensor
 import ridgeline
 from ridgeline._compile import kernels
 from ridgeline._compile.nodes import Node, calls, insert, is_static, replace, value_of
-from ridgeline._options import OPTION_TYPES, state
+from ridgeline._ops.options import OPTION_TYPES, state
 
 # A larger layer keeps the whole of an H100 busy.
 _MOST_RESULTS = 3 << 19

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 import ridgeline
+from ridgeline._frameworks.torch import operators  # noqa: F401 - fake tensors need them.
 from ridgeline._prepared import standing_for
-from ridgeline._torch import operators  # noqa: F401 - fake tensors need them.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

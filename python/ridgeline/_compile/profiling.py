@@ -12,8 +12,8 @@ from ridgeline._compile import costs
 from ridgeline._compile.kernels import is_kernel
 from ridgeline._compile.layouts import channels_last, with_strides
 from ridgeline._compile.nodes import Node, aten, operator_of
+from ridgeline._compile.report import ReportBuilder
 from ridgeline._compile.selection import why_left
-from ridgeline._compile_report import ReportBuilder
 
 # The GPU spins for so many cycles before each timed stretch, so that it never waits for the host within one.
 _HEAD_START = 1_000_000

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ridgeline._collector import collector_paused
 from ridgeline._compile.aliasing import span
+from ridgeline._compile.collector import collector_paused
 
 _LARGE_BYTES = 16 << 20
 

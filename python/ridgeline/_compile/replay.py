@@ -27,7 +27,7 @@ from ridgeline._compile.nodes import (
 )
 from ridgeline._compile.recording import Arena, Recording, bytes_copied
 from ridgeline._compile.views import base_of
-from ridgeline._options import state
+from ridgeline._ops.options import state
 
 _MOST_SIZES = 64
 _MOST_WEIGHT_SETS = 1024  # For each set of sizes. Repeated blocks share a graph, and each has its own.

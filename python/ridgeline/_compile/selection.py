@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ridgeline._cli.devices import devices
 from ridgeline._compile.nodes import (
     Node,
     aten,
@@ -18,8 +19,7 @@ from ridgeline._compile.nodes import (
     value_of,
 )
 from ridgeline._compile.views import is_view
-from ridgeline._devices import devices
-from ridgeline._schema import DTYPES, dtype_name
+from ridgeline._ops.schema import DTYPES, dtype_name
 
 ATTENTIONS = (
     aten._scaled_dot_product_flash_attention_for_cpu,

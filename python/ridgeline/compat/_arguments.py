@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ridgeline._schema import Array, dtype_name
+from ridgeline._ops.schema import Array, dtype_name
 
 
 def checked_integer(function: str, name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:

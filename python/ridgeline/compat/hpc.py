@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 # Lets the extension take PyTorch's tensors directly from the first call on.
-import ridgeline._torch.operators  # noqa: F401
-from ridgeline._dispatch import call
-from ridgeline._grouped import moe_attributes
+import ridgeline._frameworks.torch.operators  # noqa: F401
+from ridgeline._ops.dispatch import call
+from ridgeline._ops.grouped import moe_attributes
+from ridgeline._ops.schema import INDEX_OF, Array
 from ridgeline._quantized import Quantized, from_parts
-from ridgeline._schema import INDEX_OF, Array
 from ridgeline.compat._arguments import check_tensor, checked_integer
 
 __all__ = [

@@ -3,8 +3,8 @@
 import pytest
 
 import ridgeline as rl
-from ridgeline._bench import models, networks
-from ridgeline._bench.libraries import TorchLibrary
+from ridgeline._cli.bench import models, networks
+from ridgeline._cli.bench.libraries import TorchLibrary
 
 torch = pytest.importorskip("torch")
 

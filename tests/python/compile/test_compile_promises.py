@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 import ridgeline as rl
-from ridgeline._options import forced_kernel
+from ridgeline._ops.options import forced_kernel
 
 torch = pytest.importorskip("torch")
 

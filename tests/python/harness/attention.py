@@ -11,10 +11,10 @@ import ridgeline as rl
 from harness import reference
 from harness.placement import Placed
 from ridgeline import _native
-from ridgeline._attention import attention_attributes
-from ridgeline._ndarray import NUMPY_DTYPES
-from ridgeline._options import forced_kernel, state
-from ridgeline._schema import INDEX_OF
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
+from ridgeline._ops.attention import attention_attributes
+from ridgeline._ops.options import forced_kernel, state
+from ridgeline._ops.schema import INDEX_OF
 
 OUTSIDE = (2, 3)  # Rows of NaN before the first packed sequence, and after the last.
 

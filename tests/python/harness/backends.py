@@ -7,8 +7,8 @@ import os
 import numpy as np
 import pytest
 
-from ridgeline._devices import devices
-from ridgeline._ndarray import NUMPY_DTYPES, export
+from ridgeline._cli.devices import devices
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 POISON = 0xFF  # Repeated, a NaN in every type that has one, and not the NaN that arithmetic makes.
 GUARD_BYTES = 256
@@ -30,7 +30,12 @@ class NumpyBackend:
         return np.ndarray(shape, NUMPY_DTYPES[dtype], buffer, offset * size, [s * size for s in strides])
 
     def export(self, array):
-        return export(array)
+        """A DLPack capsule, and the dtype that its integers stand for if DLPack cannot export it."""
+        name = array.dtype.name if array.dtype.name.startswith(("bfloat", "float8")) else None
+        array = array.view(f"u{array.itemsize}") if name else array
+        if isinstance(array, np.ndarray):
+            return array.__dlpack__(max_version=(1, 0)), name
+        return array.__dlpack__(stream=-1), name
 
     def watch_allocations(self, alignment=1):
         return contextlib.nullcontext()

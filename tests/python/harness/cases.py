@@ -5,7 +5,7 @@ from itertools import product
 from harness.placement import LAYOUTS
 from harness.trial import Product, linear
 from ridgeline import SwiGLU
-from ridgeline._schema import DTYPES
+from ridgeline._ops.schema import DTYPES
 
 PLAIN_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 GATES = ("swiglu", "geglu", SwiGLU(1.702, 1.5, 1.0))

@@ -11,10 +11,10 @@ import ridgeline as rl
 from harness import reference
 from harness.placement import Placed
 from ridgeline import _native
-from ridgeline._convolution import conv_attributes
-from ridgeline._ndarray import NUMPY_DTYPES
-from ridgeline._options import forced_kernel, state
-from ridgeline._schema import INDEX_OF
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
+from ridgeline._ops.conv import conv_attributes
+from ridgeline._ops.options import forced_kernel, state
+from ridgeline._ops.schema import INDEX_OF
 
 DTYPES = ("float16", "bfloat16", "float32")
 # Winograd's rounding errors, as a multiple of a direct sum's over the largest neighbouring inputs.

@@ -9,8 +9,8 @@ import ridgeline as rl
 from harness import reference
 from harness.operands import Operands, forcing
 from harness.quantized import multiplies_in_fp8
-from ridgeline._grouped import moe_attributes
-from ridgeline._ndarray import NUMPY_DTYPES
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
+from ridgeline._ops.grouped import moe_attributes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import ridgeline as rl
 from harness import reference
 from harness.operands import Operands, forcing
 from harness.quantized import multiplies_in_fp8
-from ridgeline._operations import linear_attributes
+from ridgeline._ops.gemm import linear_attributes
 
 RAGGED = (0, 1, 1, 64, 128, 193, 193, 500)
 

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 import ridgeline
-from ridgeline._cli import _parser
+from ridgeline._cli.main import _parser
 
 HEADERS = Path(__file__).parents[3] / "include/ridgeline"
 

@@ -7,10 +7,10 @@ import ridgeline as rl
 from harness import reference
 from harness.placement import Placed
 from ridgeline import _native
-from ridgeline._ndarray import NUMPY_DTYPES
-from ridgeline._operations import mlp_attributes
-from ridgeline._options import forced_kernel, state
-from ridgeline._schema import INDEX_OF
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
+from ridgeline._ops.gemm import mlp_attributes
+from ridgeline._ops.options import forced_kernel, state
+from ridgeline._ops.schema import INDEX_OF
 
 NAMES = ("x", "w1", "b1", "w2", "b2", "residual")
 

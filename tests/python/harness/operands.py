@@ -7,9 +7,9 @@ import numpy as np
 from harness import quantized, reference
 from harness.placement import Placed
 from ridgeline import _native
-from ridgeline._options import forced_kernel, state
+from ridgeline._ops.options import forced_kernel, state
+from ridgeline._ops.schema import INDEX_OF
 from ridgeline._quantized import map_arrays
-from ridgeline._schema import INDEX_OF
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.backends import GUARD_BYTES, POISON, NumpyBackend
-from ridgeline._ndarray import NUMPY_DTYPES
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 # "padded" and "transposed" keep 16-byte alignment, whatever the sizes; the rest are for the awkward paths.
 LAYOUTS = ("dense", "padded", "transposed", "offset", "odd-pitch", "odd-transposed", "strided", "reversed")

@@ -8,7 +8,7 @@ import pytest
 
 import ridgeline as rl
 from harness.placement import Placed
-from ridgeline._ndarray import NUMPY_DTYPES
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 VALUE_TYPES = {
     "fp8_e4m3": ml_dtypes.float8_e4m3fn,

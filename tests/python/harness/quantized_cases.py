@@ -7,7 +7,7 @@ from harness.cases import GATE_LAYOUTS, GATES, PLAIN_ACTIVATIONS
 from harness.placement import LAYOUTS
 from harness.quantized import BLOCKS, E4M3, MXFP4, NVFP4, ROWS, Scheme
 from harness.trial import Product, linear
-from ridgeline._schema import DTYPES
+from ridgeline._ops.schema import DTYPES
 
 E5M2 = Scheme("fp8_e5m2")
 PER_TENSOR = Scheme(block=(-1, -1))

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from ridgeline import SwiGLU
-from ridgeline._ndarray import NUMPY_DTYPES
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 FP32_ULP = 2.0**-23
 # TF32 drops bits of each operand, and an FP8 wgmma those of each product that lie 13 below the largest.

@@ -5,7 +5,7 @@ import numpy as np
 
 import ridgeline as rl
 from harness.placement import Placed
-from ridgeline._ndarray import NUMPY_DTYPES
+from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 
 def check_sum(backend, shape, axis, dtype="float32", layout="dense", out_dtype="float64", values=None):

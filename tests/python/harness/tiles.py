@@ -60,7 +60,7 @@ def assert_repeatable(backend, case, feature):
     name = next(name for name in trial.kernels() if feature in name)
     trial.run(name)
     differences = torch.zeros((), dtype=torch.int64, device="cuda")
-    with rl._options.forced_kernel(name):
+    with rl._ops.options.forced_kernel(name):
         for _ in range(50):
             results = [trial.call(None) for _ in range(20)]
             differences += (torch.stack(results) != trial.out.array).sum()

@@ -3,7 +3,7 @@
 import json
 
 from harness.process import ROOT
-from ridgeline._cli import main
+from ridgeline._cli.main import main
 
 DATA = ROOT / "tests/data"
 H100 = "NVIDIA H100 80GB HBM3"

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from ridgeline._schema import Array
+from ridgeline._ops.schema import Array
 from ridgeline.compat._arguments import check_tensor
 from ridgeline.compat.deep_gemm._launch import multiply
 from ridgeline.compat.deep_gemm._operands import Pair, Recipe, checked_pair, granularities, operand_parts

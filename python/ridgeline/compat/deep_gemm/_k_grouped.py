@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ridgeline._schema import Array, Parts
+from ridgeline._ops.schema import Array, Parts
 from ridgeline.compat._arguments import check_shape, check_tensor, checked_sizes
 from ridgeline.compat.deep_gemm._launch import multiply
 from ridgeline.compat.deep_gemm._operands import Pair, Recipe, granularities, operand_parts

@@ -6,12 +6,12 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 # Lets the extension take PyTorch's tensors directly from the first call on.
-import ridgeline._torch.operators  # noqa: F401
-from ridgeline._dispatch import call_through_framework
-from ridgeline._native import try_torch
-from ridgeline._options import state
+import ridgeline._frameworks.torch.operators  # noqa: F401
+from ridgeline._native import try_direct
+from ridgeline._ops.dispatch import call_through_framework
+from ridgeline._ops.options import state
+from ridgeline._ops.schema import INDEX_OF, Array, Attributes
 from ridgeline._quantized import wrapped
-from ridgeline._schema import INDEX_OF, Array, Attributes
 from ridgeline.compat.deep_gemm._settings import settings
 
 MATMUL, _ADDMM = INDEX_OF["matmul"], INDEX_OF["addmm"]
@@ -29,7 +29,7 @@ def launch(function: str, operation: int, inputs: tuple[Any, ...], d: Array, att
         return
     _, allow_tf32, num_sms, num_threads, kernel = state.values
     options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
-    if is_dynamo_compiling() or try_torch(operation, inputs, d, attributes, options) is NotImplemented:
+    if is_dynamo_compiling() or try_direct(operation, inputs, d, attributes, options) is NotImplemented:
         call_through_framework(operation, tuple(map(wrapped, inputs)), d, attributes, options)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ridgeline._schema import INDEX_OF, Array
+from ridgeline._ops.schema import INDEX_OF, Array
 from ridgeline.compat._arguments import check_tensor
 from ridgeline.compat.deep_gemm._launch import launch
 from ridgeline.compat.deep_gemm._operands import Pair, Recipe, granularities, operand_parts, transposed_parts

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ridgeline._schema import Array, Parts, dtype_name
+from ridgeline._ops.schema import Array, Parts, dtype_name
 from ridgeline.compat._arguments import check_tensor, checked_sizes
 from ridgeline.compat.deep_gemm.utils.math import ceil_div, transpose_packed_fp4
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ridgeline._schema import Array
+from ridgeline._ops.schema import Array
 
 SCALES_PER_WORD = 4
 FRACTION_BITS = 23  # Of a float32.

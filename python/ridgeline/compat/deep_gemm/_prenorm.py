@@ -2,9 +2,9 @@
 
 import torch
 
-from ridgeline import _operations
-from ridgeline._options import options
-from ridgeline._schema import Array
+from ridgeline._ops import basic
+from ridgeline._ops.options import options
+from ridgeline._ops.schema import Array
 from ridgeline.compat._arguments import check_shape, check_tensor, checked_integer
 from ridgeline.compat.deep_gemm._launch import multiply
 from ridgeline.compat.deep_gemm._settings import settings
@@ -49,4 +49,4 @@ def tf32_hc_prenorm_gemm(a: Array, b: Array, d: Array, sqr_sum: Array, num_split
         x = x.float()
         with options(allow_tf32=True):
             multiply(name, "nt", x, weight, d.narrow(0, first, count), None)
-        _operations.sum(x.square_(), 2, out=sqr_sum.narrow(0, first, count))
+        basic.sum(x.square_(), 2, out=sqr_sum.narrow(0, first, count))

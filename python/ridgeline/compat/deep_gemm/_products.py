@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from torch.compiler import is_dynamo_compiling
 
 from ridgeline._native import try_torch_guessing
-from ridgeline._options import state
-from ridgeline._schema import Array
+from ridgeline._ops.options import state
+from ridgeline._ops.schema import Array
 from ridgeline.compat._arguments import check_tensor, checked_sizes
 from ridgeline.compat.deep_gemm._launch import (
     LAYOUTS,

@@ -2,7 +2,7 @@
 
 import torch
 
-from ridgeline._schema import Array
+from ridgeline._ops.schema import Array
 from ridgeline.compat._arguments import check_tensor
 from ridgeline.compat.deep_gemm.utils.math import ceil_div
 

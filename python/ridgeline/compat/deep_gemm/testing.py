@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ridgeline._schema import Array
+from ridgeline._ops.schema import Array
 from ridgeline.compat.deep_gemm import _uncovered
 
 __all__ = ["calc_diff", "count_bytes", "get_arch_major", "ignore_env", "test_filter"]

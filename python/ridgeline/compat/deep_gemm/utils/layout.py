@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ridgeline._schema import Array
+from ridgeline._ops.schema import Array
 from ridgeline.compat._arguments import check_tensor, checked_integer, checked_sizes
 from ridgeline.compat.deep_gemm import _uncovered
 from ridgeline.compat.deep_gemm._packing import SCALES_PER_WORD, pack_exponents

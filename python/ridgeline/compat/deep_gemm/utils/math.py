@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ridgeline._dispatch import call
-from ridgeline._operations import dequantize
+from ridgeline._ops.dispatch import call
+from ridgeline._ops.quantize import dequantize
+from ridgeline._ops.schema import INDEX_OF, Array
 from ridgeline._quantized import Block, Quantized
-from ridgeline._schema import INDEX_OF, Array
 from ridgeline.compat._arguments import check_tensor, checked_integer
 from ridgeline.compat.deep_gemm import _uncovered
 from ridgeline.compat.deep_gemm._packing import (
@@ -86,7 +86,7 @@ def _check_cast(function: str, x: Array, gran_k: int, use_ue8m0: bool, packed: b
 
 def _to_fp8(x: Array, block: Block, use_ue8m0: bool, packed: bool = False) -> tuple[Array, Array]:
     scale_format = "ue8m0_packed" if packed else "ue8m0_float32" if use_ue8m0 else "float32"
-    parts = call(INDEX_OF["quantize"], (x,), None, ("fp8_e4m3", *block, scale_format, _LEAST_MAGNITUDE))
+    parts = call(INDEX_OF["quantize"], (x,), None, ("fp8_e4m3", block, scale_format, _LEAST_MAGNITUDE))
     return parts[0], parts[1]
 
 

@@ -1,0 +1,1 @@
+"""The `ridgeline` command: benchmarks, the simulator and the trace tools."""

@@ -1,0 +1,150 @@
+"""The workload of the `models` suite: a whole network, called as its user calls it."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ridgeline._cli.bench.libraries import Call, Library, installed
+from ridgeline._cli.bench.networks import NETWORKS, build, inputs_of
+from ridgeline._cli.bench.workload import OURS, Cost, Operands
+from ridgeline._cli.devices import Device
+from ridgeline._ops.schema import Array
+
+INDUCTOR = "inductor"
+INDUCTOR_IN_A_GRAPH = "inductor, graph"
+
+
+def step(network: str, model: Callable[..., Any], **inputs: Array) -> Array:
+    import torch
+
+    with torch.no_grad():
+        return NETWORKS[network].call(model, **inputs)
+
+
+def error_ratios(network: str, model: Any, inputs: Operands, *results: Array) -> list[float]:
+    """For each result, the norm of its error against fp32, over that of eager PyTorch's."""
+    import torch
+
+    precise = torch.nn.Module.float(copy.deepcopy(model))
+    wide = {name: array.float() if array.is_floating_point() else array for name, array in inputs.items()}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = step(network, precise, **wide)
+    # In fp32 PyTorch's own is zero, so there this is the error in hundred-thousandths.
+    usual = max(float((step(network, model, **inputs) - expected).norm()), 1e-5 * float(expected.norm()))
+    return [float((result - expected).norm()) / usual for result in results]
+
+
+def in_a_cuda_graph(torch: Any, call: Call) -> Call:
+    """With no guard and no copy, which is the most that a CUDA graph can gain."""
+    graph = torch.cuda.CUDAGraph()
+    results: list[Array] = []
+
+    def replay() -> Array:
+        if not results:
+            call()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                results.append(call())
+        graph.replay()
+        return results[0]
+
+    return replay
+
+
+@functools.lru_cache(maxsize=1)
+def _model(name: str, device: Any, dtype: str) -> Any:
+    """Dynamo compiles one function only a few times, so it starts afresh with each network."""
+    torch = installed("torch")
+    torch.compiler.reset()
+    return build(name, device, getattr(torch, dtype))
+
+
+@dataclass(frozen=True)
+class Model:
+    """Several steps of a UNet make a whole denoising loop, with guidance and DDIM."""
+
+    network: str
+    freeze: bool = False
+    steps: int = 1
+    dtype: str = "bfloat16"
+
+    @property
+    def name(self) -> str:
+        return (
+            self.network
+            + (f", {self.steps} steps" if self.steps > 1 else "")
+            + (", frozen" if self.freeze else "")
+        )
+
+    @property
+    def cost(self) -> Cost:
+        network = NETWORKS[self.network]
+        return Cost(self.steps * network.flops, int(2 * self.steps * network.parameters), 0)
+
+    def operands(self, library: Library) -> Operands:
+        return inputs_of(self.network, library, self.dtype)
+
+    def built(self, operands: Operands) -> Any:
+        return _model(self.network, next(iter(operands.values())).device, self.dtype)
+
+    def _ours(self, torch: Any, operands: Operands) -> Any:
+        return torch.compile(
+            self.built(operands), backend="ridgeline", dynamic=False, options={"freeze": self.freeze}
+        )
+
+    def _inductor(self, torch: Any, operands: Operands) -> Any:
+        torch.backends.cudnn.benchmark = True
+        # Or a first result would be cold only in the first run.
+        torch.compiler.config.force_disable_caches = True
+        options = {"triton.cudagraphs": self.steps > 1, "freezing": self.freeze}
+        inductor = torch.compile(self.built(operands), dynamic=False, options=options)
+
+        def frozen(*args: Any, **kwargs: Any) -> Any:
+            """Dynamo, too, must see the setting."""
+            with torch._inductor.config.patch(freezing=True):
+                return inductor(*args, **kwargs)
+
+        return frozen if self.freeze else inductor
+
+    def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
+        torch = library.xp
+        peer = (
+            {"torch": self.built(operands)}
+            if device.kind == "cpu"
+            else {INDUCTOR: self._inductor(torch, operands)}
+        )
+        run = functools.partial(step, self.network) if self.steps == 1 else self._denoise
+        models = {OURS: self._ours(torch, operands), **peer}
+        calls: dict[str, Call] = {
+            name: functools.partial(run, each, **operands) for name, each in models.items()
+        }
+        if INDUCTOR in calls and self.steps == 1:
+            calls[INDUCTOR_IN_A_GRAPH] = in_a_cuda_graph(torch, calls[INDUCTOR])
+        return calls
+
+    def _denoise(
+        self, model: Callable[..., Any], sample: Array, timestep: Array, **conditions: Array
+    ) -> Array:
+        scheduler = installed("diffusers").DDIMScheduler()
+        scheduler.set_timesteps(self.steps)
+        latents = sample[:1]
+        for time, on_device in zip(scheduler.timesteps, scheduler.timesteps.to(timestep), strict=True):
+            plain, guided = step(
+                self.network, model, sample=latents.repeat(2, 1, 1, 1), timestep=on_device, **conditions
+            ).chunk(2)
+            latents = scheduler.step(plain + 7.5 * (guided - plain), time, latents).prev_sample
+        return latents
+
+    def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
+        """A loop with random weights amplifies any difference, so only one step of it is judged."""
+        one_step = (
+            result if self.steps == 1 else step(self.network, self._ours(library.xp, operands), **operands)
+        )
+        return (
+            bool(result.isfinite().all())
+            and error_ratios(self.network, self.built(operands), operands, one_step)[0] <= 2
+        )
+
+    def kernel(self, device: Device) -> str:
+        return "torch.compile"

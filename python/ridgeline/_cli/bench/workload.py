@@ -1,0 +1,52 @@
+"""What a benchmark case is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from ridgeline._cli.bench.libraries import Call, Library
+from ridgeline._cli.devices import Device
+from ridgeline._ops.schema import Array
+
+OURS = "ridgeline"
+
+Operands = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: float
+    bytes_read: int
+    bytes_written: int
+    fp8: bool = False  # Whether the arithmetic can be done in FP8.
+    exponentials: float = 0
+
+
+class Workload(Protocol):
+    """A frozen dataclass, whose fields go into the results."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def cost(self) -> Cost: ...
+
+    def operands(self, library: Library) -> Operands: ...
+
+    def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
+        """OURS, which returns its result, and then every peer that can run here."""
+
+    def is_right(self, library: Library, operands: Operands, result: Array) -> bool: ...
+
+    def kernel(self, device: Device) -> str: ...
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    workload: Workload
+    # "eager" is host and device together, with no graph; "first" is that for the first call alone.
+    measure: Literal["device", "host", "eager", "first"] = "device"
+    repeats: int = 1  # Of an eager call before each wait, which would otherwise outweigh a short one.
+    against: str | None = None  # The contender that the ratio is taken to; by default the fastest peer.
+    quick: bool = False  # Also part of the run with no arguments.
+    needs_torch: bool = False

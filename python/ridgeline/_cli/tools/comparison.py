@@ -1,0 +1,161 @@
+"""`ridgeline compare`."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from rich.text import Text
+
+from ridgeline._cli.bench import runner
+from ridgeline._cli.bench.workload import OURS
+from ridgeline._cli.tools import files
+from ridgeline._cli.tools.display import Display, Point, Roof, table
+from ridgeline._cli.tools.simulation import Document
+
+FORMAT_VERSION = 1
+
+_LEAST_SAMPLES = 3
+_DEVIATIONS = 2
+_DEVIATION_PER_MEDIAN_DISTANCE = 1.4826  # Of a normal distribution.
+_MEASURES = {"device": "device time", "host": "host time", "eager": "eager time", "first": "first call"}
+_STYLES = {"slower": "red", "wrong": "bold red", "faster": "green"}
+
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+
+
+class _Case(msgspec.Struct):
+    suite: str
+    group: str
+    name: str
+    measure: str
+    correct: bool
+    samples_us: dict[str, list[_Positive]]
+    flops: float = 0
+    bytes: float = 0
+
+
+class _Device(msgspec.Struct):
+    name: str
+
+
+class _Ceilings(msgspec.Struct):
+    flops_per_second: _Positive
+    read_bytes_per_second: _Positive
+
+
+class _Run(msgspec.Struct):
+    device: _Device
+    ceilings: _Ceilings
+    cases: list[_Case]
+
+    def by_key(self) -> dict[Any, _Case]:
+        """Cases of one name pair up in their order."""
+        seen: Any = Counter()
+        keyed = {}
+        for case in self.cases:
+            key = (case.measure, case.suite, case.group, case.name)
+            keyed[(*key, seen[key])] = case
+            seen[key] += 1
+        return keyed
+
+
+def _read(path: Path) -> _Run:
+    content, what = files.read_bytes(path), "the output of `ridgeline bench --json`"
+    files.check_format(content, path, what, "ridgeline-bench", runner.FORMAT_VERSION)
+    run: _Run = files.decoded(content, _Run, path, what)
+    return run
+
+
+def _deviation(samples: list[float]) -> float:
+    middle = statistics.median(samples)
+    return _DEVIATION_PER_MEDIAN_DISTANCE * statistics.median(abs(sample - middle) for sample in samples)
+
+
+def _change(a: _Case | None, b: _Case | None, threshold: float) -> Document:
+    samples = [case.samples_us.get(OURS, []) if case else [] for case in (a, b)]
+    before, after = (statistics.median(each) if each else None for each in samples)
+    change = {"a_us": before, "b_us": after, "change_us": None, "change_percent": None, "noise_us": None}
+    if b is not None and not b.correct:
+        return change | {"verdict": "wrong"}
+    if before is None or after is None:
+        return change | {"verdict": "only in A" if after is None else "only in B"}
+    change |= {"change_us": after - before, "change_percent": 100 * (after / before - 1)}
+    if min(map(len, samples)) < _LEAST_SAMPLES:
+        return change | {"verdict": "too few samples"}
+    noise = _DEVIATIONS * math.hypot(*map(_deviation, samples))
+    differs = abs(after - before) > max(noise, threshold / 100 * before)
+    return change | {
+        "noise_us": noise,
+        "verdict": "same" if not differs else "slower" if after > before else "faster",
+    }
+
+
+def compare(first: Path, second: Path, threshold: float) -> Document:
+    if not 0 <= threshold < math.inf:
+        raise ValueError(f"the threshold is {threshold}, but must be a percentage from 0 up")
+    runs = _read(first), _read(second)
+    a, b = (run.by_key() for run in runs)
+    if not a.keys() & b.keys():
+        raise ValueError(f"{first} and {second} have no case in common")
+    cases = [
+        {field: getattr(case, field) for field in ("suite", "group", "name", "measure", "flops", "bytes")}
+        | _change(a.get(key), b.get(key), threshold)
+        for key, case in (a | b).items()
+    ]
+    cards = [run.device.name for run in runs]
+    return {
+        "format": "ridgeline-comparison",
+        "format_version": FORMAT_VERSION,
+        **{
+            side: {"file": path.name, "card": run.device.name, **msgspec.structs.asdict(run.ceilings)}
+            for side, path, run in zip("ab", (first, second), runs, strict=True)
+        },
+        "warnings": [f"The cards differ: {' and '.join(cards)}."] if cards[0] != cards[1] else [],
+        "regressions": sum(case["verdict"] in ("slower", "wrong") for case in cases),
+        "cases": cases,
+    }
+
+
+def _row(case: Document) -> list[Any]:
+    formats = {"a_us": ".2f", "b_us": ".2f", "change_us": "+.2f", "change_percent": "+.1f", "noise_us": ".2f"}
+    figures = ("" if case[field] is None else format(case[field], form) for field, form in formats.items())
+    verdict = Text("" if case["verdict"] == "same" else case["verdict"], _STYLES.get(case["verdict"], ""))
+    return [f"{case['suite']} {case['group']}", case["name"], *figures, verdict]
+
+
+def display(document: Document) -> Display:
+    cases = document["cases"]
+    figures = [">A us", ">B us", ">change us", ">change %", ">noise us", ""]
+    blocks: list[Any] = [
+        table(
+            [_MEASURES.get(measure, measure), "case", *figures],
+            (_row(case) for case in cases if case["measure"] == measure),
+        )
+        for measure in dict.fromkeys(case["measure"] for case in cases)
+    ]
+    counts = Counter(case["verdict"] for case in cases)
+    stacks: Any = {"A": defaultdict(float), "B": defaultdict(float)}
+    points = []
+    for case in (case for case in cases if case["measure"] == "device" and case["change_us"] is not None):
+        for side in stacks:
+            stacks[side][case["suite"]] += case[f"{side.lower()}_us"] / 1e3
+            points.append(Point(side, case["flops"], case["bytes"], case[f"{side.lower()}_us"]))
+    sides = [document[side] for side in "ab"]
+    roofs = {
+        side["card"]: Roof(side["card"], side["flops_per_second"], side["read_bytes_per_second"])
+        for side in sides
+    }
+    return Display(
+        f"A is {sides[0]['file']}, and B is {sides[1]['file']}",
+        [
+            *document["warnings"],
+            *blocks,
+            ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + ".",
+        ],
+        stacks,
+        points,
+        list(roofs.values()),
+    )

@@ -1,0 +1,168 @@
+"""Joins a trace's kernels to their launches, and those to the operators that asked for them."""
+
+import bisect
+import functools
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from ridgeline._cli.tools.operators import UNKNOWN, WRAPPERS, Operation, is_known, operations_of
+from ridgeline._cli.tools.trace_events import (
+    DeviceEvent,
+    Events,
+    HostEvent,
+    Inputs,
+    arguments_of,
+    read_events,
+)
+
+_HOST_WAITS = re.compile(r"(cuda|cu)(Stream|Device|Ctx|Event)Synchronize|cudaMemcpy$")
+_PURPOSES = {
+    "layout": re.compile(r"nchwToNhwc|nhwcToNchw", re.IGNORECASE),
+    "readback": re.compile(r"^Memcpy DtoH"),
+    "clear": re.compile(r"^Memset"),
+    "pointwise": re.compile(r"elementwise_kernel|^Memcpy DtoD"),
+}
+
+
+@dataclass
+class Trace:
+    card: str = ""
+    operations: list[Operation] = field(default_factory=list)
+    microseconds: list[float] = field(default_factory=list)  # Of each, on the GPU, or else on the host.
+    # As the extension takes them.
+    activities: list[tuple[Any, ...]] = field(default_factory=list)
+    host_waits: list[tuple[float, float]] = field(default_factory=list)
+    stream_waits: list[tuple[float, float]] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+
+
+class _Nesting:
+    """For each operator, the outermost known one that holds it, or else itself."""
+
+    def __init__(self, operators: list[HostEvent], on_gpu: bool) -> None:
+        self.operators = operators
+        self.owners: list[int] = []
+        self._parents: list[int | None] = []
+        self._by_id = {event.external_id: index for index, event in enumerate(operators)}
+        self._by_id.pop(None, None)
+        self._by_thread: dict[int, list[int]] = defaultdict(list)
+        self.counts = functools.cache(lambda name: is_known(name) and not (on_gpu and name in WRAPPERS))
+        for index, event in enumerate(operators):
+            earlier = self._by_thread[event.thread]
+            parent = self._open_at(earlier[-1] if earlier else None, event.begin)
+            inside = parent is not None and self.counts(operators[self.owners[parent]].name)
+            self.owners.append(self.owners[parent] if inside and parent is not None else index)
+            self._parents.append(parent)
+            earlier.append(index)
+
+    def _open_at(self, index: int | None, time: float) -> int | None:
+        while index is not None and self.operators[index].end <= time:
+            index = self._parents[index]
+        return index
+
+    def owner_of(self, activity: DeviceEvent, launch: HostEvent | None) -> int | None:
+        index = self._by_id.get((activity if launch is None else launch).external_id)
+        if index is None and launch is not None:
+            earlier = self._by_thread[launch.thread]
+            position = bisect.bisect_right(
+                earlier, launch.begin, key=lambda index: self.operators[index].begin
+            )
+            index = self._open_at(earlier[position - 1] if position else None, launch.begin)
+        return None if index is None else self.owners[index]
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _operations(name: str, inputs: Inputs | None) -> list[Operation]:
+    return operations_of(name, arguments_of(inputs))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _purpose(kernel: str) -> str:
+    return next((purpose for purpose, pattern in _PURPOSES.items() if pattern.search(kernel)), "own")
+
+
+def _with_kernel(operation: Operation, kernel: str) -> Operation:
+    """Only its kernel's name says whether a product in fp32 was on tensor cores."""
+    if (
+        operation.work.get("value_bytes") == 4
+        and not operation.work.get("tf32")
+        and re.search("tf32|tensorop", kernel)
+    ):
+        return operation._replace(work=operation.work | {"tf32": True})
+    return operation
+
+
+def _add_host_only(trace: Trace, events: Events) -> None:
+    nesting = _Nesting(events.operators, on_gpu=False)
+    for index, event in enumerate(events.operators):
+        if nesting.owners[index] == index and nesting.counts(event.name):
+            operations = _operations(event.name, event.inputs)
+            trace.operations += operations
+            trace.microseconds += [event.end - event.begin, 0][: len(operations)]
+    trace.missing.append(
+        "The trace has no GPU activity, so it has only the host's times of the operators that are modelled. "
+        "Profile with ProfilerActivity.CUDA."
+    )
+
+
+def _add_activities(trace: Trace, events: Events, activities: list[DeviceEvent]) -> None:
+    nesting = _Nesting(events.operators, on_gpu=True)
+    launches = {call.correlation: call for call in events.cuda_calls}
+    launches.pop(None, None)
+    indices: dict[int | None, int] = {}
+    replayed = 0
+    for activity in activities:
+        launch = launches.get(activity.correlation)
+        in_graph = launch is not None and "GraphLaunch" in launch.name
+        replayed += in_graph
+        owner = None if in_graph else nesting.owner_of(activity, launch)
+        operator = None if owner is None else events.operators[owner]
+        if operator is None or owner not in indices:
+            indices[owner] = len(trace.operations)
+            named = Operation(activity.name, "", UNKNOWN)
+            trace.operations.append(
+                named if operator is None else _operations(operator.name, operator.inputs)[0]
+            )
+            trace.microseconds.append(0)
+        index = indices[owner]
+        trace.operations[index] = _with_kernel(trace.operations[index], activity.name)
+        trace.microseconds[index] += activity.end - activity.begin
+        launched = (-math.inf, -math.inf) if launch is None else launch[:2]
+        requested = launched[0] if operator is None else operator.begin
+        stream = activity.stream % 2**62
+        trace.activities.append((*activity[:2], *launched, requested, stream, index, _purpose(activity.name)))
+    trace.host_waits = [call[:2] for call in events.cuda_calls if _HOST_WAITS.match(call.name)]
+    trace.stream_waits = [call[:2] for call in events.cuda_calls if "StreamWaitEvent" in call.name]
+    if replayed:
+        trace.missing.append(
+            f"{replayed} kernels ran in a CUDA graph, which has no shapes. Profile an eager run too."
+        )
+    if not launches:
+        trace.missing.append("The trace has no launches, so the causes of idle time are unknown.")
+
+
+def read_trace(content: bytearray, where: object) -> Trace:
+    events, trace = read_events(content, where), Trace()
+    content.clear()
+    if not events.operators and not events.activities:
+        raise ValueError(f"{where} holds no operator and no kernel of PyTorch's profiler")
+    devices = Counter(activity.device for activity in events.activities)
+    if devices:
+        busiest = devices.most_common(1)[0][0]
+        trace.card = events.cards.get(busiest, "")
+        _add_activities(trace, events, [each for each in events.activities if each.device == busiest])
+        if len(devices) > 1:
+            trace.missing.append(f"Of the trace's {len(devices)} GPUs, only number {busiest} is counted.")
+    else:
+        _add_host_only(trace, events)
+    if all(operator.inputs is None for operator in events.operators):
+        trace.missing.append(
+            "The trace has no shapes, so no operation can be modelled. "
+            "Profile with ProfilerActivity.CPU and record_shapes=True."
+        )
+    if events.unreadable:
+        trace.missing.append(f"{events.unreadable} events could not be read.")
+    return trace

@@ -1,0 +1,1 @@
+"""What each array library needs. No library is imported before its user has imported it."""

@@ -1,0 +1,57 @@
+"""MLX arrays on the CPU, which go in as NumPy's views of them. Results are copied back."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ridgeline._frameworks import ndarray
+from ridgeline._frameworks.arrays import refuse_writes
+from ridgeline._ops.options import OptionValues
+from ridgeline._ops.schema import SCHEMAS, Array, Attributes, Inputs
+from ridgeline._quantized import Quantized, check_scales_as_bytes, from_parts, wrapped
+
+
+def check_device(function: str) -> None:
+    if mx.cuda.is_available():
+        raise ValueError(f"{function}: MLX is built for CUDA, where it cannot share an array's memory")
+
+
+def from_numpy(array: Array) -> Array:
+    """MLX has no FP8 type, so such values come as their bytes."""
+    if array.dtype.name == "bfloat16":
+        return mx.array(array.view(np.uint16)).view(mx.bfloat16)
+    if array.dtype.name.startswith("float8"):
+        return mx.array(array.view(np.uint8))
+    return mx.array(array, mx.float64 if array.dtype == np.float64 else None)
+
+
+def _to_numpy(array: Array) -> Array:
+    if array.dtype == mx.bfloat16:
+        return np.asarray(array.view(mx.uint16)).view(ndarray.NUMPY_DTYPES["bfloat16"])
+    return np.asarray(array)
+
+
+def _converted(argument: Any, convert: Any) -> Any:
+    if isinstance(argument, Quantized):
+        return from_parts(
+            (*(_converted(part, convert) for part in argument._parts[:3]), *argument._parts[3:])
+        )
+    return None if argument is None else convert(argument)
+
+
+def call(
+    operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
+) -> Array:
+    schema = SCHEMAS[operation]
+    refuse_writes(schema, inputs, out, "MLX")
+    check_device(schema.name)
+
+    def from_numpy_result(result: Any) -> Any:
+        if isinstance(result := wrapped(result), Quantized):
+            check_scales_as_bytes(schema.name, "MLX", result.format, result.scales.dtype.name)
+        return _converted(result, from_numpy)
+
+    views = tuple(_converted(argument, _to_numpy) for argument in inputs)
+    results = ndarray.call(operation, views, None, attributes, options)
+    return list(map(from_numpy_result, results)) if type(results) is list else from_numpy_result(results)

@@ -1,0 +1,1 @@
+"""Plugs ridgeline into libraries of models."""

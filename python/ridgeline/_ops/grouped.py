@@ -1,0 +1,96 @@
+"""The public operations whose rows choose among several weights."""
+
+from typing import Any
+
+from ridgeline._operations import Activation, GateLayout
+from ridgeline._ops.dispatch import call
+from ridgeline._ops.gemm import linear_attributes
+from ridgeline._ops.schema import INDEX_OF, Array, Attributes
+from ridgeline._quantized import Format, wrapped
+
+__all__ = ["grouped_linear", "moe"]
+
+_GROUPED_LINEAR, _MOE = INDEX_OF["grouped_linear"], INDEX_OF["moe"]
+
+
+def grouped_linear(
+    x: Array,
+    weight: Array,
+    offsets: Array,
+    bias: Array | None = None,
+    *,
+    activation: Activation | None = None,
+    gate_layout: GateLayout = "first",
+    residual: Array | None = None,
+    quantize_input: Format | None = None,
+    out: Array | None = None,
+    out_dtype: Any = None,
+    out_format: Format | None = None,
+) -> Array:
+    """`linear` with `weight[g]` and `bias[g]` for rows `offsets[g]:offsets[g + 1]` of x.
+
+    A row in no group gets its residual, or zeros. The keyword arguments are as for `linear`.
+
+    Args:
+        x: `[rows, K]`, plain or a `Quantized`.
+        weight: `[groups, N, K]`; `[groups, 2N, K]` for a gated activation.
+        offsets: int32 or int64 `[groups + 1]`, on x's device. One that decreases or leaves x raises on the
+            CPU. On a GPU it is clamped to lie between the one before it and `rows`.
+        bias: one value for each row of each weight, or what broadcasts to that.
+
+    Returns:
+        `[rows, N]`.
+    """
+    attributes = linear_attributes(activation, gate_layout, out_dtype, quantize_input, out_format)
+    return wrapped(call(_GROUPED_LINEAR, (x, weight, offsets, bias, residual), out, attributes))
+
+
+def moe_attributes(
+    activation: Any,
+    gate_layout: str,
+    out_dtype: Any,
+    quantize_input: str | None,
+    first_expert: int = 0,
+    all_experts: int = 0,
+) -> Attributes:
+    *of_layer, _out_format = linear_attributes(activation, gate_layout, out_dtype, quantize_input)
+    return (*of_layer, first_expert, all_experts)
+
+
+def moe(
+    x: Array,
+    w_gate_up: Array,
+    w_down: Array,
+    expert_ids: Array,
+    expert_weights: Array,
+    *,
+    b_gate_up: Array | None = None,
+    b_down: Array | None = None,
+    activation: Activation | None = "swiglu",
+    gate_layout: GateLayout = "first",
+    quantize_input: Format | None = None,
+    residual: Array | None = None,
+    out: Array | None = None,
+    out_dtype: Any = None,
+) -> Array:
+    """A mixture-of-experts layer: for each token, the weighted sum of what its experts make of it.
+
+    Expert e gives `linear(linear(x, w_gate_up[e], b_gate_up[e], activation=...), w_down[e], b_down[e])`. The
+    sum is taken in fp32, in the order of `expert_ids`, and `residual` is added to it.
+
+    Args:
+        x: `[tokens, H]`, plain or a `Quantized`.
+        w_gate_up: `[experts, 2I, H]`; `[experts, I, H]` for an activation that is not gated.
+        w_down: `[experts, H, I]`.
+        expert_ids: int32 or int64 `[tokens, top_k]`. -1 means "not on this device", and adds nothing. Any
+            other id that is no expert's raises on the CPU, and counts as -1 on a GPU.
+        expert_weights: `[tokens, top_k]`, in float16, bfloat16 or float32.
+        quantize_input: a format that the hidden layer, and x if it is plain, are quantised to.
+        out: where to write. It may be exactly `residual`, and must not overlap any other input.
+        out_dtype: the result's dtype; by default `out`'s, or else a plain x's, or else bfloat16.
+
+    Returns:
+        `[tokens, H]`.
+    """
+    inputs = (x, w_gate_up, w_down, expert_ids, expert_weights, b_gate_up, b_down, residual, None)
+    return call(_MOE, inputs, out, moe_attributes(activation, gate_layout, out_dtype, quantize_input))

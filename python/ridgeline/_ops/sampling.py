@@ -1,0 +1,132 @@
+"""What every function of `ridgeline.random` does: decide where its result lives, and make the call."""
+
+import operator
+import sys
+from numbers import Integral
+from typing import Any
+
+from ridgeline._frameworks.arrays import checked_framework, empty_beside, framework_of
+from ridgeline._keys import words_and_impl
+from ridgeline._ops.dispatch import call
+from ridgeline._ops.options import state
+from ridgeline._ops.schema import INDEX_OF, Array, Attributes, dtype_name
+
+_WORD = 0xFFFFFFFF
+
+
+def checked_integer(function: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{function}: {name} is of type {type(value).__name__}, but must be an integer")
+    return operator.index(value)
+
+
+def checked_shape(function: str, name: str, shape: Any) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    checked = tuple([size if type(size) is int else checked_integer(function, name, size) for size in sizes])
+    if checked and min(checked) < 0:
+        raise ValueError(f"{function}: {name} is {list(checked)}, but no size may be negative")
+    return checked
+
+
+def result_form(
+    function: str, shape: Any, dtype: Any, out: Array | None, dtypes: tuple[str, ...]
+) -> tuple[tuple[int, ...], str]:
+    """Each is out's if it is left out. The first of `dtypes` is the usual one."""
+    if out is not None:
+        checked_framework(function, "out", out)
+        shape, dtype = tuple(out.shape) if shape is None else shape, out.dtype if dtype is None else dtype
+    shape = () if shape is None else checked_shape(function, "shape", shape)
+    dtype = dtypes[0] if dtype is None else dtype_name(dtype)
+    if dtype not in dtypes:
+        raise TypeError(f"{function}: dtype is {dtype}, but must be one of {', '.join(dtypes)}")
+    if out is not None and tuple(out.shape) != shape:
+        raise ValueError(
+            f"{function}: out has shape {list(out.shape)}, but the result has shape {list(shape)}"
+        )
+    if out is not None and dtype_name(out.dtype) != dtype:
+        raise TypeError(f"{function}: out is {dtype_name(out.dtype)}, but must be {dtype}")
+    return shape, dtype
+
+
+def words_beside(words: Any, neighbour: Array, framework: str) -> Array:
+    """From the host, or for JAX from one of its own arrays."""
+    if framework == "torch":
+        import torch
+
+        return torch.tensor(words, dtype=torch.uint32, device=neighbour.device)
+    import numpy as np
+
+    words = words if framework_of(words) == "jax" else np.array(words, np.uint32)
+    if framework == "jax":
+        from ridgeline._frameworks.jax.calls import put_beside
+
+        return put_beside(words, neighbour)
+    if framework == "cupy":
+        with sys.modules["cupy"].cuda.Device(neighbour.device.id):
+            return sys.modules["cupy"].asarray(words)
+    return sys.modules["mlx.core"].array(words) if framework == "mlx" else words
+
+
+def _lies_beside(array: Array, neighbour: Array, framework: str) -> bool:
+    """So that the kernel can read it."""
+    if framework == "mlx" or framework_of(array) != framework:
+        return False
+    return framework == "jax" or bool(array.device == neighbour.device)
+
+
+def _host_words(data: Array) -> tuple[int, int]:
+    first, second = data.tolist()
+    return first & _WORD, second & _WORD
+
+
+def sample(
+    function: str,
+    key: Any,
+    form: tuple[tuple[int, ...], str],
+    own_attributes: tuple[float, ...] = (),
+    start: Any = 0,
+    total: int | None = None,
+    like: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """For `fold_in`, `start` is its data."""
+    data, impl = words_and_impl(function, key)
+    is_number = isinstance(start, int | Integral)
+    neighbour = like if out is None else out
+    if neighbour is None:
+        follows_start = not is_number and framework_of(data) == "numpy" and framework_of(start)
+        neighbour = start if follows_start else data
+    framework = checked_framework(function, "like", neighbour)
+    if out is not None and framework in ("jax", "mlx"):
+        raise TypeError(f"{function}: out was given, but {framework.upper()} arrays are immutable")
+
+    key_array = data if _lies_beside(data, neighbour, framework) else None
+    words = (0, 0) if key_array is not None else _host_words(data)
+    start_array = start if not is_number and _lies_beside(start, neighbour, framework) else None
+    folds = function == "fold_in"
+    start = 0 if start_array is not None else checked_integer(function, "data" if folds else "start", start)
+    start = start & _WORD if folds else start
+    if total is not None:
+        total = checked_integer(function, "total", total)
+        if total == 0 and 0 not in form[0]:
+            raise ValueError(f"{function}: total is 0, but the slice is not empty")
+
+    after_start: Attributes = (total or 0, *own_attributes)
+    if framework == "jax":
+        from ridgeline._frameworks.jax import calls
+
+        # As attributes, every key and every step would be compiled anew.
+        key_array = words_beside(words if key_array is None else key_array, neighbour, framework)
+        if folds and start_array is None:
+            start, start_array = 0, words_beside(start, neighbour, framework)
+        attributes = (impl, (0, 0), start, *after_start)
+        return calls.call(INDEX_OF[function], (key_array, start_array), None, attributes, state.values, form)
+    if out is None:
+        out = empty_beside(neighbour, "numpy" if framework == "mlx" else framework, *form)
+    call(INDEX_OF[function], (key_array, start_array), out, (impl, words, start, *after_start))
+    if framework == "mlx":
+        from ridgeline._frameworks import mlx
+
+        mlx.check_device(function)
+        return mlx.from_numpy(out)
+    return out

@@ -1,0 +1,121 @@
+"""Every compiled tile of attention, forced."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+
+import ridgeline as rl
+from harness.attention import Case, Trial, dense
+from harness.backends import emulated
+from ridgeline import _native
+from ridgeline._ops.options import forced_kernel
+
+pytestmark = pytest.mark.gpu
+
+
+class Tile(NamedTuple):
+    path: str
+    size: int
+    value_size: int
+    rows: int
+    keys: int
+    takes_mask: bool
+    inbox_parts: int
+
+    def __str__(self):
+        family = "flash" if self.path == "hopper" else self.path
+        return f"{family} {self.size}/{self.value_size} {self.rows}x{self.keys}"
+
+
+TILES = [Tile("hopper", *row) for row in _native.attention_tiles()]
+TILES += [Tile("portable", *row) for row in _native.portable_attention_tiles()]
+
+
+def each_tile(keep=lambda _: True):
+    return pytest.mark.parametrize("tile", list(filter(keep, TILES)), ids=str)
+
+
+def run(backend, tile, case, variants=("",), num_sms=2, spare_columns=0):
+    sizes = {"size": tile.size - spare_columns, "value_size": tile.value_size - spare_columns}
+    trial = Trial(backend, replace(case, **sizes))
+    with rl.options(num_sms=num_sms):
+        for variant in variants:
+            trial.run(f"{tile} {variant}".strip())
+
+
+@each_tile()
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_edges_and_the_persistent_loop(tensor_cores, tile, dtype):
+    rows, block = tile.rows, tile.keys
+    for queries, keys in ((1, 1), (64, block - 1), (65, block), (rows - 1, block + 1)):
+        run(tensor_cores, tile, dense(queries, keys, dtype=dtype, heads=3))
+    run(tensor_cores, tile, dense(3 * rows + 1, 6 * block + 9, dtype=dtype, heads=1))
+
+
+@each_tile()
+@pytest.mark.sanitize
+def test_causal_pairs_windows_and_splits(tensor_cores, tile):
+    run(tensor_cores, tile, dense(600, 600, batch=1, heads=1, is_causal=True), ("", "split 3"))
+    case = dense(100, 500, batch=1, heads=3, kv_heads=1, window=(30, 200), softcap=5.0, sinks=True)
+    run(tensor_cores, tile, case, spare_columns=8)
+
+
+@each_tile()
+@pytest.mark.sanitize
+@pytest.mark.parametrize("form", ["varlen", "paged varlen"])
+def test_ragged_sequences(tensor_cores, tile, form):
+    case = Case((1, 70, 0, 3), (4 * tile.keys + 1, 70, 9, 0), form=form, kv_heads=1, is_causal=True)
+    run(tensor_cores, tile, case, ("", "split 2"))
+
+
+@each_tile()
+def test_pages_under_a_window(tensor_cores, tile):
+    case = Case((2, 2), (3 * tile.keys + 50, 23), form="paged", window=(2 * tile.keys + 20, 0), page_size=8)
+    for spare_columns in (0, 8):
+        run(tensor_cores, tile, case, spare_columns=spare_columns)
+
+
+@each_tile(lambda tile: tile.path == "hopper" and tile.rows == 128)
+def test_low_tiles(tensor_cores, tile):
+    run(tensor_cores, tile, dense(200, 250, batch=1, is_causal=True), ("low",), num_sms=0)
+
+
+@each_tile(lambda tile: tile.inbox_parts)
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("heads", "queries", "splits"), [(1, 1, 8), (3, 1, 3), (5, 3, 6), (8, 4, 2), (16, 2, 8)]
+)
+def test_splits_in_a_cluster(tensor_cores, tile, heads, queries, splits):
+    case = Case(
+        (queries,) * 3, (8 * tile.keys + 1, 70, 0), form="paged", heads=heads, kv_heads=1, is_causal=True
+    )
+    case = replace(case, sinks=heads == 5, dtype="float16" if splits == 3 else "bfloat16")
+    for form in ("paged", "paged varlen") if heads < 5 else ("paged",):
+        run(tensor_cores, tile, replace(case, form=form), (f"split {splits} clustered",), num_sms=0)
+
+
+@each_tile(lambda tile: tile.takes_mask)
+@pytest.mark.sanitize
+@pytest.mark.parametrize("mask", ["bool", "bfloat16", "float32"])
+def test_masks(tensor_cores, tile, mask):
+    for keys in (2 * tile.keys + 2, 2 * tile.keys + 1):
+        run(tensor_cores, tile, dense(130, keys, batch=1, mask=mask), ("", "split 2"))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("form", ["varlen", "paged varlen"])
+def test_the_fallback(tensor_cores, form):
+    Trial(tensor_cores, Case((1, 40), (200, 33), 40, form, 300, is_causal=True)).run("fallback")
+
+
+@each_tile()
+def test_calls_repeat_their_bits(tensor_cores, tile):
+    if emulated():
+        pytest.skip("the emulator repeats itself")
+    torch = tensor_cores.torch
+    q, k = torch.randn(2, 3, 16, 1100, tile.size, device="cuda", dtype=torch.bfloat16)
+    v = torch.randn(3, 16, 1100, tile.value_size, device="cuda", dtype=torch.bfloat16)
+    with forced_kernel(str(tile)):
+        first, *others = (rl.attention(q, k, v, is_causal=True) for _ in range(100))
+    assert all(torch.equal(first, other) for other in others)
