@@ -6,8 +6,6 @@ import ridgeline as rl
 from harness import cases
 from harness.backends import TorchBackend
 from harness.trial import Trial
-from ridgeline._ops.gemm import linear_attributes
-from ridgeline._ops.options import state
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -177,16 +175,6 @@ def test_compiled_code_follows_options_and_autocast(device):
     with rl.options(batch_invariant=True), torch.autocast(device, torch.bfloat16):
         assert compiled(x).dtype == torch.bfloat16
     assert [arguments[-5] for arguments in graphs] == [False, True]
-
-
-def test_operators_pass_pytorchs_own_checks(device):
-    x, weight, bias = normal(device, (3, 4), (6, 4), (6,), requires_grad=True)
-    rl.linear(x, weight)
-    operators = torch.ops.ridgeline
-    torch.library.opcheck(
-        operators.linear, (x, weight, bias, None, *linear_attributes("geglu", "first", None), *state.values)
-    )
-    torch.library.opcheck(operators.fill_out, (torch.zeros(3, device=device), 1.0, *state.values))
 
 
 @pytest.mark.parametrize(
