@@ -1,5 +1,4 @@
 import os
-import re
 
 import pytest
 
@@ -11,24 +10,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 GPU = pytest.mark.gpu
 KERNEL_FIXTURES = {"hopper", "portable", "tensor_cores"}
-KERNEL_TESTS = re.compile(
-    r"test_(hopper_.*|portable_.*|attention_kernels|conv_kernels|.*products|quantize|fill|grouped_linear|moe.*|attention|conv|norms|mlp|hpc"
-    r"|deep_gemm_grouped|random|sum|properties)"
-)
-
-
-def pytest_ignore_collect(collection_path):
-    if emulated() and collection_path.match("test_*.py") and not KERNEL_TESTS.fullmatch(collection_path.stem):
-        return True
-    return None
 
 
 def pytest_collection_modifyitems(items):
-    # The others test the CPU back end, which an emulated build lacks.
-    if emulated():
-        items[:] = [
-            item for item in items if {"backend", "device", *KERNEL_FIXTURES} & set(item.fixturenames)
-        ]
+    """An emulated build has no CPU back end, so it runs only marked tests that take a back end or a device."""
+    if not emulated():
+        return
+    placed = {"backend", "device", *KERNEL_FIXTURES}
+    items[:] = [
+        item for item in items if item.get_closest_marker("emulated") and placed & set(item.fixturenames)
+    ]
 
 
 def pytest_runtest_setup(item):

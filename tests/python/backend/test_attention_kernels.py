@@ -11,7 +11,7 @@ from harness.backends import emulated
 from ridgeline import _native
 from ridgeline._ops.options import forced_kernel
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 
 class Tile(NamedTuple):

@@ -11,7 +11,7 @@ from harness.conv import Case, Trial
 from harness.tiles import tiles_of
 from ridgeline._ops.options import forced_kernel
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 TILES = tiles_of("wgmma") + tiles_of("portable")
 

@@ -12,7 +12,7 @@ from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
 from harness.quantized_cases import PACKED, PER_ROW, PER_TENSOR
 from harness.tiles import tiles_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 # How x and the weight are stored, for each kernel of a family's tiles. All tiles have the first.
 FORMS = {

@@ -8,7 +8,7 @@ import ridgeline as rl
 from harness.tiles import assert_repeatable, kernels_of, run_all, tiles_of
 from harness.trial import Trial, linear
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 TILES = tiles_of("wgmma")
 

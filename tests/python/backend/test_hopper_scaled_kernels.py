@@ -8,7 +8,7 @@ from harness.quantized_cases import E5M2, PACKED, PER_ROW, pair
 from harness.tiles import assert_repeatable, kernels_of, run_all, tiles_of
 from harness.trial import Trial
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 TILES = tiles_of("scaled")
 FP8 = (ROWS, BLOCKS)

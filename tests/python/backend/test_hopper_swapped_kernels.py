@@ -10,7 +10,7 @@ from harness.quantized_cases import PACKED, PER_ROW, PER_TENSOR, pair
 from harness.tiles import assert_repeatable, kernels_of, run_all, tiles_of
 from harness.trial import Trial
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 TILES = list(dict.fromkeys(tiles_of("swapped")))
 TRANSPOSING_TILES = [tile for tile in TILES if tile.columns >= 128 and tile.rows >= 16]

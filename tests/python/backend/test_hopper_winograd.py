@@ -11,7 +11,7 @@ from harness.conv import Case, Trial
 from harness.placement import Placed
 from ridgeline._ops.options import forced_kernel
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 
 def winograd_kernels(trial):

@@ -12,7 +12,7 @@ from harness.quantized_cases import E5M2, PACKED, PER_ROW, PER_TENSOR, pair
 from harness.tiles import assert_repeatable, run_all, tiles_of
 from harness.trial import Trial, linear
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 DENSE = tiles_of("portable")
 WIDENING = tiles_of("portable widening")

@@ -9,6 +9,8 @@ from harness.operands import forcing
 torch = pytest.importorskip("torch")
 deep_gemm = pytest.importorskip("ridgeline.compat.deep_gemm")
 
+pytestmark = pytest.mark.emulated
+
 N, K = 136, 384
 NAN = float("nan")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])

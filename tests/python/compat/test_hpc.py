@@ -10,6 +10,8 @@ from ridgeline._cli.main import main
 torch = pytest.importorskip("torch")
 hpc = pytest.importorskip("ridgeline.compat.hpc")
 
+pytestmark = pytest.mark.emulated
+
 FP8 = torch.float8_e4m3fn
 N, K = 256, 384
 SIZES, CAPACITY = (70, 0, 1, 33), 96

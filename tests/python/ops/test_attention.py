@@ -14,6 +14,8 @@ from harness.placement import Placed
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 from ridgeline._ops.options import forced_kernel
 
+pytestmark = pytest.mark.emulated
+
 RULES = [
     {},
     {"is_causal": True},

@@ -10,6 +10,8 @@ from harness.backends import NumpyBackend, emulated
 from harness.conv import DTYPES, Case, Trial, drawn_case
 from harness.placement import LAYOUTS
 
+pytestmark = pytest.mark.emulated
+
 DEPTHWISE = Case(72, 72, groups=72)
 
 

@@ -8,6 +8,8 @@ from harness import reference
 from harness.placement import LAYOUTS, Placed
 from ridgeline._ops.schema import DTYPES
 
+pytestmark = pytest.mark.emulated
+
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,6 +7,8 @@ import ridgeline as rl
 from harness.grouped import Case, run
 from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
 
+pytestmark = pytest.mark.emulated
+
 CASES = {
     "ragged": Case(),
     "fp16 with int64 offsets": Case(x="float16", weight="float16", out="float16", index_dtype="int64"),

@@ -9,6 +9,8 @@ from harness.backends import emulated
 from harness.mlp import Trial
 from harness.placement import LAYOUTS
 
+pytestmark = pytest.mark.emulated
+
 DTYPES = ("float16", "bfloat16", "float32")
 
 

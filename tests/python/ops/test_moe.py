@@ -10,6 +10,8 @@ import ridgeline as rl
 from harness.experts import Case, run
 from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS
 
+pytestmark = pytest.mark.emulated
+
 FP32 = {"x": "float32", "weights": "float32", "out": "float32"}
 CASES = {
     "bf16": Case(),

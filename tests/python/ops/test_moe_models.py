@@ -7,6 +7,8 @@ import ridgeline as rl
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+pytestmark = pytest.mark.emulated
+
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 EXPERTS, TOP_K, WIDTH, HIDDEN = 8, 3, 256, 128
 

@@ -16,6 +16,8 @@ from harness.norms import (
 )
 from harness.placement import LAYOUTS, Placed
 
+pytestmark = pytest.mark.emulated
+
 DTYPES = ("float16", "bfloat16", "float32")
 
 

@@ -9,6 +9,8 @@ from harness.placement import Placed
 from harness.trial import Product, Trial, linear
 from ridgeline._ops.schema import DTYPES
 
+pytestmark = pytest.mark.emulated
+
 
 def place(backend, values, dtype="float32"):
     return Placed(backend, np.shape(values), dtype, values=np.asarray(values, np.float32))

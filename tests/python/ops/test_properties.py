@@ -17,6 +17,8 @@ from harness.sums import check_sum
 from harness.trial import Product, Trial
 from ridgeline._ops.schema import DTYPES
 
+pytestmark = pytest.mark.emulated
+
 # Half of the arrays are dense, which is what the fast kernels take. PyTorch has no negative strides.
 layouts = st.just("dense") | st.sampled_from(
     [name for name in (*LAYOUTS, "batch-inside") if name != "reversed"]

@@ -20,6 +20,8 @@ from harness.quantized import (
 from harness.quantizing import SCALE_FORMATS, SCHEMES, check_quantize, varied
 from ridgeline._ops.schema import DTYPES
 
+pytestmark = pytest.mark.emulated
+
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_bytes(backend, scheme):

@@ -10,6 +10,8 @@ from harness.quantized import BLOCKS, MXFP4, ROWS, PlacedQuantized, Scheme, draw
 from harness.quantized_cases import MAIN_PAIRS, pair
 from harness.trial import Trial
 
+pytestmark = pytest.mark.emulated
+
 
 @pytest.mark.parametrize("case", quantized_cases.CASES, ids=str)
 def test_case(backend, case):

@@ -14,6 +14,8 @@ from harness.streams import drawn
 from ridgeline import random
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
+pytestmark = pytest.mark.emulated
+
 REALS = ("float32", "float16", "bfloat16", "float64")
 
 every_impl = pytest.mark.parametrize("impl", streams.IMPLS)

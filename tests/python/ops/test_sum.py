@@ -8,6 +8,8 @@ from harness.backends import emulated
 from harness.placement import LAYOUTS, Placed
 from harness.sums import check_sum
 
+pytestmark = pytest.mark.emulated
+
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("layout", [*LAYOUTS, "channels-last-padded"])
