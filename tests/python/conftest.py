@@ -13,7 +13,7 @@ KERNEL_FIXTURES = {"hopper", "portable", "tensor_cores"}
 
 
 def pytest_collection_modifyitems(items):
-    """An emulated build has no CPU back end, so it runs only marked tests that take a back end or a device."""
+    """An emulated build has no CPU back end, so it runs only marked tests that are given a device."""
     if not emulated():
         return
     placed = {"backend", "device", *KERNEL_FIXTURES}

@@ -78,14 +78,14 @@ class CpuBackend final : public Backend {
   }
 
   PreparedLayout prepared_layout() const override {
-    return {.row_alignment = 128, .least_winograd_channels = winograd::kLeastUsefulChannels};
+    return {.row_alignment = 128, .least_winograd_channels = winograd::kMinUsefulChannels};
   }
 
   std::optional<TransformedFilters> transformed_filters(Size filters, Size channels,
                                                         Dtype /*dtype*/) const override {
     using namespace winograd;
-    return TransformedFilters{{block_count(filters, kPanelFilters), block_count(channels, kSlabChannels),
-                               kPoints, kSlabChannels, kPanelFilters},
+    return TransformedFilters{{block_count(filters, kPanelFilters), block_count(channels, kChannelsPerBlock),
+                               kPoints, kChannelsPerBlock, kPanelFilters},
                               Dtype::kFloat32};
   }
 

@@ -62,10 +62,10 @@ void store(const Group& group, int begin, int end, std::byte* address, int64_t s
 void sample_elements(const RandomProblem& problem, const OpenStream& stream, int64_t from, int64_t to) {
   const int bytes = problem.stream.recipe.bytes();
   while (from < to) {
-    const BatchIndex row = problem.runs.at(from / problem.length);
+    const BatchIndex row = problem.rows.at(from / problem.length);
     const int64_t position = from % problem.length;
     const int64_t count = std::min(to - from, problem.length - position);
-    std::byte* address = problem.run_address(row) + position * problem.step;
+    std::byte* address = problem.row_address(row) + position * problem.step;
     stream.for_each_group(problem.first_index(row) + position, count,
                           [&](const Group& group, int begin, int end) {
                             if (bytes == 1) store<1>(group, begin, end, address, problem.step);
@@ -79,9 +79,9 @@ void sample_elements(const RandomProblem& problem, const OpenStream& stream, int
 }
 
 void sample(const RandomProblem& problem, const Context& context) {
-  const int64_t last_row = problem.first_index({problem.runs.outer - 1, problem.runs.inner - 1});
+  const int64_t last_row = problem.first_index({problem.rows.outer - 1, problem.rows.inner - 1});
   const OpenStream stream(problem.stream, last_row + problem.length, context.kernel);
-  const int64_t total = problem.runs.outer * problem.runs.inner * problem.length;
+  const int64_t total = problem.rows.outer * problem.rows.inner * problem.length;
   parallel_for(ceil_div(total, kElementsPerTask), context.threads, [&](int64_t task) {
     sample_elements(problem, stream, task * kElementsPerTask, std::min(total, (task + 1) * kElementsPerTask));
   });

@@ -27,8 +27,8 @@ void lower(const Arguments& arguments, Program& program) {
   }
   std::ranges::sort(axes, {}, &Axis::stride);
   for (const Axis& axis : axes) {
-    if (axis.stride == problem.run_length) {
-      problem.run_length *= axis.size;
+    if (axis.stride == problem.row_length) {
+      problem.row_length *= axis.size;
     } else {
       problem.sizes[problem.rank] = axis.size;
       problem.strides[problem.rank++] = axis.stride;

@@ -105,7 +105,7 @@ Stream as_keys(const Arguments& arguments, Stream stream) {
   if (arguments.out()->size_from_end(0) != 2)
     fail(Failure::kInvalidValue, "out has shape ", arguments.out()->shape,
          ", but keys have a last axis of 2");
-  stream.recipe.drawn = stream.recipe.stored = Dtype::kUint32;
+  stream.recipe.sampled = stream.recipe.stored = Dtype::kUint32;
   return stream;
 }
 
@@ -130,7 +130,7 @@ double rounded(double value, Dtype dtype) {
 
 Stream uniform(const Arguments& arguments) {
   Stream stream = filling(arguments, Distribution::kUniform);
-  const Dtype dtype = stream.recipe.drawn;
+  const Dtype dtype = stream.recipe.sampled;
   const double minval = arguments.real(kOwn);
   const double maxval = arguments.real(kOwn + 1);
   stream.low = rounded(minval, dtype);
@@ -151,7 +151,7 @@ Stream normals(const Arguments& arguments, int64_t count) {
     if (in_float32 > 0)
       fail(Failure::kInvalidValue, "draw_dtype is float32, but must not be narrower than float64");
   } else if (in_float32 >= 0 || recipe.generator == Generator::kPhilox) {
-    recipe.drawn = Dtype::kFloat32;
+    recipe.sampled = Dtype::kFloat32;
   }
   return stream;
 }
@@ -170,7 +170,7 @@ Stream normal_sum(const Arguments& arguments) {
 
 Stream bernoulli(const Arguments& arguments) {
   Stream stream = filling(arguments, Distribution::kBernoulli);
-  stream.recipe.drawn = Dtype::kFloat32;
+  stream.recipe.sampled = Dtype::kFloat32;
   stream.low = arguments.real(kOwn);
   if (!(stream.low >= 0 && stream.low <= 1))
     fail(Failure::kInvalidValue, "p is ", stream.low, ", but must be from 0 to 1");
@@ -213,11 +213,11 @@ void lower(const Arguments& arguments, Program& program) {
     stream.start += batch.offsets[1];
     program.add(RandomProblem{.stream = stream,
                               .length = run.size,
-                              .runs = batch.sizes(),
+                              .rows = batch.sizes(),
                               .index_strides = {batch.outer.strides[1], batch.inner.strides[1]},
                               .out = out.data + batch.offsets[0],
                               .step = run.strides[0],
-                              .run_steps = {batch.outer.strides[0], batch.inner.strides[0]}});
+                              .row_steps = {batch.outer.strides[0], batch.inner.strides[0]}});
   });
 }
 

@@ -35,7 +35,7 @@ struct Windows {
 
   RL_HOST_DEVICE int64_t filter_area() const { return along_h.filter_size * along_w.filter_size; }
   // The K of the implicit GEMM, which is under 2^31.
-  RL_HOST_DEVICE int64_t depth() const { return filter_area() * channels; }
+  RL_HOST_DEVICE int64_t gemm_k() const { return filter_area() * channels; }
   RL_HOST_DEVICE int64_t per_image() const { return along_h.output * along_w.output; }
   RL_HOST_DEVICE int64_t count() const { return images * per_image(); }
 

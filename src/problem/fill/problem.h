@@ -15,19 +15,19 @@ struct FillProblem {
   std::byte* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
   uint32_t bits = 0;
-  int64_t run_length = 1;
+  int64_t row_length = 1;
   // The axes that step from row to row, fastest first. Strides are positive, in elements.
   int rank = 0;
   int64_t sizes[kMaxRank] = {};
   int64_t strides[kMaxRank] = {};
 
-  RL_HOST_DEVICE int64_t run_count() const {
+  RL_HOST_DEVICE int64_t row_count() const {
     int64_t count = 1;
     for (int axis = 0; axis < rank; ++axis) count *= sizes[axis];
     return count;
   }
 
-  RL_HOST_DEVICE std::byte* run_address(int64_t row) const {
+  RL_HOST_DEVICE std::byte* row_address(int64_t row) const {
     int64_t offset = 0;
     for (int axis = 0; axis < rank; ++axis) {
       offset += row % sizes[axis] * strides[axis];
@@ -39,7 +39,7 @@ struct FillProblem {
 
 template <class Visit>
 void for_each_address(FillProblem& problem, Visit&& visit) {
-  auto& [data, dtype, bits, run_length, rank, sizes, strides] = problem;
+  auto& [data, dtype, bits, row_length, rank, sizes, strides] = problem;
   visit(data);
 }
 

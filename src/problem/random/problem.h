@@ -20,7 +20,7 @@ enum class Distribution : uint8_t { kBits, kKeys, kUniform, kNormal, kBernoulli 
 struct Recipe {
   Generator generator = Generator::kThreefry;
   Distribution distribution = Distribution::kBits;
-  Dtype drawn = Dtype::kUint32;
+  Dtype sampled = Dtype::kUint32;
   // The type that is written. It differs from the sampled type for Bernoulli's booleans, and for normals that
   // are then rounded.
   Dtype stored = Dtype::kUint32;
@@ -71,23 +71,23 @@ void for_each_address(Stream& stream, Visit&& visit) {
 struct RandomProblem {
   Stream stream;
   int64_t length = 0;
-  BatchIndex runs{1, 1};
+  BatchIndex rows{1, 1};
   BatchIndex index_strides;
   std::byte* out = nullptr;
   int64_t step = 0;  // The stride along a row. It and the strides between rows, below, are in bytes.
-  BatchIndex run_steps;
+  BatchIndex row_steps;
 
   RL_HOST_DEVICE int64_t first_index(BatchIndex row) const {
     return row.outer * index_strides.outer + row.inner * index_strides.inner;
   }
-  RL_HOST_DEVICE std::byte* run_address(BatchIndex row) const {
-    return out + row.outer * run_steps.outer + row.inner * run_steps.inner;
+  RL_HOST_DEVICE std::byte* row_address(BatchIndex row) const {
+    return out + row.outer * row_steps.outer + row.inner * row_steps.inner;
   }
 };
 
 template <class Visit>
 void for_each_address(RandomProblem& problem, Visit&& visit) {
-  auto& [stream, length, runs, index_strides, out, step, run_steps] = problem;
+  auto& [stream, length, rows, index_strides, out, step, row_steps] = problem;
   for_each_address(stream, visit);
   visit(out);
 }

@@ -67,8 +67,8 @@ class Samples {
 
  private:
   RL_HOST_DEVICE static int sampled_bits(Recipe recipe) {
-    if (recipe.drawn == Dtype::kBfloat16) return NarrowSampler<Dtype::kBfloat16>::kSampledBits;
-    return 8 * Recipe{.stored = recipe.drawn}.bytes();
+    if (recipe.sampled == Dtype::kBfloat16) return NarrowSampler<Dtype::kBfloat16>::kSampledBits;
+    return 8 * Recipe{.stored = recipe.sampled}.bytes();
   }
 
   RL_HOST_DEVICE void hash_partitionable(WordPair key, uint64_t first, int width) {
@@ -158,12 +158,12 @@ class Samples {
     const auto span = static_cast<float>(stream.span);
     if (recipe.distribution == Distribution::kBernoulli) {
       map([&](uint32_t bits) { return unit_uniform(bits) < low ? 1U : 0U; });
-    } else if (recipe.drawn == Dtype::kFloat64) {
+    } else if (recipe.sampled == Dtype::kFloat64) {
       if (normal) return map_wide([](uint64_t bits) { return inverted_normal(bits); });
       map_wide([&](uint64_t bits) { return fma(unit_uniform(bits), stream.span, stream.low); });
-    } else if (recipe.drawn == Dtype::kFloat16) {
+    } else if (recipe.sampled == Dtype::kFloat16) {
       transform_narrow<Dtype::kFloat16>(normal, low, span);
-    } else if (recipe.drawn == Dtype::kBfloat16) {
+    } else if (recipe.sampled == Dtype::kBfloat16) {
       transform_narrow<Dtype::kBfloat16>(normal, low, span);
     } else if (!normal) {
       map([&](uint32_t bits) { return fmaf(unit_uniform(bits), span, low); });

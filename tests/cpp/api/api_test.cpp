@@ -219,10 +219,10 @@ TEST_F(Api, BadSettingsGiveAStatusAndWriteNothing) {
 
 TEST(ConvApi, ZeroedOptionsMeanOneAndWinogradNeedsItsWorkspace) {
   std::vector<float> pixels = {1, 2, 3, 4};
-  std::vector<float> taps(9, 1);
+  std::vector<float> filter(9, 1);
   std::vector<float> results(4);
   const Array x(pixels.data(), {1, 1, 2, 2});
-  const Array weight(taps.data(), {1, 1, 3, 3});
+  const Array weight(filter.data(), {1, 1, 3, 3});
   const Array out(results.data(), {1, 1, 2, 2});
   ridgeline::Context context;
   ridgeline::Conv2dOptions options;

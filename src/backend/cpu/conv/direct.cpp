@@ -63,7 +63,7 @@ void pack_windows(const Windows& windows, std::span<const Line> lines, int64_t g
 // is packed once for a whole row of the filter, and each window copies a contiguous part of it.
 bool packs_filter_rows(const Windows& windows) {
   const WindowAxis& along_w = windows.along_w;
-  return windows.channels < kShortRow && windows.depth() <= kBlockK && along_w.dilation == 1 &&
+  return windows.channels < kShortRow && windows.gemm_k() <= kBlockK && along_w.dilation == 1 &&
          along_w.stride <= along_w.filter_size;
 }
 
@@ -118,11 +118,11 @@ void convolve_directly(const ConvProblem& problem, std::span<const Line> lines, 
   int64_t rows = 0;
   for (const Line& line : lines) rows += line.pixels;
   float* acc = scratch->acc.data();
-  for (int64_t row = 0; row < rows && windows.depth() == 0; ++row)
+  for (int64_t row = 0; row < rows && windows.gemm_k() == 0; ++row)
     std::fill_n(acc + row * kAccStride, round_up(filters.count, kernel.columns), 0.0F);
 
-  for (int64_t first_k = 0; first_k < windows.depth(); first_k += kBlockK) {
-    const auto block_k = static_cast<int>(std::min<int64_t>(kBlockK, windows.depth() - first_k));
+  for (int64_t first_k = 0; first_k < windows.gemm_k(); first_k += kBlockK) {
+    const auto block_k = static_cast<int>(std::min<int64_t>(kBlockK, windows.gemm_k() - first_k));
     const int64_t group = filters.first / problem.filters;
     if (packs_filter_rows(windows)) {
       pack_filter_rows(windows, lines, group, *scratch);

@@ -99,7 +99,7 @@ int threads_worth_waking(const ConvProblem& problem, int threads) {
   const Windows& windows = problem.windows;
   const double work = static_cast<double>(windows.count() + 16) *
                       static_cast<double>(windows.groups * problem.filters) *
-                      static_cast<double>(windows.depth() + 16);
+                      static_cast<double>(windows.gemm_k() + 16);
   return static_cast<int>(std::clamp<double>(work / (1 << 20), 1, threads));
 }
 

@@ -22,11 +22,11 @@ constexpr int kMaxStripTiles = 16;  // A strip is adjacent tiles that share thei
 constexpr int64_t kRoundBytes = 12 << 20;
 // The strides from one Winograd point to the next. The extra cache line keeps the 36 points in different
 // cache sets.
-constexpr int64_t kInputPitch = kBlockTiles * kSlabChannels + 16;
+constexpr int64_t kInputPitch = kBlockTiles * kChannelsPerBlock + 16;
 constexpr int64_t kAccPitch = kBlockTiles * kPanelFilters + 16;
-constexpr int64_t kFilterPitch = int64_t{kSlabChannels} * kPanelFilters;
+constexpr int64_t kFilterPitch = int64_t{kChannelsPerBlock} * kPanelFilters;
 constexpr int64_t kChannelBlockFloats = kPoints * kInputPitch;
-constexpr int64_t kLineFloats = int64_t{kMaxStripTiles * kTile + 2} * kSlabChannels;
+constexpr int64_t kLineFloats = int64_t{kMaxStripTiles * kTile + 2} * kChannelsPerBlock;
 
 struct alignas(64) Scratch {
   std::array<float, kPoints * kAccPitch> acc;
@@ -49,7 +49,7 @@ class Tiling {
       : tiles_w_(ceil_div(windows.along_w.output, kTile)),
         tiles_h_(ceil_div(windows.along_h.output, kTile)),
         tiles_(windows.images * tiles_h_ * tiles_w_),
-        channel_blocks_(ceil_div(windows.channels, kSlabChannels)) {}
+        channel_blocks_(ceil_div(windows.channels, kChannelsPerBlock)) {}
 
   int64_t tiles() const { return tiles_; }
   int64_t channel_blocks() const { return channel_blocks_; }
@@ -87,7 +87,7 @@ class Tiling {
 
 // Transforms a panel of filters into the layout [point][channel][filter].
 void transform_panel(const Matrix& weight, Channels filters, Channels channels, float* transformed) {
-  for (int64_t channel = 0; channel < kSlabChannels; ++channel) {
+  for (int64_t channel = 0; channel < kChannelsPerBlock; ++channel) {
     std::array<float, size_t{9} * kPanelFilters> weights{};
     for (int64_t position = 0; position < 9 && channel < channels.count; ++position) {
       const Matrix at_position{weight.address({0, position / 3}, position % 3, channels.first + channel),
@@ -111,11 +111,11 @@ void transform_inputs(const Windows& windows, const Tiling& tiling, int64_t bloc
       pack_line(
           windows,
           {line.image, line.y + y - windows.along_h.padding, line.x - windows.along_w.padding, line.pixels},
-          channels, lines + y * kLineFloats, kSlabChannels);
+          channels, lines + y * kLineFloats, kChannelsPerBlock);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       transform<InputTransform>(
-          {lines + tile * kTile * kSlabChannels, kLineFloats, kSlabChannels},
-          {transformed + (first_tile + tile) * kSlabChannels, kPatch * kInputPitch, kInputPitch},
+          {lines + tile * kTile * kChannelsPerBlock, kLineFloats, kChannelsPerBlock},
+          {transformed + (first_tile + tile) * kChannelsPerBlock, kPatch * kInputPitch, kInputPitch},
           channels.count);
     }
   });
@@ -136,9 +136,9 @@ void multiply_channel_block(const float* inputs, int tiles, int channels, const 
     for (int column = 0, index = 0; column < filter_count; column += kernel.columns) {
       for (int64_t tile = 0; tile < tiles; tile += kernel.max_rows, ++index) {
         prefetch_part(filters + kFilterPitch, kFilterPitch, index);
-        prefetch_part(inputs + kInputPitch, int64_t{tiles} * kSlabChannels, index);
+        prefetch_part(inputs + kInputPitch, int64_t{tiles} * kChannelsPerBlock, index);
         kernel.multiply({static_cast<int>(std::min<int64_t>(kernel.max_rows, tiles - tile)), kernel.columns,
-                         channels, inputs + tile * kSlabChannels, kSlabChannels, filters + column,
+                         channels, inputs + tile * kChannelsPerBlock, kChannelsPerBlock, filters + column,
                          kPanelFilters, &scratch.acc[point * kAccPitch + tile * kPanelFilters + column],
                          kPanelFilters, zero_init});
       }
@@ -182,7 +182,7 @@ void compute_panel(const ConvProblem& problem, const Tiling& tiling, int64_t blo
   Scratch& scratch = thread_scratch();
   if (tiling.channel_blocks() == 0 || filters.count < kPanelFilters) scratch.acc.fill(0);
   for (int64_t channel_block = 0; channel_block < tiling.channel_blocks(); ++channel_block) {
-    const Channels channels = part_of(problem.windows.channels, channel_block, kSlabChannels);
+    const Channels channels = part_of(problem.windows.channels, channel_block, kChannelsPerBlock);
     const float* transformed = scratch.filters.data();
     if (problem.transformed != nullptr) {
       transformed = reinterpret_cast<const float*>(problem.transformed) +
@@ -197,10 +197,10 @@ void compute_panel(const ConvProblem& problem, const Tiling& tiling, int64_t blo
 }
 
 void transform_filters(const TransformProblem& problem, const Context& context) {
-  const int64_t channel_blocks = ceil_div(problem.channels, kSlabChannels);
+  const int64_t channel_blocks = ceil_div(problem.channels, kChannelsPerBlock);
   parallel_for(ceil_div(problem.filters, kPanelFilters) * channel_blocks, context.threads, [&](int64_t task) {
     transform_panel(problem.weight, part_of(problem.filters, task / channel_blocks, kPanelFilters),
-                    part_of(problem.channels, task % channel_blocks, kSlabChannels),
+                    part_of(problem.channels, task % channel_blocks, kChannelsPerBlock),
                     reinterpret_cast<float*>(problem.transformed) + task * kBlockFloats);
   });
 }
@@ -213,8 +213,8 @@ bool winograd_is_faster(const ConvProblem& problem, bool batch_invariant) {
   Windows windows = problem.windows;
   if (batch_invariant) windows.images = 1;
   // Winograd needs enough outputs to pay for the filters' transform, in tiles that are at least half full.
-  return windows.suit_winograd() && windows.channels >= kLeastUsefulChannels &&
-         problem.filters >= kLeastUsefulChannels && windows.count() >= 256 &&
+  return windows.suit_winograd() && windows.channels >= kMinUsefulChannels &&
+         problem.filters >= kMinUsefulChannels && windows.count() >= 256 &&
          2 * windows.count() >= Tiling(windows).tiles() * kTile * kTile;
 }
 
@@ -233,7 +233,7 @@ void winograd_conv(const ConvProblem& problem, const Microkernel& kernel, int th
     for (int64_t first = 0; first < tiling.blocks(); first += tiling.round_blocks()) {
       const int64_t blocks = std::min(tiling.round_blocks(), tiling.blocks() - first);
       parallel_for(blocks * tiling.channel_blocks(), threads, [&](int64_t task) {
-        Channels channels = part_of(windows.channels, task % tiling.channel_blocks(), kSlabChannels);
+        Channels channels = part_of(windows.channels, task % tiling.channel_blocks(), kChannelsPerBlock);
         channels.first += group * windows.channels;
         transform_inputs(windows, tiling, first + task / tiling.channel_blocks(), channels,
                          inputs + task * kChannelBlockFloats);

@@ -23,10 +23,10 @@ RL_DEVICE void fetch(const FallbackParams& params, const PanelShare& share, int6
   const Windows& windows = params.problem.windows;
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i) {
-    const int64_t k = first_k + share.depth + i * share.depth_step;
+    const int64_t k = first_k + share.k + i * share.k_step;
     const int row = share.row + i * share.row_step;
     bits[i] = 0;
-    if (k >= windows.depth() || row >= rows) continue;
+    if (k >= windows.gemm_k() || row >= rows) continue;
     const auto [filter_pos, channel] = params.channels.divide(static_cast<int>(k));
     const auto [along_h, along_w] = params.filter_size_w.divide(filter_pos);
     if (const std::byte* address = address_of(row, along_h, along_w, channel))
@@ -66,7 +66,7 @@ RL_DEVICE void compute_tile(const FallbackParams& params, int64_t group, int64_t
       return problem.weight.address({first_filter + row, along_h}, along_w, channel);
     });
     if (first_k > 0) multiply(a_panel, b_panel, own_row, own_column, acc);
-    if (first_k >= windows.depth()) break;
+    if (first_k >= windows.gemm_k()) break;
     __syncthreads();
     publish(a_share, a_bits, windows.x.dtype, a_panel);
     publish(b_share, b_bits, windows.x.dtype, b_panel);

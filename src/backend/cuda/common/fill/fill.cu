@@ -45,8 +45,8 @@ struct StridedFill {
   uint32_t word;
 
   RL_DEVICE void fill(int64_t vector) const {
-    std::byte* begin = problem.run_address(vector / vectors_per_row);
-    fill_vector(begin, begin + problem.run_length * size_of(problem.dtype), vector % vectors_per_row, word);
+    std::byte* begin = problem.row_address(vector / vectors_per_row);
+    fill_vector(begin, begin + problem.row_length * size_of(problem.dtype), vector % vectors_per_row, word);
   }
 };
 
@@ -75,13 +75,13 @@ void launch_vectors(const Queue& queue, const Fill& fill, int sm_limit) {
 void launch_fill(const Queue& queue, const FillProblem& problem, int sm_limit) {
   const int element_bytes = size_of(problem.dtype);
   const uint32_t word = element_bytes == 2 ? problem.bits * 0x10001U : problem.bits;
-  const int64_t row_bytes = problem.run_length * element_bytes;
+  const int64_t row_bytes = problem.row_length * element_bytes;
   // At worst, a contiguous row of elements starts in the last element of a vector.
   const int64_t vectors = ceil_div(row_bytes + kVectorBytes - element_bytes, kVectorBytes);
   if (problem.rank == 0) {
     launch_vectors(queue, DenseFill{problem.data, problem.data + row_bytes, vectors, word}, sm_limit);
   } else {
-    launch_vectors(queue, StridedFill{problem, vectors, vectors * problem.run_count(), word}, sm_limit);
+    launch_vectors(queue, StridedFill{problem, vectors, vectors * problem.row_count(), word}, sm_limit);
   }
 }
 

@@ -39,20 +39,20 @@ RL_DEVICE void fetch(const PanelSource& source, BatchIndex batch, int64_t first_
   const Operand& operand = share.row % interleave == 1 ? *source.up : source.operand;
   const Matrix& matrix = operand.values;
   const int64_t row = source.first_row + share.row / interleave;
-  const int64_t own_k = first_k + share.depth;
+  const int64_t own_k = first_k + share.k;
   const int row_step = share.row_step / interleave;
   const std::byte* address = matrix.address(batch, row, own_k);
   const int64_t step =
-      (row_step * matrix.row_stride + share.depth_step * matrix.column_stride) * size_of(matrix.dtype);
+      (row_step * matrix.row_stride + share.k_step * matrix.column_stride) * size_of(matrix.dtype);
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i, address += step) {
-    const bool inside = i * row_step < source.rows - row && i * share.depth_step < k - own_k;
+    const bool inside = i * row_step < source.rows - row && i * share.k_step < k - own_k;
     bits[i] = 0;
     if (!inside) continue;
     const int64_t own_row = row + i * row_step;
     const int64_t source_row = source.groups != nullptr ? source.groups->source_of(own_row) : own_row;
     if constexpr (kQuantized) {
-      bits[i] = real_bits(operand, batch, source_row, own_k + i * share.depth_step, source.scale_shift);
+      bits[i] = real_bits(operand, batch, source_row, own_k + i * share.k_step, source.scale_shift);
     } else {
       bits[i] = load_bits(address + (source_row - own_row) * matrix.row_stride * size_of(matrix.dtype),
                           matrix.dtype);

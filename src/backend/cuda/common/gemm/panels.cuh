@@ -21,9 +21,9 @@ using Panel = float[kDepth][kSide + 4];
 // Where each of a thread's loads falls in a panel. Neighbouring threads follow the operand's fast axis.
 struct PanelShare {
   int row;
-  int depth;
+  int k;
   int row_step;
-  int depth_step;
+  int k_step;
 };
 
 RL_DEVICE PanelShare share_of(const Matrix& operand) {
@@ -36,7 +36,7 @@ RL_DEVICE void publish(const PanelShare& share, const uint32_t (&bits)[kLoadsPer
                        Panel& panel) {
 #pragma unroll
   for (int i = 0; i < kLoadsPerThread; ++i) {
-    panel[share.depth + i * share.depth_step][share.row + i * share.row_step] = upcast(bits[i], dtype);
+    panel[share.k + i * share.k_step][share.row + i * share.row_step] = upcast(bits[i], dtype);
   }
 }
 

@@ -98,12 +98,12 @@ __global__ void __launch_bounds__(kRandomThreads, kBlocksPerSm)
     BatchIndex row;
     if (!Form::kOneRow && item >= params.groups) {
       group = item % params.groups;
-      row = problem.runs.at(item / params.groups);
+      row = problem.rows.at(item / params.groups);
     }
     const uint64_t row_start = start + problem.first_index(row);
     const int64_t position = position_of(group, row_start);
     const Group samples(recipe, problem.stream, key, row_start + position);
-    std::byte* address = problem.run_address(row) + position * step;
+    std::byte* address = problem.row_address(row) + position * step;
     if (position >= 0 && position + kSamplesPerThread <= problem.length && step == bytes &&
         (bytes == 4 || bytes == 2) && is_aligned(address, bytes)) {
       store_whole(samples, bytes, address);
@@ -177,11 +177,11 @@ const void* kernel_for(const Stream& stream, bool one_row, KernelOf&& kernel_of)
 }
 
 void launch_random(const Queue& queue, const RandomProblem& problem, const GpuRandomPlan& plan) {
-  const int64_t runs = problem.runs.outer * problem.runs.inner;
+  const int64_t rows = problem.rows.outer * problem.rows.inner;
   const int64_t groups = max_sample_groups(problem.length);
-  const RandomParams params{problem, groups, groups * runs};
+  const RandomParams params{problem, groups, groups * rows};
   launch(queue,
-         kernel_for(problem.stream, runs == 1 && problem.step == problem.stream.recipe.bytes(),
+         kernel_for(problem.stream, rows == 1 && problem.step == problem.stream.recipe.bytes(),
                     [](auto form) { return &sample<decltype(form)>; }),
          {static_cast<unsigned>(plan.blocks), kRandomThreads}, &params);
 }

@@ -50,7 +50,7 @@ Matrix weight_in_place(const ConvProblem& problem, int64_t channel_pitch) {
       channel_pitch == windows.channels && (windows.channels == 1 || weight.column_stride == 1) &&
       (windows.filter_area() == 1 ||
        pixel_stride(weight, windows.along_h.filter_size, windows.along_w.filter_size) == channel_pitch);
-  return dense && tma_addressable(rows, windows.groups * problem.filters, windows.depth()) ? rows : Matrix{};
+  return dense && tma_addressable(rows, windows.groups * problem.filters, windows.gemm_k()) ? rows : Matrix{};
 }
 
 ConvAsGemm with_results_in_place(const ConvProblem& problem, bool implicit, std::byte* workspace) {

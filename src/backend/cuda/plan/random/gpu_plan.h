@@ -31,7 +31,7 @@ inline GpuRandomPlan plan_gpu_random(int64_t groups, bool summed, const Gpu& gpu
 }
 
 inline GpuRandomPlan plan_gpu_random(const RandomProblem& problem, const Gpu& gpu, const Options& options) {
-  return plan_gpu_random(max_sample_groups(problem.length) * problem.runs.outer * problem.runs.inner, false,
+  return plan_gpu_random(max_sample_groups(problem.length) * problem.rows.outer * problem.rows.inner, false,
                          gpu, options);
 }
 
