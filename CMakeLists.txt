@@ -50,7 +50,7 @@ target_include_directories(ridgeline_settings INTERFACE src include)
 target_compile_options(ridgeline_settings INTERFACE
   $<$<COMPILE_LANGUAGE:C,CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>
   $<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${RIDGELINE_WERROR}>>:-Werror>)
-# GCC on x86 clears and copies structs with `rep`, whose start-up time is a sixth of planning a product.
+# GCC on x86 clears and copies structs with `rep`, whose start-up time is a sixth of planning a GEMM.
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-mstringop-strategy=libcall has_stringop_strategy)
 if(has_stringop_strategy)

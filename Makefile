@@ -4,10 +4,15 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test harden neon emulate lint format sanitize wheel clean
+.PHONY: run test cuda harden neon emulate lint format sanitize wheel clean
 
-# The GPU kernels take minutes to compile, so a machine with no GPU does without them here.
-run: CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+# The GPU kernels take minutes to compile, so `run` and `test` leave them out on a machine with no GPU.
+CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
+CHECKED = -DRIDGELINE_CHECKED=ON -DRIDGELINE_WERROR=ON -DRIDGELINE_DEVELOPER=ON
+PYTEST = pytest -q --numprocesses auto --maxprocesses 12 --dist worksteal
+# More arguments for pytest.
+TESTS ?=
+
 run: $(VENV)/.build
 	$(call install,release,-DRIDGELINE_CUDA=$(CUDA))
 	@# A GPU benchmark keeps its arrays in PyTorch if that is there, and otherwise in CuPy.
@@ -16,11 +21,17 @@ run: $(VENV)/.build
 	ridgeline bench
 
 test: $(VENV)/.test
-	$(call install,checked,-DRIDGELINE_CHECKED=ON -DRIDGELINE_WERROR=ON -DRIDGELINE_DEVELOPER=ON)
-	cmake --build build/checked
-	ctest --test-dir build/checked --output-on-failure --progress
-	pytest -q
-	if ridgeline info | grep -q 'hopper path'; then RIDGELINE_CUDA_PATH=portable pytest -q -m gpu; fi
+	$(call install,test,-DRIDGELINE_CUDA=$(CUDA) $(CHECKED))
+	cmake --build build/test
+	ctest --test-dir build/test --output-on-failure
+	$(PYTEST) $(TESTS)
+	if ridgeline info | grep -q 'hopper path'; then RIDGELINE_CUDA_PATH=portable $(PYTEST) -m gpu $(TESTS); fi
+
+# Compiles the GPU kernels into a wheel, which needs nvcc but no GPU, and runs the C++ tests on that build.
+cuda: $(VENV)/.build
+	$(call build_wheel,cuda,-DRIDGELINE_CUDA=ON $(CHECKED))
+	cmake --build build/cuda
+	ctest --test-dir build/cuda --output-on-failure
 
 # The C++ tests, with no GPU kernels, under the host's sanitizers.
 harden: $(VENV)/.build
@@ -32,21 +43,21 @@ neon: $(VENV)/.build
 	$(call cpp_tests,neon,--toolchain cmake/Aarch64.cmake -DCMAKE_CXX_FLAGS=-O2,--target ridgeline_cpu_tests,-R cpu_)
 
 # The GPU kernels' own tests, on the CPU. It installs beside the environment, which keeps the real build.
-TESTS ?=
 emulate: $(VENV)/.test
 	CMAKE_ARGS=-DRIDGELINE_CUDA=EMULATED $(PIP) install --verbose --no-build-isolation --no-deps --upgrade \
 	  --target build/emulated/site -Cbuild-dir=build/emulated .
-	for path in auto portable; do RIDGELINE_CUDA_PATH=$$path PYTHONPATH=build/emulated/site pytest -q $(TESTS) || exit; done
+	for path in auto portable; do \
+	  RIDGELINE_CUDA_PATH=$$path PYTHONPATH=build/emulated/site $(PYTEST) -m emulated $(TESTS) || exit; done
 
 SOURCES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh')
 
-# After `make test`, whose build tells clang-tidy how each file is compiled.
+# After `make cuda`, whose build tells clang-tidy how each file is compiled.
 lint: $(VENV)/.lint
 	clang-format --dry-run --Werror $(SOURCES)
 	ruff format --check .
 	ruff check .
 	mypy
-	python tools/tidy.py build/checked
+	python tools/tidy.py build/cuda
 
 format: $(VENV)/.lint
 	clang-format -i $(SOURCES)
@@ -64,9 +75,14 @@ wheel: $(VENV)/.build
 clean:
 	rm -rf build $(VENV)
 
-# Builds the wheel in build/$1, with the CMake definitions $2, and installs it.
-define install
+# Builds the wheel in build/$1, with the CMake definitions $2.
+define build_wheel
 	CMAKE_ARGS='$2' $(PIP) wheel --verbose --no-build-isolation --no-deps --wheel-dir build/$1/dist -Cbuild-dir=build/$1 .
+endef
+
+# The same, and installs it.
+define install
+	$(call build_wheel,$1,$2)
 	$(PIP) install --quiet build/$1/dist/*.whl
 	$(PIP) install --quiet --force-reinstall --no-deps build/$1/dist/*.whl
 endef

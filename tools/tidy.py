@@ -13,17 +13,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# The tiles are instances of the same templates, which a cooperative, a ping-pong, a scaled, a quantising
-# and a grouped swapped one cover. For attention, one takes a mask and one holds its queries and has an inbox.
+# The tiles are instances of a few templates. These cover the cooperative, ping-pong, scaled, quantising and
+# swapped GEMMs, and attention with a mask and with a reduction across its cluster.
 CHECKED_TILES = (
-    "tile_17.cu",
-    "tile_25.cu",
-    "tile_30.cu",
-    "tile_67.cu",
-    "tile_68.cu",
+    "hopper_gemm/tile_128x256_consumers_2_all_types.cu",
+    "hopper_gemm/tile_128x160_consumers_2_ping_pong.cu",
+    "hopper_gemm/tile_scaled_128x128_consumers_2_all_types.cu",
+    "hopper_gemm/tile_scaled_quantizing_128x256_consumers_2_store_slots_1.cu",
+    "hopper_gemm/tile_swapped_grouped_8x128_consumers_4_store_slots_0.cu",
     "attention_0.cu",
     "attention_7.cu",
-    "portable_tile_0.cu",
+    "portable_gemm/tile_128x128_2_2_64_3_2_0_78.cu",
     "portable_attention_0.cu",
 )
 

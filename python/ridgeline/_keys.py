@@ -1,4 +1,7 @@
-"""The keys of `ridgeline.random`: its own, and those of other frameworks."""
+"""The keys of `ridgeline.random`: its own, and those of other frameworks.
+
+Pickles name this module, so it keeps its place.
+"""
 
 import sys
 from collections.abc import Iterator

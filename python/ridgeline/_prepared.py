@@ -1,4 +1,7 @@
-"""Weights that are laid out for an operation, and declared constant."""
+"""Weights that are laid out for an operation, and declared constant.
+
+Pickles name this module, so it keeps its place.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Quantised arrays."""
+"""Quantised arrays.
+
+Pickles name this module, so it keeps its place.
+"""
 
 import operator
 from typing import Any, Literal, TypeAlias

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/common/norm/team.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
-#include "backend/cuda/sm90/pipeline/barrier.cuh"
+#include "backend/cuda/common/sync/barrier.cuh"
 #include "core/arithmetic.h"
 #include "core/moments.h"
 

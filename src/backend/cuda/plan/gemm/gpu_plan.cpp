@@ -238,7 +238,7 @@ GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Opti
   for (const GpuGemmPlan& plan : gpu_gemm_plans(problem, gpu, options)) {
     if (estimate_of(plan, gpu).name == options.kernel) return plan;
   }
-  fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this product");
+  fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this GEMM");
 }
 
 std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& gpu, const Options& options) {

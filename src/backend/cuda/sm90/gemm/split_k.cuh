@@ -2,9 +2,9 @@
 // order.
 #pragma once
 
+#include "backend/cuda/common/sync/barrier.cuh"
 #include "backend/cuda/sm90/gemm/params.h"
 #include "backend/cuda/sm90/gemm/traits.cuh"
-#include "backend/cuda/sm90/pipeline/barrier.cuh"
 
 namespace ridgeline::gpu {
 

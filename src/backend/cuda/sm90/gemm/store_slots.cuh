@@ -5,9 +5,9 @@
 
 #include "backend/cuda/common/ptx/math.cuh"
 #include "backend/cuda/common/ptx/tma.cuh"
+#include "backend/cuda/common/sync/barrier.cuh"
 #include "backend/cuda/sm90/gemm/params.h"
 #include "backend/cuda/sm90/gemm/subtiles.cuh"
-#include "backend/cuda/sm90/pipeline/barrier.cuh"
 
 namespace ridgeline::gpu {
 

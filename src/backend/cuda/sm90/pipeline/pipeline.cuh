@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "backend/cuda/sm90/pipeline/barrier.cuh"
+#include "backend/cuda/common/sync/barrier.cuh"
 #include "core/arithmetic.h"
 
 namespace ridgeline::gpu {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
-#include "backend/cuda/sm90/pipeline/barrier.cuh"
+#include "backend/cuda/common/sync/barrier.cuh"
 
 namespace ridgeline::gpu {
 
