@@ -20,20 +20,21 @@ extern "C" {
 
 typedef enum {
   RL_OK = 0,
-  RL_INVALID_VALUE = 1,      /* A shape, device, overlap, option or workspace. */
-  RL_INVALID_TYPE = 2,       /* An element type, or a missing array. */
+  RL_INVALID_VALUE = 1,      /* A bad shape, device, overlap, option or workspace. */
+  RL_INVALID_TYPE = 2,       /* A bad dtype, or a missing array. */
   RL_UNSUPPORTED_DEVICE = 3, /* No driver, an old GPU, or a build without GPU kernels. */
   RL_DEVICE_ERROR = 4,       /* CUDA refused a call. */
-  RL_OUT_OF_MEMORY = 5,      /* Host memory. */
+  RL_OUT_OF_MEMORY = 5,      /* The host is out of memory. */
   RL_INTERNAL_ERROR = 6
 } rl_status;
 
 typedef struct {
   size_t struct_size;
-  DLDevice device; /* Where the arrays are. Left zero, it is taken from them. */
+  DLDevice device; /* Where the arrays are. If it is left zero, the arrays' own device is used. */
   void* stream;    /* A cudaStream_t. Ignored on the CPU, where a call returns when it is done. */
-  void* workspace; /* On the device, with any alignment and contents; in use until the stream has run the
-                      call. */
+  /* Scratch memory on the device, with any alignment and contents. It is in use until the stream has run the
+   * call. */
+  void* workspace;
   size_t workspace_size;
   int32_t batch_invariant; /* Nonzero: a row's bits do not depend on the other rows. */
   int32_t allow_tf32;      /* Nonzero: a GPU may round fp32 operands to TF32. */
@@ -47,7 +48,7 @@ typedef enum {
   RL_ACTIVATION_GELU = 2,
   RL_ACTIVATION_GELU_TANH = 3,
   RL_ACTIVATION_SILU = 4,
-  /* Gated: the weight has 2N rows, and the result N columns. */
+  /* These three are gated: the weight has 2N rows, and the result has N columns. */
   RL_ACTIVATION_SWIGLU = 5,
   RL_ACTIVATION_GEGLU = 6,
   RL_ACTIVATION_CLAMPED_SWIGLU = 7,
@@ -66,13 +67,14 @@ typedef enum {
   RL_FORMAT_NVFP4 = 4
 } rl_format;
 
-/* Makes the array that it goes with the stored values of a quantised one:
- * real value = stored value x the scale of its block x the global scale. */
+/* Marks the array that it is passed with as the stored values of a quantised array: real value = stored value
+ * x the scale of its block x the global scale. */
 typedef struct {
   size_t struct_size;
   const DLTensor* scales;
   const DLTensor* global_scale; /* Optional. */
-  int64_t block_rows;           /* What one scale covers on the last two axes; -1 is the whole axis. */
+  /* The rows and columns that one scale covers, on the last two axes. -1 means the whole axis. */
+  int64_t block_rows;
   int64_t block_columns;
   int32_t format; /* An rl_format. */
   /* For rl_quantize: nonzero rounds float32 scales up to powers of two, as UE8M0 scales always are. */
@@ -99,10 +101,11 @@ typedef struct {
   double swiglu_up_offset;
   const rl_quantization* x_quantization;
   const rl_quantization* weight_quantization;
-  const rl_quantization* out_quantization; /* With its format's usual block and type of scales. */
-  int64_t quantize_input;                  /* An rl_format, to which a plain x is first quantised. */
-  /* Nonzero: the kernel ahead of this call in the stream writes neither the weight nor its scales, which may
-   * then be read before that kernel has ended. */
+  /* Quantises the result, with the format's default block and scale dtype. */
+  const rl_quantization* out_quantization;
+  int64_t quantize_input; /* An rl_format. An unquantised x is first quantised to it. */
+  /* Nonzero promises that the previous kernel in the stream writes neither the weight nor its scales. They
+   * may then be loaded before that kernel has ended (programmatic dependent launch). */
   int64_t constant_weight;
 } rl_linear_options;
 
@@ -120,7 +123,7 @@ typedef struct {
   const rl_quantization* x_quantization;
   const rl_quantization* w1_quantization;
   const rl_quantization* w2_quantization;
-  int64_t constant_weights; /* As rl_linear_options.constant_weight, for both. */
+  int64_t constant_weights; /* As rl_linear_options.constant_weight, for both weights. */
 } rl_mlp_options;
 
 typedef struct {
@@ -137,36 +140,40 @@ typedef struct {
   const rl_quantization* x_quantization;
   const rl_quantization* w_gate_up_quantization;
   const rl_quantization* w_down_quantization;
-  int64_t quantize_input;   /* An rl_format, to which a plain x and the hidden layer are quantised. */
-  int64_t constant_weights; /* As rl_linear_options.constant_weight, for both. */
+  int64_t quantize_input;   /* An rl_format. The hidden layer and an unquantised x are quantised to it. */
+  int64_t constant_weights; /* As rl_linear_options.constant_weight, for both weights. */
 } rl_moe_options;
 
 typedef struct {
   size_t struct_size;
-  const DLTensor* lse;   /* If given, gets the log-sum-exp: float32, in out's shape without its last axis. */
-  const DLTensor* sinks; /* One more score for each head, which has no value. */
+  /* If given, it receives the log-sum-exp of the scores: float32, in out's shape without its last axis. */
+  const DLTensor* lse;
+  /* Attention sinks: one extra logit for each head, which enters only the softmax's denominator. */
+  const DLTensor* sinks;
   int64_t is_causal;
-  int32_t has_scale;  /* Otherwise it is 1 / sqrt(size). */
-  int32_t has_window; /* A query sees so many keys before its position and after it. -1 is no limit. */
+  int32_t has_scale; /* If it is 0, the scale is 1 / sqrt(head_dim). */
+  /* If it is nonzero, a query sees window_left keys before its position and window_right after it. -1 means
+   * no limit. */
+  int32_t has_window;
   double scale;
   int64_t window_left;
   int64_t window_right;
-  double softcap; /* If not 0, a scaled product x becomes softcap * tanh(x / softcap). */
+  double softcap; /* If it is not 0, a scaled score x becomes softcap * tanh(x / softcap). */
 } rl_attention_options;
 
 typedef enum { RL_CONV_AUTO = 0, RL_CONV_DIRECT = 1, RL_CONV_WINOGRAD = 2 } rl_conv_algorithm;
 
 typedef struct {
   size_t struct_size;
-  const DLTensor* bias;     /* [filters], or [N, filters] for one in each image. */
+  const DLTensor* bias;     /* [filters], or [N, filters] for a separate bias in each image. */
   const DLTensor* residual; /* May be exactly `out`. */
-  /* Pairs are down, and then across. A stride, dilation, `groups` or `upsample` of 0 means 1. */
+  /* Each pair is for H and then W. A stride, dilation, `groups` or `upsample` of 0 means 1. */
   int64_t stride[2];
   int64_t padding[2];
   int64_t dilation[2];
-  int64_t same_padding; /* Nonzero: in place of `padding`, as much as keeps the image's size. */
+  int64_t same_padding; /* Nonzero: ignore `padding`, and pad so that the output has the input's H and W. */
   int64_t groups;
-  int64_t upsample;        /* Each pixel of x is first repeated so many times, down and across. */
+  int64_t upsample; /* The factor of a nearest-neighbour upsampling of x along H and W, which comes first. */
   int32_t activation;      /* An rl_activation that is not gated. */
   int32_t algorithm;       /* An rl_conv_algorithm. */
   int64_t constant_weight; /* As in rl_linear_options. */
@@ -183,8 +190,9 @@ typedef struct {
   size_t struct_size;
   const DLTensor* weight;
   const DLTensor* residual;
-  const DLTensor*
-      sum; /* Gets x + residual, which is what is normalised: in their type, or float32 if they differ. */
+  /* Receives x + residual, which is what is normalised. It has their dtype, or float32 if their dtypes
+   * differ. */
+  const DLTensor* sum;
   const rl_quantization* out_quantization; /* As in rl_linear_options. */
 } rl_rms_norm_options;
 
@@ -196,21 +204,23 @@ typedef enum { RL_THREEFRY = 0, RL_THREEFRY_LEGACY = 1, RL_PHILOX = 2 } rl_gener
 typedef struct {
   size_t struct_size;
   uint32_t key[2];
-  const DLTensor*
-      key_array; /* Optional: uint32 [2] on out's device, in place of `key`. May be exactly `out`. */
-  const DLTensor* start_array; /* Optional: one integer on out's device, which adds to `start`. */
+  /* Optional: uint32 [2] on out's device, in place of `key`. May be exactly `out`. */
+  const DLTensor* key_array;
+  const DLTensor* start_array; /* Optional: one integer on out's device, which is added to `start`. */
   int64_t start;               /* The index in the stream of the slice's first element. */
-  int64_t total;      /* The whole stream's length, or 0. A slice from RL_THREEFRY_LEGACY needs it. */
-  int32_t generator;  /* An rl_generator. */
-  int32_t in_float32; /* 16-bit normals are float32's, rounded, unless this is -1, for JAX's coarse ones. */
+  int64_t total;     /* The whole stream's length, or 0. A slice from RL_THREEFRY_LEGACY needs it. */
+  int32_t generator; /* An rl_generator. */
+  /* 16-bit normals are sampled in float32 and then rounded. -1 asks for JAX's coarser ones, which are sampled
+   * in 16 bits. */
+  int32_t in_float32;
 } rl_random_stream;
 
 RL_API const char* rl_version(void);
 
-/* The text of this thread's last failure, valid until its next one. */
+/* Returns the message of this thread's last failure. It stays valid until the thread's next failure. */
 RL_API const char* rl_last_error(void);
 
-/* A null `context` or `options` means the defaults. In every product the result's type is out's. */
+/* A null `context` or `options` means the defaults. In every GEMM, out's dtype chooses the result's dtype. */
 
 /* out = activation(x @ weight.T + bias) + residual */
 RL_API rl_status rl_linear(const rl_context* context, const DLTensor* out, const DLTensor* x,
@@ -220,8 +230,8 @@ RL_API rl_status rl_linear_workspace_size(const rl_context* context, const DLTen
                                           size_t* size);
 
 /* rl_linear with weight[g] and bias[g] for rows offsets[g] to offsets[g + 1] of x. Other rows get the
- * residual, or 0. The offsets are int32 or int64. One that decreases or leaves x fails on the CPU, and is
- * clamped on a GPU. */
+ * residual, or 0. The offsets are int32 or int64. An offset that decreases or lies outside x is an error on
+ * the CPU, and is clamped on a GPU. */
 RL_API rl_status rl_grouped_linear(const rl_context* context, const DLTensor* out, const DLTensor* x,
                                    const DLTensor* weight, const DLTensor* offsets,
                                    const rl_linear_options* options);
@@ -230,15 +240,17 @@ RL_API rl_status rl_grouped_linear_workspace_size(const rl_context* context, con
                                                   const DLTensor* offsets, const rl_linear_options* options,
                                                   size_t* size);
 
-/* out = activation(x @ w1.T + b1) @ w2.T + b2 + residual. The hidden layer is rounded to a plain x's type. */
+/* out = activation(x @ w1.T + b1) @ w2.T + b2 + residual. If x is not quantised, the hidden layer is rounded
+ * to x's dtype. */
 RL_API rl_status rl_mlp(const rl_context* context, const DLTensor* out, const DLTensor* x, const DLTensor* w1,
                         const DLTensor* w2, const rl_mlp_options* options);
 RL_API rl_status rl_mlp_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
                                        const DLTensor* w1, const DLTensor* w2, const rl_mlp_options* options,
                                        size_t* size);
 
-/* out[t] = residual[t] + the sum over j of expert_weights[t, j] x what expert expert_ids[t, j] makes of x[t].
- * An id of -1 adds nothing. Any other that is no expert's fails on the CPU, and counts as -1 on a GPU. */
+/* out[t] = residual[t] + the sum over j of expert_weights[t, j] * expert(x[t]), for the expert
+ * expert_ids[t, j]. An id of -1 adds nothing. Any other id out of range is an error on the CPU, and counts as
+ * -1 on a GPU. */
 RL_API rl_status rl_moe(const rl_context* context, const DLTensor* out, const DLTensor* x,
                         const DLTensor* w_gate_up, const DLTensor* w_down, const DLTensor* expert_ids,
                         const DLTensor* expert_weights, const rl_moe_options* options);
@@ -247,9 +259,9 @@ RL_API rl_status rl_moe_workspace_size(const rl_context* context, const DLTensor
                                        const DLTensor* expert_ids, const DLTensor* expert_weights,
                                        const rl_moe_options* options, size_t* size);
 
-/* out = softmax(scale * q @ k.T + mask) @ v, on [..., heads, length, size]. `mask` may be null. It is bool,
- * where true lets a query see a key, or is added to the scores. The first query's position is that of the
- * first key. */
+/* out = softmax(scale * q @ k.T + mask) @ v, on [..., heads, length, head_dim]. `mask` may be null. A bool
+ * mask lets a query see a key where it is true, and any other mask is added to the scores. Causal masks and
+ * windows align the first query with the first key. */
 RL_API rl_status rl_attention(const rl_context* context, const DLTensor* out, const DLTensor* q,
                               const DLTensor* k, const DLTensor* v, const DLTensor* mask,
                               const rl_attention_options* options);
@@ -258,9 +270,9 @@ RL_API rl_status rl_attention_workspace_size(const rl_context* context, const DL
                                              const DLTensor* mask, const rl_attention_options* options,
                                              size_t* size);
 
-/* The same on [tokens, heads, size], where sequence s has rows cu_seqlens[s] to cu_seqlens[s + 1]. Its last
- * query's position is that of its last key. Bounds that decrease or leave the arrays fail on the CPU, and are
- * clamped on a GPU. */
+/* Attention on packed [tokens, heads, head_dim], where sequence s has rows cu_seqlens[s] to
+ * cu_seqlens[s + 1]. Causal masks and windows align a sequence's last query with its last key. Bounds that
+ * decrease or lie outside the arrays are an error on the CPU, and are clamped on a GPU. */
 RL_API rl_status rl_attention_varlen(const rl_context* context, const DLTensor* out, const DLTensor* q,
                                      const DLTensor* k, const DLTensor* v, const DLTensor* cu_seqlens_q,
                                      const DLTensor* cu_seqlens_k, const rl_attention_options* options);
@@ -270,9 +282,9 @@ RL_API rl_status rl_attention_varlen_workspace_size(const rl_context* context, c
                                                     const DLTensor* cu_seqlens_k,
                                                     const rl_attention_options* options, size_t* size);
 
-/* The same with caches of [pages, page_size, kv_heads, size]. If cu_seqlens_q is null, q is [batch, heads,
- * length, size] or [batch, heads, size]. Pages and lengths out of range fail on the CPU, and are clamped on a
- * GPU. */
+/* rl_attention_varlen with paged caches of [pages, page_size, kv_heads, head_dim]. If cu_seqlens_q is null, q
+ * is [batch, heads, length, head_dim] or [batch, heads, head_dim]. Pages and lengths out of range are an
+ * error on the CPU, and are clamped on a GPU. */
 RL_API rl_status rl_attention_paged(const rl_context* context, const DLTensor* out, const DLTensor* q,
                                     const DLTensor* k_cache, const DLTensor* v_cache,
                                     const DLTensor* page_table, const DLTensor* kv_lengths,
@@ -299,7 +311,8 @@ RL_API rl_status rl_group_norm_workspace_size(const rl_context* context, const D
                                               const DLTensor* x, int64_t num_groups, double eps,
                                               const rl_group_norm_options* options, size_t* size);
 
-/* The same over the last axis, with no activation. `weight` and `bias` may be null. Needs no workspace. */
+/* out = (x - mean) / sqrt(variance + eps) * weight + bias, over the last axis. `weight` and `bias` may be
+ * null. Needs no workspace. */
 RL_API rl_status rl_layer_norm(const rl_context* context, const DLTensor* out, const DLTensor* x,
                                const DLTensor* weight, const DLTensor* bias, double eps);
 
@@ -323,15 +336,15 @@ RL_API rl_status rl_addmm_workspace_size(const rl_context* context, const DLTens
                                          const DLTensor* a, const DLTensor* b, double alpha, double beta,
                                          const rl_matmul_options* options, size_t* size);
 
-/* Writes x's stored values to `out`, and its scales to those of `quantization`. They may be float32, UE8M0,
- * or E4M3 with a global scale. */
+/* Writes x's quantised values to `out`, and their scales to the arrays of `quantization`. The scales may be
+ * float32, UE8M0, or E4M3 with a global scale. */
 RL_API rl_status rl_quantize(const rl_context* context, const DLTensor* out,
                              const rl_quantization* quantization, const DLTensor* x);
 RL_API rl_status rl_quantize_workspace_size(const rl_context* context, const DLTensor* out,
                                             const rl_quantization* quantization, const DLTensor* x,
                                             size_t* size);
 
-/* out = the real values. Needs no workspace. */
+/* out = the dequantised values of `data`. Needs no workspace. */
 RL_API rl_status rl_dequantize(const rl_context* context, const DLTensor* out, const DLTensor* data,
                                const rl_quantization* quantization);
 
@@ -359,7 +372,7 @@ RL_API rl_status rl_random_normal(const rl_context* context, const DLTensor* out
 RL_API rl_status rl_random_bernoulli(const rl_context* context, const DLTensor* out,
                                      const rl_random_stream* stream, double p);
 
-/* out, which has no axes, = the sum of `count` normals of its type. */
+/* Writes to the scalar `out` the sum of `count` normals of out's dtype. */
 RL_API rl_status rl_random_normal_sum(const rl_context* context, const DLTensor* out,
                                       const rl_random_stream* stream, int64_t count);
 RL_API rl_status rl_random_normal_sum_workspace_size(const rl_context* context, const DLTensor* out,

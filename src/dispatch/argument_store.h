@@ -55,8 +55,8 @@ class ArgumentStore {
  private:
   Arguments arguments_;
   std::array<Tensor, kFirstResult + kMaxResults> tensors_;
-  std::array<Quantized, kMaxQuantized>
-      quantized_;  // Not optionals, since GCC would clear every byte of those.
+  // These are not optionals, since GCC would clear every byte of those.
+  std::array<Quantized, kMaxQuantized> quantized_;
   int quantized_count_ = 0;
 };
 

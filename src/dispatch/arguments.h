@@ -38,7 +38,7 @@ struct Arguments {
 
   const Tensor* out() const { return results[0]; }
   std::string_view input_name(int index) const;
-  // That of the first array.
+  // Returns the device of the first array.
   Device device() const;
 
   double real(int index) const { return attributes[index].real; }
@@ -56,7 +56,8 @@ struct Arguments {
 // Throws unless `value` is at least `least` and under 2^31.
 int64_t checked_count(std::string_view name, int64_t value, int64_t least);
 
-// "auto" is out's dtype if there is one, and otherwise the usual one. The others follow the order of Dtype.
+// "auto" means out's dtype if there is an out, and otherwise the operation's default. The other choices
+// follow the order of Dtype.
 inline constexpr std::array<std::string_view, 4> kOutDtypeChoices = {"auto", kDtypeNames[0], kDtypeNames[1],
                                                                      kDtypeNames[2]};
 

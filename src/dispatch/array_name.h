@@ -10,7 +10,7 @@ namespace ridgeline {
 enum class ArrayKind : uint8_t {
   kPlain,
   kOperand,           // Plain or quantised.
-  kOperandOrBareFp8,  // Or FP8 values with no scales.
+  kOperandOrBareFp8,  // As kOperand, or FP8 values with no scales.
   kIndices,
   kMask,     // Plain or bool.
   kReal,     // Plain or float64.

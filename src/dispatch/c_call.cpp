@@ -10,7 +10,7 @@
 namespace ridgeline {
 namespace {
 
-// It has a fixed size, so that reporting a failure cannot itself fail.
+// The buffer has a fixed size, so that reporting a failure cannot itself fail.
 thread_local char error_text[1024];
 
 Scheme scheme_of(const rl_quantization& quantization) {

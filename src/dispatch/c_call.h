@@ -1,5 +1,5 @@
 // The body of every entry of the C ABI. cmake/GenerateCEntries.cmake writes the entries themselves, from
-// their declarations in ridgeline.h: each only lists its parameters.
+// their declarations in ridgeline.h. Each entry only lists its parameters.
 #pragma once
 
 #include <optional>

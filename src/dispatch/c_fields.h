@@ -53,7 +53,7 @@ class CFields {
     return {};
   }
 
-  // The value stays in place.
+  // Returns the field's value without removing the field.
   template <class T>
   T& at(std::string_view name) {
     return std::get<T>(find(name).value);
@@ -61,7 +61,7 @@ class CFields {
 
   void rename(std::string_view name, std::string_view new_name) { find(name).name = new_name; }
 
-  // Nothing that a caller sets may be ignored, so a field that was not taken is a fault of the library's.
+  // Nothing that a caller sets may be ignored, so a field that was not taken is a bug in the library.
   void check_all_taken() const {
     for (const Field& field : fields_) {
       if (!field.name.empty()) throw std::logic_error(concatenate("the schema has no ", field.name));

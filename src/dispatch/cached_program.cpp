@@ -31,7 +31,7 @@ CachedProgram::CachedProgram(const Program& program, void* workspace)
 void CachedProgram::add_arrays(const Tensor* tensor, bool written) {
   if (tensor == nullptr) return;
   for_each_part({}, *tensor, [&](const ArrayName& /*name*/, const Tensor& part) {
-    // The address of an empty array could pass for one in its neighbour.
+    // An empty array's address could be mistaken for an address inside a neighbouring array.
     usable_ = usable_ && !part.empty();
     arrays_.push_back({number_of(part.data), span_of(part), written});
   });
@@ -49,7 +49,7 @@ void CachedProgram::relate_arrays() {
   }
 }
 
-// Where several spans hold an address, any will do, since those arrays move together.
+// If several arrays' spans hold an address, any of them can own it, since those arrays must move together.
 void CachedProgram::find_owners() {
   for (Program::Step& step : steps_) {
     for_each_address(step.problem, [&](const std::byte* address) {

@@ -11,7 +11,8 @@ namespace ridgeline {
 
 inline constexpr int kMaxArrays = kMaxInputs + kMaxResults + 2 * kMaxQuantized;
 
-// The addresses of the inputs that are present and then of the results, each part by part.
+// The addresses of the inputs that are present, and then of the results. A quantised array has one for each
+// part.
 using Addresses = SmallVector<std::byte*, kMaxArrays>;
 
 class CachedProgram {
@@ -19,8 +20,8 @@ class CachedProgram {
   // The program's arguments must have passed check_memory. `workspace` is the one that it is launched with.
   CachedProgram(const Program& program, void* workspace);
 
-  // Whether check_memory would accept arrays at these addresses, and planning decide the same. It is also
-  // false where only the full overlap check could tell.
+  // Whether check_memory would accept arrays at these addresses, and the planner would make the same choices.
+  // It is also false if only the full overlap check could tell.
   bool suits(const Addresses& addresses) const;
 
   size_t workspace_bytes() const { return workspace_bytes_; }
@@ -47,9 +48,9 @@ class CachedProgram {
   size_t workspace_bytes_;
   size_t temporary_bytes_;
   std::vector<Program::Step> steps_;
-  std::vector<Array> arrays_;   // As Addresses lists them, and then the temporaries as one.
-  std::vector<Pair> together_;  // Their spans met, so they must move by the same distance.
-  std::vector<Pair> apart_;     // One is written, so their spans must still not meet.
+  std::vector<Array> arrays_;   // In the order of Addresses, and then all the temporaries as one array.
+  std::vector<Pair> together_;  // Pairs whose spans intersected, which must move by the same distance.
+  std::vector<Pair> apart_;     // Pairs with a written array, whose spans must stay disjoint.
   std::vector<int> owners_;     // For each address in the steps, the array that it points into.
   bool usable_ = true;
 };

@@ -47,7 +47,8 @@ int64_t signed_stride(int64_t stride, int element_bytes) {
   return static_cast<int64_t>(static_cast<uint64_t>(stride) * element_bytes) / element_bytes;
 }
 
-// So that no later sum of offsets overflows. A stride that is never taken may be anything.
+// Bounds the array's extent, so that no later sum of offsets overflows. The stride of an axis of size 1, or
+// of an empty array, may be anything.
 void check_extent(const ArrayName& name, Tensor& tensor) {
   constexpr double kMostBytes = 0x1p57;  // No processor has longer addresses.
   double extent = 0;

@@ -30,7 +30,7 @@ inline std::byte* address_of(const DLTensor& view) {
   return view.data == nullptr ? nullptr : static_cast<std::byte*>(view.data) + view.byte_offset;
 }
 
-// These throw, naming the argument, for what no operation takes.
+// These throw, naming the argument, for a device, shape or dtype that no operation takes.
 Device device_from_dlpack(const ArrayName& name, DLDevice device);
 void read_dlpack(const ArrayName& name, const DLTensor& source, Tensor& tensor);
 

@@ -10,14 +10,14 @@
 namespace ridgeline {
 namespace {
 
-// `step` bytes, taken from 0 to `most` times.
+// A term of a byte offset: a stride of `step` bytes, times an index from 0 to `most`.
 struct Term {
   int64_t step;
   int64_t most;
 };
 
-// Can the terms add up to a target? Going from the largest step down, the smaller ones leave few choices for
-// each.
+// Decides whether the terms can add up to a target offset. The search starts at the largest step, where the
+// limited range of the smaller steps leaves few indices to try.
 class StepSum {
  public:
   void add(Term term) {
@@ -81,7 +81,8 @@ bool overlap(const Tensor& first, const Tensor& second) {
   const Span second_span = span_of(second);
   if (!first_span.meets(second_span)) return false;
 
-  // Walk up from the first's lowest byte and down from the second's highest until they meet.
+  // The arrays share a byte if an offset up from the first's lowest byte and an offset down from the second's
+  // highest byte add up to the distance between those two bytes.
   StepSum sum;
   for (int axis = 0; axis < first.rank(); ++axis) sum.add(term_of(first, axis));
   for (int axis = 0; axis < second.rank(); ++axis) sum.add(term_of(second, axis));
@@ -98,7 +99,8 @@ bool overlaps_itself(const Tensor& tensor) {
   }
   std::ranges::sort(terms, {}, &Term::step);
 
-  // Two elements coincide if some steps along one axis equal steps, in either direction, along finer ones.
+  // Two elements coincide if some steps along one axis equal some steps, in either direction, along axes with
+  // smaller strides.
   int64_t finer_reach = 0;
   for (int i = 0; i < terms.size(); ++i) {
     const auto [step, most] = terms[i];

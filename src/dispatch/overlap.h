@@ -20,7 +20,7 @@ bool overlap(const Tensor& first, const Tensor& second);
 
 bool overlaps_itself(const Tensor& tensor);
 
-// The same elements at the same indices.
+// Whether both arrays have the same elements at the same indices.
 bool same_elements(const Tensor& first, const Tensor& second);
 
 }  // namespace ridgeline

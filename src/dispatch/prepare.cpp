@@ -11,7 +11,7 @@
 namespace ridgeline {
 namespace {
 
-// K becomes contiguous, and every row starts at a multiple of `alignment` bytes.
+// Makes K contiguous, with every row starting at a multiple of `alignment` bytes.
 Preparation for_matrices(const Tensor& values, bool k_is_last, int alignment) {
   const int rank = values.rank();
   if (rank < 2) return {};

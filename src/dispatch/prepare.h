@@ -12,7 +12,7 @@ struct Preparation {
   bool transforms_filters = false;
 };
 
-// Checks the weight too. Only its alignment is read from its address.
+// It also validates the weight. Of the weight's address, only the alignment matters.
 Preparation plan_preparation(const Operation& operation, const Tensor& weight);
 
 }  // namespace ridgeline

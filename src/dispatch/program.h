@@ -10,10 +10,10 @@
 
 namespace ridgeline {
 
-// Null if this build has none for that kind of device.
+// Returns null if this build has no back end for that kind of device.
 const Backend* backend_for(DeviceKind kind);
 
-// Throws if this build has none.
+// Throws if this build has no back end for the device.
 const Backend& required_backend(Device device);
 
 // Where the temporaries start in a workspace of any alignment.
@@ -21,8 +21,8 @@ std::byte* aligned_workspace(void* workspace);
 
 class Program {
  public:
-  // The arguments must have passed check_shapes, must hold every result, and must outlive this. It writes
-  // nothing.
+  // The arguments must have passed check_shapes, must hold every result, and must outlive the program.
+  // Constructing it writes to no array.
   Program(const Arguments& arguments, const Options& options) : Program(arguments, options, nullptr) {}
 
   template <class Kind>
@@ -61,7 +61,7 @@ class Program {
   Program placed_in(void* workspace) const { return {arguments_, options_, aligned_workspace(workspace)}; }
   void launch_steps(void* stream, std::byte* scratch) const;
 
-  // Built in place, since a problem is most of a kilobyte.
+  // A step is constructed in place, since a problem is most of a kilobyte.
   struct Step {
     template <class Kind>
     Step(const Kind& given, const Program& program)

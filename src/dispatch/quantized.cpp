@@ -80,7 +80,8 @@ void merge_block_axis(std::string_view name, Quantized& parts) {
   data.strides.remove(rank - 1);
 }
 
-// An axis that one scale covers whole may have been left out, and leading axes broadcast.
+// Gives the scales back their missing axes. An axis that a single scale covers may have been left out, and
+// leading axes broadcast.
 void restore_axes(const ArrayName& name, Tensor& part, const Dims& full, const Scheme& scheme) {
   const Dims given = part.shape;
   const int rank = full.size();

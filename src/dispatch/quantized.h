@@ -30,7 +30,7 @@ Operand operand_of(const Tensor& tensor);
 // A format with the block and the scales that `quantize` gives it by default.
 QuantizedSpec default_spec(Format format);
 
-// Throws, and names the array, unless an array of this shape can be quantised so.
+// Throws, and names the array, unless an array of this shape can be quantised with this scheme.
 void check_quantizable(std::string_view name, const Dims& shape, const Scheme& scheme);
 
 // The arrays that make up a result: itself, or its data, its scales and any global scale.

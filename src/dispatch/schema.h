@@ -24,7 +24,7 @@ struct InputSpec {
   bool written = false;     // The operation changes it in place.
   bool autocast = false;    // PyTorch's autocast casts it.
   bool is_weight = false;   // The C ABI's `constant_weight` applies to it.
-  // The input that this one was computed from. It is dropped when autocast casts that.
+  // Names the input that this one was computed from. This one is dropped when autocast casts that input.
   std::string_view derived_from = {};
 };
 
@@ -100,10 +100,10 @@ class Registered {
   Operation operation_;
 };
 
-// In the order of their names.
+// Lists the operations in the order of their names.
 std::span<const Operation* const> all_operations();
 
-// Throws if there is none.
+// Throws if no operation has that name.
 const Operation& operation_named(std::string_view name);
 
 }  // namespace ridgeline

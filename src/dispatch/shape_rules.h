@@ -1,4 +1,5 @@
-// What shape rules are written with. All of it works on symbolic sizes, and is safe for an input of any rank.
+// The helpers that shape rules are written with. They all work on symbolic sizes, and on an input of any
+// rank.
 #pragma once
 
 #include <optional>
@@ -19,7 +20,7 @@ struct QuantizedSpec {
 // A permutation of the axes, from the outermost in memory to the innermost. Empty means row-major.
 using AxisOrder = SmallVector<int, kMaxRank + 2>;
 
-// A new array, which is dense.
+// Describes a newly allocated result, which is dense.
 struct ResultType {
   Sizes shape;
   Dtype dtype = Dtype::kFloat32;
@@ -38,13 +39,13 @@ Size size_from_end(const Tensor& tensor, int axis);
 // The stride without its sign. It is 0 along an axis that is missing or has size 1.
 Size step_from_end(const Tensor& tensor, int axis);
 
-// By NumPy's rules. Sizes that do not broadcast are left for the operation's check to refuse.
+// Broadcasts by NumPy's rules. Sizes that do not broadcast are left for the operation's check to refuse.
 Sizes broadcast(const Sizes& first, const Sizes& second);
 
-// The row-major order of so many axes.
+// Returns the row-major order of `rank` axes.
 AxisOrder row_major(int rank);
 
-// In elements. The shape must not be symbolic.
+// Returns the strides in elements. The shape must not be symbolic.
 Dims strides_of(const ResultType& type);
 
 }  // namespace ridgeline

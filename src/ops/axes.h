@@ -22,7 +22,8 @@ struct Axis {
     return true;
   }
 
-  // An operand takes three places from `first` on: its values, its scales and its global scale.
+  // An operand takes three consecutive strides from `first` on: its values', its scales' and its global
+  // scale's.
   void set_operand_strides(int first, const Tensor& tensor, int from_end) {
     strides[first] = tensor.stride_from_end(from_end);
     if (tensor.parts == nullptr) return;
@@ -55,7 +56,7 @@ struct Batch {
 template <int kArrays>
 class Axes {
  public:
-  // Innermost first. Neighbours merge wherever every array allows it.
+  // Axes must be added innermost first. Neighbouring axes merge wherever every array's strides allow it.
   void add(const Axis<kArrays>& axis) {
     if (axis.size == 1) return;
     if (!axes_.empty() && axes_.back().continues_into(axis)) {
@@ -65,7 +66,7 @@ class Axes {
     }
   }
 
-  // An axis of size 1, if none scores above 0.
+  // Removes and returns the axis with the highest score, or an axis of size 1 if none scores above 0.
   template <class Score>
   Axis<kArrays> take_best(Score score) {
     const auto* best = std::ranges::max_element(axes_, {}, score);
@@ -77,7 +78,8 @@ class Axes {
     return take_best([](const Axis<kArrays>& axis) { return axis.size; });
   }
 
-  // The longest axis becomes the batch's outer one, and each index of the others a launch.
+  // Visits one batch for each launch. The longest axis becomes the batch's outer axis, and each combination
+  // of indices along the remaining axes takes a launch of its own.
   template <class Visit>
   void for_each_batch(const Axis<kArrays>& inner, Visit&& visit) {
     Batch<kArrays> batch{.outer = take_longest(), .inner = inner, .offsets = {}};
@@ -94,7 +96,7 @@ class Axes {
     }
   }
 
-  // With the two longest axes as the batch.
+  // The same, with the two longest axes as the batch.
   template <class Visit>
   void for_each_batch(Visit&& visit) {
     for_each_batch(take_longest(), visit);

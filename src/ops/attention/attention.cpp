@@ -1,4 +1,4 @@
-// attention: PyTorch's scaled_dot_product_attention, with a window, a cap and sinks.
+// attention: PyTorch's scaled_dot_product_attention, with a sliding window, soft-capping and sinks.
 #include "core/error.h"
 #include "dispatch/c_fields.h"
 #include "ops/attention/attention_rules.h"
@@ -21,7 +21,8 @@ constexpr InputSpec kInputs[] = {{.name = "q", .autocast = true},
 
 constexpr attention::Layout kLayout = attention::kHeadsFirst;
 
-// The result's shape without its last axis: q's heads and queries, under the batch axes of all three.
+// The result's shape without its last axis: the broadcast batch axes of q, k and v, then q's heads and
+// queries.
 Sizes result_rows(const Arguments& arguments) {
   Sizes rows;
   int rank = 0;
@@ -105,7 +106,7 @@ AttentionProblem placed(AttentionProblem problem, const Batch<kArrays>& batch) {
 
 void lower(const Arguments& arguments, Program& program) {
   AttentionProblem problem = attention::problem_of(arguments, {kLayout, kLayout});
-  // Later keys are never read, whatever they hold.
+  // Keys past the last query's window are never read, whatever they hold.
   problem.keys = std::min(problem.keys, problem.queries + problem.right);
   if (const Tensor* mask = arguments.inputs[kMask]) problem.mask = attention::matrices_of(*mask, kLayout);
   if (arguments.out()->rank() <= kLayout.batch + 1) {
@@ -113,7 +114,7 @@ void lower(const Arguments& arguments, Program& program) {
     return;
   }
 
-  // Heads that share no keys and have no sinks are one more batch axis.
+  // Without grouped-query attention or sinks, the heads are just one more batch axis.
   const bool plain_heads = problem.heads == problem.kv_heads && !problem.sinks.present();
   Axes<kArrays> axes;
   for (int axis = plain_heads ? kLayout.head : kLayout.batch; axis < arguments.out()->rank(); ++axis)

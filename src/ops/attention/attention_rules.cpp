@@ -23,8 +23,8 @@ void check_attributes(const Arguments& arguments) {
   }
 }
 
-// The order of q's strides, but with each row's values side by side. Axes that q broadcasts keep their
-// places.
+// Orders the result's axes like q's strides, but with head_dim contiguous. Axes along which q is broadcast
+// keep their places.
 AxisOrder order_following(const Tensor& q, int rank) {
   AxisOrder order = row_major(rank);
   Sizes steps;

@@ -8,7 +8,7 @@ namespace ridgeline::attention {
 // Each schema's inputs begin with these.
 enum Input : uint8_t { kQ, kK, kV, kSinks, kOwnInputs };
 
-// An infinite scale means 1 / sqrt(head_dim), a window side of -1 has no limit, and a cap of 0 is none.
+// An infinite scale means 1 / sqrt(head_dim), a window side of -1 has no limit, and a softcap of 0 is off.
 enum Attribute : uint8_t { kCausal, kScale, kWindow, kSoftcap, kReturnLse };
 inline constexpr AttributeSpec kAttributes[] = {
     AttributeSpec::flag("is_causal"), AttributeSpec::real("scale"), AttributeSpec::integers("window"),
@@ -16,8 +16,8 @@ inline constexpr AttributeSpec kAttributes[] = {
 
 inline constexpr ResultSpec kResults[] = {{}, {.name = "lse", .kind = ArrayKind::kPlain}};
 
-// Where an array has each axis, counted from the end. The last holds a row's values, and an axis past the
-// array's rank has size 1.
+// Where an array has each axis, counted from the end. The last axis is head_dim, and an axis past the array's
+// rank has size 1.
 struct Layout {
   int batch;
   int head;
@@ -34,10 +34,10 @@ struct Layouts {
 // Checks all but the batch axes. `rows` is the result's shape without its last axis.
 void check_heads(const Arguments& arguments, Layouts layouts, const Dims& rows);
 
-// The result has its axes in the order of q's in memory.
+// The result's axes lie in memory in the same order as q's.
 ResultTypes result_types(const Arguments& arguments, const Sizes& rows);
 
-// The shape rule of the forms whose result has q's rows.
+// The shape rule of the varlen and paged forms, whose result has q's shape apart from head_dim.
 ResultTypes infer_from_queries(const Arguments& arguments);
 
 void adapt_c_fields(CFields& fields);

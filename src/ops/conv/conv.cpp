@@ -16,7 +16,7 @@ constexpr InputSpec kInputs[] = {{.name = "x", .autocast = true},
 // In the order of ConvAlgorithm.
 constexpr std::array<std::string_view, 3> kAlgorithms = {"auto", "direct", "winograd"};
 
-// Those of linear, under the same numbers, without the gated ones.
+// These are linear's activations, at the same indices, with the gated ones blanked out.
 constexpr auto kActivations = [] {
   auto names = layer::kLinearActivations;
   for (size_t gated = images::kActivations.size(); gated < layer::kAddRelu; ++gated) names[gated] = "";
@@ -174,7 +174,7 @@ void check(const Arguments& arguments) {
          "algorithm is 'winograd', but that needs 3x3 filters, and a stride and dilation of 1");
 }
 
-// C options start as zeros, so there 0 stands for 1.
+// C options are zero-initialised, so in them 0 stands for 1.
 void adapt_c_fields(CFields& fields) {
   const auto make_one = [](int64_t& value) { value = value == 0 ? 1 : value; };
   for (const std::string_view name : {"stride", "dilation"})

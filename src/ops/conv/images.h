@@ -5,7 +5,7 @@
 
 namespace ridgeline::images {
 
-// Those of layer::kActivations that are not gated.
+// The activations of layer::kActivations that are not gated.
 inline constexpr std::span<const std::string_view> kActivations(layer::kActivations.data(),
                                                                 static_cast<size_t>(ActivationKind::kSwiglu));
 

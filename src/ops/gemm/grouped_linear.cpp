@@ -1,4 +1,4 @@
-// grouped_linear: linear, with a weight and a bias for each run of x's rows.
+// grouped_linear: linear, with a separate weight and bias for each group of consecutive rows of x.
 #include "core/error.h"
 #include "ops/gemm/grouped_lowering.h"
 #include "ops/gemm/layer.h"

@@ -45,7 +45,7 @@ GateRows gate_rows(const Arguments& arguments, int64_t n);
 
 // The weight's rows, or half of them under a gated activation.
 Size result_columns(const Arguments& arguments, const Tensor& weight);
-// The same for a concrete weight, whose rows it checks.
+// Like result_columns, but for a weight with concrete sizes, whose number of rows it checks.
 int64_t checked_columns(const Arguments& arguments, int weight_input);
 
 // Checks the dtypes of x and the weight, and the attributes that quantise x and the result.

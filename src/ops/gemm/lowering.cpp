@@ -42,14 +42,16 @@ bool has_even_rows(const Operand& a) {
   return (a.block_rows == 1 || a.block_rows == kWholeAxis) && !(packed && a.packs_rows);
 }
 
-// M is simply an axis along which b is broadcast, so [batch, length, K] against one weight becomes one tall
-// matrix. The longest makes the fullest tiles, unless another is the contiguous one of a or out.
+// Scores an axis as the GEMM's M. Any axis along which b is broadcast can be M, so [batch, length, K] against
+// one weight becomes one tall matrix. The contiguous axis of a or out is best. Otherwise the longest axis is,
+// since it fills the most tiles.
 int64_t merit_as_rows(const GemmAxis& axis) {
   if (axis.strides[kB] != 0 || axis.strides[kB + 1] != 0 || axis.strides[kB + 2] != 0) return 0;
   return axis.strides[kA] == 1 || axis.strides[kOut] == 1 ? std::numeric_limits<int64_t>::max() : axis.size;
 }
 
-// A residual that is the same along rows or columns is read once a tile, as a bias, not once an element.
+// A residual that is broadcast along rows or columns becomes a bias, which is read once per tile instead of
+// once per element.
 void turn_broadcast_residual_into_bias(Epilogue& epilogue) {
   const Matrix& residual = epilogue.residual;
   const bool broadcast = residual.present() && (residual.row_stride == 0 || residual.column_stride == 0);
@@ -59,8 +61,8 @@ void turn_broadcast_residual_into_bias(Epilogue& epilogue) {
   if (std::exchange(epilogue.relu_after_residual, false)) epilogue.activation.kind = ActivationKind::kRelu;
 }
 
-// Kernels write rows fastest, so a column-major result is computed as its transpose. But if the operands'
-// dtypes differ in width, the narrower one must be b.
+// Kernels are fastest on a row-major result, so a column-major one is computed as its transpose. But if the
+// operands' dtypes differ in width, the narrower one must be b.
 void orient(GemmProblem& problem) {
   const int a_bits = bits_of(problem.a.values.dtype);
   const int b_bits = bits_of(problem.b.values.dtype);

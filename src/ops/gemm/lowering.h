@@ -49,8 +49,10 @@ struct Gemm {
   Tensor out;       // [..., M, N], and plain.
   Tensor residual;  // Broadcasts to out. Absent if its address is null.
   GateRows gate_rows;
-  bool follows_own_launch = false;  // An earlier launch of this call, which does not write b, precedes it.
-  Epilogue epilogue;                // Its residual is filled in from the one above.
+  // Set if an earlier launch of this call, which does not write b, precedes the GEMM. Then b is safe to load
+  // before the PDL wait.
+  bool follows_own_launch = false;
+  Epilogue epilogue;  // Its residual is filled in from the one above.
 };
 
 void lower_gemm(Gemm& gemm, Program& program);

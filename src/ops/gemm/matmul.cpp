@@ -5,7 +5,7 @@
 namespace ridgeline {
 namespace {
 
-// addmm's lists extend matmul's.
+// matmul's inputs and attributes are a prefix of addmm's.
 enum Input : uint8_t { kA, kB, kC };
 constexpr InputSpec kInputs[] = {
     {.name = "a", .kind = ArrayKind::kOperand, .autocast = true},

@@ -1,4 +1,4 @@
-// moe: each token through its experts' two layers, and the weighted sum of what they give.
+// moe: runs each token through its experts' two layers, and takes the weighted sum of their outputs.
 #include <algorithm>
 
 #include "core/error.h"
@@ -116,7 +116,8 @@ Routing routing_of(const Arguments& arguments) {
           .ids = indices_of(ids)};
 }
 
-// A few slots seldom share an expert, so each can be a group of its own, with no launch to sort them.
+// A slot is one of a token's top_k choices. When there are few slots they seldom share an expert, so each can
+// be a group of its own, which saves the launch that sorts them.
 bool can_stay_unsorted(const Arguments& arguments, const Routing& routing) {
   constexpr int64_t kMostSlots = 32;
   const auto spec = input_spec(arguments);
@@ -140,15 +141,15 @@ Groups add_sort(Routing& routing, Program& program) {
   return {.layout = GroupLayout::kOffsets, .indices = route.offsets, .sources = route.sources};
 }
 
-// The caller's kernels ended before this call's first launch passed its PDL wait, so later launches can load
-// the weights before their own.
+// The caller's kernels ended before this call's first launch passed its PDL wait, so in later launches the
+// weights are safe to load before the PDL wait.
 GemmProblem with_weights_pdl_safe(const GroupedGemm& gemm, bool pdl_safe) {
   GemmProblem problem = problem_of(gemm);
   problem.b.pdl_safe |= pdl_safe;
   return problem;
 }
 
-// The caller fills in where its result goes.
+// Returns the gate and up projections' GEMM. The caller fills in where its result goes.
 GemmProblem first_gemm(const Arguments& arguments, Groups groups, Program& program) {
   const Tensor& x = *arguments.inputs[kX];
   const auto spec = input_spec(arguments);

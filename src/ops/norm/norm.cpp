@@ -33,7 +33,7 @@ float epsilon_of(const Arguments& arguments) {
   fail(Failure::kInvalidValue, "eps is ", epsilon, ", but must be finite and not negative");
 }
 
-// The `factors` inputs from the weight on must have one value for each index along that axis of x.
+// Checks that the weight, and the bias if `factors` is 2, have one value for each index along that axis of x.
 void check_factors(const Arguments& arguments, int axis, int factors) {
   const Tensor& x = *arguments.inputs[kX];
   if (axis < 0) fail(Failure::kInvalidValue, "x has shape [], but needs at least one axis");
@@ -48,7 +48,7 @@ void check_factors(const Arguments& arguments, int axis, int factors) {
 
 Matrix optional_matrix(const Tensor* tensor) { return tensor != nullptr ? matrix_of(*tensor) : Matrix{}; }
 
-// All but x and out may be null.
+// The arrays of a norm over rows. All but x and out may be null.
 struct Rows {
   const Tensor* x;
   const Tensor* out;
@@ -150,7 +150,8 @@ ResultTypes infer_group(const Arguments& arguments) {
   return {type};
 }
 
-// The images as matrices with a row for each pixel. The result is absent unless the pixels are evenly spaced.
+// Views the images as matrices with a row for each pixel. Returns an absent Matrix unless the pixels are
+// evenly spaced.
 Matrix pixel_rows(const Tensor& tensor) {
   Matrix rows{tensor.data,
               tensor.dtype,

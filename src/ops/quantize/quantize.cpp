@@ -57,7 +57,8 @@ ScaleRule scale_rule(const Operand& target, const ScaleSettings& settings) {
   return rule;
 }
 
-// Maps each matrix's largest magnitude to the largest value under the largest block scale.
+// Computes each matrix's global scale, which maps its largest magnitude to the format's largest value times
+// the largest block scale.
 QuantizeProblem global_scale_problem(QuantizeProblem problem) {
   problem.quantized = {
       .scales = problem.quantized.global_scale, .block_rows = kWholeAxis, .block_columns = kWholeAxis};

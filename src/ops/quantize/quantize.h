@@ -16,7 +16,7 @@ std::optional<QuantizedSpec> optional_spec(int choice);
 // The choices of quantize's scale_format.
 enum class ScaleFormat : uint8_t { kAuto, kFloat32, kUe8m0, kUe8m0Packed, kUe8m0Float32, kE4m3 };
 
-// Scales are rounded as the type that holds them needs. fp32 ones are rounded only if `power_of_two` is set.
+// Scales are rounded to their storage dtype. fp32 scales are rounded only if `power_of_two` is set.
 struct ScaleSettings {
   bool power_of_two = false;
   float least_magnitude = 0;

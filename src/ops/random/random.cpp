@@ -142,7 +142,8 @@ Stream uniform(const Arguments& arguments) {
   return stream;
 }
 
-// A negative `in_float32` asks for JAX's coarse 16-bit normals. Philox has none of those to match.
+// A negative `in_float32` asks for JAX's coarse 16-bit normals. Philox does not match JAX anyway, so it
+// always samples them in float32.
 Stream normals(const Arguments& arguments, int64_t count) {
   Stream stream = sized_stream(arguments, Distribution::kNormal, count);
   Recipe& recipe = stream.recipe;
@@ -203,7 +204,7 @@ template <StreamOf kStream>
 void lower(const Arguments& arguments, Program& program) {
   const Tensor& out = *arguments.out();
   const Stream whole = kStream(arguments);
-  Axes<2> axes;  // In out, and in the stream.
+  Axes<2> axes;  // Each axis has a stride in out, and a stride in the stream.
   int64_t index_stride = 1;
   for (int axis = out.rank() - 1; axis >= 0; index_stride *= out.shape[axis--])
     axes.add({out.shape[axis], {out.strides[axis] * size_of(out.dtype), index_stride}});

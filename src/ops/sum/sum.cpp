@@ -1,4 +1,4 @@
-// sum: over one axis or all. A long axis is added up in chunks, whose sums a later problem adds up.
+// sum: over one axis or all. A long axis is reduced in chunks, and a later problem adds up the partial sums.
 #include <algorithm>
 #include <cstdlib>
 
@@ -21,8 +21,9 @@ constexpr AttributeSpec kAttributes[] = {AttributeSpec::integers("axis"),
 
 constexpr ResultSpec kResults[] = {{.kind = ArrayKind::kReal}};
 
-// Chunks are short enough that their results fill a GPU, and long enough that those results are little
-// traffic.
+// Chunks are short enough that there are enough of them to fill a GPU, and long enough that their partial
+// sums cause little memory traffic. The first length is for a reduction along the axis with the smallest
+// stride, and the second for one across it.
 constexpr int64_t kChunkAlong = 16384;
 constexpr int64_t kChunkAcross = 512;
 
@@ -55,7 +56,7 @@ void adapt_c_fields(CFields& fields) {
   fields.add("axis", axis == RL_EVERY_AXIS ? Integers() : Integers{axis});
 }
 
-// The axis other than `axis` along which x's elements lie closest; -1 if there is none.
+// Returns the axis other than `axis` along which x has its smallest nonzero stride, or -1 if there is none.
 int closest_other_axis(const Tensor& x, int axis) {
   int closest = -1;
   for (int other = 0; other < x.rank(); ++other) {
@@ -121,7 +122,7 @@ Tensor shortened(Tensor x, int axis, bool whole, Program& program) {
   return x;
 }
 
-// The same elements in as few axes as can be, the longest first, and at least one.
+// Views the same elements with as few axes as possible, but at least one. The longest axis comes first.
 Tensor merged(const Tensor& x) {
   Tensor flat{.data = x.data, .dtype = x.dtype, .device = x.device};
   SmallVector<Axis<1>, kMaxRank> given;
