@@ -1,4 +1,4 @@
-// Two layers on the CPU, through the C++ API, with the workspace that they ask for.
+// Runs a two-layer MLP on the CPU through the C++ API, with a workspace of the size that the call asks for.
 #include <cstddef>
 #include <cstdio>
 #include <ridgeline/ridgeline.hpp>

@@ -1,6 +1,6 @@
 """Prices a European call over 50,000 paths of 252 steps, and checks it against Black and Scholes.
 
-Every device draws the same paths. `--device cuda` needs PyTorch; the CPU needs only NumPy.
+Every device samples the same paths. `--device cuda` needs PyTorch; the CPU needs only NumPy.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def black_scholes() -> float:
 
 
 def monte_carlo(key: rl.random.Key, paths: int, framework: Any) -> tuple[float, float]:
-    """The price, and its standard error."""
+    """Returns the price and its standard error."""
     shocks = rl.random.normal(key, (paths, STEPS))
     drift = (RATE - VOLATILITY**2 / 2) * YEARS
     final = SPOT * framework.exp(drift + VOLATILITY * math.sqrt(YEARS / STEPS) * rl.sum(shocks, 1))

@@ -20,11 +20,14 @@ import ridgeline as rl
 FP8_BLOCK = 128
 MXFP4_BLOCK = 32
 NVFP4_BLOCK = 16
-TOLERANCE = 2.0**-7  # Twice the rounding of a bfloat16 result.
+TOLERANCE = 2.0**-7  # This is twice the rounding error of a bfloat16 result.
 
 
 def quantized_weights(checkpoint: Any) -> Iterator[tuple[str, rl.Quantized]]:
-    """No weight is converted or reordered: a Quantized is only a view of the stored tensors."""
+    """Yields each quantised weight by name.
+
+    A Quantized is a view of the stored tensors, so nothing is converted.
+    """
     for key in checkpoint.offset_keys():
         if key.endswith(".weight_scale_inv"):
             # DeepSeek-V3 and Qwen3. Despite their name, these are the scales that multiply the stored values.
@@ -55,7 +58,7 @@ def last_expert(weight: rl.Quantized) -> rl.Quantized:
 
 
 def decoded(weight: rl.Quantized) -> Any:
-    """The real values of a matrix, by PyTorch alone."""
+    """Dequantises a matrix with PyTorch alone, as the reference."""
     if weight.format == "fp8_e4m3":
         rows, columns = weight.shape
         scales = weight.scales.repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)

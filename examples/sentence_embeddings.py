@@ -34,7 +34,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
 
 
 def with_ridgeline(model: Any) -> Any:
-    """A copy in which every linear layer is ridgeline's, with BERT's GELU in the epilogue."""
+    """Returns a copy in which every linear layer is ridgeline's, with BERT's GELU fused into the epilogue."""
     model = copy.deepcopy(model)
     for parent in list(model.modules()):
         for name, child in parent.named_children():
@@ -47,7 +47,7 @@ def with_ridgeline(model: Any) -> Any:
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
 def embed(model: Any, tokens: Any) -> Any:
-    """The mean of each sentence's token states, at unit length."""
+    """Returns the mean of each sentence's token states, normalised to unit length."""
     states = model(**tokens).last_hidden_state.double() * tokens["attention_mask"].unsqueeze(-1)
     return torch.nn.functional.normalize(states.sum(1), dim=-1)
 

@@ -79,7 +79,7 @@ class Key:
 
 
 def _unchecked(impl: Impl, children: Any) -> Key:
-    """A framework's transforms put placeholders where the data was."""
+    """Builds a Key with no checks, since a framework's transforms put placeholders where the data was."""
     key = object.__new__(Key)
     key._data, key._impl = children[0], impl
     return key
@@ -93,7 +93,10 @@ def _is_typed_jax_key(key: Any) -> bool:
 
 
 def words_and_impl(function: str, key: Any) -> tuple[Array, str]:
-    """Of one key. A bare array means what it does in its own framework."""
+    """Returns a single key's two words and its generator.
+
+    A bare array means what it does in its own framework.
+    """
     if isinstance(key, Key):
         data, impl = key._data, str(key._impl)
     else:

@@ -11,17 +11,17 @@ from ridgeline._ops.schema import Array
 
 
 class Prepared:
-    """What `prepare` returns. Every product, and `conv2d`, takes it in place of the weight."""
+    """What `prepare` returns. Every GEMM operation, and `conv2d`, takes it in place of the weight."""
 
     _weight: Array
-    _transformed: Array | None  # For Winograd's convolution.
+    _transformed: Array | None  # The filters after Winograd's transform, if the back end uses them.
 
     def __init__(self) -> None:
         raise TypeError("Prepared: only ridgeline.prepare makes these")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the weight that it stands for."""
+        """The shape of the original weight."""
         return tuple(self._weight.shape)
 
     def __repr__(self) -> str:

@@ -60,7 +60,7 @@ def _block_size(size: int, count: int) -> int | None:
 
 
 def _fp8_block(data: Array, scales: Array) -> Block:
-    """The block that checkpoints mean by these shapes."""
+    """Infers the block from the shapes of the data and the scales, by the conventions of checkpoints."""
     if dtype_name(scales.dtype) == "int32":
         return 1, 128
     if all(count == 1 for count in scales.shape):
@@ -81,7 +81,7 @@ def _fp8_block(data: Array, scales: Array) -> Block:
 
 
 class Quantized:
-    """Stored values and their scales, which every product takes in place of a matrix. Nothing is copied.
+    """Stored values and their scales, which every GEMM takes in place of a matrix. Nothing is copied.
 
     A real value is its stored value x the scale of its block x the global scale. The parts are checked
     against one another when they are used.
@@ -143,7 +143,7 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the real values."""
+        """The shape of the dequantised values."""
         shape = list(self._flat_data_shape())
         if self.format in _FP4:
             shape[-2 if self.block[1] == 1 else -1] *= 2
@@ -192,7 +192,7 @@ _native.bind_quantized(Quantized)
 
 
 def from_parts(parts: Any) -> Quantized:
-    """With no checks, since a pytree's leaves may be anything."""
+    """Builds a Quantized with no checks, since a pytree's leaves may be anything."""
     quantized = object.__new__(Quantized)
     quantized._parts = parts
     register_pending()
@@ -200,12 +200,15 @@ def from_parts(parts: Any) -> Quantized:
 
 
 def wrapped(result: Any) -> Any:
-    """A result as the extension gives it, as the user gets it."""
+    """Converts a result from the extension into the user's form: a tuple of parts becomes a Quantized."""
     return from_parts(result) if type(result) is tuple else result
 
 
 def map_arrays(function: Any, argument: Any) -> Any:
-    """An argument as the extension takes it, with the function applied to each of its arrays."""
+    """Applies the function to each array of an argument.
+
+    A Quantized becomes the tuple that the extension takes.
+    """
     if isinstance(argument, Quantized):
         return (*(map_arrays(function, part) for part in argument._parts[:3]), *argument._parts[3:])
     return None if argument is None else function(argument)

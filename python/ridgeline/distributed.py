@@ -12,7 +12,7 @@ from ridgeline._quantized import Format
 
 __all__ = ["moe"]
 
-# Sent in place of a count of tokens, so that no rank waits for one that has given up.
+# A rank whose input is bad sends this instead of a token count, so that no other rank waits for it.
 _FAILED = -1
 
 
@@ -33,13 +33,13 @@ def moe(
 ) -> Array:
     """`ridgeline.moe` for this rank's tokens. Every rank of the group must call it, with the same settings.
 
-    Each has as many experts as the others: rank r has those from `r * experts` on. A token goes once to
+    All ranks have equally many experts: rank r has those from `r * experts` on. A token goes once to
     each rank that has any of its experts. The host waits once, to learn how many tokens will come.
 
     Args:
         x: this rank's tokens, as a plain tensor `[tokens, H]`. There may be none.
-        w_gate_up, w_down, b_gate_up, b_down: of this rank's experts.
-        expert_ids: among all ranks' experts, or -1. Any other id makes every rank raise.
+        w_gate_up, w_down, b_gate_up, b_down: the weights and biases of this rank's experts.
+        expert_ids: indices among all ranks' experts, or -1. Any other id makes every rank raise.
         group: a process group; by default, all processes.
     """
 
@@ -62,7 +62,7 @@ def moe(
         raise TypeError(f"distributed.moe: x is of type {type(x).__name__}, but must be a plain torch tensor")
     try:
         _check_tokens(x, expert_ids, expert_weights, residual)
-        # With no tokens, this only checks the rest.
+        # A call with no tokens only validates the other arguments.
         if local_layer(x[:0], expert_ids[:0], expert_weights[:0]).requires_grad:
             raise RuntimeError(
                 "distributed.moe: an argument requires grad, but this operation has no gradient"
@@ -83,7 +83,7 @@ def moe(
     if _FAILED in received:
         raise RuntimeError(f"distributed.moe: rank {received.index(_FAILED)} was given bad input")
 
-    # Rank by rank. nonzero would make the host wait again.
+    # List the (rank, token) pairs in order of rank. `nonzero` would synchronise with the host a second time.
     pairs = goes_to.flatten().argsort(descending=True, stable=True)[: sum(sent)]
     destinations, tokens = pairs // max(len(x), 1), pairs % max(len(x), 1)
     local_ids = torch.where(owners[tokens] == destinations[:, None], expert_ids[tokens] % max(experts, 1), -1)
@@ -91,7 +91,7 @@ def moe(
     answers = local_layer(*(_exchange(rows, sent, received, group) for rows in outgoing))
 
     total = torch.zeros_like(x, dtype=torch.float32)
-    # A token comes once from each rank, so the order of its additions is fixed.
+    # A token comes back at most once from each rank, so the order of its additions is deterministic.
     returned = _exchange(answers, received, sent, group)
     for rows, parts in zip(tokens.split(sent), returned.split(sent), strict=True):
         total.index_add_(0, rows, parts.float())

@@ -27,7 +27,7 @@ _Shape = Sequence[int] | int | None
 
 
 def key(seed: int, impl: Impl = "threefry", *, like: Array | None = None) -> Key:
-    """A key on the host, or beside `like`.
+    """Makes a key on the host, or in the framework and on the device of `like`.
 
     Args:
         seed: as in JAX by default, Threefry keeps only its low 32 bits. Philox keeps 64.
@@ -44,12 +44,15 @@ def key(seed: int, impl: Impl = "threefry", *, like: Array | None = None) -> Key
 
 
 def split(key: Any, num: Sequence[int] | int = 2) -> Any:
-    """So many new keys, of the same kind as `key` and on its device."""
+    """Returns `num` new keys, of the same kind as `key` and on its device."""
     return of_the_same_kind(key, sample("split", key, ((*checked_shape("split", "num", num), 2), "uint32")))
 
 
 def fold_in(key: Any, data: Array | int, *, out: Any = None) -> Any:
-    """A new key, from the low 32 bits of `data`. With `out=key`, a key in device memory advances in place."""
+    """Derives a key from the low 32 bits of `data`.
+
+    With `out=key`, a key in device memory advances in place.
+    """
     words = out.data if isinstance(out, Key) else out
     form = result_form("fold_in", (2,), None, words, ("uint32", "int32"))
     folded = sample("fold_in", key, form, start=data, out=words)
@@ -89,7 +92,7 @@ def _check_broadcast(function: str, name: str, array: Array, shape: tuple[int, .
 
 
 def _followed(like: Array | None, array: Array) -> Array | None:
-    """The result follows an array of parameters, unless that is NumPy's."""
+    """The result takes the framework and device of an array of parameters, unless that array is NumPy's."""
     return array if like is None and framework_of(array) != "numpy" else like
 
 
@@ -105,7 +108,7 @@ def uniform(
     like: Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """From `minval` up to `maxval`, in float32 (the default), float16, bfloat16 or float64.
+    """Uniform values from `minval` up to `maxval`, in float32 (the default), float16, bfloat16 or float64.
 
     Bounds that are arrays are applied afterwards, by their framework's arithmetic.
     """
@@ -122,7 +125,7 @@ def uniform(
 
 
 def _in_float32(function: str, draw_dtype: Any, dtype: str) -> int:
-    """As in the C ABI: 1 for yes, -1 for no, and 0 for the default."""
+    """Encodes `draw_dtype` as the C ABI's `in_float32`: 1 for float32, -1 for 16 bits, 0 for the default."""
     if draw_dtype is None:
         return 0
     name = dtype_name(draw_dtype)
@@ -144,8 +147,8 @@ def normal(
 ) -> Array:
     """Standard normals, in float32 (the default), float16, bfloat16 or float64.
 
-    The 16-bit ones are float32's, rounded. With `draw_dtype` set to the result's dtype, Threefry gives JAX's
-    instead, which have no tails and take only 128 values in bfloat16 and 1024 in float16.
+    16-bit normals are sampled in float32 and rounded. With `draw_dtype` set to the result's dtype, Threefry
+    gives JAX's instead, which have no tails and take only 128 values in bfloat16 and 1024 in float16.
     """
     form = result_form("normal", shape, dtype, out, _REALS)
     return sample("normal", key, form, (_in_float32("normal", draw_dtype, form[1]),), start, total, like, out)
@@ -162,7 +165,7 @@ def normal_sum(
     like: Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """The sum of what `normal` would give, which is never stored. It has that dtype, and no axes."""
+    """Returns the sum of what `normal` would give, as a scalar of that dtype, without storing the samples."""
     form = result_form("normal_sum", (), dtype, out, _REALS)
     count = math.prod(checked_shape("normal_sum", "shape", shape))
     attributes = (_in_float32("normal_sum", draw_dtype, form[1]), count)

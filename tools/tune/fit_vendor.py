@@ -53,7 +53,7 @@ Sample = tuple[Work, float]
 
 
 def fold_of(work: Work) -> int:
-    """By its sizes alone, so that a shape that was timed twice is never on both sides."""
+    """Chooses the cross-validation fold by the sizes alone, so a shape timed twice is never in both sets."""
     sizes = sorted((name, size) for name, size in work.items() if type(size) is int)
     return zlib.crc32(repr(sizes).encode()) % FOLDS
 
@@ -96,7 +96,7 @@ def timed_rows(card: str) -> list[Sample]:
 
 
 def traced_operations() -> list[Sample]:
-    """The median of each shape in the models' traces."""
+    """Returns the median time of each shape in the models' traces."""
     times = defaultdict(list)
     for path in TRACES:
         trace = read_trace(files.read_bytes(path), path)
@@ -118,10 +118,10 @@ DEVICES = {card: msgspec.structs.asdict(profiles.find(card)) for card in ("h100"
 
 
 def fit(group: str, samples: list[Sample], constants: Any) -> dict[str, float]:
-    """From several starts, since the models have many local minima."""
+    """Fits from several starting points, since the models have many local minima."""
     names = list(constants[group])
     low, high = np.log(np.array([BOUNDS[name] for name in names]) + 0.01).T
-    # A model's total hangs on its long operations.
+    # A network's total time depends mostly on its long operations, so those get more weight.
     weights = np.array([1 if group in MAIN_GROUPS else time**0.5 for _, time in samples])
 
     def values_of(logarithms: Any) -> dict[str, float]:

@@ -21,7 +21,7 @@ DEVICE = "cuda"
 
 class Network(NamedTuple):
     kind: str
-    shape: tuple[int, ...]  # Of tokens, or of images.
+    shape: tuple[int, ...]  # The shape of the input tokens or images.
     dtype: str = "float16"
     settings: dict[str, Any] | None = None
     channels_last: bool = True
@@ -139,7 +139,7 @@ def trace_of(step: Callable[[], object]) -> dict[str, Any]:
 
 
 def busy_ms(trace: dict[str, Any]) -> float:
-    """Our kernels start before the one ahead has ended, and that time must count once."""
+    """Our kernels start before the previous one has ended, and the overlapping time must count only once."""
     total = covered = 0.0
     kinds = ("kernel", "gpu_memcpy", "gpu_memset")
     for begin, length in sorted((e["ts"], e["dur"]) for e in trace["traceEvents"] if e.get("cat") in kinds):

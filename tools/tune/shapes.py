@@ -1,4 +1,4 @@
-"""Prints the products that the cost model is fitted to, for ridgeline_sweep.
+"""Prints the GEMMs that the cost model is fitted to, for ridgeline_sweep.
 
 shapes.py dense|scaled|swapped|grouped common|drawn
 """

@@ -21,7 +21,7 @@ from ridgeline._cli.devices import find_device
 
 
 def peak_megabytes(call: Call) -> int:
-    """With the weights, over the calls in which a CUDA graph is weighed, recorded and replayed."""
+    """Includes the weights, and covers the calls that consider, record and replay a CUDA graph."""
     torch.cuda.reset_peak_memory_stats()
     for _ in range(5):
         call()

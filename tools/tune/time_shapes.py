@@ -1,6 +1,6 @@
-"""Times PyTorch and ridgeline on drawn shapes, and prints rows for tests/data/timings.
+"""Times PyTorch and ridgeline on sampled shapes, and prints rows for tests/data/timings.
 
-time_shapes.py SEED COUNT, for so many products, attentions and convolutions each.
+time_shapes.py SEED COUNT, for COUNT each of GEMMs, attentions and convolutions.
 """
 
 import functools
@@ -105,7 +105,8 @@ def prepare(job: tuple[Row, float]) -> Measurement:
         ]
         return [calls_of(row, list(arrays)) for arrays in zip(*stacks, strict=True)]
 
-    # cuDNN compiles each attention. It times a convolution's candidates, which has to wait for our turn.
+    # cuDNN compiles each attention, which can be done now. For a convolution it times candidate kernels,
+    # which must wait until this process has the GPU to itself.
     if row["suite"] == "attention":
         fresh_sets(1)[0]["cudnn"]()
     library().synchronize()

@@ -14,7 +14,7 @@ _PROCESSES = 14
 
 def _work(prepare: Callable[[Any], Measurement], jobs: Sequence[Any], ready: Any, turn: Any) -> None:
     def attempt(job: Any, step: Callable[..., Any], *arguments: Any) -> Any:
-        """One that fails must not cost the others."""
+        """A job that fails must not lose the other jobs' results."""
         try:
             return step(*arguments)
         except Exception:

@@ -23,7 +23,7 @@ class Device:
 
 
 def devices() -> list[Device]:
-    """GPUs first."""
+    """Lists the devices, with the GPUs first."""
     return [Device(**fields) for fields in _native.devices()]
 
 

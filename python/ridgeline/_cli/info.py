@@ -18,7 +18,7 @@ _CANDIDATES_SHOWN = 5
 def linear_kernels(
     device: Device, shape: tuple[int, int, int], dtype: str, activation: str | None
 ) -> list[tuple[str, float]]:
-    """The kernels that can run `linear` on dense arrays under the current options, best first."""
+    """Lists the kernels that can run `linear` on dense arrays under the current options, best first."""
     m, n, k = shape
     place = (dtype, device.kind, device.index)
     inputs = (describe((m, k), *place), describe((n, k), *place), describe((n,), *place), None)

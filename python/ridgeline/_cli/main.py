@@ -22,7 +22,8 @@ from ridgeline._ops.schema import dtype_name
 
 _USAGE_ERROR = 2
 _FAILURE = 1
-# Each has its own folder, since SGLang calls functions that ours lacks in any `hpc` that it can import.
+# Each module has its own folder, so that one can be put on the path without the other. If SGLang can import
+# `hpc`, it calls functions that ridgeline's version lacks.
 _COMPAT_FOLDERS = {"deep_gemm": "_path", "hpc": "_hpc_path"}
 
 
@@ -39,7 +40,7 @@ def _shape(text: str) -> tuple[int, int, int]:
 
 
 def _page_path(text: str) -> Path:
-    """Checked first, since a benchmark takes minutes."""
+    """Checks that the page can be written before a benchmark starts, since one takes minutes."""
     path = Path(text)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write {text}")
@@ -126,7 +127,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _console() -> Console:
-    # Into a file or a pipe, rows are never folded.
+    # When the output is a file or a pipe, it is wide enough that rows do not wrap.
     return Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 200)
 
 
@@ -244,7 +245,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ridgeline {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return _USAGE_ERROR
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would flush into the pipe again on its way out.
+        # The reader has closed the pipe, as `head` does. Python would flush into the pipe again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _FAILURE
     except KeyboardInterrupt:

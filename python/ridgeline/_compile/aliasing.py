@@ -13,7 +13,7 @@ from ridgeline._compile.nodes import is_static
 
 
 def span(tensor: Any) -> int:
-    """In elements, from its first to past its last."""
+    """Returns the number of elements from the tensor's first to just past its last in memory."""
     if tensor.numel() == 0:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -21,7 +21,7 @@ def span(tensor: Any) -> int:
 
 class OverlapCheck:
     def __init__(self, traced: Sequence[Any], written: Collection[int]) -> None:
-        """`traced` has the graph's fake inputs. Dynamo's guards hold their static sizes and strides."""
+        """`traced` has the graph's fake inputs. Dynamo's guards keep their static sizes and strides fixed."""
         self._tensors = [
             index
             for index, value in enumerate(traced)

@@ -1,4 +1,4 @@
-"""The pattern that turns PyTorch's fused attention into ours, with the fewest heads and the simplest mask."""
+"""The pattern that lowers PyTorch's fused attention to ours, with the fewest KV heads and simplest mask."""
 
 import math
 from typing import Any
@@ -34,7 +34,7 @@ _FEW_QUERIES = 16
 
 
 def _unrepeated(heads: Node) -> Node | None:
-    """The `[..., kv_heads, 1, keys, size]` that the heads repeat, by `expand` and a reshape."""
+    """Returns the `[..., kv_heads, 1, keys, head_dim]` tensor that `heads` is an expanded reshape of."""
     expanded = before_reshapes(heads)
     if not calls(expanded, aten.expand) or not 3 < value_of(expanded).ndim == value_of(heads).ndim + 1:
         return None
@@ -48,7 +48,10 @@ def _unrepeated(heads: Node) -> Node | None:
 
 
 def as_grouped_query(before: Node, k: Node, v: Node) -> tuple[Node, Node]:
-    """Our kernel shares one head of keys among several of queries, so the cache needs no copy."""
+    """Undoes any repetition of the KV heads.
+
+    Our kernel does grouped-query attention, so the cache needs no copy.
+    """
     few_k, few_v = _unrepeated(k), _unrepeated(v)
     if few_k is None or few_v is None or not same_sizes(shape_of(few_k)[:-1], shape_of(few_v)[:-1]):
         return k, v
@@ -64,7 +67,7 @@ def _filler(node: Node) -> Any:
 
 
 def _as_given(mask: Node) -> Node:
-    """PyTorch makes a boolean mask additive, aligns its rows and expands it. We need none of that."""
+    """Returns the mask as the user gave it, before PyTorch made it additive, padded it and expanded it."""
     while calls(mask, aten.expand) or is_copy(mask):
         mask = mask.args[0]
     cut = arguments(mask, aten.slice)
@@ -84,7 +87,7 @@ def _as_given(mask: Node) -> Node:
 
 
 def _simplified(mask: Node | None, is_causal: bool, queries: Any, keys: Any) -> tuple[Node | None, bool]:
-    """A mask that is made from the sizes alone often hides nothing, or just what `is_causal` hides."""
+    """Drops a constant mask that hides nothing, or replaces it with `is_causal` if it is the causal mask."""
     if mask is None:
         return None, is_causal
     mask = _as_given(mask)
@@ -103,7 +106,7 @@ def _kind_of(mask: Any) -> str:
     visible = mask if mask.dtype == torch.bool else mask == 0
     if visible.all():
         return "empty"
-    # Models, and PyTorch for cuDNN, also hide a key with the least finite value, of float16 or a wider type.
+    # Models, and PyTorch for cuDNN, also hide a key with the lowest finite value of float16 or a wider dtype.
     hides = mask.dtype == torch.bool or bool((visible | (mask <= torch.finfo(torch.float16).min)).all())
     is_causal = hides and mask.ndim > 1 and torch.equal(visible, torch.ones_like(visible).tril_())
     return "causal" if is_causal else "other"
@@ -112,7 +115,7 @@ def _kind_of(mask: Any) -> str:
 def attend(
     node: Node, q: Node, k: Node, v: Node, mask: Node | None, is_causal: bool, **settings: Any
 ) -> Node | None:
-    """Our call, placed before the node, or None if we leave it."""
+    """Inserts a call of our attention before the node. Returns None if the node is left to PyTorch."""
     sizes = (shape_of(q)[-1], shape_of(v)[-1])
     if value_of(q).is_cuda and max(map(hint, sizes)) > _LARGEST_FAST_HEAD:
         leave(node, f"on a GPU, ridgeline is fast only for heads of up to {_LARGEST_FAST_HEAD}")
@@ -123,7 +126,7 @@ def attend(
     settings |= {"q": q, "k": k, "v": v, "mask": mask, "is_causal": is_causal}
     if not takes(node, kernels.attention, settings, q, k, v):
         return None
-    # Of a symbolic size, this adds a guard, so that a larger head is compiled anew.
+    # For a symbolic head_dim this adds a guard, so that a larger one triggers a recompile.
     if not all(size <= _LARGEST_HEAD for size in sizes):
         return None
     return insert(
@@ -132,14 +135,18 @@ def attend(
 
 
 def _stays_in_cudnn(node: Node, mask: Node | None, q: Node, k: Node, is_grouped: bool) -> bool:
-    """A mask doubles our time. It costs cuDNN less, unless the count of keys is odd."""
+    """Whether cuDNN is faster.
+
+    A mask doubles our time, and costs cuDNN less unless the number of keys is odd.
+    """
     queries, keys = shape_of(q)[-2], shape_of(k)[-2]
     if (
         not calls(node, aten._scaled_dot_product_cudnn_attention)
         or _simplified(mask, False, queries, keys)[0] is None
     ):
         return False
-    # We need no new plan for each length of a cache, and read shared keys once for several queries.
+    # We win at decoding: we need no new plan for each cache length, and read shared keys once for several
+    # queries.
     if hint(queries) <= _FEW_QUERIES and (not is_static([keys]) or (is_grouped and hint(queries) > 1)):
         return False
     return hint(keys) % 2 == 0
@@ -166,7 +173,7 @@ def lower_fused_attention(node: Node) -> None:
             node, mask, q, k, is_grouped=not same_sizes(shape_of(few_k)[:-2], shape_of(q)[:-2])
         ):
             leave(node, "cuDNN is faster with a mask")
-            # It has grouped-query attention too.
+            # cuDNN does grouped-query attention too, so it also gets the unrepeated heads.
             node.args = (q, few_k, few_v, *node.args[3:])
         elif (
             ours := attend(node, q, few_k, few_v, mask, given["is_causal"], scale=given["scale"])

@@ -39,7 +39,10 @@ def _size(node: Node) -> int:
 
 
 def fold_batch_norm(node: Node) -> None:
-    """Live weights are scaled anew in each call, which pays where they are smaller than the result."""
+    """Weights that are not frozen are rescaled in each call.
+
+    That pays only if they are smaller than the result.
+    """
     given = arguments(node, aten._native_batch_norm_legit_no_training)
     if not given or (result := first_result(node)) is None:
         return

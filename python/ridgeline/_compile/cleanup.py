@@ -30,7 +30,7 @@ _REPEATABLE = (aten.silu, aten.relu, aten.gelu, aten.sigmoid, aten.tanh, aten.re
 
 
 def compute_size_from_inputs(node: Node) -> None:
-    """Or the tensor whose size it reads would seem to have one more user."""
+    """Computes a size from the graph's inputs, so that the tensor it was read from has one user fewer."""
     if not calls(node, aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset):
         return
     if node.args[0].op != "placeholder" and not has_free_unbacked_symbols(value_of(node)):
@@ -43,7 +43,10 @@ def compute_size_from_inputs(node: Node) -> None:
 
 
 def relax_as_strided(node: Node) -> None:
-    """Global pooling sets only the strides of axes of one element, which reads no memory by its address."""
+    """Replaces an `as_strided` with a clone if it changes only the strides of axes of size 1.
+
+    Global pooling emits such calls, and their values do not depend on the memory layout.
+    """
     given = arguments(node, aten.as_strided)
     if (
         not given
@@ -65,13 +68,13 @@ def relax_as_strided(node: Node) -> None:
 
 
 def relax_view(node: Node) -> None:
-    """`view` would refuse a layout that `reshape` copies."""
+    """Replaces `view` with `reshape`, which copies if our result has a layout that `view` refuses."""
     if calls(node, aten.view.default, aten._unsafe_view):
         node.target = aten.reshape.default
 
 
 def _unchanged(node: Node) -> Node | None:
-    """The operand whose values the node has."""
+    """Returns the operand that has the same values as the node, if there is one."""
     if is_copy(node):
         return node.args[0]
     if is_cast(node) and is_cast(wide := node.args[0]) and dtype_of(wide).itemsize > dtype_of(node).itemsize:
@@ -81,20 +84,24 @@ def _unchanged(node: Node) -> Node | None:
 
 
 def drop_identity(node: Node) -> None:
-    """A copy, a factor of 1, or an upcast that is rounded back."""
+    """Removes a copy, a multiplication by 1, or an upcast that is cast straight back."""
     source = _unchanged(node)
     if not is_tensor(source) or not same_sizes(shape_of(source), shape_of(node)):
         return
     if (dtype_of(source), value_of(source).device) != (dtype_of(node), value_of(node).device):
         return
-    # What is observed needs memory of its own, which it can take over from a kernel that nothing else reads.
+    # An observed tensor (see layouts.py) needs memory of its own. It can take over the result of one of our
+    # kernels if nothing else reads that result.
     chain = behind_views(source, node)
     if not is_observed(node) or (chain and is_kernel(chain[0])):
         replace(node, source)
 
 
 def share_repeated(node: Node, seen: dict[Any, Node]) -> None:
-    """Each block of a UNet activates the same time embedding, and sibling layers flatten one input."""
+    """Eliminates common subexpressions among activations and reshapes.
+
+    Each block of a UNet activates the same time embedding, and sibling layers flatten the same input.
+    """
     if not calls(node, *_REPEATABLE):
         return
     settings = tuple(map(str, shape_of(node))) if calls(node, aten.reshape) else tuple(node.kwargs.items())
@@ -104,7 +111,7 @@ def share_repeated(node: Node, seen: dict[Any, Node]) -> None:
 
 
 def keep_constant_on_device(node: Node) -> None:
-    """A CUDA graph cannot record `torch.tensor([step], device="cuda")`, which copies from the host."""
+    """Avoids the host copy in `torch.tensor([step], device="cuda")`, which a CUDA graph cannot record."""
     if not calls(node, aten._to_copy) or not value_of(node).is_cuda or not value_of(node.args[0]).is_cpu:
         return
     source, module = node.args[0], node.graph.owning_module

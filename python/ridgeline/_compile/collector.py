@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """The garbage may hold another graph, and destroying one spoils the recording in progress."""
+    """The garbage may hold another CUDA graph, and destroying one invalidates the capture in progress."""
     enabled = gc.isenabled()
     gc.disable()
     try:

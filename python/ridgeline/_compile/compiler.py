@@ -46,7 +46,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`torch.compile` calls this for each graph. Modes are Inductor's, and ignored."""
+    """`torch.compile` calls this for each graph. `mode` is meant for Inductor, and is ignored."""
     settings = _checked(options or {})
     older_releases.correct(module)
     traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
@@ -77,17 +77,17 @@ def _needs_gradients(graph: Any, inputs: Sequence[Any]) -> bool:
 
 
 def _written_inputs() -> list[bool]:
-    """For each input of the graph that AOTAutograd has just traced."""
+    """Returns whether each input is written, for the graph that AOTAutograd has just traced."""
     return [given.mutates_data for given in TracingContext.get().fw_metadata.input_info]
 
 
 def _with_gradients(
     module: Any, inputs: Sequence[Any], options: Options
 ) -> tuple[Callable[..., Any], list[bool]]:
-    """Our kernels have no backward pass to speak of, so Inductor gets the whole graph."""
+    """This back end does not use our kernels in a graph that needs gradients, so Inductor gets all of it."""
     if options.inductor:
         try:
-            # A hit in that cache would not say which inputs are written.
+            # A hit in AOTAutograd's cache would not say which inputs are written.
             with torch._functorch.config.patch(
                 enable_autograd_cache=False, enable_remote_autograd_cache=False
             ):
@@ -113,21 +113,23 @@ def _for_inference(
         raise NotImplementedError(_NEEDS_GRADIENTS)
 
     trace = aot_autograd(fw_compiler=refuse, inference_compiler=keep, keep_inference_input_mutations=True)
-    # Or the trace would drop a random tensor that nothing reads, and so change those after it.
+    # Otherwise the trace would drop a random tensor that nothing reads, and so change all later random
+    # numbers.
     with torch._inductor.config.patch(fallback_random=True):
         compiled, writes = trace(module, inputs), _written_inputs()
     # PyTorch does not count the writes to a tensor inside a subclass, such as a DTensor.
     is_plain = all(
         type(given) in (torch.Tensor, torch.nn.Parameter) for given in inputs if torch.is_tensor(given)
     )
-    # Only now, since Inductor traces too, and AOTAutograd keeps one trace's state at a time.
+    # This waits until the trace is done, since Inductor traces too, and AOTAutograd keeps one trace's state
+    # at a time.
     with torch.no_grad(), torch._C._DisableAutocast():
         graphs[0].compile(options, options.freeze and is_plain)
     return compiled, writes
 
 
 class WholeGraph:
-    """One of which we take nothing."""
+    """A graph that calls none of our kernels, and runs entirely in eager PyTorch or in Inductor."""
 
     def __init__(self, run: Callable[..., Any], reason: str, fused: bool = False) -> None:
         self._run, self._reason, self._fused = run, reason, fused
@@ -146,7 +148,7 @@ class InferenceGraph:
     _boxed_call = True
 
     def __init__(self, module: Any, weights: Collection[int]) -> None:
-        """Weights are parameters, buffers, and what `torch._dynamo.mark_static_address` has marked."""
+        """`weights` indexes the inputs that are parameters, buffers, or marked by `mark_static_address`."""
         self._module, self._weights = module, set(weights)
         self._derived: derived.DerivedWeights | None = None
         self._replayer: Replayer | None = None
@@ -206,7 +208,7 @@ class InferenceGraph:
         if fused:
             return inductor.compiled_around_kernels(module)
         for node in module.graph.nodes:
-            # These make several calls, which the report should time as one.
+            # These nodes make several calls, which the report should time as one operator.
             if node.kwargs.get("masked_rows_are_nan") or node.target is linear_side_by_side:
                 kernels.call_as_operator(node)
         module.recompile()

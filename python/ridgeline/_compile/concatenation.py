@@ -24,7 +24,7 @@ from ridgeline._compile.nodes import (
 )
 from ridgeline._compile.views import behind_views, permutation, undone
 
-# Otherwise the next part would start at an awkward address.
+# With any other channel count, the next part could start at an address that is not 16-byte aligned.
 _CHANNEL_MULTIPLE = 8
 
 
@@ -38,7 +38,10 @@ def once_written(whole: Any, *_parts: Any) -> Any:
 
 
 def _chain_to(part: Node) -> list[Node]:
-    """From the layer that could write it. Only the part itself may have other users."""
+    """Returns the chain of views from the layer that could write `part` in place, or an empty list.
+
+    Only the part itself may have other users.
+    """
     chain = behind_views(part)
     writes = (
         chain
@@ -49,7 +52,7 @@ def _chain_to(part: Node) -> list[Node]:
 
 
 def _is_undone_by_views(chain: list[Node], slot: Any) -> bool:
-    """A reshape that copied would have the layer write into the copy."""
+    """Whether the chain can be inverted on the slot by views alone. The layer must not write to a copy."""
     target = slot
     for view in chain[:0:-1]:
         order = permutation(view)
@@ -65,7 +68,7 @@ def _is_undone_by_views(chain: list[Node], slot: Any) -> bool:
 
 
 def write_in_place(node: Node) -> None:
-    """Images joined along their channels, such as a UNet's skip connections."""
+    """Matches images that are concatenated along their channels, such as a UNet's skip connections."""
     given = arguments(node, aten.cat)
     if not given or given["dim"] not in (1, -3):
         return

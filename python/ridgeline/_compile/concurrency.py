@@ -1,4 +1,4 @@
-"""The pattern by which small linear layers of one input share the GPU, each with a part of its SMs."""
+"""The pattern that runs small linear layers with the same input concurrently, each on some of the SMs."""
 
 import operator
 import threading
@@ -13,7 +13,7 @@ from ridgeline._compile import kernels
 from ridgeline._compile.nodes import Node, calls, insert, is_static, replace, value_of
 from ridgeline._ops.options import OPTION_TYPES, state
 
-# A larger layer keeps the whole of an H100 busy.
+# A layer above any of these limits keeps the whole of an H100 busy by itself.
 _MOST_RESULTS = 3 << 19
 _MOST_WEIGHTS = 3 << 20
 _MOST_PRODUCTS = 1 << 30
@@ -31,14 +31,17 @@ def _side_streams(device: Any) -> list[Any]:
 
 
 def _deal(weights: Sequence[Any], sms: int) -> list[tuple[list[int], int]]:
-    """Into lanes, each with its layers and its SMs. Two hide each other's launches, and more gain nothing."""
+    """Assigns the layers to lanes, one for each stream, and returns each lane's layers and number of SMs.
+
+    Two lanes hide each other's launch latency, and more gain nothing.
+    """
     lanes: list[list[int]] = [[] for _ in range(3 if len(weights) == 3 else 2)]
     loads = [0] * len(lanes)
     for index, weight in enumerate(weights):
         lightest = loads.index(min(loads))
         lanes[lightest].append(index)
         loads[lightest] += weight.shape[0]
-    # Even counts leave no SM out of a cluster of two.
+    # SM counts are even, so that clusters of two CTAs can use them all.
     return [
         (lane, max(1, 2 * round(sms * load / sum(loads) / 2)))
         for lane, load in zip(lanes, loads, strict=True)
@@ -88,7 +91,7 @@ def _is_small(layer: Node) -> bool:
 
 
 def run_siblings_together(node: Node) -> None:
-    """Such as the queries, keys and values, or every block's keys and values of one prompt."""
+    """Matches layers such as the Q, K and V projections, or all blocks' K and V projections of a prompt."""
     if not _is_small(node):
         return
     x, constant = node.kwargs["x"], node.kwargs.get("constant", False)

@@ -25,7 +25,10 @@ _UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empt
 
 
 def note_symbols(graph: Any, traced: Sequence[Any]) -> None:
-    """Under `dynamic=True`, a Python float is an input: a tensor of one value, which knows its symbol."""
+    """Records each input's symbol.
+
+    Under `dynamic=True`, a Python float becomes an input: a one-element tensor that remembers its symbol.
+    """
     for node, given in zip(graph.find_nodes(op="placeholder"), traced, strict=True):
         node.meta["symbol"] = getattr(given, "item_memo", given)
 
@@ -38,7 +41,7 @@ def _symbol_of(node: Node) -> Any:
 
 
 def _ancestry(node: Node, allows: Callable[[Node], bool]) -> list[Node]:
-    """The node and all that it depends on, in order. Empty if any is not allowed, or has effects."""
+    """Returns the node and its ancestors in order, or nothing if any is not allowed or has side effects."""
     found, pending = {node}, [node]
     while pending:
         each = pending.pop()
@@ -54,7 +57,7 @@ def _ancestry(node: Node, allows: Callable[[Node], bool]) -> list[Node]:
 
 
 def _run(nodes: list[Node]) -> Any:
-    """Inputs get the values that they had in the call that was traced."""
+    """Evaluates the nodes. Symbolic inputs get the values that they had in the call that was traced."""
     values: dict[Node, Any] = {}
     for each in nodes:
         if each.op == "placeholder":
@@ -71,7 +74,7 @@ def _run(nodes: list[Node]) -> Any:
 
 
 def evaluated(node: Node, at_example_sizes: bool = False) -> Any:
-    """The node's real value, or None if it depends on an input."""
+    """Returns the node's concrete value, or None if it depends on an input."""
 
     def allows(each: Node) -> bool:
         return each.op != "placeholder" or (
@@ -83,7 +86,7 @@ def evaluated(node: Node, at_example_sizes: bool = False) -> Any:
 
 
 def _float_arithmetic(argument: Any) -> list[Node]:
-    """The nodes that compute it from symbolic floats, if that is what it is."""
+    """Returns the nodes that compute the argument from symbolic floats, if it is such a number."""
 
     def allows(each: Node) -> bool:
         is_scalar = is_tensor(each) and value_of(each).is_cpu and value_of(each).ndim == 0
@@ -100,7 +103,10 @@ def is_number(argument: Any) -> bool:
 
 
 def number_of(argument: Any) -> float:
-    """Of symbolic floats, it adds guards: the graph then holds for their present values alone."""
+    """Returns the value.
+
+    For symbolic floats it adds guards, so the graph holds only for their present values.
+    """
     if not (nodes := _float_arithmetic(argument)):
         return float(argument)
     for each in nodes:
@@ -110,7 +116,7 @@ def number_of(argument: Any) -> float:
 
 
 def is_about(argument: Any, number: float, tolerance: float = 0.0) -> bool:
-    """It adds guards only if the answer is yes."""
+    """Whether the argument is close to the number. It adds guards only if the answer is yes."""
     if not is_number(argument):
         return False
     example = float(_run(_float_arithmetic(argument))) if is_node(argument) else argument
@@ -118,7 +124,10 @@ def is_about(argument: Any, number: float, tolerance: float = 0.0) -> bool:
 
 
 def unscaled(node: Node) -> tuple[Node, Any, int] | None:
-    """Of a product or quotient with a number: the other operand, the number, and 1 or -1 as its power."""
+    """Matches a multiplication or division by a number.
+
+    Returns the other operand, the number, and the number's exponent, which is 1 or -1.
+    """
     quotient = arguments(node, aten.div.Tensor, aten.div.Scalar, aten.true_divide)
     if quotient and is_number(quotient["other"]) and not is_about(quotient["other"], 0):
         return quotient["self"], quotient["other"], -1

@@ -26,12 +26,12 @@ from ridgeline._compile.nodes import (
 from ridgeline._compile.selection import leave, takes
 from ridgeline._compile.views import before_upcast, is_cast, is_copy
 
-# Under this size a convolution takes little more than its launches, of which ours has the fewest.
+# With an im2col matrix under this size, a convolution is launch-bound, and ours has the fewest launches.
 _FEW_WINDOW_BYTES = 4 << 20
 
 
 def _why_cudnn_is_faster(node: Node, weight: Node, stride: list[int], groups: int) -> str:
-    """Our implicit GEMM takes 64 channels at a time, so fewer are padded, or their windows copied."""
+    """Our implicit GEMM takes 64 channels at a time, so fewer channels are padded, or go through im2col."""
     _, channels, height, width = map(hint, shape_of(weight))
     images, _, *pixels = map(hint, shape_of(node))
     window_bytes = images * math.prod(pixels) * groups * channels * height * width * dtype_of(node).itemsize
@@ -75,7 +75,7 @@ def _repeats_each_twice(index: Node, shape: tuple[int, ...]) -> bool:
 
 
 def _before_doubling(node: Node) -> Node | None:
-    """PyTorch traces nearest upsampling as a gather, whose indices it computes from the sizes alone."""
+    """Returns the input of a 2x nearest upsampling, which PyTorch traces as a gather by constant indices."""
     if not calls(node, aten._unsafe_index) or [is_node(index) for index in node.args[1]] != [
         False,
         False,
@@ -98,7 +98,7 @@ def fuse_upsampling(node: Node) -> None:
         return
     images = node.kwargs["x"]
     large, user = images.args[0], images
-    # On the way, 16-bit values are upcast and rounded back.
+    # PyTorch upcasts 16-bit values for the upsampling and casts them back, so look through those casts.
     while (is_copy(large) or (is_cast(large) and dtype_of(large.args[0]) == torch.float32)) and feeds_only(
         large, user
     ):

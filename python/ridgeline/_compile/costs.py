@@ -21,12 +21,12 @@ GPU = _Rates(2e-6, 2.5e12, 6e14)
 _CPU = _Rates(4e-6, 2e10, 1e11)
 # What Dynamo's guards and wrappers add to any call.
 _CALL_SECONDS = 5e-5
-# Under this share of a call, what Inductor could save is not worth the time that it takes to compile.
+# If what is left to PyTorch takes under this share of a call, Inductor is not worth its compile time.
 _NEGLIGIBLE_SHARE = 0.01
 
 
 def update_values(graph: Any) -> None:
-    """Works out the strides that the rewritten graph gives its tensors, and so which nodes copy."""
+    """Recomputes each node's fake value after rewriting, which shows its strides, and so which nodes copy."""
     for node in graph.nodes:
         if node.op != "call_function" or not tensors_of(node) or "unbacked_bindings" in node.meta:
             continue
@@ -59,7 +59,7 @@ def _elements(sizes: Any) -> int:
 
 
 def _flops(node: Node) -> int:
-    """Of our kernels. For each result, twice the length of the sum that gives it."""
+    """Returns the FLOPs of one of our kernels: twice the reduction's length for each output element."""
     given = node.kwargs
     if calls(node, kernels.attention):
         return 4 * _elements(shape_of(node)) * hint(shape_of(given["k"])[-2])
@@ -84,7 +84,7 @@ def seconds(node: Node) -> float:
         _elements(each.shape) * each.itemsize for each in (results * 2 if gathers else (*results, *operands))
     )
     flops = _flops(node) if kernels.is_kernel(node) else 0
-    # PyTorch's kernels that join, broadcast or permute reach about half of the bandwidth.
+    # PyTorch's kernels that concatenate, broadcast or permute reach about half of the memory bandwidth.
     moved *= 2 if is_fusible(node) else 1
     return rates.launch_seconds + max(moved / rates.bytes_per_second, flops / rates.flops_per_second)
 

@@ -18,7 +18,8 @@ from ridgeline._compile.views import base_of
 
 @dataclass(frozen=True)
 class _Weight:
-    position: int  # Among a derivation's own, so that its steps are the same in every graph.
+    # The index among the derivation's own weights, so that its steps compare equal in every graph.
+    position: int
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,17 @@ class _Step:
 
 class _Derivation(NamedTuple):
     last_step: _Step
-    inputs: list[int]  # Of the graph, which are its weights.
-    strides: list[tuple[int, ...]]  # Of each result, as the graph was traced with.
+    inputs: list[int]  # The indices of the graph's inputs that are the derivation's weights.
+    strides: list[tuple[int, ...]]  # The strides that each result had when the graph was traced.
 
 
 class _Entry:
-    """The tensors that one derivation made of one set of weights."""
+    """The tensors that one derivation computed from one set of weights."""
 
     def __init__(self) -> None:
         self.tensors: list[Any] = []
         self.stamp: list[Any] = []
-        # While these exist, no other storage gets an address that the stamp holds.
+        # These weak references keep any other storage from reusing an address that the stamp holds.
         self.storages: list[Any] = []
 
 
@@ -50,13 +51,16 @@ _resets = 0
 
 
 def forget_all() -> None:
-    """Each graph derives its weights again in its next call."""
+    """Makes each graph derive its weights again in its next call."""
     global _resets
     _resets += 1
 
 
 def _stamp(weights: Sequence[Any]) -> list[Any]:
-    """It changes with any change that PyTorch can see. A tensor made in inference mode counts none."""
+    """Returns a fingerprint that changes whenever PyTorch can see that a weight has changed.
+
+    A tensor made in inference mode has no version counter, so writes to it are not seen.
+    """
     address = torch._C._storage_address
     return [
         _resets,
@@ -94,7 +98,7 @@ def _refresh(entry: _Entry, derivation: _Derivation, weights: Sequence[Any]) -> 
 
 @dataclass
 class _Model:
-    """Dynamo runs one graph for all modules that are alike, so each set of weights has its own entries."""
+    """The entries of one set of weights. Dynamo runs one graph for all modules that are alike."""
 
     entries: list[_Entry]
     finalisers: list[Any]
@@ -163,7 +167,7 @@ class DerivedWeights:
 
 
 def _forget(owner: "weakref.ref[DerivedWeights]", key: tuple[int, ...]) -> None:
-    """Once one of a model's weights is gone."""
+    """Drops a model's entries once one of its weights has been freed."""
     if (derived := owner()) is not None and (model := derived._models.pop(key, None)) is not None:
         for finaliser in model.finalisers:
             finaliser.detach()

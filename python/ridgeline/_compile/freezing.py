@@ -38,7 +38,7 @@ _WEIGHTS = {
 
 
 def is_constant(argument: Any) -> bool:
-    """Whether frozen weights alone decide it."""
+    """Whether the argument depends only on frozen weights."""
     if not is_node(argument):
         return True
     if "frozen" not in argument.meta:
@@ -59,7 +59,7 @@ def is_constant(argument: Any) -> bool:
 def mark_frozen(graph: Any, inputs: Sequence[Node]) -> None:
     for node in inputs:
         node.meta["frozen"] = True
-    # In order, so that no question goes further back than a node's own operands.
+    # Visiting the nodes in graph order keeps `is_constant` from recursing beyond a node's own operands.
     for node in graph.nodes:
         is_constant(node)
 
@@ -78,9 +78,9 @@ def _stacked_biases(weights: Sequence[Any], biases: Sequence[Any]) -> Any:
 
 
 def _stacked(layers: Sequence[Node], before: Node) -> dict[str, Node]:
-    """The arguments of one layer that has the rows of all."""
+    """Returns the arguments of one linear layer whose weight is all the layers' weights stacked by rows."""
     weights, biases = ([layer.kwargs[name] for layer in layers] for name in ("weight", "bias"))
-    # Their own nodes may come later than the first layer.
+    # A later layer's weight may be computed after the first layer, so move those nodes up.
     for source in sorted(_ancestors([*weights, *filter(is_node, biases)], before)):
         before.prepend(source)
     return {
@@ -96,7 +96,7 @@ def _ancestors(nodes: Sequence[Node], after: Node) -> set[Node]:
 
 
 def merge_gate(node: Node) -> None:
-    """activation(linear(x)) * linear(x)"""
+    """Merges `activation(linear(x)) * linear(x)` into one linear layer with a gated activation."""
     for other, activated in operands(node, aten.mul):
         if (name := activation_of(activated)) not in GATES or not feeds_only(activated, node):
             continue
@@ -120,7 +120,7 @@ def merge_gate(node: Node) -> None:
 
 
 def fold_constant_residual(node: Node) -> None:
-    """One that is a row joins the bias."""
+    """Adds a constant residual of shape [N] to the bias."""
     if not calls(node, kernels.linear) or node.kwargs.get("activation") or not _has_constant_weights(node):
         return
     row, bias = node.kwargs.get("residual"), node.kwargs["bias"]
@@ -130,12 +130,12 @@ def fold_constant_residual(node: Node) -> None:
 
 
 def merge_siblings(node: Node) -> None:
-    """Linear layers of one input, such as those of the queries, keys and values."""
+    """Merges linear layers with the same input, such as the Q, K and V projections."""
 
     def can_merge(layer: Node) -> bool:
         if not is_bare(layer, kernels.linear) or not _has_constant_weights(layer) or is_observed(layer):
             return False
-        # Otherwise the next one's part of the result would start at an awkward address.
+        # Otherwise the next layer's slice of the result might not be 16-byte aligned.
         return is_static(shape_of(layer)[-1:]) and bool(shape_of(layer)[-1] % 8 == 0)
 
     if not can_merge(node):

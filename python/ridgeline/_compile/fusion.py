@@ -30,28 +30,28 @@ from ridgeline._compile.views import before_reshapes, behind_views, keeps_rows, 
 
 GATES = {"silu": "swiglu", "gelu": "geglu"}
 
-# With fewer multiplications, composing two weights would take longer than it saves.
+# With fewer multiply-adds than this, composing two weights would take longer than it saves.
 _LEAST_PRODUCTS_TO_COMPOSE = 1 << 33
 _LAYERS = (kernels.linear, kernels.scaled_linear, kernels.grouped_linear)
 _WITH_RESIDUAL = (kernels.linear, kernels.scaled_linear, kernels.conv2d)
 
 
 def activation_of(node: Node) -> str | None:
-    """Our name for it."""
+    """Returns ridgeline's name for the activation that the node computes, if it is one."""
     if given := arguments(node, aten.gelu):
         return "gelu" if given["approximate"] == "none" else "gelu_tanh"
     return node.target.overloadpacket.__name__ if calls(node, aten.relu, aten.silu) else None
 
 
 def is_bare(node: Node, *functions: Any) -> bool:
-    """A call of one of them, with no activation or residual yet."""
+    """Whether the node calls one of the functions, with no activation or residual fused into it yet."""
     return calls(node, *functions) and node.kwargs.get("activation") is node.kwargs.get("residual") is None
 
 
 def fuse_activation(node: Node, beside_inductor: bool) -> None:
     if (name := activation_of(node)) is None or not (chain := behind_views(node.args[0], node)):
         return
-    # The kernel that Inductor makes for its readers would apply it at no cost.
+    # Leave the activation if Inductor would fuse it into its readers' kernel at no cost.
     if beside_inductor and all(
         is_fusible(reader) and not calls(reader, aten.add) for reader in readers_of(node)
     ):
@@ -67,7 +67,7 @@ def fuse_activation(node: Node, beside_inductor: bool) -> None:
 
 
 def _half_of(node: Node) -> tuple[Node, int] | None:
-    """The node whose last axis this is a half of, and which half."""
+    """If the node is one half of another node's last axis, returns that node and which half it is."""
     if calls(node, operator.getitem) and calls(cut := node.args[0], aten.split, aten.split_with_sizes):
         given = arguments(cut, cut.target)
         index = node.args[1] if len(value_of(cut)) == len(cut.users) == 2 else None
@@ -82,7 +82,7 @@ def _half_of(node: Node) -> tuple[Node, int] | None:
 
 
 def fuse_gate(node: Node) -> None:
-    """One half of a linear layer's result, times an activation of the other."""
+    """Fuses one half of a linear layer's result times an activation of the other, as a gated activation."""
     for up, activated in operands(node, aten.mul):
         name = activation_of(activated)
         if name not in GATES or (gate_half := _half_of(activated.args[0])) is None:
@@ -105,7 +105,10 @@ def fuse_gate(node: Node) -> None:
 
 
 def _terms(node: Node) -> list[tuple[list[Node], Node]]:
-    """Of a sum: each chain of views that nothing else reads, with the other term. The later is first."""
+    """For an addition, returns each operand's chain of views that nothing else reads, with the other operand.
+
+    The chain whose source comes later in the graph is first.
+    """
     found = [
         (chain, term)
         for own, term in operands(node, aten.add)
@@ -120,7 +123,7 @@ def _terms(node: Node) -> list[tuple[list[Node], Node]]:
 
 
 def _move_to(node: Node, chain: list[Node], **settings: Node) -> None:
-    """The kernel takes the node's place, where all its new arguments exist."""
+    """Moves the kernel down to the node's place, where all its new arguments exist, and replaces the node."""
     for link in chain:
         node.prepend(link)
     chain[0].kwargs = {**chain[0].kwargs, **settings}
@@ -128,7 +131,7 @@ def _move_to(node: Node, chain: list[Node], **settings: Node) -> None:
 
 
 def fuse_bias(node: Node) -> None:
-    """PyTorch adds a linear layer's bias apart where it cannot flatten the input."""
+    """Fuses a bias that PyTorch adds separately, as it does when it cannot flatten a linear layer's input."""
     for chain, term in _terms(node):
         unbiased = is_bare(chain[0], kernels.linear) and chain[0].kwargs["bias"] is None
         if unbiased and keeps_rows(chain) and same_sizes(shape_of(term), shape_of(node)[-1:]):
@@ -137,7 +140,7 @@ def fuse_bias(node: Node) -> None:
 
 
 def fuse_image_bias(node: Node) -> None:
-    """A term that is the same for all pixels, such as a time embedding, joins a convolution's bias."""
+    """Adds a term that is the same for all pixels, such as a time embedding, to a convolution's bias."""
     for chain, term in _terms(node):
         if len(chain) > 1 or not is_bare(conv := chain[0], kernels.conv2d):
             continue
@@ -153,7 +156,7 @@ def fuse_image_bias(node: Node) -> None:
 
 
 def fuse_residual(node: Node) -> None:
-    """Into the later of two kernels, since it must wait for the other."""
+    """Fuses an addition as a residual. If both terms come from kernels, the later kernel takes it."""
     for chain, term in _terms(node):
         if not calls(chain[0], *_WITH_RESIDUAL) or chain[0].kwargs.get("residual") is not None:
             continue
@@ -166,9 +169,9 @@ def fuse_residual(node: Node) -> None:
 
 
 def compose_layers(node: Node) -> None:
-    """Two linear layers with nothing between them are one, whose weight is the product of theirs.
+    """Composes two linear layers with nothing between them into one, whose weight is `w2 @ w1`.
 
-    That weight is rounded in place of the hidden layer, so not in float16, where it could underflow.
+    That weight is rounded instead of the hidden layer. It could underflow in float16, which is left alone.
     """
     chain = behind_views(node.kwargs["x"], node) if calls(node, kernels.linear) else []
     if (
@@ -198,7 +201,7 @@ def compose_layers(node: Node) -> None:
 
 
 def fuse_mlp(node: Node) -> None:
-    """Two linear layers, with only an activation between them."""
+    """Fuses two linear layers that have only an activation between them."""
     if not calls(node, kernels.linear) or node.kwargs.get("activation") is not None:
         return
     chain, second = behind_views(node.kwargs["x"], node), node.kwargs

@@ -28,7 +28,7 @@ def base_of_power(node: Node, exponent: int) -> Node:
 
 
 def _beside(node: Node, function: Any, number: float) -> Node:
-    """The other operand, if one is about that number."""
+    """If the node calls `function` with about that number as one operand, returns the other operand."""
     return next((other for other, found in operands(node, function) if is_about(found, number, 1e-6)), None)
 
 

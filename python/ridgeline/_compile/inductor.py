@@ -1,4 +1,4 @@
-"""Hands a graph to Inductor, set so that it gives eager PyTorch's results."""
+"""Hands a graph to Inductor, configured so that it gives eager PyTorch's results."""
 
 import functools
 import logging
@@ -17,7 +17,10 @@ _log = logging.getLogger("ridgeline")
 
 
 def _in_turn(overload: Any) -> Any:
-    """The same operator, opaque to Inductor, with a first argument that only makes it wait for another."""
+    """Wraps an operator so that it is opaque to Inductor, with an extra first argument that only orders it.
+
+    The call has to wait for the tensors in that argument.
+    """
 
     def run(_earlier: Any, *args: Any, **kwargs: Any) -> Any:
         return overload(*args, **kwargs)
@@ -28,7 +31,7 @@ def _in_turn(overload: Any) -> Any:
 
 @functools.cache
 def _random_operators() -> dict[Any, Any]:
-    """All at once, since code from Inductor's cache calls them without our pass having run."""
+    """Defines all the wrappers at once, since code from Inductor's cache calls them without our pass."""
     names = (
         name.removeprefix("aten::").partition(".")
         for name in torch._C._dispatch_get_all_op_names()
@@ -45,7 +48,7 @@ def _random_operators() -> dict[Any, Any]:
 
 
 class _KeepRandomNumbers(CustomGraphPass):  # type: ignore[misc]
-    """What a random operator gives depends on those before it and on its operand's strides.
+    """A random operator's values depend on the random operators before it and on its operand's strides.
 
     Inductor would reorder them, drop those that nothing reads, and choose other strides.
     """
@@ -73,9 +76,9 @@ _RANDOM_SETTINGS = {
     "post_grad_custom_post_pass": _KeepRandomNumbers(),
 }
 _SETTINGS = {
-    # It would turn `x / 1.0` into x itself, which a later write would then change.
+    # Constant folding would turn `x / 1.0` into x itself, which a later write would then change.
     "joint_graph_constant_folding": False,
-    # These are the back end's own to do.
+    # This back end does its own freezing and CUDA graphs.
     "freezing": False,
     "triton.cudagraphs": False,
 }
@@ -88,7 +91,10 @@ def copy_of(module: Any) -> Any:
 
 
 def failure(what: str, error: Exception) -> str:
-    """Logs it, and returns it in one line for the report. Dynamo's request to trace again is no failure."""
+    """Logs the error, and returns it as one line for the report.
+
+    Dynamo's request to trace again is re-raised.
+    """
     if isinstance(error, RestartAnalysis):
         raise error
     reason = f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -97,7 +103,7 @@ def failure(what: str, error: Exception) -> str:
 
 
 def compiled(module: Any, inputs: Sequence[Any], may_be_random: bool = True) -> Callable[..., Any]:
-    """Inductor may change the module."""
+    """Compiles the module with Inductor, which may change it."""
     from torch._inductor.compile_fx import compile_fx
 
     if may_be_random:
@@ -114,7 +120,7 @@ def compiled_around_kernels(rewritten: Any) -> Callable[..., Any]:
     finish = safeguard(graph)
     rewrite(graph, kernels.call_as_operator)
     module.recompile()
-    # The branches of a condition are graphs of their own.
+    # The branches of a `torch.cond` are graphs of their own.
     graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
     is_any_random = any(is_random(node) for each in graphs for node in each.nodes)
     run = compiled(module, list(map(value_of, graph.find_nodes(op="placeholder"))), is_any_random)

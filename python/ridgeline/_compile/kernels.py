@@ -45,7 +45,7 @@ def kernel_with_fake(fake: Callable[..., Any]) -> Callable[[Function], Function]
 
 
 def kernel(function: Function) -> Function:
-    """Ridgeline's own functions take fake tensors too."""
+    """Registers a function as its own fake implementation, since ridgeline's functions take fake tensors."""
     return kernel_with_fake(function)(function)
 
 
@@ -61,7 +61,7 @@ def call_as_operator(node: Any) -> None:
 
 
 def _choice(name: str | None) -> Any:
-    """A schema has no literal types."""
+    """Hides a string's type from mypy, since an operator's schema cannot have literal types."""
     return name
 
 
@@ -211,7 +211,7 @@ def attention(
     scale: float | None,
     masked_rows_are_nan: bool = False,
 ) -> Tensor:
-    """A row that is all masked gives zeros in PyTorch's attention, as in ours, but NaN in its softmax."""
+    """A fully masked row gives zeros in fused attention, ours included, but NaN in an explicit softmax."""
     if not masked_rows_are_nan:
         return ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale)
     result, lse = ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale, return_lse=True)

@@ -1,4 +1,4 @@
-"""Gives back eager PyTorch's layout wherever something could notice another.
+"""Restores eager PyTorch's strides wherever they could be observed.
 
 Our kernels choose the strides of their results, and patterns remove copies. That is invisible to an operator
 that reads only values. Every other reader, and the caller, gets its tensor through `with_strides`. No pattern
@@ -32,7 +32,8 @@ from ridgeline._compile.views import is_view, readers_of
 READS_MEMORY = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias)
 _STRIDED_VIEWS = (*READS_MEMORY, aten.view.dtype, aten.view_as_complex, aten.view_as_real)
 
-# Besides views and pointwise operators. One that is missing here costs at most a copy.
+# These operators, like views and pointwise ones, ignore their inputs' strides. One that is missing from this
+# list costs at most a copy.
 _READS_ONLY_VALUES = tuple(
     getattr(aten, name)
     for name in """
@@ -49,7 +50,10 @@ _READS_ONLY_VALUES = tuple(
 
 
 def with_strides(array: Any, strides: Sequence[int]) -> Any:
-    """The strides are those of a dense tensor."""
+    """Returns the array with these strides, which must be those of a dense tensor.
+
+    It copies only if it must.
+    """
     is_real = type(array) is torch.Tensor
     # The stride of an axis of one element is never used.
     if same_sizes([array.storage_offset()], [0]) and all(
@@ -66,7 +70,10 @@ def with_strides(array: Any, strides: Sequence[int]) -> Any:
 
 
 def channels_last(images: Any) -> Any:
-    """Also copies a slice of channels whose pixels a copy would align, which the fast kernels need."""
+    """Makes the images channels-last.
+
+    It also copies a slice of channels if that would align its pixels, as the fast kernels need.
+    """
     aligned = images.stride(3) % 8 == 0 or images.shape[1] % 8 != 0
     return (
         images if images.stride(1) == 1 and aligned else images.contiguous(memory_format=torch.channels_last)
@@ -74,7 +81,10 @@ def channels_last(images: Any) -> Any:
 
 
 def remember_eager_layouts(graph: Any) -> None:
-    """Of each tensor that has memory of its own. `replace` hands the note on to a node's replacement."""
+    """Notes the eager layout of each tensor that is not a view.
+
+    `replace` hands it on to a node's replacement.
+    """
     for node in graph.nodes:
         if node.op == "call_function" and is_tensor(node) and not is_view(node):
             producer = node.args[0] if calls(node, operator.getitem) else node
@@ -91,7 +101,7 @@ def _reads_only_values(node: Node) -> bool:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether it has no gaps or repeats. Symbolic sizes are judged by their examples, with no guard."""
+    """Whether the tensor has no gaps or overlaps. Symbolic sizes are judged by their hints, with no guard."""
     if tensor.layout != torch.strided or not same_sizes([tensor.storage_offset()], [0]):
         return False
     if has_free_unbacked_symbols(tensor):
@@ -101,7 +111,10 @@ def is_dense(tensor: Any) -> bool:
 
 
 def keep_observed_layouts(graph: Any) -> None:
-    """An observer sees a tensor through any views of it. Other readers keep it in whatever layout it has."""
+    """Inserts `with_strides` before each observer: a reader that could notice a tensor's strides.
+
+    An observer also sees a tensor through any views of it. Other readers take the tensor in any layout.
+    """
     observers: set[Node] = set()
     for node in reversed(graph.nodes):
         seen_by = [user for user in node.users if user in observers]
@@ -112,7 +125,7 @@ def keep_observed_layouts(graph: Any) -> None:
             restored = insert(following, with_strides, node, strides, like=eager)
             for user in seen_by:
                 user.replace_input_with(node, restored)
-        # A result with gaps took them from an operand, and will again.
+        # A result that is not dense takes its strides from an operand, so that operand is observed in turn.
         elif seen_by and (eager is not None or is_view(node) or calls(node, operator.getitem)):
             observers.add(node)
         if not _reads_only_values(node):

@@ -24,11 +24,11 @@ from ridgeline._compile.nodes import (
 from ridgeline._compile.selection import leave, takes
 from ridgeline._compile.views import before_reshapes, reshaped, transposed
 
-# With more, cuBLAS is faster where a scale covers a whole row or tensor.
+# With more rows, cuBLAS is faster if a scale covers a whole row or tensor.
 _MOST_ROWS_OF_FP8 = 128
 _FP8_BLOCK = 128
 _MANY_MATRICES = 512
-# We split K over one cluster at most, so such a matmul leaves most SMs idle.
+# Our split-K stays within one cluster, so a matmul with so long a K and so few results leaves most SMs idle.
 _LONG_K = 1 << 15
 _FEW_RESULTS = 1 << 17
 
@@ -73,7 +73,7 @@ def lower_addmm(node: Node) -> None:
 
 
 def _with_batch_axes(matrices: Node) -> Node:
-    """`matmul` flattens the batch axes of its operands for `bmm`, which may copy them."""
+    """Undoes the flattening of batch axes that `matmul` does for `bmm`, which may copy an operand."""
     source = before_reshapes(matrices)
     return source if same_sizes(shape_of(source)[-2:], shape_of(matrices)[-2:]) else matrices
 
@@ -96,7 +96,7 @@ def lower_bmm(node: Node) -> None:
 
 
 def lower_grouped_mm(node: Node) -> None:
-    """The form that a mixture of experts uses: groups of rows, each with its own weight."""
+    """Lowers the form that a mixture of experts uses: groups of rows, each with its own weight."""
     given = arguments(node, aten._grouped_mm)
     if not given or given["offs"] is None or given["bias"] is not None:
         return
@@ -108,7 +108,7 @@ def lower_grouped_mm(node: Node) -> None:
 
 
 def _block_of(scales: Node, matrix: Node) -> tuple[int, int] | None:
-    """What each scale covers of a matrix whose columns are K."""
+    """Returns the block that each scale covers in a [rows, K] matrix, or None if no known block fits."""
     rows, columns = shape_of(matrix)
     if same_sizes([value_of(scales).numel()], [1]):
         return -1, -1

@@ -24,14 +24,17 @@ def is_node(argument: Any) -> bool:
 
 
 def operator_of(node: Node) -> Any:
-    """The ATen operator without its overload, or else whatever the node calls."""
+    """Returns the ATen operator without its overload, or else whatever the node calls."""
     if not is_node(node) or node.op != "call_function":
         return None
     return node.target.overloadpacket if isinstance(node.target, torch._ops.OpOverload) else node.target
 
 
 def calls(node: Node, *functions: Any) -> bool:
-    """A function may be one overload of an operator, or all of them."""
+    """Whether the node calls one of the functions.
+
+    Each may be one overload of an operator, or all of them.
+    """
     called = operator_of(node)
     return called is not None and any(each is called or each is node.target for each in functions)
 
@@ -46,7 +49,7 @@ def _parameters(overload: Any) -> dict[str, Any]:
 
 
 def arguments(node: Node, *operators: Any) -> dict[str, Any]:
-    """All of them, by their names in the schema. Empty unless the node calls one of those operators."""
+    """Returns the node's arguments by their schema names, or nothing unless it calls one of the operators."""
     if not calls(node, *operators):
         return {}
     defaults = _parameters(node.target)
@@ -54,7 +57,7 @@ def arguments(node: Node, *operators: Any) -> dict[str, Any]:
 
 
 def operands(node: Node, function: Any) -> list[tuple[Any, Any]]:
-    """Of `aten.add` or `aten.mul`, in both orders."""
+    """Returns the two operands of an `aten.add` or `aten.mul` in both orders, or else nothing."""
     given = arguments(node, function)
     if not given or given.get("alpha", 1) != 1:
         return []
@@ -63,7 +66,7 @@ def operands(node: Node, function: Any) -> list[tuple[Any, Any]]:
 
 
 def value_of(argument: Any) -> Any:
-    """A node's is a fake tensor, a symbol or a sequence of them. Patterns may rely on all but its strides."""
+    """Returns a node's fake tensor, symbol or sequence of them. Its strides may be stale after a rewrite."""
     return argument.meta.get("val") if is_node(argument) else argument
 
 
@@ -85,7 +88,7 @@ def tensors_of(node: Node) -> list[Any]:
 
 
 def hint(size: Any) -> int:
-    """What a size was in the call that was traced. It adds no guard, so only speed may depend on it."""
+    """Returns the size in the call that was traced. It adds no guard, so only speed may depend on it."""
     example = size.node.hint if isinstance(size, torch.SymInt) else size
     return _UNKNOWN_SIZE if example is None else int(example)
 
@@ -95,7 +98,7 @@ def is_static(sizes: Iterable[Any]) -> bool:
 
 
 def same_sizes(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    """Whatever values their symbols take."""
+    """Whether the sizes are provably equal, whatever values their symbols take."""
     first, second = list(first), list(second)
     return len(first) == len(second) and all(
         statically_known_true(one == other) for one, other in zip(first, second, strict=True)
@@ -115,13 +118,13 @@ def only_user(node: Node) -> Node | None:
 
 
 def first_result(node: Node) -> Node | None:
-    """Of an operator with several results, if the graph uses no other."""
+    """Returns the first result of an operator with several, if the graph uses no other."""
     used = [user for user in node.users if user.users]
     return used[0] if len(used) == 1 and calls(used[0], operator.getitem) and used[0].args[1] == 0 else None
 
 
 def insert(before: Node, function: Any, *args: Any, like: Any = None, **kwargs: Any) -> Node:
-    """A new call, whose result has the shape and dtype of `like`'s."""
+    """Inserts a call whose result has the shape and dtype of `like`."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(function, args, kwargs)
     node.meta["val"] = value_of(like)
@@ -129,7 +132,7 @@ def insert(before: Node, function: Any, *args: Any, like: Any = None, **kwargs: 
 
 
 def derive(before: Node, function: Any, *args: Any, **kwargs: Any) -> Node:
-    """A new call, whose fake result is worked out."""
+    """Inserts a call, and runs it on fake tensors to find its result's shape and dtype."""
     fake_args, fake_kwargs = torch.fx.node.map_arg((args, kwargs), value_of)
     return insert(before, function, *args, like=function(*fake_args, **fake_kwargs), **kwargs)
 
@@ -150,7 +153,7 @@ def _source_of_symbol(symbol: Any, before: Node) -> Node:
 
 
 def size_arguments(before: Node, sizes: Sequence[Any]) -> list[Any]:
-    """Sizes as a node takes them: each symbolic one becomes a node that computes it."""
+    """Converts sizes into a node's arguments: each symbolic size becomes a node that computes it."""
 
     def argument(size: Any) -> Any:
         if is_static([size]):
@@ -167,7 +170,7 @@ def size_arguments(before: Node, sizes: Sequence[Any]) -> list[Any]:
 
 
 def replace(node: Node, replacement: Node) -> None:
-    """And removes whatever only the node needed."""
+    """Replaces every use of the node, and removes whatever only the node needed."""
     if "eager" in node.meta:  # See layouts.py.
         replacement.meta.setdefault("eager", node.meta["eager"])
     node.replace_all_uses_with(replacement, lambda user: user is not replacement)
@@ -188,7 +191,7 @@ def discard(node: Node) -> None:
 
 
 def is_random(node: Node) -> bool:
-    """Attention has the tag whether or not it has dropout."""
+    """Attention is tagged as random even without dropout, so its `dropout_p` decides."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     return bool(arguments(node, node.target).get("dropout_p") != 0)

@@ -47,7 +47,7 @@ def _lower(node: Node, result: Node | None, function: Any, beside_inductor: bool
 
 
 def lower_group_norm(node: Node) -> None:
-    """Ours is faster than Inductor's by more than a neighbour's pass would cost."""
+    """Always takes it: our kernel beats Inductor's by more than fusing a neighbour would save."""
     if not (given := arguments(node, aten.native_group_norm)):
         return
     x, weight, bias, images, channels, _, groups, eps = given.values()
@@ -78,7 +78,7 @@ def _lower_fused_row_norm(node: Node, beside_inductor: bool) -> None:
 
 
 def _normalised_by_rms(node: Node) -> tuple[Node, Any, Node] | None:
-    """x, epsilon and the root of x * rsqrt(mean(x ** 2) + epsilon)."""
+    """Matches `x * rsqrt(mean(x ** 2) + epsilon)`, and returns x, epsilon and the rsqrt node."""
     for x, root in operands(node, aten.mul):
         for average, epsilon in operands(only_argument(root, aten.rsqrt), aten.add):
             mean = arguments(average, aten.mean.dim)
@@ -93,7 +93,10 @@ def _normalised_by_rms(node: Node) -> tuple[Node, Any, Node] | None:
 
 
 def _endings(normalised: Node, x: Node) -> list[tuple[Node, Node | None]]:
-    """Each node that our norm could end at, with its weight. They follow by casts and one multiplication."""
+    """Lists each node at which our norm could end, with the norm's weight at that point.
+
+    They follow `normalised` through casts and at most one multiplication.
+    """
     endings: list[tuple[Node, Node | None]] = [(normalised, None)]
     while (user := only_user(endings[-1][0])) is not None:
         last, weight = endings[-1]

@@ -1,4 +1,4 @@
-"""Corrects what the oldest supported releases of PyTorch trace wrongly. Each is as newer releases have it."""
+"""Corrects what the oldest supported releases of PyTorch trace wrongly, to match newer releases."""
 
 import sys
 from typing import Any
@@ -10,7 +10,10 @@ aten = torch.ops.aten
 
 
 def _remove_idle_dropout(module: Any) -> None:
-    """Eager PyTorch returns its input itself. Some releases trace it as a copy, which loses a write to it."""
+    """An inactive dropout returns its input itself.
+
+    Some releases trace it as a copy, which loses later writes.
+    """
     functions = (torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default)
     for node in [
         node for node in module.graph.nodes if node.op == "call_function" and node.target in functions
@@ -23,9 +26,9 @@ def _remove_idle_dropout(module: Any) -> None:
 
 
 def correct(module: Any) -> None:
-    """Before AOTAutograd traces Dynamo's graph, and before Dynamo builds its guards."""
+    """This must run before AOTAutograd traces Dynamo's graph, and before Dynamo builds its guards."""
     _remove_idle_dropout(module)
-    # Or the check by which `torch.linalg` raises on a singular matrix is dropped.
+    # Otherwise the trace drops the check by which `torch.linalg` raises on a singular matrix.
     if effects._get_effect(aten._linalg_check_errors.default) is None:
         effects._register_effectful_op(aten._linalg_check_errors.default, effects._EffectType.ORDERED)
     # With this shortcut, guards on Python 3.13 can miss that a module's attribute was set.

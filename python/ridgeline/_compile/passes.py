@@ -14,7 +14,7 @@ from ridgeline._compile.unfused_attention import recognise_attention
 
 
 def _sweep(graph: Any) -> None:
-    """A pattern that gives up may leave views that nothing reads."""
+    """Removes dead nodes, since a pattern that gives up may leave views that nothing reads."""
     for node in reversed(graph.nodes):
         if node.op == "call_function":
             discard(node)
@@ -50,7 +50,7 @@ def lower(graph: Any) -> None:
 
 
 def lower_without_inductor(graph: Any) -> None:
-    """Also takes what Inductor would have fused."""
+    """Also lowers the operations that `lower` leaves for Inductor to fuse."""
     rewrite(graph, partial(fusion.fuse_activation, beside_inductor=False))
     rewrite(graph, partial(norms.lower_row_norm, beside_inductor=False))
     rewrite(graph, concatenation.write_in_place)

@@ -15,7 +15,7 @@ from ridgeline._compile.nodes import Node, aten, operator_of
 from ridgeline._compile.report import ReportBuilder
 from ridgeline._compile.selection import why_left
 
-# The GPU spins for so many cycles before each timed stretch, so that it never waits for the host within one.
+# The GPU spins for this many cycles before each timed interval, so that it never waits for the host in one.
 _HEAD_START = 1_000_000
 _FREE = (
     aten.empty,
@@ -47,7 +47,7 @@ class Leftover(NamedTuple):
 
     operator: Any
     name: str
-    origin: Any  # The same for all nodes that one call in the user's program became.
+    origin: Any  # It is the same for all nodes that came from one call in the user's program.
     reason: str
     estimate: float
 
@@ -85,16 +85,15 @@ def _is_ours(function: Any) -> bool:
 
 
 class _Stopwatch(TorchDispatchMode):  # type: ignore[misc]
-    """Times each operator that is called, and the stretches between them, in which Inductor's kernels run."""
+    """Times each operator that is called, and the intervals between them, in which Inductor's kernels run."""
 
     supports_higher_order_operators = True
 
     def __init__(self, on_gpu: bool) -> None:
         super().__init__()
         self._on_gpu = on_gpu
-        self.laps: list[
-            tuple[Any, int, Any, Any]
-        ] = []  # The operator or None, its calls, its start and its end.
+        # Each lap has the operator or None, its number of calls, its start and its end.
+        self.laps: list[tuple[Any, int, Any, Any]] = []
         self._start = self._started()
 
     def _now(self) -> Any:
@@ -155,7 +154,10 @@ def run_timed(
     fused: bool,
     reason: str = "",
 ) -> Any:
-    """An operator that runs by itself is timed. Those that are fused share their time by estimates."""
+    """Times each operator that runs by itself.
+
+    Fused operators share their total in proportion to estimates.
+    """
     with _Stopwatch(any(torch.is_tensor(given) and given.is_cuda for given in inputs)) as stopwatch:
         results = run(*inputs)
         stopwatch.lap()

@@ -15,7 +15,7 @@ _LARGE_BYTES = 16 << 20
 
 
 class Arena:
-    """The memory that all recordings for one stream share. Only one of them runs at a time."""
+    """The memory pool that all recordings for one stream share. Only one of them runs at a time."""
 
     def __init__(self, device: Any) -> None:
         self.lock = threading.RLock()
@@ -24,7 +24,7 @@ class Arena:
 
 
 class _Result(NamedTuple):
-    """A tensor in one of the buffers that are copied out, or else in an input."""
+    """Locates a result: in one of the buffers that are copied out, or else in an input."""
 
     buffer: int | None
     input: int | None
@@ -36,7 +36,7 @@ def _over(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> An
 
 
 def _borrowed(tensor: Any) -> Any:
-    """The same memory without a claim to it, so that other recordings may use it too."""
+    """Returns an alias that does not own the memory, so that other recordings in the pool may use it too."""
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     with torch.inference_mode(False):
@@ -52,7 +52,7 @@ def _with_gaps(tensor: Any) -> Any:
 
 
 def _copy(targets: list[Any], sources: list[Any]) -> None:
-    """Small tensors share a launch. A large one is copied faster by its own."""
+    """Small tensors are copied together in one launch. A large one is faster in a launch of its own."""
     small = []
     for pair in zip(targets, sources, strict=True):
         if len(targets) == 1 or pair[0].nbytes > _LARGE_BYTES:
@@ -64,7 +64,7 @@ def _copy(targets: list[Any], sources: list[Any]) -> None:
 
 
 def bytes_copied(inputs: Sequence[Any], copied: Sequence[int], results: Sequence[Any]) -> list[int]:
-    """The size of each copy that a replay of this call would make."""
+    """Returns the size of each copy that a replay of this call would make."""
     given = {each.untyped_storage().data_ptr() for each in inputs if torch.is_tensor(each)}
     storages = (each.untyped_storage() for each in results if torch.is_tensor(each))
     sizes = {storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr() not in given}
@@ -72,7 +72,11 @@ def bytes_copied(inputs: Sequence[Any], copied: Sequence[int], results: Sequence
 
 
 def _end_capture(graph: Any, pool: Any) -> None:
-    """Where an operation has spoilt the capture, PyTorch leaves its allocator and its generator capturing."""
+    """Ends the capture.
+
+    If an operation has invalidated it, PyTorch leaves its allocator and its generator capturing, so this
+    resets them.
+    """
     try:
         graph.capture_end()
     except RuntimeError:
@@ -89,7 +93,10 @@ class Recording:
     def __init__(
         self, arena: Arena, run: Callable[..., Any], inputs: Sequence[Any], copied: Sequence[int]
     ) -> None:
-        """Runs nothing. The inputs that are not copied are read, and written, where they lie."""
+        """Captures the call without running it.
+
+        Inputs that are not in `copied` are read and written in place.
+        """
         self._graph = torch.cuda.CUDAGraph()
         arguments = list(inputs)
         earlier = next(iter(arena.graphs), None)

@@ -30,24 +30,26 @@ from ridgeline._compile.views import base_of
 from ridgeline._ops.options import state
 
 _MOST_SIZES = 64
-_MOST_WEIGHT_SETS = 1024  # For each set of sizes. Repeated blocks share a graph, and each has its own.
+# The limit for each set of sizes. Repeated blocks share a graph, but each has its own weights.
+_MOST_WEIGHT_SETS = 1024
 
-# What a CUDA graph saves the GPU between two kernels.
+# The GPU time that a CUDA graph saves between two kernels.
 _GAP_SECONDS = 1e-6
-# What a replay takes the host, and each of its copies.
+# The host's time for a replay, and for each of its copies.
 _REPLAY_SECONDS = 8e-6
 _COPY_SECONDS = 3e-6
 # A smaller gain is not worth a recording's memory.
 _LEAST_GAIN = 0.01
 _LARGE_COPY_BYTES = 16 << 20
-# Before a timed call the GPU spins for so many cycles a kernel, so that it never waits for the host.
+# Before a timed call the GPU spins for this many cycles per kernel, so that it never waits for the host.
 _HEAD_START = 100_000
 
-# cuSOLVER may wait where PyTorch does not see it, and stays broken after a capture that this has spoilt.
+# cuSOLVER may synchronise where PyTorch does not see it. That invalidates a capture, and cuSOLVER stays
+# broken afterwards.
 _SOLVERS = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|geqrf|ormqr|triangular_solve")
 
 _arenas: dict[tuple[int, int], Arena] = {}
-# PyTorch's warnings of synchronisation are global.
+# PyTorch's sync debug mode is global, so only one call is timed at a time.
 _timing = threading.RLock()
 
 
@@ -56,7 +58,10 @@ def _is_on_gpu(node: Node) -> bool:
 
 
 def why_never_replayed(graph: Any, weights: Collection[Node]) -> str:
-    """A recording fixes what the host computes, which is harmless only for the scalars in its key."""
+    """Returns why the graph cannot be a CUDA graph, or "" if it can.
+
+    A recording freezes what the host computes, which is harmless only for the scalars in its cache key.
+    """
     if len({tensor.device for node in graph.nodes for tensor in tensors_of(node) if not tensor.is_cpu}) != 1:
         return "its tensors are not all on one GPU"
     for node in graph.nodes:
@@ -101,7 +106,10 @@ def _has_unknown_effects(node: Node) -> bool:
 def gains_from_replay(
     host_seconds: float, device_seconds: float, kernels: int, copies: Sequence[int]
 ) -> bool:
-    """Given the times of a direct call, and the bytes of each copy that a replay needs."""
+    """Whether a replay beats a direct call with these times.
+
+    `copies` has the bytes of each copy that it needs.
+    """
     replayed = max(
         _REPLAY_SECONDS + _COPY_SECONDS * len(copies),
         device_seconds - _GAP_SECONDS * kernels + 2 * sum(copies) / costs.GPU.bytes_per_second,
@@ -116,7 +124,10 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _with_python_warnings(work: Callable[[], Any]) -> Any:
-    """Through `torch.ops`, an operator only prints its warnings, unless it runs inside another binding."""
+    """Runs `work` so that its C++ warnings reach Python.
+
+    An operator called through `torch.ops` only prints its warnings, unless it runs inside another binding.
+    """
     results = []
     _Call.apply(lambda: results.append(work()))
     return results[0]
@@ -129,9 +140,8 @@ class _Sizes:
     calls: int = 0
     host_seconds: float = math.inf
     pays: bool | None = None
-    recordings: OrderedDict[Any, Recording | None] = field(
-        default_factory=OrderedDict
-    )  # By the weights' addresses.
+    # The recordings are keyed by the stream and the weights' addresses.
+    recordings: OrderedDict[Any, Recording | None] = field(default_factory=OrderedDict)
 
 
 def _recent(entries: OrderedDict[Any, Any], key: Any, new: Callable[[], Any], most: int) -> Any:
@@ -144,15 +154,18 @@ def _recent(entries: OrderedDict[Any, Any], key: Any, new: Callable[[], Any], mo
 
 
 class Replayer:
-    """The first call with some sizes runs directly, and the second is timed. If a CUDA graph would be
-    faster, each set of weights is then recorded when it comes a second time."""
+    """Replays a graph as a CUDA graph, for the sizes at which that is faster.
+
+    The first call with a set of sizes runs directly, and the second is timed. If a CUDA graph would be
+    faster, each set of weights is then recorded when it is seen for the second time.
+    """
 
     def __init__(self, graph: Any, weights: Collection[int], run: Callable[..., Any]) -> None:
         inputs = list(enumerate(graph.find_nodes(op="placeholder")))
         on_gpu = [(index, node) for index, node in inputs if _is_on_gpu(node)]
         self._weights = [index for index, node in on_gpu if index in weights]
         self._copied = [index for index, node in on_gpu if index not in weights]
-        # Dynamo's guards hold the others, and the dtypes.
+        # Dynamo's guards fix all dtypes, and the shapes and strides of the other inputs.
         self._varying = [
             index
             for index, node in on_gpu
@@ -221,13 +234,17 @@ class Replayer:
         copies = bytes_copied(inputs, self._copied, results)
         is_first, sizes.host_seconds = sizes.host_seconds == math.inf, min(sizes.host_seconds, host)
         gains = gains_from_replay(sizes.host_seconds, device, self._kernels, copies)
-        # A new allocation can hold up the host once, so large copies must pay in a second timing too.
+        # A new allocation can stall the host once, so with large copies the gain must show in a second timing
+        # too.
         if not (gains and is_first and sum(copies) > _LARGE_COPY_BYTES):
             sizes.pays = gains
         return results
 
     def _watched(self, inputs: Sequence[Any]) -> tuple[Any, float]:
-        """The results, and the host's time. It also finds out whether anything waits for the GPU."""
+        """Returns the results and the host's time.
+
+        It also notes whether any operation synchronises with the GPU.
+        """
         with _timing, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             mode = torch.cuda.get_sync_debug_mode()

@@ -11,7 +11,7 @@ class OperationCost:
     name: str
     in_ridgeline: bool  # Otherwise it runs in PyTorch.
     calls: int
-    microseconds: float  # Of all its calls.
+    microseconds: float  # The total over all its calls.
     reason: str  # Why PyTorch runs it, if ridgeline has such an operation.
 
 

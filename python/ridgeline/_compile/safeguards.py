@@ -1,4 +1,4 @@
-"""Changes to a graph that keep Inductor from taking a shortcut whose result would not be eager PyTorch's."""
+"""Changes to a graph that keep Inductor from optimisations that would not give eager PyTorch's results."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -66,7 +66,7 @@ def _keep_rounding(node: Node) -> None:
 
 
 def _is_safe_in_place(write: Node) -> bool:
-    """Whether it changes only a part of an input, such as a cache, whose old values nothing copies."""
+    """Whether the write changes only part of an input, such as a cache, whose old values nothing copies."""
     target, source = write.args[0], base_of(write.args[1])
     if calls(source, with_strides):
         source = base_of(source.args[0])
@@ -91,7 +91,7 @@ def _write(inputs: Sequence[Any], positions: Sequence[int], values: Sequence[Any
 
 
 def _apart(tensor: Any, seen: set[int]) -> Any:
-    """Two copies of one tensor may come from Inductor as that tensor twice."""
+    """Clones a tensor whose storage was seen before, since Inductor may merge two copies of a tensor."""
     if (address := torch._C._storage_address(tensor)) in seen:
         return tensor.clone()
     seen.add(address)
@@ -113,7 +113,8 @@ def _split_off_ending(graph: Any) -> Callable[..., Any] | None:
         for write in graph.find_nodes(op="call_function", target=aten.copy_.default)
         if write.args[0].op == "placeholder" and not write.users and not _is_safe_in_place(write)
     ]
-    # A random tensor that nothing reads would not be drawn. Each waits for the one before it.
+    # Inductor would not sample a random tensor that nothing reads, so such tensors become results. Each
+    # random operator waits for the one before it.
     draws = [node for node in graph.nodes if is_random(node)]
     unread = [_first_tensor(node) for node in draws if node is draws[-1] or not node.users]
     if not (unread or writes or any(are_views) or len(results) > 1):
@@ -150,13 +151,16 @@ def _split_off_ending(graph: Any) -> Callable[..., Any] | None:
 
 
 def why_unsafe(graph: Any) -> str:
-    """Why Inductor must not have the graph at all."""
+    """Returns why Inductor must not get the graph at all, or "" if it may."""
     if any(calls(node, *READS_MEMORY) for node in graph.nodes):
         return "it uses as_strided, and Inductor does not keep the memory that this reads"
     return ""
 
 
 def safeguard(graph: Any) -> Callable[..., Any] | None:
-    """Returns the function, if one is needed, that ends a call, given its inputs and Inductor's results."""
+    """Edits the graph for Inductor.
+
+    Returns the function, if one is needed, that finishes a call from its inputs and Inductor's results.
+    """
     rewrite(graph, _force_observed_strides, _keep_rounding)
     return _split_off_ending(graph)

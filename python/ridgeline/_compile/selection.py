@@ -52,13 +52,13 @@ def _architectures() -> dict[str, str]:
 
 
 def leave(node: Node, reason: str) -> bool:
-    """Always False, for `takes` and its like to return."""
+    """Records why the node is left to PyTorch. It returns False, for `takes` and its like to return."""
     node.meta["left_because"] = reason
     return False
 
 
 def why_left(node: Node) -> str:
-    """Empty if ridgeline has no such operation."""
+    """Returns why the node was left to PyTorch, or "" if ridgeline has no such operation."""
     usual = (
         "ridgeline has no kernel for this form of it" if operator_of(node) in _LIBRARY_CALLS + _NORMS else ""
     )
@@ -66,7 +66,7 @@ def why_left(node: Node) -> str:
 
 
 def is_fusible(node: Node) -> bool:
-    """Whether Inductor would generate code for it, which can take in its neighbours."""
+    """Whether Inductor would generate code for the node, and so could fuse it with its neighbours."""
     return bool(
         is_aten(node)
         and tensors_of(node)
@@ -75,7 +75,7 @@ def is_fusible(node: Node) -> bool:
 
 
 def _refusal(function: Any, settings: dict[str, Any]) -> str:
-    """Tries the call on tensors that have the example's sizes and no memory."""
+    """Tries the call on meta tensors with the example's sizes. Returns the error, or "" if there is none."""
 
     def without_memory(node: Node) -> Any:
         value = value_of(node)
@@ -89,7 +89,7 @@ def _refusal(function: Any, settings: dict[str, Any]) -> str:
 
 
 def takes(node: Node, function: Any, settings: dict[str, Any], *plain: Node, multiplies: bool = True) -> bool:
-    """Whether that call can stand for the node, and has a fast kernel. `plain` are its unquantised arrays."""
+    """Whether that call can replace the node, and has a fast kernel. `plain` are its unquantised arrays."""
     given: list[Any] = []
     torch.fx.node.map_arg(settings, lambda argument: given.append(value_of(argument)))
     if not all(map(torch.is_tensor, given)):

@@ -36,19 +36,19 @@ from ridgeline._compile.views import (
     transposed,
 )
 
-Factors: TypeAlias = list[tuple[Any, int]]  # Numbers, each with 1 or -1 as its power.
+Factors: TypeAlias = list[tuple[Any, int]]  # Scalar factors, each with 1 or -1 as its exponent.
 
 
 class _Masking(NamedTuple):
     scores: Node
-    mask: Node | None = None  # Added, or else boolean.
+    mask: Node | None = None  # It is additive, or else boolean.
     true_hides: bool = False
 
 
 def _step_back(node: Node, user: Node, dtype: Any) -> Node | None:
-    """Over reshapes that keep the last axis, copies, and casts to that dtype or float32.
+    """Walks back over reshapes that keep the last axis, copies, and casts to that dtype or float32.
 
-    None unless the user alone needs what is found.
+    Returns None if any node on the way has a second user.
     """
     columns = shape_of(node)[-1:]
     while feeds_only(node, user):
@@ -67,7 +67,7 @@ def _is_minus_infinity(filler: Any) -> bool:
 
 
 def _maskings(logits: Node) -> list[_Masking]:
-    """Each way in which the node may be scores and a mask."""
+    """Lists each way in which the node can be read as scores with a mask applied."""
     found = [
         _Masking(scores, mask)
         for scores, mask in operands(logits, aten.add)
@@ -81,7 +81,7 @@ def _maskings(logits: Node) -> list[_Masking]:
 
 
 def _product(scores: Node, user: Node, dtype: Any) -> tuple[Node, Factors] | None:
-    """The `bmm` that the scores are a multiple of."""
+    """Returns the `bmm` that the scores are a multiple of, and the scalar factors between them."""
     factors = []
     while (found := _step_back(scores, user, dtype)) is not None and (scaling := unscaled(found)):
         scores, user = scaling[0], found
@@ -90,7 +90,7 @@ def _product(scores: Node, user: Node, dtype: Any) -> tuple[Node, Factors] | Non
 
 
 def _operand(before: Node, flat: Node, batch: Any, factors: Factors) -> Node:
-    """An operand of `bmm` with its batch axes back, and with any factor moved to the list."""
+    """Returns an operand of `bmm` with its batch axes restored. Any scalar factor is moved to `factors`."""
     source = before_reshapes(flat)
     if (scaling := unscaled(source)) and dtype_of(scaling[0]) == dtype_of(source):
         source = before_reshapes(scaling[0])
@@ -99,7 +99,10 @@ def _operand(before: Node, flat: Node, batch: Any, factors: Factors) -> Node:
 
 
 def _in_16_bits(node: Node, heads: list[Node]) -> tuple[Node, list[Node]]:
-    """The last node of the attention, and its q, k and v. PyTorch's own takes 16-bit ones through float32."""
+    """Returns the attention's last node, and its q, k and v.
+
+    PyTorch's math back end upcasts 16-bit inputs to float32, so this looks through those casts.
+    """
     cast = only_user(node)
     while is_reshape(cast):
         cast = only_user(cast)
@@ -136,7 +139,7 @@ def _behind_fusible_work(node: Node) -> Node:
 
 
 def recognise_attention(node: Node) -> None:
-    """softmax(q @ k * scale + mask) @ v, if nothing else needs the weights."""
+    """Matches `softmax(q @ k * scale + mask) @ v`, if nothing else needs the softmax's result."""
     softmax: Node = _behind_fusible_work(node.args[0]) if calls(node, aten.bmm.default) else None
     if not calls(softmax, aten._softmax, aten._safe_softmax) or not is_last_axis(softmax.args[1], softmax):
         return

@@ -47,7 +47,7 @@ def base_of(node: Node) -> Node:
 
 
 def readers_of(node: Node) -> Iterator[Node]:
-    """Its users, and in place of a view that view's own."""
+    """Yields the node's users, looking through views to their own users."""
     for user in node.users:
         if is_view(user) or calls(user, operator.getitem):
             yield from readers_of(user)
@@ -56,7 +56,7 @@ def readers_of(node: Node) -> Iterator[Node]:
 
 
 def permutation(view: Node) -> list[int] | None:
-    """For each axis of the view, that of its source."""
+    """Returns the source's axis for each axis of the view, or None if the view is not a permutation."""
     if not calls(view, aten.permute, aten.transpose, aten.t) or value_of(view).ndim == 0:
         return None
     axes = list(range(value_of(view).ndim))
@@ -98,13 +98,13 @@ def is_copy(node: Node) -> bool:
 
 
 def before_upcast(node: Node) -> Node:
-    """The 16-bit tensor that a float32 one was made from, or else the node."""
+    """Returns the 16-bit tensor that a float32 one was upcast from, or else the node itself."""
     widens = is_cast(node) and dtype_of(node) == torch.float32 and dtype_of(node.args[0]).itemsize == 2
     return node.args[0] if widens else node
 
 
 def before_reshapes(node: Node) -> Node:
-    """The earliest node that holds the same elements in the same order."""
+    """Returns the earliest node that holds the same elements in the same order."""
     while is_reshape(node) or is_copy(node):
         node = node.args[0]
     return node
@@ -130,9 +130,9 @@ def transposed(before: Node, matrices: Node) -> Node:
 
 
 def behind_views(node: Node, user: Node = None) -> list[Node]:
-    """The node and whatever it reshapes or permutes, the source first.
+    """Returns the chain of reshapes and permutations that ends at the node, with its source first.
 
-    Empty unless nothing else uses any of them. With no user, the node itself may have any.
+    The chain is empty if any link has a second user. If `user` is None, the node itself may have any users.
     """
     chain = []
     while is_node(node) and is_tensor(node) and (user is None or feeds_only(node, user)):
@@ -149,7 +149,7 @@ def keeps_rows(chain: Sequence[Node]) -> bool:
 
 
 def undone(chain: Sequence[Node], array: Node, before: Node) -> Node:
-    """An array of the chain's last shape, arranged like its source."""
+    """Applies the chain's inverse to an array of the chain's last shape, to arrange it like the source."""
     for view in chain[:0:-1]:
         if order := permutation(view):
             array = derive(

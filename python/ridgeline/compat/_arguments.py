@@ -21,7 +21,7 @@ def checked_sizes(function: str, name: str, sizes: Any, count: int, least: int =
     if not isinstance(sizes, tuple | list) or len(sizes) != count:
         raise TypeError(f"{function}: {name} is {sizes!r}, but must be {count} integers")
     for size in sizes:
-        # Products check their recipe on every call, so the usual case is decided without another call.
+        # Each GEMM checks its recipe on every call, so the usual case is decided without a function call.
         if type(size) is not int or size < least:
             return tuple(checked_integer(function, f"a size in {name}", size, least) for size in sizes)
     return tuple(sizes)
@@ -30,7 +30,7 @@ def checked_sizes(function: str, name: str, sizes: Any, count: int, least: int =
 def check_tensor(
     function: str, name: str, tensor: Array, ranks: tuple[int, ...] = (), dtypes: tuple[Any, ...] = ()
 ) -> None:
-    """No ranks or no dtypes means any."""
+    """An empty `ranks` or `dtypes` allows any."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{function}: {name} is of type {type(tensor).__name__}, but must be a torch tensor")
     if dtypes and tensor.dtype not in dtypes:

@@ -1,4 +1,4 @@
-"""HPC-Ops' grouped FP8 products and fused MoE, for PyTorch tensors on any device: see docs/hpc.md."""
+"""HPC-Ops' grouped FP8 GEMMs and fused MoE, for PyTorch tensors on any device: see docs/hpc.md."""
 
 from typing import Any
 
@@ -26,7 +26,8 @@ __all__ = [
 _GROUPED_MATMUL, _MOE = INDEX_OF["grouped_matmul"], INDEX_OF["moe"]
 _FP8, _INDICES = (torch.float8_e4m3fn,), (torch.int32, torch.int64)
 _BLOCK = 128
-# Up to each average size of a group: the tile height to which HPC-Ops pads each group's scales.
+# Each pair is a limit on the average group size, and the tile height to which HPC-Ops pads each group's
+# scales up to that limit.
 _TILE_HEIGHTS = ((8, 8), (16, 16), (32, 32), (48, 48), (64, 64), (96, 48), (128, 32), (144, 48))
 _TALLEST_TILE = 64
 
@@ -42,7 +43,7 @@ def _scaled_by_matrix(function: str, name: str, weight: Array, scales: Array) ->
 
 
 def _scaled_by_block(function: str, name: str, weight: Array, scales: Array) -> Quantized:
-    """Each row of scales is padded to a multiple of four."""
+    """Drops the padding of the scales, each row of which HPC-Ops pads to a multiple of four."""
     check_tensor(function, name, weight, (3,), _FP8)
     check_tensor(function, f"{name}'s scales", scales, (3,))
     blocks = -(-weight.shape[2] // _BLOCK)
@@ -98,7 +99,7 @@ def group_gemm_blockwise_fp8(
     tma_desc: Array | None = None,
     task_map_workspace: Array | None = None,
 ) -> Array:
-    """The same with 1x128 and 128x128 scales. `num_seq_per_group_avg` decides how `x_scale` is read."""
+    """A grouped GEMM with 1x128 and 128x128 scales. `num_seq_per_group_avg` decides how `x_scale` is read."""
     name = "group_gemm_blockwise_fp8"
     check_tensor(name, "x_scale", x_scale, (2,))
     operands = (x, _scaled_by_block(name, "weight", weight, w_scale))
@@ -109,7 +110,7 @@ def group_gemm_blockwise_fp8(
 def reformat_x_scale(
     x_scale: Array, seqlens: Array, cu_seqlens: Array, num_seq_per_group_avg: int, output: Array | None = None
 ) -> Array:
-    """From `[groups * capacity, K / 128]` to what `group_gemm_blockwise_fp8` reads. Padding becomes 0."""
+    """Converts `[groups * capacity, K / 128]` to what `group_gemm_blockwise_fp8` reads. Padding becomes 0."""
     name = "reformat_x_scale"
     check_tensor(name, "x_scale", x_scale, (2,))
     check_tensor(name, "seqlens", seqlens, (1,), _INDICES)
@@ -159,7 +160,10 @@ def fuse_moe(
     shared_output: Array | None = None,
     output: Array | None = None,
 ) -> Array:
-    """With one scale for each matrix. The hidden layer is rounded to FP8 after `act_and_mul_scale`."""
+    """An MoE layer with one scale for each matrix.
+
+    The hidden layer is rounded to FP8 after `act_and_mul_scale`.
+    """
     name = "fuse_moe"
     check_tensor(name, "x", x, (2,), _FP8)
     check_tensor(name, "act_and_mul_scale", act_and_mul_scale)
@@ -183,7 +187,7 @@ def fuse_moe_blockwise(
     shared_output: Array | None = None,
     output: Array | None = None,
 ) -> Array:
-    """With 1x128 scales for x and the hidden layer, and 128x128 ones for the weights."""
+    """An MoE layer with 1x128 scales for x and the hidden layer, and 128x128 scales for the weights."""
     name = "fuse_moe_blockwise"
     check_tensor(name, "x", x, (2,), _FP8)
     tokens = from_parts((x, x_scale, None, "fp8_e4m3", 1, _BLOCK))

@@ -1,4 +1,4 @@
-"""Every compiled tile of attention, forced."""
+"""Forces every compiled tile of attention."""
 
 from dataclasses import replace
 from typing import NamedTuple

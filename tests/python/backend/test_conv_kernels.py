@@ -1,4 +1,4 @@
-"""Convolution on every dense tile, forced."""
+"""Forces convolution onto every dense tile."""
 
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ def implicit_kernels(trial, tile):
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_every_configuration(tensor_cores, tile):
-    # Tiles cross the ends of lines and images, and the last has a few rows.
+    # Tiles span the ends of image rows and of images, and the last tile has only a few rows.
     case = Case(128, 2 * tile.columns + 8, (2 * tile.rows // 21 + 1, 7), 3, residual="whole")
     trial = Trial(tensor_cores, case)
     names = implicit_kernels(trial, tile)

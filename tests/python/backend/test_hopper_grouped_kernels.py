@@ -1,4 +1,4 @@
-"""Every compiled configuration of the grouped tiles, forced."""
+"""Forces every compiled configuration of the grouped tiles."""
 
 import itertools
 from dataclasses import replace
@@ -14,7 +14,7 @@ from harness.tiles import tiles_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
-# How x and the weight are stored, for each kernel of a family's tiles. All tiles have the first.
+# The storage of x and the weight, for each kernel of a family's tiles. Every tile supports the first form.
 FORMS = {
     "grouped wgmma": [("bfloat16", "bfloat16"), ("float16", "float16")],
     "grouped scaled": [(ROWS, BLOCKS), (PER_TENSOR, PER_ROW), (PACKED, PACKED), (BLOCKS, ROWS)],
@@ -24,7 +24,7 @@ TILES = [tile for family in FORMS for tile in tiles_of(family)]
 SPLITTING_TILES = [
     tile for tile in TILES if "swapped" not in tile.family and tile.rows * tile.columns <= 128 * 128
 ]
-# The tallest scaled tile has no registers for a scale for each column.
+# The tallest scaled tile lacks the registers to hold a separate scale for each column.
 TILES_AND_FORMS = [
     (tile, x, weight)
     for tile in TILES
@@ -34,7 +34,7 @@ TILES_AND_FORMS = [
 
 
 def around_edges(tile, x, weight, **changes):
-    """Groups that are empty, end inside a warp's rows or a tile, or fill them, between two gaps."""
+    """Makes groups that are empty, end inside a warp's rows or a tile, or fill them, between two gaps."""
     sizes = (3, 1, 0, 0, 16, 17, tile.rows - 1, tile.rows, 0, tile.rows + 1, 5 * tile.rows + 40)
     offsets = tuple(itertools.accumulate(sizes))
     out = "float16" if x == "float16" else "bfloat16"

@@ -1,4 +1,4 @@
-"""Every compiled configuration, forced, on sizes around its tile's edges."""
+"""Forces every compiled configuration, on sizes around its tile's edges."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-"""Every compiled configuration that applies scales, forced."""
+"""Forces every compiled configuration that applies scales."""
 
 import pytest
 
@@ -81,7 +81,8 @@ def test_each_feature_once(hopper, tile):
 
 
 def test_batch_invariant_kernels_all_give_the_same_bits(hopper):
-    # Blocks of 32 rows are one scale for a group of columns in some tiles, and one for each in others.
+    # With blocks of 32 rows, some tiles hold one scale for a group of columns, and others one for each
+    # column.
     trial = Trial(hopper, pair((ROWS, Scheme(block=(32, 128))), 300, 520, 1168, integers=False))
     with rl.options(batch_invariant=True):
         names = [name for name in trial.kernels() if name != "fallback"]

@@ -1,4 +1,4 @@
-"""Every compiled configuration that widens or transposes weights in registers, forced."""
+"""Forces every compiled configuration that upcasts or transposes weights in registers."""
 
 from itertools import product
 
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 TILES = list(dict.fromkeys(tiles_of("swapped")))
 TRANSPOSING_TILES = [tile for tile in TILES if tile.columns >= 128 and tile.rows >= 16]
 TRANSPOSED = {"b": "transposed"}
-# Schemes and x's dtype, for each kernel of a tile but the transposing one.
+# The schemes and x's dtype for each kernel of a tile, apart from the kernel that transposes.
 FORMS = [
     *(((None, b), dtype) for b, dtype in product((MXFP4, NVFP4, BLOCKS), ("bfloat16", "float16"))),
     ((ROWS, MXFP4), "bfloat16"),
@@ -99,7 +99,7 @@ def test_scales_of_any_type_and_strides(hopper, schemes, layout):
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_each_feature_once(hopper, tile):
     cases = []
-    if (tile.rows, tile.columns) != (64, 256):  # That one only transposes.
+    if (tile.rows, tile.columns) != (64, 256):  # That tile has only the transposing kernel.
         cases.append(pair((ROWS, MXFP4), tile.rows + 5, 2 * tile.columns - 8, 1312, residual=True))
     if tile in TRANSPOSING_TILES:
         cases.append(pair((ROWS, BLOCKS), 3, tile.columns + 16, 656, layouts=TRANSPOSED))

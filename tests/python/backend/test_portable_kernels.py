@@ -1,4 +1,4 @@
-"""Every compiled configuration of the portable product, forced, on sizes around its tile's edges."""
+"""Forces every compiled configuration of the portable GEMM, on sizes around its tile's edges."""
 
 import itertools
 from itertools import product

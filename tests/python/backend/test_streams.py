@@ -50,7 +50,7 @@ def test_default_stream_then_side_stream_then_graph(dtype, k):
 @pytest.mark.parametrize("graphed", [False, True])
 @pytest.mark.parametrize(("m", "k"), [(8, 2048), (1000, 512), (64, 255)])
 def test_each_call_sees_the_one_before(m, k, graphed):
-    """Launches overlap, and each reads as activation, weight, bias and residual what the last one wrote."""
+    """Launches overlap, and each reads what the previous one wrote, as input, weight, bias or residual."""
     torch.manual_seed(0)
     start = torch.randint(-2, 3, (m, k), device="cuda").bfloat16()
     identity = torch.eye(k, device="cuda").bfloat16()

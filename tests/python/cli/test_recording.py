@@ -1,4 +1,4 @@
-"""Recording a CUDA graph, in the back end and in the benchmarks, whatever else the process does."""
+"""Capturing a CUDA graph, in the back end and in the benchmarks, works whatever else the process does."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ from harness.compiled import assert_close, compiled, normal  # noqa: E402
 
 @pytest.fixture
 def doomed_graphs(monkeypatch):
-    """Each recording begins by leaving one of these to the collector, and giving it cause to run."""
+    """Each capture begins by turning one of these graphs into garbage, and provoking a garbage collection."""
     graphs = [TorchLibrary(torch, "cuda:0", 0).capture([torch.ones(8, device="cuda").zero_])]
     begin = torch.cuda.CUDAGraph.capture_begin
 

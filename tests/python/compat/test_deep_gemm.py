@@ -1,4 +1,4 @@
-"""DeepGEMM's products and settings, and the import that stands in for it."""
+"""DeepGEMM's GEMMs and settings, and the import that stands in for it."""
 
 import json
 
@@ -28,7 +28,7 @@ def integers(*shape, device="cpu"):
 
 
 def fp8(rows, block=(1, 128), device="cpu"):
-    """A pair and its real values, with which every product is exact in fp32."""
+    """Returns a (data, scales) pair and its dequantised values, with which every GEMM is exact in fp32."""
     values = integers(rows, K, device=device)
     scales = 2 ** integers(-(-rows // block[0]), -(-K // block[1]), device=device)
     spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows, :K]

@@ -17,7 +17,7 @@ def integers(device):
 
 
 def pair(values, rows):
-    """FP8 data and scales of 1/2 for blocks of `rows` x 128, which together are the values."""
+    """Returns the values as FP8 data, with scales of 1/2 for blocks of `rows` x 128."""
     shape = (*values.shape[:-2], -(-values.shape[-2] // rows), values.shape[-1] // 128)
     return (2 * values).to(torch.float8_e4m3fn), values.new_full(shape, 0.5)
 

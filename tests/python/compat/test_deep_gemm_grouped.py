@@ -1,4 +1,4 @@
-"""DeepGEMM's grouped products and contractions, on small integers, so that every result is exact."""
+"""DeepGEMM's grouped GEMMs and contractions, on small integers, so that every result is exact."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def draw(device):
     torch.manual_seed(0)
 
     def operand(kind, *shape, block=(1, 128)):
-        """The argument, and its real values."""
+        """Returns the argument for DeepGEMM, and its dequantised values."""
         values = torch.randint(-3, 4, shape).float()
         if kind == "bf16":
             return values.to(device, torch.bfloat16), values

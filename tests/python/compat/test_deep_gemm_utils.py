@@ -9,7 +9,7 @@ deep_gemm = pytest.importorskip("ridgeline.compat.deep_gemm")
 
 
 def sample(*shape):
-    """Rows from far below DeepGEMM's least magnitude to far above it."""
+    """The rows' magnitudes range from far below DeepGEMM's smallest amax to far above it."""
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return (x * torch.logspace(-7, 3, shape[-2])[:, None]).bfloat16()
 

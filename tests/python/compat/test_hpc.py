@@ -36,7 +36,7 @@ def on(device, *tensors):
 
 
 def block_scaled(groups, rows, columns, factor=1.0):
-    """The data, its scales with NaN for padding, and the real values."""
+    """Returns the data, its scales with NaN for padding, and the dequantised values."""
     values, scales = (
         integers(groups, rows, columns),
         factor * powers_of_two(groups, rows // 128, columns // 128),
@@ -46,7 +46,7 @@ def block_scaled(groups, rows, columns, factor=1.0):
 
 
 def grouped(x, weight):
-    """Rows in no group are 7."""
+    """Computes the expected result, in which rows in no group are 7."""
     result = torch.full((len(x), N), 7.0)
     for start, size, matrix in zip(STARTS, SIZES, weight, strict=False):
         result[start : start + size] = x[start : start + size] @ matrix.T
@@ -111,7 +111,7 @@ def layer(x, gate_up, down, ids, weights, rank, round_hidden):
 
 
 def assert_close(got, expected):
-    """Closer than FP8's rounding, but for the odd hidden value that falls the other way."""
+    """The bound is tighter than FP8's rounding, but allows a few hidden values to round the other way."""
     assert got.dtype == torch.bfloat16
     assert (got.float().cpu() - expected).norm() < 6e-3 * expected.norm()
 

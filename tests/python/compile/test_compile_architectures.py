@@ -18,7 +18,7 @@ def tensors_in(result):
 
 @torch.no_grad()
 def compare(name, device, dynamic=False, **options):
-    """On a GPU in bfloat16, where the error against float32 may be twice eager PyTorch's."""
+    """On a GPU it runs in bfloat16, where the error against float32 may be twice eager PyTorch's."""
     model, inputs = ARCHITECTURES[name]()
     expected = tensors_in(
         model.eval().to(device)(**(inputs := {key: each.to(device) for key, each in inputs.items()}))

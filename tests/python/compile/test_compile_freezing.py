@@ -22,7 +22,7 @@ class Gated(nn.Module):
 
 @pytest.fixture
 def prepared(monkeypatch):
-    """The shape of each real weight that has been prepared."""
+    """Records the shape of each real, not fake, weight that is prepared."""
     shapes, prepare = [], rl.prepare
 
     def counting(weight, operation):

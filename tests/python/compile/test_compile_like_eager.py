@@ -18,7 +18,7 @@ IMAGES, FILTERS = (2, 8, 5, 5), (8, 8, 3, 3)
 
 @pytest.fixture(params=[False, True], ids=["alone", "inductor"])
 def inductor(request, monkeypatch):
-    """Inductor gets the graph however little is left of it."""
+    """Makes Inductor get the graph, however little of it is left to PyTorch."""
     monkeypatch.setattr(costs, "is_worth_fusing", lambda graph: True)
     return request.param
 

@@ -26,7 +26,7 @@ NAMES = [
 
 @pytest.fixture(scope="module")
 def database():
-    """Importing it forbids changes to PyTorch's global flags, which other tests make."""
+    """Importing the database would forbid changes to PyTorch's global flags, which other tests make."""
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
     return op_db
@@ -54,7 +54,8 @@ def test_samples(database, device, name):
         ):
             torch.manual_seed(0)
             outcomes.append(function(given, sample.kwargs))
-        # The samples' values reach 9, so a sum that nearly cancels keeps the rounding of much larger terms.
+        # The samples' values reach 9, so a sum that nearly cancels keeps the rounding errors of much larger
+        # terms.
         size = max(
             [
                 1.0,

@@ -291,7 +291,7 @@ def test_pattern(device, name):
     assert check(lambda *arrays: function(*arrays), *normal(device, *shapes)) == expected
 
 
-# These hold only where all sizes are known.
+# These patterns match only where all sizes are static.
 STATIC = (
     "skip connection",
     "concatenation that is written",
@@ -373,7 +373,7 @@ def test_scaled_products(device, x_scales, weight_scales):
 @pytest.mark.gpu
 @pytest.mark.parametrize("weight_block_rows", [1, 128])
 def test_products_scaled_in_blocks(weight_block_rows):
-    """PyTorch has these only on a GPU, and wants the scales in cuBLAS's layouts."""
+    """PyTorch has block scales only on a GPU, and wants them in cuBLAS's layouts."""
     x, weight = (torch.randn(rows, 512, device="cuda").to(torch.float8_e4m3fn) for rows in (128, 256))
     x_scales = (torch.rand(4, 128, device="cuda") + 0.5).T
     weight_scales = torch.rand(4, 256 // weight_block_rows, device="cuda") + 0.5

@@ -24,6 +24,6 @@ def test_policy(host_seconds, device_seconds, kernels, copies, gains):
 
 
 def test_an_operator_s_warnings_can_be_caught():
-    """That is how a timed call learns that an operator waits for the GPU."""
+    """A timed call relies on catching warnings to learn that an operator synchronises with the GPU."""
     with pytest.warns(UserWarning, match="degrees of freedom"):
         assert _with_python_warnings(lambda: torch.ops.aten.std.correction(torch.ones(1))).isnan()

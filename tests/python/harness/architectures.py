@@ -60,7 +60,8 @@ def of_diffusers(kind, shapes, **settings):
 
 def of_timm(name, side=64):
     model = pytest.importorskip("timm").create_model(name, num_classes=10)
-    # As created, a batch norm changes nothing, and one at the end of a block hides the whole block.
+    # As initialised, a batch norm changes nothing, and one at the end of a block zeroes that block's whole
+    # residual branch.
     for norm in model.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
             for statistic in (norm.weight, norm.running_var):

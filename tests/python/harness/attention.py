@@ -23,7 +23,7 @@ OUTSIDE = (2, 3)  # Rows of NaN before the first packed sequence, and after the 
 class Case:
     """`form` is "dense", "varlen", "paged" or "paged varlen"."""
 
-    queries: tuple  # Of each sequence.
+    queries: tuple  # The number of queries in each sequence.
     keys: tuple
     size: int = 64
     form: str = "dense"
@@ -36,11 +36,11 @@ class Case:
     window: tuple | None = None
     softcap: float | None = None
     sinks: bool = False
-    mask: str | None = None  # Its dtype.
-    mask_broadcasts: tuple = ()  # Along these of its four axes.
+    mask: str | None = None  # The mask's dtype, if there is a mask.
+    mask_broadcasts: tuple = ()  # Those of the mask's four axes along which it is broadcast.
     page_size: int = 16
     index_dtype: str = "int32"
-    spread: float = 2.0  # Of the scores.
+    spread: float = 2.0  # The standard deviation of the scores.
     layouts: dict = field(default_factory=dict)
 
     def __str__(self):
@@ -55,7 +55,7 @@ def dense(queries, keys, size=64, batch=2, **settings):
 
 
 def attend(case, q, k, v, added, sinks, weight_error):
-    """One sequence, on [heads, length, size]. Returns the result and the log-sum-exp."""
+    """Computes one sequence, on [heads, length, head_dim]. Returns the result and the log-sum-exp."""
     k, v = (np.repeat(array, len(q) // len(k), 0) for array in (k, v))
     products = reference.product(q, k.swapaxes(1, 2), case.size**-0.5 if case.scale is None else case.scale)
     scores, error = products.value, products.error
@@ -91,7 +91,7 @@ class Trial:
         sinks = np.full(case.heads, -np.inf)
         if case.sinks:
             sinks = self._place("sinks", self._normal(case.heads, 3), case.dtype)
-        # The tensor cores take the weights in the operands' type.
+        # The tensor cores take the softmax weights rounded to the operands' dtype.
         weight_error = float(ml_dtypes.finfo(NUMPY_DTYPES[case.dtype]).eps) / 2 if backend.on_gpu else 0
         results = [
             attend(case, *arrays, sinks, weight_error) for arrays in zip(q, k, v, self._masks(), strict=True)
@@ -132,7 +132,7 @@ class Trial:
         return np.concatenate([before, rows, after])
 
     def _masks(self):
-        """What is added to each sequence's scores. The first row of the mask hides every key."""
+        """Returns what is added to each sequence's scores. The first row of the mask hides every key."""
         case = self.case
         if case.mask is None:
             return [0] * len(case.queries)
@@ -152,7 +152,8 @@ class Trial:
             if case.form == "varlen":
                 self._place_starts("cu_seqlens_k", case.keys)
             return
-        # Pages come in any order. What is not in use is NaN, or no page.
+        # Pages come in a random order. Unused cache slots hold NaN, and unused table entries are invalid
+        # pages.
         counts = [-(-length // case.page_size) for length in case.keys]
         pages = self._random.permutation(sum(counts) + 2)
         table = np.full((len(counts), max(counts) + 1), -7)

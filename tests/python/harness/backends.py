@@ -10,7 +10,8 @@ import pytest
 from ridgeline._cli.devices import devices
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
-POISON = 0xFF  # Repeated, a NaN in every type that has one, and not the NaN that arithmetic makes.
+# Repeated, this byte is a NaN in every dtype that has one, and differs from the NaN that arithmetic makes.
+POISON = 0xFF
 GUARD_BYTES = 256
 
 
@@ -30,7 +31,7 @@ class NumpyBackend:
         return np.ndarray(shape, NUMPY_DTYPES[dtype], buffer, offset * size, [s * size for s in strides])
 
     def export(self, array):
-        """A DLPack capsule, and the dtype that its integers stand for if DLPack cannot export it."""
+        """Returns a DLPack capsule, and the true dtype if DLPack can only export it as integers."""
         name = array.dtype.name if array.dtype.name.startswith(("bfloat", "float8")) else None
         array = array.view(f"u{array.itemsize}") if name else array
         if isinstance(array, np.ndarray):
@@ -91,7 +92,7 @@ class CupyBackend(NumpyBackend):
 
     @contextlib.contextmanager
     def watch_allocations(self, alignment=1):
-        """Workspaces and new results start as NaN, between guard bands, and no better aligned than that."""
+        """Makes workspaces and new results start as NaN, between guard bands, at only that alignment."""
         cuda = self.cupy.cuda
         blocks = []
 

@@ -9,7 +9,7 @@ PACKED, PAGES = (6, 2, 64), (2, 16, 2, 64)
 BOUNDS = np.array([0, 2, 6], np.int32)
 IDS = np.array([[0, 1], [1, 0]] * 3, np.int32)
 
-# The function and its operands, of which a tuple is the shape of random values.
+# Each entry has the function and its operands. A tuple stands for random values of that shape.
 CALLS = {
     "linear": (lambda x, w: rl.linear(x, w, activation="swiglu"), [ROWS, WEIGHT]),
     "matmul": (rl.matmul, [(5, 131), (131, 67)]),
@@ -45,5 +45,5 @@ def operands_of(name):
 
 
 def assert_close(got, expected):
-    """Another device rounds differently."""
+    """Allows for the different rounding of another device."""
     np.testing.assert_allclose(got, expected, rtol=0, atol=2.0**-8 * abs(expected).max(), strict=True)

@@ -1,4 +1,4 @@
-"""The one list of products that every back end must get right."""
+"""The one list of GEMMs that every back end must get right."""
 
 from itertools import product
 

@@ -9,12 +9,12 @@ import ridgeline as rl
 
 
 def dtype_on(device):
-    """Of which the back end takes products."""
+    """Returns a dtype in which the back end takes over matmuls on that device."""
     return torch.float32 if device == "cpu" else torch.float16
 
 
 def normal(device, *shapes):
-    """All but the first are weights, which keep results of unit size."""
+    """Makes random tensors. All but the first are weights, scaled to keep results near unit size."""
     return [
         torch.randn(shape, device=device, dtype=dtype_on(device))
         * (1 if index == 0 or len(shape) < 2 else (torch.Size(shape[1:]).numel()) ** -0.5)
@@ -44,7 +44,7 @@ def compiled(function, dynamic=False, inductor=False, **options):
 
 
 def calls_in(report):
-    """How often each operation ran. Ours are in capitals."""
+    """Counts how often each operation ran. The names of ridgeline's operations are in capitals."""
     counts = Counter()
     for operation in report.operations:
         if not operation.name.startswith("copy to"):
@@ -53,7 +53,11 @@ def calls_in(report):
 
 
 def layouts_of(tree):
-    """For each tensor: the strides that matter, the first tensor in its memory, and its offset from that."""
+    """Describes each tensor's layout.
+
+    That is the strides that matter, the first tensor that shares its storage, and its offset from that
+    tensor.
+    """
     tensors = [
         leaf for leaf in torch.utils._pytree.tree_leaves(tree) if torch.is_tensor(leaf) and leaf.numel()
     ]
@@ -69,7 +73,7 @@ def layouts_of(tree):
 
 
 def assert_like_eager(ours, function, inputs, seed=0):
-    """Values, dtypes, strides, shared memory, the inputs afterwards, and the state of the generator."""
+    """Compares values, dtypes, strides, aliasing, the inputs afterwards, and the state of the generator."""
     outcomes = []
     for each in (ours, function):
         given = copy.deepcopy(inputs)
@@ -83,7 +87,7 @@ def assert_like_eager(ours, function, inputs, seed=0):
 
 @torch.no_grad()
 def check(function, *inputs, **settings):
-    """It matches eager PyTorch at first and in replays. Returns the calls made."""
+    """Asserts that the function matches eager PyTorch, at first and in replays. Returns the calls made."""
     ours = compiled(function, **settings)
     for seed in range(5 if any(torch.is_tensor(given) and given.is_cuda for given in inputs) else 2):
         assert_like_eager(ours, function, inputs, seed)

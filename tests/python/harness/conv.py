@@ -17,7 +17,7 @@ from ridgeline._ops.options import forced_kernel, state
 from ridgeline._ops.schema import INDEX_OF
 
 DTYPES = ("float16", "bfloat16", "float32")
-# Winograd's rounding errors, as a multiple of a direct sum's over the largest neighbouring inputs.
+# Winograd's rounding error, as a multiple of a direct convolution's over the largest neighbouring inputs.
 WINOGRAD_GROWTH = 4
 
 
@@ -39,7 +39,7 @@ class Case:
     residual: str | None = None  # "whole", "out" or "per image".
     algorithm: str = "direct"
     layout: str = "channels-last"
-    layouts: dict = field(default_factory=dict)  # Where they differ from that.
+    layouts: dict = field(default_factory=dict)  # The layouts of the arrays that differ from `layout`.
 
     def __str__(self):
         values = ((f.name, getattr(self, f.name), f.default) for f in fields(self))
@@ -78,7 +78,7 @@ def drawn_case(seed):
 
 
 def windows_of(case, x):
-    """[images, groups, windows, channels and taps], and the result's height and width."""
+    """Returns im2col's [images, groups, windows, channels x filter area], and the result's H and W."""
     x = x.repeat(case.upsample, 2).repeat(case.upsample, 3)
     reach = [(taps - 1) * dilation for taps, dilation in zip(case.taps, case.dilation, strict=True)]
     sides = (
@@ -188,7 +188,7 @@ class Trial:
         return got
 
     def run_each_route(self):
-        """The best kernel of each family."""
+        """Runs the best kernel of each family."""
         best = {}
         for name in self.kernels():
             best.setdefault(name.split()[0], name)

@@ -1,4 +1,4 @@
-"""A moe as data, and judging it against float64, slot by slot."""
+"""An MoE call as data, and its check against float64, slot by slot."""
 
 from dataclasses import dataclass
 
@@ -25,8 +25,9 @@ class Case:
     out: str = "bfloat16"
     activation: object = "swiglu"
     gate_layout: str = "first"
-    extras: bool = False  # Biases and a residual.
-    ids: tuple = ()  # What they are drawn from; by default the experts and -1.
+    extras: bool = False  # Whether it has biases and a residual.
+    # The values that expert ids are sampled from. By default they are all the experts, and -1.
+    ids: tuple = ()
     layout: str = "dense"
     index_dtype: str = "int32"
     quantize_input: str | None = None  # Only FP8, and with a quantised x.
@@ -39,14 +40,14 @@ def rounded(bounded, dtype):
 
 
 def rounded_to_fp8(bounded):
-    """Under a scale that takes some block of the row to 448."""
+    """Adds the error of rounding to FP8, under a scale that maps some block's largest magnitude to 448."""
     reach = np.abs(bounded.value) + bounded.error
     subnormal_step = 2.0**-9 / 448 * reach.max(axis=1, keepdims=True, initial=0)
     return reference.Bounded(bounded.value, bounded.error + 2.0**-4 * reach + subnormal_step)
 
 
 def run(backend, case, kernel="", tile=None):
-    """Returns each result by its forced kernel: the one given, or every configuration of `tile`."""
+    """Returns the results by kernel name. It forces the given kernel, or every configuration of `tile`."""
     operands = Operands(backend)
     rows = case.hidden * (2 if reference.is_gated(case.activation) else 1)
     x, real_x = operands.draw((case.tokens, case.width), case.x, case.layout)
@@ -64,7 +65,7 @@ def run(backend, case, kernel="", tile=None):
         keywords[name], real[name] = operands.draw(shape, case.out, case.layout)
     real_ids = operands.random.choice(case.ids or range(-1, case.experts), (case.tokens, case.top_k))
     ids = operands.place(real_ids, case.index_dtype, case.layout)
-    # The weight of a slot that is not here must not be read.
+    # The weight of a slot whose expert is not on this device must not be read.
     real_weights = np.where(
         np.isin(real_ids, range(case.experts)), operands.random.random(real_ids.shape), np.nan
     )

@@ -23,7 +23,7 @@ class Case:
     x: object = "bfloat16"
     weight: object = "bfloat16"
     out: str = "bfloat16"
-    bias: tuple | None = None  # Whether it has each of its two axes in full.
+    bias: tuple | None = None  # For each of the bias's two axes, whether it is full rather than broadcast.
     activation: object = None
     gate_layout: str = "first"
     residual: bool = False

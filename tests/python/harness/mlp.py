@@ -82,7 +82,7 @@ class Trial:
         ]
 
     def fused_kernels(self):
-        """`batch_invariant` fuses whatever can be."""
+        """Lists the fused kernels. Under `batch_invariant`, every MLP that can be fused is."""
         with rl.options(batch_invariant=True):
             return [name for name in self.kernels() if name.startswith("fused")]
 

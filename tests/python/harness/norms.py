@@ -15,7 +15,7 @@ def placed(backend, shape, dtype, layout="dense", mean=0.0, spread=1.0):
 
 
 def normalized(x, centred=True):
-    """Over the last axis. The error allows for a mean that is rounded to fp32."""
+    """Normalises over the last axis. The error bound allows for a mean that is rounded to fp32."""
     mean = x.mean(-1, keepdims=True) if centred else 0
     factor = (((x - mean) ** 2).mean(-1, keepdims=True) + EPS) ** -0.5
     value = (x - mean) * factor

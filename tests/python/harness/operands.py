@@ -14,7 +14,7 @@ from ridgeline._quantized import map_arrays
 
 @contextlib.contextmanager
 def forcing(kernel):
-    """A failure then names the kernel."""
+    """Forces a kernel, and adds its name to any failure."""
     try:
         with forced_kernel(kernel):
             yield
@@ -24,7 +24,7 @@ def forcing(kernel):
 
 
 class Operands:
-    """With `integers`, all sums are exact."""
+    """With `integers`, the values are small integers, so that accumulation is exact."""
 
     def __init__(self, backend, integers=False):
         self.backend, self.integers = backend, integers
@@ -32,7 +32,7 @@ class Operands:
         self._inputs = []
 
     def draw(self, shape, storage, layout="dense", scale=1.0):
-        """`storage` is a dtype or a Scheme. Gives the framework's array, and the real values."""
+        """Returns the framework's array, and its dequantised values. `storage` is a dtype or a Scheme."""
         if isinstance(storage, quantized.Scheme):
             parts, real = quantized.draw(self.random, shape, storage, self.integers, scale)
             self._inputs.append(quantized.PlacedQuantized(self.backend, storage, parts, layout))
@@ -49,14 +49,14 @@ class Operands:
         return self._inputs[-1].array
 
     def kernels_of(self, tile, operation, inputs, shape, dtype, attributes):
-        """Those of this tile that can run the operation's first product."""
+        """Lists the tile's kernels that can run the operation's first GEMM."""
         exported = tuple(map_arrays(self.backend.export, array) for array in inputs)
         out = self.backend.export(Placed(self.backend, shape, dtype).array)
         kernels = _native.kernels(INDEX_OF[operation], exported, out, attributes, state.values)
         return [name for name, _ in kernels if tile.runs(name)]
 
     def result_of(self, call, shape, dtype, layout="dense"):
-        """What call(out) writes, once it is sure that nothing else changed."""
+        """Returns what call(out) writes, after checking that nothing else changed."""
         out = Placed(self.backend, shape, dtype, layout)
         with self.backend.watch_allocations():
             assert call(out.array) is out.array

@@ -31,7 +31,10 @@ def _strides(shape, layout, size):
 
 
 class Placed:
-    """`array` is the framework's view. With no values it is an output, and NaN like all around it."""
+    """`array` is the framework's view.
+
+    With no values it is an output, and starts as NaN like its guard bands.
+    """
 
     def __init__(self, backend, shape, dtype, layout="dense", values=None):
         if layout == "reversed" and not backend.negative_strides:
@@ -62,7 +65,7 @@ class Placed:
         assert np.array_equal(self.download(), self._initial), "an input was written to"
 
     def values_after_writing(self, host_buffer):
-        """As float64, once it is sure that nothing outside the array changed."""
+        """Returns the values as float64, after checking that nothing outside the array changed."""
         host_buffer = host_buffer.copy()
         values = self.inside(host_buffer).astype(np.float64)
         self.inside(host_buffer)[...] = self.inside(self._initial)

@@ -88,7 +88,7 @@ def _is_tame(lines, inputs):
         (result,) = _function(lines, [f"t{len(lines) - 1}"])[0](*copy.deepcopy(inputs))
     except (RuntimeError, IndexError, ValueError, NotImplementedError):
         return False
-    # What a write to a tensor that overlaps itself gives is not defined.
+    # The result of a write to a tensor that overlaps itself is undefined.
     writes = any(mark in lines[-1] for mark in ("_(", "inplace"))
     overlaps = (
         writes
@@ -99,7 +99,7 @@ def _is_tame(lines, inputs):
 
 
 def random_program(seed, device, length=14):
-    """The function, its inputs and its source."""
+    """Returns the function, its inputs and its source."""
     choices = random.Random(seed)
     torch.manual_seed(seed)
     scales = {"w": 8**-0.5, "f": 72**-0.5}

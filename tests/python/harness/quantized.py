@@ -1,4 +1,4 @@
-"""Quantised arrays in NumPy alone: drawing them, their real values, and what `quantize` must give."""
+"""Quantised arrays in NumPy alone: sampling them, dequantising them, and what `quantize` must give."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ E4M3 = "float8_e4m3fn"
 class Scheme:
     format: str = "fp8_e4m3"
     block: tuple = (1, 128)
-    scales: str = "float32"  # Their dtype.
+    scales: str = "float32"  # The dtype of the scales.
     global_scale: bool = False
 
     def __repr__(self):
@@ -76,7 +76,7 @@ def _pack(codes, axis, per_element, padding=0):
 
 
 def stored_data(values, scheme):
-    """Bytes, from values of the format's own type."""
+    """Converts values of the format's own dtype into the stored bytes."""
     codes = values.view(np.uint8)
     return _pack(codes, scheme.packed_axis, 2) if scheme.fp4 else codes
 
@@ -109,7 +109,7 @@ class PlacedQuantized:
 
 
 def draw(random, shape, scheme, integers, scale=1.0):
-    """The parts, and the real values. With `integers` all sums are exact."""
+    """Returns the parts, and the dequantised values. With `integers`, accumulation is exact."""
     values = random.integers(-3, 4, shape) if integers else random.normal(size=shape) * 2
     values = np.clip(values, -6, 6).astype(VALUE_TYPES[scheme.format])
     counts = scheme.scales_shape(shape)
@@ -139,7 +139,7 @@ def _block_maxima(magnitudes, scheme):
 
 @np.errstate(all="ignore")
 def quantized_parts(x, scheme, power_of_two=False):
-    """As docs/quantization.md defines them, in fp32."""
+    """Quantises x in fp32, as docs/quantization.md defines it."""
     x = x.astype(np.float32)
     largest = np.float32(ml_dtypes.finfo(VALUE_TYPES[scheme.format]).max)
     scales = _block_maxima(np.abs(x), scheme) / largest

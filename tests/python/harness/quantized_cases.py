@@ -1,4 +1,4 @@
-"""The one list of quantised products that every back end must get right."""
+"""The one list of quantised GEMMs that every back end must get right."""
 
 from dataclasses import replace
 from itertools import product
@@ -15,7 +15,7 @@ PER_ROW = Scheme(block=(1, -1))
 PACKED = Scheme(scales="int32")
 MXFP8 = Scheme(block=(1, 32), scales="float8_e8m0fnu")
 
-# One pair for each way in which a GPU runs them.
+# There is one pair of schemes for each way in which a GPU runs a quantised GEMM.
 MAIN_PAIRS = [(ROWS, BLOCKS), (None, BLOCKS), (None, MXFP4), (ROWS, MXFP4), (None, NVFP4), (MXFP8, MXFP8)]
 PAIRS = [
     *MAIN_PAIRS,
@@ -97,7 +97,7 @@ EPILOGUES = [
         pair(schemes, 70, 136, 256, activation=activation, residual=True, integers=False)
         for schemes, activation in product(MAIN_PAIRS[:3:2], PLAIN_ACTIVATIONS)
     ),
-    # The up rows start on a block's edge, and inside a block.
+    # The up projection's rows start on a scale block's edge, or inside a block.
     *(
         pair(schemes, 40, n, 256, activation=gate, gate_layout=layout, integers=False)
         for schemes, n, (gate, layout) in product(

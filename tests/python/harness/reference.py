@@ -10,9 +10,10 @@ from ridgeline import SwiGLU
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 FP32_ULP = 2.0**-23
-# TF32 drops bits of each operand, and an FP8 wgmma those of each product that lie 13 below the largest.
+# TF32 drops bits of each operand. An FP8 wgmma drops the bits of each term that lie 13 below the largest
+# term.
 SHORT_PRODUCT_ERROR = 2.0**-10
-STEEPEST_SLOPE = 1.13  # Of GELU, SiLU and x * sigmoid(alpha * x).
+STEEPEST_SLOPE = 1.13  # The largest slope of GELU, SiLU and x * sigmoid(alpha * x).
 
 
 @dataclass
@@ -32,7 +33,7 @@ def is_gated(activation):
 
 
 def product(a, b, alpha=1.0, short=False):
-    # Rounding errors add up like a random walk; twice its length allows for the tensor cores' truncation.
+    # Rounding errors add up like a random walk. The factor of 2 allows for the tensor cores' truncation.
     relative = FP32_ULP * (4 + 2 * math.sqrt(a.shape[-1])) + (SHORT_PRODUCT_ERROR if short else 0)
     return Bounded(alpha * (a @ b), abs(alpha) * relative * (np.abs(a) @ np.abs(b)))
 
@@ -101,7 +102,7 @@ def assert_matches(got, expected, dtype, exact=False):
         rounding = float(limits.eps) / 2 * (np.abs(expected.value) + expected.error) + float(
             limits.smallest_subnormal
         )
-        # Written so that a NaN is not right.
+        # The comparison is written so that a NaN fails it.
         right = np.abs(got - expected.value) <= expected.error + rounding
     if not right.all():
         first = tuple(int(index) for index in np.argwhere(~right)[0])

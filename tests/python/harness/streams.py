@@ -74,7 +74,7 @@ def bits(key, width, count, start=0, total=None):
 
 
 def box_muller(words):
-    """In float64, from the float32 that the radius starts from."""
+    """Computes in float64, starting from the float32 uniform that the kernels take the radius from."""
     a, b = (words[first::2].view(np.int32).astype(np.float32).astype(float) for first in (0, 1))
     uniform = (abs(a) * (1 - 2.0**-24) * 2.0**-31 + 2.0**-32).astype(np.float32)
     radius, angle = np.copysign(np.sqrt(-2 * np.log(uniform.astype(float))), a), np.pi * b * 2.0**-32

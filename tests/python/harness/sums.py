@@ -9,7 +9,7 @@ from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 
 def check_sum(backend, shape, axis, dtype="float32", layout="dense", out_dtype="float64", values=None):
-    """Small integers by default, whose sums are exact."""
+    """The values are small integers by default, whose sums are exact."""
     exact = values is None
     values = np.random.default_rng(0).integers(-9, 10, shape) if exact else values
     x = Placed(backend, shape, dtype, layout, values)

@@ -117,7 +117,7 @@ def language_model_config(kind):
 
 
 def build(automatic, config, implementation):
-    """The same weights whatever the implementation. They are large enough for attention to matter."""
+    """The weights are the same for every implementation, and large enough for attention to matter."""
     with torch.device("meta"):
         size = automatic.from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
     if size > MOST_PARAMETERS:

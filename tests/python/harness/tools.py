@@ -36,7 +36,7 @@ class CommandLine:
 
 
 class Program:
-    """A host that takes so long for each call, ahead of a GPU that runs them in order."""
+    """Simulates a host that takes `host_us` for each call, ahead of a GPU that runs the calls in order."""
 
     def __init__(self, host_us=8, card=H100):
         self.events, self._card = [], card

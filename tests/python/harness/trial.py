@@ -1,4 +1,4 @@
-"""A product as data, and running it."""
+"""A GEMM as data, and running it."""
 
 import zlib
 from dataclasses import dataclass, field, fields
@@ -31,9 +31,9 @@ class Product:
     alpha: float = 1.0
     beta: float = 1.0
     out_dtype: str | None = None
-    term_dtype: str | None = None  # Of the bias and the addend.
+    term_dtype: str | None = None  # The dtype of the bias and the addend.
     in_place: bool = False  # `out` is the addend.
-    integers: bool = True  # Small ones, whose sums are exact. Otherwise normal values.
+    integers: bool = True  # Small integers, which accumulate exactly. Otherwise the values are normals.
     a_scheme: quantized.Scheme | None = None
     b_scheme: quantized.Scheme | None = None
     layouts: dict = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Product:
 
 
 def linear(m, n, k, dtype="bfloat16", *, residual=False, **settings):
-    """With a bias, and a result of m x n."""
+    """Makes a `linear` case with a bias, and a result of m x n."""
     rows = 2 * n if reference.is_gated(settings.get("activation")) else n
     return Product(
         "linear", (m, k), (rows, k), dtype, bias=(rows,), addend=(m, n) if residual else None, **settings

@@ -126,7 +126,10 @@ def test_a_cache_that_is_nan_but_for_one_row(backend, hidden_by):
     [("float32", "float32"), ("float16", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")],
 )
 def test_a_row_of_the_least_mask_value_gives_the_mean_of_v(backend, dtype, mask_dtype, keys):
-    """transformers masks a padding token's row so. The mask absorbs the scores, which are then all equal."""
+    """This is how transformers masks a padding token's row.
+
+    The mask absorbs the scores, which become equal.
+    """
     trial = Trial(backend, dense(5, keys, batch=1, dtype=dtype, mask=mask_dtype))
     least = float(ml_dtypes.finfo(NUMPY_DTYPES[mask_dtype]).min)
     mask = np.full((1, 2, 5, keys), least)

@@ -55,7 +55,7 @@ def memory_in_use(device):
     if device == "cuda":
         torch.cuda.synchronize()
         on_gpu = torch.cuda.memory_reserved() + torch.cuda.memory_allocated()
-        # The driver's figure counts every process.
+        # The driver's figure counts every process, so it is of no use when tests run in parallel.
         if "PYTEST_XDIST_WORKER" not in os.environ:
             on_gpu -= torch.cuda.mem_get_info()[0]
     mallinfo2 = ctypes.CDLL(None).mallinfo2
@@ -68,7 +68,8 @@ def test_ten_thousand_calls_leave_no_memory_behind(device):
     calls = calls_on(device)
 
     def repeat(count):
-        # Another thread would allocate its scratch whenever it first got a task.
+        # A worker thread would allocate its scratch memory whenever it first got a task, which would look
+        # like a leak.
         with rl.options(num_threads=1):
             for function, operands in itertools.islice(itertools.cycle(calls), count):
                 function(*operands)

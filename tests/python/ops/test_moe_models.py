@@ -25,7 +25,7 @@ def assert_close(got, expected, tolerance):
 
 
 def block_scaled_fp8(device, rows, columns):
-    """`weight` and `weight_scale_inv`, and the real values."""
+    """Returns `weight` and `weight_scale_inv`, and the dequantised values."""
     data = (torch.randn(EXPERTS, rows, columns) * 64).to(torch.float8_e4m3fn)
     scales = (1 + torch.rand(EXPERTS, rows // 128, columns // 128)) / 1024
     real = data.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
@@ -33,7 +33,7 @@ def block_scaled_fp8(device, rows, columns):
 
 
 def mxfp4(device, rows, columns):
-    """`*_blocks` and `*_scales`, and the real values."""
+    """Returns `*_blocks` and `*_scales`, and the dequantised values."""
     blocks = torch.randint(256, (EXPERTS, rows, columns // 32, 16), dtype=torch.uint8)
     scales = torch.randint(122, 125, blocks.shape[:-1], dtype=torch.uint8)
     values = torch.tensor(E2M1)[torch.stack((blocks % 16, blocks // 16), -1).long()].flatten(-2)

@@ -1,4 +1,4 @@
-"""The shared list of cases, and what holds for any product on any back end."""
+"""The shared list of cases, and what holds for any GEMM on any back end."""
 
 import numpy as np
 import pytest

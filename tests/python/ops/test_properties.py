@@ -1,4 +1,4 @@
-"""Every operation against its reference, on drawn shapes, strides and dtypes. Each run draws the same."""
+"""Every operation against its reference, on sampled shapes, strides and dtypes. The seed is fixed."""
 
 import itertools
 import math

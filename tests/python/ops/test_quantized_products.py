@@ -1,4 +1,4 @@
-"""Products of quantised operands, on every back end."""
+"""GEMMs of quantised operands, on every back end."""
 
 import numpy as np
 import pytest

@@ -17,7 +17,7 @@ def on_the_cpu():
 
 @pytest.fixture(params=["threefry", "threefry_legacy"])
 def keys(request):
-    """Ours and JAX's."""
+    """Yields ridgeline's key and JAX's."""
     with jax.threefry_partitionable(request.param == "threefry"), jax.enable_x64():
         yield random.key(42, request.param), jax.random.key(42)
 
@@ -47,7 +47,7 @@ def test_split_and_fold_in(keys):
     ],
 )
 def test_exactly_equal(keys, function, dtype):
-    """So many that a 16-bit normal takes every value that it can."""
+    """There are enough samples that a 16-bit normal takes every value that it can."""
     as_jax = {"draw_dtype": dtype} if function == "normal" else {}
     ours = getattr(random, function)(keys[0], (151, 199), dtype, **as_jax)
     theirs = getattr(jax.random, function)(keys[1], (151, 199), dtype)

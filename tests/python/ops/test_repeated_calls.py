@@ -1,4 +1,4 @@
-"""A call like an earlier one skips its checks and planning. Nothing of the earlier call may show."""
+"""A call like an earlier one skips its checks and planning. No state of the earlier call may leak into it."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 deep_gemm = pytest.importorskip("ridgeline.compat.deep_gemm")
 
 M, N, K = 24, 256, 256
-# They change no bit, but make a call unlike any before it.
+# A new thread count changes no bit of a result, but makes a call miss the plan cache.
 UNUSED_THREAD_COUNTS = itertools.count(1)
 
 

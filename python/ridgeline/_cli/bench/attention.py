@@ -22,7 +22,7 @@ _ROWS_CHECKED_AT_ONCE = 2048
 
 
 def _peers(library: Library, device: Device, q: Array, k: Array, v: Array, causal: bool) -> dict[str, Call]:
-    """On [batch, heads, length, size]."""
+    """Returns the other libraries' attention calls, for inputs of [batch, heads, length, head_dim]."""
     if library.name != "torch":
         return {}
     nn = library.xp.nn
@@ -49,10 +49,13 @@ def _peers(library: Library, device: Device, q: Array, k: Array, v: Array, causa
 
 
 def _rows_are_right(library: Library, q: Array, k: Array, v: Array, got: Array, hidden: Array | None) -> bool:
-    """Every element against float64, allowing for the rounding of the weights and the result. NaN fails."""
+    """Checks every element against float64, and fails on a NaN.
+
+    The bound allows for rounding the softmax weights and the result.
+    """
     xp, relative = library.xp, 2.0**-7 if got.itemsize == 2 else 2.0**-14
     q, k, v, got = map(library.float64, (q, k, v, got))
-    # Normal scores are too small to overflow.
+    # The inputs are standard normals, so the scores are too small for exp to overflow.
     weights = xp.exp(q @ k.swapaxes(-1, -2) * q.shape[-1] ** -0.5)
     if hidden is not None:
         weights *= ~hidden
@@ -122,7 +125,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class PagedAttention:
-    """One query for each sequence, whose pages lie in a random order."""
+    """Decoding: each sequence has one query, and its KV cache pages lie in a random order."""
 
     batch: int
     keys: int
@@ -159,7 +162,10 @@ class PagedAttention:
         return rows.reshape(self.batch, self.kv_heads, -1, self.size)
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
-        """The peers read the same caches with no pages, and take the heads that share keys as queries."""
+        """The peers read the same caches without paging.
+
+        They treat query heads that share a KV head as rows of q.
+        """
         k, v = (
             operands[name].reshape(self.batch, self.keys, self.kv_heads, self.size).swapaxes(1, 2)
             for name in ("k_cache", "v_cache")

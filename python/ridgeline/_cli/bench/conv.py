@@ -16,25 +16,25 @@ from ridgeline._ops.schema import INDEX_OF, Array, describe
 
 
 def channels_last(array: Array) -> Array:
-    """[N, H, W, C], viewed as [N, C, H, W]."""
+    """Views [N, H, W, C] as [N, C, H, W]."""
     return array.swapaxes(1, 3).swapaxes(2, 3)
 
 
 def is_close(library: Library, got: Array, expected: Array, growth: float = 1) -> bool:
-    """For float16 or float32 results of about unit size. NaN fails."""
+    """Compares a float16 or float32 result whose values are near 1 in size, and fails on a NaN."""
     relative = 2.0**-10 if got.itemsize == 2 else 2.0**-14
     return bool((abs(library.float64(got) - expected) <= relative * (abs(expected) + growth)).all())
 
 
 @dataclass(frozen=True)
 class Conv:
-    """With a bias, on square images that the padding keeps at their size but for the stride."""
+    """A convolution with a bias, on square images. The padding keeps their size at a stride of 1."""
 
     images: int
     side: int
     channels: int
     filters: int
-    taps: int = 3
+    taps: int = 3  # The filter size. The field's name is a key in saved results.
     stride: int = 1
     groups: int = 1
     dtype: str = "float16"
@@ -90,7 +90,7 @@ class Conv:
         }
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
-        """On a GPU the peer adds no bias, and the weight is not prepared."""
+        """On a GPU, cuDNN is timed without the bias, and ridgeline without a prepared weight."""
         x, weight, bias = channels_last(operands["x"]), channels_last(operands["weight"]), operands["bias"]
         ours = ridgeline.prepare(weight, ridgeline.conv2d) if device.kind == "cpu" else weight
         calls: dict[str, Call] = {
@@ -136,7 +136,7 @@ class Conv:
         expected = expected.swapaxes(0, 1).reshape(
             self.images, self._result_side, self._result_side, self.filters
         )
-        # Winograd's transforms round to 16 bits, which a direct sum never does.
+        # Winograd's transforms round to 16 bits, which a direct convolution never does.
         growth = 3 if self.algorithm == "winograd" and self.dtype != "float32" else 1
         return is_close(library, result, channels_last(expected + bias), growth)
 

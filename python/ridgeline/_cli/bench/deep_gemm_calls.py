@@ -19,7 +19,7 @@ _HEAD_SPLITS = (128, 64, 128)
 
 
 def _ours() -> Any:
-    """Imported late, since it needs PyTorch."""
+    """The module is imported late, since it needs PyTorch."""
     return importlib.import_module("ridgeline.compat.deep_gemm")
 
 
@@ -29,7 +29,10 @@ def _for_each_module(library: Library, device: Device, call_with: Callable[[Any]
 
 
 def _argument(operand: Array, transposed: bool, prepare_scales: bool = True) -> Any:
-    """K stays contiguous in every layout, since on Hopper DeepGEMM refuses any other FP8 operand."""
+    """Returns an operand as DeepGEMM takes it.
+
+    K stays contiguous in every layout, since on Hopper DeepGEMM refuses any other FP8 operand.
+    """
     if not isinstance(operand, ridgeline.Quantized):
         return operand.T if transposed else operand
     data, scales = operand.data, operand.scales
@@ -45,7 +48,10 @@ def _invariant_kernel(device: Device, product: QuantizedProduct) -> str:
 
 @dataclass(frozen=True)
 class DeepGemmCall:
-    """`accumulate` is DeepGEMM's other FP8 kernel: recipe (1, 1, 128), added into float32."""
+    """One dense GEMM.
+
+    `accumulate` selects DeepGEMM's other FP8 kernel, which has the recipe (1, 1, 128) and adds into float32.
+    """
 
     function: str
     m: int
@@ -117,7 +123,7 @@ class DeepGemmCall:
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """FP8 products one after another, each with a weight and a result of its own."""
+    """A sequence of FP8 GEMMs, each with a weight and a result of its own."""
 
     layout: str
     m: int

@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer as DeepGEMM's users build it: two grouped products, and compiled PyTorch.
+"""A mixture-of-experts layer as DeepGEMM's users build it: two grouped GEMMs, and compiled PyTorch.
 
 The PyTorch steps touch only the rows in use, never the padding, and nothing waits for the device.
 """
@@ -8,7 +8,7 @@ from typing import Any
 from ridgeline import Quantized
 from ridgeline._ops.schema import Array
 
-_BLOCK = 128  # Of the scales, and the multiple to which DeepGEMM pads each group.
+_BLOCK = 128  # The size of a scale block, and the multiple to which DeepGEMM pads each group.
 _LARGEST_FP8 = 448.0
 
 
@@ -33,7 +33,7 @@ class DeepGemmLayer:
         self._expected_rows = -(-ids.numel() // self._experts)
 
         def buffers(k: int, n: int) -> tuple[Array, Array, Array]:
-            """Codes, their scales with the rows contiguous, and the product."""
+            """Allocates a GEMM's FP8 input, its column-major scales, and its result."""
             return (
                 x.new_zeros((matrices, self._rows, k), dtype=torch.uint8),
                 x.new_zeros((matrices, k // _BLOCK, self._rows), dtype=torch.float32),
@@ -68,7 +68,10 @@ class DeepGemmLayer:
         scales[matrix, :, row] = scale
 
     def _dispatch(self, x: Array, ids: Array, codes: Array, scales: Array) -> tuple[Array, Array, Array]:
-        """Gives each slot's matrix and row, and DeepGEMM's description of the groups."""
+        """Quantises x into its experts' rows.
+
+        Returns each slot's matrix and row, and DeepGEMM's description of the groups.
+        """
         torch = self._torch
         taken = (ids.flatten() == torch.arange(self._experts, device=ids.device)[:, None]).cumsum(1)
         matrix, row = ids, taken.gather(0, ids.flatten()[None].long()).view_as(ids) - 1

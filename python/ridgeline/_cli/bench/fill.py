@@ -13,7 +13,7 @@ _VALUE = 1.5
 
 @dataclass(frozen=True)
 class Fill:
-    """Of float32."""
+    """Fills a float32 array."""
 
     bytes: int
 

@@ -31,7 +31,7 @@ class Ceilings:
 
 
 def _recorded(name: str, write_bytes_per_second: float) -> tuple[str, Ceilings]:
-    """The best that cuBLAS, and a bare streaming kernel in a graph, have reached on random data."""
+    """Returns a card's ceilings: the best that cuBLAS and a streaming kernel have reached on random data."""
     profile = profiles.shipped(name)
     return profile.card, Ceilings(
         profile.launch_us,
@@ -46,7 +46,7 @@ def _recorded(name: str, write_bytes_per_second: float) -> tuple[str, Ceilings]:
 
 _KNOWN = dict([_recorded("h100", 3.30e12), _recorded("h200", 4.67e12)])
 
-# For sizing the first measurements of an unknown device.
+# These ceilings size the first measurements of an unknown device.
 OPTIMISTIC = Ceilings(1.5, 1e15, 2e15, 5e12, 5e12, "assumed")
 
 
@@ -55,7 +55,7 @@ def ceilings_of(device: Device, best_microseconds: Callable[[Workload], float]) 
 
 
 def measured_ceilings(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
-    """The best contender's rate on a large product, a long read and a long write."""
+    """Measures the best contender's rate on a large GEMM, a long read and a long write."""
     on_cpu = device.kind == "cpu"
     product = Linear(1536, 1536, 1536, "float32") if on_cpu else Linear(4096, 4096, 4096)
     read = Linear(1, 8192, 4096, "float32") if on_cpu else Linear(1, 32768, 4096)

@@ -24,7 +24,7 @@ from ridgeline._ops.schema import INDEX_OF, Array, describe
 
 HPC = "hpc"
 
-_BLOCK = 128  # Of the scales, and the multiple to which DeepGEMM pads each group.
+_BLOCK = 128  # The size of a scale block, and the multiple to which DeepGEMM pads each group.
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -39,10 +39,13 @@ def _installed_hpc(device: Device) -> Any:
 
 @dataclass(frozen=True)
 class GroupedProduct:
-    """FP8 with 1x128 by 128x128 scales, into bfloat16. If `skewed`, group g's share falls as 1 / (g + 1)."""
+    """A grouped FP8 GEMM with 1x128 and 128x128 scale blocks, and a bfloat16 result.
+
+    If `skewed`, group g's share of the rows is proportional to 1 / (g + 1).
+    """
 
     groups: int
-    rows: int  # Of a group, on average.
+    rows: int  # The average number of rows in a group.
     n: int
     k: int
     skewed: bool = False
@@ -90,7 +93,7 @@ class GroupedProduct:
         return calls
 
     def _padded(self, array: Array, capacities: list[int]) -> Array:
-        """Each group's rows, followed by zeros up to its capacity."""
+        """Pads each group's rows with zeros, up to the group's capacity."""
         if capacities == self.sizes:
             return array
         padded = array.new_zeros((sum(capacities), array.shape[1]))

@@ -15,7 +15,7 @@ Call = Callable[[], object]
 
 
 def installed(module: str) -> Any:
-    """The module, or None if it is absent or cannot be loaded."""
+    """Returns the module, or None if it is absent or cannot be loaded."""
     try:
         return importlib.import_module(module)
     except (ImportError, OSError):
@@ -24,7 +24,7 @@ def installed(module: str) -> Any:
 
 class Library(Protocol):
     name: str
-    xp: Any  # The module, for what NumPy, CuPy and PyTorch spell alike.
+    xp: Any  # The array module, for the functions that NumPy, CuPy and PyTorch spell alike.
 
     def normal(self, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> Array: ...
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
@@ -34,7 +34,10 @@ class Library(Protocol):
     def synchronize(self) -> None: ...
 
     def capture(self, calls: Sequence[Call]) -> Callable[[], float]:
-        """On a GPU: records the calls as a graph. The result replays it and gives the seconds that took."""
+        """Records the calls as a CUDA graph.
+
+        Returns a function that replays it and gives the seconds taken.
+        """
 
 
 class TorchLibrary:
@@ -73,7 +76,7 @@ class TorchLibrary:
         cuda.synchronize()
         with cuda.stream(self._stream), collector_paused():
             calls[0]()  # cuBLAS sets up each stream on first use, which a graph cannot record.
-            # In the default mode a call from any other thread, such as one of JAX's, can spoil it.
+            # In the default mode, a CUDA call from another thread, such as JAX's, can invalidate the capture.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 for call in calls:
@@ -84,7 +87,7 @@ class TorchLibrary:
         start, stop = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
 
         def replay() -> float:
-            # Keeps the card occupied while the graph is submitted, so that the host's share is not timed.
+            # Keep the GPU busy while the graph is submitted, so that the host's time is not measured.
             cuda._sleep(200_000)
             start.record()
             graph.replay()
@@ -141,7 +144,7 @@ class CupyLibrary(NumpyLibrary):
 
     def capture(self, calls: Sequence[Call]) -> Callable[[], float]:
         cuda = self.xp.cuda
-        calls[0]()  # Leaves the result's block in CuPy's pool, for the recorded calls to take.
+        calls[0]()  # This leaves the result's memory in CuPy's pool, for the captured calls to reuse.
         self._stream.begin_capture()
         for call in calls:
             call()
@@ -159,7 +162,10 @@ class CupyLibrary(NumpyLibrary):
 
 
 def library_for(kind: str, index: int, seed: int) -> Library | None:
-    """PyTorch if possible, since it brings the peers. None for a GPU that no installed library can use."""
+    """Prefers PyTorch, since it brings the peers.
+
+    Returns None for a GPU that no installed library can use.
+    """
     torch = installed("torch")
     usable = torch is not None and torch.__version__ >= "2.10"
     if kind == "cpu":

@@ -13,7 +13,7 @@ from ridgeline._cli.devices import Device
 from ridgeline._cli.info import linear_kernels
 from ridgeline._ops.schema import Array
 
-PLAIN = "plain"  # Our own product, with the bias alone.
+PLAIN = "plain"  # The contender that is ridgeline's own GEMM, with only the bias in its epilogue.
 
 _BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 _ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24}
@@ -22,7 +22,7 @@ _CHECKED_AT_ONCE = 1 << 25
 
 @dataclass(frozen=True)
 class Linear:
-    """x is m x k and the weight n x k, so a gate's result has n / 2 columns."""
+    """x is m x k and the weight is n x k, so a gated activation's result has n / 2 columns."""
 
     m: int
     n: int
@@ -72,7 +72,10 @@ class Linear:
         return calls
 
     def _torch(self, torch: Any, operands: Operands) -> Call:
-        """On a GPU this is cuBLASLt with the bias in its epilogue; anything further is a pass of its own."""
+        """On a GPU this is cuBLASLt with the bias in its epilogue.
+
+        Anything further takes a separate kernel.
+        """
         x, weight, bias, residual, out = operands.values()
         functional = torch.nn.functional
         if not self.activation and not self.residual:
@@ -108,13 +111,13 @@ class Linear:
         return call
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        """Every element against float64, allowing one rounding and fp32 accumulation. NaN fails."""
+        """Checks every element against float64, allowing one rounding and fp32 accumulation. A NaN fails."""
         weight, bias = library.float64(operands["weight"]), library.float64(operands["bias"])
         step = max(1, _CHECKED_AT_ONCE // max(self.n, self.k))
         for first in range(0, self.m, step):
             rows = slice(first, first + step)
             x = library.float64(operands["x"][rows])
-            # At least sum |x||w|, by Cauchy and Schwarz, without a second product.
+            # By the Cauchy-Schwarz inequality this bounds sum |x||w|, without a second matmul.
             reach = math.sqrt(float((x * x).sum(1).max()) * float((weight * weight).sum(1).max()))
             sums = x @ weight.T + bias
             expected = self.activate(library, sums)

@@ -20,7 +20,7 @@ _CHECKED_AT_ONCE = 1 << 15
 
 @dataclass(frozen=True)
 class Mlp:
-    """With biases, from `width` columns back to as many."""
+    """A two-layer MLP with biases, whose input and output both have `width` columns."""
 
     rows: int
     width: int
@@ -71,7 +71,10 @@ class Mlp:
         }
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        """Every element against float64. The hidden layer's roundings add up like a random walk."""
+        """Checks every element against float64.
+
+        The hidden layer's rounding errors add up like a random walk.
+        """
         w1, b1, w2, b2 = (library.float64(operands[name]) for name in ("w1", "b1", "w2", "b2"))
         first = Linear(self.rows, self.hidden, self.width, self.dtype, self.activation)
         relative = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-19}[self.dtype]

@@ -24,20 +24,20 @@ def step(network: str, model: Callable[..., Any], **inputs: Array) -> Array:
 
 
 def error_ratios(network: str, model: Any, inputs: Operands, *results: Array) -> list[float]:
-    """For each result, the norm of its error against fp32, over that of eager PyTorch's."""
+    """Returns each result's error against fp32, as a multiple of eager PyTorch's error."""
     import torch
 
     precise = torch.nn.Module.float(copy.deepcopy(model))
     wide = {name: array.float() if array.is_floating_point() else array for name, array in inputs.items()}
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected = step(network, precise, **wide)
-    # In fp32 PyTorch's own is zero, so there this is the error in hundred-thousandths.
+    # In fp32, eager PyTorch's own error is zero, so the unit there is a relative error of 1e-5.
     usual = max(float((step(network, model, **inputs) - expected).norm()), 1e-5 * float(expected.norm()))
     return [float((result - expected).norm()) / usual for result in results]
 
 
 def in_a_cuda_graph(torch: Any, call: Call) -> Call:
-    """With no guard and no copy, which is the most that a CUDA graph can gain."""
+    """Replays the call with no guards and no copies, which is the most that a CUDA graph can gain."""
     graph = torch.cuda.CUDAGraph()
     results: list[Array] = []
 
@@ -54,7 +54,7 @@ def in_a_cuda_graph(torch: Any, call: Call) -> Call:
 
 @functools.lru_cache(maxsize=1)
 def _model(name: str, device: Any, dtype: str) -> Any:
-    """Dynamo compiles one function only a few times, so it starts afresh with each network."""
+    """Builds a network and resets Dynamo, which recompiles one function only a few times."""
     torch = installed("torch")
     torch.compiler.reset()
     return build(name, device, getattr(torch, dtype))
@@ -62,7 +62,10 @@ def _model(name: str, device: Any, dtype: str) -> Any:
 
 @dataclass(frozen=True)
 class Model:
-    """Several steps of a UNet make a whole denoising loop, with guidance and DDIM."""
+    """A call of a network.
+
+    With several `steps`, a UNet runs a whole denoising loop, with guidance and DDIM.
+    """
 
     network: str
     freeze: bool = False
@@ -95,13 +98,13 @@ class Model:
 
     def _inductor(self, torch: Any, operands: Operands) -> Any:
         torch.backends.cudnn.benchmark = True
-        # Or a first result would be cold only in the first run.
+        # With Inductor's caches on, only the benchmark's first run would time a cold compile.
         torch.compiler.config.force_disable_caches = True
         options = {"triton.cudagraphs": self.steps > 1, "freezing": self.freeze}
         inductor = torch.compile(self.built(operands), dynamic=False, options=options)
 
         def frozen(*args: Any, **kwargs: Any) -> Any:
-            """Dynamo, too, must see the setting."""
+            """Dynamo must see the freezing setting too, not only Inductor."""
             with torch._inductor.config.patch(freezing=True):
                 return inductor(*args, **kwargs)
 

@@ -21,7 +21,7 @@ _ARRAYS = ("x", "w_gate_up", "w_down", "expert_ids", "expert_weights")
 
 @dataclass(frozen=True)
 class Moe:
-    """From bfloat16 to bfloat16, with even random routing.
+    """An MoE layer with bfloat16 input and output, and uniformly random routing.
 
     With FP8 weights, x and the hidden layer are quantised in the call. With MXFP4 it is gpt-oss's layer.
     """
@@ -76,7 +76,7 @@ class Moe:
         settings = self._settings
         calls: dict[str, Call] = {OURS: lambda: ridgeline.moe(**operands, **settings)}
         if self._in_fp8 and (peer := installed_deep_gemm(library, device)) is not None:
-            # Each case has shapes of its own, and PyTorch compiles a function for only so many.
+            # Each case has shapes of its own, and Dynamo recompiles one function only a few times.
             library.xp.compiler.reset()
             for name, masked in ((DEEP_GEMM, False), (DEEP_GEMM_MASKED, True)):
                 calls[name] = DeepGemmLayer(library.xp, peer, masked, *(operands[name] for name in _ARRAYS))
@@ -99,9 +99,9 @@ class Moe:
         return hidden @ real("w_down").T + library.float64(operands["b_down"][expert])
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        """Every element against float64 with a hidden layer that is not rounded. NaN fails.
+        """Checks every element against float64 with an unrounded hidden layer. A NaN fails.
 
-        Rounding it to FP8 moves a result by about 3% of its row's root mean square, and to bfloat16 by 0.2%.
+        Rounding the hidden layer moves a result by about 3% of its row's RMS in FP8, and by 0.2% in bfloat16.
         """
         x = operands["x"]
         x = library.float64(ridgeline.dequantize(ridgeline.quantize(x, "fp8_e4m3")) if self._in_fp8 else x)
@@ -114,7 +114,7 @@ class Moe:
         return bool((abs(library.float64(result) - expected) <= bound).all())
 
     def kernel(self, device: Device) -> str:
-        """That of the first product."""
+        """Names the kernel of the first GEMM."""
         place, slots = (device.kind, device.index), (self.tokens, self.top_k)
         x = describe((self.tokens, self.width), "bfloat16", *place)
         inputs = (

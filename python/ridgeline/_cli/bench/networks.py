@@ -16,7 +16,7 @@ _VOCABULARY = 151936
 @dataclass(frozen=True)
 class Network:
     build: Callable[[], Any]
-    shapes: dict[str, tuple[int, ...]]  # Of its inputs.
+    shapes: dict[str, tuple[int, ...]]  # The shape of each input, by name.
     call: Callable[..., Array]  # Takes the model and the inputs.
     flops: float
     parameters: float
@@ -63,7 +63,7 @@ def _call_unet(model: Any, sample: Array, timestep: Array, text: Array, **added:
 
 
 def _unet(side: int, flops: float, parameters: float, **configuration: Any) -> Network:
-    """It has a batch of two, for guidance."""
+    """Describes a UNet with a batch of two, for classifier-free guidance."""
     shapes = {
         "sample": (2, 4, side, side),
         "timestep": (),
@@ -77,7 +77,7 @@ def _unet(side: int, flops: float, parameters: float, **configuration: Any) -> N
 
 
 def _language_model(kind: str, flops: float, parameters: float, **configuration: Any) -> Network:
-    """A prompt of 2048 tokens, with the logits of the last, as in generating."""
+    """Describes the prefill of 2048 tokens, which keeps only the last token's logits, as generation does."""
     build = _of_transformers(kind, vocab_size=_VOCABULARY, head_dim=128, **configuration)
     return Network(
         build, {"input_ids": (1, 2048)}, partial(_first_result, logits_to_keep=1), flops, parameters

@@ -20,7 +20,7 @@ _GROUPS = 32
 
 @functools.cache
 def _compiled(torch: Any, function: Any, _workload: object) -> Callable[..., Array]:
-    """A copy for each workload, since PyTorch compiles one function for only a few shapes."""
+    """Compiles a copy of the function for each workload, since Dynamo recompiles one only a few times."""
     copy = types.FunctionType(function.__code__.replace(), function.__globals__)
     compiled: Callable[..., Array] = torch.compile(copy, dynamic=False, fullgraph=True)
     return compiled
@@ -65,7 +65,7 @@ def _normalized(x: Array, axes: tuple[int, ...]) -> Array:
 
 @dataclass(frozen=True)
 class GroupNorm:
-    """In 32 groups, channels-last, and with SiLU."""
+    """A channels-last group norm with 32 groups, followed by SiLU."""
 
     images: int
     side: int

@@ -14,8 +14,8 @@ from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, Attributes, describe
 from ridgeline._quantized import Block
 
-# Our own product: on operands stored as nt, with an FP8 weight, as DeepGEMM's interface runs it, and with
-# the weight declared constant.
+# These contenders are ridgeline's own GEMM: on operands stored as nt, with an FP8 weight, batch-invariant as
+# DeepGEMM's interface runs it, and with a prepared weight.
 NT, FP8, INVARIANT, PREPARED = "nt", "fp8", "invariant", "prepared"
 
 Storage = Literal["bfloat16", "fp8_e4m3", "mxfp4"]
@@ -47,7 +47,7 @@ def described(
     blocks: dict[str, Block] = _WEIGHT_BLOCKS,
     transposed: bool = False,
 ) -> Array:
-    """What the planner needs to know of such an operand, as it lies in memory."""
+    """Describes such an operand to the planner, as it lies in memory."""
     order, place = -1 if transposed else 1, (device.kind, device.index)
     plain = describe(shape[::order], "bfloat16", *place)
     if storage == "bfloat16":
@@ -65,7 +65,7 @@ def _stored(
     blocks: dict[str, Block],
     transposed: bool,
 ) -> Array:
-    """A matrix of this shape. If `transposed`, it is a view of its dense transpose."""
+    """Makes a random matrix of this shape. If `transposed`, it is a view of its dense transpose."""
     order = -1 if transposed else 1
     matrix = library.normal(shape[::order], "bfloat16", scale)
     if storage != "bfloat16":
@@ -79,16 +79,16 @@ def _real(operand: Array) -> Array:
 
 
 def is_product(library: Library, x: Array, weight: Array, result: Array, addend: Array | None = None) -> bool:
-    """Every element against float64 on the real values. NaN fails.
+    """Checks every element against a float64 matmul of the dequantised operands. A NaN fails.
 
-    Allows one rounding to bfloat16, and the short accumulator that FP8 tensor cores use within a block.
+    It allows one rounding to bfloat16, and the reduced precision of FP8 tensor cores' accumulators.
     """
     x, weight = library.float64(_real(x)), _real(weight)
     step = max(1, _CHECKED_AT_ONCE // max(x.shape))
     for first in range(0, weight.shape[0], step):
         columns = slice(first, first + step)
         part = library.float64(weight[columns])
-        # At least sum |x||w|, by Cauchy and Schwarz, without a second product.
+        # By the Cauchy-Schwarz inequality this bounds sum |x||w|, without a second matmul.
         reach = math.sqrt(float((x * x).sum(1).max()) * float((part * part).sum(1).max()))
         expected = x @ part.T
         if addend is not None:
@@ -101,7 +101,7 @@ def is_product(library: Library, x: Array, weight: Array, result: Array, addend:
 
 @dataclass(frozen=True)
 class QuantizedProduct:
-    """Into bfloat16. `layout` is how the operands lie in memory: "nt" has K contiguous in both."""
+    """A GEMM with a bfloat16 result. `layout` is BLAS's: "nt" has K contiguous in both operands."""
 
     m: int
     n: int
@@ -179,7 +179,7 @@ class QuantizedProduct:
 
 @dataclass(frozen=True)
 class Quantize:
-    """From bfloat16 to E4M3, in blocks of 1 x 128. It has no peer but the floor."""
+    """Quantises bfloat16 to E4M3, in blocks of 1 x 128. It has no peer, and is compared with the floor."""
 
     rows: int
     columns: int
@@ -203,7 +203,7 @@ class Quantize:
         return {OURS: lambda: ridgeline.quantize(operands["x"], "fp8_e4m3", out=operands["out"])}
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        """Within half a step of E4M3, whose subnormal step is 2^-9 where its largest value is 448."""
+        """Allows half an ulp of E4M3, whose subnormals are 2^-9 apart and whose largest value is 448."""
         x = library.float64(operands["x"])
         bound = 2.0**-4 * abs(x) + 2.0**-10 / 448 * float(abs(x).max())
         return bool((abs(library.float64(_real(result)) - x) <= bound).all())

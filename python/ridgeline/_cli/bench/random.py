@@ -18,7 +18,7 @@ _COMPARED = 4096
 
 
 def _jax_peer(device: Device, impl: Impl, function: Callable[[Any, Array], Array]) -> dict[str, Call]:
-    """`function(jax, key)` under `jit`."""
+    """Returns a peer that runs `function(jax, key)` under `jit`, if JAX can run here."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = installed("jax") if impl != "philox" else None
     if jax is None or (device.kind == "cuda" and jax.default_backend() != "gpu"):
@@ -30,13 +30,13 @@ def _jax_peer(device: Device, impl: Impl, function: Callable[[Any, Array], Array
             return function(jax, key)
 
     compiled = jax.jit(traced)
-    # On the CPU its calls would overlap, and the last might not be the last to end.
+    # On the CPU, JAX's calls would overlap, so waiting for the last one would not wait for them all.
     return {"jax": lambda: compiled(key).block_until_ready() if device.kind == "cpu" else compiled(key)}
 
 
 @dataclass(frozen=True)
 class Normals:
-    """In float32."""
+    """Samples float32 normals."""
 
     rows: int
     columns: int
@@ -61,7 +61,7 @@ class Normals:
         return {OURS: lambda: ridgeline.random.normal(key, shape, like=like), **calls}
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        """The first two moments, and the last values against the same slice drawn alone on the CPU."""
+        """Checks the first two moments, and the last values against the same slice sampled on the CPU."""
         count = self.rows * self.columns
         compared = min(count, _COMPARED)
         key = ridgeline.random.key(_SEED, self.impl)
@@ -79,7 +79,7 @@ class Normals:
 
 @dataclass(frozen=True)
 class NormalSum(Normals):
-    """By `normal_sum`, or if `stored` by `normal` and `sum`."""
+    """Sums normals with `normal_sum`, or if `stored` with `normal` followed by `sum`."""
 
     stored: bool = False
 

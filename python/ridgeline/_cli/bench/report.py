@@ -60,7 +60,7 @@ def _summary_table(cases: list[Result]) -> Table:
 
 
 def _stacks(timed: list[Result]) -> dict[str, dict[str, float]]:
-    """Of the cases that have a peer, so that the bars can be compared."""
+    """Totals the time of each suite. Only cases that have a peer count, so that the bars can be compared."""
     suites = _grouped((case for case in timed if case["against"]), lambda case: case["suite"])
     bars: dict[str, Callable[[Result], float]] = {
         OURS: lambda case: case["median_us"][OURS],

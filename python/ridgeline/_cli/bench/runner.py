@@ -62,11 +62,11 @@ def _versions() -> dict[str, str]:
 
 
 def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceilings) -> timing.Samples | None:
-    """None if our result is wrong."""
+    """Returns each contender's timing samples, or None if ridgeline's result is wrong."""
     workload = case.workload
     first = None
     if case.measure == "first":
-        # Before the check, which would warm it up, and so on operands of its own.
+        # The correctness check would warm the call up, so this comes first, on operands of its own.
         first = timing.first_call_microseconds(
             library, workload.contenders(library, device, workload.operands(library))
         )
@@ -95,7 +95,7 @@ def _best_microseconds(device: Device, library: Library, workload: Workload) -> 
 
 
 def probe(device_label: str | None) -> tuple[Device, floor.Ceilings, float]:
-    """Measures even a known card. The last is its rate in true fp32."""
+    """Measures the ceilings, even of a known card. Also returns the FLOP/s in fp32 without TF32."""
     device, library = _choose_device(device_label, 0)
     ceilings = floor.measured_ceilings(device, partial(_best_microseconds, device, library))
     if device.kind == "cpu":
@@ -167,7 +167,7 @@ def run(suites: Sequence[str], device_label: str | None, match: str, seed: int |
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     results = []
-    # Drawn only between cases: a refresh thread would disturb host times.
+    # The progress bar is refreshed only between cases, since a refresh thread would disturb host times.
     with Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as bar:

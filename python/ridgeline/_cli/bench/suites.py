@@ -1,4 +1,4 @@
-"""The cases of each suite, as data. Products are M x N x K."""
+"""The cases of each suite, as data. GEMM shapes are M x N x K."""
 
 import itertools
 import random
@@ -50,7 +50,7 @@ _QUICK = {
 }
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu")
 
-# Heads, queries, keys and head size, in Stable Diffusion 1.5 and XL.
+# Heads, queries, keys and head_dim, in Stable Diffusion 1.5 and XL.
 _DIFFUSION_ATTENTION = [
     (8, 4096, 4096, 40),
     (8, 1024, 1024, 80),
@@ -68,7 +68,7 @@ _LONG_ATTENTION = [
     Attention(2, 8, 8192, 8192, 256),
 ]
 
-# Of Stable Diffusion's UNets and its decoder.
+# The convolutions of Stable Diffusion's UNets and of its VAE decoder.
 _DIFFUSION_CONVS = [
     *(
         Conv(2, side, channels, filters)
@@ -93,7 +93,7 @@ _OTHER_CONVS = [
     Conv(32, 56, 144, 144, groups=144),
     Conv(32, 14, 384, 384, 7, groups=384),
 ]
-# The channels at each side, in Stable Diffusion 1.5.
+# The channel counts at each image size, in Stable Diffusion 1.5.
 _GROUP_NORMS = {
     64: (320, 640, 960),
     32: (320, 640, 960, 1280, 1920),
@@ -108,7 +108,7 @@ _DRAWN_WIDTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5
 
 
 def drawn_shapes(seed: int, count: int = _DRAWN_COUNT) -> list[tuple[int, int, int]]:
-    """Shapes that no one has tuned for. In every fourth, N and K are only multiples of 8."""
+    """Samples GEMM shapes that no one has tuned for. In every fourth, N and K are only multiples of 8."""
     draw = random.Random(seed)
 
     def width(ragged: bool) -> int:
@@ -323,7 +323,7 @@ def _models(device: Device, _seed: int) -> list[Case]:
         return [Case("step", Model("tiny", dtype="float32"), needs_torch=True)]
 
     def step(group: str, model: Model) -> Case:
-        # Enough calls that the wait for the last counts for little.
+        # Repeat the call often enough that the final synchronisation counts for little.
         return Case(group, model, "eager", repeats=max(8, min(20, round(2e13 / model.cost.flops))))
 
     cases = [
@@ -393,7 +393,7 @@ def _deep_gemm(device: Device, seed: int) -> list[Case]:
 
 
 def _dispatch(device: Device, seed: int) -> list[Case]:
-    # On the CPU the work is part of the call, so there it is as small as can be.
+    # On the CPU a call returns only when its work is done, so the problem is as small as can be.
     small = Linear(8, 8, 8, "float32") if device.kind == "cpu" else Linear(128, 1024, 1024)
     return [
         Case("allocating", small, measure="host", quick=True),
@@ -420,5 +420,5 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "random": _random,
 }
 
-# A suite that cannot run without these packages.
+# The packages without which a suite cannot run.
 REQUIREMENTS = {"models": ("torch", "diffusers", "transformers", "timm")}

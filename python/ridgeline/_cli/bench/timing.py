@@ -15,19 +15,19 @@ _HOST_SAMPLES = 25
 _GPU_SAMPLES = 17
 _FEWEST_GPU_SAMPLES = 5
 _EAGER_SAMPLES = 17
-_EAGER_SECONDS = 2.0  # Of all of our samples, unless that leaves too few.
+_EAGER_SECONDS = 2.0  # The time budget for all of ridgeline's samples, unless it leaves too few.
 _CPU_SAMPLES = 5
 _MOST_OPERAND_SETS = 1000
-# Long enough to bury the start of a graph, short enough that the card keeps its clock.
+# A sample is long enough to hide a graph's launch latency, and short enough that the GPU does not throttle.
 _GPU_SAMPLE_SECONDS = 1e-3
-_GPU_SECONDS = 0.04  # Of all of a contender's samples, at the floor.
+_GPU_SECONDS = 0.04  # The time budget for all of a contender's samples, if it ran at the floor.
 _EAGER_REST_SECONDS = 0.02
 # BLAS and OpenMP threads spin for a while after a call, on the cores that the next contender needs.
 _CPU_REST_SECONDS = 0.1
 
 
 def operand_sets(device: Device, cost: Cost) -> int:
-    """On a GPU, enough that a set has left L2 before its next turn."""
+    """Returns how many copies of the operands to rotate through, so that each leaves L2 before reuse."""
     if device.kind == "cpu":
         return 1
     return min(
@@ -53,7 +53,7 @@ def _wall_seconds(call: Call, repeats: int) -> float:
 
 
 def host_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
-    """The time to enqueue one call."""
+    """Measures the host's time to enqueue one call."""
 
     def sampler(call: Call) -> Callable[[], float]:
         def sample() -> float:
@@ -71,13 +71,13 @@ def _finished_seconds(library: Library, call: Call, repeats: int = 1) -> float:
     for _ in range(repeats - 1):
         call()
     result = call()
-    # JAX's stream is its own.
+    # JAX has a stream of its own, which the library's synchronisation would miss.
     getattr(result, "block_until_ready", library.synchronize)()
     return (time.perf_counter() - start) / repeats
 
 
 def eager_microseconds(library: Library, calls: Mapping[str, Call], repeats: int = 1) -> Samples:
-    """From the start of so many calls until the device has finished them, for one."""
+    """Measures the wall time per call, from the start of `repeats` calls until the device has finished."""
 
     def sampler(call: Call) -> Callable[[], float]:
         def sample() -> float:
@@ -92,7 +92,7 @@ def eager_microseconds(library: Library, calls: Mapping[str, Call], repeats: int
 
 
 def first_call_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
-    """The same with no warm-up, so there is only one sample."""
+    """Measures the wall time of the first call, with no warm-up, so there is only one sample."""
     return {name: [_finished_seconds(library, call) * 1e6] for name, call in calls.items()}
 
 
@@ -115,7 +115,7 @@ def gpu_microseconds(
     floor_seconds: float,
     most_rounds: int = _GPU_SAMPLES,
 ) -> Samples:
-    """The replay of a graph that rotates through the operand sets, so that every helper kernel counts."""
+    """Times the replay of a CUDA graph that rotates through the operand sets, with all helper kernels."""
     launches = len(sets) * math.ceil(max(2, _GPU_SAMPLE_SECONDS / floor_seconds) / len(sets))
 
     def sampler(name: str) -> Callable[[], float]:

@@ -33,7 +33,7 @@ class Workload(Protocol):
     def operands(self, library: Library) -> Operands: ...
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
-        """OURS, which returns its result, and then every peer that can run here."""
+        """Returns the calls to time: OURS, which returns its result, and every peer that can run here."""
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool: ...
 
@@ -44,9 +44,9 @@ class Workload(Protocol):
 class Case:
     group: str
     workload: Workload
-    # "eager" is host and device together, with no graph; "first" is that for the first call alone.
+    # "eager" times host and device together, with no CUDA graph. "first" does so for the first call alone.
     measure: Literal["device", "host", "eager", "first"] = "device"
-    repeats: int = 1  # Of an eager call before each wait, which would otherwise outweigh a short one.
+    repeats: int = 1  # The eager calls before each synchronisation, whose cost would outweigh one short call.
     against: str | None = None  # The contender that the ratio is taken to; by default the fastest peer.
-    quick: bool = False  # Also part of the run with no arguments.
+    quick: bool = False  # Whether the case is also part of the run with no arguments.
     needs_torch: bool = False

@@ -30,7 +30,7 @@ def measure(device_label: str | None) -> Profile:
 
 
 def save(profile: Profile) -> Path:
-    """As `local`, or as the first of `local-2` and so on that is free."""
+    """Saves the profile as `local`, or as the first of `local-2`, `local-3` and so on that is free."""
     names = itertools.chain(["local"], (f"local-{number}" for number in itertools.count(2)))
     path = next(path for name in names if not (path := profiles.user_folder() / f"{name}.json").exists())
     try:

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 _LEAST_SAMPLES = 3
 _DEVIATIONS = 2
-_DEVIATION_PER_MEDIAN_DISTANCE = 1.4826  # Of a normal distribution.
+_DEVIATION_PER_MEDIAN_DISTANCE = 1.4826  # A normal distribution's standard deviation over its MAD.
 _MEASURES = {"device": "device time", "host": "host time", "eager": "eager time", "first": "first call"}
 _STYLES = {"slower": "red", "wrong": "bold red", "faster": "green"}
 
@@ -52,7 +52,7 @@ class _Run(msgspec.Struct):
     cases: list[_Case]
 
     def by_key(self) -> dict[Any, _Case]:
-        """Cases of one name pair up in their order."""
+        """Keys the cases so that those with the same name in two runs pair up in order."""
         seen: Any = Counter()
         keyed = {}
         for case in self.cases:

@@ -1,4 +1,4 @@
-"""What a tool shows, apart from how: in a terminal, or on a page."""
+"""A tool's output, in a form that can be shown in a terminal or as an HTML page."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ def shortened(text: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]] = ()) -> Table:
-    """A heading that starts with `>` is of figures, which align to the right."""
+    """A heading that starts with `>` marks a column of numbers, which is aligned to the right."""
     made = Table(box=None)
     for heading in headings:
         justify = "right" if heading.startswith(">") else "left"

@@ -21,7 +21,7 @@ _LEAST_SHARE = 0.05
 _SHAPES_SHOWN = 12
 _IDLE_CAUSES = ("launch_bound", "host_sync", "cross_stream", "device_latency")
 
-# What was seen, and the fix.
+# For each cause: what was seen in the trace, and the fix.
 _CAUSES = {
     "unfused_epilogue": (
         "passes that the operation before could have done as it wrote its result",
@@ -29,7 +29,7 @@ _CAUSES = {
         'backend="ridgeline". Give torch.addmm its bias as a vector, not as a matrix.',
     ),
     "misaligned": (
-        "products whose rows are no multiple of 16 bytes, which rules out the fast kernels",
+        "GEMMs whose rows are no multiple of 16 bytes, which rules out the fast kernels",
         "Pad N and K to multiples of 8, or call ridgeline.linear, which repacks such operands.",
     ),
     "layout_copy": (
@@ -60,7 +60,10 @@ _CAUSES = {
 
 
 def _shapes(trace: Trace, profile: Profile | None) -> list[Document]:
-    """Classes need no device, so without one any will do."""
+    """Totals the trace by operation and shape.
+
+    An operation's class is the same on any device, so without a profile the H100's is used.
+    """
     found = estimates(trace.operations, profile or profiles.find("h100"), "roofline")
     rows: dict[Any, Document] = {}
     for operation, microseconds, (index, floor, _, flops, moved) in zip(

@@ -1,4 +1,4 @@
-"""Reading what users give the tools. Every failure is a ValueError of one line."""
+"""Reads the files that users give the tools. Every failure is a ValueError of one line."""
 
 import codecs
 import gzip
@@ -14,12 +14,12 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 
 def printable(text: str) -> str:
-    """A name from a file must not steer the terminal."""
+    """Escapes control characters, so that a name from a file cannot send commands to the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def read_bytes(path: Path) -> bytearray:
-    """Decompressed, and without any byte-order mark."""
+    """Returns the file's content, decompressed and without any byte-order mark."""
     content = bytearray()
     try:
         with path.open("rb") as file:

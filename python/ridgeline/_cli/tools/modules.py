@@ -34,7 +34,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._fake_mode is not None and function._schema.is_mutable:
-            # Or a small buffer would be taken for a constant, and really written.
+            # Otherwise fake mode would treat a small buffer as a constant, and really write to it.
             args = tree_map_only(torch.Tensor, self._faked, args)
         result = function(*args, **(kwargs or {}))
         name = function._schema.name
@@ -46,8 +46,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
 
 class _WholeAttention(TorchFunctionMode):  # type: ignore[misc]
-    """A GPU has one kernel for it, whatever this device does. The mode also keeps PyTorch's transformer
-    layers off their fast path, which hides their parts."""
+    """Records attention as one operation, as a GPU runs it, however this device decomposes it.
+
+    The mode also keeps PyTorch's transformer layers off their fast path, which hides their operators.
+    """
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()

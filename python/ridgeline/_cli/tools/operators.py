@@ -1,4 +1,4 @@
-"""What each of PyTorch's operators is to the simulator, from the shapes of its arguments."""
+"""Translates each of PyTorch's operators into the simulator's work, from the shapes of its arguments."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class Tensor(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """Its axes, counted from the end, from the closest elements to the farthest."""
+        """Its axes, counted from the end, in order of increasing stride."""
         axes = [axis for axis in range(-len(self.shape), 0) if self.shape[axis] > 1 and self.strides[axis]]
         return sorted(axes, key=lambda axis: self.strides[axis])
 
@@ -40,7 +40,7 @@ class Tensor(NamedTuple):
         )
 
 
-# Each is a Tensor, a list of them, or a Python value.
+# Each argument is a Tensor, a list of them, or a Python value.
 Arguments: TypeAlias = Sequence[Any]
 
 
@@ -83,7 +83,7 @@ def _lies_in_planes(images: Tensor) -> bool:
 
 
 def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Work:
-    """One of one axis has a height of 1."""
+    """A 1D convolution is treated as a 2D one with a height of 1."""
     sides = [(1, 1, 1), (1, 1, 1)]
     for axis, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
         step, pad, spread = (values[axis % len(values)] for values in (stride, padding, dilation))
@@ -106,7 +106,7 @@ def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, g
 
 
 def bias_pass(conv: Work) -> Work:
-    """PyTorch adds a convolution's bias afterwards."""
+    """PyTorch adds a convolution's bias in a separate kernel."""
     count = conv["batch"] * conv["out_height"] * conv["out_width"] * conv["columns"]
     moved = 2 * count * conv.get("value_bytes", 2)
     return {
@@ -123,7 +123,7 @@ def attention(
 ) -> Work:
     if heads % kv_heads:
         raise ValueError(f"{heads} heads are no multiple of {kv_heads}")
-    few_queries = 16  # Decoding also has fewer queries than keys.
+    few_queries = 16  # With no more queries than this, it is decoding rather than cross-attention.
     return {
         "kind": "attention",
         "batch": batch,
@@ -170,9 +170,10 @@ def _reduction(arguments: Arguments) -> Work:
     axes = [axes] if type(axes) is int else axes if isinstance(axes, list) else []
     columns = math.prod(x.shape[axis] for axis in axes) if axes else x.elements
     if axes and x.order and x.order[0] not in (axis % len(x.shape) - len(x.shape) for axis in axes):
-        least_of_a_thread = 16  # Where results lie side by side, a thread takes several.
+        # When the reduced axis is not the contiguous one, a thread takes several results.
+        least_of_a_thread = 16
         columns = min(max(columns, least_of_a_thread), x.elements)
-    most_of_a_block = 1 << 14  # A longer row is shared out.
+    most_of_a_block = 1 << 14  # A longer row is split among thread blocks.
     return _pass("reduction", x, min(columns, most_of_a_block), written=False)
 
 
@@ -188,7 +189,7 @@ def _role(name: str, tensors: Sequence[Tensor], count: int) -> str:
     if name == "add":
         return "residual" if whole == 2 else "bias"
     if name in ("mul", "div") and len(tensors) == 1:
-        return "identity"  # A scale, which goes into the weights or alpha.
+        return "identity"  # A scalar factor can be folded into the weights or into alpha.
     if name == "mul" and whole == 2:
         return "gate"
     return "activation" if name in _ACTIVATIONS else "none"
@@ -240,7 +241,7 @@ def _resampling(x: Tensor, results: int, access: str = "strided") -> Work:
 
 
 def _upsampling(arguments: Arguments) -> Work:
-    """It is given the result's size, or else its factors, which the profiler leaves out."""
+    """The operator takes the result's size, or else scale factors, which the profiler leaves out."""
     x, size = arguments[:2]
     factors = arguments[-1] if isinstance(arguments[-1], list) and arguments[-1] else (2, 2)
     return _resampling(x, math.prod((*x.shape[:2], *size)) if size else int(x.elements * math.prod(factors)))
@@ -286,7 +287,7 @@ def _gather(table: Tensor, count: int) -> Work:
 
 
 def _generated(arguments: Arguments) -> Work:
-    """A kernel of Inductor's, whose arguments include its results."""
+    """Describes a kernel that Inductor generated, whose arguments include its results."""
     tensors = _tensors(arguments)
     return {
         "kind": "elementwise",
@@ -355,7 +356,7 @@ def _for_names(names: str, rule: Callable[[Arguments], Work]) -> dict[str, Calla
 _RULES: dict[str, Callable[[Arguments], Work]] = {
     **_for_names("mm bmm mv _scaled_mm _int_mm", lambda a: _product(a[0], a[1])),
     **_for_names("addmm baddbmm addmv _addmm_activation", lambda a: _product(a[1], a[2])),
-    # It takes the padding before the stride.
+    # This operator takes the padding before the stride.
     "cudnn_convolution": lambda a: _conv(a[0], a[1], a[3], a[2], a[4], a[5]),
     "_conv_depthwise2d": lambda a: _conv(a[0], a[1], a[4], a[5], a[6], a[0].shape[1]),
     "convolution": lambda a: UNKNOWN if a[6] else _conv(a[0], a[1], a[3], a[4], a[5], a[8]),
@@ -390,7 +391,7 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     "gather": lambda a: _gather(a[0], a[2].elements),
 }
 
-# On a GPU these call others, which say more.
+# On a GPU these operators call others, whose names say which kernel runs.
 WRAPPERS = {"aten::convolution", "aten::scaled_dot_product_attention"}
 
 
@@ -407,13 +408,13 @@ def is_known(name: str) -> bool:
 
 
 def is_sound(work: Work) -> bool:
-    """As C++ needs it."""
+    """Whether every size is a positive integer in the range that the C++ simulator needs."""
     sizes = [value for value in work.values() if not isinstance(value, bool | str)]
     return all(type(size) is int and 0 < size < _MOST_SIZE for size in sizes)
 
 
 def works_of(name: str, arguments: Arguments) -> list[Work]:
-    """UNKNOWN for an operator that has no rule, or arguments that its rule does not expect."""
+    """Returns [UNKNOWN] for an operator that has no rule, or for arguments that its rule does not expect."""
     short = _short(name)
     try:
         if short in _ELEMENTWISE:

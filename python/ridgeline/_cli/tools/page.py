@@ -1,4 +1,4 @@
-"""A display as one page of HTML, which needs no network and runs no script."""
+"""Renders a Display as one page of HTML, which needs no network and runs no script."""
 
 import io
 import warnings
@@ -96,7 +96,8 @@ def page(display: Display) -> str:
         name: palette((2 * index + index // 10) % 20) for index, name in enumerate(dict.fromkeys(names))
     }
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of glyphs, which the browser draws, and of empty legends.
+        # Matplotlib warns of missing glyphs, which the browser has, and of empty legends.
+        warnings.simplefilter("ignore")
         charts = [_stacks(display, colours)] if display.stacks else []
         charts += [_roofline(display, colours)] if display.roofs else []
     blocks = [

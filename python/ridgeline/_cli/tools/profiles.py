@@ -43,7 +43,7 @@ def user_folder() -> Path:
 
 
 def _paths() -> dict[str, Path]:
-    """The user's come last, and so replace ours of the same name."""
+    """The user's profiles come last, and so replace shipped ones of the same name."""
     folders = (_SHIPPED, user_folder())
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.json"))}
 
@@ -65,7 +65,7 @@ def shipped(name: str) -> Profile:
 
 
 def find(name: str) -> Profile:
-    """By name, or from a file."""
+    """Loads a profile by its name, or from the file at that path."""
     paths = _paths()
     if name not in paths and not Path(name).exists():
         raise ValueError(f"there is no device '{name}'; give a file, or choose from {', '.join(paths)}")
@@ -80,6 +80,6 @@ def name_for_card(card: str) -> str | None:
 
 
 def vendor_constants() -> tuple[float, ...]:
-    """In the order of `VendorConstants`."""
+    """Returns the fitted constants, in the order of the fields of `VendorConstants` in C++."""
     groups = msgspec.json.decode(Path(__file__).with_name("vendor_constants.json").read_bytes())
     return tuple(value for group in groups.values() for value in group.values())

@@ -25,7 +25,10 @@ Document = dict[str, Any]
 
 
 def kernels_on(profile: Profile) -> dict[str, str]:
-    """Each with where its times come from. The last is the default."""
+    """Maps each set of kernels that the device can simulate to the source of its times.
+
+    The last is the default.
+    """
     kernels = dict(_ANYWHERE)
     if profile.architecture == "sm_90" and profile.processors >= _LEAST_HOPPER_SMS:
         kernels["ridgeline"] = "its own cost models, fused as by its torch.compile back end"
@@ -35,7 +38,7 @@ def kernels_on(profile: Profile) -> dict[str, str]:
 
 
 def estimates(operations: Sequence[Operation], profile: Profile, kernels: str) -> Sequence[tuple[Any, ...]]:
-    """For each: its class's index, its microseconds, its softmax's part of those, its FLOPs and its bytes."""
+    """Returns (class index, microseconds, microseconds of softmax, FLOPs, bytes) for each operation."""
     calibration = profile.kernels.get(kernels)
     return _native.simulate(
         tuple(operation.work for operation in operations),

@@ -51,12 +51,15 @@ class _File(msgspec.Struct):
     cards: list[_Card] = msgspec.field(default_factory=list, name="deviceProperties")
 
 
-# The profiler's four lists, as JSON.
+# An operator's input dims, strides, types and concrete values, each as the profiler's raw JSON.
 Inputs = tuple[bytes, ...]
 
 
 class HostEvent(NamedTuple):
-    """An operator, or a call of CUDA's. The id is the operator's own, or that of the operator that called."""
+    """An operator or a CUDA API call.
+
+    `external_id` is the operator's own id, or that of the calling operator.
+    """
 
     begin: float
     end: float
@@ -79,7 +82,7 @@ class DeviceEvent(NamedTuple):
 
 @dataclass
 class Events:
-    """Each list is in order of time, and a call comes before those within it."""
+    """Each list is in order of time, and a call comes before the calls nested in it."""
 
     operators: list[HostEvent] = field(default_factory=list)
     cuda_calls: list[HostEvent] = field(default_factory=list)
@@ -144,7 +147,7 @@ def _argument(dims: Any, strides: Any, dtype: str, value: str) -> Any:
 
 
 def arguments_of(inputs: Inputs | None) -> Arguments:
-    """Empty if the trace does not say."""
+    """Returns an operator's arguments, or an empty list if the trace does not record them."""
     try:
         dims, strides, types, values = map(msgspec.json.decode, inputs or ())
         missing = len(dims)

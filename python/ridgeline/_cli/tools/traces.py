@@ -31,8 +31,9 @@ _PURPOSES = {
 class Trace:
     card: str = ""
     operations: list[Operation] = field(default_factory=list)
-    microseconds: list[float] = field(default_factory=list)  # Of each, on the GPU, or else on the host.
-    # As the extension takes them.
+    # Each operation's time: on the GPU if the trace has one, and otherwise on the host.
+    microseconds: list[float] = field(default_factory=list)
+    # These three lists are in the form that `_native.explain` takes.
     activities: list[tuple[Any, ...]] = field(default_factory=list)
     host_waits: list[tuple[float, float]] = field(default_factory=list)
     stream_waits: list[tuple[float, float]] = field(default_factory=list)
@@ -40,7 +41,7 @@ class Trace:
 
 
 class _Nesting:
-    """For each operator, the outermost known one that holds it, or else itself."""
+    """Finds each operator's owner: the outermost modelled operator that contains it, or else itself."""
 
     def __init__(self, operators: list[HostEvent], on_gpu: bool) -> None:
         self.operators = operators
@@ -85,7 +86,7 @@ def _purpose(kernel: str) -> str:
 
 
 def _with_kernel(operation: Operation, kernel: str) -> Operation:
-    """Only its kernel's name says whether a product in fp32 was on tensor cores."""
+    """Marks an fp32 GEMM as TF32 if it ran on tensor cores, which only its kernel's name reveals."""
     if (
         operation.work.get("value_bytes") == 4
         and not operation.work.get("tf32")

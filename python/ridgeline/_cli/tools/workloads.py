@@ -15,7 +15,7 @@ from ridgeline._cli.tools.traces import read_trace
 
 FORMAT, FORMAT_VERSION = "ridgeline-workload", 1
 
-# Their batch, size and tokens by default.
+# The default batch, size and tokens of each built-in architecture.
 ARCHITECTURES = {"sd15": (2, 512, 77), "sdxl": (2, 1024, 77), "llama": (1, None, 2048)}
 _PIXELS_PER_LATENT = 8
 _SIZE_MULTIPLE = 64

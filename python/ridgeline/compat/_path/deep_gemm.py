@@ -4,7 +4,7 @@ import sys
 
 from ridgeline.compat import deep_gemm
 
-# The very same modules under both names, so that there is one set of settings.
+# Both names must refer to the same module objects, so that there is one set of settings.
 sys.modules.update(
     {
         name.removeprefix("ridgeline.compat."): module

@@ -1,4 +1,4 @@
-"""DeepGEMM's products, for PyTorch tensors on any device. docs/deep_gemm.md lists what is covered."""
+"""DeepGEMM's GEMMs, for PyTorch tensors on any device. docs/deep_gemm.md lists what is covered."""
 
 from ridgeline.compat.deep_gemm import _uncovered
 from ridgeline.compat.deep_gemm import mega as mega

@@ -1,4 +1,4 @@
-"""DeepGEMM's contractions, each a product of views."""
+"""DeepGEMM's einsum contractions, each computed as a GEMM on permuted views."""
 
 from collections.abc import Collection
 from typing import Any
@@ -12,7 +12,7 @@ from ridgeline.compat.deep_gemm._uncovered import refuse
 __all__ = ["einsum", "fp8_einsum"]
 
 _SUM_OVER_BATCH = "bmk,bnk->mn"
-# The axes of a, of b and of d, in the order of a batched nt product.
+# The permutations of a, b and d that turn each expression into a batched nt GEMM.
 _BATCHED = {
     "bhr,hdr->bhd": ((1, 0, 2), (0, 1, 2), (1, 0, 2)),
     "bhd,hdr->bhr": ((1, 0, 2), (0, 2, 1), (1, 0, 2)),
@@ -70,7 +70,7 @@ def fp8_einsum(
     epilogue: object = None,
     use_128x4_sfd_layout: bool = False,
 ) -> None:
-    """The same on `(data, scales)` pairs, whose scales have their data's order of axes."""
+    """`einsum` on `(data, scales)` pairs, whose scales have their axes in the same order as their data."""
     name = "fp8_einsum"
     _check_expression(name, expr, _BATCHED)
     if epilogue is not None:

@@ -1,4 +1,4 @@
-"""DeepGEMM's products whose K comes in groups, as in a weight's gradient: one dense product for each."""
+"""DeepGEMM's K-grouped GEMMs, as used for a weight's gradient. Each group is one dense GEMM."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -103,7 +103,7 @@ def k_grouped_bf16_gemm_tn_contiguous(
     *,
     epilogue: object = None,
 ) -> None:
-    """`d[g] = a_g.T @ b_g + c[g]`, where the groups are runs of a's and b's rows."""
+    """`d[g] = a_g.T @ b_g + c[g]`, where the groups are consecutive ranges of a's and b's rows."""
     name = "k_grouped_bf16_gemm_tn_contiguous"
     depths = _depths(name, d, c, ks_cpu, use_psum_layout, epilogue)
     check_shape(name, "a", a, (sum(depths), d.shape[1]))

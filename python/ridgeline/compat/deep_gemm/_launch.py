@@ -16,13 +16,13 @@ from ridgeline.compat.deep_gemm._settings import settings
 
 MATMUL, _ADDMM = INDEX_OF["matmul"], INDEX_OF["addmm"]
 LAYOUTS = ("nt", "nn", "tn", "tt")
-# The extension skips parsing a tuple of attributes that is the very one it saw last.
+# The extension skips parsing a tuple of attributes if it is the same object as in the previous call.
 MATMUL_ATTRIBUTES = {layout: ("auto", layout) for layout in LAYOUTS}
 _ADDMM_ATTRIBUTES = {layout: ("auto", layout, 1.0, 1.0) for layout in LAYOUTS}
 
 
 def launch(function: str, operation: int, inputs: tuple[Any, ...], d: Array, attributes: Attributes) -> None:
-    """A quantised input is the tuple of its parts."""
+    """A quantised input is passed as the tuple of its parts."""
     if d is None:
         raise TypeError(f"{function}: d is None, but must be a tensor")
     if settings.compile_only:

@@ -1,5 +1,8 @@
-"""DeepGEMM's products whose rows come in groups. Rows of `d` in no group keep their values, or, beside a
-group's own in one aligned block, get whatever their rows of `a` make."""
+"""DeepGEMM's M-grouped GEMMs.
+
+Rows of `d` that are in no group keep their values, unless they share an aligned block with a group's rows.
+Those get whatever their rows of `a` produce.
+"""
 
 from typing import Any
 
@@ -109,7 +112,7 @@ def m_grouped_fp8_fp4_gemm_nn_contiguous(
     ensure_zero_padding: bool = True,
     epilogue: object = None,
 ) -> None:
-    """The same with b as `[groups, K, N]`."""
+    """The nn form of the contiguous grouped GEMM, in which b is `[groups, K, N]`."""
     name = "m_grouped_fp8_fp4_gemm_nn_contiguous"
     if epilogue is not None:
         refuse(name, "epilogue")

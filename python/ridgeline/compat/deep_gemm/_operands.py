@@ -24,7 +24,7 @@ _PACKED_SCALES = torch.int32
 def granularities(
     function: str, recipe: Any, recipe_a: Any, recipe_b: Any
 ) -> tuple[Granularity, Granularity]:
-    """Of a and of b."""
+    """Returns the scale granularities of a and of b."""
     if recipe_a is None and recipe_b is None:
         if recipe is None:
             return DEFAULT_GRANULARITIES
@@ -50,7 +50,7 @@ def operand_parts(function: str, name: str, pair: Any, granularity: Granularity,
     except (AttributeError, ValueError):
         raise TypeError(f"{function}: {name} must be a pair of tensors, (data, scales)") from None
     rows, depth = granularity
-    # Whatever the recipe was before packing, packed scales have a row for each row of data.
+    # Packed scales have a row for each row of data, whatever the recipe was before packing.
     if packed:
         rows = 1
     if format is None:
@@ -61,7 +61,10 @@ def operand_parts(function: str, name: str, pair: Any, granularity: Granularity,
 
 
 def with_unit_scale(operand: Any) -> Any:
-    """A plain FP8 tensor as the parts of a quantised array whose one scale is 1. Others are unchanged."""
+    """Wraps a bare FP8 tensor as the parts of a quantised array whose one scale is 1.
+
+    Others are unchanged.
+    """
     format = _FP8_FORMATS.get(operand.dtype) if isinstance(operand, torch.Tensor) else None
     if format is None:
         return operand
@@ -78,7 +81,10 @@ def transposed_parts(function: str, name: str, parts: Parts) -> Parts:
 def _fp4_along_k(
     function: str, name: str, data: Array, scales: Array, rows: int, k_first: bool
 ) -> tuple[Array, Array]:
-    """ridgeline's FP4 has its pairs and blocks along K. DeepGEMM's pairs lie along the contiguous axis."""
+    """Repacks FP4 so that its pairs and blocks lie along K.
+
+    DeepGEMM's pairs lie along the contiguous axis.
+    """
     if data.dtype is not _PACKED_FP4:
         raise TypeError(
             f"{function}: {name}'s data is {dtype_name(data.dtype)}, "
@@ -109,5 +115,5 @@ def check_scale_rows(function: str, name: str, scales: Array, size: int, rows: i
 
 
 def scales_by_row(scales: Array, size: int, rows: int, axis: int) -> Array:
-    """A copy that repeats each block's scale for each of its rows."""
+    """Returns a copy that repeats each block's scale for each of the block's rows."""
     return scales.repeat_interleave(rows, axis).narrow(axis, 0, size)

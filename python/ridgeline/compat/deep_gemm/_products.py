@@ -1,4 +1,4 @@
-"""DeepGEMM's dense products. Each writes `alpha * (a @ b)`, plus `c` if it is given, into `d`.
+"""DeepGEMM's dense GEMMs. Each writes `alpha * (a @ b)`, plus `c` if it is given, into `d`.
 
 Engines make hundreds of these calls in a forward pass, so the usual ones build no view and no `Quantized`.
 """
@@ -76,7 +76,8 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
         epilogue: object = None,
     ) -> None:
         """`d = alpha * (a @ b) + c`, where a and b are `(data, scales)` in FP8 or FP4."""
-        # The usual call, spelt out here since each Python call or look at a dtype adds 1% to its host time.
+        # This is the fast path. It is written inline, since each Python call or dtype check adds 1% of host
+        # time.
         usual = (
             recipe is recipe_a is recipe_b is c is alpha is epilogue is None
             and type(a) is type(b) is tuple

@@ -48,17 +48,20 @@ def _sms_present() -> int:
 
 
 def set_num_sms(num_sms: int) -> None:
-    """The most SMs that a product may occupy; 0 for all."""
+    """Sets the most SMs that a GEMM may occupy. 0 means all."""
     settings.num_sms = checked_integer("set_num_sms", "num_sms", num_sms, 0, _sms_present() or 2**31 - 1)
 
 
 def get_num_sms() -> int:
-    """The limit, or else the current GPU's count of SMs. With no GPU, the count of CPU threads stands in."""
+    """Returns the limit, or else the current GPU's number of SMs.
+
+    With no GPU it is the number of CPU threads.
+    """
     return settings.num_sms or _sms_present() or find_device("cpu").processors
 
 
 def set_batch_invariant(enabled: bool) -> None:
-    """Not in DeepGEMM. False lets a row's bits depend on the other rows, which allows faster kernels."""
+    """DeepGEMM lacks this. False lets a row's bits depend on the other rows, which allows faster kernels."""
     if enabled not in (False, True):
         raise TypeError(f"set_batch_invariant: enabled is {enabled!r}, but must be True or False")
     settings.batch_invariant = bool(enabled)
@@ -87,7 +90,7 @@ def get_compile_mode() -> int:
 
 
 def set_pdl(enabled: bool) -> None:
-    """Only remembered: ridgeline decides how its kernels are launched."""
+    """The value is only stored, since ridgeline decides how its kernels are launched."""
     settings.pdl = bool(enabled)
 
 
@@ -96,7 +99,7 @@ def get_pdl() -> bool:
 
 
 def set_tc_util(percent: int) -> None:
-    """Only remembered, as in DeepGEMM on Hopper. 0 means 100."""
+    """The value is only stored, as in DeepGEMM on Hopper. 0 means 100."""
     settings.tc_util = checked_integer("set_tc_util", "percent", percent, 0, 100) or 100
 
 

@@ -6,14 +6,15 @@ from ridgeline._ops.schema import Array
 from ridgeline.compat._arguments import check_tensor
 from ridgeline.compat.deep_gemm.utils.math import ceil_div
 
-# SGLang allocates one signal for this many rows of a group's capacity, which is DeepEP's least.
+# SGLang allocates one signal for this many rows of a group's capacity, which is the smallest block that
+# DeepEP takes.
 BLOCK_M = 64
 # DeepEP waits until a signal equals this.
 THRESHOLD = 1
 
 
 def signals_by_group(function: str, signal: Array, d: Array) -> Array:
-    """The view `[groups, blocks of rows]` of the signals that DeepEP reads."""
+    """Views the signals that DeepEP reads as `[groups, blocks of rows]`."""
     check_tensor(function, "signal", signal, (1,), (torch.int32,))
     check_tensor(function, "d", d, (3,))
     groups, blocks = d.shape[0], ceil_div(d.shape[1], BLOCK_M)

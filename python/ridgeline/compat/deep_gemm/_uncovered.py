@@ -13,8 +13,11 @@ def refuse(function: str, argument: str) -> NoReturn:
 
 
 def module_getattr(module: str, functions: Collection[str] = ()) -> Callable[[str], Any]:
-    """A module's `__getattr__`. The given functions raise only when called, since engines import them for
-    every model, and replace a missing one with an error that blames the installation."""
+    """Makes a module's `__getattr__`.
+
+    The given functions raise only when they are called, since engines import them for every model, and
+    replace a missing one with an error that blames the installation.
+    """
 
     def lookup(name: str) -> Any:
         message = _message(f"{module}.{name}")
@@ -22,7 +25,7 @@ def module_getattr(module: str, functions: Collection[str] = ()) -> Callable[[st
             raise AttributeError(message)
 
         def uncovered(*_arguments: object, **_keywords: object) -> NoReturn:
-            raise NotImplementedError(f"{message}, which has only DeepGEMM's matrix products")
+            raise NotImplementedError(f"{message}, which has only DeepGEMM's GEMMs")
 
         return uncovered
 

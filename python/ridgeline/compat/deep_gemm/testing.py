@@ -23,7 +23,7 @@ def calc_diff(x: Array, y: Array) -> float:
 
 
 def count_bytes(*tensors: Any) -> int:
-    """Of tensors, and of tuples and lists of them. None counts as nothing."""
+    """Counts the bytes of tensors, and of tuples and lists of them. None counts as nothing."""
     return sum(
         count_bytes(*item) if isinstance(item, tuple | list) else item.nbytes
         for item in tensors

@@ -1,4 +1,4 @@
-"""The layouts that DeepGEMM wants its scales in. The products here read scales in any strides."""
+"""The layouts that DeepGEMM wants its scales in. The GEMMs here read scales in any strides."""
 
 from collections.abc import Sequence
 
@@ -44,14 +44,16 @@ def _column_major(scales: Array) -> Array:
 
 
 def get_mn_major_tma_aligned_tensor(sf: Array) -> Array:
-    """The same scales with each column contiguous and aligned. They are copied only if they are not."""
+    """Returns the scales with each column contiguous and aligned. They are copied only if they must be."""
     check_tensor("get_mn_major_tma_aligned_tensor", "sf", sf, (2, 3), (torch.float32,))
     return _column_major(sf)
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Array, psum_layout: Array | None = None) -> Array:
-    """The scales' exponents, four to an int32, in that layout. Every row is packed, so `psum_layout`, which
-    names rows that may be skipped, is not read."""
+    """Returns the scales' exponents, four to an int32, with each column contiguous and aligned.
+
+    Every row is packed, so `psum_layout`, which names rows that may be skipped, is not read.
+    """
     check_tensor("get_mn_major_tma_aligned_packed_ue8m0_tensor", "sf", sf, (2, 3), (torch.float32,))
     return _column_major(pack_exponents(sf, padding=0.0))
 
@@ -64,7 +66,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     k_alignment: int | None = None,
     use_psum_layout: bool = False,
 ) -> Array:
-    """Of scales `[sum of K / gran_k, MN]`: each group's exponents, packed along K from a fresh word."""
+    """Packs the exponents of scales `[sum of K / gran_k, MN]` along K. Each group starts a new word."""
     name = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"
     if use_psum_layout:
         _uncovered.refuse(name, "use_psum_layout, which is for Blackwell,")
@@ -93,7 +95,7 @@ def transform_sf_into_required_layout(
 ) -> Array:
     """As on Hopper: scales by row become column-major, others stay as they are, and no value changes.
 
-    `recipe` is a product's three sizes if `is_sfa` says which operand is meant, or else one operand's two.
+    `recipe` is a GEMM's three sizes if `is_sfa` says which operand is meant, or else one operand's two.
     """
     name = "transform_sf_into_required_layout"
     if is_sfa is None:
@@ -111,7 +113,7 @@ def transform_sf_into_required_layout(
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
-    """The multiple at which each group starts, in the contiguous layouts."""
+    """Sets the multiple at which each group starts, in the contiguous layouts."""
     settings.group_alignment = checked_integer(
         "set_mk_alignment_for_contiguous_layout", "alignment", alignment, 1
     )

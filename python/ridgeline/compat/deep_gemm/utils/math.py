@@ -131,7 +131,7 @@ def per_token_cast_to_fp4(
 ) -> tuple[Array, Array]:
     """E2M1 pairs as int8, with one scale for each `gran_k` values of a row.
 
-    DeepGEMM sends a tie to the smaller magnitude and has no negative zero, so this cannot be `quantize`.
+    DeepGEMM rounds a tie to the smaller magnitude and has no negative zero, so this cannot be `quantize`.
     """
     _check_cast("per_token_cast_to_fp4", x, gran_k, use_ue8m0, use_packed_ue8m0)
     columns = x.shape[1]
@@ -152,7 +152,7 @@ def per_token_cast_to_fp4(
 
 
 def cast_back_from_fp4(packed: Array, sf: Array, gran_k: int = 128, use_packed_ue8m0: bool = False) -> Array:
-    """The real values, as float32."""
+    """Dequantises to float32."""
     name = "cast_back_from_fp4"
     check_tensor(name, "packed", packed, (2,), (torch.int8, torch.uint8))
     check_tensor(name, "sf", sf, (2,), (torch.int32,) if use_packed_ue8m0 else _PLAIN_DTYPES)
@@ -160,7 +160,7 @@ def cast_back_from_fp4(packed: Array, sf: Array, gran_k: int = 128, use_packed_u
 
 
 def cast_back_from_fp8(x_fp8: Array, sf: Array, gran_k: int = 128, use_packed_ue8m0: bool = False) -> Array:
-    """The real values of what `per_token_cast_to_fp8` returns, as float32."""
+    """Dequantises what `per_token_cast_to_fp8` returns, to float32."""
     name = "cast_back_from_fp8"
     check_tensor(name, "x_fp8", x_fp8, (2,), (torch.float8_e4m3fn,))
     check_tensor(name, "sf", sf, (2,), (torch.int32,) if use_packed_ue8m0 else _PLAIN_DTYPES)
@@ -168,7 +168,7 @@ def cast_back_from_fp8(x_fp8: Array, sf: Array, gran_k: int = 128, use_packed_ue
 
 
 def transpose_packed_fp4(a: Array) -> Array:
-    """From `[M, N / 2]` to `[N, M / 2]`."""
+    """Transposes packed FP4 from `[M, N / 2]` to `[N, M / 2]`."""
     check_tensor("transpose_packed_fp4", "a", a, (2,), (torch.int8,))
     if a.shape[0] % 2:
         raise ValueError(f"transpose_packed_fp4: a has {a.shape[0]} rows, but needs an even number")
