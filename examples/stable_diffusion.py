@@ -21,7 +21,7 @@ def accelerate(pipeline: Any, freeze: bool) -> None:
         network.compile(backend="ridgeline", options={"freeze": freeze})
 
 
-def draw(pipeline: Any, prompt: str, steps: int) -> tuple[Any, float]:
+def generate(pipeline: Any, prompt: str, steps: int) -> tuple[Any, float]:
     start = time.perf_counter()
     picture = pipeline(prompt, num_inference_steps=steps, generator=torch.Generator().manual_seed(0)).images[
         0
@@ -45,21 +45,21 @@ def main() -> None:
     pipeline = diffusers.DiffusionPipeline.from_pretrained(arguments.model, torch_dtype=dtype)
     pipeline.to(arguments.device).set_progress_bar_config(disable=True)
 
-    def draw_thrice(label: str) -> Any:
+    def generate_thrice(label: str) -> Any:
         """The first call compiles, and the second records the decoder's CUDA graph."""
         pictures, seconds = zip(
-            *(draw(pipeline, arguments.prompt, arguments.steps) for _ in range(3)), strict=True
+            *(generate(pipeline, arguments.prompt, arguments.steps) for _ in range(3)), strict=True
         )
         print(f"{label}: {seconds[-1]:.3f} s a picture, and {seconds[0]:.1f} s for the first")
         return pictures[-1]
 
-    theirs = draw_thrice("PyTorch")
+    theirs = generate_thrice("PyTorch")
     accelerate(pipeline, arguments.freeze)
-    ours = draw_thrice("ridgeline")
+    ours = generate_thrice("ridgeline")
     ours.save(arguments.output)
     difference = np.abs(np.asarray(ours, float) - np.asarray(theirs, float)).mean()
     print(f"mean difference: {difference:.2f} of 255\n")
-    print(rl.compile_report(draw, pipeline, arguments.prompt, 1))
+    print(rl.compile_report(generate, pipeline, arguments.prompt, 1))
 
 
 if __name__ == "__main__":

@@ -88,14 +88,14 @@ def moe(
     destinations, tokens = pairs // max(len(x), 1), pairs % max(len(x), 1)
     local_ids = torch.where(owners[tokens] == destinations[:, None], expert_ids[tokens] % max(experts, 1), -1)
     outgoing = (x[tokens], local_ids.int(), expert_weights[tokens].float())
-    answers = local_layer(*(_exchange(rows, sent, received, group) for rows in outgoing))
+    outputs = local_layer(*(_exchange(rows, sent, received, group) for rows in outgoing))
 
     total = torch.zeros_like(x, dtype=torch.float32)
     # A token comes back at most once from each rank, so the order of its additions is deterministic.
-    returned = _exchange(answers, received, sent, group)
+    returned = _exchange(outputs, received, sent, group)
     for rows, parts in zip(tokens.split(sent), returned.split(sent), strict=True):
         total.index_add_(0, rows, parts.float())
-    return (total if residual is None else total + residual).to(answers.dtype)
+    return (total if residual is None else total + residual).to(outputs.dtype)
 
 
 def _check_tokens(x: Array, expert_ids: Any, expert_weights: Any, residual: Any) -> None:

@@ -8,9 +8,9 @@ import math
 import random
 import sys
 
-from ridgeline._cli.bench.suites import DECODE, DEEPSEEK, LARGE, LLAMA, SHORT, drawn_shapes
+from ridgeline._cli.bench.suites import DECODE, DEEPSEEK, LARGE, LLAMA, SHORT, sampled_shapes
 
-Product = tuple[str, int, int, int]
+Gemm = tuple[str, int, int, int]
 Grouped = tuple[int, int, int, int]
 
 MOST_MULTIPLY_ADDS = 5e11
@@ -20,37 +20,40 @@ WIDTHS = (512, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 8192, 11008, 14336)
 NARROW_WEIGHTS = ("fp8-fp4", "bf16-fp4", "bf16-fp8")
 
 
-def drawn(kinds: tuple[str, ...], rows: tuple[int, ...], count: int) -> list[Product]:
-    draw = random.Random(5)
+def sampled(kinds: tuple[str, ...], rows: tuple[int, ...], count: int) -> list[Gemm]:
+    rng = random.Random(5)
     return [
-        (kinds[index % len(kinds)], draw.choice(rows), draw.choice(WIDTHS), draw.choice(WIDTHS))
+        (kinds[index % len(kinds)], rng.choice(rows), rng.choice(WIDTHS), rng.choice(WIDTHS))
         for index in range(count)
     ]
 
 
 dense = [*LARGE, *DECODE, *SHORT]
-PRODUCTS: dict[str, list[Product]] = {
+GEMMS: dict[str, list[Gemm]] = {
     "dense common": [("bf16", *shape) for shape in dense],
-    "dense drawn": [("bf16", *shape) for shape in sorted(set(drawn_shapes(seed=1, count=420)) - set(dense))],
+    "dense drawn": [
+        ("bf16", *shape) for shape in sorted(set(sampled_shapes(seed=1, count=420)) - set(dense))
+    ],
     "scaled common": [
         *(("fp8", m, n, k) for m in (1, 64, 128, 4096) for n, k in DEEPSEEK),
         *(("fp8", m, n, k) for m in (1, 16) for n, k in LLAMA),
     ],
-    "scaled drawn": drawn(("fp8",), (1, 8, 32, 64, 96, 128, 200, 256, 512, 777, 1024, 2048, 3000, 4096), 90),
+    "scaled drawn": sampled(
+        ("fp8",), (1, 8, 32, 64, 96, 128, 200, 256, 512, 777, 1024, 2048, 3000, 4096), 90
+    ),
     "swapped common": [
         *((kind, m, n, k) for kind in NARROW_WEIGHTS for m in (1, 16) for n, k in LLAMA),
         *(("fp8-nn", 128, n, k) for n, k in DEEPSEEK),
     ],
-    "swapped drawn": drawn((*NARROW_WEIGHTS, "fp8-nn"), (1, 4, 8, 16, 24, 32, 64, 96, 128, 256), 100),
+    "swapped drawn": sampled((*NARROW_WEIGHTS, "fp8-nn"), (1, 4, 8, 16, 24, 32, 64, 96, 128, 256), 100),
 }
 
 
-def drawn_groups(count: int) -> list[Grouped]:
-    draw = random.Random(6)
+def sampled_groups(count: int) -> list[Grouped]:
+    rng = random.Random(6)
     groups, rows = (1, 2, 4, 8, 16, 32, 64), (1, 4, 16, 32, 64, 96, 128, 192, 256, 384, 777, 2048)
     return [
-        (draw.choice(groups), draw.choice(rows), draw.choice(WIDTHS), draw.choice(WIDTHS))
-        for _ in range(count)
+        (rng.choice(groups), rng.choice(rows), rng.choice(WIDTHS), rng.choice(WIDTHS)) for _ in range(count)
     ]
 
 
@@ -59,11 +62,11 @@ GROUPED: dict[str, list[Grouped]] = {
         *itertools.product((1, 4, 16), (128, 1024, 2048, 12288), (1024, 4096, 8192), (4096, 8192)),
         *((32, m, n, k) for m in (4, 64, 192) for n, k in ((4096, 7168), (7168, 2048))),
     ],
-    "grouped drawn": drawn_groups(120),
+    "grouped drawn": sampled_groups(120),
 }
 
 name = " ".join(sys.argv[1:])
-for kind, *sizes in PRODUCTS.get(name, []):
+for kind, *sizes in GEMMS.get(name, []):
     print(kind, 0, *sizes)
 for shape in GROUPED.get(name, []):
     if math.prod(shape) <= MOST_MULTIPLY_ADDS and math.prod(shape) // shape[1] <= MOST_WEIGHTS:

@@ -19,7 +19,7 @@ from turns import Measurement, measure_in_turns
 import ridgeline
 from ridgeline._cli.bench import timing
 from ridgeline._cli.bench.libraries import Call, TorchLibrary
-from ridgeline._cli.bench.suites import drawn_shapes
+from ridgeline._cli.bench.suites import sampled_shapes
 from ridgeline._cli.bench.workload import OURS, Cost
 from ridgeline._cli.devices import find_device
 
@@ -30,28 +30,28 @@ ROUNDS = 3
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 
 
-def drawn_attention(draw: random.Random) -> Row:
-    keys = draw.choice((77, 128, 197, 256, 384, 512, 577, 1024, 1500, 2048, 3000, 4096, 8192))
-    queries = draw.choice((keys,) * 10 + (1, 1024))
-    heads = draw.choice((8, 12, 16, 20, 32))
+def sampled_attention(rng: random.Random) -> Row:
+    keys = rng.choice((77, 128, 197, 256, 384, 512, 577, 1024, 1500, 2048, 3000, 4096, 8192))
+    queries = rng.choice((keys,) * 10 + (1, 1024))
+    heads = rng.choice((8, 12, 16, 20, 32))
     return {
-        **{"suite": "attention", "b": draw.choice((1, 2, 4, 8, 16)), "h": heads, "sq": queries, "sk": keys},
-        "d": draw.choice((40, 64, 80, 128) * 3 + (32, 96, 160, 256)),
-        "kv_h": draw.choice((heads,) * 5 + (heads // 4,)),
-        "causal": queries == keys and draw.random() < 0.5,
+        **{"suite": "attention", "b": rng.choice((1, 2, 4, 8, 16)), "h": heads, "sq": queries, "sk": keys},
+        "d": rng.choice((40, 64, 80, 128) * 3 + (32, 96, 160, 256)),
+        "kv_h": rng.choice((heads,) * 5 + (heads // 4,)),
+        "causal": queries == keys and rng.random() < 0.5,
     }
 
 
-def drawn_conv(draw: random.Random) -> Row:
+def sampled_conv(rng: random.Random) -> Row:
     widths = (64, 96, 128, 192, 256, 320, 512, 640, 1024, 1280)
     row = {
-        **{"suite": "conv", "n": draw.choice((1, 2, 4, 8, 16, 32))},
-        **{"hw": draw.choice((7, 8, 14, 16, 28, 32, 56, 64, 112)), "cin": draw.choice(widths)},
-        **{"cout": draw.choice(widths), "r": draw.choice((1, 3, 3)), "stride": draw.choice((1, 1, 2))},
+        **{"suite": "conv", "n": rng.choice((1, 2, 4, 8, 16, 32))},
+        **{"hw": rng.choice((7, 8, 14, 16, 28, 32, 56, 64, 112)), "cin": rng.choice(widths)},
+        **{"cout": rng.choice(widths), "r": rng.choice((1, 3, 3)), "stride": rng.choice((1, 1, 2))},
     }
-    depthwise = {"cout": row["cin"], "groups": row["cin"], "r": draw.choice((3, 5, 7))}
-    stem = {"cin": 3, "hw": 224, "r": draw.choice((3, 7)), "cout": draw.choice((32, 64, 96))}
-    return row | draw.choice(({},) * 17 + (depthwise, depthwise, stem))
+    depthwise = {"cout": row["cin"], "groups": row["cin"], "r": rng.choice((3, 5, 7))}
+    stem = {"cin": 3, "hw": 224, "r": rng.choice((3, 7)), "cout": rng.choice((32, 64, 96))}
+    return row | rng.choice(({},) * 17 + (depthwise, depthwise, stem))
 
 
 def operands_of(row: Row) -> tuple[str, list[tuple[int, ...]]]:
@@ -131,14 +131,14 @@ def prepare(job: tuple[Row, float]) -> Measurement:
 
 def main() -> None:
     seed, count = map(int, sys.argv[1:])
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     rows = [
         row
-        for index, (m, n, k) in enumerate(drawn_shapes(seed, count))
+        for index, (m, n, k) in enumerate(sampled_shapes(seed, count))
         for row in (
             {"suite": "linear", "m": m, "n": n, "k": k} | ({"dtype": "float32"} if index % 10 == 0 else {}),
-            drawn_attention(draw),
-            drawn_conv(draw),
+            sampled_attention(rng),
+            sampled_conv(rng),
         )
     ]
     with tempfile.NamedTemporaryFile("w") as file:

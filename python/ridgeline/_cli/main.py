@@ -56,7 +56,7 @@ def _add_bench(commands: Any) -> None:
     bench.add_argument(
         "--match", metavar="TEXT", default="", help="only cases whose group or name contains this"
     )
-    bench.add_argument("--seed", type=int, help="for the drawn shapes and the inputs; default: a fresh one")
+    bench.add_argument("--seed", type=int, help="for the random shapes and the inputs; default: a fresh one")
     bench.set_defaults(run=_bench)
 
 

@@ -12,10 +12,10 @@ from ridgeline._compile.nodes import (
     aten,
     derive,
     dtype_of,
-    feeds_only,
     first_result,
     hint,
     insert,
+    is_used_only_by,
     replace,
     shape_of,
 )
@@ -47,7 +47,9 @@ def fold_batch_norm(node: Node) -> None:
     if not given or (result := first_result(node)) is None:
         return
     conv, gain, shift, mean, variance, _, epsilon = given.values()
-    if not (is_bare(conv, kernels.conv2d) and feeds_only(conv, node)) or dtype_of(conv) != dtype_of(result):
+    if not (is_bare(conv, kernels.conv2d) and is_used_only_by(conv, node)) or dtype_of(conv) != dtype_of(
+        result
+    ):
         return
     weight, bias = conv.kwargs["weight"], conv.kwargs["bias"]
     if not all(map(is_constant, (weight, bias, gain, shift, mean, variance))) and 2 * _size(weight) > _size(

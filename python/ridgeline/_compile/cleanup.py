@@ -15,9 +15,9 @@ from ridgeline._compile.nodes import (
     calls,
     discard,
     dtype_of,
-    feeds_only,
     insert,
     is_tensor,
+    is_used_only_by,
     replace,
     same_sizes,
     shape_of,
@@ -50,7 +50,7 @@ def relax_as_strided(node: Node) -> None:
     given = arguments(node, aten.as_strided)
     if (
         not given
-        or not feeds_only(given["self"], node)
+        or not is_used_only_by(given["self"], node)
         or is_view(given["self"])
         or given["self"].op == "placeholder"
     ):

@@ -16,7 +16,7 @@ from ridgeline._ops.options import OPTION_TYPES, state
 # A layer above any of these limits keeps the whole of an H100 busy by itself.
 _MOST_RESULTS = 3 << 19
 _MOST_WEIGHTS = 3 << 20
-_MOST_PRODUCTS = 1 << 30
+_MOST_MULTIPLY_ADDS = 1 << 30
 
 _NUM_SMS = list(OPTION_TYPES).index("num_sms")
 
@@ -30,7 +30,7 @@ def _side_streams(device: Any) -> list[Any]:
     return list(by_device[device])
 
 
-def _deal(weights: Sequence[Any], sms: int) -> list[tuple[list[int], int]]:
+def _assign_lanes(weights: Sequence[Any], sms: int) -> list[tuple[list[int], int]]:
     """Assigns the layers to lanes, one for each stream, and returns each lane's layers and number of SMs.
 
     Two lanes hide each other's launch latency, and more gain nothing.
@@ -63,7 +63,7 @@ def linear_side_by_side(
     results = _results(x, weights)
     present = torch.cuda.get_device_properties(x.device).multi_processor_count
     allowed = int(state.values[_NUM_SMS])
-    lanes = _deal(weights, min(present, allowed or present))
+    lanes = _assign_lanes(weights, min(present, allowed or present))
     own = torch.cuda.current_stream(x.device)
     sides = _side_streams(x.device)[: len(lanes) - 1]
     for side in sides:
@@ -86,7 +86,7 @@ def _is_small(layer: Node) -> bool:
         is_static((*x.shape, *weight.shape))
         and 0 < result.numel() <= _MOST_RESULTS
         and weight.numel() <= _MOST_WEIGHTS
-        and result.numel() * x.shape[-1] <= _MOST_PRODUCTS
+        and result.numel() * x.shape[-1] <= _MOST_MULTIPLY_ADDS
     )
 
 

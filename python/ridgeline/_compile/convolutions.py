@@ -14,10 +14,10 @@ from ridgeline._compile.nodes import (
     calls,
     discard,
     dtype_of,
-    feeds_only,
     hint,
     insert,
     is_node,
+    is_used_only_by,
     replace,
     same_sizes,
     shape_of,
@@ -99,11 +99,11 @@ def fuse_upsampling(node: Node) -> None:
     images = node.kwargs["x"]
     large, user = images.args[0], images
     # PyTorch upcasts 16-bit values for the upsampling and casts them back, so look through those casts.
-    while (is_copy(large) or (is_cast(large) and dtype_of(large.args[0]) == torch.float32)) and feeds_only(
-        large, user
-    ):
+    while (
+        is_copy(large) or (is_cast(large) and dtype_of(large.args[0]) == torch.float32)
+    ) and is_used_only_by(large, user):
         large, user = large.args[0], large
-    if not feeds_only(large, user) or (small := _before_doubling(large)) is None:
+    if not is_used_only_by(large, user) or (small := _before_doubling(large)) is None:
         return
     if dtype_of(small) != dtype_of(images):
         small = before_upcast(small)

@@ -15,12 +15,12 @@ from ridgeline._compile.nodes import (
     aten,
     calls,
     derive,
-    feeds_only,
     has_effects,
     insert,
     is_aten,
     is_node,
     is_static,
+    is_used_only_by,
     operands,
     replace,
     same_sizes,
@@ -98,7 +98,7 @@ def _ancestors(nodes: Sequence[Node], after: Node) -> set[Node]:
 def merge_gate(node: Node) -> None:
     """Merges `activation(linear(x)) * linear(x)` into one linear layer with a gated activation."""
     for other, activated in operands(node, aten.mul):
-        if (name := activation_of(activated)) not in GATES or not feeds_only(activated, node):
+        if (name := activation_of(activated)) not in GATES or not is_used_only_by(activated, node):
             continue
         chains = behind_views(activated.args[0], activated), behind_views(other, node)
         if not all(

@@ -14,11 +14,11 @@ from ridgeline._compile.nodes import (
     calls,
     derive,
     dtype_of,
-    feeds_only,
     hint,
     insert,
     is_last_axis,
     is_tensor,
+    is_used_only_by,
     operands,
     replace,
     same_sizes,
@@ -31,7 +31,7 @@ from ridgeline._compile.views import before_reshapes, behind_views, keeps_rows, 
 GATES = {"silu": "swiglu", "gelu": "geglu"}
 
 # With fewer multiply-adds than this, composing two weights would take longer than it saves.
-_LEAST_PRODUCTS_TO_COMPOSE = 1 << 33
+_LEAST_MULTIPLY_ADDS_TO_COMPOSE = 1 << 33
 _LAYERS = (kernels.linear, kernels.scaled_linear, kernels.grouped_linear)
 _WITH_RESIDUAL = (kernels.linear, kernels.scaled_linear, kernels.conv2d)
 
@@ -91,7 +91,7 @@ def fuse_gate(node: Node) -> None:
         if _half_of(up) != (whole, 1 - index) or set(readers_of(whole)) != {activated, node}:
             continue
         chain = behind_views(whole)
-        if chain and is_bare(chain[0], *_LAYERS) and keeps_rows(chain) and feeds_only(activated, node):
+        if chain and is_bare(chain[0], *_LAYERS) and keeps_rows(chain) and is_used_only_by(activated, node):
             like = value_of(node).new_empty((*shape_of(chain[0])[:-1], shape_of(node)[-1]))
             settings = {
                 **chain[0].kwargs,
@@ -186,7 +186,7 @@ def compose_layers(node: Node) -> None:
     rows = math.prod(map(hint, shape_of(node)[:-1]))
     apart, composed = rows * hidden * (k + n), k * n * (rows + hidden)
     if (
-        apart < max(_LEAST_PRODUCTS_TO_COMPOSE, 2 * composed)
+        apart < max(_LEAST_MULTIPLY_ADDS_TO_COMPOSE, 2 * composed)
         or sum(given is chain[-1] for given in second.values()) > 1
     ):
         return

@@ -16,7 +16,7 @@ from ridgeline._compile.safeguards import safeguard
 _log = logging.getLogger("ridgeline")
 
 
-def _in_turn(overload: Any) -> Any:
+def _ordered(overload: Any) -> Any:
     """Wraps an operator so that it is opaque to Inductor, with an extra first argument that only orders it.
 
     The call has to wait for the tensors in that argument.
@@ -41,7 +41,7 @@ def _random_operators() -> dict[Any, Any]:
         getattr(getattr(aten, name, None), overload or "default", None) for name, _, overload in names
     )
     return {
-        each: _in_turn(each)
+        each: _ordered(each)
         for each in overloads
         if torch.Tag.nondeterministic_seeded in getattr(each, "tags", ()) and not each._schema.is_mutable
     }
@@ -55,9 +55,9 @@ class _KeepRandomNumbers(CustomGraphPass):  # type: ignore[misc]
 
     def __call__(self, graph: Any) -> None:
         earlier: list[Any] = []
-        draws = [node for node in graph.nodes if is_aten(node) and is_random(node)]
-        for node in draws:
-            is_held = node.users or (node is not draws[-1] and is_tensor(node))
+        random_calls = [node for node in graph.nodes if is_aten(node) and is_random(node)]
+        for node in random_calls:
+            is_held = node.users or (node is not random_calls[-1] and is_tensor(node))
             if not is_held or node.target not in _random_operators():
                 raise NotImplementedError(f"it could change the random numbers that follow {node.target}")
             node.target, node.args = _random_operators()[node.target], (earlier, *node.args)

@@ -109,7 +109,7 @@ def is_last_axis(axis: Any, node: Node) -> bool:
     return type(axis) is int and axis in (-1, value_of(node).ndim - 1)
 
 
-def feeds_only(node: Node, user: Node) -> bool:
+def is_used_only_by(node: Node, user: Node) -> bool:
     return is_node(node) and list(node.users) == [user]
 
 

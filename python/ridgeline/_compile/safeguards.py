@@ -115,8 +115,8 @@ def _split_off_ending(graph: Any) -> Callable[..., Any] | None:
     ]
     # Inductor would not sample a random tensor that nothing reads, so such tensors become results. Each
     # random operator waits for the one before it.
-    draws = [node for node in graph.nodes if is_random(node)]
-    unread = [_first_tensor(node) for node in draws if node is draws[-1] or not node.users]
+    random_calls = [node for node in graph.nodes if is_random(node)]
+    unread = [_first_tensor(node) for node in random_calls if node is random_calls[-1] or not node.users]
     if not (unread or writes or any(are_views) or len(results) > 1):
         return None
 

@@ -14,10 +14,10 @@ from ridgeline._compile.nodes import (
     calls,
     derive,
     dtype_of,
-    feeds_only,
     is_last_axis,
     is_node,
     is_tensor,
+    is_used_only_by,
     only_user,
     operands,
     replace,
@@ -51,7 +51,7 @@ def _step_back(node: Node, user: Node, dtype: Any) -> Node | None:
     Returns None if any node on the way has a second user.
     """
     columns = shape_of(node)[-1:]
-    while feeds_only(node, user):
+    while is_used_only_by(node, user):
         if not (
             is_reshape(node) or is_copy(node) or (is_cast(node) and dtype_of(node) in (dtype, torch.float32))
         ):
@@ -80,7 +80,7 @@ def _maskings(logits: Node) -> list[_Masking]:
     return [each for each in found if same_sizes(shape_of(each.scores), shape_of(logits))]
 
 
-def _product(scores: Node, user: Node, dtype: Any) -> tuple[Node, Factors] | None:
+def _scores_matmul(scores: Node, user: Node, dtype: Any) -> tuple[Node, Factors] | None:
     """Returns the `bmm` that the scores are a multiple of, and the scalar factors between them."""
     factors = []
     while (found := _step_back(scores, user, dtype)) is not None and (scaling := unscaled(found)):
@@ -113,15 +113,15 @@ def _in_16_bits(node: Node, heads: list[Node]) -> tuple[Node, list[Node]]:
 
 
 def _fuse(node: Node, softmax: Node, masking: _Masking, user: Node) -> None:
-    if (found := _product(masking.scores, user, dtype_of(node))) is None:
+    if (found := _scores_matmul(masking.scores, user, dtype_of(node))) is None:
         return
-    product, factors = found
+    matmul, factors = found
     *batch, queries, keys = (1, *shape_of(masking.scores))[-max(2, len(shape_of(masking.scores))) :]
-    if not same_sizes(shape_of(product), shape_of(node.args[0])) or not same_sizes(
-        (queries, keys), shape_of(product)[1:]
+    if not same_sizes(shape_of(matmul), shape_of(node.args[0])) or not same_sizes(
+        (queries, keys), shape_of(matmul)[1:]
     ):
         return
-    q, k = (_operand(node, flat, batch, factors) for flat in product.args)
+    q, k = (_operand(node, flat, batch, factors) for flat in matmul.args)
     v = reshaped(node, before_reshapes(node.args[1]), (*batch, *shape_of(node.args[1])[1:]))
     result, (q, k, v) = _in_16_bits(node, [q, *as_grouped_query(node, transposed(node, k), v)])
     mask = derive(node, aten.logical_not.default, masking.mask) if masking.true_hides else masking.mask
@@ -151,9 +151,9 @@ def recognise_attention(node: Node) -> None:
         ]:
             if not node._erased:
                 _fuse(node, softmax, masking, user)
-    if not node._erased and calls(product := _behind_fusible_work(softmax.args[0]), aten.bmm.default):
+    if not node._erased and calls(matmul := _behind_fusible_work(softmax.args[0]), aten.bmm.default):
         reason = node.meta.get(
             "left_because", "it is part of a form of attention that Inductor may fuse, and ridgeline cannot"
         )
-        for each in (product, node):
+        for each in (matmul, node):
             leave(each, reason)

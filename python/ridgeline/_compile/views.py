@@ -12,10 +12,10 @@ from ridgeline._compile.nodes import (
     calls,
     derive,
     dtype_of,
-    feeds_only,
     insert,
     is_node,
     is_tensor,
+    is_used_only_by,
     same_sizes,
     shape_of,
     size_arguments,
@@ -99,8 +99,8 @@ def is_copy(node: Node) -> bool:
 
 def before_upcast(node: Node) -> Node:
     """Returns the 16-bit tensor that a float32 one was upcast from, or else the node itself."""
-    widens = is_cast(node) and dtype_of(node) == torch.float32 and dtype_of(node.args[0]).itemsize == 2
-    return node.args[0] if widens else node
+    is_upcast = is_cast(node) and dtype_of(node) == torch.float32 and dtype_of(node.args[0]).itemsize == 2
+    return node.args[0] if is_upcast else node
 
 
 def before_reshapes(node: Node) -> Node:
@@ -135,7 +135,7 @@ def behind_views(node: Node, user: Node = None) -> list[Node]:
     The chain is empty if any link has a second user. If `user` is None, the node itself may have any users.
     """
     chain = []
-    while is_node(node) and is_tensor(node) and (user is None or feeds_only(node, user)):
+    while is_node(node) and is_tensor(node) and (user is None or is_used_only_by(node, user)):
         chain.append(node)
         if not (is_reshape(node) or permutation(node)):
             return chain[::-1]

@@ -52,7 +52,7 @@ int64_t merit_as_rows(const GemmAxis& axis) {
 
 // A residual that is broadcast along rows or columns becomes a bias, which is read once per tile instead of
 // once per element.
-void turn_broadcast_residual_into_bias(Epilogue& epilogue) {
+void fold_broadcast_residual_into_bias(Epilogue& epilogue) {
   const Matrix& residual = epilogue.residual;
   const bool broadcast = residual.present() && (residual.row_stride == 0 || residual.column_stride == 0);
   if (!broadcast || epilogue.bias.present() || epilogue.activation.kind != ActivationKind::kNone) return;
@@ -97,7 +97,7 @@ GemmProblem make_problem(const Gemm& gemm, const Operand& a, const GemmAxis& row
   batch.place(kOut, problem.out);
   batch.place(kResidual, problem.epilogue.residual);
   if (problem.gated()) split_gate(problem, gemm.gate_rows);
-  turn_broadcast_residual_into_bias(problem.epilogue);
+  fold_broadcast_residual_into_bias(problem.epilogue);
   orient(problem);
   return problem;
 }

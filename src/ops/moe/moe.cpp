@@ -123,9 +123,9 @@ bool can_stay_unsorted(const Arguments& arguments, const Routing& routing) {
   const auto spec = input_spec(arguments);
   const bool few =
       routing.slots() <= kMostSlots && (routing.tokens == 1 || 4 * routing.slots() <= routing.experts);
-  const bool in_one_run =
+  const bool ids_are_flat =
       routing.tokens == 1 || routing.ids.row_step == routing.top_k * routing.ids.column_step;
-  return few && in_one_run && routing.first_expert == 0 && arguments.inputs[kDown]->shape[2] > 0 &&
+  return few && ids_are_flat && routing.first_expert == 0 && arguments.inputs[kDown]->shape[2] > 0 &&
          !(spec && spec->has_global_scale);
 }
 

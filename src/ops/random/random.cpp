@@ -208,16 +208,16 @@ void lower(const Arguments& arguments, Program& program) {
   int64_t index_stride = 1;
   for (int axis = out.rank() - 1; axis >= 0; index_stride *= out.shape[axis--])
     axes.add({out.shape[axis], {out.strides[axis] * size_of(out.dtype), index_stride}});
-  const Axis<2> run = axes.take_best([](const Axis<2>& axis) { return axis.strides[1] == 1 ? 1 : 0; });
+  const Axis<2> row = axes.take_best([](const Axis<2>& axis) { return axis.strides[1] == 1 ? 1 : 0; });
   axes.for_each_batch([&](const Batch<2>& batch) {
     Stream stream = whole;
     stream.start += batch.offsets[1];
     program.add(RandomProblem{.stream = stream,
-                              .length = run.size,
+                              .length = row.size,
                               .rows = batch.sizes(),
                               .index_strides = {batch.outer.strides[1], batch.inner.strides[1]},
                               .out = out.data + batch.offsets[0],
-                              .step = run.strides[0],
+                              .step = row.strides[0],
                               .row_steps = {batch.outer.strides[0], batch.inner.strides[0]}});
   });
 }

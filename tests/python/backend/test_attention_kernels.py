@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     rows: int
     keys: int
     takes_mask: bool
-    inbox_parts: int
+    reduction_buffer_parts: int
 
     def __str__(self):
         family = "flash" if self.path == "hopper" else self.path
@@ -81,7 +81,7 @@ def test_low_tiles(tensor_cores, tile):
     run(tensor_cores, tile, dense(200, 250, batch=1, is_causal=True), ("low",), num_sms=0)
 
 
-@each_tile(lambda tile: tile.inbox_parts)
+@each_tile(lambda tile: tile.reduction_buffer_parts)
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("heads", "queries", "splits"), [(1, 1, 8), (3, 1, 3), (5, 3, 6), (8, 4, 2), (16, 2, 8)]

@@ -122,25 +122,25 @@ def test_thread_count_does_not_change_the_bits(rows):
     assert len(results) == 1
 
 
-def threaded_product(_=None):
+def threaded_gemm(_=None):
     with rl.options(num_threads=3):
         return Trial(NumpyBackend(), linear(200, 300, 400, "float32", integers=False)).run().tobytes()
 
 
 def test_concurrent_callers():
     with ThreadPoolExecutor(8) as callers:
-        assert len(set(callers.map(threaded_product, range(32)))) == 1
+        assert len(set(callers.map(threaded_gemm, range(32)))) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_threads_survive_fork():
-    expected = threaded_product()
+    expected = threaded_gemm()
     with multiprocessing.get_context("fork").Pool(1) as child:
-        assert child.apply_async(threaded_product).get(timeout=60) == expected
+        assert child.apply_async(threaded_gemm).get(timeout=60) == expected
 
 
 @pytest.mark.parametrize("impl", IMPLS)
-def test_every_instruction_set_draws_and_sums_the_same_bits(impl):
+def test_every_instruction_set_samples_and_sums_the_same_bits(impl):
     key, results = rl.random.key(1, impl), set()
     for name in Trial(NumpyBackend(), linear(1, 1, 1)).kernels():
         with forced_kernel(name):

@@ -50,7 +50,7 @@ def test_gates(hopper, tile):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("schemes", [(None, BLOCKS), (None, NVFP4), (E5M2, ROWS)], ids=str)
-def test_widened_operands(hopper, schemes, dtype):
+def test_upcast_operands(hopper, schemes, dtype):
     case = pair(schemes, 140, 264, 720, dtype=dtype, residual=True)
     assert [name for tile in TILES for name in run_all(hopper, case, tile, num_sms=12)]
 

@@ -51,16 +51,16 @@ def test_every_configuration_gives_the_same_bits(hopper, case):
 
 @pytest.mark.parametrize("upsample", [1, 2])
 def test_small_integers_are_exact(hopper, upsample):
-    draw = np.random.default_rng(0)
-    x, weight = (draw.integers(-3, 4, shape) for shape in ((1, 80, 11, 18), (48, 80, 3, 3)))
+    rng = np.random.default_rng(0)
+    x, weight = (rng.integers(-3, 4, shape) for shape in ((1, 80, 11, 18), (48, 80, 3, 3)))
     assert np.array_equal(*both_algorithms(hopper, x, weight, padding=1, upsample=upsample))
 
 
 @pytest.mark.parametrize("scales", [(2**15, 2**-10), (2**-10, 2**15)])
 def test_no_transform_overflows(hopper, scales):
-    draw = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     x, weight = (
-        draw.choice((-1.5, 1.5), shape) * scale
+        rng.choice((-1.5, 1.5), shape) * scale
         for shape, scale in zip(((1, 16, 8, 8), (16, 16, 3, 3)), scales, strict=True)
     )
     winograd, direct = both_algorithms(hopper, x, weight)

@@ -15,14 +15,14 @@ from harness.trial import Trial, linear
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 DENSE = tiles_of("portable")
-WIDENING = tiles_of("portable widening")
+UPCASTING = tiles_of("portable widening")
 SCALED = tiles_of("portable scaled")
 HALVES = ("bfloat16", "float16")
 TILES_AND_FORMS = [
     *((tile, dtype, dtype) for tile, dtype in product(DENSE, HALVES)),
     *(
         (tile, x, weight)
-        for tile in WIDENING
+        for tile in UPCASTING
         for x, weight in (("bfloat16", MXFP4), ("float16", NVFP4), (ROWS, BLOCKS))
     ),
 ]
@@ -70,8 +70,8 @@ def test_epilogues(portable, tile):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("weight", [BLOCKS, MXFP4, NVFP4], ids=str)
-@pytest.mark.parametrize("tile", WIDENING, ids=str)
-def test_widened_weights(portable, tile, weight, dtype):
+@pytest.mark.parametrize("tile", UPCASTING, ids=str)
+def test_upcast_weights(portable, tile, weight, dtype):
     assert run_all(portable, pair((None, weight), 1, tile.columns - 7, 32, dtype=dtype), tile)
     case = pair((None, weight), tile.rows + 1, tile.columns + 9, 2272, dtype=dtype, residual=True)
     assert any("split-k 3" in name for name in run_all(portable, case, tile))
@@ -89,7 +89,7 @@ def test_widened_weights(portable, tile, weight, dtype):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("tile", WIDENING, ids=str)
+@pytest.mark.parametrize("tile", UPCASTING, ids=str)
 def test_scales_and_gates(portable, tile, schemes):
     layouts = {"a_scales": "transposed", "b_scales": "strided"}
     case = pair(
@@ -101,7 +101,7 @@ def test_scales_and_gates(portable, tile, schemes):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("schemes", [(ROWS, None), (None, E5M2)], ids=str)
 @pytest.mark.parametrize("tile", SCALED, ids=str)
-def test_operands_that_were_widened_beforehand(portable, tile, schemes, dtype):
+def test_operands_that_were_upcast_beforehand(portable, tile, schemes, dtype):
     assert run_all(portable, pair(schemes, tile.rows + 1, tile.columns + 9, 2272, dtype=dtype), tile)
 
 
@@ -139,7 +139,7 @@ def test_batch_invariant_kernels_all_give_the_same_bits(portable, schemes):
     ("case", "feature"),
     [
         *((linear(2000, 4104, 520, residual=True, integers=False), str(tile)) for tile in DENSE),
-        *((pair((ROWS, MXFP4), 100, 4096, 2048, integers=False), str(tile)) for tile in WIDENING),
+        *((pair((ROWS, MXFP4), 100, 4096, 2048, integers=False), str(tile)) for tile in UPCASTING),
         (linear(16, 2048, 4096, integers=False), "split-k 4"),
     ],
     ids=str,

@@ -113,7 +113,7 @@ def test_check_notices_one_bad_element(library, workload, damage):
 
 
 @pytest.mark.usefixtures("peer_calls")
-def test_grouped_peers_get_the_same_product(library, monkeypatch):
+def test_grouped_peers_get_the_same_gemm(library, monkeypatch):
     hpc = types.ModuleType("hpc")
     hpc.group_gemm_blockwise_fp8 = pytest.importorskip("ridgeline.compat.hpc").group_gemm_blockwise_fp8
     monkeypatch.setitem(sys.modules, "hpc", hpc)

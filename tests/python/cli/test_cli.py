@@ -106,9 +106,9 @@ def test_bench_check_notices_one_bad_element(activation, damage):
     assert not workload.is_right(library, operands, result)
 
 
-def test_drawn_shapes_follow_the_seed_and_a_quarter_are_ragged():
-    shapes = suites.drawn_shapes(1)
-    assert shapes == suites.drawn_shapes(1) != suites.drawn_shapes(2)
+def test_sampled_shapes_follow_the_seed_and_a_quarter_are_ragged():
+    shapes = suites.sampled_shapes(1)
+    assert shapes == suites.sampled_shapes(1) != suites.sampled_shapes(2)
     assert sum(n % 16 == 8 and k % 16 == 8 for _, n, k in shapes) == len(shapes) / 4 == 10
 
 

@@ -53,19 +53,19 @@ SQUARE, SCORES, HEADS = [4096, 4096], [64, 1024, 1024], [64, 1024, 64]
 
 
 def bias_and_activation(program):
-    program.product()
+    program.gemm()
     program.call("aten::add", [SQUARE, [4096]], 45)
     program.call("aten::relu", [SQUARE], 22)
 
 
 def waiting(program):
-    program.product(2048, 25)
+    program.gemm(2048, 25)
     program.synchronize()
 
 
 def transposing(program):
     program.call("aten::copy_", [SQUARE, SQUARE], 110, strides=[[4096, 1], [1, 4096]])
-    program.product()
+    program.gemm()
 
 
 def attention_in_steps(program):
@@ -78,27 +78,27 @@ def attention_in_steps(program):
 def changing_streams(program):
     for stream in (7, 9):
         program.runtime("cudaStreamWaitEvent", 40)
-        program.product(2048, 25, stream=stream)
+        program.gemm(2048, 25, stream=stream)
 
 
 def overlapping_streams(program):
     for stream in (7, 9):
-        program.product(stream=stream)
+        program.gemm(stream=stream)
 
 
 @pytest.mark.parametrize(
     ("step", "expected"),
     [
-        (Program.product, []),
+        (Program.gemm, []),
         (overlapping_streams, []),
         (bias_and_activation, ["unfused_epilogue"]),
         (waiting, ["host_sync"]),
         (transposing, ["layout_copy"]),
         (attention_in_steps, ["unfused_attention"]),
         (changing_streams, ["cross_stream"]),
-        (lambda program: program.product(64, 2), ["launch_bound"]),
-        (lambda program: program.product(2050, 90), ["misaligned"]),
-        (lambda program: program.product(4096, 600), ["slow_kernel"]),
+        (lambda program: program.gemm(64, 2), ["launch_bound"]),
+        (lambda program: program.gemm(2050, 90), ["misaligned"]),
+        (lambda program: program.gemm(4096, 600), ["slow_kernel"]),
     ],
 )
 def test_made_up_programs(command, tmp_path, step, expected):
@@ -164,7 +164,7 @@ def test_a_graph_replay(command, tmp_path):
 
 def test_an_unknown_card_and_odd_events(command, tmp_path):
     program = Program(card="NVIDIA B300")
-    program.product(4096, 600)
+    program.gemm(4096, 600)
     program.call("aten::mm", [[0, 4], "x"], 1)
     program.events += [7, {"ph": "X", "cat": "kernel", "ts": "soon"}]
     path = program.save(tmp_path / "trace")

@@ -41,14 +41,14 @@ def test_turner_s_simulated_totals(command, kernels):
     assert "calibrated to Philip Turner" in got["kernels_source"]
 
 
-def test_the_architectures_have_the_real_models_products():
-    def products(workload):
+def test_the_architectures_have_the_real_models_gemms():
+    def gemms(workload):
         ops = rl.simulate(workload)["ops"]
         return Counter((op["class"], op["flops"]) for op in ops if op["flops"])
 
-    assert products("sd15") == products(trace_path("sd15_unet"))
+    assert gemms("sd15") == gemms(trace_path("sd15_unet"))
     assert sum(
-        flops * count for (name, flops), count in products("sdxl").items() if name != "normalization"
+        flops * count for (name, flops), count in gemms("sdxl").items() if name != "normalization"
     ) == pytest.approx(13522.5e9, rel=1e-5)
     layers = sum(op["flops"] for op in rl.simulate("llama", tokens=1)["ops"] if op["class"] == "other_gemm")
     assert layers == pytest.approx(2 * 7.505e9, rel=1e-3)

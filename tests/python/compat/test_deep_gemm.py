@@ -76,10 +76,10 @@ def test_fp8_on_views_and_on_transposed_storage(device, layout):
 )
 def test_recipes_and_accumulation(layout, a_block, b_block, recipes):
     (a, x), (b, weight), c = fp8(M, a_block), fp8(N, b_block), integers(M, N)
-    product, d = getattr(deep_gemm, f"fp8_gemm_{layout}"), unwritten(M, N)
-    product(*arranged(layout, a, b, viewed), d, c, **recipes)
+    gemm, d = getattr(deep_gemm, f"fp8_gemm_{layout}"), unwritten(M, N)
+    gemm(*arranged(layout, a, b, viewed), d, c, **recipes)
     assert torch.equal(d.double(), x @ weight.T + c)
-    product(*arranged(layout, a, b, viewed), d, c=d, **recipes)
+    gemm(*arranged(layout, a, b, viewed), d, c=d, **recipes)
     assert torch.equal(d.double(), 2 * x @ weight.T + c)
 
 
@@ -98,8 +98,8 @@ def test_fp4_weights(layout, packed, pairs_along_k):
     (a, x), (b, weight), d = fp8(M), fp4(N, packed), unwritten(M, N)
     if not pairs_along_k:
         b = deep_gemm.transpose_packed_fp4(b[0]).T, b[1]
-    product = getattr(deep_gemm, f"fp8_fp4_gemm_{layout}")
-    product(*arranged(layout, a, b, viewed), d, recipe_a=(1, 128), recipe_b=(1, 32))
+    gemm = getattr(deep_gemm, f"fp8_fp4_gemm_{layout}")
+    gemm(*arranged(layout, a, b, viewed), d, recipe_a=(1, 128), recipe_b=(1, 32))
     assert torch.equal(d.double(), x @ weight.T)
 
 
@@ -114,12 +114,12 @@ def test_fp4_with_square_blocks(layout):
 
 @pytest.mark.parametrize("family", ["bf16_gemm", "cublaslt_gemm"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_plain_products(family, layout):
+def test_plain_gemms(family, layout):
     x, weight, d = integers(M, K), integers(N, K), unwritten(M, N)
     a, b = arranged(layout, x.bfloat16(), weight.bfloat16(), lambda matrix: matrix.T.contiguous())
-    product = getattr(deep_gemm, f"{family}_{layout}")
-    product(a, b, d)
-    product(a, b, d, d)
+    gemm = getattr(deep_gemm, f"{family}_{layout}")
+    gemm(a, b, d)
+    gemm(a, b, d, d)
     assert torch.equal(d, 2 * x @ weight.T)
 
 
@@ -130,35 +130,35 @@ def test_cublaslt_takes_plain_fp8(device, layout, b_dtype):
     a, b = arranged(
         layout, x.to(torch.float8_e4m3fn), weight.to(b_dtype), lambda matrix: matrix.T.contiguous()
     )
-    product, d = getattr(deep_gemm, f"cublaslt_gemm_{layout}"), unwritten(M, N, device=device)
-    product(a, b, d)
-    product(a, b, d, c=d)
+    gemm, d = getattr(deep_gemm, f"cublaslt_gemm_{layout}"), unwritten(M, N, device=device)
+    gemm(a, b, d)
+    gemm(a, b, d, c=d)
     assert torch.equal(d, 2 * x @ weight.T)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["fp8_gemm", "bf16_gemm"])
-def test_alpha_scales_the_product_and_not_c(device, family, layout):
+def test_alpha_scales_the_matmul_and_not_c(device, family, layout):
     (a, x), (b, weight) = fp8(M, device=device), fp8(N, (128, 128), device)
     operands = (
         arranged(layout, a, b, viewed)
         if family == "fp8_gemm"
         else arranged(layout, x.bfloat16(), weight.bfloat16(), torch.t)
     )
-    product, c, d = (
+    gemm, c, d = (
         getattr(deep_gemm, f"{family}_{layout}"),
         integers(M, N, device=device),
         unwritten(M, N, device=device),
     )
-    product(*operands, d, alpha=-0.5)
+    gemm(*operands, d, alpha=-0.5)
     assert torch.equal(d.double(), -0.5 * x @ weight.T)
-    product(*operands, d, d, alpha=2)
+    gemm(*operands, d, d, alpha=2)
     assert torch.equal(d.double(), 1.5 * x @ weight.T)
-    product(*operands, d, c, alpha=0.0)
+    gemm(*operands, d, c, alpha=0.0)
     assert torch.equal(d, c)
 
 
-def test_no_depth_gives_zeros_or_c():
+def test_a_k_of_zero_gives_zeros_or_c():
     a, b = (deep_gemm.per_token_cast_to_fp8(torch.ones(rows, 0), False) for rows in (M, N))
     c, d = integers(M, N), unwritten(M, N)
     deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 1, 128))
@@ -220,18 +220,18 @@ def test_settings_reach_the_extension(monkeypatch, scaled):
     seen = []
     for module, entry in ((deep_gemm._launch, "try_direct"), (deep_gemm._products, "try_torch_guessing")):
         monkeypatch.setattr(module, entry, lambda *call: seen.append(call[-1][:4]))
-    product = deep_gemm.fp8_gemm_nt if scaled else deep_gemm.bf16_gemm_nt
+    gemm = deep_gemm.fp8_gemm_nt if scaled else deep_gemm.bf16_gemm_nt
     operands = (fp8(M)[0], fp8(N, (128, 128))[0]) if scaled else (integers(M, K), integers(N, K))
     arguments = (*operands, unwritten(M, N))
     everything = deep_gemm.get_num_sms()
-    product(*arguments)
+    gemm(*arguments)
     deep_gemm.set_num_sms(3)
     deep_gemm.set_batch_invariant(False)
     assert (deep_gemm.get_num_sms(), deep_gemm.get_batch_invariant()) == (3, False)
     with rl.options(num_sms=9, num_threads=1):
-        product(*arguments)
+        gemm(*arguments)
         deep_gemm.set_num_sms(0)
-        product(*arguments)
+        gemm(*arguments)
     assert seen == [(True, False, 0, 0), (False, False, 3, 1), (False, False, 9, 1)]
     assert deep_gemm.get_num_sms() == everything > 0
 

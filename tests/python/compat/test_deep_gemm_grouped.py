@@ -17,7 +17,7 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, 
 
 
 @pytest.fixture
-def draw(device):
+def sample(device):
     torch.manual_seed(0)
 
     def operand(kind, *shape, block=(1, 128)):
@@ -48,9 +48,9 @@ def poison(argument, rows):
     )
 
 
-def operands(draw, kind, a_shape, groups):
-    a, real_a = draw("bf16" if kind == "bf16" else "fp8", *a_shape, K)
-    b, real_b = draw(kind, groups, N, K, block=(1, 32) if kind == "fp4" else (128, 128))
+def operands(sample, kind, a_shape, groups):
+    a, real_a = sample("bf16" if kind == "bf16" else "fp8", *a_shape, K)
+    b, real_b = sample(kind, groups, N, K, block=(1, 32) if kind == "fp4" else (128, 128))
     return a, b, real_a, real_b, {"recipe_a": (1, 128), "recipe_b": (1, 32)} if kind == "fp4" else {}
 
 
@@ -69,13 +69,13 @@ def alignment(request):
 @pytest.mark.parametrize("psum", [False, True])
 @pytest.mark.parametrize("layout", ["nt", "nn"])
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "fp4"])
-def test_contiguous(device, draw, alignment, kind, layout, psum):
+def test_contiguous(device, sample, alignment, kind, layout, psum):
     ids, ends = [], []
     for group, rows in enumerate((130, 0, 1, 128, 70)):
         ids += [-1] * (-len(ids) % alignment) + [group] * rows
         ends.append(len(ids))
     ids = torch.tensor([*ids, -1, -1])
-    a, b, real_a, real_b, recipes = operands(draw, kind, ids.shape, len(ends))
+    a, b, real_a, real_b, recipes = operands(sample, kind, ids.shape, len(ends))
     poison(a, ids < 0)
     if layout == "nn":
         b = each_part(lambda part: part.mT, b)
@@ -87,8 +87,8 @@ def test_contiguous(device, draw, alignment, kind, layout, psum):
 
 
 @pytest.mark.parametrize("used", [0, 5])
-def test_blocks_of_padding_are_left_alone(device, draw, used):
-    a, b, real_a, real_b, _ = operands(draw, "fp8", (128 + 10240,), 2)
+def test_blocks_of_padding_are_left_alone(device, sample, used):
+    a, b, real_a, real_b, _ = operands(sample, "fp8", (128 + 10240,), 2)
     ids = torch.tensor([1] * used + [-1] * (len(real_a) - used), dtype=torch.int32, device=device)
     d = torch.full((len(ids), N), NAN, device=device)
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, ids)
@@ -99,9 +99,9 @@ def test_blocks_of_padding_are_left_alone(device, draw, used):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("capacity", [8, 16, 32, 65])
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "fp4"])
-def test_masked(device, draw, kind, capacity):
+def test_masked(device, sample, kind, capacity):
     sizes = torch.tensor([capacity, 0, 1, capacity - 1])
-    a, b, real_a, real_b, recipes = operands(draw, kind, (4, capacity), 4)
+    a, b, real_a, real_b, recipes = operands(sample, kind, (4, capacity), 4)
     unused = torch.arange(capacity) >= sizes[:, None]
     poison(a, unused)
     if kind == "fp8":
@@ -115,12 +115,12 @@ def test_masked(device, draw, kind, capacity):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("splits", [2, 3])
 @pytest.mark.parametrize(("kind", "tile"), [("bf16", "wgmma 64x64"), ("fp8", "scaled 128x128")])
-def test_a_split_k_meets_more_rows_than_expected(hopper, device, draw, monkeypatch, kind, tile, splits):
+def test_a_split_k_meets_more_rows_than_expected(hopper, device, sample, monkeypatch, kind, tile, splits):
     if (device == "cpu") != emulated():
         pytest.skip("only the GPU and its emulator have this kernel")
     monkeypatch.setattr(deep_gemm._settings.settings, "batch_invariant", False)
     sizes = torch.tensor([590, 130])
-    a, b, real_a, real_b, _ = operands(draw, kind, (2, 600), 2)
+    a, b, real_a, real_b, _ = operands(sample, kind, (2, 600), 2)
     d = torch.full((2, 600, N), 7.0, dtype=torch.bfloat16, device=device)
     with rl.options(num_sms=6 * splits), forcing(f"grouped {tile} split-k {splits} banded"):
         function(kind, "nt_masked")(a, b, d, sizes.to(d.device, torch.int32), 1)
@@ -147,24 +147,21 @@ def test_bad_groups_raise_on_the_cpu(groups, psum, message):
 
 
 @pytest.mark.parametrize("name", ["bf16_gemm_tn", "fp8_gemm_tn", "fp8_gemm_nt"])
-def test_k_grouped(device, draw, name):
-    depths = [256, 0, 128]
-    (a, real_a), (b, real_b) = (draw(name[:-8], sum(depths), size, block=(128, 1)) for size in (24, N))
+def test_k_grouped(device, sample, name):
+    ks = [256, 0, 128]
+    (a, real_a), (b, real_b) = (sample(name[:-8], sum(ks), size, block=(128, 1)) for size in (24, N))
     if name.endswith("nt"):
         a, b = (
-            (torch.cat([part.T.flatten() for part in data.split(depths)]), scales.T)
-            for data, scales in (a, b)
+            (torch.cat([part.T.flatten() for part in data.split(ks)]), scales.T) for data, scales in (a, b)
         )
     c = torch.randint(9, (3, 24, N)).float()
     d = c.to(device, copy=True)
-    product = getattr(deep_gemm, f"k_grouped_{name}_contiguous")
-    product(a, b, d, depths, torch.tensor(depths, device=device), d)
-    expected = c + torch.stack(
-        [x.T @ y for x, y in zip(real_a.split(depths), real_b.split(depths), strict=True)]
-    )
+    gemm = getattr(deep_gemm, f"k_grouped_{name}_contiguous")
+    gemm(a, b, d, ks, torch.tensor(ks, device=device), d)
+    expected = c + torch.stack([x.T @ y for x, y in zip(real_a.split(ks), real_b.split(ks), strict=True)])
     assert torch.equal(d.cpu(), expected)
     with pytest.raises(ValueError, match="has shape"):
-        product(a, b, d, [256, 128, 128], None, d)
+        gemm(a, b, d, [256, 128, 128], None, d)
     assert torch.equal(d.cpu(), expected)
 
 
@@ -193,22 +190,22 @@ SIZES = {"b": 130, "h": 3, "r": 256, "d": 128, "m": 8, "n": 16, "k": 8}
 
 
 @pytest.mark.parametrize("expression", ["bhr,hdr->bhd", "bhd,hdr->bhr", "bhd,bhr->hdr", "bmk,bnk->mn"])
-def test_einsum(device, draw, expression):
+def test_einsum(device, sample, expression):
     shapes = ([SIZES[axis] for axis in axes] for axes in expression.replace("->", ",").split(","))
-    (a, real_a), (b, real_b), (c, real_c) = (draw("bf16", *shape) for shape in shapes)
+    (a, real_a), (b, real_b), (c, real_c) = (sample("bf16", *shape) for shape in shapes)
     d = c.float()
     deep_gemm.einsum(expression, a, b, d, d)
     assert torch.equal(d.cpu(), real_c + torch.einsum(expression, real_a, real_b))
 
 
 @pytest.mark.parametrize("expression", ["bhr,hdr->bhd", "bhd,hdr->bhr", "bhd,bhr->hdr"])
-def test_fp8_einsum(device, draw, expression):
+def test_fp8_einsum(device, sample, expression):
     a_shape, b_shape, d_shape = (
         [SIZES[axis] for axis in axes] for axes in expression.replace("->", ",").split(",")
     )
 
     def scaled_along_first_axis(rows, heads, columns):
-        pair, real = draw("fp8", rows, heads * columns, block=(128, 1))
+        pair, real = sample("fp8", rows, heads * columns, block=(128, 1))
         return each_part(lambda part: part.view(-1, heads, columns), pair), real.view(rows, heads, columns)
 
     if expression.endswith("hdr"):
@@ -219,8 +216,8 @@ def test_fp8_einsum(device, draw, expression):
     else:
         recipe, (a, real_a), (b, real_b) = (
             (1, 128, 128),
-            draw("fp8", *a_shape),
-            draw("fp8", *b_shape, block=(128, 128)),
+            sample("fp8", *a_shape),
+            sample("fp8", *b_shape, block=(128, 128)),
         )
     d = torch.full(d_shape, NAN, device=device)
     deep_gemm.fp8_einsum(expression, a, b, d, recipe=recipe)

@@ -53,7 +53,7 @@ def copies_and_then_writes(x, w):
     return y, z
 
 
-def draws_in_an_awkward_order(x, w):
+def samples_in_an_awkward_order(x, w):
     m = F.conv2d(x, w)
     early = m.sin()
     first, second = torch.randn_like(m), F.dropout(m, 0.5)
@@ -102,7 +102,7 @@ PROGRAMS = {
     "two copies": (returns_two_copies, [ROWS]),
     "a norm in integers": (rounds_a_norm_to_integers, [ROWS, (16,)]),
     "noise": (with_noise, [IMAGES, FILTERS]),
-    "several random functions": (draws_in_an_awkward_order, [IMAGES, FILTERS]),
+    "several random functions": (samples_in_an_awkward_order, [IMAGES, FILTERS]),
     "a constant that overflows": (overflows, [ROWS, WEIGHT]),
     "operations that change nothing": (lambda x: (x / 1.0, x + 0, x.clone(), x**1, x.repeat(1, 1)), [ROWS]),
     "copies, then a write": (copies_and_then_writes, [ROWS, WEIGHT]),

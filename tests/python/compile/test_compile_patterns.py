@@ -92,8 +92,8 @@ PATTERNS = {
     ),
     "linear": (F.linear, [ROWS, WEIGHT, BIAS], {"LINEAR": 1}),
     "addmm": (lambda x, w, b: torch.addmm(b, x, w), [(5, 16), WEIGHT, BIAS], {"LINEAR": 1}),
-    "matrix product": (lambda x, w: (x @ w.T).relu(), [ROWS, WEIGHT], {"LINEAR": 1}),
-    "batched product": (lambda x, y: x @ y.mT, [ROWS, ROWS], {"MATMUL": 1}),
+    "matmul": (lambda x, w: (x @ w.T).relu(), [ROWS, WEIGHT], {"LINEAR": 1}),
+    "batched matmul": (lambda x, y: x @ y.mT, [ROWS, ROWS], {"MATMUL": 1}),
     "convolution": (
         lambda x, w: F.conv2d(x, w, None, 2, (1, 0), 1, 2),
         [IMAGES, (8, 8, 3, 3)],
@@ -121,7 +121,7 @@ PATTERNS = {
         [HEADS],
         {"ATTENTION": 1},
     ),
-    "einsums that are no products": (
+    "einsums that are no matmuls": (
         lambda x: torch.einsum("ik,ik->ik", x, x) + torch.einsum("ik,kj->ij", x[:, :1], x),
         [(5, 5)],
         {"einsum": 2, "add": 1},
@@ -167,7 +167,7 @@ PATTERNS = {
         {"LINEAR": 1},
     ),
     "matrix and vector": (lambda w, x: w @ x, [WEIGHT, BIAS], {"LINEAR": 1}),
-    "scaled batched product": (
+    "scaled batched matmul": (
         lambda x, c: torch.baddbmm(c, x, x.mT, beta=0.5, alpha=0.25),
         [ROWS, (5, 5)],
         {"ADDMM": 1},
@@ -341,7 +341,7 @@ def test_a_row_of_the_least_value_gives_the_mean(device):
     ("hidden", "expected"), [(64, {"MATMUL": 1, "LINEAR": 2}), (4, {"MLP": 1})], ids=["wide", "low rank"]
 )
 def test_layers_with_nothing_between_them(device, monkeypatch, hidden, expected):
-    monkeypatch.setattr("ridgeline._compile.fusion._LEAST_PRODUCTS_TO_COMPOSE", 0)
+    monkeypatch.setattr("ridgeline._compile.fusion._LEAST_MULTIPLY_ADDS_TO_COMPOSE", 0)
     inputs = normal(device, (2, 200, 16), (hidden, 16), (hidden,), (16, hidden), BIAS)
     inputs = [each.bfloat16() for each in inputs] if device == "cuda" else inputs
     assert check(lambda x, w, b, v, c: F.linear(F.linear(x, w, b), v, c) + x, *inputs) == expected
@@ -358,7 +358,7 @@ def test_groups_of_rows(device):
 
 
 @pytest.mark.parametrize(("x_scales", "weight_scales"), [((), ()), ((16, 1), (1, 32))])
-def test_scaled_products(device, x_scales, weight_scales):
+def test_scaled_gemms(device, x_scales, weight_scales):
     x, weight = (each.to(torch.float8_e4m3fn) for each in normal(device, (16, 64), (32, 64)))
     scales = [torch.rand(shape, device=device) + 0.5 for shape in (x_scales, weight_scales)]
     bias = torch.randn(32, device=device, dtype=torch.bfloat16)
@@ -372,7 +372,7 @@ def test_scaled_products(device, x_scales, weight_scales):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("weight_block_rows", [1, 128])
-def test_products_scaled_in_blocks(weight_block_rows):
+def test_gemms_scaled_in_blocks(weight_block_rows):
     """PyTorch has block scales only on a GPU, and wants them in cuBLAS's layouts."""
     x, weight = (torch.randn(rows, 512, device="cuda").to(torch.float8_e4m3fn) for rows in (128, 256))
     x_scales = (torch.rand(4, 128, device="cuda") + 0.5).T

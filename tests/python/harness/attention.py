@@ -57,8 +57,8 @@ def dense(queries, keys, size=64, batch=2, **settings):
 def attend(case, q, k, v, added, sinks, weight_error):
     """Computes one sequence, on [heads, length, head_dim]. Returns the result and the log-sum-exp."""
     k, v = (np.repeat(array, len(q) // len(k), 0) for array in (k, v))
-    products = reference.product(q, k.swapaxes(1, 2), case.size**-0.5 if case.scale is None else case.scale)
-    scores, error = products.value, products.error
+    logits = reference.matmul(q, k.swapaxes(1, 2), case.size**-0.5 if case.scale is None else case.scale)
+    scores, error = logits.value, logits.error
     if case.softcap:
         scores = case.softcap * np.tanh(scores / case.softcap)
         error = error + 4 * reference.FP32_ULP * case.softcap
@@ -101,12 +101,13 @@ class Trial:
         if "varlen" in case.form:
             self._place_starts("cu_seqlens_q", case.queries)
         self._place_keys(k, v)
-        outs, sums = zip(*results, strict=True)
+        outs, log_sum_exps = zip(*results, strict=True)
         self.expected = reference.Bounded(
             self._join([out.value for out in outs], 0), self._join([out.error for out in outs], 0)
         )
         self.log_sum_exp = reference.Bounded(
-            self._join([total.value for total in sums], sinks), self._join([total.error for total in sums], 0)
+            self._join([total.value for total in log_sum_exps], sinks),
+            self._join([total.error for total in log_sum_exps], 0),
         )
         self.out = Placed(backend, self.expected.value.shape, case.dtype, case.layouts.get("out", "dense"))
 

@@ -3,7 +3,7 @@
 from itertools import product
 
 from harness.placement import LAYOUTS
-from harness.trial import Product, linear
+from harness.trial import Gemm, linear
 from ridgeline import SwiGLU
 from ridgeline._ops.schema import DTYPES
 
@@ -31,10 +31,10 @@ EMPTY = [
     linear(5, 16, 0),
     linear(5, 16, 0, activation="gelu", residual=True),
     linear(5, 16, 0, "float32", activation="swiglu"),
-    Product("linear", (2, 0, 8), (4, 8)),
-    Product("matmul", (3, 5, 0), (3, 0, 4)),
-    Product("matmul", (0, 5, 8), (1, 8, 4)),
-    Product("addmm", (5, 0), (0, 4), addend=(5, 4), beta=2),
+    Gemm("linear", (2, 0, 8), (4, 8)),
+    Gemm("matmul", (3, 5, 0), (3, 0, 4)),
+    Gemm("matmul", (0, 5, 8), (1, 8, 4)),
+    Gemm("addmm", (5, 0), (0, 4), addend=(5, 4), beta=2),
 ]
 
 EPILOGUES = [
@@ -54,19 +54,19 @@ EPILOGUES = [
         linear(m, n, 72, dtype, activation="add_relu", residual=residual)
         for (m, n), dtype, residual in product([(150, 264), (3, 77)], DTYPES, (False, True))
     ),
-    *(Product("linear", (20, 32), (48, 32), addend=row, activation="add_relu") for row in [(48,), (20, 1)]),
+    *(Gemm("linear", (20, 32), (48, 32), addend=row, activation="add_relu") for row in [(48,), (20, 1)]),
     *(linear(150, 264, 72, dtype, activation="relu", residual=True, in_place=True) for dtype in DTYPES),
     *(
-        Product("linear", (3, 20, 32), (24, 32), addend=shape)
+        Gemm("linear", (3, 20, 32), (24, 32), addend=shape)
         for shape in [(), (24,), (20, 1), (3, 1, 24), (20, 24)]
     ),
     *(
-        Product("linear", (3, 20, 32), (24, 32), bias=(24,), addend=shape)
+        Gemm("linear", (3, 20, 32), (24, 32), bias=(24,), addend=shape)
         for shape in [(24,), (3, 1, 1), (20, 24)]
     ),
-    Product("linear", (20, 32), (24, 32), bias=()),
-    Product("linear", (20, 32), (48, 32), activation="swiglu", integers=False),
-    Product("linear", (20, 32), (48, 32), bias=(1,), activation="geglu", integers=False),
+    Gemm("linear", (20, 32), (24, 32), bias=()),
+    Gemm("linear", (20, 32), (48, 32), activation="swiglu", integers=False),
+    Gemm("linear", (20, 32), (48, 32), bias=(1,), activation="geglu", integers=False),
 ]
 
 _OPERANDS = ("a", "b", "bias", "addend", "out")
@@ -94,7 +94,7 @@ STRIDES = [
         for gate_layout, layout in product(GATE_LAYOUTS, ("padded", "transposed", "odd-pitch", "reversed"))
     ),
     *(
-        Product("matmul", (2, 70, 200), (2, 200, 136), dtype, layouts={"a": a, "b": b, "out": out})
+        Gemm("matmul", (2, 70, 200), (2, 200, 136), dtype, layouts={"a": a, "b": b, "out": out})
         for dtype in DTYPES
         for a, b, out in product(("padded", "transposed"), repeat=3)
     ),
@@ -115,32 +115,32 @@ _MATMUL_SHAPES = [
     ((70000, 1, 8), (70000, 8, 2)),
 ]
 BATCHES = [
-    *(Product("matmul", a, b, dtype) for (a, b), dtype in product(_MATMUL_SHAPES, ("bfloat16", "float32"))),
+    *(Gemm("matmul", a, b, dtype) for (a, b), dtype in product(_MATMUL_SHAPES, ("bfloat16", "float32"))),
     *(
-        Product("matmul", (2, 3, 20, 24), b, layouts={"a": layout, "b": layout, "out": "batch-inside"})
+        Gemm("matmul", (2, 3, 20, 24), b, layouts={"a": layout, "b": layout, "out": "batch-inside"})
         for b, layout in product([(2, 3, 24, 16), (2, 1, 24, 16), (24, 16)], ("batch-inside", "odd-pitch"))
     ),
-    Product("linear", (24,), (16, 24), bias=(16,), addend=(16,)),
-    Product("linear", (5, 7, 24), (24,), bias=(), addend=(5, 1)),
-    Product("linear", (4, 5, 7, 24), (16, 24), bias=(16,), layouts={"a": "padded"}),
-    Product("linear", (40, 3, 24), (16, 24), bias=(16,), addend=(3, 16), layouts={"a": "batch-inside"}),
+    Gemm("linear", (24,), (16, 24), bias=(16,), addend=(16,)),
+    Gemm("linear", (5, 7, 24), (24,), bias=(), addend=(5, 1)),
+    Gemm("linear", (4, 5, 7, 24), (16, 24), bias=(16,), layouts={"a": "padded"}),
+    Gemm("linear", (40, 3, 24), (16, 24), bias=(16,), addend=(3, 16), layouts={"a": "batch-inside"}),
 ]
 
 ADDMM = [
     *(
-        Product("addmm", (3, 70, 40), (40, 136), dtype, addend=c, alpha=0.5, beta=-2)
+        Gemm("addmm", (3, 70, 40), (40, 136), dtype, addend=c, alpha=0.5, beta=-2)
         for c, dtype in product(
             [(), (136,), (70, 1), (3, 1, 136), (3, 70, 1), (70, 136), (3, 70, 136)], DTYPES
         )
     ),
     *(
-        Product("addmm", (m, 40), (40, n), addend=(m, n), in_place=True)
+        Gemm("addmm", (m, 40), (40, n), addend=(m, n), in_place=True)
         for m, n in [(70, 136), (1, 136), (70, 1)]
     ),
-    Product("addmm", (70, 40), (40, 136), addend=(136,), alpha=0.3, beta=0.7, integers=False),
-    Product("addmm", (70, 40), (40, 136), addend=(136,), layouts={"out": "transposed"}),
-    Product("addmm", (40,), (3, 40, 16), addend=(3, 1)),
-    Product("addmm", (3, 20, 40), (40,), addend=(20,)),
+    Gemm("addmm", (70, 40), (40, 136), addend=(136,), alpha=0.3, beta=0.7, integers=False),
+    Gemm("addmm", (70, 40), (40, 136), addend=(136,), layouts={"out": "transposed"}),
+    Gemm("addmm", (40,), (3, 40, 16), addend=(3, 1)),
+    Gemm("addmm", (3, 20, 40), (40,), addend=(20,)),
 ]
 
 CASES = [*SIZES, *EMPTY, *EPILOGUES, *STRIDES, *BATCHES, *ADDMM]

@@ -49,31 +49,31 @@ class Case:
 
 
 def drawn_case(seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
 
     def pair(*choices):
-        return draw.choice(choices), draw.choice(choices)
+        return rng.choice(choices), rng.choice(choices)
 
-    groups, channels = draw.choice(
+    groups, channels = rng.choice(
         [(1, 3), (1, 4), (1, 40), (1, 64), (1, 136), (2, 64), (3, 5), (16, 1), (5, 1)]
     )
     taps, dilation, stride = pair(1, 2, 3, 3, 5, 7), pair(1, 1, 2, 3), pair(1, 1, 2, 3)
     return Case(
         groups * channels,
-        groups * draw.choice((1, 1, 2, 24, 70) if groups < 5 else (1, 1, 3)),
-        tuple((count - 1) * step + draw.randint(1, 14) for count, step in zip(taps, dilation, strict=True)),
-        draw.randint(1, 3),
+        groups * rng.choice((1, 1, 2, 24, 70) if groups < 5 else (1, 1, 3)),
+        tuple((count - 1) * step + rng.randint(1, 14) for count, step in zip(taps, dilation, strict=True)),
+        rng.randint(1, 3),
         taps,
         stride,
-        "same" if stride == (1, 1) and draw.random() < 0.5 else pair(0, 1, 2, 4),
+        "same" if stride == (1, 1) and rng.random() < 0.5 else pair(0, 1, 2, 4),
         dilation,
         groups,
-        draw.choice((1, 1, 1, 2)),
-        draw.choice(DTYPES),
-        draw.choice((None, "shared", "per image")),
-        draw.choice((None, "relu", "silu")),
-        draw.choice((None, None, "whole", "out", "per image")),
-        layout=draw.choice(("channels-last", "channels-last", "dense")),
+        rng.choice((1, 1, 1, 2)),
+        rng.choice(DTYPES),
+        rng.choice((None, "shared", "per image")),
+        rng.choice((None, "relu", "silu")),
+        rng.choice((None, None, "whole", "out", "per image")),
+        layout=rng.choice(("channels-last", "channels-last", "dense")),
     )
 
 
@@ -106,19 +106,21 @@ class Trial:
         self.case = case
         self._random = np.random.default_rng(zlib.crc32(str(case).encode()))
         self.inputs = {}
-        depth = case.channels // case.groups * case.taps[0] * case.taps[1]
+        k = case.channels // case.groups * case.taps[0] * case.taps[1]
         x = self._place("x", (case.images, case.channels, *case.size))
         weight = self._place(
-            "weight", (case.filters, case.channels // case.groups, *case.taps), max(depth, 1) ** -0.5
+            "weight", (case.filters, case.channels // case.groups, *case.taps), max(k, 1) ** -0.5
         )
         windows, size = windows_of(case, x)
-        sums = reference.product(
+        accumulators = reference.matmul(
             windows,
-            weight.reshape(case.groups, case.filters // case.groups, depth).swapaxes(1, 2),
-            short=tf32,
+            weight.reshape(case.groups, case.filters // case.groups, k).swapaxes(1, 2),
+            low_precision=tf32,
         )
         shape = (case.images, case.filters, *size)
-        value, error = (array.swapaxes(2, 3).reshape(shape) for array in (sums.value, sums.error))
+        value, error = (
+            array.swapaxes(2, 3).reshape(shape) for array in (accumulators.value, accumulators.error)
+        )
         if case.algorithm != "direct" and not backend.on_gpu:
             error = WINOGRAD_GROWTH * error.max((2, 3), keepdims=True)
         elif case.algorithm != "direct":

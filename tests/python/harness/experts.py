@@ -50,9 +50,9 @@ def run(backend, case, kernel="", tile=None):
     """Returns the results by kernel name. It forces the given kernel, or every configuration of `tile`."""
     operands = Operands(backend)
     rows = case.hidden * (2 if reference.is_gated(case.activation) else 1)
-    x, real_x = operands.draw((case.tokens, case.width), case.x, case.layout)
-    first, real_first = operands.draw((case.experts, rows, case.width), case.weights, case.layout, 0.1)
-    second, real_second = operands.draw(
+    x, real_x = operands.sample((case.tokens, case.width), case.x, case.layout)
+    first, real_first = operands.sample((case.experts, rows, case.width), case.weights, case.layout, 0.1)
+    second, real_second = operands.sample(
         (case.experts, case.width, case.hidden), case.weights, case.layout, 0.1
     )
     shapes = {
@@ -62,7 +62,7 @@ def run(backend, case, kernel="", tile=None):
     }
     keywords, real = {}, {name: np.zeros(shape) for name, shape in shapes.items()}
     for name, shape in shapes.items() if case.extras else ():
-        keywords[name], real[name] = operands.draw(shape, case.out, case.layout)
+        keywords[name], real[name] = operands.sample(shape, case.out, case.layout)
     real_ids = operands.random.choice(case.ids or range(-1, case.experts), (case.tokens, case.top_k))
     ids = operands.place(real_ids, case.index_dtype, case.layout)
     # The weight of a slot whose expert is not on this device must not be read.
@@ -74,16 +74,20 @@ def run(backend, case, kernel="", tile=None):
     keywords |= {name: getattr(case, name) for name in ("activation", "gate_layout", "quantize_input")}
 
     expected = reference.Bounded(np.zeros(real_x.shape), np.zeros(real_x.shape))
-    short = backend.on_gpu and multiplies_in_fp8(case.x, case.weights)
+    low_precision = backend.on_gpu and multiplies_in_fp8(case.x, case.weights)
     for expert in range(case.experts):
         tokens, choices = np.nonzero(real_ids == expert)
-        sums = reference.product(real_x[tokens], real_first[expert].T, short=short)
-        hidden = reference.activate(sums.plus(real["b_gate_up"][expert]), case.activation, case.gate_layout)
+        accumulators = reference.matmul(real_x[tokens], real_first[expert].T, low_precision=low_precision)
+        hidden = reference.activate(
+            accumulators.plus(real["b_gate_up"][expert]), case.activation, case.gate_layout
+        )
         if case.quantize_input:
             hidden = rounded_to_fp8(hidden)
         else:
             hidden = rounded(hidden, case.x if isinstance(case.x, str) else "bfloat16")
-        answer = reference.product(hidden.value, real_second[expert].T, short=short and case.quantize_input)
+        answer = reference.matmul(
+            hidden.value, real_second[expert].T, low_precision=low_precision and case.quantize_input
+        )
         answer = answer.plus(real["b_down"][expert])
         answer.error += hidden.error @ np.abs(real_second[expert].T)
         answer, weight = rounded(answer, case.out), real_weights[tokens, choices, None]

@@ -38,25 +38,25 @@ def run(backend, case, integers, offsets=None, tile=None):
     """
     operands = Operands(backend, integers)
     groups, weight_rows = len(case.offsets) - 1, case.n * (2 if reference.is_gated(case.activation) else 1)
-    x, real_x = operands.draw((case.rows, case.k), case.x, case.layout)
-    weight, real_weight = operands.draw((groups, weight_rows, case.k), case.weight, case.layout, 0.1)
+    x, real_x = operands.sample((case.rows, case.k), case.x, case.layout)
+    weight, real_weight = operands.sample((groups, weight_rows, case.k), case.weight, case.layout, 0.1)
     bias, real_bias, residual, real_residual = None, 0.0, None, 0.0
     if case.bias:
-        bias, real_bias = operands.draw(
+        bias, real_bias = operands.sample(
             (groups if case.bias[0] else 1, weight_rows if case.bias[1] else 1), "float32"
         )
     if case.residual:
-        residual, real_residual = operands.draw((case.rows, case.n), case.out, case.layout)
+        residual, real_residual = operands.sample((case.rows, case.n), case.out, case.layout)
     bounds = operands.place(offsets or case.offsets, case.index_dtype, "strided")
     keywords = {"activation": case.activation, "gate_layout": case.gate_layout, "residual": residual}
 
     shape = (case.rows, case.n)
     expected = reference.Bounded(np.zeros(shape), np.zeros(shape))
-    short = backend.on_gpu and multiplies_in_fp8(case.x, case.weight)
+    low_precision = backend.on_gpu and multiplies_in_fp8(case.x, case.weight)
     for group, (first, end) in enumerate(itertools.pairwise(case.offsets)):
-        sums = reference.product(real_x[first:end], real_weight[group].T, short=short)
-        sums = sums.plus(np.broadcast_to(real_bias, (groups, weight_rows))[group])
-        part = reference.activate(sums, case.activation, case.gate_layout)
+        accumulators = reference.matmul(real_x[first:end], real_weight[group].T, low_precision=low_precision)
+        accumulators = accumulators.plus(np.broadcast_to(real_bias, (groups, weight_rows))[group])
+        part = reference.activate(accumulators, case.activation, case.gate_layout)
         expected.value[first:end], expected.error[first:end] = part.value, part.error
     exact = integers and case.activation in (None, "relu")
     expected = expected.plus(real_residual)

@@ -35,12 +35,14 @@ class Trial:
         self.inputs = {}
         halves = 2 if reference.is_gated(activation) else 1
         x = self._place("x", (*rows, inputs))
-        sums = reference.product(x, self._place("w1", (halves * hidden, inputs), max(inputs, 1) ** -0.5).T)
+        accumulators = reference.matmul(
+            x, self._place("w1", (halves * hidden, inputs), max(inputs, 1) ** -0.5).T
+        )
         if biases:
-            sums = sums.plus(self._place("b1", (halves * hidden,)))
-        layer = reference.activate(sums, activation, "first")
+            accumulators = accumulators.plus(self._place("b1", (halves * hidden,)))
+        layer = reference.activate(accumulators, activation, "first")
         w2 = self._place("w2", (outputs, hidden), max(hidden, 1) ** -0.5)
-        expected = reference.product(layer.value, w2.T)
+        expected = reference.matmul(layer.value, w2.T)
         # The hidden layer's roundings add up like a random walk.
         rounding = 2 * float(ml_dtypes.finfo(NUMPY_DTYPES[dtype]).eps) * np.sqrt(layer.value**2 @ (w2**2).T)
         expected.error = expected.error + layer.error @ np.abs(w2).T + rounding

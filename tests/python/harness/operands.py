@@ -31,16 +31,16 @@ class Operands:
         self.random = np.random.default_rng(0)
         self._inputs = []
 
-    def draw(self, shape, storage, layout="dense", scale=1.0):
+    def sample(self, shape, storage, layout="dense", scale=1.0):
         """Returns the framework's array, and its dequantised values. `storage` is a dtype or a Scheme."""
         if isinstance(storage, quantized.Scheme):
-            parts, real = quantized.draw(self.random, shape, storage, self.integers, scale)
+            parts, real = quantized.sample(self.random, shape, storage, self.integers, scale)
             self._inputs.append(quantized.PlacedQuantized(self.backend, storage, parts, layout))
             return self._inputs[-1].array, real
-        drawn = (
+        sampled = (
             self.random.integers(-3, 4, shape) if self.integers else self.random.normal(size=shape) * scale
         )
-        real = reference.rounded(drawn, storage)
+        real = reference.rounded(sampled, storage)
         return self.place(real, storage, layout), real
 
     def place(self, values, dtype, layout="dense"):

@@ -108,7 +108,7 @@ class PlacedQuantized:
             part.assert_unchanged()
 
 
-def draw(random, shape, scheme, integers, scale=1.0):
+def sample(random, shape, scheme, integers, scale=1.0):
     """Returns the parts, and the dequantised values. With `integers`, accumulation is exact."""
     values = random.integers(-3, 4, shape) if integers else random.normal(size=shape) * 2
     values = np.clip(values, -6, 6).astype(VALUE_TYPES[scheme.format])

@@ -6,7 +6,7 @@ from itertools import product
 from harness.cases import GATE_LAYOUTS, GATES, PLAIN_ACTIVATIONS
 from harness.placement import LAYOUTS
 from harness.quantized import BLOCKS, E4M3, MXFP4, NVFP4, ROWS, Scheme
-from harness.trial import Product, linear
+from harness.trial import Gemm, linear
 from ridgeline._ops.schema import DTYPES
 
 E5M2 = Scheme("fp8_e5m2")
@@ -119,7 +119,7 @@ def _turned(scheme):
 
 BATCHES = [
     *(
-        Product("matmul", a, b, a_scheme=schemes[0], b_scheme=_turned(schemes[1]), layouts={"b": layout})
+        Gemm("matmul", a, b, a_scheme=schemes[0], b_scheme=_turned(schemes[1]), layouts={"b": layout})
         for schemes, (a, b), layout in product(
             [*MAIN_PAIRS[:5], (BLOCKS, PACKED), (PER_TENSOR, PER_TENSOR)],
             [((2, 3, 130, 256), (256, 144)), ((2, 1, 20, 256), (3, 256, 144)), ((256,), (3, 256, 16))],
@@ -127,14 +127,14 @@ BATCHES = [
         )
     ),
     *(
-        Product("linear", shape, (40, 256), a_scheme=a, b_scheme=b)
+        Gemm("linear", shape, (40, 256), a_scheme=a, b_scheme=b)
         for shape, (a, b) in product([(256,), (5, 1, 256)], MAIN_PAIRS)
     ),
-    Product("linear", (6, 256), (256,), b_scheme=MXFP4),
-    Product("matmul", (2, 2, 1, 2, 4, 64), (2, 1, 2, 2, 64, 8), a_scheme=NVFP4, b_scheme=_turned(NVFP4)),
-    Product("matmul", (20, 256), (256, 64), b_scheme=MXFP4),
+    Gemm("linear", (6, 256), (256,), b_scheme=MXFP4),
+    Gemm("matmul", (2, 2, 1, 2, 4, 64), (2, 1, 2, 2, 64, 8), a_scheme=NVFP4, b_scheme=_turned(NVFP4)),
+    Gemm("matmul", (20, 256), (256, 64), b_scheme=MXFP4),
     *(
-        Product(
+        Gemm(
             "addmm",
             (70, 256),
             (256, 144),

@@ -12,7 +12,7 @@ from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 FP32_ULP = 2.0**-23
 # TF32 drops bits of each operand. An FP8 wgmma drops the bits of each term that lie 13 below the largest
 # term.
-SHORT_PRODUCT_ERROR = 2.0**-10
+LOW_PRECISION_ERROR = 2.0**-10
 STEEPEST_SLOPE = 1.13  # The largest slope of GELU, SiLU and x * sigmoid(alpha * x).
 
 
@@ -32,9 +32,9 @@ def is_gated(activation):
     return activation in ("swiglu", "geglu") or isinstance(activation, SwiGLU)
 
 
-def product(a, b, alpha=1.0, short=False):
+def matmul(a, b, alpha=1.0, low_precision=False):
     # Rounding errors add up like a random walk. The factor of 2 allows for the tensor cores' truncation.
-    relative = FP32_ULP * (4 + 2 * math.sqrt(a.shape[-1])) + (SHORT_PRODUCT_ERROR if short else 0)
+    relative = FP32_ULP * (4 + 2 * math.sqrt(a.shape[-1])) + (LOW_PRECISION_ERROR if low_precision else 0)
     return Bounded(alpha * (a @ b), abs(alpha) * relative * (np.abs(a) @ np.abs(b)))
 
 

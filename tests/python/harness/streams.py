@@ -21,8 +21,11 @@ def threefry(key, a, b):
         a = (a + b) & WORD
         b = ((b << rotation | b >> (32 - rotation)) & WORD) ^ a
         if step % 4 == 3:
-            turn = step // 4 + 1
-            a, b = (a + schedule[turn % 3]) & WORD, (b + schedule[(turn + 1) % 3] + turn) & WORD
+            injection = step // 4 + 1
+            a, b = (
+                (a + schedule[injection % 3]) & WORD,
+                (b + schedule[(injection + 1) % 3] + injection) & WORD,
+            )
     return a, b
 
 
@@ -61,16 +64,18 @@ def bits(key, width, count, start=0, total=None):
     index = np.arange(count, dtype=np.uint64) + np.uint64(start)
     if key.impl == "threefry":
         a, b = threefry(words, index >> 32, index)
-        drawn = a << 32 | b if width == 64 else a ^ b
+        sampled = a << 32 | b if width == 64 else a ^ b
     elif key.impl == "philox" and width == 64:
-        drawn = _philox_words(words, 2 * index) << 32 | _philox_words(words, 2 * index + 1)
+        sampled = _philox_words(words, 2 * index) << 32 | _philox_words(words, 2 * index + 1)
     elif key.impl == "philox":
-        drawn = _philox_words(words, index)
+        sampled = _philox_words(words, index)
     elif width == 64:
-        drawn = _legacy_words(words, 2 * total, index) << 32 | _legacy_words(words, 2 * total, total + index)
+        sampled = _legacy_words(words, 2 * total, index) << 32 | _legacy_words(
+            words, 2 * total, total + index
+        )
     else:
-        drawn = _legacy_words(words, -(-total * width // 32), index * width // 32) >> index * width % 32
-    return drawn.astype(f"uint{width}")
+        sampled = _legacy_words(words, -(-total * width // 32), index * width // 32) >> index * width % 32
+    return sampled.astype(f"uint{width}")
 
 
 def box_muller(words):
@@ -88,7 +93,7 @@ def ulps_apart(first, second):
     return np.abs(integers[0] - integers[1])
 
 
-def drawn(backend, function, key, shape, dtype, layout="dense", **settings):
+def sampled(backend, function, key, shape, dtype, layout="dense", **settings):
     out = Placed(backend, shape, dtype, layout)
     with backend.watch_allocations():
         assert function(key, out=out.array, **settings) is out.array

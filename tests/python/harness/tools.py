@@ -78,7 +78,7 @@ class Program:
         self._add("kernel", kernel, begin, microseconds, **ids, stream=stream, device=0)
         self._device = begin + microseconds
 
-    def product(self, side=4096, microseconds=177, **settings):
+    def gemm(self, side=4096, microseconds=177, **settings):
         self.call("aten::mm", [[side, side]] * 2, microseconds, **settings)
 
     def runtime(self, name, microseconds):

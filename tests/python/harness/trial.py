@@ -17,7 +17,7 @@ from ridgeline._quantized import map_arrays
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """For `linear`, `a` is x and `b` the weight. `addend` is the residual, or addmm's c."""
 
     operation: str
@@ -48,7 +48,7 @@ class Product:
 def linear(m, n, k, dtype="bfloat16", *, residual=False, **settings):
     """Makes a `linear` case with a bias, and a result of m x n."""
     rows = 2 * n if reference.is_gated(settings.get("activation")) else n
-    return Product(
+    return Gemm(
         "linear", (m, k), (rows, k), dtype, bias=(rows,), addend=(m, n) if residual else None, **settings
     )
 
@@ -60,15 +60,15 @@ class Trial:
         self._random = np.random.default_rng(zlib.crc32(str(case).encode()))
         self.inputs = {}
         term_dtype = case.term_dtype or case.dtype
-        a = self._draw("a", case.a, case.dtype)
-        b = self._draw("b", case.b, case.dtype, scale=max(case.a[-1], 1) ** -0.5)
-        short_sums = tf32 or (backend.on_gpu and quantized.multiplies_in_fp8(case.a_scheme, case.b_scheme))
-        expected = reference.product(a, b.T if case.operation == "linear" else b, case.alpha, short_sums)
+        a = self._sample("a", case.a, case.dtype)
+        b = self._sample("b", case.b, case.dtype, scale=max(case.a[-1], 1) ** -0.5)
+        low_precision = tf32 or (backend.on_gpu and quantized.multiplies_in_fp8(case.a_scheme, case.b_scheme))
+        expected = reference.matmul(a, b.T if case.operation == "linear" else b, case.alpha, low_precision)
         if case.bias is not None:
-            expected = expected.plus(self._draw("bias", case.bias, term_dtype))
+            expected = expected.plus(self._sample("bias", case.bias, term_dtype))
         expected = reference.activate(expected, case.activation, case.gate_layout)
         if case.addend is not None:
-            expected = expected.plus(case.beta * self._draw("addend", case.addend, term_dtype))
+            expected = expected.plus(case.beta * self._sample("addend", case.addend, term_dtype))
         expected = reference.after_residual(expected, case.activation)
         self.expected = reference.Bounded(np.asarray(expected.value), np.asarray(expected.error))
 
@@ -80,9 +80,9 @@ class Trial:
         )
         self._verified = None
 
-    def _draw(self, name, shape, dtype, scale=1.0):
+    def _sample(self, name, shape, dtype, scale=1.0):
         if (scheme := getattr(self.case, f"{name}_scheme", None)) is not None:
-            parts, values = quantized.draw(self._random, shape, scheme, self.case.integers, scale)
+            parts, values = quantized.sample(self._random, shape, scheme, self.case.integers, scale)
             layouts = (self.case.layouts.get(key, "dense") for key in (name, f"{name}_scales"))
             self.inputs[name] = quantized.PlacedQuantized(self.backend, scheme, parts, *layouts)
             return values

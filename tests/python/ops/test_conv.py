@@ -16,7 +16,7 @@ DEPTHWISE = Case(72, 72, groups=72)
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_drawn_convolutions(backend, seed):
+def test_sampled_convolutions(backend, seed):
     assert Trial(backend, drawn_case(seed)).run_each_route()
 
 
@@ -145,8 +145,8 @@ def test_winograd_s_error_is_a_few_times_the_direct_one():
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 def test_winograd_keeps_a_special_value_to_the_windows_that_hold_it(special):
-    draw = np.random.default_rng(0)
-    x, weight = (draw.normal(size=shape).astype(np.float32) for shape in ((2, 20, 40, 40), (40, 20, 3, 3)))
+    rng = np.random.default_rng(0)
+    x, weight = (rng.normal(size=shape).astype(np.float32) for shape in ((2, 20, 40, 40), (40, 20, 3, 3)))
     x[0, 3, 5, 6] = x[1, :, ::7] = special
     winograd, direct = (rl.conv2d(x, weight, padding=1, algorithm=name) for name in ("winograd", "direct"))
     assert np.isfinite(direct[0]).sum() == 40 * (40 * 40 - 9)

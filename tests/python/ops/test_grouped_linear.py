@@ -18,7 +18,7 @@ CASES = {
     "all groups empty": Case(offsets=(0, 0, 0), rows=9),
     "no groups": Case(offsets=(0,), rows=9, residual=True),
     "no rows": Case(offsets=(0, 0), rows=0),
-    "no depth": Case(k=0, bias=(True, True)),
+    "K of zero": Case(k=0, bias=(True, True)),
     "a thousand groups": Case(offsets=tuple(g * g // 700 for g in range(1001)), rows=1428, n=24, k=40),
     "wider than a block": Case(offsets=(0, 3, 40), rows=40, n=600, k=300, activation="swiglu"),
     "one bias for all groups": Case(bias=(False, True), activation="relu"),

@@ -83,8 +83,8 @@ def test_a_row_s_bits_do_not_depend_on_the_others(backend):
 
 
 def test_it_is_two_linear_layers_with_quantised_and_prepared_weights_too():
-    draw = np.random.default_rng(0)
-    x, w1, w2 = (draw.normal(size=shape).astype(np.float16) for shape in ((5, 128), (256, 128), (24, 128)))
+    rng = np.random.default_rng(0)
+    x, w1, w2 = (rng.normal(size=shape).astype(np.float16) for shape in ((5, 128), (256, 128), (24, 128)))
     w1, w2 = rl.quantize(w1, "fp8_e4m3"), rl.prepare(rl.quantize(w2, "mxfp4"), rl.mlp)
     settings = {"activation": "geglu", "gate_layout": "second"}
     assert np.array_equal(

@@ -6,7 +6,7 @@ import pytest
 import ridgeline as rl
 from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
 from harness.quantized_cases import pair
-from harness.trial import Product, Trial
+from harness.trial import Gemm, Trial
 
 PAIRS = [
     (None, None),
@@ -36,11 +36,11 @@ def test_linear(backend, schemes, layout):
 @pytest.mark.parametrize(
     "case",
     [
-        Product("matmul", (2, 20, 256), (2, 256, 144), a_scheme=ROWS, b_scheme=BLOCKS),
-        Product("matmul", (20, 256), (256, 64), b_scheme=Scheme("mxfp4", (32, 1), "uint8")),
-        Product("addmm", (20, 72), (72, 40), addend=(40,)),
-        Product("linear", (6, 256), (256,), b_scheme=MXFP4),
-        Product("linear", (6, 0), (8, 0)),
+        Gemm("matmul", (2, 20, 256), (2, 256, 144), a_scheme=ROWS, b_scheme=BLOCKS),
+        Gemm("matmul", (20, 256), (256, 64), b_scheme=Scheme("mxfp4", (32, 1), "uint8")),
+        Gemm("addmm", (20, 72), (72, 40), addend=(40,)),
+        Gemm("linear", (6, 256), (256,), b_scheme=MXFP4),
+        Gemm("linear", (6, 0), (8, 0)),
     ],
     ids=str,
 )

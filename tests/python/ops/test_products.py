@@ -6,7 +6,7 @@ import pytest
 import ridgeline as rl
 from harness import cases, reference
 from harness.placement import Placed
-from harness.trial import Product, Trial, linear
+from harness.trial import Gemm, Trial, linear
 from ridgeline._ops.schema import DTYPES
 
 pytestmark = pytest.mark.emulated
@@ -40,7 +40,7 @@ def test_allocated_result_is_like_the_input(backend, case):
     trial.judge()
 
 
-def test_addmm_scales_the_product_and_not_c(backend):
+def test_addmm_scales_the_matmul_and_not_c(backend):
     out = Placed(backend, (1, 1), "float32")
     c, a, b = (place(backend, [[value]]).array for value in (5, 2, 3))
     rl.addmm(c, a, b, alpha=0.5, out=out.array)
@@ -74,14 +74,16 @@ def test_nan_stays_in_its_row(backend, dtype, activation):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("activation", cases.PLAIN_ACTIVATIONS)
 def test_activation_is_accurate_over_its_whole_range(backend, dtype, activation):
-    sums = np.concatenate(
+    inputs = np.concatenate(
         [np.linspace(-20, 20, 4000), np.geomspace(1e-30, 1e30, 100), -np.geomspace(1e-30, 1e30, 100)]
     )
-    sums = reference.rounded(sums, "float32")
-    out = Placed(backend, (1, sums.size), "float32")
-    x, weight = (place(backend, np.zeros(shape), dtype).array for shape in [(1, 8), (sums.size, 8)])
-    rl.linear(x, weight, place(backend, sums).array, activation=activation, out=out.array)
-    expected = reference.activate(reference.Bounded(sums[None], np.zeros((1, sums.size))), activation, None)
+    inputs = reference.rounded(inputs, "float32")
+    out = Placed(backend, (1, inputs.size), "float32")
+    x, weight = (place(backend, np.zeros(shape), dtype).array for shape in [(1, 8), (inputs.size, 8)])
+    rl.linear(x, weight, place(backend, inputs).array, activation=activation, out=out.array)
+    expected = reference.activate(
+        reference.Bounded(inputs[None], np.zeros((1, inputs.size))), activation, None
+    )
     reference.assert_matches(values_of(out), expected, "float32")
 
 
@@ -124,7 +126,7 @@ def test_batch_invariant_rows_keep_their_bits(backend, dtype, activation):
 def test_batch_invariant_addmm_row_keeps_its_bits_when_c_becomes_a_bias(backend):
     trial = Trial(
         backend,
-        Product(
+        Gemm(
             "addmm",
             (40, 520),
             (520, 64),

@@ -15,7 +15,7 @@ from harness.placement import LAYOUTS, Placed
 from harness.quantized_cases import PAIRS, pair
 from harness.quantizing import SCHEMES, check_quantize, varied
 from harness.sums import check_sum
-from harness.trial import Product, Trial
+from harness.trial import Gemm, Trial
 from ridgeline._ops.schema import DTYPES
 
 pytestmark = pytest.mark.emulated
@@ -30,7 +30,7 @@ tile_sizes = st.sampled_from([64, 72, 128, 136, 264])
 sizes = st.integers(0, 40) | tile_sizes
 widths = st.integers(1, 40) | tile_sizes
 # FP4 values come in pairs.
-quantized_depths = st.integers(1, 20).map(lambda n: 32 * n) | st.integers(1, 150).map(lambda n: 2 * n)
+quantized_ks = st.integers(1, 20).map(lambda n: 32 * n) | st.integers(1, 150).map(lambda n: 2 * n)
 
 
 def layouts_of(*names):
@@ -43,7 +43,7 @@ def shapes(fewest_axes, last=widths):
     )
 
 
-def drawn(count, **strategies):
+def sampled(count, **strategies):
     fixed = settings(
         max_examples=count,
         derandomize=True,
@@ -55,7 +55,7 @@ def drawn(count, **strategies):
 
 
 @st.composite
-def products(draw):
+def gemms(draw):
     m, n, k = (draw(sizes) for _ in range(3))
     shared = {
         "dtype": draw(dtypes),
@@ -70,14 +70,14 @@ def products(draw):
     addend = broadcastable((*batch, m, n))
     operation = draw(st.sampled_from(["linear", "linear", "addmm", "matmul"]))
     if operation == "matmul":
-        return Product("matmul", (*broadcastable(batch), m, k), (*broadcastable(batch), k, n), **shared)
+        return Gemm("matmul", (*broadcastable(batch), m, k), (*broadcastable(batch), k, n), **shared)
     if operation == "addmm":
-        return Product(
+        return Gemm(
             "addmm", (*batch, m, k), (*broadcastable(batch), k, n), addend=addend, alpha=2, beta=-1, **shared
         )
     activation = draw(activations)
     rows = 2 * n if reference.is_gated(activation) else n
-    return Product(
+    return Gemm(
         "linear",
         (*batch, m, k),
         (rows, k),
@@ -90,26 +90,26 @@ def products(draw):
     )
 
 
-@drawn(300, case=products())
-def test_products(backend, case):
+@sampled(300, case=gemms())
+def test_gemms(backend, case):
     Trial(backend, case).run()
 
 
-@drawn(
+@sampled(
     120,
     schemes=st.sampled_from(PAIRS),
-    shape=st.tuples(st.integers(1, 3) | widths, widths, quantized_depths),
+    shape=st.tuples(st.integers(1, 3) | widths, widths, quantized_ks),
     dtype=dtypes,
     activation=activations,
     strides=layouts_of("a", "b", "a_scales", "b_scales", "out"),
 )
-def test_quantized_products(backend, schemes, shape, dtype, activation, strides):
+def test_quantized_gemms(backend, schemes, shape, dtype, activation, strides):
     m, n, k = shape
     case = pair(schemes, 2 * m, 2 * n, k, dtype=dtype, activation=activation, integers=False, layouts=strides)
     Trial(backend, case).run()
 
 
-@drawn(
+@sampled(
     60,
     shape=shapes(2, widths),
     hidden=widths,
@@ -127,11 +127,11 @@ operand_pairs = dtypes.map(lambda dtype: (dtype, dtype)) | st.sampled_from(
 )
 
 
-@drawn(
+@sampled(
     60,
     counts=st.lists(sizes, min_size=3, max_size=7),
     n=widths,
-    k=quantized_depths,
+    k=quantized_ks,
     operands=operand_pairs,
     out=dtypes,
     activation=activations,
@@ -143,11 +143,11 @@ def test_grouped_linear(backend, counts, n, k, operands, out, activation, layout
     grouped.run(backend, case, integers=False)
 
 
-@drawn(
+@sampled(
     40,
     routing=st.tuples(widths, st.integers(1, 4), st.integers(1, 9)),
-    width=quantized_depths,
-    hidden=quantized_depths,
+    width=quantized_ks,
+    hidden=quantized_ks,
     operands=operand_pairs,
     activation=activations,
     extras=st.booleans(),
@@ -189,27 +189,27 @@ def attentions(draw):
     )
 
 
-@drawn(100, case=attentions())
+@sampled(100, case=attentions())
 def test_attention(backend, case):
     attention.Trial(backend, case).run()
 
 
-@drawn(40, seed=st.integers(100, 1 << 20), strides=layouts_of("x", "weight", "out", "residual"))
+@sampled(40, seed=st.integers(100, 1 << 20), strides=layouts_of("x", "weight", "out", "residual"))
 def test_conv2d(backend, seed, strides):
     conv.Trial(backend, replace(conv.drawn_case(seed), layouts=strides)).run()
 
 
-@drawn(60, shape=shapes(1), dtype=dtypes, factors=dtypes, layout=layouts, out_layout=layouts | st.just("x"))
+@sampled(60, shape=shapes(1), dtype=dtypes, factors=dtypes, layout=layouts, out_layout=layouts | st.just("x"))
 def test_layer_norm(backend, shape, dtype, factors, layout, out_layout):
     norms.check_layer_norm(backend, shape, dtype, layout, out_layout, factors)
 
 
-@drawn(60, shape=shapes(1), dtype=dtypes, residual=st.booleans(), layout=layouts)
+@sampled(60, shape=shapes(1), dtype=dtypes, residual=st.booleans(), layout=layouts)
 def test_rms_norm(backend, shape, dtype, residual, layout):
     norms.check_rms_norm(backend, shape, dtype, dtype if residual else None, layout)
 
 
-@drawn(
+@sampled(
     60,
     shape=shapes(3),
     groups=st.integers(1, 9),
@@ -222,9 +222,9 @@ def test_group_norm(backend, shape, groups, dtype, layout, activation):
     norms.check_group_norm(backend, shape, groups, dtype, layout, activation=activation)
 
 
-@drawn(
+@sampled(
     60,
-    shape=shapes(2, quantized_depths),
+    shape=shapes(2, quantized_ks),
     scheme=st.sampled_from(SCHEMES),
     dtype=dtypes,
     strides=st.tuples(layouts, layouts, layouts),
@@ -232,25 +232,25 @@ def test_group_norm(backend, shape, groups, dtype, layout, activation):
 def test_quantize_and_dequantize(backend, shape, scheme, dtype, strides):
     shape = (*shape[:-2], 2 * shape[-2], shape[-1])
     check_quantize(backend, varied(shape, dtype), dtype, scheme, strides)
-    parts, values = quantized.draw(np.random.default_rng(0), shape, scheme, integers=True)
+    parts, values = quantized.sample(np.random.default_rng(0), shape, scheme, integers=True)
     out = Placed(backend, shape, dtype, strides[0])
     rl.dequantize(quantized.PlacedQuantized(backend, scheme, parts, *strides[1:]).array, out=out.array)
     np.testing.assert_array_equal(out.values_after_writing(out.download()), reference.rounded(values, dtype))
 
 
-@drawn(60, shape=shapes(2, sizes), axis=st.sampled_from([None, 0, 1, -1]), dtype=dtypes, layout=layouts)
+@sampled(60, shape=shapes(2, sizes), axis=st.sampled_from([None, 0, 1, -1]), dtype=dtypes, layout=layouts)
 def test_sum(backend, shape, axis, dtype, layout):
     check_sum(backend, shape, axis, dtype, layout)
 
 
-@drawn(40, shape=shapes(1, sizes), value=st.floats(-6e4, 6e4, width=32), dtype=dtypes, layout=layouts)
+@sampled(40, shape=shapes(1, sizes), value=st.floats(-6e4, 6e4, width=32), dtype=dtypes, layout=layouts)
 def test_fill(backend, shape, value, dtype, layout):
     out = Placed(backend, shape, dtype, layout)
     rl.fill(out.array, value)
     assert (out.values_after_writing(out.download()) == reference.rounded(value, dtype)).all()
 
 
-@drawn(
+@sampled(
     60,
     shape=shapes(1),
     impl=st.sampled_from(streams.IMPLS),
@@ -261,11 +261,11 @@ def test_fill(backend, shape, value, dtype, layout):
 def test_random_bits(backend, shape, impl, width, start, layout):
     key, count = rl.random.key(start, impl), math.prod(shape)
     place = {"start": start, "total": start + count + 3}
-    got = streams.drawn(backend, rl.random.bits, key, shape, f"uint{width}", layout, **place)
+    got = streams.sampled(backend, rl.random.bits, key, shape, f"uint{width}", layout, **place)
     np.testing.assert_array_equal(got.ravel(), streams.bits(key, width, count, *place.values()))
 
 
-@drawn(
+@sampled(
     60,
     shape=shapes(1),
     impl=st.sampled_from(streams.IMPLS),
@@ -276,5 +276,5 @@ def test_random_bits(backend, shape, impl, width, start, layout):
 )
 def test_random_reals_are_slices_of_the_cpu_s_stream(backend, shape, impl, function, dtype, start, layout):
     key, total = rl.random.key(start, impl), start + math.prod(shape)
-    got = streams.drawn(backend, function, key, shape, dtype, layout, start=start, total=total)
+    got = streams.sampled(backend, function, key, shape, dtype, layout, start=start, total=total)
     assert got.tobytes() == function(key, (total,), dtype)[start:].tobytes()

@@ -15,7 +15,7 @@ from harness.quantized import (
     VALUE_TYPES,
     PlacedQuantized,
     Scheme,
-    draw,
+    sample,
 )
 from harness.quantizing import SCALE_FORMATS, SCHEMES, check_quantize, varied
 from ridgeline._ops.schema import DTYPES
@@ -75,7 +75,7 @@ def test_dequantize(backend, scheme):
     for dtype, layout, shape in zip(
         DTYPES, ("dense", "odd-transposed", "padded"), [(2, 130, 384), (66, 142), (4, 2500)], strict=True
     ):
-        parts, real = draw(np.random.default_rng(0), shape, scheme, integers=False)
+        parts, real = sample(np.random.default_rng(0), shape, scheme, integers=False)
         out = Placed(backend, shape, dtype, layout)
         rl.dequantize(PlacedQuantized(backend, scheme, parts, layout, layout).array, out=out.array)
         reference.assert_matches(
@@ -84,7 +84,7 @@ def test_dequantize(backend, scheme):
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2"])
-def test_every_code_widens(backend, format):
+def test_every_code_upcasts(backend, format):
     codes = np.arange(256, dtype=np.uint8)
     ones = np.full(256, np.array(1, VALUE_TYPES[format]).view(np.uint8))
     for data, scales, expected in [

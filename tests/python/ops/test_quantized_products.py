@@ -6,7 +6,7 @@ import pytest
 import ridgeline as rl
 from harness import quantized_cases
 from harness.placement import Placed
-from harness.quantized import BLOCKS, MXFP4, ROWS, PlacedQuantized, Scheme, draw, quantized_parts
+from harness.quantized import BLOCKS, MXFP4, ROWS, PlacedQuantized, Scheme, quantized_parts, sample
 from harness.quantized_cases import MAIN_PAIRS, pair
 from harness.trial import Trial
 
@@ -36,15 +36,15 @@ def normal(backend, shape, dtype="bfloat16"):
     return Placed(backend, shape, dtype, values=np.random.default_rng(1).normal(size=shape)).array
 
 
-def drawn(backend, shape, scheme):
-    return PlacedQuantized(backend, scheme, draw(np.random.default_rng(2), shape, scheme, False)[0]).array
+def sampled(backend, shape, scheme):
+    return PlacedQuantized(backend, scheme, sample(np.random.default_rng(2), shape, scheme, False)[0]).array
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2", "mxfp4"])
 @pytest.mark.parametrize("scheme", [BLOCKS, MXFP4, None], ids=str)
 def test_quantize_input_is_quantize_then_linear(backend, format, scheme):
     x = normal(backend, (3, 11, 384))
-    weight = normal(backend, (136, 384)) if scheme is None else drawn(backend, (136, 384), scheme)
+    weight = normal(backend, (136, 384)) if scheme is None else sampled(backend, (136, 384), scheme)
     q = rl.quantize(x, format)
     assert np.array_equal(
         written(
@@ -59,7 +59,7 @@ def test_quantize_input_is_quantize_then_linear(backend, format, scheme):
 @pytest.mark.parametrize("schemes", [(None, None), *MAIN_PAIRS[:3:2]], ids=str)
 def test_out_format_quantises_the_fp32_result(backend, schemes, m, n, activation, result):
     x, weight = (
-        normal(backend, shape) if scheme is None else drawn(backend, shape, scheme)
+        normal(backend, shape) if scheme is None else sampled(backend, shape, scheme)
         for shape, scheme in zip([(m, 256), (2 * n if activation else n, 256)], schemes, strict=True)
     )
     settings = {"activation": activation, "residual": normal(backend, (m, n))}
@@ -91,7 +91,7 @@ def test_result_dtypes():
 @pytest.mark.parametrize("schemes", MAIN_PAIRS[:4], ids=str)
 def test_batch_invariance(backend, schemes):
     x = normal(backend, (300, 2048))
-    weight = drawn(backend, (256, 2048), schemes[1])
+    weight = sampled(backend, (256, 2048), schemes[1])
     format = schemes[0] and schemes[0].format
     with rl.options(batch_invariant=True):
         rows = [
@@ -110,7 +110,7 @@ def test_batch_invariance(backend, schemes):
 def test_mxfp4_is_right_for_any_scales(backend, dtype):
     """Each row of x picks one weight, so a small scale cannot hide behind a large one."""
     random = np.random.default_rng(3)
-    parts, _ = draw(random, (64, 256), MXFP4, integers=False)
+    parts, _ = sample(random, (64, 256), MXFP4, integers=False)
     parts[1] = random.permutation(np.resize(np.arange(2, 253, dtype=np.uint8), 512)).reshape(64, 8)
     parts[1][5, 3] = 255
     expected = rl.dequantize(rl.Quantized(*parts, "mxfp4")).T

@@ -10,7 +10,7 @@ import ridgeline as rl
 from harness import streams
 from harness.backends import emulated
 from harness.placement import LAYOUTS, Placed
-from harness.streams import drawn
+from harness.streams import sampled
 from ridgeline import random
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
@@ -22,7 +22,9 @@ every_impl = pytest.mark.parametrize("impl", streams.IMPLS)
 
 
 def summed(backend, key, count, dtype="float32", **settings):
-    return drawn(backend, lambda key, out: random.normal_sum(key, count, out=out, **settings), key, (), dtype)
+    return sampled(
+        backend, lambda key, out: random.normal_sum(key, count, out=out, **settings), key, (), dtype
+    )
 
 
 def key_of(first, second, impl="threefry"):
@@ -54,8 +56,8 @@ def test_the_reference_gives_the_known_answers():
 
 
 def test_streams_begin_with_the_known_answers(backend):
-    assert drawn(backend, random.bits, random.key(0), (), "uint64") == 0x6B200159_99BA4EFE
-    got = drawn(backend, random.bits, random.key(0, "philox"), (4,), "uint32")
+    assert sampled(backend, random.bits, random.key(0), (), "uint64") == 0x6B200159_99BA4EFE
+    got = sampled(backend, random.bits, random.key(0, "philox"), (4,), "uint32")
     assert got.tolist() == list(PHILOX_ANSWERS[0][2])
 
 
@@ -74,7 +76,7 @@ def test_bits_of_any_slice(backend, impl, width):
         (9, 2**34 - 9, 2**35 + 3),
         (9, 2**53 - 10, 2**53 - 1),
     ]:
-        got = drawn(backend, random.bits, key, (count,), f"uint{width}", start=start, total=total)
+        got = sampled(backend, random.bits, key, (count,), f"uint{width}", start=start, total=total)
         np.testing.assert_array_equal(got, streams.bits(key, width, count, start, total))
 
 
@@ -83,8 +85,10 @@ def test_bits_of_any_slice(backend, impl, width):
 def test_any_layout_gets_the_row_major_stream(backend, layout):
     for impl, shape, dtype in [("threefry_legacy", (3, 5, 2, 7), "float32"), ("philox", (9, 130), "float16")]:
         key = random.key(1, impl)
-        flat = drawn(backend, random.normal, key, (math.prod(shape),), dtype)
-        np.testing.assert_array_equal(drawn(backend, random.normal, key, shape, dtype, layout).ravel(), flat)
+        flat = sampled(backend, random.normal, key, (math.prod(shape),), dtype)
+        np.testing.assert_array_equal(
+            sampled(backend, random.normal, key, shape, dtype, layout).ravel(), flat
+        )
 
 
 @pytest.mark.sanitize
@@ -96,8 +100,10 @@ def test_any_layout_gets_the_row_major_stream(backend, layout):
 def test_unit_uniforms_are_the_top_bits(backend, impl, dtype, width, mantissa):
     key = random.key(2, impl)
     expected = (streams.bits(key, width, 777) >> (width - mantissa)) * 2.0**-mantissa
-    np.testing.assert_array_equal(drawn(backend, random.uniform, key, (777,), dtype).astype(float), expected)
-    scaled = drawn(backend, random.uniform, key, (777,), dtype, minval=-3, maxval=5)
+    np.testing.assert_array_equal(
+        sampled(backend, random.uniform, key, (777,), dtype).astype(float), expected
+    )
+    scaled = sampled(backend, random.uniform, key, (777,), dtype, minval=-3, maxval=5)
     np.testing.assert_array_equal(scaled.astype(float), 8 * expected - 3)
 
 
@@ -105,24 +111,24 @@ def test_unit_uniforms_are_the_top_bits(backend, impl, dtype, width, mantissa):
 @pytest.mark.parametrize("p", [0, 0.3, 1])
 def test_bernoulli_compares_a_uniform(backend, impl, p):
     key = random.key(3, impl)
-    got = drawn(backend, random.bernoulli, key, (515,), "bool", p=p)
+    got = sampled(backend, random.bernoulli, key, (515,), "bool", p=p)
     np.testing.assert_array_equal(got, (streams.bits(key, 32, 515) >> 9) * 2.0**-23 < np.float32(p))
 
 
 @pytest.mark.sanitize
 def test_philox_normals_are_box_muller_pairs(backend):
     key = random.key(2**40 + 4, "philox")
-    got = drawn(backend, random.normal, key, (20_000,), "float32")
+    got = sampled(backend, random.normal, key, (20_000,), "float32")
     np.testing.assert_allclose(got, streams.box_muller(streams.bits(key, 32, 20_000)), rtol=0, atol=2e-6)
 
 
 @every_impl
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_normals_drawn_in_float32_are_rounded(backend, impl, dtype):
+def test_normals_sampled_in_float32_are_rounded(backend, impl, dtype):
     key = random.key(5, impl)
-    wide = drawn(backend, random.normal, key, (1001,), "float32")
+    wide = sampled(backend, random.normal, key, (1001,), "float32")
     for draw_dtype in (None, "float32"):
-        got = drawn(backend, random.normal, key, (1001,), dtype, draw_dtype=draw_dtype)
+        got = sampled(backend, random.normal, key, (1001,), dtype, draw_dtype=draw_dtype)
         np.testing.assert_array_equal(got, wide.astype(NUMPY_DTYPES[dtype]))
 
 
@@ -148,10 +154,10 @@ def test_normals_are_pinned(backend, impl, settings):
     key, digest = random.key(6, impl), hashlib.sha256()
     with rl.options(**settings):
         for dtype in REALS:
-            digest.update(drawn(backend, random.normal, key, (70_001,), dtype, draw_dtype=dtype).tobytes())
+            digest.update(sampled(backend, random.normal, key, (70_001,), dtype, draw_dtype=dtype).tobytes())
             digest.update(summed(backend, key, 70_001, dtype, draw_dtype=dtype).tobytes())
             digest.update(
-                drawn(backend, random.uniform, key, (999,), dtype, minval=0.1, maxval=2.8).tobytes()
+                sampled(backend, random.uniform, key, (999,), dtype, minval=0.1, maxval=2.8).tobytes()
             )
     assert digest.hexdigest()[:16] == DIGESTS[impl]
 
@@ -163,7 +169,7 @@ def test_normal_sum_adds_up_the_normals(backend, impl, dtype):
     key = random.key(7, impl)
     for count, start in [(0, 0), (1, 2), (1027, 0), (2050, 2**32 - 1001)]:
         where = {"start": start, "total": start + count + 5}
-        expected = math.fsum(drawn(backend, random.normal, key, (count,), dtype, **where).astype(float))
+        expected = math.fsum(sampled(backend, random.normal, key, (count,), dtype, **where).astype(float))
         relative = {"float64": 2.0**-52, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}[dtype]
         cut = 2.0 ** (-52 if dtype == "float64" else -26) * 4 * math.sqrt(count)
         assert (
@@ -189,7 +195,7 @@ def test_keys_and_starts_in_device_memory(backend, impl):
     key = random.Key(words.array, impl)
     for dtype, start in [("int64", 2**33 + 1), ("uint32", 2**31 + 6), ("int32", 7)]:
         given = Placed(backend, (), dtype, values=start).array
-        got = drawn(backend, random.bits, key, (50,), "uint32", start=given, total=2**34)
+        got = sampled(backend, random.bits, key, (50,), "uint32", start=given, total=2**34)
         np.testing.assert_array_equal(got, streams.bits(host, 32, 50, start, 2**34))
         assert summed(backend, key, 50, start=given, total=2**34) == summed(
             backend, host, 50, start=start, total=2**34

@@ -21,7 +21,7 @@ def integers(device):
     return lambda *shape: torch.randint(-3, 4, shape, device=device).bfloat16()
 
 
-def product(a, b):
+def matmul(a, b):
     return (a.double() @ b.double().T).float()
 
 
@@ -66,7 +66,7 @@ CALLS = {
     "quantize": lambda new: (rl.quantize, (new(M, K), "nvfp4"), {}),
     "dequantize": lambda new: (rl.dequantize, (rl.quantize(new(M, K), "fp8_e5m2"),), {}),
     "fill": lambda new: (rl.fill, (new(M, K)[:, ::2], 0.5), {}),
-    "empty depth": lambda new: (rl.linear, (new(M, 0), new(N, 0), new(N)), {}),
+    "K of zero": lambda new: (rl.linear, (new(M, 0), new(N, 0), new(N)), {}),
 }
 
 
@@ -84,7 +84,7 @@ def test_every_alignment_in_turn(integers):
     xs, weight, outs = integers(M * K + 16), integers(N, K), integers(M * N + 16).float()
     for start in [*range(17), 0, 8]:
         x, out = xs[start:][: M * K].view(M, K), outs[start // 2 :][: M * N].view(M, N)
-        assert torch.equal(rl.linear(x, weight, out=out), product(x, weight))
+        assert torch.equal(rl.linear(x, weight, out=out), matmul(x, weight))
 
 
 def test_overlap_is_still_refused(integers):
@@ -101,7 +101,7 @@ def test_arrays_that_coincide_in_only_some_calls(integers):
     a, b = integers(K, K), integers(K, K)
     c, d = integers(K, K).float(), integers(K, K).float()
     for left, right, addend, out in [(a, a, c, c), (a, b, d, d), (b, a, c, d), (b, b, d, d), (a, b, d, c)]:
-        expected = product(left, right.T) + addend
+        expected = matmul(left, right.T) + addend
         assert torch.equal(rl.addmm(addend, left, right, out=out), expected)
 
 
@@ -110,7 +110,7 @@ def test_each_difference_counts(integers):
     alpha = torch.tensor(1.0)
     for left, right, scale in [(a, b, 1), (a.T, b, 1), (a.half(), b.half(), 1), (a, b, 2), (a, b, 3)]:
         got = rl.addmm(c, left, right, alpha=alpha.fill_(scale), out_dtype=torch.float32)
-        assert torch.equal(got, scale * product(left, right.T) + c)
+        assert torch.equal(got, scale * matmul(left, right.T) + c)
     with pytest.raises(ValueError, match="has shape"):
         rl.addmm(c, a, b[1:], out_dtype=torch.float32)
 
@@ -133,12 +133,12 @@ def test_deep_gemm_s_pairs_change_format(integers):
     a_scales, b_scales = (d.new_ones(rows, K // 128) for rows in (M, N // 128))
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2) * 2:
         deep_gemm.fp8_gemm_nt((a.to(dtype), a_scales), (b.to(dtype), b_scales), d.zero_())
-        assert torch.equal(d, product(a, b))
+        assert torch.equal(d, matmul(a, b))
 
 
 def test_threads_with_more_shapes_than_are_remembered(integers):
     x, weight = integers(400, 8), integers(32, 8)
-    expected = product(x, weight)
+    expected = matmul(x, weight)
 
     def is_right(n):
         return all(

@@ -127,12 +127,14 @@ class Conv:
         padded[...] = 0
         for y, column in itertools.product(range(padding, padding + self.upsample), repeat=2):
             padded[:, y : padding + side : self.upsample, column : padding + side : self.upsample] = x
-        sums = 0
+        accumulators = 0
         for y, column in itertools.product(range(self.taps), repeat=2):
             seen = padded[:, y : y + reach : self.stride, column : column + reach : self.stride]
             rows = seen.reshape(-1, self.groups, weight.shape[3]).swapaxes(0, 1)
-            sums = sums + rows @ weight[:, y, column].reshape(self.groups, -1, weight.shape[3]).swapaxes(1, 2)
-        expected: Array = sums
+            accumulators = accumulators + rows @ weight[:, y, column].reshape(
+                self.groups, -1, weight.shape[3]
+            ).swapaxes(1, 2)
+        expected: Array = accumulators
         expected = expected.swapaxes(0, 1).reshape(
             self.images, self._result_side, self._result_side, self.filters
         )

@@ -8,7 +8,13 @@ from typing import Any
 import ridgeline
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM, installed_deep_gemm
 from ridgeline._cli.bench.libraries import Call, Library
-from ridgeline._cli.bench.quantized import QuantizedProduct, Storage, is_product, random_input, random_weight
+from ridgeline._cli.bench.quantized import (
+    QuantizedProduct,
+    Storage,
+    is_matmul_right,
+    random_input,
+    random_weight,
+)
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
 from ridgeline._cli.devices import Device
 from ridgeline._ops.schema import Array
@@ -41,9 +47,9 @@ def _argument(operand: Array, transposed: bool, prepare_scales: bool = True) -> 
     return (data.T, scales.T) if transposed else (data, scales)
 
 
-def _invariant_kernel(device: Device, product: QuantizedProduct) -> str:
+def _invariant_kernel(device: Device, gemm: QuantizedProduct) -> str:
     with ridgeline.options(batch_invariant=True):
-        return product.kernel(device)
+        return gemm.kernel(device)
 
 
 @dataclass(frozen=True)
@@ -70,12 +76,12 @@ class DeepGemmCall:
         return "fp8_e4m3" if self.function.startswith("fp8") else "bfloat16"
 
     @property
-    def _product(self) -> QuantizedProduct:
+    def _gemm(self) -> QuantizedProduct:
         return QuantizedProduct(self.m, self.n, self.k, self._storage, self._storage)
 
     @property
     def cost(self) -> Cost:
-        return self._product.cost
+        return self._gemm.cost
 
     def operands(self, library: Library) -> Operands:
         x = random_input(library, self.m, self.k, self._storage)
@@ -115,10 +121,10 @@ class DeepGemmCall:
         if self.function == SKIP_HEAD_MID:
             left, _, right = result.view(self.m, -1, sum(_HEAD_SPLITS)).split(_HEAD_SPLITS, -1)
             result = library.xp.cat([left, right], -1).flatten(1)
-        return is_product(library, operands["x"], operands["weight"], result, operands.get("addend"))
+        return is_matmul_right(library, operands["x"], operands["weight"], result, operands.get("addend"))
 
     def kernel(self, device: Device) -> str:
-        return _invariant_kernel(device, self._product)
+        return _invariant_kernel(device, self._gemm)
 
 
 @dataclass(frozen=True)
@@ -136,12 +142,12 @@ class ForwardPass:
         return f"{self.calls} x fp8_gemm_{self.layout} {self.m}x{self.n}x{self.k}"
 
     @property
-    def _product(self) -> QuantizedProduct:
+    def _gemm(self) -> QuantizedProduct:
         return QuantizedProduct(self.m, self.n, self.k)
 
     @property
     def cost(self) -> Cost:
-        one = self._product.cost
+        one = self._gemm.cost
         return Cost(self.calls * one.flops, self.calls * one.bytes_read, self.calls * one.bytes_written, True)
 
     def operands(self, library: Library) -> Operands:
@@ -169,7 +175,7 @@ class ForwardPass:
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
         layers = zip(operands["weights"], result, strict=True)
-        return all(is_product(library, operands["x"], weight, d) for weight, d in layers)
+        return all(is_matmul_right(library, operands["x"], weight, d) for weight, d in layers)
 
     def kernel(self, device: Device) -> str:
-        return _invariant_kernel(device, self._product)
+        return _invariant_kernel(device, self._gemm)

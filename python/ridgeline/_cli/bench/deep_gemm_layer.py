@@ -83,10 +83,12 @@ class DeepGemmLayer:
         self._quantize_into(x[:, None], matrix, row, codes, scales)
         return matrix, row, groups
 
-    def _activate(self, sums: Array, matrix: Array, row: Array, codes: Array, scales: Array) -> None:
-        gate, up = sums[matrix, row].float().chunk(2, -1)
+    def _activate(
+        self, gate_up_result: Array, matrix: Array, row: Array, codes: Array, scales: Array
+    ) -> None:
+        gate, up = gate_up_result[matrix, row].float().chunk(2, -1)
         self._quantize_into(gate * gate.sigmoid() * up, matrix, row, codes, scales)
 
     @staticmethod
-    def _combine(answers: Array, matrix: Array, row: Array, weights: Array) -> Array:
-        return (answers[matrix, row].float() * weights[..., None]).sum(1).to(answers.dtype)
+    def _combine(expert_outputs: Array, matrix: Array, row: Array, weights: Array) -> Array:
+        return (expert_outputs[matrix, row].float() * weights[..., None]).sum(1).to(expert_outputs.dtype)

@@ -57,10 +57,10 @@ def ceilings_of(device: Device, best_microseconds: Callable[[Workload], float]) 
 def measured_ceilings(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
     """Measures the best contender's rate on a large GEMM, a long read and a long write."""
     on_cpu = device.kind == "cpu"
-    product = Linear(1536, 1536, 1536, "float32") if on_cpu else Linear(4096, 4096, 4096)
+    gemm = Linear(1536, 1536, 1536, "float32") if on_cpu else Linear(4096, 4096, 4096)
     read = Linear(1, 8192, 4096, "float32") if on_cpu else Linear(1, 32768, 4096)
     write = Fill(256 << 20)
-    flops_per_second = product.cost.flops / best_microseconds(product) * 1e6
+    flops_per_second = gemm.cost.flops / best_microseconds(gemm) * 1e6
     return Ceilings(
         launch_us=0.0 if on_cpu else OPTIMISTIC.launch_us,
         flops_per_second=flops_per_second,

@@ -12,7 +12,7 @@ from ridgeline._cli.bench.quantized import (
     INPUT_BLOCKS,
     QuantizedProduct,
     described,
-    is_product,
+    is_matmul_right,
     random_input,
     random_weights,
 )
@@ -164,7 +164,7 @@ class GroupedProduct:
 
         groups = (slice(*bounds) for bounds in itertools.pairwise(self.offsets))
         return all(
-            is_product(library, part("x", rows), part("weight", group), result[rows])
+            is_matmul_right(library, part("x", rows), part("weight", group), result[rows])
             for group, rows in enumerate(groups)
             if rows.start < rows.stop
         )

@@ -119,21 +119,23 @@ class Linear:
             x = library.float64(operands["x"][rows])
             # By the Cauchy-Schwarz inequality this bounds sum |x||w|, without a second matmul.
             reach = math.sqrt(float((x * x).sum(1).max()) * float((weight * weight).sum(1).max()))
-            sums = x @ weight.T + bias
-            expected = self.activate(library, sums)
+            pre_activation = x @ weight.T + bias
+            expected = self.activate(library, pre_activation)
             if self.residual:
                 expected = expected + library.float64(operands["residual"][rows])
-            slope = 1.2 if self._columns == self.n else 2.4 * float(abs(sums).max())
+            slope = 1.2 if self._columns == self.n else 2.4 * float(abs(pre_activation).max())
             bound = _ROUNDING[self.dtype] * abs(expected) + slope * 2.0**-19 * (reach + 4)
             if not bool((abs(library.float64(result[rows]) - expected) <= bound).all()):
                 return False
         return True
 
-    def activate(self, library: Library, sums: Array) -> Array:
+    def activate(self, library: Library, pre_activation: Array) -> Array:
         if self.activation is None:
-            return sums
+            return pre_activation
         value, up = (
-            (sums, 1) if self._columns == self.n else (sums[:, : self._columns], sums[:, self._columns :])
+            (pre_activation, 1)
+            if self._columns == self.n
+            else (pre_activation[:, : self._columns], pre_activation[:, self._columns :])
         )
         if self.activation == "relu":
             return value * (value > 0)

@@ -121,8 +121,8 @@ class AddmmLoop:
 
     def _loop(self, x: Array, full: Callable[..., Array], addmm: Callable[..., Array]) -> Array:
         for _ in range(self.steps):
-            for depth, columns in ((self.width, self.hidden), (self.hidden, self.width)):
-                x = addmm(full((columns,), 0.5), x, full((depth, columns), 1 / depth))
+            for k, columns in ((self.width, self.hidden), (self.hidden, self.width)):
+                x = addmm(full((columns,), 0.5), x, full((k, columns), 1 / k))
         return x
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:

@@ -49,8 +49,8 @@ class Moe:
 
     @property
     def _choices(self) -> list[int]:
-        draw = random.Random(0)
-        return [expert for _ in range(self.tokens) for expert in draw.sample(range(self.experts), self.top_k)]
+        rng = random.Random(0)
+        return [expert for _ in range(self.tokens) for expert in rng.sample(range(self.experts), self.top_k)]
 
     @property
     def cost(self) -> Cost:
@@ -82,19 +82,22 @@ class Moe:
                 calls[name] = DeepGemmLayer(library.xp, peer, masked, *(operands[name] for name in _ARRAYS))
         return calls
 
-    def _answers(self, library: Library, operands: Operands, x: Array, expert: int) -> Array:
+    def _expert_outputs(self, library: Library, operands: Operands, x: Array, expert: int) -> Array:
         def real(name: str) -> Array:
             whole = operands[name]
             part = Quantized(whole.data[expert], whole.scales[expert], self.weight, whole.block)
             return library.float64(ridgeline.dequantize(part))
 
-        xp, sums = library.xp, x @ real("w_gate_up").T
+        xp, projected = library.xp, x @ real("w_gate_up").T
         if self._in_fp8:
-            gate, up = sums[:, : self.hidden], sums[:, self.hidden :]
+            gate, up = projected[:, : self.hidden], projected[:, self.hidden :]
             return (gate / (1 + xp.exp(-gate)) * up) @ real("w_down").T
         rule = self._settings["activation"]
-        sums += library.float64(operands["b_gate_up"][expert])
-        gate, up = xp.clip(sums[:, ::2], None, rule.limit), xp.clip(sums[:, 1::2], -rule.limit, rule.limit)
+        projected += library.float64(operands["b_gate_up"][expert])
+        gate, up = (
+            xp.clip(projected[:, ::2], None, rule.limit),
+            xp.clip(projected[:, 1::2], -rule.limit, rule.limit),
+        )
         hidden = gate / (1 + xp.exp(-rule.alpha * gate)) * (up + rule.up_offset)
         return hidden @ real("w_down").T + library.float64(operands["b_down"][expert])
 
@@ -108,8 +111,8 @@ class Moe:
         expected, weights = library.xp.zeros_like(x), library.float64(operands["expert_weights"])
         for expert in set(self._choices):
             tokens, choices = library.xp.where(operands["expert_ids"] == expert)
-            answers = self._answers(library, operands, x[tokens], expert)
-            expected[tokens] += weights[tokens, choices][:, None] * answers
+            outputs = self._expert_outputs(library, operands, x[tokens], expert)
+            expected[tokens] += weights[tokens, choices][:, None] * outputs
         bound = (0.25 if self._in_fp8 else 0.05) * (expected * expected).mean(1)[:, None] ** 0.5
         return bool((abs(library.float64(result) - expected) <= bound).all())
 

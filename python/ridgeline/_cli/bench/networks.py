@@ -209,7 +209,7 @@ def build(name: str, device: Any, dtype: Any) -> Any:
 
 
 def inputs_of(name: str, library: Library, dtype: str) -> Operands:
-    def drawn(role: str, shape: tuple[int, ...]) -> Array:
+    def sampled(role: str, shape: tuple[int, ...]) -> Array:
         if role == "input_ids":
             return library.normal(shape, "float32", _VOCABULARY).long() % _VOCABULARY
         if role == "timestep" and not shape:
@@ -217,4 +217,4 @@ def inputs_of(name: str, library: Library, dtype: str) -> Operands:
         array = library.normal(shape, dtype)
         return _channels_last(array) if role == "x" else array
 
-    return {role: drawn(role, shape) for role, shape in NETWORKS[name].shapes.items()}
+    return {role: sampled(role, shape) for role, shape in NETWORKS[name].shapes.items()}

@@ -78,7 +78,9 @@ def _real(operand: Array) -> Array:
     return ridgeline.dequantize(operand) if isinstance(operand, Quantized) else operand
 
 
-def is_product(library: Library, x: Array, weight: Array, result: Array, addend: Array | None = None) -> bool:
+def is_matmul_right(
+    library: Library, x: Array, weight: Array, result: Array, addend: Array | None = None
+) -> bool:
     """Checks every element against a float64 matmul of the dequantised operands. A NaN fails.
 
     It allows one rounding to bfloat16, and the reduced precision of FP8 tensor cores' accumulators.
@@ -166,7 +168,7 @@ class QuantizedProduct:
         return calls
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        return is_product(library, operands["x"], operands["weight"], result)
+        return is_matmul_right(library, operands["x"], operands["weight"], result)
 
     def kernel(self, device: Device) -> str:
         inputs = (

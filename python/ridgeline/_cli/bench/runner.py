@@ -100,8 +100,8 @@ def probe(device_label: str | None) -> tuple[Device, floor.Ceilings, float]:
     ceilings = floor.measured_ceilings(device, partial(_best_microseconds, device, library))
     if device.kind == "cpu":
         return device, ceilings, ceilings.flops_per_second
-    product = Linear(4096, 4096, 4096, "float32")
-    return device, ceilings, 1e6 * product.cost.flops / _best_microseconds(device, library, product)
+    gemm = Linear(4096, 4096, 4096, "float32")
+    return device, ceilings, 1e6 * gemm.cost.flops / _best_microseconds(device, library, gemm)
 
 
 def _run_case(

@@ -102,20 +102,20 @@ _GROUP_NORMS = {
 }
 _LAYER_NORMS = [(8192, 320), (2048, 640), (512, 1280), (128, 1280)]
 
-_DRAWN_COUNT = 40
-_DRAWN_ROWS = (1, 4, 8, 32, 64, 96, 200, 256, 512, 777, 1024, 2048, 3000, 4096, 8192, 16384)
-_DRAWN_WIDTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 8192, 11008)
+_SAMPLED_COUNT = 40
+_SAMPLED_ROWS = (1, 4, 8, 32, 64, 96, 200, 256, 512, 777, 1024, 2048, 3000, 4096, 8192, 16384)
+_SAMPLED_WIDTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 8192, 11008)
 
 
-def drawn_shapes(seed: int, count: int = _DRAWN_COUNT) -> list[tuple[int, int, int]]:
+def sampled_shapes(seed: int, count: int = _SAMPLED_COUNT) -> list[tuple[int, int, int]]:
     """Samples GEMM shapes that no one has tuned for. In every fourth, N and K are only multiples of 8."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
 
     def width(ragged: bool) -> int:
-        return draw.choice(_DRAWN_WIDTHS) + (8 * draw.randrange(1, 16, 2) if ragged else 0)
+        return rng.choice(_SAMPLED_WIDTHS) + (8 * rng.randrange(1, 16, 2) if ragged else 0)
 
     return [
-        (draw.choice(_DRAWN_ROWS), width(index % 4 == 3), width(index % 4 == 3)) for index in range(count)
+        (rng.choice(_SAMPLED_ROWS), width(index % 4 == 3), width(index % 4 == 3)) for index in range(count)
     ]
 
 
@@ -147,7 +147,7 @@ def _linear(device: Device, seed: int) -> list[Case]:
         *_group("large", LARGE),
         *_group("decode", DECODE),
         *_group("short", SHORT),
-        *(Case("drawn", Linear(*shape)) for shape in drawn_shapes(seed)),
+        *(Case("drawn", Linear(*shape)) for shape in sampled_shapes(seed)),
         *fused,
         Case("misaligned", Linear(4095, 4095, 4095), quick=True),
     ]

@@ -63,8 +63,8 @@ def _is_misaligned(matrix: Tensor) -> bool:
     )
 
 
-def _product(a: Tensor, b: Tensor) -> Work:
-    *batch, rows, depth = a.shape
+def _gemm(a: Tensor, b: Tensor) -> Work:
+    *batch, rows, k = a.shape
     columns = b.shape[-1] if len(b.shape) > 1 else 1
     result = Tensor((rows, columns), (columns, 1), a.dtype, a.value_bytes)
     return {
@@ -73,21 +73,21 @@ def _product(a: Tensor, b: Tensor) -> Work:
         "batch": math.prod(batch),
         "rows": rows,
         "columns": columns,
-        "depth": depth,
+        "depth": k,
         "misaligned": columns > 1 and any(map(_is_misaligned, (a, b, result))),
     }
 
 
-def _lies_in_planes(images: Tensor) -> bool:
+def _is_nchw(images: Tensor) -> bool:
     return images.shape[1] > 1 and images.strides[1] > 1
 
 
 def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Work:
     """A 1D convolution is treated as a 2D one with a height of 1."""
     sides = [(1, 1, 1), (1, 1, 1)]
-    for axis, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
-        step, pad, spread = (values[axis % len(values)] for values in (stride, padding, dilation))
-        sides.append((size, (size + 2 * pad - spread * (taps - 1) - 1) // step + 1, taps))
+    for axis, (size, filter_size) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        step, pad, dilated_by = (values[axis % len(values)] for values in (stride, padding, dilation))
+        sides.append((size, (size + 2 * pad - dilated_by * (filter_size - 1) - 1) // step + 1, filter_size))
     if len(sides) > 4 or x.shape[1] != groups * weight.shape[1] or weight.shape[0] % groups:
         return UNKNOWN
     return {
@@ -97,7 +97,7 @@ def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, g
         "batch": x.shape[0],
         "columns": weight.shape[0],
         "depth": x.shape[1],
-        "planes": _lies_in_planes(x),
+        "planes": _is_nchw(x),
         "stride": stride[-1],
         "groups": groups,
         **dict(zip(("height", "out_height", "filter_size_h"), sides[-2], strict=True)),
@@ -158,7 +158,7 @@ def _pass(kind: str, x: Tensor, columns: int, written: bool = True) -> Work:
 
 def _batch_norm(arguments: Arguments) -> Work:
     x = arguments[0]
-    if not _lies_in_planes(x):
+    if not _is_nchw(x):
         return _pass("batch_norm", x, x.elements)
     return _pass("batch_norm", x, math.prod(x.shape[2:])) | {"planes": True}
 
@@ -270,8 +270,8 @@ def _unfolding(arguments: Arguments) -> Work:
     x, window, dilation, padding, stride = arguments
     axes = zip(x.shape[-2:], window, dilation, padding, stride, strict=True)
     values = x.shape[-3] * math.prod(
-        taps * ((size + 2 * pad - spread * (taps - 1) - 1) // step + 1)
-        for size, taps, spread, pad, step in axes
+        filter_size * ((size + 2 * pad - dilated_by * (filter_size - 1) - 1) // step + 1)
+        for size, filter_size, dilated_by, pad, step in axes
     )
     images = math.prod(x.shape[:-3])
     return _resampling(x, images * values, "indexed") | {"batch": images, "columns": values}
@@ -354,8 +354,8 @@ def _for_names(names: str, rule: Callable[[Arguments], Work]) -> dict[str, Calla
 
 
 _RULES: dict[str, Callable[[Arguments], Work]] = {
-    **_for_names("mm bmm mv _scaled_mm _int_mm", lambda a: _product(a[0], a[1])),
-    **_for_names("addmm baddbmm addmv _addmm_activation", lambda a: _product(a[1], a[2])),
+    **_for_names("mm bmm mv _scaled_mm _int_mm", lambda a: _gemm(a[0], a[1])),
+    **_for_names("addmm baddbmm addmv _addmm_activation", lambda a: _gemm(a[1], a[2])),
     # This operator takes the padding before the stride.
     "cudnn_convolution": lambda a: _conv(a[0], a[1], a[3], a[2], a[4], a[5]),
     "_conv_depthwise2d": lambda a: _conv(a[0], a[1], a[4], a[5], a[6], a[0].shape[1]),

@@ -136,16 +136,16 @@ def operations_of_row(line: bytes | bytearray, where: str) -> list[Operation]:
 
 
 def _shapes_of(work: Work) -> str:
-    batch, rows, columns, depth = (work.get(name, 1) for name in ("batch", "rows", "columns", "depth"))
+    batch, rows, columns, k = (work.get(name, 1) for name in ("batch", "rows", "columns", "depth"))
     if work["kind"] == "conv":
-        taps = f"{work['filter_size_h']}x{work['filter_size_w']}" + (
+        filter_size = f"{work['filter_size_h']}x{work['filter_size_w']}" + (
             f" stride {work['stride']}" if work["stride"] > 1 else ""
         )
-        return f"{batch} x {work['height']}x{work['width']} x {depth}>{columns}, {taps}"
+        return f"{batch} x {work['height']}x{work['width']} x {k}>{columns}, {filter_size}"
     if work["kind"] == "attention":
-        return f"{batch}x{work['heads']} x {rows}x{columns} x {depth}"
+        return f"{batch}x{work['heads']} x {rows}x{columns} x {k}"
     if work["kind"] == "linear":
-        return (f"{batch} x " if batch > 1 else "") + f"{rows}x{columns}x{depth}"
+        return (f"{batch} x " if batch > 1 else "") + f"{rows}x{columns}x{k}"
     return f"{rows}x{columns}" if rows > 1 else str(columns)
 
 

@@ -17,7 +17,7 @@ __all__ = [
 ]
 
 
-def _depths(
+def _group_ks(
     function: str, d: Array, c: Array | None, ks_cpu: Any, use_psum_layout: bool, epilogue: object
 ) -> tuple[int, ...]:
     if use_psum_layout:
@@ -42,29 +42,29 @@ def _scaled_groups(
     pair: Pair,
     granularity: tuple[int, ...],
     rows: int,
-    depths: tuple[int, ...],
+    ks: tuple[int, ...],
     k_first: bool,
 ) -> list[Parts]:
     data, scales, _, format, *block = operand_parts(function, name, pair, granularity, k_first)
-    blocks = [ceil_div(depth, granularity[1]) for depth in depths]
+    blocks = [ceil_div(k, granularity[1]) for k in ks]
     scale_rows = ceil_div(rows, granularity[0])
     if k_first:
-        check_shape(function, f"{name}'s data", data, (sum(depths), rows))
+        check_shape(function, f"{name}'s data", data, (sum(ks), rows))
         check_shape(function, f"{name}'s scales", scales, (sum(blocks), scale_rows))
-        matrices = data.split(depths)
+        matrices = data.split(ks)
     else:
-        check_shape(function, f"{name}'s data", data, (sum(depths) * rows,))
+        check_shape(function, f"{name}'s data", data, (sum(ks) * rows,))
         check_shape(function, f"{name}'s scales", scales, (scale_rows, sum(blocks)))
-        flat = data.split([depth * rows for depth in depths])
-        matrices = [part.view(rows, depth) for part, depth in zip(flat, depths, strict=True)]
+        flat = data.split([k * rows for k in ks])
+        matrices = [part.view(rows, k) for part, k in zip(flat, ks, strict=True)]
     groups = zip(matrices, scales.split(blocks, 0 if k_first else 1), strict=True)
     return [(matrix, its_scales, None, format, block[0], block[1]) for matrix, its_scales in groups]
 
 
-def _scaled_product(layout: str) -> Callable[..., None]:
+def _scaled_gemm(layout: str) -> Callable[..., None]:
     name = f"k_grouped_fp8_gemm_{layout}_contiguous"
 
-    def product(
+    def gemm(
         a: Pair,
         b: Pair,
         d: Array,
@@ -78,17 +78,17 @@ def _scaled_product(layout: str) -> Callable[..., None]:
         epilogue: object = None,
     ) -> None:
         """`d[g] = a_g @ b_g + c[g]`. In nt, a's data is flat: the `[M, K_g]` matrices one after another."""
-        depths = _depths(name, d, c, ks_cpu, use_psum_layout, epilogue)
+        ks = _group_ks(name, d, c, ks_cpu, use_psum_layout, epilogue)
         of_a, of_b = granularities(name, recipe, None, None)
-        left = _scaled_groups(name, "a", a, of_a, d.shape[1], depths, layout == "tn")
-        right = _scaled_groups(name, "b", b, of_b, d.shape[2], depths, layout == "tn")
+        left = _scaled_groups(name, "a", a, of_a, d.shape[1], ks, layout == "tn")
+        right = _scaled_groups(name, "b", b, of_b, d.shape[2], ks, layout == "tn")
         _multiply_each(name, layout, left, right, d, c)
 
-    product.__name__ = product.__qualname__ = name
-    return product
+    gemm.__name__ = gemm.__qualname__ = name
+    return gemm
 
 
-k_grouped_fp8_gemm_nt_contiguous, k_grouped_fp8_gemm_tn_contiguous = map(_scaled_product, ("nt", "tn"))
+k_grouped_fp8_gemm_nt_contiguous, k_grouped_fp8_gemm_tn_contiguous = map(_scaled_gemm, ("nt", "tn"))
 
 
 def k_grouped_bf16_gemm_tn_contiguous(
@@ -105,7 +105,7 @@ def k_grouped_bf16_gemm_tn_contiguous(
 ) -> None:
     """`d[g] = a_g.T @ b_g + c[g]`, where the groups are consecutive ranges of a's and b's rows."""
     name = "k_grouped_bf16_gemm_tn_contiguous"
-    depths = _depths(name, d, c, ks_cpu, use_psum_layout, epilogue)
-    check_shape(name, "a", a, (sum(depths), d.shape[1]))
-    check_shape(name, "b", b, (sum(depths), d.shape[2]))
-    _multiply_each(name, "tn", a.split(depths), b.split(depths), d, c)
+    ks = _group_ks(name, d, c, ks_cpu, use_psum_layout, epilogue)
+    check_shape(name, "a", a, (sum(ks), d.shape[1]))
+    check_shape(name, "b", b, (sum(ks), d.shape[2]))
+    _multiply_each(name, "tn", a.split(ks), b.split(ks), d, c)

@@ -28,8 +28,8 @@ def granularities(
     if recipe_a is None and recipe_b is None:
         if recipe is None:
             return DEFAULT_GRANULARITIES
-        a_rows, b_rows, depth = checked_sizes(function, "recipe", recipe, 3)
-        return (a_rows, depth), (b_rows, depth)
+        a_rows, b_rows, gran_k = checked_sizes(function, "recipe", recipe, 3)
+        return (a_rows, gran_k), (b_rows, gran_k)
     if recipe is not None or recipe_a is None or recipe_b is None:
         raise ValueError(f"{function}: give either recipe, or both recipe_a and recipe_b")
     return checked_sizes(function, "recipe_a", recipe_a, 2), checked_sizes(function, "recipe_b", recipe_b, 2)
@@ -49,7 +49,7 @@ def operand_parts(function: str, name: str, pair: Any, granularity: Granularity,
         format, packed = _FP8_FORMATS.get(data.dtype), scales.dtype is _PACKED_SCALES
     except (AttributeError, ValueError):
         raise TypeError(f"{function}: {name} must be a pair of tensors, (data, scales)") from None
-    rows, depth = granularity
+    rows, gran_k = granularity
     # Packed scales have a row for each row of data, whatever the recipe was before packing.
     if packed:
         rows = 1
@@ -57,7 +57,9 @@ def operand_parts(function: str, name: str, pair: Any, granularity: Granularity,
         format = "mxfp4"
         data, scales = _fp4_along_k(function, name, data, scales, rows, k_first)
         rows = 1
-    return (data, scales, None, format, depth, rows) if k_first else (data, scales, None, format, rows, depth)
+    return (
+        (data, scales, None, format, gran_k, rows) if k_first else (data, scales, None, format, rows, gran_k)
+    )
 
 
 def with_unit_scale(operand: Any) -> Any:

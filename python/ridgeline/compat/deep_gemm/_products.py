@@ -57,12 +57,12 @@ def _named(function: Callable[..., None], name: str) -> Callable[..., None]:
     return function
 
 
-def _scaled_product(family: str, layout: str) -> Callable[..., None]:
+def _scaled_gemm(family: str, layout: str) -> Callable[..., None]:
     name, a_k_first, b_k_first = f"{family}_{layout}", layout[0] == "t", layout[1] == "n"
     a_rows, a_columns = (128, 1) if a_k_first else (1, 128)
     attributes = MATMUL_ATTRIBUTES[layout]
 
-    def product(
+    def gemm(
         a: Pair,
         b: Pair,
         d: Array,
@@ -107,13 +107,13 @@ def _scaled_product(family: str, layout: str) -> Callable[..., None]:
         else:
             multiply_with_alpha(name, layout, left, right, d, c, alpha)
 
-    return _named(product, name)
+    return _named(gemm, name)
 
 
-def _plain_product(family: str, layout: str) -> Callable[..., None]:
+def _plain_gemm(family: str, layout: str) -> Callable[..., None]:
     name, takes_fp8 = f"{family}_{layout}", family == "cublaslt_gemm"
 
-    def product(
+    def gemm(
         a: Array,
         b: Array,
         d: Array,
@@ -134,21 +134,19 @@ def _plain_product(family: str, layout: str) -> Callable[..., None]:
         else:
             multiply_with_alpha(name, layout, a, b, d, c, alpha)
 
-    return _named(product, name)
+    return _named(gemm, name)
 
 
-fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = (
-    _scaled_product("fp8_gemm", layout) for layout in LAYOUTS
-)
+fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = (_scaled_gemm("fp8_gemm", layout) for layout in LAYOUTS)
 fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = (
-    _scaled_product("fp8_fp4_gemm", layout) for layout in LAYOUTS
+    _scaled_gemm("fp8_fp4_gemm", layout) for layout in LAYOUTS
 )
 fp4_gemm_nt = fp8_fp4_gemm_nt
 bf16_gemm_nt, bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt = (
-    _plain_product("bf16_gemm", layout) for layout in LAYOUTS
+    _plain_gemm("bf16_gemm", layout) for layout in LAYOUTS
 )
 cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
-    _plain_product("cublaslt_gemm", layout) for layout in LAYOUTS
+    _plain_gemm("cublaslt_gemm", layout) for layout in LAYOUTS
 )
 
 
@@ -166,12 +164,12 @@ def fp8_gemm_nt_skip_head_mid(
     left, mid, right = checked_sizes(name, "head_splits", head_splits, 3, least=0)
     of_a, of_b = granularities(name, recipe, None, None)
     x = operand_parts(name, "a", a, of_a, k_first=False)
-    data, scales, _, format, rows, depth = operand_parts(name, "b", b, of_b, k_first=False)
+    data, scales, _, format, rows, gran_k = operand_parts(name, "b", b, of_b, k_first=False)
     try:
         (m, _), (n, data_columns), (scale_rows, scale_columns) = x[0].shape, data.shape, scales.shape
-        data_down, data_across = data.stride()
-        scales_down, scales_across = scales.stride()
-        d_down, d_across = d.stride()
+        data_row_stride, data_column_stride = data.stride()
+        scales_row_stride, scales_column_stride = scales.stride()
+        d_row_stride, d_column_stride = d.stride()
     except (AttributeError, ValueError):
         for label, tensor in (("a's data", x[0]), ("b's data", data), ("b's scales", scales), ("d", d)):
             check_tensor(name, label, tensor, (2,))
@@ -185,13 +183,23 @@ def fp8_gemm_nt_skip_head_mid(
     if left % rows or right % rows or scale_rows * rows != n:
         check_scale_rows(name, "b", scales, n, rows, 0)
         scales, rows = scales_by_row(scales, n, rows, 0), 1
-        scales_down, scales_across = scales.stride()
+        scales_row_stride, scales_column_stride = scales.stride()
 
     # Each head is a matrix of a batch. Equal halves are a second batch axis, and so one launch.
     halves = 2 if left == right else 1
-    data_strides = (head * data_down, left * data_down, data_down, data_across)
-    scale_strides = (head // rows * scales_down, left // rows * scales_down, scales_down, scales_across)
-    d_strides = ((head + mid) * d_across, (left + mid) * d_across, d_down, d_across)
+    data_strides = (head * data_row_stride, left * data_row_stride, data_row_stride, data_column_stride)
+    scale_strides = (
+        head // rows * scales_row_stride,
+        left // rows * scales_row_stride,
+        scales_row_stride,
+        scales_column_stride,
+    )
+    d_strides = (
+        (head + mid) * d_column_stride,
+        (left + mid) * d_column_stride,
+        d_row_stride,
+        d_column_stride,
+    )
     for half, width in enumerate((left,) if halves == 2 else (left, right)):
         if width == 0:
             continue
@@ -203,6 +211,6 @@ def fp8_gemm_nt_skip_head_mid(
             None,
             format,
             rows,
-            depth,
+            gran_k,
         )
         multiply(name, "nt", x, weight, d.as_strided((heads, halves, m, width), d_strides), None)

@@ -72,8 +72,8 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
         _uncovered.refuse(name, "use_psum_layout, which is for Blackwell,")
     check_tensor(name, "sf", sf, (2,), (torch.float32,))
     check_tensor(name, "grouped_layout", grouped_layout, (1,))
-    depths = checked_sizes(name, "ks_cpu", ks_cpu, len(grouped_layout), least=0)
-    blocks = [ceil_div(depth, checked_integer(name, "gran_k", gran_k, 1)) for depth in depths]
+    ks = checked_sizes(name, "ks_cpu", ks_cpu, len(grouped_layout), least=0)
+    blocks = [ceil_div(block_k, checked_integer(name, "gran_k", gran_k, 1)) for block_k in ks]
     if not blocks or sum(blocks) != len(sf):
         raise ValueError(
             f"{name}: sf has {len(sf)} rows, but ks_cpu needs {sum(blocks)}, in one group or more"
@@ -99,14 +99,14 @@ def transform_sf_into_required_layout(
     """
     name = "transform_sf_into_required_layout"
     if is_sfa is None:
-        rows, depth = checked_sizes(name, "recipe (without is_sfa)", recipe, 2)
+        rows, block_k = checked_sizes(name, "recipe (without is_sfa)", recipe, 2)
     else:
-        a_rows, b_rows, depth = checked_sizes(name, "recipe (with is_sfa)", recipe, 3)
+        a_rows, b_rows, block_k = checked_sizes(name, "recipe (with is_sfa)", recipe, 3)
         rows = a_rows if is_sfa else b_rows
     check_tensor(name, "sf", sf, dtypes=(torch.float32, torch.int32))
     if sf.dtype == torch.int32:
-        rows, depth = 1, depth * SCALES_PER_WORD
-    needed = [*([] if num_groups is None else [num_groups]), ceil_div(mn, rows), ceil_div(k, depth)]
+        rows, block_k = 1, block_k * SCALES_PER_WORD
+    needed = [*([] if num_groups is None else [num_groups]), ceil_div(mn, rows), ceil_div(k, block_k)]
     if list(sf.shape) != needed:
         raise ValueError(f"{name}: sf has shape {list(sf.shape)}, but must be {needed} for recipe {recipe}")
     return _column_major(sf) if rows == 1 else sf
