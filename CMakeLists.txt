@@ -168,7 +168,9 @@ ridgeline_generate_c_entries("${PROJECT_SOURCE_DIR}/include/ridgeline/ridgeline.
 add_library(ridgeline SHARED src/dispatch/c_call.cpp "${c_entries}")
 target_include_directories(ridgeline PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(ridgeline PUBLIC $<BUILD_INTERFACE:ridgeline_dlpack> PRIVATE ${whole_library})
-set_target_properties(ridgeline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+# A struct may grow in a minor version, so that is part of the library's name.
+set_target_properties(ridgeline PROPERTIES VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 # The standard library's templates would be exported too.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   file(CONFIGURE OUTPUT exports.map CONTENT "{ global: rl_*; local: *; };")

@@ -58,9 +58,10 @@ def moe(
         )
 
     ranks = dist.get_world_size(group)
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"distributed.moe: x is of type {type(x).__name__}, but must be a plain torch tensor")
     try:
+        if not isinstance(x, torch.Tensor):
+            kind = type(x).__name__
+            raise TypeError(f"distributed.moe: x is of type {kind}, but must be a plain torch tensor")
         _check_tokens(x, expert_ids, expert_weights, residual)
         # A call with no tokens only validates the other arguments.
         if local_layer(x[:0], expert_ids[:0], expert_weights[:0]).requires_grad:
@@ -68,7 +69,10 @@ def moe(
                 "distributed.moe: an argument requires grad, but this operation has no gradient"
             )
     except (TypeError, ValueError, RuntimeError):
-        _exchange_counts(torch.full((ranks,), _FAILED, device=x.device), group)
+        # The other ranks must hear of it, on a device that the group can use.
+        tensors = (each for each in (x, expert_ids, expert_weights) if isinstance(each, torch.Tensor))
+        device = next((tensor.device for tensor in tensors), None)
+        _exchange_counts(torch.full((ranks,), _FAILED, device=device), group)
         raise
 
     experts = w_down.shape[0]

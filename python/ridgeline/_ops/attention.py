@@ -62,13 +62,13 @@ def attention(
     A query that sees no key gets zeros.
 
     Args:
-        q: `[..., heads, queries, size]`.
-        k: `[..., kv_heads, keys, size]`, where `heads` is a multiple of `kv_heads`.
-        v: `[..., kv_heads, keys, value_size]`.
+        q: `[..., heads, queries, head_dim]`.
+        k: `[..., kv_heads, keys, head_dim]`, where `heads` is a multiple of `kv_heads`.
+        v: `[..., kv_heads, keys, head_dim_v]`.
         attn_mask: broadcasts to `[..., heads, queries, keys]`. Either bool, where True lets a query see a
             key, or added to the scores, in float32 or q's dtype.
         is_causal: query i sees no key after key i.
-        scale: by default `1 / sqrt(size)`.
+        scale: by default `1 / sqrt(head_dim)`.
         window: `(left, right)`: query i sees keys `i - left` to `i + right`. None or -1 is no limit.
         softcap: a scaled score x becomes `softcap * tanh(x / softcap)`, before the mask is added.
         sinks: `[heads]`: one more score in every softmax, which has no value.
@@ -77,7 +77,7 @@ def attention(
         dropout_p: must be 0. It and `enable_gqa`, which changes nothing, are for PyTorch's callers.
 
     Returns:
-        `[..., heads, queries, value_size]`, with its axes in the order of q's in memory. With `return_lse`,
+        `[..., heads, queries, head_dim_v]`, with its axes in the order of q's in memory. With `return_lse`,
         a pair of that and `[..., heads, queries]`.
     """
     if dropout_p != 0:
@@ -105,15 +105,15 @@ def attention_varlen(
     For `is_causal` and `window`, a sequence's last query stands at its last key.
 
     Args:
-        q: `[tokens, heads, size]`. A row in no sequence sees no key.
-        k: `[key_tokens, kv_heads, size]`.
-        v: `[key_tokens, kv_heads, value_size]`.
+        q: `[tokens, heads, head_dim]`. A row in no sequence sees no key.
+        k: `[key_tokens, kv_heads, head_dim]`.
+        v: `[key_tokens, kv_heads, head_dim_v]`.
         cu_seqlens_q: int32 or int64 `[sequences + 1]`, on q's device: where each sequence starts, and where
             the last ends. One that decreases or leaves q raises on the CPU, and is clamped on a GPU.
         cu_seqlens_k: the same for k and v.
 
     Returns:
-        `[tokens, heads, value_size]`. With `return_lse`, a pair of that and `[tokens, heads]`.
+        `[tokens, heads, head_dim_v]`. With `return_lse`, a pair of that and `[tokens, heads]`.
     """
     inputs = (q, k, v, sinks, cu_seqlens_q, cu_seqlens_k)
     return _attend(_VARLEN, inputs, out, is_causal, scale, window, softcap, return_lse)
@@ -141,15 +141,15 @@ def attention_paged(
     out of range raise on the CPU, and are clamped on a GPU.
 
     Args:
-        q: `[batch, heads, queries, size]`, or `[batch, heads, size]` for one query each. With `cu_seqlens_q`,
-            which is as for `attention_varlen`, `[tokens, heads, size]`.
-        k_cache: `[pages, page_size, kv_heads, size]`, where the page size is a power of two.
-        v_cache: `[pages, page_size, kv_heads, value_size]`.
+        q: `[batch, heads, queries, head_dim]`, or `[batch, heads, head_dim]` for one query each. With `cu_seqlens_q`,
+            which is as for `attention_varlen`, `[tokens, heads, head_dim]`.
+        k_cache: `[pages, page_size, kv_heads, head_dim]`, where the page size is a power of two.
+        v_cache: `[pages, page_size, kv_heads, head_dim_v]`.
         page_table: int32 or int64 `[batch, most pages]`. Entries that no query reaches may hold anything.
         kv_lengths: int32 or int64 `[batch]`.
 
     Returns:
-        q's shape, with `value_size`. With `return_lse`, a pair of that and one without the last axis.
+        q's shape, with `head_dim_v`. With `return_lse`, a pair of that and one without the last axis.
     """
     inputs = (q, k_cache, v_cache, sinks, cu_seqlens_q, page_table, kv_lengths)
     return _attend(_PAGED, inputs, out, is_causal, scale, window, softcap, return_lse)

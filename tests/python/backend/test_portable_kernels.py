@@ -15,7 +15,7 @@ from harness.trial import Trial, linear
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 DENSE = tiles_of("portable")
-UPCASTING = tiles_of("portable widening")
+UPCASTING = tiles_of("portable upcasting")
 SCALED = tiles_of("portable scaled")
 HALVES = ("bfloat16", "float16")
 TILES_AND_FORMS = [

@@ -49,8 +49,10 @@ def check_failures_reach_every_rank(rank, ranks, device):
         ((x, first, second, ids + ranks, weights), f"an id that is not from -1 to {ranks - 1}"),
         ((x, first, first, ids, weights), "w_down has shape"),
         ((x, first, second, ids[:1], weights), "expert_ids has shape"),
+        ((x.tolist(), first, second, ids, weights), "x is of type list"),
     ]:
-        error, text = (ValueError, message) if rank == 0 else (RuntimeError, "rank 0 was given bad input")
+        bad_input = TypeError if "of type" in message else ValueError
+        error, text = (bad_input, message) if rank == 0 else (RuntimeError, "rank 0 was given bad input")
         with pytest.raises(error, match=text):
             distributed.moe(*(arguments if rank == 0 else (x, first, second, ids, weights)))
 

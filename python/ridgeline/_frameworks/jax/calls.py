@@ -89,8 +89,8 @@ def call(
     named: dict[str, Any] = {"operation": schema.name}
     for attribute, value in zip(schema.attributes, attributes, strict=True):
         named[attribute.name] = _ATTRIBUTE_TYPES[attribute.type](value)
-    for spec, array in zip_longest((*schema.inputs, *schema.results), (*described, *results)):
-        named[spec.name] = _layout(array)
+    names = [spec.name for spec in schema.inputs] + [spec.name for spec in schema.results]
+    named |= {name: _layout(array) for name, array in zip_longest(names, (*described, *results))}
     # The last option, a kernel's name, is only for tests.
     named |= dict(zip(OPTION_TYPES, map(np.int64, options[:-1]), strict=False))
 

@@ -125,7 +125,7 @@ double estimate_microseconds(const GemmShape& shape, const PortableConfig& confi
 std::string name_of(const PortableConfig& config, const GemmShape& shape) {
   const PortableTile& tile = kPortableTiles[config.tile];
   std::string name = concatenate("portable ",
-                                 shape.swapped()  ? "widening "
+                                 shape.swapped()  ? "upcasting "
                                  : shape.scaled() ? "scaled "
                                                   : "",
                                  tile.rows, 'x', tile.columns);
