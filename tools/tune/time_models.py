@@ -17,7 +17,7 @@ from ridgeline._cli.bench import models, timing
 from ridgeline._cli.bench.libraries import Call, TorchLibrary
 from ridgeline._cli.bench.suites import SUITES
 from ridgeline._cli.bench.workload import OURS, Case
-from ridgeline._cli.devices import find_device
+from ridgeline._ops.devices import find_device
 
 
 def peak_megabytes(call: Call) -> int:

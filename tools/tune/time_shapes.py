@@ -21,7 +21,7 @@ from ridgeline._cli.bench import timing
 from ridgeline._cli.bench.libraries import Call, TorchLibrary
 from ridgeline._cli.bench.suites import sampled_shapes
 from ridgeline._cli.bench.workload import OURS, Cost
-from ridgeline._cli.devices import find_device
+from ridgeline._ops.devices import find_device
 
 Row = dict[str, Any]
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ridgeline import _native
-from ridgeline._cli.devices import Device, devices
+from ridgeline._ops.devices import Device, devices
 from ridgeline._ops.gemm import linear_attributes
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, describe

@@ -138,12 +138,7 @@ def _our_name(packet: Any) -> str | None:
     ):
         return None
     name: str = packet.__name__
-    return (
-        name.removesuffix("_out")
-        .removesuffix("_quantized")
-        .removesuffix("_side_by_side")
-        .removeprefix("scaled_")
-    )
+    return name.removesuffix("_out").removesuffix("_side_by_side").removeprefix("scaled_")
 
 
 def run_timed(

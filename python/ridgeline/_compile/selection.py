@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ridgeline._cli.devices import devices
 from ridgeline._compile.nodes import (
     Node,
     aten,
@@ -19,6 +18,7 @@ from ridgeline._compile.nodes import (
     value_of,
 )
 from ridgeline._compile.views import is_view
+from ridgeline._ops.devices import devices
 from ridgeline._ops.schema import DTYPES, dtype_name
 
 ATTENTIONS = (

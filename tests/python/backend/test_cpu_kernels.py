@@ -72,7 +72,7 @@ def test_every_instruction_set_streams_every_code(format):
 def test_the_instruction_set_can_be_limited(monkeypatch):
     script = """
 import hashlib, numpy as np, ridgeline as rl
-from ridgeline._cli.devices import find_device
+from ridgeline._ops.devices import find_device
 x = rl.random.normal(rl.random.key(0), (3, 70, 9, 33), "float16")
 results = rl.layer_norm(x), rl.group_norm(x, 7, activation="silu"), rl.group_norm(x.swapaxes(1, 3), 3)
 print(find_device("cpu").architecture, hashlib.sha1(b"".join(map(np.ndarray.tobytes, results))).hexdigest())

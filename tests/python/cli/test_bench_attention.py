@@ -12,8 +12,8 @@ import ridgeline as rl
 from ridgeline._cli.bench import floor, libraries, suites, timing
 from ridgeline._cli.bench.attention import Attention, PagedAttention
 from ridgeline._cli.bench.workload import OURS
-from ridgeline._cli.devices import find_device
 from ridgeline._cli.main import main
+from ridgeline._ops.devices import find_device
 
 CPU = find_device("cpu")
 HOPPER = replace(CPU, kind="cuda", architecture="sm_90")

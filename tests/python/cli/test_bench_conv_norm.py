@@ -10,8 +10,8 @@ from ridgeline._cli.bench import floor, libraries, suites, timing
 from ridgeline._cli.bench.conv import Conv
 from ridgeline._cli.bench.norm import GroupNorm, LayerNorm
 from ridgeline._cli.bench.workload import OURS
-from ridgeline._cli.devices import find_device
 from ridgeline._cli.main import main
+from ridgeline._ops.devices import find_device
 
 CPU = find_device("cpu")
 WORKLOADS = [

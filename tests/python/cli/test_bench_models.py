@@ -9,8 +9,8 @@ import pytest
 from ridgeline._cli.bench import floor, libraries, suites, timing
 from ridgeline._cli.bench.mlp import AddmmLoop, Mlp
 from ridgeline._cli.bench.workload import OURS
-from ridgeline._cli.devices import find_device
 from ridgeline._cli.main import main
+from ridgeline._ops.devices import find_device
 
 torch = pytest.importorskip("torch")
 

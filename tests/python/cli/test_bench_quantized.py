@@ -14,8 +14,8 @@ from ridgeline._cli.bench.grouped import GroupedProduct
 from ridgeline._cli.bench.moe import Moe
 from ridgeline._cli.bench.quantized import Quantize, QuantizedProduct
 from ridgeline._cli.bench.workload import OURS
-from ridgeline._cli.devices import find_device
 from ridgeline._cli.main import main
+from ridgeline._ops.devices import find_device
 
 CPU = find_device("cpu")
 HOPPER = replace(CPU, kind="cuda", architecture="sm_90")

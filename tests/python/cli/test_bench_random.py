@@ -6,7 +6,7 @@ import pytest
 from ridgeline._cli.bench import libraries
 from ridgeline._cli.bench.random import Normals, NormalSum, Sum
 from ridgeline._cli.bench.workload import OURS
-from ridgeline._cli.devices import find_device
+from ridgeline._ops.devices import find_device
 
 
 @pytest.mark.parametrize(

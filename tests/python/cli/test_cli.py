@@ -9,8 +9,8 @@ from harness.process import python
 from ridgeline import _native
 from ridgeline._cli.bench import floor, libraries, runner, suites
 from ridgeline._cli.bench.linear import Linear
-from ridgeline._cli.devices import find_device
 from ridgeline._cli.main import main
+from ridgeline._ops.devices import find_device
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import os
 import numpy as np
 import pytest
 
-from ridgeline._cli.devices import devices
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
+from ridgeline._ops.devices import devices
 
 # Repeated, this byte is a NaN in every dtype that has one, and differs from the NaN that arithmetic makes.
 POISON = 0xFF

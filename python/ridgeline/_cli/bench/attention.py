@@ -10,8 +10,8 @@ import ridgeline
 from ridgeline import _native
 from ridgeline._cli.bench.libraries import Call, Library, installed
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
 from ridgeline._ops.attention import attention_attributes
+from ridgeline._ops.devices import Device
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, describe
 

@@ -9,8 +9,8 @@ from ridgeline import _native
 from ridgeline._cli.bench.attention import CUDNN
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
 from ridgeline._ops.conv import conv_attributes
+from ridgeline._ops.devices import Device
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, describe
 

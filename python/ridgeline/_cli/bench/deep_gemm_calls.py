@@ -16,7 +16,7 @@ from ridgeline._cli.bench.quantized import (
     random_weight,
 )
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 SKIP_HEAD_MID = "fp8_gemm_nt_skip_head_mid"

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from ridgeline._cli.bench.libraries import Library, installed
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 
 DEEP_GEMM, DEEP_GEMM_MASKED = "deep_gemm", "deep_gemm masked"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import ridgeline
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 _VALUE = 1.5

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ridgeline._cli.bench.fill import Fill
 from ridgeline._cli.bench.linear import Linear
 from ridgeline._cli.bench.workload import Cost, Workload
-from ridgeline._cli.devices import Device
 from ridgeline._cli.tools import profiles
+from ridgeline._ops.devices import Device
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ridgeline._cli.bench.quantized import (
     random_weights,
 )
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.gemm import linear_attributes
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, describe

@@ -9,8 +9,8 @@ import numpy as np
 import ridgeline
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
 from ridgeline._cli.info import linear_kernels
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 PLAIN = "plain"  # The contender that is ridgeline's own GEMM, with only the bias in its epilogue.

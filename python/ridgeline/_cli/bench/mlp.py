@@ -10,7 +10,7 @@ from ridgeline import _native
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.linear import Linear
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.gemm import mlp_attributes
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, describe

@@ -9,7 +9,7 @@ from typing import Any
 from ridgeline._cli.bench.libraries import Call, Library, installed
 from ridgeline._cli.bench.networks import NETWORKS, build, inputs_of
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 INDUCTOR = "inductor"

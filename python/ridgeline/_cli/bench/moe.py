@@ -11,7 +11,7 @@ from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM, DEEP_GEMM_MASKED, ins
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.quantized import WEIGHT_BYTES, described, random_weights
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.grouped import moe_attributes
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, describe

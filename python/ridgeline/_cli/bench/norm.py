@@ -10,7 +10,7 @@ import ridgeline
 from ridgeline._cli.bench.conv import channels_last, is_close
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 COMPILED = "torch.compile"

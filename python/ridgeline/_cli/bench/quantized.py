@@ -9,7 +9,7 @@ from ridgeline import Quantized, _native
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM, installed_deep_gemm
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, Attributes, describe
 from ridgeline._quantized import Block

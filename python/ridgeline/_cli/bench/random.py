@@ -9,8 +9,8 @@ from typing import Any
 import ridgeline
 from ridgeline._cli.bench.libraries import Call, Library, installed
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
-from ridgeline._cli.devices import Device
 from ridgeline._keys import Impl
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 _SEED = 42

@@ -22,7 +22,7 @@ from ridgeline._cli.bench.libraries import Library, library_for
 from ridgeline._cli.bench.linear import Linear
 from ridgeline._cli.bench.suites import REQUIREMENTS, SUITES
 from ridgeline._cli.bench.workload import OURS, Case, Workload
-from ridgeline._cli.devices import Device, devices, find_device
+from ridgeline._ops.devices import Device, devices, find_device
 
 FORMAT_VERSION = 1
 

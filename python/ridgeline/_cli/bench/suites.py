@@ -20,7 +20,7 @@ from ridgeline._cli.bench.norm import COMPILED, GroupNorm, LayerNorm
 from ridgeline._cli.bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._cli.bench.random import Normals, NormalSum, Sum
 from ridgeline._cli.bench.workload import Case
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 
 LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]

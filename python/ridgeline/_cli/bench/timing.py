@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.workload import OURS, Cost
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 
 Samples = dict[str, list[float]]
 

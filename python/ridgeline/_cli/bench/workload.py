@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ridgeline._cli.bench.libraries import Call, Library
-from ridgeline._cli.devices import Device
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 OURS = "ridgeline"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ridgeline._cli.devices import find_device
+from ridgeline._ops.devices import find_device
 from ridgeline.compat._arguments import checked_integer, checked_sizes
 
 __all__ = [
