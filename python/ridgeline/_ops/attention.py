@@ -141,8 +141,8 @@ def attention_paged(
     out of range raise on the CPU, and are clamped on a GPU.
 
     Args:
-        q: `[batch, heads, queries, head_dim]`, or `[batch, heads, head_dim]` for one query each. With `cu_seqlens_q`,
-            which is as for `attention_varlen`, `[tokens, heads, head_dim]`.
+        q: `[batch, heads, queries, head_dim]`, or `[batch, heads, head_dim]` for one query each. With
+            `cu_seqlens_q`, which is as for `attention_varlen`, `[tokens, heads, head_dim]`.
         k_cache: `[pages, page_size, kv_heads, head_dim]`, where the page size is a power of two.
         v_cache: `[pages, page_size, kv_heads, head_dim_v]`.
         page_table: int32 or int64 `[batch, most pages]`. Entries that no query reaches may hold anything.
