@@ -36,10 +36,13 @@ def compare(kind, device, calls):
     """The names of the calls that gave eager attention's logits. Raises if any other result is returned."""
     try:
         config = language_model_config(kind)
-        eager = build(transformers.AutoModelForCausalLM, config, "eager").to(device)
+        eager = build(transformers.AutoModelForCausalLM, config, "eager")
     except Exception:
         return []
-    expected = eager_logits(eager, calls)
+    expected = eager_logits(eager, language_model_calls("cpu"))
+    if device != "cpu":
+        # A call that the architecture does not support may fail an assertion that ends all use of the GPU.
+        expected = eager_logits(eager.to(device), {name: calls[name] for name in expected})
     model = build(transformers.AutoModelForCausalLM, config, "ridgeline").to(device)
     for name, logits in expected.items():
         torch.manual_seed(0)
