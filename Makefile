@@ -4,7 +4,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test cuda harden neon emulate lint format sanitize wheel clean
+.PHONY: run test slow cuda harden neon emulate lint format sanitize wheel clean
 
 # The GPU kernels take minutes to compile, so `run` and `test` leave them out on a machine with no GPU.
 CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
@@ -24,8 +24,13 @@ test: $(VENV)/.test
 	$(call install,test,-DRIDGELINE_CUDA=$(CUDA) $(CHECKED))
 	cmake --build build/test
 	ctest --test-dir build/test --output-on-failure
-	$(PYTEST) $(TESTS)
-	if ridgeline info | grep -q 'hopper path'; then RIDGELINE_CUDA_PATH=portable $(PYTEST) -m gpu $(TESTS); fi
+	$(PYTEST) -m 'not slow' $(TESTS)
+	if ridgeline info | grep -q 'hopper path'; then \
+	  RIDGELINE_CUDA_PATH=portable $(PYTEST) -m 'gpu and not slow' $(TESTS); fi
+
+# After `make test`: the sweeps over whole models and random programs.
+slow:
+	$(PYTEST) -m slow $(TESTS)
 
 # Compiles the GPU kernels into a wheel, which needs nvcc but no GPU, and runs the C++ tests on that build.
 cuda: $(VENV)/.build

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 from harness.architectures import ARCHITECTURES  # noqa: E402
 from harness.compiled import layouts_of  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.usefixtures("fresh_compiler"), pytest.mark.slow]
 
 
 def tensors_in(result):

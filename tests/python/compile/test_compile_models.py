@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 from harness.compiled import calls_in, compiled, dtype_on  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.usefixtures("fresh_compiler"), pytest.mark.slow]
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -7,7 +7,7 @@ pytest.importorskip("expecttest")
 
 from harness.compiled import assert_close, compiled, dtype_on, layouts_of  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.usefixtures("fresh_compiler"), pytest.mark.slow]
 
 FUNCTIONAL = (
     "linear",

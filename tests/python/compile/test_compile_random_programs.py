@@ -10,7 +10,7 @@ from harness.compiled import assert_like_eager, compiled  # noqa: E402
 from harness.programs import random_program  # noqa: E402
 from ridgeline._compile import costs  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.usefixtures("fresh_compiler"), pytest.mark.slow]
 
 PROGRAMS = int(os.environ.get("RIDGELINE_TEST_PROGRAMS", "120"))
 

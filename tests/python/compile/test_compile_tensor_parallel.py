@@ -10,6 +10,8 @@ torch = pytest.importorskip("torch")
 
 from harness.compiled import assert_close, calls_in, compiled  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 nn, F = torch.nn, torch.nn.functional
 
 

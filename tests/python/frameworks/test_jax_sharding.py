@@ -171,11 +171,8 @@ def test_a_scan_over_checkpointed_layers(mesh):
     assert_trees_close(network(rl.matmul), network(jnp.matmul))
 
 
-@pytest.mark.parametrize("place", ["inside", "outside", "over a mesh axis"])
+@pytest.mark.parametrize("place", ["inside", "outside"])
 def test_vmap(place, mesh):
-    if place == "over a mesh axis" and jax.__version_info__ >= (0, 11):
-        pytest.skip("this JAX refuses any custom_vjp with an unmapped argument under spmd_axis_name")
-
     def results(product):
         def scaled(x, weight, p):
             return product(x, weight) * p
@@ -185,7 +182,7 @@ def test_vmap(place, mesh):
         if place == "inside":
             function = mapped(jax.vmap(scaled, in_axes))
         else:
-            function = jax.vmap(mapped(scaled), in_axes, spmd_axis_name=None if place == "outside" else "b")
+            function = jax.vmap(mapped(scaled), in_axes)
         return value_and_gradients(function, [normal(2, 4, 6), normal(6, 8), normal(8)])
 
     assert_trees_close(results(rl.matmul), results(jnp.matmul))

@@ -11,6 +11,8 @@ transformers = pytest.importorskip("transformers")
 
 from harness.tiny_transformers import build, language_model_calls, language_model_config  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 KINDS = list(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
