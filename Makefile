@@ -49,7 +49,7 @@ neon: $(VENV)/.build
 
 # The GPU kernels' own tests, on the CPU. It installs beside the environment, which keeps the real build.
 emulate: $(VENV)/.test
-	CMAKE_ARGS=-DRIDGELINE_CUDA=EMULATED $(PIP) install --verbose --no-build-isolation --no-deps --upgrade \
+	CMAKE_ARGS='-DRIDGELINE_CUDA=EMULATED -DRIDGELINE_WEBGPU=OFF' $(PIP) install --verbose --no-build-isolation --no-deps --upgrade \
 	  --target build/emulated/site -Cbuild-dir=build/emulated .
 	for path in auto portable; do \
 	  RIDGELINE_CUDA_PATH=$$path PYTHONPATH=build/emulated/site $(PYTEST) -m emulated $(TESTS) || exit; done
@@ -95,7 +95,7 @@ endef
 # Builds the C++ tests in build/$1, with the CMake arguments $2, and runs them. $3 and $4 may choose some.
 comma = ,
 define cpp_tests
-	cmake -B build/$1 -G Ninja -DCMAKE_BUILD_TYPE=None -DRIDGELINE_CUDA=OFF -DRIDGELINE_DEVELOPER=ON $2
+	cmake -B build/$1 -G Ninja -DCMAKE_BUILD_TYPE=None -DRIDGELINE_CUDA=OFF -DRIDGELINE_WEBGPU=OFF -DRIDGELINE_DEVELOPER=ON $2
 	cmake --build build/$1 $3
 	ctest --test-dir build/$1 --output-on-failure --no-tests=error $4
 endef

@@ -4,6 +4,7 @@
 #include "backend/cuda/plan/gemm/tiles.h"
 #include "python/call.h"
 #include "python/described.h"
+#include "python/device_memory.h"
 #include "python/gil.h"
 #include "python/ndarrays.h"
 #include "python/pytorch.h"
@@ -60,20 +61,20 @@ Object formats() {
   });
 }
 
-Object devices() {
-  std::vector<DeviceDescription> all;
-  for (const DeviceKind kind : {DeviceKind::kCuda, DeviceKind::kCpu}) {
-    if (const Backend* backend = backend_for(kind)) {
-      for (const DeviceDescription& device : backend->devices()) all.push_back(device);
-    }
-  }
+// Takes a kind's name. Listing a WebGPU device opens it, so the kinds are asked for one by one.
+Object devices(PyObject* const* arguments) {
+  const int kind =
+      AttributeSpec::choice("the kind of device", kDeviceKindNames).index_of(text_of(arguments[0]));
+  const Backend* backend = backend_for(static_cast<DeviceKind>(kind));
+  const std::vector<DeviceDescription> all =
+      backend != nullptr ? backend->devices() : std::vector<DeviceDescription>();
   return tuple_of(all, [](const DeviceDescription& device) {
     return own(Py_BuildValue(
-        "{ss,si,ss,ss,ss,si,sL,sd,ss}", "kind", device.device.kind == DeviceKind::kCpu ? "cpu" : "cuda",
-        "index", device.device.index, "name", device.name.c_str(), "architecture",
-        device.architecture.c_str(), "path", device.path.c_str(), "processors", device.processors,
-        "cache_bytes", static_cast<long long>(device.cache_bytes), "bytes_per_second",
-        device.bytes_per_second, "unusable_because", device.unusable_because.c_str()));
+        "{ss,si,ss,ss,ss,si,sL,sd,ss}", "kind",
+        kDeviceKindNames[static_cast<size_t>(device.device.kind)].data(), "index", device.device.index,
+        "name", device.name.c_str(), "architecture", device.architecture.c_str(), "path", device.path.c_str(),
+        "processors", device.processors, "cache_bytes", static_cast<long long>(device.cache_bytes),
+        "bytes_per_second", device.bytes_per_second, "unusable_because", device.unusable_because.c_str()));
   });
 }
 
@@ -141,7 +142,7 @@ PyMethodDef with_arguments(const char* name) noexcept {
 PyMethodDef methods[] = {query<schemas>("schemas"),
                          query<dtypes>("dtypes"),
                          query<formats>("formats"),
-                         query<devices>("devices"),
+                         with_arguments<tool_entry<devices, 1>>("devices"),
                          query<tiles>("tiles"),
                          query<portable_tiles>("portable_tiles"),
                          query<attention_tiles<kAttentionTiles>>("attention_tiles"),
@@ -155,7 +156,12 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          {"plan_prepared", plan_prepared, METH_VARARGS, nullptr},
                          with_arguments<call_entry<try_direct, kCallSlots>>("try_direct"),
                          with_arguments<call_entry<run_torch, kCallSlots>>("run_torch"),
-
+                         with_arguments<tool_entry<offer_webgpu, 2>>("offer_webgpu"),
+                         query<lose_webgpu_device>("lose_webgpu_device"),
+                         with_arguments<tool_entry<device_allocate, 1>>("device_allocate"),
+                         with_arguments<tool_entry<copy_to_device, 3>>("copy_to_device"),
+                         with_arguments<tool_entry<copy_to_host, 3>>("copy_to_host"),
+                         query<device_synchronize>("device_synchronize"),
                          with_arguments<call_entry<try_torch_guessing, kCallSlots>>("try_torch_guessing"),
                          query<class_names>("class_names"),
                          with_arguments<tool_entry<build_architecture, 4>>("architecture"),

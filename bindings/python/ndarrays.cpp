@@ -100,7 +100,8 @@ class NdarrayFramework final : public Framework {
     const Object layout = own(PyObject_CallFunctionObjArgs(layout_of_, array, nullptr));
     PyObject* shape = item(layout.get(), 1);
     view.tensor.data = pointer_of(item(layout.get(), 0));
-    view.tensor.device = {kDLCUDA, static_cast<int32_t>(integer_of(item(layout.get(), 3)))};
+    view.tensor.device = {static_cast<DLDeviceType>(integer_of(item(layout.get(), 3))),
+                          static_cast<int32_t>(integer_of(item(layout.get(), 4)))};
     view.tensor.ndim = static_cast<int32_t>(std::min<Py_ssize_t>(PyTuple_Size(shape), ArrayView::kMostAxes));
     for (int axis = 0; axis < view.tensor.ndim; ++axis) {
       view.shape[axis] = integer_of(item(shape, axis));

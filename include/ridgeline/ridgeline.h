@@ -23,7 +23,7 @@ typedef enum {
   RL_INVALID_VALUE = 1,      /* A bad shape, device, overlap, option or workspace. */
   RL_INVALID_TYPE = 2,       /* A bad dtype, or a missing array. */
   RL_UNSUPPORTED_DEVICE = 3, /* No driver, an old GPU, or a build without GPU kernels. */
-  RL_DEVICE_ERROR = 4,       /* CUDA refused a call. */
+  RL_DEVICE_ERROR = 4,       /* CUDA or WebGPU refused a call. */
   RL_OUT_OF_MEMORY = 5,      /* The host is out of memory. */
   RL_INTERNAL_ERROR = 6
 } rl_status;
@@ -31,7 +31,7 @@ typedef enum {
 typedef struct {
   size_t struct_size;
   DLDevice device; /* Where the arrays are. If it is left zero, the arrays' own device is used. */
-  void* stream;    /* A cudaStream_t. Ignored on the CPU, where a call returns when it is done. */
+  void* stream; /* A cudaStream_t. Ignored on WebGPU, and on the CPU, where a call returns when it is done. */
   /* Scratch memory on the device, with any alignment and contents. It is in use until the stream has run the
    * call. */
   void* workspace;

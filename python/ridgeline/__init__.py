@@ -19,6 +19,7 @@ from ridgeline._ops.norms import *
 from ridgeline._ops.options import options as options
 from ridgeline._ops.prepare import prepare as prepare
 from ridgeline._ops.quantize import *
+from ridgeline._ops.transfer import *
 from ridgeline._prepared import Prepared as Prepared
 from ridgeline._quantized import Quantized as Quantized
 

@@ -16,7 +16,7 @@ struct DeviceDescription {
   Device device;
   std::string name;
   std::string architecture;
-  std::string path;    // Of a GPU: whether it runs the "hopper" or the "portable" kernels.
+  std::string path;    // Of a GPU: which family of kernels it runs, such as "hopper" or "portable".
   int processors = 0;  // SMs, or CPU threads.
   int64_t cache_bytes = 0;
   double bytes_per_second = 0;  // The memory's nominal rate; 0 if unknown.
@@ -36,6 +36,22 @@ struct TransformedFilters {
   Dtype dtype;
 };
 
+// The memory of a device that no framework allocates on. Copies and launches run in the order of their calls.
+class DeviceMemory {
+ public:
+  virtual std::byte* allocate(int device, size_t bytes) const = 0;
+  // It may be called while launches that use the memory are still queued.
+  virtual void release(int device, std::byte* address) const = 0;
+  // `to` is the start of an allocation. The host's memory may be reused as soon as this returns.
+  virtual void copy_to_device(int device, std::byte* to, const std::byte* from, size_t bytes) const = 0;
+  // These two wait for all that was queued.
+  virtual void copy_to_host(int device, std::byte* to, const std::byte* from, size_t bytes) const = 0;
+  virtual void synchronize(int device) const = 0;
+
+ protected:
+  ~DeviceMemory() = default;
+};
+
 class Backend {
  public:
   Backend() = default;
@@ -44,6 +60,14 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::vector<DeviceDescription> devices() const = 0;
+
+  // Whether a call may have such an array, and whether there is a kernel for a problem. The functions below
+  // are given only problems that are supported.
+  virtual bool supports(const Tensor& /*tensor*/) const { return true; }
+  virtual bool supports(const Problem& problem) const = 0;
+
+  // Null where the caller's framework allocates.
+  virtual const DeviceMemory* memory() const { return nullptr; }
 
   // Every kernel that can run the problem, the planned one first.
   virtual std::vector<KernelEstimate> kernels(const Problem& problem, int device,

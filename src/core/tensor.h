@@ -21,7 +21,9 @@ inline std::ostream& operator<<(std::ostream& text, const Dims& dims) {
   return text << ']';
 }
 
-enum class DeviceKind : uint8_t { kCpu, kCuda };
+enum class DeviceKind : uint8_t { kCpu, kCuda, kWebGpu };
+
+inline constexpr std::array<std::string_view, 3> kDeviceKindNames = {"cpu", "cuda", "webgpu"};
 
 struct Device {
   DeviceKind kind = DeviceKind::kCpu;
@@ -31,13 +33,15 @@ struct Device {
 };
 
 inline std::ostream& operator<<(std::ostream& text, const Device& device) {
-  return device.kind == DeviceKind::kCpu ? text << "cpu" : text << "cuda:" << device.index;
+  text << kDeviceKindNames[static_cast<size_t>(device.kind)];
+  return device.kind == DeviceKind::kCpu ? text : text << ':' << device.index;
 }
 
 struct Quantized;
 struct SymbolicLayout;
 
 struct Tensor {
+  // On a device with no pointers, its back end encodes a buffer and an offset in this.
   std::byte* data = nullptr;
   Dtype dtype = Dtype::kFloat32;
   Device device;

@@ -18,6 +18,7 @@ enum class ArrayKind : uint8_t {
   kCounter,  // Indices or uint32.
   kUnsigned,
   kBool,
+  kAny,  // Any dtype, but not quantised.
 };
 
 struct ArrayName {

@@ -21,6 +21,7 @@ bool takes(ArrayKind kind, Dtype dtype) {
     case ArrayKind::kCounter: return among(Dtype::kInt32, Dtype::kUint32, Dtype::kInt64);
     case ArrayKind::kUnsigned: return among(Dtype::kUint8, Dtype::kUint16, Dtype::kUint32, Dtype::kUint64);
     case ArrayKind::kBool: return dtype == Dtype::kBool;
+    case ArrayKind::kAny: return true;
     default: return is_plain(dtype);
   }
 }

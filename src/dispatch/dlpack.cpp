@@ -37,6 +37,7 @@ std::string_view dtypes_of(ArrayKind kind) {
     case ArrayKind::kCounter: return "int32, uint32 or int64";
     case ArrayKind::kUnsigned: return "uint8, uint16, uint32 or uint64";
     case ArrayKind::kBool: return "bool";
+    case ArrayKind::kAny: return "a dtype that some operation takes";
     default: return "float16, bfloat16 or float32";
   }
 }
@@ -75,8 +76,9 @@ Device device_from_dlpack(const ArrayName& name, DLDevice device) {
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
   if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged)
     return {DeviceKind::kCuda, device.device_id};
+  if (device.device_type == kDLWebGPU) return {DeviceKind::kWebGpu, device.device_id};
   fail(Failure::kUnsupportedDevice, name, " is on a device of DLPack type ",
-       static_cast<int>(device.device_type), ", but must be on the CPU or a CUDA GPU");
+       static_cast<int>(device.device_type), ", but must be on the CPU, a CUDA GPU or a WebGPU device");
 }
 
 void read_dlpack(const ArrayName& name, const DLTensor& source, Tensor& tensor) {

@@ -8,12 +8,18 @@
 #ifdef RIDGELINE_WITH_CUDA
 #include "backend/cuda/backend.h"
 #endif
+#ifdef RIDGELINE_WITH_WEBGPU
+#include "backend/webgpu/backend.h"
+#endif
 
 namespace ridgeline {
 
 const Backend* backend_for(DeviceKind kind) {
 #ifdef RIDGELINE_WITH_CUDA
   if (kind == DeviceKind::kCuda) return &gpu::backend();
+#endif
+#ifdef RIDGELINE_WITH_WEBGPU
+  if (kind == DeviceKind::kWebGpu) return &webgpu::backend();
 #endif
   return kind == DeviceKind::kCpu ? &cpu::backend() : nullptr;
 }
@@ -26,7 +32,14 @@ std::byte* aligned_workspace(void* workspace) {
 const Backend& required_backend(Device device) {
   if (const Backend* backend = backend_for(device.kind)) return *backend;
   fail(Failure::kUnsupportedDevice, "the arrays are on ", device,
-       ", but this build has no GPU kernels; reinstall with nvcc on the PATH");
+       device.kind == DeviceKind::kCuda
+           ? ", but this build has no GPU kernels; reinstall with nvcc on the PATH"
+           : ", but this build has no back end for it");
+}
+
+const DeviceMemory& required_memory(Device device) {
+  if (const DeviceMemory* memory = required_backend(device).memory()) return *memory;
+  fail(Failure::kUnsupportedDevice, "ridgeline allocates only on a WebGPU device, not on ", device);
 }
 
 Program::Program(const Arguments& arguments, const Options& options, std::byte* temporaries)
@@ -39,12 +52,30 @@ Program::Program(const Arguments& arguments, const Options& options, std::byte* 
     fail(Failure::kInvalidValue, "num_sms is ", options.num_sms, " and num_threads is ", options.num_threads,
          ", but neither may be negative");
   }
+  const auto check_support = [&](std::string_view name, const Tensor* tensor) {
+    if (tensor == nullptr || backend_->supports(*tensor)) return;
+    fail(Failure::kUnsupportedDevice, name, " is ",
+         tensor->parts != nullptr ? "a Quantized" : name_of(tensor->dtype), ", which is not supported on ",
+         device_);
+  };
+  const Operation& operation = *arguments.operation;
+  for (size_t i = 0; i < operation.inputs.size(); ++i)
+    check_support(operation.inputs[i].name, arguments.inputs[i]);
+  for (size_t i = 0; i < operation.results.size(); ++i)
+    check_support(operation.results[i].name, arguments.results[i]);
   // An empty quantised array may still have scales.
   bool writes = false;
   for_each_written(arguments, [&](std::string_view /*name*/, const Tensor& tensor) {
     writes = writes || !tensor.empty() || tensor.parts != nullptr;
   });
   if (writes) arguments.operation->lower(arguments, *this);
+}
+
+Plan Program::plan(const Problem& problem) const {
+  if (!backend_->supports(problem))
+    fail(Failure::kUnsupportedDevice, "this call is not supported on ", device_,
+         ", which has no kernel for it");
+  return backend_->plan(problem, device_.index, options_);
 }
 
 Tensor Program::temporary(const Dims& shape, Dtype dtype) {

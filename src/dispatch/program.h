@@ -16,6 +16,9 @@ const Backend* backend_for(DeviceKind kind);
 // Throws if this build has no back end for the device.
 const Backend& required_backend(Device device);
 
+// Throws unless ridgeline itself allocates on the device.
+const DeviceMemory& required_memory(Device device);
+
 // Where the temporaries start in a workspace of any alignment.
 std::byte* aligned_workspace(void* workspace);
 
@@ -59,13 +62,13 @@ class Program {
   Program(const Arguments& arguments, const Options& options, std::byte* temporaries);
   // Problems hold addresses, and those of the temporaries are known only once there is a workspace.
   Program placed_in(void* workspace) const { return {arguments_, options_, aligned_workspace(workspace)}; }
+  Plan plan(const Problem& problem) const;
   void launch_steps(void* stream, std::byte* scratch) const;
 
   // A step is constructed in place, since a problem is most of a kilobyte.
   struct Step {
     template <class Kind>
-    Step(const Kind& given, const Program& program)
-        : problem(given), plan(program.backend_->plan(problem, program.device_.index, program.options_)) {}
+    Step(const Kind& given, const Program& program) : problem(given), plan(program.plan(problem)) {}
 
     Problem problem;
     Plan plan;

@@ -10,16 +10,17 @@
 #include "problem/mlp/problem.h"
 #include "problem/moe/problem.h"
 #include "problem/norm/problem.h"
+#include "problem/pointwise/problem.h"
 #include "problem/quantize/problem.h"
 #include "problem/random/problem.h"
 #include "problem/sum/problem.h"
 
 namespace ridgeline {
 
-using Problem =
-    std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem, CombineProblem,
-                 NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem, TransformProblem,
-                 RowNormProblem, GroupNormProblem, MlpProblem, RandomProblem, RandomSumProblem, SumProblem>;
+using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
+                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem,
+                             TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem, RandomProblem,
+                             RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem>;
 
 // Calls visit(address) with a reference to every address that the problem holds, null ones included. Each
 // kind of problem has an overload beside its struct. Those name every field in a structured binding, which

@@ -31,7 +31,24 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(params=["numpy", pytest.param("torch-cuda", marks=GPU), pytest.param("cupy", marks=GPU)])
+def pytest_generate_tests(metafunc):
+    """WebGPU supports only some operations, so a test's `backend` includes it only if the test is marked."""
+    own = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "backend" not in metafunc.fixturenames or own:
+        return
+    names = ["numpy", pytest.param("torch-cuda", marks=GPU), pytest.param("cupy", marks=GPU)]
+    mark = metafunc.definition.get_closest_marker("also_webgpu")
+    if mark and mark.args != (False,) and not emulated():
+        names.append(pytest.param("webgpu", marks=pytest.mark.webgpu))
+    metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
+def webgpu():
+    return BACKENDS["webgpu"]()
+
+
+@pytest.fixture
 def backend(request):
     return EmulatedBackend() if emulated() else BACKENDS[request.param]()
 

@@ -14,6 +14,7 @@ _ARRAY_TYPES = (
     ("cupy", "cupy", "ndarray"),
     ("jax", "jax", "Array"),
     ("mlx", "mlx.core", "array"),
+    ("webgpu", "ridgeline._frameworks.webgpu.array", "DeviceArray"),
 )
 
 
@@ -49,6 +50,10 @@ def empty_beside(neighbour: Array, framework: str, shape: tuple[int, ...], dtype
         import torch
 
         return neighbour.new_empty(shape, dtype=getattr(torch, dtype))
+    if framework == "webgpu":
+        from ridgeline._frameworks.webgpu.array import empty
+
+        return empty(shape, dtype)
     from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
     if framework == "numpy":

@@ -26,7 +26,7 @@ def from_numpy(array: Array) -> Array:
     return mx.array(array, mx.float64 if array.dtype == np.float64 else None)
 
 
-def _to_numpy(array: Array) -> Array:
+def to_numpy(array: Array) -> Array:
     if array.dtype == mx.bfloat16:
         return np.asarray(array.view(mx.uint16)).view(ndarray.NUMPY_DTYPES["bfloat16"])
     return np.asarray(array)
@@ -52,6 +52,6 @@ def call(
             check_scales_as_bytes(schema.name, "MLX", result.format, result.scales.dtype.name)
         return _converted(result, from_numpy)
 
-    views = tuple(_converted(argument, _to_numpy) for argument in inputs)
+    views = tuple(_converted(argument, to_numpy) for argument in inputs)
     results = ndarray.call(operation, views, None, attributes, options)
     return list(map(from_numpy_result, results)) if type(results) is list else from_numpy_result(results)

@@ -9,8 +9,17 @@ from typing import Any
 import numpy as np
 
 from ridgeline import _native
+from ridgeline._frameworks.arrays import framework_of
 from ridgeline._ops.options import OptionValues
-from ridgeline._ops.schema import ALL_DTYPES, SCHEMAS, Array, Attributes, Inputs, describe
+from ridgeline._ops.schema import (
+    ALL_DTYPES,
+    DLPACK_DEVICE_TYPES,
+    SCHEMAS,
+    Array,
+    Attributes,
+    Inputs,
+    describe,
+)
 from ridgeline._quantized import map_arrays
 
 Allocate = Callable[[], Array]
@@ -28,7 +37,7 @@ class _NumpyDtypes(dict[str, Any]):
 NUMPY_DTYPES = _NumpyDtypes()
 
 
-def _dtype_index(dtype: Any) -> int:
+def dtype_index(dtype: Any) -> int:
     return ALL_DTYPES.index(dtype.name) if dtype.isnative and dtype.name in ALL_DTYPES else -1
 
 
@@ -63,14 +72,20 @@ def _bind_cupy() -> None:
     cupy = sys.modules["cupy"]
     _native.bind_ndarrays(
         cupy.ndarray,
-        _dtype_index,
+        dtype_index,
         _cupy_allocator,
-        lambda array: (array.data.ptr, array.shape, array.strides, array.data.device_id),
+        lambda array: (
+            array.data.ptr,
+            array.shape,
+            array.strides,
+            DLPACK_DEVICE_TYPES["cuda"],
+            array.data.device_id,
+        ),
         lambda device: cupy.cuda.get_current_stream(device).ptr,
     )
 
 
-_native.bind_ndarrays(np.ndarray, _dtype_index, _numpy_allocator, None, None)
+_native.bind_ndarrays(np.ndarray, dtype_index, _numpy_allocator, None, None)
 
 
 def _readable(array: Array) -> Array:
@@ -86,7 +101,7 @@ def call(
 ) -> Array:
     """For a call that the extension did not take directly, which includes each library's first."""
     schema = SCHEMAS[operation]
-    if any(not isinstance(array, np.ndarray | np.generic) for _, array in schema.arrays(inputs, out)):
+    if any(framework_of(array) == "cupy" for _, array in schema.arrays(inputs, out)):
         _bind_cupy()
     result = _native.try_direct(operation, inputs, out, attributes, options)
     if result is not NotImplemented:

@@ -22,13 +22,17 @@ class Device:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
 
 
-def devices() -> list[Device]:
-    """Lists the devices, with the GPUs first."""
-    return [Device(**fields) for fields in _native.devices()]
+def devices(*kinds: str) -> list[Device]:
+    """Lists the devices of these kinds: by default CUDA's and then the CPU. Listing WebGPU's opens it."""
+    if "webgpu" in kinds:
+        from ridgeline._frameworks.webgpu.library import offer_installed
+
+        offer_installed()
+    return [Device(**fields) for kind in kinds or ("cuda", "cpu") for fields in _native.devices(kind)]
 
 
 def find_device(label: str) -> Device:
-    present = devices()
+    present = devices("webgpu") if label.startswith("webgpu") else devices()
     for device in present:
         if label in (device.label, device.kind):
             return device

@@ -62,14 +62,20 @@ def _described(array: Array, framework: str) -> tuple[Any, ...]:
     if framework == "torch":
         place = ("cuda", array.device.index) if array.is_cuda else ()
         return (*describe(shape, dtype, *place), array.stride())
-    place = ("cuda", array.device.id) if framework == "cupy" else ()
-    return (*describe(shape, dtype, *place), tuple(stride // array.itemsize for stride in array.strides))
+    device = (
+        ("cuda", array.device.id)
+        if framework == "cupy"
+        else ("cpu" if framework == "numpy" else framework, 0)
+    )
+    return (*describe(shape, dtype, *device), tuple(stride // array.itemsize for stride in array.strides))
 
 
 def _address(array: Array, framework: str) -> int:
     """Only its alignment matters. PyTorch aligns every storage, and a NumPy copy is no better aligned."""
     if framework == "torch":
         return int(array.storage_offset() * array.itemsize)
+    if framework == "webgpu":
+        return int(array._address)
     return int(array.data.ptr) if framework == "cupy" else 0
 
 

@@ -10,6 +10,7 @@ from ridgeline._keys import words_and_impl
 from ridgeline._ops.dispatch import call
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, Attributes, dtype_name
+from ridgeline._ops.transfer import to_device
 
 _WORD = 0xFFFFFFFF
 
@@ -61,6 +62,8 @@ def words_beside(words: Any, neighbour: Array, framework: str) -> Array:
         from ridgeline._frameworks.jax.calls import put_beside
 
         return put_beside(words, neighbour)
+    if framework == "webgpu":
+        return to_device(words, "webgpu")
     if framework == "cupy":
         with sys.modules["cupy"].cuda.Device(neighbour.device.id):
             return sys.modules["cupy"].asarray(words)

@@ -17,7 +17,7 @@ BLOCK_COLUMNS = dict(_native.formats())  # The usual block of each format is one
 _PART_NAMES = ("data", "scales", "global_scale")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
-DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "webgpu": 15}
 
 
 # These mirror the structs of src/dispatch/schema.h, which explains each field.

@@ -1,6 +1,9 @@
 #include "backend/cpu/backend.h"
 
 #include <unistd.h>
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#endif
 
 #include <algorithm>
 #include <fstream>
@@ -21,6 +24,20 @@ const Microkernel* choose_microkernel(std::string_view name) {
   fail(Failure::kInvalidValue, "kernel '", name, "' cannot run on this CPU");
 }
 
+#ifdef __APPLE__
+std::string model_name() {
+  std::array<char, 128> name{};
+  size_t size = name.size() - 1;
+  return sysctlbyname("machdep.cpu.brand_string", name.data(), &size, nullptr, 0) == 0 ? name.data() : "CPU";
+}
+
+// That of the performance cores.
+int64_t last_level_cache_bytes() {
+  int64_t bytes = 0;
+  size_t size = sizeof(bytes);
+  return sysctlbyname("hw.perflevel0.l2cachesize", &bytes, &size, nullptr, 0) == 0 ? bytes : 0;
+}
+#else
 std::string model_name() {
   std::ifstream info("/proc/cpuinfo");
   for (std::string line; std::getline(info, line);) {
@@ -36,6 +53,7 @@ int64_t last_level_cache_bytes() {
   return 0;
 #endif
 }
+#endif
 
 struct CpuChoice {
   const Microkernel* kernel;
@@ -45,8 +63,6 @@ struct CpuChoice {
 
 template <class Kind>
 const Implementation<Kind>& implementation(const Kind& /*problem*/) {
-  if (implementation_of<Kind>.run == nullptr)
-    fail(Failure::kUnsupportedDevice, "the CPU has no kernel for it");
   return implementation_of<Kind>;
 }
 
@@ -58,6 +74,11 @@ class CpuBackend final : public Backend {
              .processors = available_threads(),
              .cache_bytes = last_level_cache_bytes()}};
   }
+
+  bool supports(const Problem& problem) const override {
+    return std::visit([](const auto& kind) { return implementation(kind).run != nullptr; }, problem);
+  }
+  using Backend::supports;
 
   std::vector<KernelEstimate> kernels(const Problem& problem, int /*device*/,
                                       const Options& /*options*/) const override {

@@ -12,14 +12,17 @@ namespace {
 
 template <class Kind>
 const Implementation<Kind>& implementation(const Kind& /*problem*/) {
-  if (implementation_of<Kind>.launch == nullptr)
-    fail(Failure::kUnsupportedDevice, "a GPU has no kernel for it");
   return implementation_of<Kind>;
 }
 
 class CudaBackend final : public Backend {
  public:
   std::vector<DeviceDescription> devices() const override { return describe_devices(); }
+
+  bool supports(const Problem& problem) const override {
+    return std::visit([](const auto& kind) { return implementation(kind).launch != nullptr; }, problem);
+  }
+  using Backend::supports;
 
   std::vector<KernelEstimate> kernels(const Problem& problem, int device,
                                       const Options& options) const override {

@@ -67,7 +67,7 @@ void add_bounds(const Tensor& query_starts, const Tensor* key_starts, AttentionP
 void check_varlen(const Arguments& arguments) {
   check_shape("cu_seqlens_k", *arguments.inputs[kKeyStarts], {check_sequences(arguments) + 1});
   for (const int which : {kK, kV})
-    check_rank(kVarlenInputs[which].name, *arguments.inputs[which], 3, "[tokens, kv_heads, size]");
+    check_rank(kVarlenInputs[which].name, *arguments.inputs[which], 3, "[tokens, kv_heads, head_dim]");
   attention::check_heads(arguments, {kRowsFirst, kRowsFirst}, as_dims(sizes_of(*arguments.inputs[kQ], 1)));
 }
 
@@ -93,7 +93,8 @@ void check_paged(const Arguments& arguments) {
   if (!packed && q.rank() != 3) check_rank("q", q, 4, "[batch, heads, length, size] or [batch, heads, size]");
   const int64_t sequences = packed ? check_sequences(arguments) : q.shape[0];
   for (const int which : {kK, kV})
-    check_rank(kPagedInputs[which].name, *arguments.inputs[which], 4, "[pages, page_size, kv_heads, size]");
+    check_rank(kPagedInputs[which].name, *arguments.inputs[which], 4,
+               "[pages, page_size, kv_heads, head_dim]");
   if (!std::has_single_bit(static_cast<uint64_t>(k.shape[1])))
     fail(Failure::kInvalidValue, "k_cache has shape ", k.shape, ", but its page size must be a power of two");
   if (v.shape[0] != k.shape[0])

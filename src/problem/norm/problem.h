@@ -1,4 +1,4 @@
-// The problems that layer norm, RMS norm and group norm are lowered to. Neither problem is ever empty.
+// The problems that layer norm, RMS norm, group norm and softmax are lowered to. None is ever empty.
 #pragma once
 
 #include "core/activation.h"
@@ -44,6 +44,21 @@ void for_each_address(RowNormProblem& problem, Visit&& visit) {
   auto& [rows, columns, batch_sizes, statistic, epsilon, x, residual, weight, bias, sum, out, out_scales] =
       problem;
   for (Matrix* matrix : {&x, &residual, &weight, &bias, &sum, &out, &out_scales}) visit(matrix->data);
+}
+
+// out = softmax(x), row by row.
+struct SoftmaxProblem {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  BatchIndex batch_sizes{1, 1};
+  Matrix x;
+  Matrix out;
+};
+
+template <class Visit>
+void for_each_address(SoftmaxProblem& problem, Visit&& visit) {
+  auto& [rows, columns, batch_sizes, x, out] = problem;
+  for (Matrix* matrix : {&x, &out}) visit(matrix->data);
 }
 
 // out = activation(normalised(x) * weight + bias), over each group's channels and all pixels of an image. The

@@ -3,12 +3,17 @@
 import contextlib
 import functools
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import ridgeline as rl
+from ridgeline import _native
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
+from ridgeline._frameworks.webgpu import array as webgpu
 from ridgeline._ops.devices import devices
+from ridgeline._ops.schema import describe
 
 # Repeated, this byte is a NaN in every dtype that has one, and differs from the NaN that arithmetic makes.
 POISON = 0xFF
@@ -18,6 +23,7 @@ GUARD_BYTES = 256
 class NumpyBackend:
     on_gpu = False
     has_float8 = True
+    has_float64 = True
     negative_strides = True
 
     def upload(self, buffer):
@@ -48,6 +54,7 @@ class EmulatedBackend(NumpyBackend):
 
 class TorchBackend:
     negative_strides = False
+    has_float64 = True
     has_float8 = True
 
     def __init__(self, device):
@@ -108,6 +115,54 @@ class CupyBackend(NumpyBackend):
             assert (block[-GUARD_BYTES:] == POISON).all(), "wrote past the workspace"
 
 
+class WebGpuBackend(NumpyBackend):
+    on_gpu = True
+    has_float8 = has_float64 = False
+
+    def __init__(self):
+        if reason := why_no_webgpu():
+            pytest.skip(reason)
+
+    def upload(self, buffer):
+        return rl.to_device(buffer, "webgpu")
+
+    def download(self, buffer):
+        return rl.to_numpy(buffer)
+
+    def view(self, buffer, dtype, shape, strides, offset):
+        if dtype == "float64" or dtype.startswith("float8"):
+            pytest.skip(f"WebGPU has no {dtype}")
+        dtype = np.dtype(NUMPY_DTYPES[dtype])
+        strides = [stride * dtype.itemsize for stride in strides]
+        return webgpu.strided_view(buffer, shape, strides, offset * dtype.itemsize, dtype)
+
+    def export(self, array):
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return (*describe(array.shape, array.dtype.name, "webgpu"), strides)
+
+    @contextlib.contextmanager
+    def watch_allocations(self, alignment=1):
+        """Workspaces and new results start as NaN, between guard bands."""
+        blocks, usual = [], _native.device_allocate
+
+        def allocate(size):
+            poison = np.full(size + 2 * GUARD_BYTES, POISON, np.uint8)
+            blocks.append(webgpu.DeviceArray(*usual(poison.size), poison.shape, (1,), poison.dtype))
+            _native.copy_to_device(blocks[-1]._address, poison.ctypes.data, poison.size)
+            return blocks[-1], blocks[-1]._address + GUARD_BYTES
+
+        with mock.patch.object(_native, "device_allocate", allocate):
+            yield
+        for block in blocks:
+            assert (self.download(block[:GUARD_BYTES]) == POISON).all(), "wrote before the workspace"
+            assert (self.download(block[-GUARD_BYTES:]) == POISON).all(), "wrote past the workspace"
+
+
+def why_no_webgpu():
+    found = devices("webgpu")
+    return found[0].unusable_because if found else "this build has no WebGPU back end"
+
+
 @functools.cache
 def emulated():
     """Whether this build runs the GPU kernels in tests/emulator, which lists no device."""
@@ -132,4 +187,5 @@ BACKENDS = {
     "torch-cpu": lambda: TorchBackend("cpu"),
     "torch-cuda": lambda: TorchBackend("cuda"),
     "cupy": CupyBackend,
+    "webgpu": WebGpuBackend,
 }

@@ -14,7 +14,7 @@ from harness.placement import Placed
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 from ridgeline._ops.options import forced_kernel
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 RULES = [
     {},

@@ -10,7 +10,7 @@ from harness.backends import NumpyBackend, emulated
 from harness.conv import DTYPES, Case, Trial, drawn_case
 from harness.placement import LAYOUTS
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 DEPTHWISE = Case(72, 72, groups=72)
 

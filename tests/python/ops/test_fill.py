@@ -8,7 +8,7 @@ from harness import reference
 from harness.placement import LAYOUTS, Placed
 from ridgeline._ops.schema import DTYPES
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 
 @pytest.mark.sanitize

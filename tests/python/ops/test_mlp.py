@@ -9,7 +9,7 @@ from harness.backends import emulated
 from harness.mlp import Trial
 from harness.placement import LAYOUTS
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 DTYPES = ("float16", "bfloat16", "float32")
 

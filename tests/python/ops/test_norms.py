@@ -16,7 +16,7 @@ from harness.norms import (
 )
 from harness.placement import LAYOUTS, Placed
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 DTYPES = ("float16", "bfloat16", "float32")
 

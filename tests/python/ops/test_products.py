@@ -9,7 +9,7 @@ from harness.placement import Placed
 from harness.trial import Gemm, Trial, linear
 from ridgeline._ops.schema import DTYPES
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 
 def place(backend, values, dtype="float32"):

@@ -14,7 +14,7 @@ from harness.streams import sampled
 from ridgeline import random
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 REALS = ("float32", "float16", "bfloat16", "float64")
 

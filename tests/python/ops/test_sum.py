@@ -8,7 +8,7 @@ from harness.backends import emulated
 from harness.placement import LAYOUTS, Placed
 from harness.sums import check_sum
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.also_webgpu]
 
 
 @pytest.mark.sanitize
