@@ -37,7 +37,9 @@ def gather(shape: tuple[int, int, int] | None, dtype: str, activation: str | Non
     }
     if shape is not None:
         report["linear"] = dict(zip("mnk", shape, strict=True)) | {"dtype": dtype, "activation": activation}
-    for device in devices():
+    # A machine with no WebGPU library lists no such device, and one whose library finds no adapter says why.
+    webgpu = [device for device in devices("webgpu") if "no WebGPU library" not in device.unusable_because]
+    for device in [*devices(), *webgpu]:
         entry = {"device": device.label} | asdict(device)
         if shape is not None and not device.unusable_because:
             kernels = linear_kernels(device, shape, dtype, activation)[:_CANDIDATES_SHOWN]
@@ -47,7 +49,7 @@ def gather(shape: tuple[int, int, int] | None, dtype: str, activation: str | Non
 
 
 def show(report: dict[str, Any], console: Console) -> None:
-    build = "with GPU kernels" if report["gpu_kernels"] else "for the CPU only"
+    build = "with CUDA kernels" if report["gpu_kernels"] else "without CUDA kernels"
     console.print(f"ridgeline {report['version']}, built {build}")
     table = Table("device", "name", "architecture", "processors", "cache", box=None)
     for device in report["devices"]:
@@ -58,7 +60,9 @@ def show(report: dict[str, Any], console: Console) -> None:
             else device["name"]
         )
         architecture = device["architecture"] + (f", {device['path']} path" if device["path"] else "")
-        table.add_row(device["device"], name, architecture, processors, f"{device['cache_bytes'] >> 20} MiB")
+        # WebGPU reports neither.
+        sizes = () if device["kind"] == "webgpu" else (processors, f"{device['cache_bytes'] >> 20} MiB")
+        table.add_row(device["device"], name, architecture, *sizes)
     console.print(table)
     if "linear" not in report:
         return

@@ -52,7 +52,7 @@ def _add_bench(commands: Any) -> None:
     bench.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: a sample of each"
     )
-    bench.add_argument("--device", help="cpu, cuda or cuda:N; default: the best one present")
+    bench.add_argument("--device", help="cpu, cuda, cuda:N or webgpu; default: a CUDA GPU, or else the CPU")
     bench.add_argument(
         "--match", metavar="TEXT", default="", help="only cases whose group or name contains this"
     )
@@ -82,7 +82,7 @@ def _add_tools(commands: Any) -> None:
     simulate.add_argument(
         "--calibrate",
         action="store_true",
-        help="measure this machine, or its --device cpu|cuda:N, and write a profile",
+        help="measure this machine, or its --device cpu|cuda:N|webgpu, and write a profile",
     )
     simulate.set_defaults(run=_simulate)
 

@@ -18,6 +18,7 @@ from ridgeline._compile.replay import Replayer, why_never_replayed
 from ridgeline._compile.report import in_progress
 from ridgeline._compile.safeguards import why_unsafe
 from ridgeline._compile.views import base_of
+from ridgeline._compile.webgpu import placement
 
 _NEEDS_GRADIENTS = "the graph needs gradients; call the model under torch.no_grad() if it should not"
 _OVERLAPS = "an input that the graph writes overlaps another"
@@ -28,6 +29,7 @@ class Options:
     freeze: bool = False
     cuda_graphs: bool = True
     inductor: bool = True
+    device: str | None = None
 
 
 def _checked(options: Mapping[str, Any]) -> Options:
@@ -35,7 +37,10 @@ def _checked(options: Mapping[str, Any]) -> Options:
     for name, value in options.items():
         if name not in names:
             raise ValueError(f"ridgeline: there is no option {name!r}; choose from {', '.join(names)}")
-        if not isinstance(value, bool):
+        if name == "device":
+            if value not in (None, "webgpu"):
+                raise ValueError(f"ridgeline: option device is {value!r}, but must be 'webgpu' or None")
+        elif not isinstance(value, bool):
             raise TypeError(f"ridgeline: option {name} is {value!r}, but must be True or False")
     return Options(**options)
 
@@ -48,6 +53,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`torch.compile` calls this for each graph. `mode` is meant for Inductor, and is ignored."""
     settings = _checked(options or {})
+    if settings.device == "webgpu":
+        placement.check_device()
     older_releases.correct(module)
     traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     route = _with_gradients if _needs_gradients(module.graph, traced) else _for_inference
@@ -152,6 +159,7 @@ class InferenceGraph:
         self._module, self._weights = module, set(weights)
         self._derived: derived.DerivedWeights | None = None
         self._replayer: Replayer | None = None
+        self._placed: placement.PlacedGraph | None = None
         self._not_replayed = self._not_fused = ""
 
     def compile(self, options: Options, freeze: bool) -> None:
@@ -163,6 +171,11 @@ class InferenceGraph:
             base_of(node.args[0]) for node in graph.find_nodes(op="call_function", target=aten.copy_.default)
         }
         weights = {inputs[index] for index in self._weights if is_tensor(inputs[index])}
+        if options.device == "webgpu":
+            passes.lower(graph)
+            passes.lower_remaining_layers(graph)
+            self._placed = placement.PlacedGraph(module, weights - written)
+            return
         frozen = [
             node for node in weights - written if is_static((*value_of(node).shape, *value_of(node).stride()))
         ]
@@ -216,6 +229,9 @@ class InferenceGraph:
         return run
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if self._placed is not None:
+            report = in_progress()
+            return self._placed.run(*inputs) if report is None else self._placed.run_timed(inputs, report)
         if self._derived is not None:
             inputs = [*inputs, *self._derived(inputs)]
         if (report := in_progress()) is None:

@@ -56,7 +56,7 @@ def forget_all() -> None:
     _resets += 1
 
 
-def _stamp(weights: Sequence[Any]) -> list[Any]:
+def stamp_of(weights: Sequence[Any]) -> list[Any]:
     """Returns a fingerprint that changes whenever PyTorch can see that a weight has changed.
 
     A tensor made in inference mode has no version counter, so writes to it are not seen.
@@ -80,7 +80,7 @@ def _run(step: Any, weights: Sequence[Any]) -> Any:
 
 
 def _refresh(entry: _Entry, derivation: _Derivation, weights: Sequence[Any]) -> None:
-    if entry.stamp == (stamp := _stamp(weights)):
+    if entry.stamp == (stamp := stamp_of(weights)):
         return
     entry.tensors, entry.stamp = [], []
     with torch.no_grad():
@@ -142,7 +142,7 @@ class DerivedWeights:
         key = tuple(map(id, weights))
         with _lock:
             model = self._models.get(key) or self._add_model(key, inputs)
-            if model.stamp != (stamp := _stamp(weights)):
+            if model.stamp != (stamp := stamp_of(weights)):
                 for entry, derivation in zip(model.entries, self._derivations, strict=True):
                     _refresh(entry, derivation, [inputs[index] for index in derivation.inputs])
                 # The next call may be on another stream.

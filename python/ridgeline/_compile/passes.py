@@ -49,8 +49,12 @@ def lower(graph: Any) -> None:
     rewrite(graph, freezing.prepare_weights)
 
 
-def lower_without_inductor(graph: Any) -> None:
+def lower_remaining_layers(graph: Any) -> None:
     """Also lowers the operations that `lower` leaves for Inductor to fuse."""
     rewrite(graph, partial(fusion.fuse_activation, beside_inductor=False))
     rewrite(graph, partial(norms.lower_row_norm, beside_inductor=False))
+
+
+def lower_without_inductor(graph: Any) -> None:
+    lower_remaining_layers(graph)
     rewrite(graph, concatenation.write_in_place)

@@ -18,6 +18,11 @@ class Device:
     unusable_because: str
 
     @property
+    def is_software(self) -> bool:
+        """Whether it is a WebGPU device that runs on the CPU, such as lavapipe."""
+        return self.architecture.endswith("software")
+
+    @property
     def label(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
 

@@ -13,8 +13,11 @@ bool is_channels_last(const Tensor& tensor, int channel_axis) {
 }
 
 AxisOrder channels_last_order(int rank, int channel_axis) {
-  AxisOrder order = row_major(rank);
-  order.push_back(order.remove(channel_axis));
+  AxisOrder order;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (axis != channel_axis) order.push_back(axis);
+  }
+  order.push_back(channel_axis);
   return order;
 }
 

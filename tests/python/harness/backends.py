@@ -21,7 +21,7 @@ GUARD_BYTES = 256
 
 
 class NumpyBackend:
-    on_gpu = False
+    on_gpu = on_cuda = False
     has_float8 = True
     has_float64 = True
     negative_strides = True
@@ -49,7 +49,7 @@ class NumpyBackend:
 
 
 class EmulatedBackend(NumpyBackend):
-    on_gpu = True
+    on_gpu = on_cuda = True
 
 
 class TorchBackend:
@@ -60,7 +60,7 @@ class TorchBackend:
     def __init__(self, device):
         self.torch = pytest.importorskip("torch")
         self.device = device
-        self.on_gpu = device == "cuda"
+        self.on_gpu = self.on_cuda = device == "cuda"
 
     def upload(self, buffer):
         return self.torch.tensor(buffer, device=self.device)
@@ -79,7 +79,7 @@ class TorchBackend:
 
 
 class CupyBackend(NumpyBackend):
-    on_gpu = True
+    on_gpu = on_cuda = True
     has_float8 = False
 
     def __init__(self):

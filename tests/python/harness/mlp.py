@@ -100,5 +100,5 @@ class Trial:
         return got
 
     def run_each_kernel(self):
-        for name in ("", *self.fused_kernels(), *(["fallback"] if self.backend.on_gpu else [])):
+        for name in ("", *self.fused_kernels(), *(["fallback"] if self.backend.on_cuda else [])):
             self.run(name)

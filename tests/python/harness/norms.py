@@ -67,7 +67,7 @@ def check_rms_norm(backend, shape, dtype, residual_dtype, layout="dense"):
         residual, terms = placed(backend, shape, residual_dtype, "padded", spread=3)
         _, total = rl.rms_norm(x.array, weight.array, EPS, residual=residual.array, out=x.array)
         values = reference.rounded(values + terms, residual_dtype)
-        assert (total == placed_like(backend, values, residual_dtype)).all()
+        assert (rl.to_numpy(total) == rl.to_numpy(placed_like(backend, values, residual_dtype))).all()
     judge(x, affine(normalized(values, centred=False), weights, 0), weight)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import ridgeline as rl
 from harness import reference
-from harness.backends import NumpyBackend, emulated
+from harness.backends import NumpyBackend, WebGpuBackend, emulated
 from harness.norms import (
     check_group_norm,
     check_layer_norm,
@@ -158,6 +158,7 @@ def test_rms_norm(backend, shape, dtype, residual_dtype):
         (64, "mxfp4"),
     ],
 )
+@pytest.mark.also_webgpu(False)
 def test_a_quantised_result_is_that_of_quantize(backend, columns, format):
     x, values = placed(backend, (3, columns), "float32")
     values[1, 0], values[2] = np.nan, 0
@@ -173,12 +174,9 @@ def test_a_quantised_result_is_that_of_quantize(backend, columns, format):
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)], ids=str)
 def test_empty_arrays(backend, shape):
     x = Placed(backend, shape, "float16").array
-    results = (
-        rl.group_norm(x, 2),
-        rl.layer_norm(x),
-        *rl.rms_norm(x, residual=x),
-        rl.rms_norm(x, out_format="fp8_e4m3"),
-    )
+    results = [rl.group_norm(x, 2), rl.layer_norm(x), *rl.rms_norm(x, residual=x)]
+    if not isinstance(backend, WebGpuBackend):
+        results.append(rl.rms_norm(x, out_format="fp8_e4m3"))
     assert all(tuple(result.shape) == shape for result in results)
 
 

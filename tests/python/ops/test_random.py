@@ -150,6 +150,7 @@ DIGESTS = {
 
 @every_impl
 @pytest.mark.parametrize("settings", [{}, {"num_sms": 3, "num_threads": 1}], ids=["whole", "limited"])
+@pytest.mark.also_webgpu(False)
 def test_normals_are_pinned(backend, impl, settings):
     key, digest = random.key(6, impl), hashlib.sha256()
     with rl.options(**settings):

@@ -64,7 +64,7 @@ def test_a_broadcast_array(backend):
     if emulated():
         pytest.skip("too slow for the emulator")
     row = Placed(backend, (1 << 12,), "float32", values=0.1)
-    repeats = 1 << (21 if backend.on_gpu else 14)
+    repeats = 1 << (21 if backend.on_cuda else 14)
     x = backend.view(row.buffer, "float32", (repeats, 1 << 12), (0, 1), row._place[-1])
     assert float(rl.sum(x)) == float(np.float32(0.1)) * math.prod(x.shape)
 

@@ -30,6 +30,8 @@ class Fill:
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
         out = operands["out"]
+        if library.name == "webgpu":
+            return {OURS: lambda: ridgeline.fill(out, _VALUE)}
         peer = out.fill_ if library.name == "torch" else out.fill
         return {OURS: lambda: ridgeline.fill(out, _VALUE), library.name: lambda: peer(_VALUE)}
 

@@ -51,20 +51,27 @@ OPTIMISTIC = Ceilings(1.5, 1e15, 2e15, 5e12, 5e12, "assumed")
 
 
 def ceilings_of(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
-    return _KNOWN.get(device.name) or measured_ceilings(device, best_microseconds)
+    known = _KNOWN.get(device.name) if device.kind == "cuda" else None
+    return known or measured_ceilings(device, best_microseconds)
+
+
+def gemm_side(device: Device) -> int:
+    """That of a GEMM which is large enough for the device's full rate."""
+    return 256 if device.is_software else 4096
 
 
 def measured_ceilings(device: Device, best_microseconds: Callable[[Workload], float]) -> Ceilings:
     """Measures the best contender's rate on a large GEMM, a long read and a long write."""
     on_cpu = device.kind == "cpu"
-    gemm = Linear(1536, 1536, 1536, "float32") if on_cpu else Linear(4096, 4096, 4096)
-    read = Linear(1, 8192, 4096, "float32") if on_cpu else Linear(1, 32768, 4096)
-    write = Fill(256 << 20)
+    side, dtype = gemm_side(device), "float16" if device.kind == "webgpu" else "bfloat16"
+    gemm = Linear(1536, 1536, 1536, "float32") if on_cpu else Linear(side, side, side, dtype)
+    read = Linear(1, 8192, 4096, "float32") if on_cpu else Linear(1, 8 * side, side, dtype)
+    write = Fill(1 << 20 if device.is_software else 256 << 20)
     flops_per_second = gemm.cost.flops / best_microseconds(gemm) * 1e6
     return Ceilings(
         launch_us=0.0 if on_cpu else OPTIMISTIC.launch_us,
         flops_per_second=flops_per_second,
-        fp8_flops_per_second=flops_per_second * (1 if on_cpu else 2),
+        fp8_flops_per_second=flops_per_second * (2 if device.kind == "cuda" else 1),
         read_bytes_per_second=read.cost.bytes_read / best_microseconds(read) * 1e6,
         write_bytes_per_second=write.cost.bytes_written / best_microseconds(write) * 1e6,
         source="measured in this run",

@@ -7,8 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+import ridgeline
+from ridgeline import _native
 from ridgeline._compile.collector import collector_paused
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
+from ridgeline._frameworks.webgpu import array as webgpu
 from ridgeline._ops.schema import Array
 
 Call = Callable[[], object]
@@ -161,11 +164,28 @@ class CupyLibrary(NumpyLibrary):
         return replay
 
 
+class WebGpuLibrary(NumpyLibrary):
+    """Operands are sampled on the host, and results are checked there."""
+
+    name = "webgpu"
+
+    def normal(self, shape: tuple[int, ...], dtype: str, scale: float = 1.0) -> Array:
+        return ridgeline.to_device(super().normal(shape, dtype, scale), "webgpu")
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        return webgpu.empty(shape, dtype)
+
+    def synchronize(self) -> None:
+        _native.device_synchronize()
+
+
 def library_for(kind: str, index: int, seed: int) -> Library | None:
     """Prefers PyTorch, since it brings the peers.
 
     Returns None for a GPU that no installed library can use.
     """
+    if kind == "webgpu":
+        return WebGpuLibrary(seed)
     torch = installed("torch")
     usable = torch is not None and torch.__version__ >= "2.10"
     if kind == "cpu":

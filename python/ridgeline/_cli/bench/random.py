@@ -13,7 +13,7 @@ from ridgeline._keys import Impl
 from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
-_SEED = 42
+SEED = 42
 _COMPARED = 4096
 
 
@@ -23,7 +23,7 @@ def _jax_peer(device: Device, impl: Impl, function: Callable[[Any, Array], Array
     jax = installed("jax") if impl != "philox" else None
     if jax is None or (device.kind == "cuda" and jax.default_backend() != "gpu"):
         return {}
-    key = jax.device_put(jax.random.key(_SEED), jax.devices(device.kind)[device.index]).block_until_ready()
+    key = jax.device_put(jax.random.key(SEED), jax.devices(device.kind)[device.index]).block_until_ready()
 
     def traced(key: Array) -> Array:
         with jax.threefry_partitionable(impl == "threefry"):
@@ -54,7 +54,7 @@ class Normals:
         return {"like": library.empty((1,), "float32")}
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
-        key, shape, like = ridgeline.random.key(_SEED, self.impl), (self.rows, self.columns), operands["like"]
+        key, shape, like = ridgeline.random.key(SEED, self.impl), (self.rows, self.columns), operands["like"]
         calls = _jax_peer(device, self.impl, lambda jax, key: jax.random.normal(key, shape))
         if self.impl == "philox" and library.name == "torch":
             calls["torch"] = lambda: library.xp.randn(shape, device=like.device)
@@ -64,7 +64,7 @@ class Normals:
         """Checks the first two moments, and the last values against the same slice sampled on the CPU."""
         count = self.rows * self.columns
         compared = min(count, _COMPARED)
-        key = ridgeline.random.key(_SEED, self.impl)
+        key = ridgeline.random.key(SEED, self.impl)
         last = ridgeline.random.normal(key, compared, start=count - compared, total=count)
         values = library.float64(result).reshape(-1)
         return bool(
@@ -88,7 +88,7 @@ class NormalSum(Normals):
         return f"sum of {super().name}" + (", stored" if self.stored else "")
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
-        key, shape, like = ridgeline.random.key(_SEED, self.impl), (self.rows, self.columns), operands["like"]
+        key, shape, like = ridgeline.random.key(SEED, self.impl), (self.rows, self.columns), operands["like"]
 
         def ours() -> Array:
             if self.stored:
@@ -101,7 +101,7 @@ class NormalSum(Normals):
         }
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        key = ridgeline.random.key(_SEED, self.impl)
+        key = ridgeline.random.key(SEED, self.impl)
         expected = ridgeline.random.normal(key, (self.rows, self.columns)).sum(dtype="float64")
         return bool(
             abs(float(result) - expected) <= 2.0**-22 * (math.sqrt(self.rows * self.columns) + abs(expected))

@@ -16,13 +16,14 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ridgeline import __version__
+from ridgeline import __version__, to_numpy
 from ridgeline._cli.bench import floor, timing
-from ridgeline._cli.bench.libraries import Library, library_for
+from ridgeline._cli.bench.libraries import Library, NumpyLibrary, library_for
 from ridgeline._cli.bench.linear import Linear
 from ridgeline._cli.bench.suites import REQUIREMENTS, SUITES
-from ridgeline._cli.bench.workload import OURS, Case, Workload
+from ridgeline._cli.bench.workload import OURS, Case, Operands, Workload
 from ridgeline._ops.devices import Device, devices, find_device
+from ridgeline._ops.schema import Array
 
 FORMAT_VERSION = 1
 
@@ -38,6 +39,9 @@ _PACKAGES = (
     "deep_gemm",
     "diffusers",
     "jax",
+    "wgpu",
+    "wgpudawn",
+    "onnxruntime",
 )
 
 
@@ -61,6 +65,13 @@ def _versions() -> dict[str, str]:
     return versions
 
 
+def _is_right(workload: Workload, library: Library, operands: Operands, result: Array) -> bool:
+    if library.name != "webgpu":
+        return workload.is_right(library, operands, result)
+    on_host = {name: None if array is None else to_numpy(array) for name, array in operands.items()}
+    return workload.is_right(NumpyLibrary(0), on_host, to_numpy(result))
+
+
 def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceilings) -> timing.Samples | None:
     """Returns each contender's timing samples, or None if ridgeline's result is wrong."""
     workload = case.workload
@@ -72,7 +83,7 @@ def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceili
         )
     operands = workload.operands(library)
     calls = workload.contenders(library, device, operands)
-    if not workload.is_right(library, operands, calls[OURS]()):
+    if not _is_right(workload, library, operands, calls[OURS]()):
         return None
     if first is not None:
         return first
@@ -82,6 +93,8 @@ def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceili
         return timing.host_microseconds(library, calls)
     if device.kind == "cpu":
         return timing.cpu_microseconds(calls)
+    if device.kind == "webgpu":
+        return timing.queued_microseconds(library, calls)
     more = range(timing.operand_sets(device, workload.cost) - 1)
     sets = [calls, *(workload.contenders(library, device, workload.operands(library)) for _ in more)]
     return timing.gpu_microseconds(library, sets, ceilings.floor_us(workload.cost) / 1e6)
@@ -100,7 +113,8 @@ def probe(device_label: str | None) -> tuple[Device, floor.Ceilings, float]:
     ceilings = floor.measured_ceilings(device, partial(_best_microseconds, device, library))
     if device.kind == "cpu":
         return device, ceilings, ceilings.flops_per_second
-    gemm = Linear(4096, 4096, 4096, "float32")
+    side = floor.gemm_side(device)
+    gemm = Linear(side, side, side, "float32")
     return device, ceilings, 1e6 * gemm.cost.flops / _best_microseconds(device, library, gemm)
 
 
@@ -141,10 +155,11 @@ def _select(
     cases = [
         (suite, case)
         for suite in dict.fromkeys(suites or SUITES)
-        if not _missing_for(suite)
+        if not _missing_for(suite) and (suite == "webgpu") == (device.kind == "webgpu")
         for case in SUITES[suite](device, seed)
         if (suites or match or case.quick) and (match in case.group or match in case.workload.name)
         if library.name == "torch" or not case.needs_torch
+        if all(map(importlib.util.find_spec, case.needs))
     ]
     if not cases:
         raise ValueError(f"no case on {device.label} matches '{match}'")
@@ -161,7 +176,9 @@ def run(suites: Sequence[str], device_label: str | None, match: str, seed: int |
         seed = secrets.randbelow(1 << 31)
     elif not 0 <= seed < 1 << 63:
         raise ValueError(f"the seed is {seed}, but must be from 0 to 2^63 - 1")
-    device, library = _choose_device(device_label, seed)
+    device, library = _choose_device(device_label or ("webgpu" if "webgpu" in suites else None), seed)
+    if any((suite == "webgpu") != (device.kind == "webgpu") for suite in suites):
+        raise ValueError("the suite 'webgpu' runs only on the device webgpu, where no other suite does")
     cases = _select(suites, device, library, match, seed)
 
     console = Console(stderr=True)

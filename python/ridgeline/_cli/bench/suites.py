@@ -19,6 +19,7 @@ from ridgeline._cli.bench.networks import NETWORKS
 from ridgeline._cli.bench.norm import COMPILED, GroupNorm, LayerNorm
 from ridgeline._cli.bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._cli.bench.random import Normals, NormalSum, Sum
+from ridgeline._cli.bench.webgpu import WebGpuAttention, WebGpuConv, WebGpuNormals, WebGpuUnet
 from ridgeline._cli.bench.workload import Case
 from ridgeline._ops.devices import Device
 
@@ -404,6 +405,39 @@ def _dispatch(device: Device, seed: int) -> list[Case]:
     ]
 
 
+def _webgpu(device: Device, seed: int) -> list[Case]:
+    if device.is_software:
+        return [
+            Case("linear", Linear(128, 128, 128, "float16"), quick=True),
+            Case("attention", WebGpuAttention(1, 2, 64, 77, 40, dtype="float16"), quick=True),
+            Case("winograd", WebGpuConv(1, 16, 32, 32, algorithm="winograd"), quick=True),
+            Case("random", WebGpuNormals(500, 252), quick=True),
+            Case("unet", WebGpuUnet("tiny"), measure="eager", needs=("torch", "diffusers")),
+        ]
+    gemms = [(4096, 4096, 4096), *_DIFFUSION[:8]]
+    convolutions = [
+        (64, 320, 320),
+        (64, 640, 320),
+        (32, 640, 640),
+        (32, 1280, 640),
+        (16, 1280, 1280),
+        (8, 1280, 1280),
+    ]
+    return [
+        *(Case("linear", Linear(*shape, "float16"), quick=True) for shape in gemms),
+        *(
+            Case("attention", WebGpuAttention(2, *sizes, dtype="float16"), quick=True)
+            for sizes in _DIFFUSION_ATTENTION[:5]
+        ),
+        *(
+            Case("winograd", WebGpuConv(2, *sizes, algorithm="winograd"), quick=True)
+            for sizes in convolutions
+        ),
+        Case("random", WebGpuNormals(50000, 252), quick=True),
+        Case("unet", WebGpuUnet("sd15"), measure="eager", needs=("torch", "diffusers")),
+    ]
+
+
 SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "linear": _linear,
     "dispatch": _dispatch,
@@ -418,6 +452,7 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "mlp": _mlp,
     "models": _models,
     "random": _random,
+    "webgpu": _webgpu,
 }
 
 # The packages without which a suite cannot run.

@@ -21,6 +21,8 @@ _MOST_OPERAND_SETS = 1000
 # A sample is long enough to hide a graph's launch latency, and short enough that the GPU does not throttle.
 _GPU_SAMPLE_SECONDS = 1e-3
 _GPU_SECONDS = 0.04  # The time budget for all of a contender's samples, if it ran at the floor.
+_QUEUED_SAMPLE_SECONDS = 0.02
+_WARM_UP_SECONDS = 0.4
 _EAGER_REST_SECONDS = 0.02
 # BLAS and OpenMP threads spin for a while after a call, on the cores that the next contender needs.
 _CPU_REST_SECONDS = 0.1
@@ -89,6 +91,22 @@ def eager_microseconds(library: Library, calls: Mapping[str, Call], repeats: int
     affordable = int(_EAGER_SECONDS / _finished_seconds(library, calls[OURS]) / repeats)
     rounds = min(_EAGER_SAMPLES, max(_FEWEST_GPU_SAMPLES, affordable))
     return _alternate({name: sampler(call) for name, call in calls.items()}, rounds)
+
+
+def queued_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
+    """For WebGPU, which has no graphs: the wall time per call, over enough queued calls to hide the final wait."""
+
+    def sampler(call: Call) -> Callable[[], float]:
+        _finished_seconds(library, call)  # The first call compiles.
+        repeats = math.ceil(_QUEUED_SAMPLE_SECONDS / _finished_seconds(library, call, 2))
+        return lambda: _finished_seconds(library, call, repeats)
+
+    samplers = {name: sampler(call) for name, call in calls.items()}
+    # A GPU lowers its clock while the host compiles or checks, and takes a while under load to raise it.
+    warm = time.perf_counter() + _WARM_UP_SECONDS
+    while time.perf_counter() < warm:
+        samplers[OURS]()
+    return _alternate(samplers, _FEWEST_GPU_SAMPLES)
 
 
 def first_call_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:

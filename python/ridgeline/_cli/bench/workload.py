@@ -49,4 +49,5 @@ class Case:
     repeats: int = 1  # The eager calls before each synchronisation, whose cost would outweigh one short call.
     against: str | None = None  # The contender that the ratio is taken to; by default the fastest peer.
     quick: bool = False  # Whether the case is also part of the run with no arguments.
-    needs_torch: bool = False
+    needs_torch: bool = False  # For its arrays.
+    needs: tuple[str, ...] = ()  # The packages without which the case is left out.

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partialmethod
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,7 +20,8 @@ _DEVICE_TYPE = DLPACK_DEVICE_TYPES["webgpu"]
 class DeviceArray:
     """What `to_device` returns. Every operation that WebGPU supports takes it, and returns another.
 
-    It has NumPy's `shape`, `dtype` and `strides`, and its views by slices, `transpose` and `reshape`.
+    It has NumPy's `shape`, `dtype` and `strides`, its views by slices, `transpose` and `reshape`, and
+    the operators `+`, `-`, `*` and `/`.
     """
 
     __slots__ = ("_address", "_owner", "dtype", "shape", "strides")
@@ -92,6 +94,24 @@ class DeviceArray:
         source = value if isinstance(value, DeviceArray) else upload(np.asarray(value, self.dtype))
         pointwise("copy", source.copy() if source._owner is self._owner else source, out=self[index])
 
+    def _combined(self, function: str, other: Any) -> "DeviceArray":
+        if not isinstance(other, DeviceArray | int | float):
+            other = upload(np.asarray(other, np.float32))
+        dtype = self.dtype if getattr(other, "dtype", self.dtype) == self.dtype else "float32"
+        shape = np.broadcast_shapes(self.shape, getattr(other, "shape", ()))
+        return pointwise(function, self, other, out=empty(shape, dtype, order_like(shape, self, other)))
+
+    __add__ = __radd__ = partialmethod(_combined, "add")
+    __mul__ = __rmul__ = partialmethod(_combined, "mul")
+    __sub__ = partialmethod(_combined, "sub")
+    __truediv__ = partialmethod(_combined, "div")
+    __array_priority__ = 1  # So that NumPy's operators defer to these.
+
+    def _compared(self, _other: object) -> NoReturn:
+        raise TypeError("DeviceArray: there are no comparisons on WebGPU; call ridgeline.to_numpy first")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compared
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("DeviceArray: an array with no axes has no length")
@@ -135,7 +155,8 @@ def strided_view(
 def allocator(shape: tuple[int, ...], dtype: Any, order: Sequence[int] = ()) -> Callable[[], DeviceArray]:
     """`order` lists the axes from the outermost in memory, and is empty for a row-major array."""
     offer_installed()
-    dtype = np.dtype(NUMPY_DTYPES[dtype] if isinstance(dtype, str) else dtype)
+    # The extension remembers dtypes by identity, so this takes NumPy's own instance.
+    dtype = np.dtype(NUMPY_DTYPES[dtype] if isinstance(dtype, str) else np.dtype(dtype).type)
     strides, step = [0] * len(shape), dtype.itemsize
     for axis in reversed(order or range(len(shape))):
         strides[axis], step = step, step * max(shape[axis], 1)
@@ -150,6 +171,14 @@ def empty(shape: Sequence[int], dtype: Any, order: Sequence[int] = ()) -> Device
 def axis_order(strides: Sequence[int]) -> list[int]:
     """The axes from the outermost in memory."""
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def order_like(shape: tuple[int, ...], *operands: Any) -> Sequence[int]:
+    """The order of the axes of the first operand that has this shape and is not broadcast."""
+    arrays = (each for each in operands if isinstance(each, DeviceArray))
+    return next(
+        (axis_order(each.strides) for each in arrays if each.shape == shape and all(each.strides)), ()
+    )
 
 
 def upload(array: Array) -> DeviceArray:

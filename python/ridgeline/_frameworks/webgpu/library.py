@@ -38,6 +38,9 @@ def _offer_dawn() -> None:
 @functools.cache
 def offer_installed() -> None:
     """Dawn comes first, since only it has subgroup matrices."""
+    # Triton, which PyTorch's compiler imports, crashes if it is loaded after the LLVM of a Mesa driver.
+    if importlib.util.find_spec("triton") is not None:
+        importlib.import_module("triton")
     if os.environ.get("RIDGELINE_WEBGPU_LIBRARY"):
         return
     if importlib.util.find_spec("wgpudawn") is not None:

@@ -21,6 +21,7 @@ constexpr int kSubgroups = 4;
 constexpr int kWorkgroupChunks = 2048 - 8;  // 32 KB, less the kernel's few other variables.
 // The queries' fragments and the accumulators stay in registers.
 constexpr int kMostHeldFragments = 24;
+constexpr int kMostHeldInSoftware = 10;  // With more, lavapipe compiles for over ten seconds.
 
 struct MatrixConfig {
   int keys;
@@ -37,16 +38,19 @@ std::vector<MatrixConfig> matrix_configs(const AttentionProblem& problem, const 
   const int dims = ceil_div(std::max(problem.head_dim, 1), shape.k);
   const int values = ceil_div(problem.head_dim_v, shape.n);
   const int rows = kSubgroups * shape.m;
+  const int most_held = device.is_software ? kMostHeldInSoftware : kMostHeldFragments;
   std::vector<MatrixConfig> configs;
   for (const int lane_keys : {32, 16, 8}) {
     const int keys = lane_keys * shape.subgroup_size / shape.m;
     const int k_pitch = dims * shape.k / shape.chunk() + 1;
     const int chunks = std::max(keys * k_pitch, rows * (shape.n / 4 + 1)) +
                        keys * (values * shape.n / shape.chunk() + 1) + rows * (keys / 4 + 1);
-    if (dims + values <= kMostHeldFragments && lane_keys >= shape.k && keys <= 4 * shape.k &&
+    if (dims + values <= most_held && lane_keys >= shape.k && keys <= 4 * shape.k &&
         std::max(chunks, rows * k_pitch) <= kWorkgroupChunks)
       configs.push_back({keys, dims, values});
   }
+  // A software adapter compiles the smallest fastest.
+  if (device.is_software) std::ranges::reverse(configs);
   return configs;
 }
 

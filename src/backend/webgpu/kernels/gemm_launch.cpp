@@ -47,7 +47,7 @@ void launch(Recorder& recorder, const Gemm& gemm, const GemmConfig& config) {
   } else {
     dispatch.constant("BLOCKS_M", config.tile_m / 64)
         .constant("BLOCKS_N", config.tile_n / 64)
-        .constant("UNROLL", recorder.capabilities().cores > 4 ? 8 : 1)
+        .constant("UNROLL", recorder.capabilities().is_software ? 1 : 16)
         .constant("GATE_RUN", 64);
   }
   add_operands(dispatch, multiplying, config.uses_matrices() ? shape.chunk() : 4);

@@ -26,9 +26,12 @@ struct MatrixRow {
   int least_fragment = 8;
 };
 constexpr MatrixRow kMatrixTiles[] = {
-    {{2, 2, 4, 4}, 2, 1.0e6},      {{2, 2, 2, 2}, 4, 0.55e6},    {{2, 2, 4, 2}, 2, 0.75e6, 16},
-    {{2, 2, 2, 4}, 2, 0.74e6, 16}, {{2, 4, 4, 2}, 2, 0.5e6, 16}, {{2, 4, 4, 4}, 2, 0.5e6, 16},
-    {{2, 2, 4, 4}, 1, 0.5e6, 16},  {{2, 2, 4, 2}, 4, 0.5e6, 16}, {{2, 4, 4, 2}, 1, 0.5e6, 16}};
+    {{2, 2, 4, 4}, 2, 0.8e6},     {{2, 2, 2, 2}, 4, 0.55e6},    {{2, 2, 4, 2}, 2, 0.4e6, 16},
+    {{4, 2, 4, 4}, 2, 0.4e6, 16}, {{2, 4, 4, 2}, 2, 0.4e6, 16}, {{2, 4, 4, 4}, 2, 0.4e6, 16},
+    {{2, 2, 4, 4}, 1, 0.4e6, 16}, {{2, 2, 4, 2}, 4, 0.4e6, 16}, {{2, 4, 4, 2}, 1, 0.4e6, 16}};
+
+// A software adapter takes seconds to compile a larger tile, and runs it no faster.
+constexpr MatrixRow kSoftwareTile{{2, 2, 2, 2}, 1, 1e7};
 
 constexpr double kTileOverheadInK = 96;  // A tile's first load and its epilogue, as so many more values of K.
 constexpr double kLoneWorkgroupSlowdown = 1.6;
@@ -82,13 +85,14 @@ std::vector<GemmConfig> gemm_configs(const GemmSizes& sizes, const Capabilities&
       configs.push_back(config);
     }
   };
-  for (const auto& [tile, k_steps, rate, least_fragment] : kMatrixTiles) {
-    if (!can_use_matrices(device, sizes.half_operands) || device.matrix->m < least_fragment) continue;
-    const int fragment = device.matrix->m;
-    add({tile.subgroups_m * tile.fragments_m * fragment, tile.subgroups_n * tile.fragments_n * fragment,
-         k_steps * fragment, tile},
-        rate);
-  }
+  const auto add_matrix = [&](const MatrixRow& row) {
+    const auto& [tile, k_steps, rate, least_fragment] = row;
+    const int fragment = device.matrix.value_or(MatrixShape{}).m;
+    if (!can_use_matrices(device, sizes.half_operands) || fragment < least_fragment) return;
+    add({tile.subgroups_m * tile.fragments_m * fragment, tile.subgroups_n * tile.fragments_n * fragment, k_steps * fragment, tile}, rate);
+  };
+  std::ranges::for_each(kMatrixTiles, add_matrix);
+  if (device.is_software) add_matrix(kSoftwareTile);
   for (const auto& [config, rate] : kPlainTiles) {
     // A thread's gate and up columns are in two different blocks of 64.
     if (!sizes.gated || config.tile_n == 128) add(config, rate);

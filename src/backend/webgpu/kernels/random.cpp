@@ -7,6 +7,7 @@
 namespace ridgeline::webgpu {
 namespace {
 
+constexpr int64_t kLegacyBlockWords = 0xffffffff;
 constexpr int64_t kSumWorkgroups = 1024;
 // A dispatch that runs for seconds would trip the system's watchdog.
 constexpr int64_t kMostTermsAtOnce = int64_t{1} << 28;
@@ -16,18 +17,6 @@ int width_of(const Recipe& recipe) {
   return recipe.sampled == Dtype::kBfloat16 ? 8 : 8 * Recipe{.stored = recipe.sampled}.bytes();
 }
 
-int64_t legacy_words(const Stream& stream) {
-  return stream.recipe.generator == Generator::kThreefryLegacy
-             ? ceil_div(stream.total * width_of(stream.recipe), 32)
-             : 0;
-}
-
-// JAX gives a longer legacy stream another layout.
-template <class Kind>
-bool supports(const Kind& problem) {
-  return legacy_words(problem.stream) < 0xffffffff;
-}
-
 Dispatch& add_halves(Dispatch& dispatch, const char* low, const char* high, int64_t value) {
   const WordPair halves = high_and_low(value);
   return dispatch.word(low, halves.second).word(high, halves.first);
@@ -35,6 +24,8 @@ Dispatch& add_halves(Dispatch& dispatch, const char* low, const char* high, int6
 
 Dispatch& add_stream(Dispatch& dispatch, const Stream& stream, int64_t skipped) {
   const auto [generator, distribution, sampled, stored] = stream.recipe;
+  const int64_t legacy_words = ceil_div(stream.total * width_of(stream.recipe), 32);
+  add_halves(dispatch, "total_low", "total_high", stream.total);
   return add_halves(dispatch, "start_low", "start_high", stream.start + skipped)
       .constant("LEGACY", generator == Generator::kThreefryLegacy ? 1 : 0)
       .constant("PHILOX", generator == Generator::kPhilox ? 1 : 0)
@@ -45,7 +36,8 @@ Dispatch& add_stream(Dispatch& dispatch, const Stream& stream, int64_t skipped) 
       .constant("BERNOULLI", distribution == Distribution::kBernoulli ? 1 : 0)
       .word("key0", stream.key.first)
       .word("key1", stream.key.second)
-      .word("legacy_words", static_cast<uint32_t>(legacy_words(stream)))
+      .word("whole_blocks", static_cast<uint32_t>(legacy_words / kLegacyBlockWords))
+      .word("last_block_words", static_cast<uint32_t>(legacy_words % kLegacyBlockWords))
       .integer("offset_is_unsigned", stream.offset_is_unsigned ? 1 : 0)
       .real("low", static_cast<float>(stream.low))
       .real("span", static_cast<float>(stream.span))
@@ -101,8 +93,8 @@ void sum_normals(Recorder& recorder, const RandomSumProblem& problem) {
   launch(0, true);
 }
 
-const Registration<RandomProblem> kRandom({sample, nullptr, supports});
-const Registration<RandomSumProblem> kRandomSum({sum_normals, nullptr, supports});
+const Registration<RandomProblem> kRandom({sample});
+const Registration<RandomSumProblem> kRandomSum({sum_normals});
 
 }  // namespace
 }  // namespace ridgeline::webgpu

@@ -53,28 +53,31 @@ void add_binding(std::span<const Placed> group, std::span<const View> views, con
 
 BoundViews bind(std::span<const View> views, const Buffers& buffers, int64_t binding_bytes) {
   BoundViews bound;
-  SmallVector<Placed, kMostViews> left;
+  SmallVector<Placed, kMostViews> all;
   for (int i = 0; i < std::ssize(views); ++i) {
     bound.accesses.push_back({});
     if (!views[i].present()) continue;
     const std::byte* lowest = views[i].lowest_address();
     const BufferRange range = buffers.find(lowest, views[i].span_bytes());
-    left.push_back({i, range.buffer, range.offset / kOffsetAlignment * kOffsetAlignment,
+    all.push_back({i, range.buffer, range.offset / kOffsetAlignment * kOffsetAlignment,
                     round_up(range.offset + views[i].span_bytes(), 16),
                     range.offset + (views[i].data - lowest)});
   }
-  const SmallVector<Placed, kMostViews> all = left;
   // Bindings are numbered in the views' order, so that a kernel's text does not depend on addresses.
-  while (!left.empty()) {
-    SmallVector<Placed, kMostViews> group{left.remove(0)};
+  for (const Placed& first : all) {
+    if (bound.accesses[first.view].binding >= 0) continue;
+    SmallVector<Placed, kMostViews> group{first};
     auto [view, buffer, begin, end, offset] = group[0];
     const bool writable = std::ranges::any_of(all, [&, own = buffer](const Placed& each) {
       return each.buffer == own && views[each.view].written;
     });
-    for (int i = 0; writable && i < left.size(); ++i) {
-      if (left[i].buffer != buffer || left[i].begin >= end || left[i].end <= begin) continue;
-      std::tie(begin, end) = std::pair(std::min(begin, left[i].begin), std::max(end, left[i].end));
-      group.push_back(left.remove(i));
+    for (int i = 0; writable && i < all.size(); ++i) {
+      const Placed& other = all[i];
+      if (other.buffer != buffer || other.begin >= end || other.end <= begin ||
+          std::ranges::count(group, other.view, &Placed::view) > 0)
+        continue;
+      std::tie(begin, end) = std::pair(std::min(begin, other.begin), std::max(end, other.end));
+      group.push_back(other);
       i = -1;  // The range has grown, so it may now meet a view that was passed over.
     }
     if (end - begin > binding_bytes) {

@@ -111,6 +111,7 @@ void Connection::describe(WGPUAdapter adapter) {
       .name = std::string(text_of(info.device)),
       .api = std::string(api_name(info.backendType)),
       .cores = info.adapterType == WGPUAdapterType_CPU ? 4 : cores,
+      .is_software = info.adapterType == WGPUAdapterType_CPU,
       .binding_bytes = static_cast<int64_t>(std::min(limits_.maxStorageBufferBindingSize, kMostBindingBytes)),
       .buffer_bytes = static_cast<int64_t>(std::min(limits_.maxBufferSize, uint64_t{1} << 39)),
       .host_pointers = dawn_has(dawn::kHostPointerFeature)};
@@ -176,9 +177,10 @@ void Connection::wait(WGPUFuture future, const bool& done) const {
 }
 
 std::string Connection::error_of(const std::function<void()>& calls) const {
-  constexpr std::array kFilters = {WGPUErrorFilter_Validation, WGPUErrorFilter_OutOfMemory,
-                                   WGPUErrorFilter_Internal};
-  for (const WGPUErrorFilter filter : kFilters) api_.DevicePushErrorScope(device_, filter);
+  constexpr std::array kFilters = {WGPUErrorFilter_Validation, WGPUErrorFilter_OutOfMemory, WGPUErrorFilter_Internal};
+  // wgpu-native ends the process if it is given the last.
+  const size_t filters = api_.is_dawn() ? 3 : 2;
+  for (size_t i = 0; i < filters; ++i) api_.DevicePushErrorScope(device_, kFilters[i]);
   calls();
   struct Popped {
     bool done = false;
@@ -191,7 +193,7 @@ std::string Connection::error_of(const std::function<void()>& calls) const {
       result.error = text_of(message).empty() ? "an unknown error" : text_of(message);
     result.done = true;
   };
-  for (size_t i = 0; i < kFilters.size(); ++i) {
+  for (size_t i = 0; i < filters; ++i) {
     popped.done = false;
     wait(api_.DevicePopErrorScope(device_,
                                   {nullptr, WGPUCallbackMode_AllowProcessEvents, receive, &popped, nullptr}),

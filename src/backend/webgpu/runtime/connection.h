@@ -27,6 +27,7 @@ struct Capabilities {
   std::string api;  // Such as "Metal".
   // WebGPU does not report the number of shader cores, so this is a guess from the kind of adapter.
   int cores = 0;
+  bool is_software = false;
   int64_t binding_bytes = 0;
   int64_t buffer_bytes = 0;
   bool host_pointers = false;

@@ -37,8 +37,8 @@ fn put_keys(n: i32, chunk: vec4u) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup_index: u32,
         @builtin(subgroup_invocation_id) lane: u32) {
-  let subgroup = i32(subgroup_index) % (ROWS / FRAGMENT);
-  let thread = subgroup * SUBGROUP_SIZE + i32(lane);
+  let subgroup = i32(subgroup_index % (ROWS / FRAGMENT));
+  let thread = subgroup * SUBGROUP_SIZE + i32(lane % SUBGROUP_SIZE);
   let work = uniform_work(id, thread);
   if (work.rows < 1) { return; }
   // Neighbouring lanes take different rows, whose odd pitch spreads them over the banks.

@@ -7,12 +7,16 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
   let filters = p.groups * p.n;
   let row = item / ceil_div(filters, 4);
   let first = item % ceil_div(filters, 4) * 4;
+#for i 4
+  let a_origin${i} = a_origin((first + ${i}) / p.n, row);
+  let b_origin${i} = b_origin((first + ${i}) / p.n, 0, (first + ${i}) % p.n);
+#end
   var acc = vec4f();
   for (var k = 0; k < p.k; k += 4) {
+    let place = k_place(k);
 #for i 4
     if (first + ${i} < filters) {
-      let group = (first + ${i}) / p.n;
-      acc[${i}] += dot(a_load4(a_elements(group, row, k)), b_load4(b_elements(group, 0, (first + ${i}) % p.n, k)));
+      acc[${i}] += dot(a_load4(a_elements(a_origin${i}, place)), b_load4(b_elements(b_origin${i}, place)));
     }
 #end
   }

@@ -7,26 +7,34 @@ fn pixel_of(row: i32) -> vec3i {
   return vec3i(line / p.out_height, line % p.out_height, row % p.out_width);
 }
 
-// (y, x, channel) in the filter.
-fn filter_place(k: i32) -> vec3i {
-  let position = k / p.padded_channels;
-  return vec3i(position / p.filter_width, position % p.filter_width, k % p.padded_channels);
-}
-
-fn a_elements(group: i32, row: i32, k: i32) -> Elements {
+// The index of the image's first channel of the group, and the (y, x) at which the window starts. A row past the
+// end gets a window below the image.
+fn a_origin(group: i32, row: i32) -> vec3i {
   let pixel = pixel_of(row);
-  let place = filter_place(k);
-  let y = pixel.y * p.stride_h - p.padding_h + place.x * p.dilation_h;
-  let x = pixel.z * p.stride_w - p.padding_w + place.y * p.dilation_w;
-  let inside = row < p.m && k < p.k && u32(y) < u32(p.height) && u32(x) < u32(p.width);
-  return Elements(a_at(pixel.x, y / UPSAMPLE, x / UPSAMPLE, group * p.channels + place.z), p.a_stride3,
-                  select(0, p.channels - place.z, inside));
+  return vec3i(a_at(pixel.x, 0, 0, group * p.channels),
+               select(p.height, pixel.y * p.stride_h - p.padding_h, row < p.m), pixel.z * p.stride_w - p.padding_w);
 }
 
-fn b_elements(group: i32, up: i32, column: i32, k: i32) -> Elements {
-  let place = filter_place(k);
-  return Elements(b_at(group * p.n + column, place.x, place.y, place.z), p.b_stride3,
-                  select(0, p.channels - place.z, column < p.n && k < p.k));
+// The index of the filter's first value, and how many filters the group has from it on.
+fn b_origin(group: i32, up: i32, column: i32) -> vec3i { return vec3i(b_at(group * p.n + column, 0, 0, 0), p.n - column, 0); }
+
+// (y, x, channel) in the filter. Past the end of K, the channel is past the last one.
+fn k_place(k: i32) -> vec3i {
+  let position = u32(k) / u32(p.padded_channels);
+  let y = i32(position / u32(p.filter_width));
+  return vec3i(y, i32(position) - y * p.filter_width, select(p.channels, k - i32(position) * p.padded_channels, k < p.k));
+}
+
+fn a_elements(origin: vec3i, place: vec3i) -> Elements {
+  let y = u32(origin.y + place.x * p.dilation_h);
+  let x = u32(origin.z + place.y * p.dilation_w);
+  let index = origin.x + i32(y / UPSAMPLE) * p.a_stride1 + i32(x / UPSAMPLE) * p.a_stride2 + place.z * p.a_stride3;
+  return Elements(index, p.a_stride3, select(0, p.channels - place.z, (y < u32(p.height)) & (x < u32(p.width))));
+}
+
+fn b_elements(origin: vec3i, place: vec3i) -> Elements {
+  return Elements(origin.x + place.x * p.b_stride1 + place.y * p.b_stride2 + place.z * p.b_stride3, p.b_stride3,
+                  select(0, p.channels - place.z, origin.y > 0));
 }
 
 // Writes the results from output channel `first` up to `end`.

@@ -18,9 +18,10 @@ const RESULT_PITCH = RESULT_LINE + select(0, 1, SUBGROUPS_M * SUBGROUPS_N * FRAG
 const STAGES = select(1, 2, 2 * STAGE <= 2048);
 var<workgroup> memory: array<vec4u, max(STAGES * STAGE, SUBGROUPS_M * SUBGROUPS_N * FRAGMENT * RESULT_PITCH)>;
 
-// The (row, k) of an operand's nth chunk.
-fn chunk_place(n: i32, line: i32, k_major: bool) -> vec2i {
-  let place = vec2i(n / line, n % line * CHUNK);
+// The (row, k) of a thread's nth chunk of an operand. A line's length divides the number of threads, so a thread's
+// chunks differ only in their lines.
+fn chunk_place(thread: i32, n: i32, line: i32, k_major: bool) -> vec2i {
+  let place = vec2i(thread / line + n * (THREADS / line), thread % line * CHUNK);
   return select(place.yx, place, k_major);
 }
 
@@ -29,8 +30,8 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup_index: 
         @builtin(subgroup_invocation_id) lane: u32) {
   if (workgroup_index(id) >= p.workgroups) { return; }
   let tile = tile_of(workgroup_index(id));
-  let subgroup = i32(subgroup_index) % (SUBGROUPS_M * SUBGROUPS_N);
-  let thread = subgroup * SUBGROUP_SIZE + i32(lane);
+  let subgroup = i32(subgroup_index % (SUBGROUPS_M * SUBGROUPS_N));
+  let thread = subgroup * SUBGROUP_SIZE + i32(lane % SUBGROUP_SIZE);
   let own_row = subgroup / SUBGROUPS_N * FRAGMENTS_M * FRAGMENT;
   let own_column = subgroup % SUBGROUPS_N * FRAGMENTS_N * FRAGMENT;
 #for m FRAGMENTS_M
@@ -39,56 +40,70 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup_index: 
   #end
 #end
 
-  var stage = 0;
-  for (var k = tile.k_begin; k < tile.k_end + TILE_K; k += TILE_K) {
-    // Past the end, a value of K that is out of range loads nothing.
-    let next_k = select(p.k, k, k < tile.k_end);
 #for i A_LOADS
-    let a_place${i} = chunk_place(thread + ${i} * THREADS, A_LINE, A_K_MAJOR != 0);
-    let a_next${i} = a_chunk(a_elements(tile.batch, tile.row + a_place${i}.x, next_k + a_place${i}.y));
+  let a_place${i} = chunk_place(thread, ${i}, A_LINE, A_K_MAJOR != 0);
+  let a_origin${i} = a_origin(tile.batch, tile.row + a_place${i}.x);
 #end
 #for i B_LOADS
-    let b_place${i} = chunk_place(thread + ${i} * THREADS, B_LINE, B_K_MAJOR != 0);
-    let b_next${i} = b_chunk(b_tile_elements(tile, b_place${i}.x, next_k + b_place${i}.y));
+  let b_place${i} = chunk_place(thread, ${i}, B_LINE, B_K_MAJOR != 0);
+  let b_origin${i} = b_tile_origin(tile, b_place${i}.x);
 #end
-    if (k > tile.k_begin) {
+
+  // The first pass only loads a stage. The second is the main loop, which loads nothing past the end of its K.
+  var stage = 0;
+#for looping 2
+#if looping
+  for (var k = tile.k_begin + TILE_K; k < tile.k_end + TILE_K; k += TILE_K) {
+#else
+  {
+    let k = tile.k_begin;
+#end
+    let next_k = select(p.k, k, k < tile.k_end);
+#for i A_LOADS
+    let a_next${i} = a_chunk(a_elements(a_origin${i}, k_place(next_k + a_place${i}.y)));
+#end
+#for i B_LOADS
+    let b_next${i} = b_chunk(b_elements(b_origin${i}, k_place(next_k + b_place${i}.y)));
+#end
+#if looping
 #for s K_STEPS
-      {
+    {
   #for n FRAGMENTS_N
-        let column${n} = own_column + ${n} * FRAGMENT;
+      let column${n} = own_column + ${n} * FRAGMENT;
     #if B_K_MAJOR
-        let b${n} = subgroupMatrixLoad<Right, col_major>(
-            &memory, u32(stage + B_START + column${n} * B_PITCH + ${s} * OPERAND_CHUNKS), u32(B_PITCH));
+      let b${n} = subgroupMatrixLoad<Right, col_major>(
+          &memory, u32(stage + B_START + column${n} * B_PITCH + ${s} * OPERAND_CHUNKS), u32(B_PITCH));
     #else
-        let b${n} = subgroupMatrixLoad<Right, row_major>(
-            &memory, u32(stage + B_START + ${s} * FRAGMENT * B_PITCH + column${n} / CHUNK), u32(B_PITCH));
+      let b${n} = subgroupMatrixLoad<Right, row_major>(
+          &memory, u32(stage + B_START + ${s} * FRAGMENT * B_PITCH + column${n} / CHUNK), u32(B_PITCH));
     #end
   #end
   #for m FRAGMENTS_M
-        let row${m} = own_row + ${m} * FRAGMENT;
+      let row${m} = own_row + ${m} * FRAGMENT;
     #if A_K_MAJOR
-        let a${m} = subgroupMatrixLoad<Left, row_major>(
-            &memory, u32(stage + row${m} * A_PITCH + ${s} * OPERAND_CHUNKS), u32(A_PITCH));
+      let a${m} = subgroupMatrixLoad<Left, row_major>(
+          &memory, u32(stage + row${m} * A_PITCH + ${s} * OPERAND_CHUNKS), u32(A_PITCH));
     #else
-        let a${m} = subgroupMatrixLoad<Left, col_major>(
-            &memory, u32(stage + ${s} * FRAGMENT * A_PITCH + row${m} / CHUNK), u32(A_PITCH));
+      let a${m} = subgroupMatrixLoad<Left, col_major>(
+          &memory, u32(stage + ${s} * FRAGMENT * A_PITCH + row${m} / CHUNK), u32(A_PITCH));
     #end
     #for n FRAGMENTS_N
-        acc${m}_${n} = subgroupMatrixMultiplyAccumulate(a${m}, b${n}, acc${m}_${n});
+      acc${m}_${n} = subgroupMatrixMultiplyAccumulate(a${m}, b${n}, acc${m}_${n});
     #end
   #end
-      }
-#end
     }
+#end
     if (STAGES == 2) { stage = STAGE - stage; } else { workgroupBarrier(); }
+#end
 #for i A_LOADS
-    memory[stage + thread + ${i} * THREADS + (thread + ${i} * THREADS) / A_LINE] = a_next${i};
+    memory[stage + thread + thread / A_LINE + ${i} * (THREADS / A_LINE) * A_PITCH] = a_next${i};
 #end
 #for i B_LOADS
-    memory[stage + B_START + thread + ${i} * THREADS + (thread + ${i} * THREADS) / B_LINE] = b_next${i};
+    memory[stage + B_START + thread + thread / B_LINE + ${i} * (THREADS / B_LINE) * B_PITCH] = b_next${i};
 #end
     workgroupBarrier();
   }
+#end
 
   const RESULTS = RESULT_LINE / (1 + GATED);
   let own = subgroup * FRAGMENT * RESULT_PITCH;

@@ -27,12 +27,12 @@ fn tile_of(workgroup: i32) -> Tile {
 }
 
 // A gated tile's columns alternate between GATE_RUN of the gate and GATE_RUN of the up projection.
-fn b_tile_elements(tile: Tile, column: i32, k: i32) -> Elements {
+fn b_tile_origin(tile: Tile, column: i32) -> vec3i {
 #if GATED
   let run = column / GATE_RUN;
-  return b_elements(tile.batch, run % 2, tile.column + run / 2 * GATE_RUN + column % GATE_RUN, k);
+  return b_origin(tile.batch, run % 2, tile.column + run / 2 * GATE_RUN + column % GATE_RUN);
 #else
-  return b_elements(tile.batch, 0, tile.column + column, k);
+  return b_origin(tile.batch, 0, tile.column + column);
 #end
 }
 

@@ -53,13 +53,29 @@ fn philox(given_key: vec2u, counter: vec4u) -> vec4u {
   return words;
 }
 
-// In JAX's legacy layout, the two outputs of one hash become words j and j + half of an array.
-fn legacy_words(key: vec2u, indices: vec4u) -> vec4u {
-  let half = p.legacy_words - p.legacy_words / 2u;
+// In JAX's legacy layout, the two outputs of one hash become words j and j + half of an array of `size` words.
+fn words_of_block(key: vec2u, size: u32, indices: vec4u) -> vec4u {
+  let half = size - size / 2u;
   let in_first_half = indices < vec4u(half);
   let lower = select(indices - half, indices, in_first_half);
-  let both = threefry(key, Pairs(lower, select(lower + half, vec4u(), lower + half == vec4u(p.legacy_words))));
+  let both = threefry(key, Pairs(lower, select(lower + half, vec4u(), lower + half == vec4u(size))));
   return select(both.second, both.first, in_first_half);
+}
+
+// The words at these distances from `first`. A long array is cut into blocks of 2^32 - 1 words, each with a key of
+// its own.
+fn legacy_words(key: vec2u, first: vec2u, distances: vec4u) -> vec4u {
+  if (p.whole_blocks == 0u) { return words_of_block(key, p.last_block_words, first.x + distances); }
+  var words = vec4u();
+  for (var i = 0; i < 4; i++) {
+    let index = add64(first, vec2u(distances[i], 0u));
+    let carry = u32(index.x >= 0xffffffffu - index.y);
+    let block = index.y + carry;
+    let own_key = words_of_block(key, 2u * (p.whole_blocks + 1u), 2u * block + vec4u(0u, 1u, 0u, 1u)).xy;
+    let size = select(p.last_block_words, 0xffffffffu, block < p.whole_blocks);
+    words[i] = words_of_block(own_key, size, vec4u(index.x + index.y + carry)).x;
+  }
+  return words;
 }
 
 // The random bits of the four elements from `first`, a multiple of 4. `first` in the result has their high words.
@@ -68,12 +84,12 @@ fn bits_from(key: vec2u, first: vec2u) -> Pairs {
   let pair = shifted_down(first, 1u);
 #if LEGACY
   if (WIDTH == 64) {
-    return Pairs(legacy_words(key, first.x + STEPS), legacy_words(key, p.legacy_words / 2u + first.x + STEPS));
+    return Pairs(legacy_words(key, first, STEPS), legacy_words(key, add64(first, vec2u(p.total_low, p.total_high)), STEPS));
   }
+  // Narrower values are packed into words, from the low end.
   const SHARING = u32(16 / WIDTH);
-  var word = first.x;
-  if (SHARING > 0u) { word = shifted_down(first, max(SHARING, 1u)).x; }
-  return Pairs(vec4u(), legacy_words(key, word + (STEPS >> vec4u(SHARING))) >> (STEPS * u32(WIDTH) % 32u));
+  let word = select(first, shifted_down(first, max(SHARING, 1u)), SHARING > 0u);
+  return Pairs(vec4u(), legacy_words(key, word, STEPS >> vec4u(SHARING)) >> (STEPS * u32(WIDTH) % 32u));
 #else
   #if PHILOX
   if (DERIVES_KEYS != 0 || WIDTH == 64) {
