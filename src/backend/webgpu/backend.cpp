@@ -39,7 +39,8 @@ class WebGpuBackend final : public Backend, public DeviceMemory {
       const Capabilities& found = gpu->capabilities();
       description.name = found.name;
       description.architecture =
-          concatenate(found.api, gpu->connection.api().is_dawn() ? ", Dawn" : ", wgpu-native", found.is_software ? ", software" : "");
+          concatenate(found.api, gpu->connection.api().is_dawn() ? ", Dawn" : ", wgpu-native",
+                      found.is_software ? ", software" : "");
       description.processors = found.cores;
       description.path = found.matrix ? "matrix" : "plain";
     } catch (const Exception& error) {

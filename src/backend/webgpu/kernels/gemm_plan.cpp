@@ -59,7 +59,8 @@ int64_t GemmConfig::tiles(const GemmSizes& sizes) const {
 // A launch asks for this, so it avoids the cost of a stream.
 std::string GemmConfig::tile_name() const {
   std::array<char, 48> text{};
-  std::snprintf(text.data(), text.size(), uses_matrices() ? "matrix %dx%dx%d in %dx%d" : "plain %dx%dx%d", tile_m, tile_n, tile_k, matrix.subgroups_m, matrix.subgroups_n);
+  std::snprintf(text.data(), text.size(), uses_matrices() ? "matrix %dx%dx%d in %dx%d" : "plain %dx%dx%d",
+                tile_m, tile_n, tile_k, matrix.subgroups_m, matrix.subgroups_n);
   return text.data();
 }
 
@@ -89,7 +90,9 @@ std::vector<GemmConfig> gemm_configs(const GemmSizes& sizes, const Capabilities&
     const auto& [tile, k_steps, rate, least_fragment] = row;
     const int fragment = device.matrix.value_or(MatrixShape{}).m;
     if (!can_use_matrices(device, sizes.half_operands) || fragment < least_fragment) return;
-    add({tile.subgroups_m * tile.fragments_m * fragment, tile.subgroups_n * tile.fragments_n * fragment, k_steps * fragment, tile}, rate);
+    add({tile.subgroups_m * tile.fragments_m * fragment, tile.subgroups_n * tile.fragments_n * fragment,
+         k_steps * fragment, tile},
+        rate);
   };
   std::ranges::for_each(kMatrixTiles, add_matrix);
   if (device.is_software) add_matrix(kSoftwareTile);

@@ -60,8 +60,8 @@ BoundViews bind(std::span<const View> views, const Buffers& buffers, int64_t bin
     const std::byte* lowest = views[i].lowest_address();
     const BufferRange range = buffers.find(lowest, views[i].span_bytes());
     all.push_back({i, range.buffer, range.offset / kOffsetAlignment * kOffsetAlignment,
-                    round_up(range.offset + views[i].span_bytes(), 16),
-                    range.offset + (views[i].data - lowest)});
+                   round_up(range.offset + views[i].span_bytes(), 16),
+                   range.offset + (views[i].data - lowest)});
   }
   // Bindings are numbered in the views' order, so that a kernel's text does not depend on addresses.
   for (const Placed& first : all) {

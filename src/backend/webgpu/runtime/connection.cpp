@@ -177,7 +177,8 @@ void Connection::wait(WGPUFuture future, const bool& done) const {
 }
 
 std::string Connection::error_of(const std::function<void()>& calls) const {
-  constexpr std::array kFilters = {WGPUErrorFilter_Validation, WGPUErrorFilter_OutOfMemory, WGPUErrorFilter_Internal};
+  constexpr std::array kFilters = {WGPUErrorFilter_Validation, WGPUErrorFilter_OutOfMemory,
+                                   WGPUErrorFilter_Internal};
   // wgpu-native ends the process if it is given the last.
   const size_t filters = api_.is_dawn() ? 3 : 2;
   for (size_t i = 0; i < filters; ++i) api_.DevicePushErrorScope(device_, kFilters[i]);

@@ -19,8 +19,7 @@ Library::Library(const Provider& provider) {
   const auto find = [&](const char* name) {
     void* function =
         handle != nullptr ? dlsym(handle, name) : reinterpret_cast<void*>(get_proc_address(view_of(name)));
-    if (function == nullptr)
-      fail(Failure::kUnsupportedDevice, provider.path, " has no function ", name);
+    if (function == nullptr) fail(Failure::kUnsupportedDevice, provider.path, " has no function ", name);
     return function;
   };
 #define RL_LOAD(name) name = reinterpret_cast<decltype(name)>(find("wgpu" #name));
