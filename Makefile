@@ -4,7 +4,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test slow cuda harden neon emulate lint format sanitize wheel clean
+.PHONY: run test slow webgpu cuda harden neon macos emulate lint format sanitize wheel clean
 
 # The GPU kernels take minutes to compile, so `run` and `test` leave them out on a machine with no GPU.
 CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
@@ -24,13 +24,20 @@ test: $(VENV)/.test
 	$(call install,test,-DRIDGELINE_CUDA=$(CUDA) $(CHECKED))
 	cmake --build build/test
 	ctest --test-dir build/test --output-on-failure
-	$(PYTEST) -m 'not slow' $(TESTS)
+	$(PYTEST) -m 'not slow and not webgpu' $(TESTS)
 	if ridgeline info | grep -q 'hopper path'; then \
 	  RIDGELINE_CUDA_PATH=portable $(PYTEST) -m 'gpu and not slow' $(TESTS); fi
 
 # After `make test`: the sweeps over whole models and random programs.
 slow:
 	$(PYTEST) -m slow $(TESTS)
+
+# After `make test`: the WebGPU back end's tests, on Dawn and on wgpu-native.
+webgpu: WGPU = $(wildcard $(abspath $(VENV))/lib/python*/site-packages/wgpu/resources/libwgpu_native*)
+webgpu:
+	$(PYTEST) -m webgpu $(TESTS)
+	RIDGELINE_WEBGPU_LIBRARY=$(WGPU) $(PYTEST) -m webgpu $(TESTS)
+	RIDGELINE_WEBGPU_LIBRARY=$(WGPU) ctest --test-dir build/test --output-on-failure -R api
 
 # Compiles the GPU kernels into a wheel, which needs nvcc but no GPU, and runs the C++ tests on that build.
 cuda: $(VENV)/.build
@@ -46,6 +53,13 @@ harden: $(VENV)/.build
 # The CPU kernels' tests for AArch64, under qemu-user.
 neon: $(VENV)/.build
 	$(call cpp_tests,neon,--toolchain cmake/Aarch64.cmake -DCMAKE_CXX_FLAGS=-O2,--target ridgeline_cpu_tests,-R cpu_)
+
+# Compiles and links the C library and the Python extension for macOS on arm64. Neither can run here.
+macos: $(VENV)/.macos
+	export ZIG=$$(python -c 'import ziglang; print(ziglang.__path__[0])')/zig && \
+	cmake -B build/macos -G Ninja --toolchain cmake/MacosArm64.cmake -DCMAKE_BUILD_TYPE=None -DRIDGELINE_CUDA=OFF \
+	  -DRIDGELINE_PYTHON=ON -DCMAKE_CXX_FLAGS='-O0 -g0' && \
+	cmake --build build/macos
 
 # The GPU kernels' own tests, on the CPU. It installs beside the environment, which keeps the real build.
 emulate: $(VENV)/.test
@@ -106,6 +120,6 @@ $(VENV)/.build: pyproject.toml
 	$(PIP) install --quiet --group build
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.build
+$(VENV)/.test $(VENV)/.lint $(VENV)/.macos: $(VENV)/.%: $(VENV)/.build
 	$(PIP) install --quiet --no-compile --group $*
 	touch $@

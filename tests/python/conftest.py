@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu, gpu_path
+from harness.backends import BACKENDS, EmulatedBackend, emulated, gpu, gpu_path, sampling
 from harness.tools import CommandLine
 
 # Or JAX would take most of the GPU from the other tests.
@@ -12,8 +12,19 @@ GPU = pytest.mark.gpu
 KERNEL_FIXTURES = {"hopper", "portable", "tensor_cores"}
 
 
+def pytest_ignore_collect(collection_path):
+    """Importing the other test files would need the CPU back end, which an emulated build lacks."""
+    if (
+        emulated()
+        and collection_path.match("test_*.py")
+        and "mark.emulated" not in collection_path.read_text()
+    ):
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(items):
-    """An emulated build has no CPU back end, so it runs only marked tests that are given a device."""
+    """An emulated build runs only the marked tests that are given a device."""
     if not emulated():
         return
     placed = {"backend", "device", *KERNEL_FIXTURES}
@@ -23,6 +34,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and sampling():
+        pytest.skip("takes long in the emulator")
     if (
         item.get_closest_marker("gpu")
         and gpu() is None

@@ -22,10 +22,15 @@ LAYERS = {
     "src/backend/cuda/sm80": [*BELOW_KERNELS, "backend/cuda/common"],
     "src/backend/cuda/sm90": [*BELOW_KERNELS, "backend/cuda/common"],
     "src/backend/cuda": [*BELOW_BACKENDS],
-    "src/dispatch": [*BELOW_BACKENDS, "backend/cpu/backend.h", "backend/cuda/backend.h", "ridgeline/"],
+    "src/backend/webgpu": [*BELOW_BACKENDS],
+    "src/dispatch": [
+        *BELOW_BACKENDS,
+        *(f"backend/{name}/backend.h" for name in ("cpu", "cuda", "webgpu")),
+        "ridgeline/",
+    ],
     "src/ops": [*BELOW_BACKENDS, "dispatch"],
     "src/sim": [*BELOW_KERNELS],
-    "bindings": [*BELOW_KERNELS, "dispatch", "sim", "python", "xla"],
+    "bindings": [*BELOW_KERNELS, "backend/webgpu/backend.h", "dispatch", "sim", "python", "xla"],
     "include/ridgeline": ["ridgeline"],
 }
 GENERATED = ("wgmma_shapes.inc", "hopper_gemm_kernels.h", "portable_gemm_kernels.h")

@@ -1,5 +1,5 @@
 // layer_norm, rms_norm and group_norm.
-#include <cfloat>
+#include <limits>
 
 #include "core/error.h"
 #include "ops/axes.h"
@@ -29,7 +29,7 @@ constexpr ResultSpec kRmsResults[] = {{.format_attribute = "out_format"},
 
 float epsilon_of(const Arguments& arguments) {
   const double epsilon = arguments.real(kEpsilon);
-  if (epsilon >= 0 && epsilon <= FLT_MAX) return static_cast<float>(epsilon);
+  if (epsilon >= 0 && epsilon <= std::numeric_limits<float>::max()) return static_cast<float>(epsilon);
   fail(Failure::kInvalidValue, "eps is ", epsilon, ", but must be finite and not negative");
 }
 

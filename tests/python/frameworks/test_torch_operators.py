@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from ridgeline._frameworks.torch import arguments, registration  # noqa: E402
+from ridgeline._frameworks.webgpu import array as webgpu  # noqa: E402
 from ridgeline._quantized import wrapped  # noqa: E402
 from ridgeline.compat import deep_gemm  # noqa: E402
 
@@ -43,6 +44,9 @@ def call_everything(device):
     for sample in (rl.random.bits, rl.random.uniform, rl.random.normal, rl.random.normal_sum):
         sample(key, (3, 5))
     rl.random.bernoulli(key, 0.5, (3, 5))
+    if device == "cpu":
+        webgpu.pointwise("add", x, x, out=torch.empty_like(x))
+        webgpu.softmax(x)
 
 
 def in_both_forms(operation, operator, flat):
@@ -74,6 +78,8 @@ def as_bytes(value):
 @pytest.mark.parametrize("operation", range(len(SCHEMAS)), ids=[schema.name for schema in SCHEMAS])
 def test_opcheck(device, operation):
     name, calls = SCHEMAS[operation].name, calls_of_everything(device)
+    if device == "cuda" and name in ("pointwise", "softmax"):
+        pytest.skip("only the CPU and WebGPU have it")
     with Recorder() as recorder:
         for operator, flat in calls:
             if operator.__name__ in (f"{name}.default", f"{name}_out.default"):

@@ -157,3 +157,11 @@ def test_normals_are_within_their_bound_of_the_cpu_s():
         key = rl.random.key(42, impl)
         got, expected = (rl.to_numpy(rl.random.normal(key, 1 << 21, like=each)) for each in (like, None))
         assert (abs(got - expected) <= 2.0**-20 * np.maximum(abs(expected), 1)).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_number_may_be_the_left_operand(webgpu, dtype):
+    host = np.array([[1, -2], [0.5, 4]], dtype)
+    x = rl.to_device(host, "webgpu")
+    for function in (lambda a: 3 - a, lambda a: 1 / a, lambda a: -a):
+        np.testing.assert_array_equal(rl.to_numpy(function(x)), function(host), strict=True)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import random
 from unittest import mock
 
 import numpy as np
@@ -167,6 +168,18 @@ def why_no_webgpu():
 def emulated():
     """Whether this build runs the GPU kernels in tests/emulator, which lists no device."""
     return not devices()
+
+
+def sampling():
+    """Whether to leave out most kernel configurations and the largest cases, as the emulator is slow."""
+    return emulated() and not os.environ.get("RIDGELINE_TEST_EXHAUSTIVE")
+
+
+def sampled(names, count):
+    """All of them, or when sampling at most `count`, which the running test's name chooses."""
+    if not sampling() or len(names) <= count:
+        return names
+    return random.Random(os.environ["PYTEST_CURRENT_TEST"] + str(names)).sample(names, count)
 
 
 @functools.cache

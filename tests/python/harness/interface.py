@@ -65,6 +65,8 @@ def lines():
         *declarations(
             "ridgeline.hpp", r"(?<=\ninline )(?!void throw_)[^;]+?\)(?= \{)|(?:struct|class) \w+ : [^{]+"
         ),
+        *declarations("device.h", r"(?<=\nRL_API )[^;]+"),
+        *declarations("device.hpp", r"(?<=\ninline )[^;=]+?\)(?= \{)|class \w+"),
     ]
 
 

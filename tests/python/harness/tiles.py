@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import ridgeline as rl
-from harness.backends import emulated
+from harness.backends import emulated, sampled
 from harness.trial import Trial
 from ridgeline import _native
 
@@ -46,7 +46,7 @@ def run_all(backend, case, tile, num_sms=0):
     trial = Trial(backend, case)
     with rl.options(num_sms=num_sms, allow_tf32=True):
         names = kernels_of(trial, tile)
-        for name in names:
+        for name in sampled(names, 1):
             trial.run(name)
     return names
 

@@ -157,6 +157,7 @@ def test_a_nan_stays_with_the_queries_that_it_belongs_to(backend):
     assert np.array_equal(got, np.ones_like(q))
 
 
+@pytest.mark.large
 def test_65536_sequences_of_one_token(backend):
     count = 700 if emulated() else 65536
     values = reference.rounded(np.random.default_rng(0).normal(size=(count, 1, 1, 8)), "float16")

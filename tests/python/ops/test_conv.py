@@ -71,7 +71,9 @@ def test_epilogues(backend, case, dtype, bias, activation, residual):
         Case(40, 21, (4, 6), layout="dense", residual="out", bias="per image"),
         Case(16, 24, (8, 1), groups=2, layout="dense", residual="per image"),
         replace(DEPTHWISE, size=(5, 150), taps=(7, 7), stride=(1, 4)),
-        replace(DEPTHWISE, size=(12, 12), taps=(11, 11), padding="same"),
+        pytest.param(
+            replace(DEPTHWISE, size=(12, 12), taps=(11, 11), padding="same"), marks=pytest.mark.large
+        ),
         replace(DEPTHWISE, filters=144, layout="dense"),
     ],
     ids=str,

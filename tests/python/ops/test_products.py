@@ -22,7 +22,7 @@ def values_of(placed):
 
 def marked(case):
     # Racecheck takes minutes over tens of thousands of blocks.
-    return pytest.param(case, marks=() if case.a[0] >= 70000 else pytest.mark.sanitize)
+    return pytest.param(case, marks=pytest.mark.large if case.a[0] >= 70000 else pytest.mark.sanitize)
 
 
 @pytest.mark.parametrize("case", [marked(case) for case in cases.CASES], ids=str)
@@ -30,7 +30,9 @@ def test_case(backend, case):
     Trial(backend, case).run()
 
 
-@pytest.mark.parametrize("case", [*cases.EMPTY, *cases.BATCHES[::2], *cases.EPILOGUES[::5]], ids=str)
+@pytest.mark.parametrize(
+    "case", [marked(case) for case in (*cases.EMPTY, *cases.BATCHES[::2], *cases.EPILOGUES[::5])], ids=str
+)
 def test_allocated_result_is_like_the_input(backend, case):
     trial = Trial(backend, case)
     result = trial.call(None)
@@ -110,6 +112,7 @@ def test_fp32_is_true_fp32_unless_tf32_is_allowed(backend):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", [None, "gelu", "swiglu"])
+@pytest.mark.large
 def test_batch_invariant_rows_keep_their_bits(backend, dtype, activation):
     trial = Trial(
         backend, linear(700, 264, 2056, dtype, activation=activation, residual=True, integers=False)

@@ -45,6 +45,7 @@ def test_powers_of_two_in_fp32(backend):
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2", "mxfp4"])
 @pytest.mark.parametrize("block", [(1, 2), (1, 32)], ids=str)
+@pytest.mark.large
 def test_every_value_and_tie_rounds_to_even(backend, format, block):
     largest = float(ml_dtypes.finfo(VALUE_TYPES[format]).max)
     values = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)

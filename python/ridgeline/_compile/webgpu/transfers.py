@@ -53,7 +53,8 @@ def _resident(weight: Any) -> _Resident:
             weakref.finalize(weight, _residents.pop, id(weight), None)
         host = ridgeline.to_numpy(weight)
         flat = host.ravel("K")
-        # An odd step does not keep to one column. A weight that is not dense has no flat view, and is compared whole.
+        # An odd step does not keep to one column. A weight that is not dense has no flat view, and is
+        # compared whole.
         probe = flat[:: flat.size // _SAMPLED_VALUES | 1] if flat.base is not None else host
         values = upload(weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight)
         _residents[id(weight)] = _Resident(stamp, probe, probe.tobytes(), values)

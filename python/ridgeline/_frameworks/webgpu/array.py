@@ -85,7 +85,7 @@ class DeviceArray:
                 part is None or part is ... or isinstance(part, int | np.integer | slice)
             ):
                 raise TypeError(
-                    f"DeviceArray: an index is of type {type(part).__name__}, but must be an integer or a slice"
+                    f"DeviceArray: an index must be an integer or a slice, not {type(part).__name__}"
                 )
         # With an ellipsis, NumPy gives a view even of one element.
         return self._viewed(lambda array: array[parts if ... in parts else (*parts, ...)])
@@ -101,10 +101,17 @@ class DeviceArray:
         shape = np.broadcast_shapes(self.shape, getattr(other, "shape", ()))
         return pointwise(function, self, other, out=empty(shape, dtype, order_like(shape, self, other)))
 
+    def _reflected(self, function: str, other: Any) -> "DeviceArray":
+        result = upload(np.asarray(other, np.float32))._combined(function, self)
+        return result.astype(self.dtype) if isinstance(other, int | float) else result
+
     __add__ = __radd__ = partialmethod(_combined, "add")
     __mul__ = __rmul__ = partialmethod(_combined, "mul")
     __sub__ = partialmethod(_combined, "sub")
     __truediv__ = partialmethod(_combined, "div")
+    __rsub__ = partialmethod(_reflected, "sub")
+    __rtruediv__ = partialmethod(_reflected, "div")
+    __neg__ = partialmethod(_combined, "mul", -1)
     __array_priority__ = 1  # So that NumPy's operators defer to these.
 
     def _compared(self, _other: object) -> NoReturn:
@@ -148,7 +155,7 @@ class DeviceArray:
 def strided_view(
     array: DeviceArray, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: Any
 ) -> DeviceArray:
-    """Any view of the same buffer. The strides, and the offset from the array's first element, are in bytes."""
+    """Any view of the same buffer. The strides, and the offset from the first element, are in bytes."""
     return DeviceArray(array._owner, array._address + offset, tuple(shape), tuple(strides), dtype)
 
 

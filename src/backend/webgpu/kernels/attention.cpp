@@ -40,7 +40,7 @@ std::vector<MatrixConfig> matrix_configs(const AttentionProblem& problem, const 
   const int rows = kSubgroups * shape.m;
   const int most_held = device.is_software ? kMostHeldInSoftware : kMostHeldFragments;
   std::vector<MatrixConfig> configs;
-  for (const int lane_keys : {32, 16, 8}) {
+  for (const int lane_keys : {16, 8}) {
     const int keys = lane_keys * shape.subgroup_size / shape.m;
     const int k_pitch = dims * shape.k / shape.chunk() + 1;
     const int chunks = std::max(keys * k_pitch, rows * (shape.n / 4 + 1)) +

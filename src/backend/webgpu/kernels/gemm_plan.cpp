@@ -23,12 +23,8 @@ struct MatrixRow {
   MatrixTile tile;
   int k_steps;
   double rate;
-  int least_fragment = 8;
 };
-constexpr MatrixRow kMatrixTiles[] = {
-    {{2, 2, 4, 4}, 2, 0.8e6},     {{2, 2, 2, 2}, 4, 0.55e6},    {{2, 2, 4, 2}, 2, 0.4e6, 16},
-    {{4, 2, 4, 4}, 2, 0.4e6, 16}, {{2, 4, 4, 2}, 2, 0.4e6, 16}, {{2, 4, 4, 4}, 2, 0.4e6, 16},
-    {{2, 2, 4, 4}, 1, 0.4e6, 16}, {{2, 2, 4, 2}, 4, 0.4e6, 16}, {{2, 4, 4, 2}, 1, 0.4e6, 16}};
+constexpr MatrixRow kMatrixTiles[] = {{{2, 2, 4, 4}, 2, 0.8e6}, {{2, 2, 2, 2}, 4, 0.55e6}};
 
 // A software adapter takes seconds to compile a larger tile, and runs it no faster.
 constexpr MatrixRow kSoftwareTile{{2, 2, 2, 2}, 1, 1e7};
@@ -59,8 +55,8 @@ int64_t GemmConfig::tiles(const GemmSizes& sizes) const {
 // A launch asks for this, so it avoids the cost of a stream.
 std::string GemmConfig::tile_name() const {
   std::array<char, 48> text{};
-  std::snprintf(text.data(), text.size(), uses_matrices() ? "matrix %dx%dx%d in %dx%d" : "plain %dx%dx%d",
-                tile_m, tile_n, tile_k, matrix.subgroups_m, matrix.subgroups_n);
+  std::snprintf(text.data(), text.size(), "%s %dx%dx%d", uses_matrices() ? "matrix" : "plain", tile_m, tile_n,
+                tile_k);
   return text.data();
 }
 
@@ -87,9 +83,9 @@ std::vector<GemmConfig> gemm_configs(const GemmSizes& sizes, const Capabilities&
     }
   };
   const auto add_matrix = [&](const MatrixRow& row) {
-    const auto& [tile, k_steps, rate, least_fragment] = row;
+    const auto& [tile, k_steps, rate] = row;
     const int fragment = device.matrix.value_or(MatrixShape{}).m;
-    if (!can_use_matrices(device, sizes.half_operands) || fragment < least_fragment) return;
+    if (!can_use_matrices(device, sizes.half_operands)) return;
     add({tile.subgroups_m * tile.fragments_m * fragment, tile.subgroups_n * tile.fragments_n * fragment,
          k_steps * fragment, tile},
         rate);
