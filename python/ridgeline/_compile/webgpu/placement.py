@@ -1,7 +1,7 @@
 """Decides which of a graph's nodes run on the WebGPU device, and adds the copies between it and the host.
 
-Every layer goes to the device. Any other operator follows its operands there if it can, so that activations come
-back only where the host needs them.
+Every layer goes to the device. Any other operator follows its operands there if it can, so that
+activations come back only where the host needs them.
 """
 
 import time
