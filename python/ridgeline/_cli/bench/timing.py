@@ -94,7 +94,7 @@ def eager_microseconds(library: Library, calls: Mapping[str, Call], repeats: int
 
 
 def queued_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:
-    """For WebGPU, which has no graphs: the wall time per call, over enough queued calls to hide the final wait."""
+    """For WebGPU, which has no graphs: the wall time per call, over enough calls to hide the final wait."""
 
     def sampler(call: Call) -> Callable[[], float]:
         _finished_seconds(library, call)  # The first call compiles.
