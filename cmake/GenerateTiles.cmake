@@ -37,7 +37,7 @@ function(add_gemm_tiles sources)
     file(CONFIGURE OUTPUT "${generated}/${arg_NAME}/${tag}.cu" CONTENT [[
 #include "${arg_DEFINED_IN}"
 namespace ${arg_NAMESPACE} {
-struct ${tag} {
+struct ${tag} {  // NOLINT(readability-identifier-naming)
   static constexpr ${arg_TYPE} kTile = ${row};
 };
 template const void* ${arg_FUNCTION}<${tag}>(${arg_PARAMETERS});

@@ -20,8 +20,8 @@ void release(PyObject* capsule) {
   try {
     required_memory(kDevice).release(kDevice.index,
                                      static_cast<std::byte*>(PyCapsule_GetPointer(capsule, nullptr)));
-  } catch (
-      const Exception&) {  // NOLINT(bugprone-empty-catch): a forked process has no device to release it on.
+  } catch (const Exception&) {  // NOLINT(bugprone-empty-catch)
+    // A forked process has no device to release it on.
   }
 }
 

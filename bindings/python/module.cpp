@@ -69,10 +69,10 @@ Object devices(PyObject* const* arguments) {
   const std::vector<DeviceDescription> all =
       backend != nullptr ? backend->devices() : std::vector<DeviceDescription>();
   return tuple_of(all, [](const DeviceDescription& device) {
+    const std::string kind_name(kDeviceKindNames[static_cast<size_t>(device.device.kind)]);
     return own(Py_BuildValue(
-        "{ss,si,ss,ss,ss,si,sL,sd,ss}", "kind",
-        kDeviceKindNames[static_cast<size_t>(device.device.kind)].data(), "index", device.device.index,
-        "name", device.name.c_str(), "architecture", device.architecture.c_str(), "path", device.path.c_str(),
+        "{ss,si,ss,ss,ss,si,sL,sd,ss}", "kind", kind_name.c_str(), "index", device.device.index, "name",
+        device.name.c_str(), "architecture", device.architecture.c_str(), "path", device.path.c_str(),
         "processors", device.processors, "cache_bytes", static_cast<long long>(device.cache_bytes),
         "bytes_per_second", device.bytes_per_second, "unusable_because", device.unusable_because.c_str()));
   });

@@ -227,7 +227,7 @@ void lower_sum(const Arguments& arguments, Program& program) {
 }
 
 template <StreamOf kStream, ArrayKind kOutKind>
-consteval Operation sampling(std::string_view name, std::span<const AttributeSpec> attributes) {
+consteval Operation sampling(std::string_view name, std::span<const AttributeSpec> attributes) noexcept {
   return {.name = name,
           .inputs = kStream == fold_in ? kFoldInputs : kInputs,
           .attributes = attributes,

@@ -88,6 +88,16 @@ def test_transformers_with_changing_lengths(kind):
         assert relative_error(got, expected) < 1e-5
 
 
+def test_a_weight_with_a_new_last_axis_is_multiplied_on_the_device():
+    frequencies = nn.Parameter(torch.rand(8), requires_grad=False)
+
+    def angles(positions):
+        return frequencies[None, :, None].expand(len(positions), -1, 1) @ positions[:, None, :]
+
+    positions = torch.arange(9.0)[None]
+    torch.testing.assert_close(on_webgpu(angles)(positions), angles(positions))
+
+
 def test_what_the_device_lacks_runs_on_the_host_and_the_report_says_so():
     layer = nn.Linear(8, 8)
 

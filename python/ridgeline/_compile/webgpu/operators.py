@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,36 +38,50 @@ _UNARY = {getattr(aten, name).default: name for name in ("sigmoid", "tanh", "rel
 _CHANNELS_LAST = (0, 2, 3, 1)
 
 
+class _Layout(NamedTuple):
+    """The strides and the offset are in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    def of(self, x: DeviceArray) -> DeviceArray:
+        return array.strided_view(x, self.shape, self.strides, self.offset, x.dtype)
+
+
 @functools.lru_cache(maxsize=4096)
-def _view_layouts(function: Any, shape: Any, strides: Any, arguments: Any, keywords: Any) -> Any:
-    """The (shape, strides, offset) of each result, found on a tensor with no memory."""
-    result = function(torch.empty_strided(shape, strides, device="meta"), *arguments, **dict(keywords))
-    if isinstance(result, torch.Tensor):
-        return tuple(result.shape), result.stride(), result.storage_offset()
-    return [(tuple(part.shape), part.stride(), part.storage_offset()) for part in result]
+def _view_layouts(
+    function: Any, shape: Any, strides: Any, itemsize: int, arguments: Any, keywords: Any
+) -> Any:
+    """The layout of the result, or a list of them, found on a tensor with no memory."""
+
+    def layout_of(view: Any) -> _Layout:
+        steps = tuple(step * itemsize for step in view.stride())
+        return _Layout(tuple(view.shape), steps, view.storage_offset() * itemsize)
+
+    source = torch.empty_strided(shape, [step // itemsize for step in strides], device="meta")
+    result = function(source, *arguments, **dict(keywords))
+    return layout_of(result) if isinstance(result, torch.Tensor) else [layout_of(part) for part in result]
 
 
 def _view(function: Any, x: DeviceArray, *arguments: Any, **keywords: Any) -> Any:
-    """A byte counts as an element here, so the strides and the offset come out in bytes."""
     hashable = tuple([tuple(each) if isinstance(each, list) else each for each in arguments])
-    found = _view_layouts(function, x.shape, x.strides, hashable, tuple(keywords.items()))
-    if isinstance(found, list):
-        return [array.strided_view(x, *layout, x.dtype) for layout in found]
-    return array.strided_view(x, *found, x.dtype)
+    found = _view_layouts(function, x.shape, x.strides, x.itemsize, hashable, tuple(keywords.items()))
+    return [layout.of(x) for layout in found] if isinstance(found, list) else found.of(x)
 
 
 @functools.lru_cache(maxsize=4096)
-def _reshaped_layout(shape: Any, strides: Any, new_shape: Any) -> Any:
+def _reshaped_layout(shape: Any, strides: Any, itemsize: int, new_shape: Any) -> Any:
     """None if it takes a copy."""
     try:
-        return _view_layouts(aten.view.default, shape, strides, (new_shape,), ())
+        return _view_layouts(aten.view.default, shape, strides, itemsize, (new_shape,), ())
     except (RuntimeError, ValueError):
         return None
 
 
 def _reshape(x: DeviceArray, shape: Sequence[int]) -> DeviceArray:
-    layout = _reshaped_layout(x.shape, x.strides, tuple(shape))
-    return x.reshape(shape) if layout is None else array.strided_view(x, *layout, x.dtype)
+    layout = _reshaped_layout(x.shape, x.strides, x.itemsize, tuple(shape))
+    return x.reshape(shape) if layout is None else layout.of(x)
 
 
 def _pointwise(function: str, dtype: str, a: DeviceArray, b: Any = None, **_keywords: Any) -> DeviceArray:

@@ -66,7 +66,7 @@ class _Placement:
 
     def _add_on_device(self, node: Node, function: Callable[..., Any]) -> None:
         arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), self._device_value)
-        # Winograd's convolution gains only where there are no subgroup matrices.
+        # Prepared filters take more memory, and Winograd gains much less where there are subgroup matrices.
         if self._prepares_filters and calls(node, kernels.conv2d) and node.kwargs["weight"] in self._weights:
             filters = self._call(transfers.resident_winograd_filters, self._on_host[node.kwargs["weight"]])
             keywords = {**keywords, "constant": True, "transformed": filters}

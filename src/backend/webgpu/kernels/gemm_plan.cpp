@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <tuple>
 
 #include "core/arithmetic.h"
 #include "core/error.h"
@@ -97,8 +98,9 @@ std::vector<GemmConfig> gemm_configs(const GemmSizes& sizes, const Capabilities&
     if (!sizes.gated || config.tile_n == 128) add(config, rate);
   }
   // The two kernels round differently, so the sizes must not choose between them if bits are to be invariant.
-  std::ranges::stable_sort(configs, {}, [&](const GemmConfig& config) {
-    return std::pair(options.batch_invariant && !config.uses_matrices(), config.microseconds);
+  std::ranges::sort(configs, {}, [&](const GemmConfig& config) {
+    return std::tuple(options.batch_invariant && !config.uses_matrices(), config.microseconds, -config.tile_m,
+                      config.tile_k);
   });
   return configs;
 }

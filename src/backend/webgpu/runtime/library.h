@@ -28,6 +28,7 @@ struct Library {
   // Throws if the library cannot be loaded, or lacks a function.
   explicit Library(const Provider& provider);
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name.
 #define RL_DECLARE(name) decltype(&wgpu##name) name = nullptr;
   RL_WEBGPU_FUNCTIONS(RL_DECLARE)
 #undef RL_DECLARE
