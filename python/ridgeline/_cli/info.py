@@ -39,7 +39,7 @@ def gather(shape: tuple[int, int, int] | None, dtype: str, activation: str | Non
         report["linear"] = dict(zip("mnk", shape, strict=True)) | {"dtype": dtype, "activation": activation}
     # A machine with no WebGPU library lists no such device, and one whose library finds no adapter says why.
     webgpu = [device for device in devices("webgpu") if "no WebGPU library" not in device.unusable_because]
-    for device in [*devices(), *webgpu]:
+    for device in sorted([*devices(), *webgpu], key=lambda each: each.kind == "cpu"):
         entry = {"device": device.label} | asdict(device)
         if shape is not None and not device.unusable_because:
             kernels = linear_kernels(device, shape, dtype, activation)[:_CANDIDATES_SHOWN]

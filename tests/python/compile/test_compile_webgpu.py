@@ -9,6 +9,8 @@ import ridgeline as rl
 
 torch = pytest.importorskip("torch")
 
+from harness.compiled import assert_like_eager  # noqa: E402
+from harness.programs import random_program  # noqa: E402
 from ridgeline._compile.webgpu import transfers  # noqa: E402
 
 pytestmark = [pytest.mark.webgpu, pytest.mark.usefixtures("webgpu", "fresh_compiler")]
@@ -86,6 +88,13 @@ def test_transformers_with_changing_lengths(kind):
         mask[0, -3:] = 0
         got, expected = (each(tokens, attention_mask=mask).last_hidden_state for each in (compiled, model))
         assert relative_error(got, expected) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_program_of_views_and_writes(seed):
+    function, inputs, source = random_program(seed, "cpu")
+    print(source)
+    assert_like_eager(on_webgpu(function, dynamic=seed % 6 == 0), function, inputs, 0)
 
 
 def test_a_weight_with_a_new_last_axis_is_multiplied_on_the_device():
