@@ -58,8 +58,7 @@ if(has_stringop_strategy)
   target_compile_options(ridgeline_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-mstringop-strategy=libcall>)
 endif()
 # A call from Python makes dozens of small calls back into the interpreter.
-check_cxx_compiler_flag(-fno-plt has_no_plt)
-if(has_no_plt)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_compile_options(ridgeline_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fno-plt>)
 endif()
 

@@ -10,5 +10,7 @@ foreach(language C CXX)
   set(CMAKE_${language}_ARCHIVE_CREATE "$ENV{ZIG} ar --format=darwin qcs <TARGET> <OBJECTS>")
   set(CMAKE_${language}_ARCHIVE_FINISH "")
 endforeach()
+# Zig ignores -bundle, and would link the Python extension as a program.
+set(CMAKE_MODULE_LINKER_FLAGS_INIT -shared)
 # Nothing is installed from this build.
 set(CMAKE_INSTALL_NAME_TOOL true)
