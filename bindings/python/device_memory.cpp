@@ -1,5 +1,6 @@
 #include "python/device_memory.h"
 
+#include "backend/cpu/checksum.h"
 #include "backend/webgpu/backend.h"
 #include "core/error.h"
 #include "dispatch/program.h"
@@ -63,6 +64,16 @@ Object device_allocate(PyObject* const* arguments) {
 Object copy_to_device(PyObject* const* arguments) { return copy<&DeviceMemory::copy_to_device>(arguments); }
 
 Object copy_to_host(PyObject* const* arguments) { return copy<&DeviceMemory::copy_to_host>(arguments); }
+
+Object host_checksum(PyObject* const* arguments) {
+  const std::span bytes(address_of(arguments[0]), static_cast<size_t>(integer_of(arguments[1])));
+  uint64_t checksum = 0;
+  {
+    const WithoutGil unlocked;
+    checksum = cpu::checksum(bytes);
+  }
+  return own(PyLong_FromUnsignedLongLong(checksum));
+}
 
 Object device_synchronize() {
   {

@@ -16,4 +16,7 @@ Object copy_to_device(PyObject* const* arguments);
 Object copy_to_host(PyObject* const* arguments);
 Object device_synchronize();
 
+// Takes (a host address, a size in bytes). It shows whether a copy on the device is still current.
+Object host_checksum(PyObject* const* arguments);
+
 }  // namespace ridgeline::python

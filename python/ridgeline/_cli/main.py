@@ -182,7 +182,7 @@ def _calibrate(arguments: argparse.Namespace) -> int:
     if arguments.json:
         _print_json({"name": path.stem, "path": str(path), "profile": msgspec.to_builtins(profile)})
     else:
-        rates = f"{profile.flops_per_second / 1e12:.3g} TFLOP/s, {profile.bytes_per_second / 1e9:.0f} GB/s"
+        rates = f"{profile.flops_per_second / 1e12:.3g} TFLOP/s, {profile.bytes_per_second / 1e9:.4g} GB/s"
         print(f"{profile.card}: {rates}. Wrote {path}; use it as --device {path.stem}")
     return 0
 

@@ -174,7 +174,7 @@ class InferenceGraph:
         if options.device == "webgpu":
             passes.lower(graph)
             passes.lower_remaining_layers(graph)
-            self._placed = placement.PlacedGraph(module, weights - written)
+            self._placed = placement.PlacedGraph(module, weights - written, freeze)
             return
         frozen = [
             node for node in weights - written if is_static((*value_of(node).shape, *value_of(node).stride()))

@@ -215,6 +215,14 @@ def test_a_reader_that_leaves_early():
         assert process.stderr.read() == b""
 
 
+@pytest.mark.webgpu
+def test_calibration_on_webgpu(command, monkeypatch, tmp_path, webgpu):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    profile = command.json("simulate", "--calibrate", "--device", "webgpu")["profile"]
+    got = command.json("simulate", "sd15", "--device", "local")["device"]
+    assert (got["card"], got["flops_per_second"]) == (profile["card"], profile["flops_per_second"])
+
+
 def test_calibration_adds_a_profile_and_replaces_none(command, monkeypatch, tmp_path, device):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setattr(timing, "_CPU_REST_SECONDS", 0)

@@ -136,10 +136,31 @@ def test_weights_are_uploaded_once_and_again_when_they_change():
     for change in (
         lambda: layer.weight[3, 5].add_(1),
         lambda: layer.weight.data.add_(torch.randn(8, 16)),
+        lambda: layer.weight.data[2, 3].add_(1),
+        lambda: layer.weight.data[6, 1::2].neg_(),
+        lambda: layer.weight.data.copy_(layer.weight.data.flip(0)),
+        lambda: layer.bias.detach().numpy().put(7, 5),
         lambda: setattr(layer.weight, "data", torch.randn(8, 16)),
     ):
         change()
         torch.testing.assert_close(compiled(x), layer(x))
+
+
+@pytest.mark.parametrize("index", [0, 70_001, -1])
+def test_one_changed_value_of_a_large_weight_is_seen(index):
+    with torch.inference_mode():
+        weight = torch.zeros(200_003, dtype=torch.float16)
+        transfers.resident_weight(weight)
+        weight[index] = 1
+    torch.testing.assert_close(transfers.download(transfers.resident_weight(weight)), weight)
+
+
+def test_frozen_weights_follow_the_changes_that_pytorch_tracks():
+    layer, x = nn.Linear(16, 8), torch.randn(4, 16)
+    compiled = torch.compile(layer, backend="ridgeline", options={"device": "webgpu", "freeze": True})
+    compiled(x)
+    layer.weight[3, 5].add_(1)
+    torch.testing.assert_close(compiled(x), layer(x))
 
 
 def test_a_freed_model_frees_its_weights_on_the_device():

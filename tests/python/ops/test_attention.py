@@ -176,6 +176,11 @@ def test_65536_sequences_of_one_token(backend):
         assert np.array_equal(got.ravel(), values.ravel())
 
 
+@pytest.mark.parametrize("rules", [{"sinks": True}, {"window": (90, 600)}, {"mask": "bool"}], ids=str)
+def test_few_queries_and_many_keys(backend, rules):
+    Trial(backend, dense(3, 900, batch=1, heads=1, **rules)).run()
+
+
 def test_a_short_and_a_long_sequence_with_every_kernel(backend):
     trial = Trial(backend, Case((1, 1), (1, 4096), 128, "paged", heads=4, kv_heads=1))
     for name in trial.kernels():

@@ -43,9 +43,9 @@ def _name_of(node: Node) -> str:
 class _Placement:
     """Copies the graph, node by node, into one whose values are tensors or device arrays."""
 
-    def __init__(self, graph: Any, weights: Collection[Node]) -> None:
+    def __init__(self, graph: Any, weights: Collection[Node], frozen: bool) -> None:
         self.graph = torch.fx.Graph()
-        self._weights = weights
+        self._weights, self._frozen = weights, frozen
         self._prepares_filters = find_device("webgpu").path == "plain"
         self._on_host: dict[Node, Node] = {}
         self._on_device: dict[Node, Node] = {}
@@ -74,8 +74,8 @@ class _Placement:
         placed.meta["on_device"] = not operators.is_view(node)
         self._on_device[node] = placed
 
-    def _call(self, function: Callable[..., Any], argument: Node) -> Node:
-        return self.graph.call_function(function, (argument,))
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Node:
+        return self.graph.call_function(function, arguments)
 
     def _host_value(self, node: Node) -> Node:
         if node not in self._on_host:
@@ -96,8 +96,11 @@ class _Placement:
         if (root := chain.pop()) not in self._weights:
             root, chain = node, []
         if root not in self._on_device:
-            move = transfers.resident_weight if root in self._weights else transfers.upload
-            self._on_device[root] = self._call(move, self._on_host[root])
+            self._on_device[root] = (
+                self._call(transfers.resident_weight, self._on_host[root], self._frozen)
+                if root in self._weights
+                else self._call(transfers.upload, self._on_host[root])
+            )
         for view in reversed(chain):
             if (function := operators.device_function(view)) is not None:
                 self._add_on_device(view, function)
@@ -122,9 +125,9 @@ class _Timer(torch.fx.Interpreter):  # type: ignore[misc]
 
 
 class PlacedGraph:
-    def __init__(self, module: Any, weights: Collection[Node]) -> None:
+    def __init__(self, module: Any, weights: Collection[Node], frozen: bool) -> None:
         """`weights` are the inputs that stay on the device between calls."""
-        self._module = torch.fx.GraphModule(module, _Placement(module.graph, weights).graph)
+        self._module = torch.fx.GraphModule(module, _Placement(module.graph, weights, frozen).graph)
         self.run = self._module.forward
 
     def run_timed(self, inputs: list[Any], report: ReportBuilder) -> Any:

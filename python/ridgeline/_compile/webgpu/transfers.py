@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 import ridgeline
+from ridgeline import _native
 from ridgeline._compile.derived import stamp_of
 from ridgeline._frameworks.webgpu import array
 from ridgeline._frameworks.webgpu.array import DeviceArray
-
-_SAMPLED_VALUES = 16
 
 
 def upload(tensor: Any) -> DeviceArray:
@@ -27,9 +26,8 @@ def download(values: DeviceArray) -> Any:
 @dataclass
 class _Resident:
     stamp: list[Any]
-    # A view of a few of the host's values, and what they were. It also keeps the stamp's address from reuse.
-    probe: Any
-    probed: bytes
+    host: Any  # A NumPy view of the weight. It also keeps the stamp's address from reuse.
+    checksum: int
     values: DeviceArray
     transformed: DeviceArray | None = None
 
@@ -39,35 +37,32 @@ _residents: dict[int, _Resident] = {}
 _lock = threading.RLock()
 
 
-def _resident(weight: Any) -> _Resident:
+def _checksum(host: Any) -> int:
+    dense = host.ravel("K")
+    return _native.host_checksum(dense.ctypes.data, dense.nbytes)
+
+
+def resident_weight(weight: Any, frozen: bool = False) -> DeviceArray:
     """Uploads the weight again if it has changed.
 
-    PyTorch does not count a write through `.data`, so some of the values are compared too.
+    PyTorch does not count a write through `.data` or NumPy, so unless the weight is frozen it is read whole.
     """
     stamp = stamp_of([weight])
     with _lock:
         found = _residents.get(id(weight))
-        if found is not None and found.stamp == stamp and found.probe.tobytes() == found.probed:
-            return found
+        if found is not None and found.stamp == stamp and (frozen or found.checksum == _checksum(found.host)):
+            return found.values
         if found is None:
             weakref.finalize(weight, _residents.pop, id(weight), None)
         host = ridgeline.to_numpy(weight)
-        flat = host.ravel("K")
-        # An odd step does not keep to one column. A weight that is not dense has no flat view, and is
-        # compared whole.
-        probe = flat[:: flat.size // _SAMPLED_VALUES | 1] if flat.base is not None else host
         values = upload(weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight)
-        _residents[id(weight)] = _Resident(stamp, probe, probe.tobytes(), values)
-        return _residents[id(weight)]
-
-
-def resident_weight(weight: Any) -> DeviceArray:
-    return _resident(weight).values
+        _residents[id(weight)] = _Resident(stamp, host, _checksum(host), values)
+        return values
 
 
 def resident_winograd_filters(weight: Any) -> DeviceArray | None:
-    """None if the filters are too few to gain from Winograd's convolution."""
-    resident = _resident(weight)
+    """Follows `resident_weight`. None if the filters are too few to gain from Winograd's convolution."""
+    resident = _residents[id(weight)]
     if resident.transformed is None:
         resident.transformed = ridgeline.prepare(resident.values, "conv2d")._transformed
     return resident.transformed

@@ -14,14 +14,40 @@ namespace ridgeline::webgpu {
 namespace {
 
 enum Axis : uint8_t { kSequence, kQuery };
-enum Array : uint8_t { kQ, kK, kV };
+enum Array : uint8_t { kQ, kK, kV, kOut, kLogSumExp, kMask, kSinks };
 
-constexpr int kPlainTile = 64;
+constexpr int kPlainThreads = 128;
+constexpr int kPlainQueryBytes = 13056;  // What the plain kernel's other arrays leave of 32 KB.
+constexpr int kMostPlainVectors = 4;
+constexpr int kSplitGranule = 64;
+constexpr int64_t kMostSplits = 32;
+constexpr int64_t kLeastSplitKeys = 256;  // With fewer, the merge costs more than the split gains.
 constexpr int kSubgroups = 4;
 constexpr int kWorkgroupChunks = 2048 - 8;  // 32 KB, less the kernel's few other variables.
 // The queries' fragments and the accumulators stay in registers.
 constexpr int kMostHeldFragments = 24;
 constexpr int kMostHeldInSoftware = 10;  // With more, lavapipe compiles for over ten seconds.
+
+// The sizes are those of attention_plain.wgsl.
+struct PlainConfig {
+  int lanes;
+  int vectors;
+  bool holds_queries;
+
+  int rows() const { return 4 * kPlainThreads / lanes; }
+  int keys() const { return 8 * lanes; }
+};
+
+// With fewer lanes a tile has more rows, so each key is loaded fewer times.
+PlainConfig plain_config(const AttentionProblem& problem) {
+  const int row_bytes = (ceil_div(problem.head_dim, 4) | 1) * 4 * size_of(problem.q.dtype);
+  for (int lanes = 4;; lanes *= 2) {
+    const int vectors = ceil_div(problem.head_dim_v, 4 * lanes);
+    PlainConfig config{lanes, std::clamp(vectors, 1, kMostPlainVectors), false};
+    config.holds_queries = row_bytes <= kPlainQueryBytes / config.rows();
+    if (lanes == 16 || (config.holds_queries && vectors <= kMostPlainVectors)) return config;
+  }
+}
 
 struct MatrixConfig {
   int keys;
@@ -95,16 +121,25 @@ bool hides_keys(const AttentionProblem& problem) {
          problem.right < kLongestAttentionAxis;
 }
 
+int64_t tiles_of(const AttentionProblem& problem, int64_t queries, int rows) {
+  return problem.packed() ? queries / rows + problem.sequences : ceil_div(queries, rows);
+}
+
 void run_tiles(Dispatch& dispatch, const AttentionProblem& problem, const Part& part, int rows, int keys,
                int width) {
   const auto [batches, heads, queries, head_dim] = part.views[kQ].sizes;
-  const int64_t tiles = problem.packed() ? queries / rows + problem.sequences : ceil_div(queries, rows);
+  const int64_t tiles = tiles_of(problem, queries, rows);
+  const int64_t splits = part.views[kOut].sizes[0] / batches;
   for (int i = 0; i < part.views.size(); ++i)
     dispatch.array(i <= kV ? part.views[i].along(3, width) : part.views[i]);
   dispatch.constant("ROWS", rows)
       .constant("KEYS", keys)
       .constant("PAGED", problem.paging.present() ? 1 : 0)
       .constant("SOFTCAP", problem.softcap > 0 ? 1 : 0)
+      .constant("MASKED", part.views[kMask].present() ? 1 : 0)
+      .constant("SPLIT", splits > 1 ? 1 : 0)
+      .constant("SPLIT_GRANULE", kSplitGranule)
+      .integer("splits", splits)
       .integer("tiles", tiles)
       .integer("sequences", problem.sequences)
       .integer("heads", heads)
@@ -122,15 +157,20 @@ void run_tiles(Dispatch& dispatch, const AttentionProblem& problem, const Part& 
       .integer("page_shift", problem.paging.page_shift)
       .real("scale", problem.scale)
       .real("softcap", problem.softcap)
-      .run(batches * heads * tiles);
+      .run(batches * splits * heads * tiles);
 }
 
 void launch_plain(Recorder& recorder, const AttentionProblem& problem, const Part& part, bool repairs) {
-  Dispatch dispatch(recorder, {"attention_plain", "attention_rules"});
-  dispatch.constant("COLUMN_BLOCKS", std::clamp(ceil_div(problem.head_dim_v, 64), 1, 4))
+  const PlainConfig config = plain_config(problem);
+  Dispatch dispatch(recorder, {"attention_plain", "attention_rules", "attention_results"});
+  dispatch.constant("LANES", config.lanes)
+      .constant("VECTORS", config.vectors)
+      .constant("QUERY_BYTES", kPlainQueryBytes)
+      .constant("NARROW_QUERIES", size_of(problem.q.dtype) == 2 ? 1 : 0)
       .constant("HIDES_KEYS", hides_keys(problem) ? 1 : 0)
+      .integer("holds_queries", config.holds_queries ? 1 : 0)
       .integer("repairs", repairs ? 1 : 0);
-  run_tiles(dispatch, problem, part, kPlainTile, kPlainTile, 4);
+  run_tiles(dispatch, problem, part, config.rows(), config.keys(), 4);
 }
 
 void launch_matrix(Recorder& recorder, const AttentionProblem& problem, const Part& part,
@@ -138,7 +178,7 @@ void launch_matrix(Recorder& recorder, const AttentionProblem& problem, const Pa
   const MatrixShape shape = recorder.capabilities().matrix.value_or(MatrixShape{});
   const int lane_keys = config.keys * shape.m / shape.subgroup_size;
   const int values_per_load = kSubgroups * shape.subgroup_size * shape.chunk();
-  Dispatch dispatch(recorder, {"attention_matrix", "attention_rules"});
+  Dispatch dispatch(recorder, {"attention_matrix", "attention_rules", "attention_results"});
   dispatch.use_matrices()
       .constant("DIM_FRAGMENTS", config.dim_fragments)
       .constant("VALUE_FRAGMENTS", config.value_fragments)
@@ -189,6 +229,57 @@ std::optional<MatrixConfig> chosen_config(Recorder& recorder, const AttentionPro
   return std::nullopt;
 }
 
+// The keys are split among workgroups where the queries alone would leave cores idle.
+int64_t splits_of(const Recorder& recorder, const AttentionProblem& problem, const Part& part, int rows) {
+  const View& out = part.views[kOut];
+  if (recorder.options().batch_invariant || !out.present()) return 1;
+  const int64_t workgroups = out.sizes[0] * out.sizes[1] * tiles_of(problem, out.sizes[2], rows);
+  const int64_t splits =
+      std::min({recorder.capabilities().cores / workgroups, kMostSplits, problem.keys / kLeastSplitKeys,
+                recorder.most_bytes() / (8 * out.count())});
+  return std::max<int64_t>(splits, 1);
+}
+
+// The same part, with temporary arrays for each split's accumulators and for its rows' maxima and sums.
+Part with_partial_results(Recorder& recorder, Part part, int64_t splits) {
+  const auto [batches, heads, queries, columns] = part.views[kOut].sizes;
+  part.views[kOut] = recorder.temporary("out", Dtype::kFloat32, {batches * splits, heads, queries, columns})
+                         .along(3)
+                         .writing();
+  part.views[kLogSumExp] =
+      recorder.temporary("lse", Dtype::kFloat32, {batches * splits, heads, queries, 2}).writing();
+  return part;
+}
+
+void launch_merge(Recorder& recorder, const Part& part, const Part& partial) {
+  const auto [batches, heads, queries, columns] = part.views[kOut].sizes;
+  Dispatch(recorder, {"attention_merge", "attention_results"})
+      .array(partial.views[kOut].named("partials").writing(false))
+      .array(partial.views[kLogSumExp].named("states").writing(false))
+      .array(part.views[kOut])
+      .array(part.views[kLogSumExp])
+      .array(part.views[kSinks])
+      .constant("MASKED", part.views[kMask].present() ? 1 : 0)
+      .constant("SPLIT", 0)
+      .integer("splits", partial.views[kOut].sizes[0] / batches)
+      .integer("heads", heads)
+      .integer("queries", queries)
+      .integer("head_dim_v", columns)
+      .run_items(batches * heads * queries * ceil_div(columns, 4));
+}
+
+void run_part(Recorder& recorder, const AttentionProblem& problem, const Part& part,
+              const std::optional<MatrixConfig>& config) {
+  const Recorder::Scope scope(recorder);
+  const int rows = config ? kSubgroups * recorder.capabilities().matrix.value_or(MatrixShape{}).m
+                          : plain_config(problem).rows();
+  const int64_t splits = splits_of(recorder, problem, part, rows);
+  const Part written = splits > 1 ? with_partial_results(recorder, part, splits) : part;
+  if (config) launch_matrix(recorder, problem, written, *config);
+  if (!config || hides_keys(problem)) launch_plain(recorder, problem, written, config.has_value());
+  if (splits > 1) launch_merge(recorder, part, written);
+}
+
 void run(Recorder& recorder, const AttentionProblem& problem) {
   const std::optional<MatrixConfig> config = chosen_config(recorder, problem);
   const bool fits = std::ranges::all_of(views_of(problem, 0, problem.heads), [&](const View& view) {
@@ -196,10 +287,8 @@ void run(Recorder& recorder, const AttentionProblem& problem) {
   });
   const int heads_at_once = fits ? problem.heads : 1;
   for (int head = 0; head < problem.heads; head += heads_at_once) {
-    for_each_part(recorder, views_of(problem, head, heads_at_once), [&](const Part& part) {
-      if (config) launch_matrix(recorder, problem, part, *config);
-      if (!config || hides_keys(problem)) launch_plain(recorder, problem, part, config.has_value());
-    });
+    for_each_part(recorder, views_of(problem, head, heads_at_once),
+                  [&](const Part& part) { run_part(recorder, problem, part, config); });
   }
 }
 

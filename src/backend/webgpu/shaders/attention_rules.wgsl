@@ -1,19 +1,6 @@
 // What the two attention kernels share: a workgroup's queries, the keys that they see, and their scores. The
 // arrays' axes are (batch or page, head, row, column). See problem/attention/problem.h.
 
-struct Work {
-  batch: i32,
-  head: i32,
-  table_row: i32,
-  first_row: i32,  // In q and the results.
-  rows: i32,  // Under 1 if there is nothing to do.
-  position: i32,  // Of the first query, among its sequence's keys.
-  first_key_row: i32,
-  keys: i32,  // Of the whole sequence.
-  key_begin: i32,  // The keys that any of these queries sees.
-  key_end: i32,
-}
-
 var<workgroup> shared_work: Work;
 
 fn query_start(sequence: i32) -> i32 { return i32(query_starts_bits(query_starts_at(0, 0, 0, sequence))); }
@@ -33,7 +20,12 @@ fn packed_sequence_of(tile: i32) -> i32 {
 fn find_work(workgroup: i32) -> Work {
   // The last queries see the most keys under a causal mask, so they start first.
   let tile = p.tiles - 1 - workgroup % p.tiles;
-  var work = Work(workgroup / p.tiles / p.heads, workgroup / p.tiles % p.heads, 0, tile * ROWS, 0, 0, 0, p.keys, 0, 0);
+  var work = Work();
+  work.result_batch = workgroup / p.tiles / p.heads;
+  work.batch = work.result_batch / p.splits;
+  work.head = workgroup / p.tiles % p.heads;
+  work.first_row = tile * ROWS;
+  work.keys = p.keys;
   work.table_row = work.batch;
   work.rows = p.queries - work.first_row;
   var query = p.first_query + work.first_row;
@@ -62,6 +54,13 @@ fn find_work(workgroup: i32) -> Work {
   work.position = query + select(0, work.keys - queries, p.aligns_ends != 0);
   // Blocks start at multiples of KEYS, so that a query's bits do not depend on its neighbours.
   work.key_begin = max(work.position - p.left, 0) / KEYS * KEYS;
+#if SPLIT
+  // The splits share the keys that the sequence really has. Each sees none past its own.
+  let split_keys = ceil_div(work.keys, p.splits * SPLIT_GRANULE) * SPLIT_GRANULE;
+  let split_begin = work.result_batch % p.splits * split_keys;
+  work.key_begin = max(work.key_begin, split_begin);
+  work.keys = min(work.keys, split_begin + split_keys);
+#end
   work.key_end = min(work.position + work.rows + p.right, work.keys);
   return work;
 }
@@ -100,12 +99,6 @@ fn value_elements(work: Work, key: i32, column: i32) -> Elements {
   return v_row(place.x, work.head / p.group_size, place.y, column, select(0, p.head_dim_v, key < work.key_end));
 }
 
-// Scores are kept as base-2 logarithms, unless a mask is added: the least float32 must not overflow.
-const SCORE_UNIT = select(LOG2_E, 1.0, mask_present);
-
-// exp(score - row_max). A row's maximum starts at LOWEST, so it is always finite.
-fn weights_of(scores: vec4f, row_max: vec4f) -> vec4f { return exp2((scores - row_max) * (LOG2_E / SCORE_UNIT)); }
-
 fn capped_scores(dots: vec4f) -> vec4f {
 #if SOFTCAP
   let x = dots * (p.scale / p.softcap);
@@ -138,30 +131,4 @@ fn masked_scores(work: Work, row: i32, key: i32, scores: vec4f) -> vec4f {
     }
   }
   return select(vec4f(negative_infinity()), masked, seen);
-}
-
-// Returns the factor that normalises a row's accumulators, and writes its log-sum-exp if `writes`. A sink counts
-// as one more score. If the factor is 0, the result is 0 whatever the accumulators hold.
-fn finish_softmax(work: Work, row: i32, row_max: f32, row_sum: f32, writes: bool) -> f32 {
-  var sink = negative_infinity();
-  if (sinks_present) { sink = sinks_load(sinks_at(0, work.head, 0, 0)); }
-  var factor = 0.0;
-  var log_sum_exp = sink;
-  if (bitcast<u32>(row_sum) != 0u) {
-    let most = max(row_max, sink * SCORE_UNIT);
-    let shares = weights_of(vec4f(row_max, sink * SCORE_UNIT, most, most), vec4f(most));
-    let total = row_sum * shares.x + shares.y;
-    factor = shares.x / total;
-    log_sum_exp = most / SCORE_UNIT + log2(total) / LOG2_E;
-  }
-  if (writes && row < work.rows) { lse_store(lse_at(work.batch, work.head, work.first_row + row, 0), log_sum_exp); }
-  return factor;
-}
-
-fn result_elements(work: Work, row: i32, column: i32) -> Elements {
-  return out_row(work.batch, work.head, work.first_row + row, column, select(0, p.head_dim_v, row < work.rows));
-}
-
-fn write_result(work: Work, row: i32, column: i32, acc: vec4f, factor: f32) {
-  out_store4(result_elements(work, row, column), select(acc * factor, vec4f(), bitcast<u32>(factor) == 0u));
 }
