@@ -12,7 +12,7 @@ endif()
 find_sources(hopper_sources src/backend/cuda/sm90/*.cu)
 add_gemm_tiles(hopper_sources NAME hopper_gemm TABLE backend/cuda/plan/gemm/tiles.h TYPE Tile BUCKETS 11
   NAMESPACE ridgeline::gpu FUNCTION hopper_gemm_kernel PARAMETERS "const GemmShape&"
-  DECLARED_IN backend/cuda/sm90/gemm/params.h DEFINED_IN backend/cuda/sm90/gemm/kernels.cuh)
+  DECLARED_IN backend/cuda/sm90/gemm/params.h DEFINED_IN backend/cuda/sm90/gemm/FAMILY_kernels.cuh)
 add_indexed_tiles(hopper_sources attention backend/cuda/plan/attention/tiles.h AttentionTile{
   backend/cuda/sm90/attention/kernel.cuh "attention_kernel<TILE>(ridgeline::Dtype)")
 

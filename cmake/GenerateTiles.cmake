@@ -16,7 +16,8 @@ endfunction()
 # For each row of TABLE, whose rows are of TYPE, writes NAME/<tag>.cu. That file defines a tag struct that holds a copy
 # of the row, and instantiates FUNCTION on it. It depends neither on the table nor on the row's place in it, so adding
 # a tile compiles only that tile. Tiles that share files are spread over BUCKETS of them by a hash of the tag, for the
-# same reason. NAME_kernels.h lists the instances for the host, in the table's order.
+# same reason. NAME_kernels.h lists the instances for the host, in the table's order. In DEFINED_IN, FAMILY stands for
+# the row's family.
 function(add_gemm_tiles sources)
   cmake_parse_arguments(PARSE_ARGV 1 arg ""
     "NAME;TABLE;TYPE;BUCKETS;NAMESPACE;FUNCTION;PARAMETERS;DECLARED_IN;DEFINED_IN" "")
@@ -34,8 +35,13 @@ function(add_gemm_tiles sources)
     tile_tag(tag "${row}")
     string(APPEND declarations "struct ${tag};\n")
     string(APPEND instances "    &${arg_FUNCTION}<${tag}>,\n")
+    set(family dense)
+    if(row MATCHES "Family::k([A-Za-z]+)")
+      string(TOLOWER ${CMAKE_MATCH_1} family)
+    endif()
+    string(REPLACE FAMILY ${family} header "${arg_DEFINED_IN}")
     file(CONFIGURE OUTPUT "${generated}/${arg_NAME}/${tag}.cu" CONTENT [[
-#include "${arg_DEFINED_IN}"
+#include "${header}"
 namespace ${arg_NAMESPACE} {
 struct ${tag} {  // NOLINT(readability-identifier-naming)
   static constexpr ${arg_TYPE} kTile = ${row};

@@ -5,7 +5,7 @@
 // where inputs and attributes are tuples in the schema's order and options is a tuple in the order of
 // Options. An input or `out` is None, an array, or a quantised array as the tuple
 //
-//   (data, scales, global scale or None, format, block rows, block columns)
+//   (data, scales, global scale or zeros or None, format, block rows, block columns)
 //
 // A call returns None if it has no result, the result if it has one, and otherwise a list of them.
 #pragma once

@@ -124,17 +124,17 @@ PyObject* plan_prepared(PyObject* /*module*/, PyObject* arguments) noexcept try 
   static constexpr InputSpec kWeight[] = {{.name = "weight"}};
   static constexpr Operation kPrepare{.name = "prepare", .inputs = kWeight};
   Call call(kPrepare, {});
-  const auto address = static_cast<uintptr_t>(integer_of(item(arguments, 2)));
-  call.read_argument(0, item(arguments, 1),
-                     [&](const ArrayName& name, PyObject* description, Tensor& tensor) {
-                       read_description(name, description, tensor);
-                       tensor.data += address % kWorkspaceAlignment;
-                     });
+  call.read_argument(0, item(arguments, 1), [&](const ArrayName& name, PyObject* part, Tensor& tensor) {
+    read_description(name, item(part, 0), tensor);
+    tensor.data += static_cast<uintptr_t>(integer_of(item(part, 1))) % kWorkspaceAlignment;
+  });
   const Preparation preparation =
       plan_preparation(operation_at(item(arguments, 0)), *call.arguments().inputs[0]);
-  return Py_BuildValue("(OLO)", make_integers(preparation.order).get(),
-                       static_cast<long long>(preparation.pitch),
-                       preparation.transforms_filters ? Py_True : Py_False);
+  const Object layouts = tuple_of(preparation.parts, [](const PartLayout& layout) {
+    return own(
+        Py_BuildValue("(OL)", make_integers(layout.order).get(), static_cast<long long>(layout.pitch)));
+  });
+  return Py_BuildValue("(OO)", layouts.get(), preparation.transforms_filters ? Py_True : Py_False);
 } catch (...) {
   return raise_current_exception("prepare");
 }

@@ -22,7 +22,8 @@ Object infer_described(PyObject* const* slots);
 // None).
 Object list_kernels(PyObject* const* slots);
 
-// Takes (operation, weight, the weight's address), and returns the fields of its Preparation.
+// Takes (operation, weight), where each array is (its description, its address). Returns the fields of the
+// weight's Preparation.
 PyObject* plan_prepared(PyObject* module, PyObject* arguments) noexcept;
 
 }  // namespace ridgeline::python

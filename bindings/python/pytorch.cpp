@@ -176,7 +176,7 @@ bool is_plain(PyObject* array) {
 bool is_direct(PyObject* argument) {
   PyObject* fields = quantized_fields(argument);
   if (fields == nullptr) return is_plain(argument);
-  // PyTorch cannot negate FP8 or FP4, lazily or otherwise.
+  // PyTorch negates only complex tensors' parts lazily, so never codes.
   PyObject* scales = item(fields, 1);
   return is_untracked_tensor(item(fields, 0)) && scales != Py_None && is_plain(scales) &&
          is_plain(item(fields, 2));

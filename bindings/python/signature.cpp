@@ -22,7 +22,8 @@ std::unordered_map<uint64_t, Entry>& cached_calls() {
 }
 
 bool is_same(DLDataType type, Dtype dtype) {
-  return std::bit_cast<uint32_t>(type) == std::bit_cast<uint32_t>(kDlpackDtypes[static_cast<size_t>(dtype)]);
+  return dtype != Dtype::kInt4Pair &&
+         std::bit_cast<uint32_t>(type) == std::bit_cast<uint32_t>(kDlpackDtypes[static_cast<size_t>(dtype)]);
 }
 
 }  // namespace
@@ -45,15 +46,15 @@ void Signature::add_argument(PyObject* given) {
     add_array(argument);
     return;
   }
-  PyObject* global_scale = item(fields, 2);
-  add((global_scale == Py_None ? kTwoParts : kThreeParts) | constant);
+  PyObject* third = item(fields, 2);
+  add((third == Py_None ? kTwoParts : kThreeParts) | constant);
   const Scheme scheme = read_scheme(fields);
   add(static_cast<int64_t>(scheme.format));
   add(scheme.block_rows);
   add(scheme.block_columns);
   evident_formats_ &= is_same(add_array(item(fields, 0)), scheme.spec().values);
   evident_formats_ &= is_same(add_array(item(fields, 1)), Dtype::kFloat32);
-  if (global_scale != Py_None) add_array(global_scale);
+  if (third != Py_None) add_array(third);
 }
 
 DLDataType Signature::add_array(PyObject* array) {

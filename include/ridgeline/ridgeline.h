@@ -64,21 +64,26 @@ typedef enum {
   RL_FORMAT_FP8_E4M3 = 1,
   RL_FORMAT_FP8_E5M2 = 2,
   RL_FORMAT_MXFP4 = 3,
-  RL_FORMAT_NVFP4 = 4
+  RL_FORMAT_NVFP4 = 4,
+  RL_FORMAT_INT4 = 5,
+  RL_FORMAT_INT8 = 6
 } rl_format;
 
-/* Marks the array that it is passed with as the stored values of a quantised array: real value = stored value
- * x the scale of its block x the global scale. */
+/* Marks the array that it is passed with as the stored values of a quantised array: real value = (stored
+ * value
+ * - the zero point of its block) x the scale of its block x the global scale. */
 typedef struct {
   size_t struct_size;
   const DLTensor* scales;
-  const DLTensor* global_scale; /* Optional. */
+  const DLTensor* global_scale; /* Optional, and not for integers. */
   /* The rows and columns that one scale covers, on the last two axes. -1 means the whole axis. */
   int64_t block_rows;
   int64_t block_columns;
   int32_t format; /* An rl_format. */
   /* For rl_quantize: nonzero rounds float32 scales up to powers of two, as UE8M0 scales always are. */
   int32_t power_of_two;
+  /* Optional, and only for integers: in the shape of the scales, and the dtype of the stored values. */
+  const DLTensor* zeros;
 } rl_quantization;
 
 typedef struct {
@@ -337,7 +342,7 @@ RL_API rl_status rl_addmm_workspace_size(const rl_context* context, const DLTens
                                          const rl_matmul_options* options, size_t* size);
 
 /* Writes x's quantised values to `out`, and their scales to the arrays of `quantization`. The scales may be
- * float32, UE8M0, or E4M3 with a global scale. */
+ * floating-point, UE8M0, or E4M3 with a global scale. */
 RL_API rl_status rl_quantize(const rl_context* context, const DLTensor* out,
                              const rl_quantization* quantization, const DLTensor* x);
 RL_API rl_status rl_quantize_workspace_size(const rl_context* context, const DLTensor* out,

@@ -4,16 +4,20 @@ Pickles name this module, so it keeps its place.
 """
 
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from ridgeline import _native
 from ridgeline._frameworks.pytrees import Node, register_pending, register_pytree
-from ridgeline._ops.schema import BLOCK_COLUMNS, Array, Parts, dtype_name
+from ridgeline._ops.schema import BLOCK_COLUMNS, Array, Parts, dtype_name, third_part_name
 
-Format: TypeAlias = Literal["fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4"]
+FloatFormat: TypeAlias = Literal["fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4"]
+Format: TypeAlias = FloatFormat | Literal["int4", "int8"]
 Block: TypeAlias = tuple[int, int]
 
 _FP4 = ("mxfp4", "nvfp4")
+FOUR_BIT = (*_FP4, "int4")
+INTEGERS = ("int4", "int8")
 
 
 def checked_format(function: str, format: Any) -> str:
@@ -59,8 +63,11 @@ def _block_size(size: int, count: int) -> int | None:
     return None
 
 
-def _fp8_block(data: Array, scales: Array) -> Block:
+def _inferred_block(format: str, data: Array, scales: Array) -> Block:
     """Infers the block from the shapes of the data and the scales, by the conventions of checkpoints."""
+    if format in INTEGERS and 0 < scales.ndim == data.ndim and scales.shape[-1] > 1:
+        length, groups = data.shape[-1] * (2 if format == "int4" else 1), scales.shape[-1]
+        return 1, length // groups if length % groups == 0 < length else BLOCK_COLUMNS[format]
     if dtype_name(scales.dtype) == "int32":
         return 1, 128
     if all(count == 1 for count in scales.shape):
@@ -83,20 +90,21 @@ def _fp8_block(data: Array, scales: Array) -> Block:
 class Quantized:
     """Stored values and their scales, which every GEMM takes in place of a matrix. Nothing is copied.
 
-    A real value is its stored value x the scale of its block x the global scale. The parts are checked
-    against one another when they are used.
+    A real value is (its stored value - the zero point of its block) x the scale of its block x the global
+    scale. The parts are checked against one another when they are used.
 
     Args:
-        data: FP8 values, or their bytes as uint8. FP4 is uint8 `[..., K/2]` or `[..., K/32, 16]`, low nibble
-            first.
-        scales: one for each block. Floating-point, or UE8M0, where s means `2**(s - 127)`: as
-            float8_e8m0fnu, or four to an int32. uint8 is E4M3's bytes for NVFP4, and otherwise UE8M0.
-        format: `"fp8_e4m3"`, `"fp8_e5m2"`, `"mxfp4"` or `"nvfp4"`.
+        data: FP8 values, or their bytes as uint8; int8; or 4-bit codes as uint8 `[..., K/2]`, low nibble
+            first. FP4 may also be `[..., K/32, 16]`.
+        scales: one for each block. Floating-point, or for FP8 and FP4 also UE8M0, where s means
+            `2**(s - 127)`: as float8_e8m0fnu, or four to an int32. uint8 is E4M3's bytes for NVFP4, and
+            otherwise UE8M0.
+        format: `"fp8_e4m3"`, `"fp8_e5m2"`, `"mxfp4"`, `"nvfp4"`, `"int4"` or `"int8"`.
         block: what one scale covers on the last two axes; -1 is the whole axis. By default `(1, 32)` for
-            MXFP4, `(1, 16)` for NVFP4, and for FP8 what the shapes imply.
-        global_scale: a float32 array: one value, or one for each matrix. It multiplies, so it is ModelOpt's
-            `weight_scale_2`, the reciprocal of compressed-tensors' `weight_global_scale`, and MLX's
-            `global_scale` divided by 448 x 6.
+            MXFP4, `(1, 16)` for NVFP4, and otherwise what the shapes imply.
+        global_scale: for FP8 and FP4, a float32 array: one value, one for each matrix, or `[..., N, 1]`.
+        zeros: for integers, a zero point for each block, in the shape of `scales` and the dtype of `data`.
+            By default it is 8 for int4, whose codes are 0 to 15, and 0 for int8.
     """
 
     def __init__(
@@ -107,19 +115,64 @@ class Quantized:
         block: Block | None = None,
         *,
         global_scale: Array | None = None,
+        zeros: Array | None = None,
     ) -> None:
         checked_format("Quantized", format)
-        for name, part in (("data", data), ("scales", scales), ("global_scale", global_scale)):
-            if not hasattr(part, "ndim") and (part is not None or name != "global_scale"):
+        optional = {"global_scale": global_scale, "zeros": zeros}
+        for name, part in {"data": data, "scales": scales, **optional}.items():
+            if not hasattr(part, "ndim") and (part is not None or name not in optional):
                 raise TypeError(f"Quantized: {name} is of type {type(part).__name__}, but must be an array")
+        third = optional.pop(third_part_name(format))
+        for name, part in optional.items():
+            if part is not None:
+                raise ValueError(f"Quantized: {name} is given, but {format} has none")
         if block is not None:
             block = checked_block("Quantized", block)
         elif format in _FP4:
             block = 1, BLOCK_COLUMNS[format]
         else:
-            block = _fp8_block(data, scales)
-        self._parts: Parts = (data, scales, global_scale, format, *block)
+            block = _inferred_block(format, data, scales)
+        self._parts: Parts = (data, scales, third, format, *block)
         register_pending()
+
+    @staticmethod
+    def from_checkpoint(tensors: Mapping[str, Array], config: Mapping[str, Any]) -> "Quantized":
+        """One layer's weight, as `[N, K]` or `[experts, N, K]`, on the device of its tensors.
+
+        Args:
+            tensors: the layer's tensors, by the last part of their names, such as `qweight`.
+            config: the checkpoint's `quantization_config`, from GPTQ, AWQ, compressed-tensors, FP8, ModelOpt
+                or gpt-oss.
+        """
+        from ridgeline._checkpoints import read_layer
+
+        return read_layer(tensors, config)
+
+    @staticmethod
+    def concatenate(weights: Sequence["Quantized"]) -> "Quantized":
+        """Joins their rows, as for a layer that computes Q, K and V at once. No real value changes."""
+        from ridgeline._rearranging import concatenate
+
+        return concatenate(weights)
+
+    @staticmethod
+    def stack(weights: Sequence["Quantized"]) -> "Quantized":
+        """Joins them along a new first axis, as for the experts of a layer."""
+        from ridgeline._rearranging import stack
+
+        return stack(weights)
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        """Takes integers on the leading axes, and slices on any. Columns must start at a block's edge."""
+        from ridgeline._rearranging import sliced
+
+        return sliced(self, index)
+
+    def to(self, device: Any = None, *, scales_dtype: Any = None) -> "Quantized":
+        """Moves the parts to a device of their framework, and casts floating-point scales."""
+        from ridgeline._rearranging import moved
+
+        return moved(self, device, scales_dtype)
 
     @property
     def data(self) -> Array:
@@ -131,7 +184,16 @@ class Quantized:
 
     @property
     def global_scale(self) -> Array | None:
-        return self._parts[2]
+        return None if self.format in INTEGERS else self._parts[2]
+
+    @property
+    def zeros(self) -> Array | None:
+        return self._parts[2] if self.format in INTEGERS else None
+
+    @property
+    def column_order(self) -> Array | None:
+        """For a weight in activation order, the real column that each stored one is."""
+        return None
 
     @property
     def format(self) -> str:
@@ -145,7 +207,7 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         """The shape of the dequantised values."""
         shape = list(self._flat_data_shape())
-        if self.format in _FP4:
+        if self.format in FOUR_BIT:
             shape[-2 if self.block[1] == 1 else -1] *= 2
         return tuple(shape)
 
@@ -156,33 +218,47 @@ class Quantized:
     @property
     def mT(self) -> "Quantized":  # noqa: N802 - as in every array library.
         """A view with the last two axes swapped."""
-        data, scales, global_scale, format, rows, columns = self._parts
+        _, scales, _, format, rows, columns = self._parts
         if self.ndim < 2:
             raise ValueError(f"Quantized: the shape is {list(self.shape)}, but a transpose needs two axes")
         if dtype_name(scales.dtype) == "int32" and (rows == 1) == (columns == 1):
             raise ValueError(
                 "Quantized: packed scales can be transposed only if the blocks lie along one axis"
             )
-        if scales.ndim < self.ndim and columns == -1:
-            scales = scales[..., None]
-        if 0 < scales.ndim < self.ndim and rows == -1:
-            scales = scales[..., None, :]
-        if scales.ndim < 2:
-            scales = scales.reshape(1, -1)
-        if data.ndim > self.ndim:
-            data = data.reshape(self._flat_data_shape())
-        return from_parts(
-            (data.swapaxes(-1, -2), scales.swapaxes(-1, -2), global_scale, format, columns, rows)
-        )
+        data, scales, third = self._full_parts()
+        if self.global_scale is not None and third.shape[-2] > 1:
+            raise ValueError("Quantized: a global scale for each row cannot be transposed")
+        third = third.swapaxes(-1, -2) if self.zeros is not None else self.global_scale
+        return from_parts((data.swapaxes(-1, -2), scales.swapaxes(-1, -2), third, format, columns, rows))
 
     T = mT
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self.shape}, format={self.format!r}, block={self.block})"
 
+    @property
+    def _third(self) -> Array | None:
+        return self._parts[2]
+
+    def _full_parts(self) -> tuple[Array, Array, Any]:
+        """The data, the scales and any third part, each with all the axes of the real values."""
+
+        def restored(part: Array, rows: int, columns: int) -> Array:
+            shape = tuple(part.shape)
+            if len(shape) < self.ndim and columns == -1:
+                shape = (*shape, 1)
+            if 0 < len(shape) < self.ndim and rows == -1:
+                shape = (*shape[:-1], 1, shape[-1])
+            return part.reshape(((1,) * self.ndim + shape)[-self.ndim :])
+
+        data, scales, third = self._parts[:3]
+        if third is not None:
+            third = restored(third, *(self.block if self.format in INTEGERS else (-1, -1)))
+        return data.reshape(self._flat_data_shape()), restored(scales, *self.block), third
+
     def _flat_data_shape(self) -> tuple[int, ...]:
         shape: tuple[int, ...] = tuple(self.data.shape)
-        blocked = self.format in _FP4 and 0 < self.scales.ndim == len(shape) - 1
+        blocked = self.format in FOUR_BIT and 0 < self.scales.ndim == len(shape) - 1
         if blocked and 2 * shape[-1] == self.block[1] and shape[-2] == self.scales.shape[-1]:
             return (*shape[:-2], shape[-2] * shape[-1])
         return shape
@@ -217,7 +293,7 @@ def map_arrays(function: Any, argument: Any) -> Any:
 register_pytree(
     Node(
         Quantized,
-        ("data", "scales", "global_scale"),
+        ("data", "scales", "_third"),
         lambda q: (q._parts[:3], q._parts[3:]),
         lambda scheme, leaves: from_parts((*leaves, *scheme)),
     )

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from ridgeline._operations import Activation, GateLayout
 from ridgeline._ops import grouped as _grouped
 from ridgeline._ops.schema import Array
-from ridgeline._quantized import Format
+from ridgeline._quantized import FloatFormat
 
 __all__ = ["moe"]
 
@@ -27,7 +27,7 @@ def moe(
     b_down: Array | None = None,
     activation: Activation | None = "swiglu",
     gate_layout: GateLayout = "first",
-    quantize_input: Format | None = None,
+    quantize_input: FloatFormat | None = None,
     residual: Array | None = None,
     group: Any = None,
 ) -> Array:

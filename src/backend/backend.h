@@ -28,6 +28,8 @@ struct PreparedLayout {
   int row_alignment;  // In bytes, for the start of each row of K values.
   // 3x3 filters also get their Winograd transform, if they have at least so many filters and channels.
   int64_t least_winograd_channels;
+  // Whether integer and MXFP4 weights should have their scales and zero points contiguous along N.
+  bool transposes_scales = false;
 };
 
 // The dense array that holds a weight's Winograd transform.

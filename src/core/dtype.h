@@ -35,7 +35,9 @@ enum class Dtype : uint8_t {
   kUint16,
   kUint32,
   kUint64,
-  kFloat64
+  kFloat64,
+  // No framework has this type. It marks the bytes of a quantised array that each hold two 4-bit integers.
+  kInt4Pair
 };
 
 inline constexpr std::array<std::string_view, 16> kDtypeNames = {
@@ -43,15 +45,26 @@ inline constexpr std::array<std::string_view, 16> kDtypeNames = {
     "float8_e8m0fnu", "float4_e2m1fn_x2", "uint8",   "int8",   "int64",         "bool",
     "uint16",         "uint32",           "uint64",  "float64"};
 
-constexpr std::string_view name_of(Dtype dtype) { return kDtypeNames[static_cast<size_t>(dtype)]; }
+constexpr std::string_view name_of(Dtype dtype) {
+  return dtype == Dtype::kInt4Pair ? "int4" : kDtypeNames[static_cast<size_t>(dtype)];
+}
 
 RL_HOST_DEVICE constexpr bool is_plain(Dtype dtype) { return dtype <= Dtype::kFloat32; }
 RL_HOST_DEVICE constexpr bool is_float8(Dtype dtype) {
   return dtype == Dtype::kFloat8E4m3 || dtype == Dtype::kFloat8E5m2;
 }
 
+// Of a quantised array's stored values.
+RL_HOST_DEVICE constexpr bool is_pair(Dtype dtype) {
+  return dtype == Dtype::kFloat4Pair || dtype == Dtype::kInt4Pair;
+}
+RL_HOST_DEVICE constexpr bool is_integer(Dtype dtype) {
+  return dtype == Dtype::kInt8 || dtype == Dtype::kInt4Pair;
+}
+
 RL_HOST_DEVICE constexpr int size_of(Dtype dtype) {
 #ifndef __CUDA_ARCH__  // Kernels that read these types are told their sizes.
+  if (dtype == Dtype::kInt4Pair) return 1;
   if (dtype == Dtype::kInt64 || dtype >= Dtype::kUint64) return 8;
   if (dtype >= Dtype::kUint16) return dtype == Dtype::kUint16 ? 2 : 4;
 #endif
@@ -59,10 +72,8 @@ RL_HOST_DEVICE constexpr int size_of(Dtype dtype) {
   return dtype >= Dtype::kFloat32 ? 4 : 2;
 }
 
-// The bits of one value, which for FP4 is half of an element.
-RL_HOST_DEVICE constexpr int bits_of(Dtype dtype) {
-  return dtype == Dtype::kFloat4Pair ? 4 : 8 * size_of(dtype);
-}
+// The bits of one value, which in a 4-bit type is half of an element.
+RL_HOST_DEVICE constexpr int bits_of(Dtype dtype) { return is_pair(dtype) ? 4 : 8 * size_of(dtype); }
 
 template <Dtype kDtype>
 struct DtypeConstant {

@@ -1,4 +1,4 @@
-// The FP8, FP4 and UE8M0 number formats, and their conversion to and from fp32.
+// The FP8, FP4, integer and UE8M0 number formats, and their conversion to and from fp32.
 #pragma once
 
 #include <cmath>
@@ -34,10 +34,11 @@ struct NarrowFloat {
     return same_bits<float>(bits | (code >> kSignShift << 31));
   }
 
-  // Encodes a value that is not NaN, rounding to nearest with ties to even. Overflow saturates to the largest
-  // finite value.
+  // Rounds to nearest with ties to even. Overflow saturates to the largest finite value. FP4 has no NaN, so
+  // it must not be given one.
   RL_HOST_DEVICE static uint32_t round(float value) {
     const auto bits = same_bits<uint32_t>(value);
+    if (kSignShift == 7 && (bits & kFloatMagnitude) > kFloatExponent) return 0x7f;
     const uint32_t magnitude = (bits & kFloatMagnitude) < kLargest ? bits & kFloatMagnitude : kLargest;
     const uint32_t binade = magnitude < kSmallestNormal ? kSmallestNormal : magnitude & kFloatExponent;
     // The ulp of `offset` is this format's ulp in the binade, so adding it does the rounding.
@@ -52,10 +53,31 @@ using E4m3 = NarrowFloat<4, 3, 0x7e>;
 using E5m2 = NarrowFloat<5, 2, 0x7b>;
 using E2m1 = NarrowFloat<2, 1, 0x7>;
 
-// Calls `visit` with the NarrowFloat format of an FP8 or FP4 type.
+// An integer format. A 4-bit code is the value plus 8, and an 8-bit one is two's complement.
+template <int kBits, uint32_t kLargestBits>
+struct NarrowInteger {
+  static constexpr int kSignShift = kBits - 1;
+  static constexpr uint32_t kLargest = kLargestBits;  // As an fp32 bit pattern.
+
+  RL_HOST_DEVICE static float upcast(uint32_t code) {
+    return static_cast<float>(kBits == 4 ? static_cast<int>(code % 16) - 8 : static_cast<int8_t>(code));
+  }
+  // Rounds to nearest with ties to even, within a range that is symmetric about 0.
+  RL_HOST_DEVICE static uint32_t round(float value) {
+    const auto largest = same_bits<float>(uint32_t{kLargest});
+    const auto integer = static_cast<int>(rintf(fminf(fmaxf(value, -largest), largest)));
+    return kBits == 4 ? integer + 8 : integer & 0xff;
+  }
+};
+
+using Int4 = NarrowInteger<4, 0x40e00000>;
+using Int8 = NarrowInteger<8, 0x42fe0000>;
+
+// Calls `visit` with the format of a type that quantised values are stored in.
 template <class Result = void, class Visitor>
 RL_HOST_DEVICE Result visit_narrow(Dtype dtype, Visitor&& visit) {
   if (dtype == Dtype::kFloat8E4m3) return visit(E4m3());
+  if (is_integer(dtype)) return dtype == Dtype::kInt8 ? visit(Int8()) : visit(Int4());
   return dtype == Dtype::kFloat8E5m2 ? visit(E5m2()) : visit(E2m1());
 }
 

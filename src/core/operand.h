@@ -1,5 +1,5 @@
-// A GEMM operand: a batch of matrices that may be quantised. A real value is the stored value x its block's
-// scale x the global scale.
+// A GEMM operand: a batch of matrices that may be quantised. A real value is (the stored value - its block's
+// zero point) x its block's scale x the global scale.
 #pragma once
 
 #include "core/matrix.h"
@@ -19,10 +19,10 @@ struct Slot {
 struct Operand {
   Matrix values;
   Matrix scales;        // Absent if the values are plain.
-  Matrix global_scale;  // fp32, and optional.
+  Matrix global_scale;  // fp32, and optional. It may differ from row to row.
   int64_t block_rows = 1;
   int64_t block_columns = 1;
-  // FP4 values are packed two to a byte, and UE8M0 scales four to an int32. Those that share an element are
+  // 4-bit values are packed two to a byte, and UE8M0 scales four to an int32. Those that share an element are
   // neighbours in a row, or in a column if this is set.
   bool packs_rows = false;
   // Whether the operand is safe to load before the PDL (programmatic dependent launch) wait: the previous
@@ -32,12 +32,13 @@ struct Operand {
   // `values` already views only those rows, unless each of its bytes packs two rows.
   int64_t first_row = 0;
   int64_t row_step = 1;
+  Matrix zeros = {};  // Optional, and only of integers: a code for each block, in a byte of its own.
 
   RL_HOST_DEVICE bool quantized() const { return scales.present(); }
-  RL_HOST_DEVICE bool pairs_rows() const { return packs_rows && values.dtype == Dtype::kFloat4Pair; }
+  RL_HOST_DEVICE bool pairs_rows() const { return packs_rows && is_pair(values.dtype); }
 
   RL_HOST_DEVICE Slot value_slot(BatchIndex batch, int64_t row, int64_t column) const {
-    if (values.dtype != Dtype::kFloat4Pair) return {values.address(batch, row, column), 0};
+    if (!is_pair(values.dtype)) return {values.address(batch, row, column), 0};
     return packed_slot<2>(values, batch, packs_rows ? first_row + row * row_step : row, column);
   }
 
@@ -48,12 +49,22 @@ struct Operand {
     return slot.address + slot.shift / 8;
   }
 
+  // The zero point of a value, as a number to subtract from its upcast code.
+  RL_HOST_DEVICE float zero(BatchIndex batch, int64_t row, int64_t column) const {
+    if (!zeros.present()) return 0.0F;
+    const uint32_t code = read_at<uint8_t>(zeros.address(
+        batch, block_of(first_row + row * row_step, block_rows), block_of(column, block_columns)));
+    return values.dtype == Dtype::kInt8 ? Int8::upcast(code) : Int4::upcast(code);
+  }
+
+  // A value before its scales.
   RL_HOST_DEVICE float stored_value(BatchIndex batch, int64_t row, int64_t column) const {
     if (is_plain(values.dtype)) return values.load(batch, row, column);
     const Slot slot = value_slot(batch, row, column);
     const uint32_t byte = read_at<uint8_t>(slot.address);
-    const uint32_t code = values.dtype == Dtype::kFloat4Pair ? (byte >> slot.shift) % 16 : byte;
-    return visit_narrow<float>(values.dtype, [&](auto format) { return format.upcast(code); });
+    const uint32_t code = is_pair(values.dtype) ? (byte >> slot.shift) % 16 : byte;
+    return visit_narrow<float>(values.dtype, [&](auto format) { return format.upcast(code); }) -
+           zero(batch, row, column);
   }
 
   RL_HOST_DEVICE uint32_t scale_bits(BatchIndex batch, int64_t block_row, int64_t block_column) const {
@@ -75,7 +86,10 @@ struct Operand {
                        block_of(column, block_columns));
   }
   RL_HOST_DEVICE float global(BatchIndex batch, int64_t row) const {
-    return global_scale.present() ? read_at<float>(global_scale.address(batch, row, 0)) : 1.0F;
+    return global_of_whole(batch, first_row + row * row_step);
+  }
+  RL_HOST_DEVICE float global_of_whole(BatchIndex batch, int64_t row_of_whole) const {
+    return global_scale.present() ? read_at<float>(global_scale.address(batch, row_of_whole, 0)) : 1.0F;
   }
 
   RL_HOST_DEVICE float load(BatchIndex batch, int64_t row, int64_t column) const {
@@ -90,7 +104,10 @@ struct Operand {
             block_columns,
             block_rows,
             !packs_rows,
-            pdl_safe};
+            pdl_safe,
+            first_row,
+            row_step,
+            zeros.transposed()};
   }
   Operand rows(int64_t first, int64_t step) const {
     Operand part = *this;
@@ -121,9 +138,9 @@ struct Operand {
 
 template <class Visit>
 void for_each_address(Operand& operand, Visit&& visit) {
-  auto& [values, scales, global_scale, block_rows, block_columns, packs_rows, pdl_safe, first_row, row_step] =
-      operand;
-  for (Matrix* matrix : {&values, &scales, &global_scale}) visit(matrix->data);
+  auto& [values, scales, global_scale, block_rows, block_columns, packs_rows, pdl_safe, first_row, row_step,
+         zeros] = operand;
+  for (Matrix* matrix : {&values, &scales, &global_scale, &zeros}) visit(matrix->data);
 }
 
 }  // namespace ridgeline

@@ -6,7 +6,7 @@
 
 namespace ridgeline {
 
-enum class ScaleRounding : uint8_t { kNone, kUpToPowerOfTwo, kToE4m3 };
+enum class ScaleRounding : uint8_t { kNone, kUpToPowerOfTwo, kToE4m3, kToFloat16, kToBfloat16 };
 
 struct BlockScale {
   float scale;       // NaN if the block holds an infinity or a NaN. Its values are then stored as zeros.
@@ -32,6 +32,8 @@ struct ScaleRule {
       return {same_bits<float>(uint32_t{kFloatNan}), 0.0F};
     float scale = fmaxf(same_bits<float>(amax_bits), least_magnitude) / largest;
     if (rounding == ScaleRounding::kToE4m3) scale = E4m3::upcast(E4m3::round(scale / global));
+    if (rounding == ScaleRounding::kToFloat16) scale = upcast_float16(round_to_float16(scale));
+    if (rounding == ScaleRounding::kToBfloat16) scale = upcast_bfloat16(round_to_bfloat16(scale));
     scale = fmaxf(scale, least_scale);
     if (rounding == ScaleRounding::kUpToPowerOfTwo)
       scale =
@@ -46,7 +48,7 @@ RL_HOST_DEVICE void store_scale(const Operand& target, BatchIndex batch, int64_t
                                 int64_t block_column, bool last, const BlockScale& block) {
   std::byte* address = target.scale_address(batch, block_row, block_column);
   const Dtype dtype = target.scales.dtype;
-  if (dtype == Dtype::kFloat32) return write_at(address, block.scale);
+  if (is_plain(dtype)) return store_bits(address, dtype, round_to(block.scale, dtype));
   if (dtype == Dtype::kFloat8E4m3)
     return write_at(address, static_cast<uint8_t>(block.valid() ? E4m3::round(block.scale) : 0x7f));
   write_at(address, static_cast<uint8_t>(same_bits<uint32_t>(block.scale) >> kFloatFractionBits));

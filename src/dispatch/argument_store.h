@@ -36,17 +36,17 @@ class ArgumentStore {
     return tensors_[slot];
   }
 
-  // `read(part, name, tensor)` describes the data, the scales and any global scale, in that order.
+  // `read(part, name, tensor)` describes the data, the scales and any third part, in that order.
   template <class Read>
-  void add_quantized(size_t slot, const Scheme& scheme, bool has_global_scale, Read&& read) {
+  void add_quantized(size_t slot, const Scheme& scheme, bool has_third, Read&& read) {
     const std::string_view argument = name(slot).argument;
     if (quantized_count_ == kMaxQuantized)
       fail(Failure::kInvalidType, argument, " is a Quantized, but fewer of the arguments may be");
     Quantized& parts = quantized_[quantized_count_++];
     parts.scheme = scheme;
-    parts.has_global_scale = has_global_scale;
-    for (int i = 0; i < (has_global_scale ? 3 : 2); ++i)
-      read(i, ArrayName{argument, kPartNames[i]}, parts.part(i));
+    parts.has_third = has_third;
+    for (int i = 0; i < (has_third ? 3 : 2); ++i)
+      read(i, ArrayName{argument, parts.part_name(i)}, parts.part(i));
     assemble_quantized(argument, parts, add(slot));
   }
 

@@ -27,8 +27,14 @@ void take_array(ArgumentStore& store, size_t slot, CFields& fields) {
   const auto* quantization = fields.take<const rl_quantization*>(name.argument, "_quantization");
   if (array == nullptr) return;
   if (quantization == nullptr) return read_dlpack(name, *array, store.add(slot));
-  const std::array parts = {array, quantization->scales, quantization->global_scale};
-  store.add_quantized(slot, scheme_of(*quantization), quantization->global_scale != nullptr,
+  const Scheme scheme = scheme_of(*quantization);
+  if ((scheme.is_integer() ? quantization->global_scale : quantization->zeros) != nullptr) {
+    fail(Failure::kInvalidValue, name, " has ", scheme.is_integer() ? "a global_scale" : "zeros", ", but ",
+         scheme.spec().name, " has none");
+  }
+  const std::array parts = {array, quantization->scales,
+                            scheme.is_integer() ? quantization->zeros : quantization->global_scale};
+  store.add_quantized(slot, scheme, parts[2] != nullptr,
                       [&](int part, const ArrayName& part_name, Tensor& tensor) {
                         if (parts[part] == nullptr)
                           fail(Failure::kInvalidType, part_name, " is missing, but must be an array");

@@ -37,11 +37,14 @@ void check_kind(std::string_view name, const Tensor& tensor, ArrayKind kind) {
 void check_quantized_result(std::string_view name, const Tensor& given, const QuantizedSpec& spec) {
   const Scheme& scheme = spec.scheme;
   if (given.parts == nullptr || given.parts->scheme != scheme ||
-      given.parts->has_global_scale != spec.has_global_scale) {
+      given.parts->has_third != spec.has_global_scale) {
     fail(Failure::kInvalidType, name, " must be a Quantized in ", scheme.spec().name, " with block (",
          scheme.block_rows, ", ", scheme.block_columns, ") and ", spec.has_global_scale ? "a" : "no",
-         " global scale");
+         scheme.is_integer() ? " zeros" : " global scale");
   }
+  if (spec.has_global_scale && given.parts->third.size_from_end(1) > 1)
+    fail(Failure::kInvalidValue, name,
+         ".global_scale has a value for each row, but must have one for each matrix");
   const Dtype scales = given.parts->scales.dtype;
   if ((scales == Dtype::kFloat8E8m0 ? Dtype::kUint8 : scales) != spec.scale_dtype)
     fail(Failure::kInvalidType, name, ".scales is ", name_of(scales), ", but must be ",

@@ -11,19 +11,33 @@
 namespace ridgeline {
 namespace {
 
-// Makes K contiguous, with every row starting at a multiple of `alignment` bytes.
-Preparation for_matrices(const Tensor& values, bool k_is_last, int alignment) {
+constexpr int kTmaAlignment = 16;
+constexpr int kLeastPaddedCodeBytes = 1400;  // Padding adds at most 9% to a row this long.
+
+// Makes one of the last two axes contiguous, with every line starting at a multiple of `alignment` bytes.
+PartLayout for_matrices(const Tensor& values, bool last, int alignment) {
   const int rank = values.rank();
   if (rank < 2) return {};
   AxisOrder order = row_major(rank);
-  if (!k_is_last) std::swap(order[rank - 2], order[rank - 1]);
-  const int k_axis = order.back();
+  if (!last) std::swap(order[rank - 2], order[rank - 1]);
+  const int fast_axis = order.back();
   const int multiple = alignment / size_of(values.dtype);
-  bool is_laid_out = values.strides[k_axis] == 1 && reinterpret_cast<uintptr_t>(values.data) % alignment == 0;
+  bool is_laid_out =
+      values.strides[fast_axis] == 1 && reinterpret_cast<uintptr_t>(values.data) % alignment == 0;
   for (int axis = 0; axis < rank; ++axis)
-    is_laid_out = is_laid_out && (axis == k_axis || values.strides[axis] % multiple == 0);
+    is_laid_out =
+        is_laid_out && (axis == fast_axis || values.shape[axis] == 1 || values.strides[axis] % multiple == 0);
   if (is_laid_out) return {};
-  return {order, round_up(values.shape[k_axis], multiple)};
+  return {order, round_up(values.shape[fast_axis], multiple)};
+}
+
+// Whether the weight has a scale for each row and block along K, in a format whose kernel takes them by N.
+bool takes_scales_by_n(const Quantized& parts, bool k_is_last) {
+  const Scheme& scheme = parts.scheme;
+  if ((k_is_last ? scheme.block_rows : scheme.block_columns) != 1) return false;
+  const bool ue8m0 = parts.scales.dtype == Dtype::kUint8 || parts.scales.dtype == Dtype::kFloat8E8m0;
+  return scheme.is_integer() || (scheme.format == Format::kMxfp4 && ue8m0 && !parts.has_third &&
+                                 (k_is_last ? scheme.block_columns : scheme.block_rows) == 32);
 }
 
 // Filters become channels-last, which makes the convolution's results channels-last too, as in PyTorch.
@@ -33,10 +47,10 @@ Preparation for_filters(const Tensor& weight, const Backend& backend) {
   const auto [filters, channels] = std::pair(weight.shape[0], weight.shape[1]);
   const ResultType channels_last{.shape = as_sizes(weight.shape), .order = {0, 2, 3, 1}};
   const Dims strides = strides_of(channels_last);
-  Preparation preparation{.pitch = channels};
+  Preparation preparation{.parts = {{{.pitch = channels}}}};
   for (int axis = 0; axis < weight.rank(); ++axis) {
     if (weight.shape[axis] > 1 && weight.strides[axis] != strides[axis])
-      preparation.order = channels_last.order;
+      preparation.parts[0].order = channels_last.order;
   }
   preparation.transforms_filters =
       weight.shape[2] == 3 && weight.shape[3] == 3 &&
@@ -54,8 +68,20 @@ Preparation plan_preparation(const Operation& operation, const Tensor& weight) {
   if (weight.parts == nullptr && !is_plain(weight.dtype)) refuse_dtype({"weight"}, name_of(weight.dtype));
   const Backend& backend = required_backend(weight.device);
   if (spec.axes == WeightSpec::kFilters) return for_filters(weight, backend);
-  return for_matrices(weight.parts != nullptr ? weight.parts->data : weight,
-                      spec.axes == WeightSpec::kRowsOfK, backend.prepared_layout().row_alignment);
+  const PreparedLayout layout = backend.prepared_layout();
+  const bool k_is_last = spec.axes == WeightSpec::kRowsOfK;
+  const Quantized* parts = weight.parts;
+  Preparation preparation;
+  // Padding a 4-bit weight's short rows to whole cache lines would waste much of what it saves.
+  const Tensor& values = parts != nullptr ? parts->data : weight;
+  const bool is_short =
+      is_pair(weight.dtype) && values.size_from_end(k_is_last ? 0 : 1) < kLeastPaddedCodeBytes;
+  preparation.parts[0] = for_matrices(values, k_is_last, is_short ? kTmaAlignment : layout.row_alignment);
+  if (parts != nullptr && layout.transposes_scales && takes_scales_by_n(*parts, k_is_last)) {
+    preparation.parts[1] = for_matrices(parts->scales, !k_is_last, kTmaAlignment);
+    if (parts->has_third) preparation.parts[2] = for_matrices(parts->third, !k_is_last, kTmaAlignment);
+  }
+  return preparation;
 }
 
 }  // namespace ridgeline

@@ -93,7 +93,7 @@ Tensor Program::temporary(const Dims& shape, Dtype dtype) {
 Tensor Program::temporary(const Dims& shape, const QuantizedSpec& spec, Quantized& parts) {
   const auto types = parts_of({.shape = as_sizes(shape), .quantized = spec});
   parts.scheme = spec.scheme;
-  parts.has_global_scale = spec.has_global_scale;
+  parts.has_third = spec.has_global_scale;
   for (int i = 0; i < types.size(); ++i) parts.part(i) = temporary(as_dims(types[i].shape), types[i].dtype);
   Tensor tensor;
   assemble_quantized("a temporary", parts, tensor);

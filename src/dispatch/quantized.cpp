@@ -16,13 +16,13 @@ void check_scheme(std::string_view name, const Scheme& scheme) {
     if ((size < 1 && size != -1) || size > kWholeAxis)
       refuse("each size must be positive, or -1 for the whole axis");
   }
-  if (!scheme.is_fp4()) return;
+  if (!scheme.is_four_bit()) return;
   const int64_t length = scheme.packs_rows() ? scheme.block_rows : scheme.block_columns;
   if ((!scheme.packs_rows() && scheme.block_rows != 1) || (length != -1 && length % 2 != 0))
-    refuse("an FP4 block must be an even number of values along one axis");
+    refuse("a 4-bit block must be an even number of values along one axis");
 }
 
-// The axis along which FP4 values and UE8M0 scales are packed. It is negative if the array lacks that axis.
+// The axis along which 4-bit values and UE8M0 scales are packed. It is negative if the array lacks that axis.
 int packed_axis(const Scheme& scheme, int rank) { return rank - (scheme.packs_rows() ? 2 : 1); }
 
 void check_rank(std::string_view name, const Dims& shape, const Scheme& scheme) {
@@ -40,7 +40,21 @@ Sizes scales_shape(const Sizes& shape, const Scheme& scheme, Dtype scale_dtype) 
   return counts;
 }
 
+// The codes of int4 are unsigned, and those of int8 signed. Zero points are codes too.
+void check_integer_dtypes(std::string_view name, const Quantized& parts) {
+  const Dtype codes = parts.scheme.is_four_bit() ? Dtype::kUint8 : Dtype::kInt8;
+  const auto check = [&](int part, Dtype dtype, bool suits, std::string_view needed) {
+    if (suits) return;
+    fail(Failure::kInvalidType, ArrayName{name, parts.part_name(part)}, " is ", name_of(dtype), ", but for ",
+         parts.scheme.spec().name, " must be ", needed);
+  };
+  check(0, parts.data.dtype, parts.data.dtype == codes, name_of(codes));
+  check(1, parts.scales.dtype, is_plain(parts.scales.dtype), "float32, bfloat16 or float16");
+  if (parts.has_third) check(2, parts.third.dtype, parts.third.dtype == codes, name_of(codes));
+}
+
 void check_dtypes(std::string_view name, const Quantized& parts) {
+  if (parts.scheme.is_integer()) return check_integer_dtypes(name, parts);
   const FormatSpec& format = parts.scheme.spec();
   if (const Dtype data = parts.data.dtype;
       data != format.values && data != Dtype::kUint8 && data != Dtype::kInt8) {
@@ -52,8 +66,8 @@ void check_dtypes(std::string_view name, const Quantized& parts) {
     fail(Failure::kInvalidType, name, ".scales is ", name_of(scales),
          ", but must be float32, bfloat16, float16, float8_e4m3fn, float8_e8m0fnu, uint8 or int32");
   }
-  if (parts.has_global_scale && parts.global_scale.dtype != Dtype::kFloat32) {
-    fail(Failure::kInvalidType, name, ".global_scale is ", name_of(parts.global_scale.dtype),
+  if (parts.has_third && parts.third.dtype != Dtype::kFloat32) {
+    fail(Failure::kInvalidType, name, ".global_scale is ", name_of(parts.third.dtype),
          ", but must be float32");
   }
 }
@@ -65,7 +79,7 @@ bool uint8_scales_are_e4m3(const Scheme& scheme) { return scheme.format == Forma
 void merge_block_axis(std::string_view name, Quantized& parts) {
   Tensor& data = parts.data;
   const int rank = parts.scales.rank();
-  if (!parts.scheme.is_fp4() || rank == 0 || data.rank() != rank + 1 ||
+  if (!parts.scheme.is_four_bit() || rank == 0 || data.rank() != rank + 1 ||
       2 * data.shape[rank] != parts.scheme.block_columns ||
       data.shape[rank - 1] != parts.scales.shape.back()) {
     return;
@@ -114,15 +128,17 @@ void assemble_quantized(std::string_view name, Quantized& parts, Tensor& tensor)
   tensor = parts.data;
   tensor.parts = &parts;
   tensor.dtype = scheme.spec().values;
-  if (scheme.is_fp4()) tensor.shape[packed_axis(scheme, tensor.rank())] *= 2;
+  if (scheme.is_four_bit()) tensor.shape[packed_axis(scheme, tensor.rank())] *= 2;
 
   const Sizes shape = as_sizes(tensor.shape);
   restore_axes({name, "scales"}, parts.scales, as_dims(scales_shape(shape, scheme, parts.scales.dtype)),
                scheme);
-  if (parts.has_global_scale) {
-    const Scheme whole{scheme.format, -1, -1};
-    restore_axes({name, "global_scale"}, parts.global_scale,
-                 as_dims(scales_shape(shape, whole, Dtype::kFloat32)), whole);
+  if (parts.has_third) {
+    // Matrices that were joined each keep their global scale, so there may be one for each row.
+    const bool by_row = parts.third.rank() == tensor.rank() && parts.third.size_from_end(1) > 1;
+    const Scheme covered = scheme.is_integer() ? scheme : Scheme{scheme.format, by_row ? 1 : -1, -1};
+    restore_axes({name, parts.part_name(2)}, parts.third,
+                 as_dims(scales_shape(shape, covered, Dtype::kFloat32)), covered);
   }
   for_each_part(name, tensor, [&](const ArrayName& part_name, const Tensor& part) {
     if (part.device == tensor.device) return;
@@ -141,7 +157,8 @@ Operand operand_of(const Tensor& tensor) {
   if (parts == nullptr) return operand;
   operand.scales = matrix_of(parts->scales);
   if (operand.scales.dtype == Dtype::kUint8) operand.scales.dtype = Dtype::kFloat8E8m0;
-  if (parts->has_global_scale) operand.global_scale = matrix_of(parts->global_scale);
+  if (parts->has_third)
+    (parts->scheme.is_integer() ? operand.zeros : operand.global_scale) = matrix_of(parts->third);
   const auto block = [](int64_t given, int64_t size) {
     return given == -1 || (given >= size && size > 0) ? kWholeAxis : given;
   };
@@ -159,8 +176,9 @@ QuantizedSpec default_spec(Format format) {
 void check_quantizable(std::string_view name, const Dims& shape, const Scheme& scheme) {
   check_scheme(name, scheme);
   check_rank(name, shape, scheme);
-  if (scheme.is_fp4() && shape[packed_axis(scheme, shape.size())] % 2 != 0)
-    fail(Failure::kInvalidValue, name, " has shape ", shape, ", but FP4 needs an even size along its blocks");
+  if (scheme.is_four_bit() && shape[packed_axis(scheme, shape.size())] % 2 != 0)
+    fail(Failure::kInvalidValue, name, " has shape ", shape,
+         ", but a 4-bit format needs an even size along its blocks");
 }
 
 SmallVector<ResultType, 3> parts_of(const ResultType& result) {
@@ -176,7 +194,7 @@ SmallVector<ResultType, 3> parts_of(const ResultType& result) {
                                    {scales_shape(shape, scheme, scale_dtype), scale_dtype}};
   // Where uint8 would be read back as E4M3, UE8M0 scales need their own dtype.
   if (scale_dtype == Dtype::kUint8 && uint8_scales_are_e4m3(scheme)) parts[1].dtype = Dtype::kFloat8E8m0;
-  if (scheme.is_fp4()) {
+  if (scheme.is_four_bit()) {
     parts[0].shape[packed] = shape[packed] / 2;
     parts[0].dtype = Dtype::kUint8;
   }

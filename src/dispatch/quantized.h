@@ -18,9 +18,9 @@ template <class Visit>
 void for_each_part(std::string_view name, const Tensor& tensor, Visit&& visit) {
   const Quantized* parts = tensor.parts;
   if (parts == nullptr) return visit(ArrayName{name}, tensor);
-  visit(ArrayName{name, kPartNames[0]}, parts->data);
-  visit(ArrayName{name, kPartNames[1]}, parts->scales);
-  if (parts->has_global_scale) visit(ArrayName{name, kPartNames[2]}, parts->global_scale);
+  visit(ArrayName{name, parts->part_name(0)}, parts->data);
+  visit(ArrayName{name, parts->part_name(1)}, parts->scales);
+  if (parts->has_third) visit(ArrayName{name, parts->part_name(2)}, parts->third);
 }
 
 // The last two axes of a tensor, plain or quantised. The batch strides are left at 0.

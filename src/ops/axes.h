@@ -22,13 +22,13 @@ struct Axis {
     return true;
   }
 
-  // An operand takes three consecutive strides from `first` on: its values', its scales' and its global
-  // scale's.
+  // An operand takes three consecutive strides from `first` on: its values', its scales' and its third
+  // part's.
   void set_operand_strides(int first, const Tensor& tensor, int from_end) {
     strides[first] = tensor.stride_from_end(from_end);
     if (tensor.parts == nullptr) return;
     strides[first + 1] = tensor.parts->scales.stride_from_end(from_end);
-    strides[first + 2] = tensor.parts->global_scale.stride_from_end(from_end);
+    strides[first + 2] = tensor.parts->third.stride_from_end(from_end);
   }
 };
 
@@ -50,6 +50,7 @@ struct Batch {
     place(first, operand.values);
     place(first + 1, operand.scales);
     place(first + 2, operand.global_scale);
+    place(first + 2, operand.zeros);
   }
 };
 

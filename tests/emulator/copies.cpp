@@ -72,7 +72,9 @@ struct Box {
   // Calls visit(shared address, global address, bytes inside the array) for each 16-byte unit of the box.
   template <class Visit>
   void for_each_unit(Visit&& visit) const {
-    std::byte* shared = shared_at(address, size_t{rows()} * map.swizzle_bytes);
+    const uint32_t pitch = std::max(map.swizzle_bytes, row_bytes());
+    require(corner[0] * map.strides[0] % kUnitBytes == 0, "a box starts inside a unit of 16 bytes");
+    std::byte* shared = shared_at(address, size_t{rows()} * pitch);
     for (uint32_t row = 0; row < rows(); ++row) {
       int64_t offset = 0;
       bool inside = corner[0] >= 0;
@@ -85,8 +87,7 @@ struct Box {
       for (uint32_t unit = 0; unit < row_bytes(); unit += kUnitBytes) {
         const int64_t along = corner[0] * map.strides[0] + unit;
         const auto left = static_cast<int64_t>(map.sizes[0] * map.strides[0] - along);
-        visit(shared +
-                  (int64_t{swizzled(address + row * map.swizzle_bytes + unit, map.swizzle_bytes)} - address),
+        visit(shared + (int64_t{swizzled(address + row * pitch + unit, map.swizzle_bytes)} - address),
               map.data + offset + along, inside ? std::clamp<int64_t>(left, 0, kUnitBytes) : 0);
       }
     }

@@ -28,6 +28,17 @@ inline uint32_t zero_from(uint32_t /*value*/) { return 0; }
 inline float opaque_copy(float value) { return value; }
 inline const std::byte* opaque_copy(const std::byte* address) { return address; }
 inline void named_barrier_sync(int id, int threads) { emulator::block_barrier(id, threads, true); }
+inline bool named_barrier_any(int id, int threads, bool flag) {
+  static bool any_by_rank[8][16];
+  bool& any = any_by_rank[emulator::place().rank][id];
+  any = false;
+  named_barrier_sync(id, threads);
+  any |= flag;
+  named_barrier_sync(id, threads);
+  const bool result = any;
+  named_barrier_sync(id, threads);
+  return result;
+}
 inline void named_barrier_arrive(int id, int threads) { emulator::block_barrier(id, threads, false); }
 template <int kRegisters>
 void shrink_registers() {}
@@ -66,6 +77,10 @@ inline uint32_t add_byte_products(uint32_t x, uint32_t y, uint32_t addend) {
   for (int shift = 0; shift < 32; shift += 8) addend += (x >> shift & 0xff) * (y >> shift & 0xff);
   return addend;
 }
+inline uint32_t half_byte_products(uint32_t x, uint32_t y) {
+  return (x & 0xffff) * (y & 0xff) + (x >> 16) * (y >> 8 & 0xff);
+}
+inline uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
 inline uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {
   return round_pair<Dtype::kBfloat16>(upcast_bfloat16(x) + upcast_bfloat16(y),
                                       upcast_bfloat16(x >> 16) + upcast_bfloat16(y >> 16));
@@ -97,6 +112,7 @@ inline void send(uint32_t address, uint32_t barrier, float x, float y, float z, 
     emulator::update_barrier(barrier, 0, -int{sizeof(float4)});
   });
 }
+inline uint32_t load_byte(uint32_t address) { return load_shared<uint8_t>(address); }
 inline uint32_t load_16_bits(uint32_t address) { return load_shared<uint16_t>(address); }
 inline uint32_t load_word(uint32_t address) { return load_shared<uint32_t>(address); }
 inline uint4 load_16_bytes(uint32_t address) { return load_shared<uint4>(address); }
@@ -133,6 +149,13 @@ inline void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {
   const int lane = lane_index();
   move_matrices(emulator::Access::kWrite, address,
                 [&](int i, auto at) { write_at(at(lane / 4, lane % 4 * 2), pairs[i]); });
+}
+inline void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {
+  const int lane = lane_index();
+  move_matrices(emulator::Access::kWrite, address, [&](int i, auto at) {
+    for (int half = 0; half < 2; ++half)
+      write_at(at(lane % 4 * 2 + half, lane / 4), static_cast<uint16_t>(pairs[i] >> 16 * half));
+  });
 }
 inline void load_matrices(uint32_t address, uint32_t (&pairs)[4]) {
   const int lane = lane_index();
@@ -194,6 +217,7 @@ inline void tma_store_run(const CUtensorMap& map, BoxCorner at, const void* sour
 }
 
 // mma.cuh and pairs.cuh
+inline constexpr uint32_t kBothHalves = 0x00010001;
 template <Dtype kDtype>
 void warp_mma(float (&d)[4], const uint32_t (&a)[4], uint32_t first_b, uint32_t second_b) {
   constexpr int kPerLane = 8 / size_of(kDtype);

@@ -48,7 +48,9 @@ CUresult encode(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank,
                 CUtensorMapSwizzle swizzle) {
   const bool tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   TensorMap map{.sizes = {1, 1, 1, 1, 1},
-                .strides = {type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1U : (tf32 ? 4U : 2U)},
+                .strides = {type == CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                ? 1U
+                                : (tf32 || type == CU_TENSOR_MAP_DATA_TYPE_INT32 ? 4U : 2U)},
                 .box = {1, 1, 1, 1, 1},
                 .swizzle_bytes = 16U << swizzle,
                 .rounds_to_tf32 = tf32};
@@ -62,7 +64,7 @@ CUresult encode(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank,
     if (axis > 0) map.strides[axis] = strides[axis - 1];
   }
   if (const uint64_t row_bytes = map.box[0] * map.strides[0];
-      row_bytes > map.swizzle_bytes || row_bytes % 16 != 0)
+      (swizzle != CU_TENSOR_MAP_SWIZZLE_NONE && row_bytes > map.swizzle_bytes) || row_bytes % 16 != 0)
     return failed("a box's row is not whole units within its swizzle's span");
   std::memcpy(encoded, &map, sizeof(map));
   return replace_address(encoded, address);

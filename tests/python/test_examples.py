@@ -22,31 +22,19 @@ def test_pretrained_transformer_matches_pytorch(device, dtype):
     assert re.search(r"We walked along the ridge.*\n  0\.\d+  At dusk the hikers", finished.stdout)
 
 
-def test_quantized_checkpoint_sample(device):
-    pytest.importorskip("safetensors.torch")
+def test_quantized_checkpoint(device):
+    pytest.importorskip("compressed_tensors")
     finished = python(ROOT / "examples/quantized_checkpoint.py", "--device", device)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "fp8_e4m3 [576, 1024]" in finished.stdout
-    assert "mxfp4 [4, 320, 2880]" in finished.stdout
+    assert "Everest" in finished.stdout
+    assert "210 quantised layers" in finished.stdout
 
 
-def test_quantized_checkpoint_that_ridgeline_did_not_write(tmp_path):
-    torch, save_file = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch").save_file
-    example, path = ROOT / "examples/quantized_checkpoint.py", tmp_path / "model.safetensors"
-    tensors = {
-        "q.weight": torch.randn(200, 300).to(torch.float8_e4m3fn),
-        "q.weight_scale_inv": torch.rand(2, 3).bfloat16(),
-        "up_blocks": torch.randint(256, (2, 24, 3, 16), dtype=torch.uint8),
-        "up_scales": torch.randint(118, 130, (2, 24, 3), dtype=torch.uint8),
-    }
-    save_file(tensors, path)
-    finished = python(example, path, "--device", "cpu")
-    assert (finished.returncode, finished.stdout.count("relative error")) == (0, 2), finished.stderr
-
-    save_file({"q.weight": torch.ones(2, 2)}, path)
-    finished = python(example, path, "--device", "cpu")
+def test_a_checkpoint_that_is_not_quantised(tmp_path):
+    pytest.importorskip("transformers").LlamaConfig().save_pretrained(tmp_path)
+    finished = python(ROOT / "examples/quantized_checkpoint.py", tmp_path)
     assert finished.returncode == 2
-    assert "holds no block-scaled FP8 or MXFP4 weight" in finished.stderr
+    assert "has no quantization_config" in finished.stderr
 
 
 def test_monte_carlo(device):

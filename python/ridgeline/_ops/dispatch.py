@@ -9,6 +9,7 @@ from ridgeline._native import try_direct
 from ridgeline._ops.options import OptionValues, state
 from ridgeline._ops.schema import SCHEMAS, Array, Attributes, Inputs
 from ridgeline._prepared import unprepared
+from ridgeline._reordered import Reordered, call_reordered
 
 
 def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
@@ -18,6 +19,11 @@ def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attribut
         result = try_direct(operation, inputs, out, attributes, state.values)
         if result is not NotImplemented:
             return result
+    if isinstance(out, Reordered):
+        raise TypeError(f"{SCHEMAS[operation].name}: out must not be in activation order")
+    for argument in inputs:
+        if isinstance(unprepared(argument), Reordered):
+            return call_reordered(call, operation, inputs, out, attributes)
     return call_through_framework(operation, inputs, out, attributes, state.values)
 
 

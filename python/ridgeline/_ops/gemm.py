@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from ridgeline._operations import Activation, GateLayout, SwiGLU
 from ridgeline._ops.dispatch import call
+from ridgeline._ops.quantize import quantized_input
 from ridgeline._ops.schema import INDEX_OF, SCHEMAS, Array, Attributes, dtype_choice
-from ridgeline._quantized import Format, wrapped
+from ridgeline._quantized import Block, FloatFormat, wrapped
 
 __all__ = ["addmm", "linear", "matmul", "mlp"]
 
@@ -47,10 +48,12 @@ def linear(
     activation: Activation | Literal["add_relu"] | None = None,
     gate_layout: GateLayout = "first",
     residual: Array | None = None,
-    quantize_input: Format | None = None,
+    quantize_input: FloatFormat | None = None,
+    input_block: Block | None = None,
+    input_scale: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
-    out_format: Format | None = None,
+    out_format: FloatFormat | None = None,
 ) -> Array:
     """`activation(x @ weight.T + bias) + residual`, accumulated in fp32 and rounded once.
 
@@ -64,6 +67,7 @@ def linear(
             at the even indices (gpt-oss).
         residual: broadcasts to the result, in any of the three dtypes.
         quantize_input: a format that a plain x is first quantised to, as `quantize` would.
+        input_block, input_scale: `quantize`'s `block` and `scale` for that. `(1, -1)` is a scale a token.
         out: where to write. It may be exactly `residual`, and must not overlap any other input.
         out_dtype: the result's dtype; by default `out`'s, or else a plain x's, or else bfloat16.
         out_format: makes the result a `Quantized`, as `quantize` would from its fp32 values.
@@ -71,6 +75,9 @@ def linear(
     Returns:
         `[..., N]`: `out`, or a new array of x's kind on x's device.
     """
+    if input_block is not None or input_scale is not None:
+        plain, x = x, quantized_input("linear", x, quantize_input, input_block, input_scale)
+        quantize_input, out_dtype = None, plain.dtype if out_dtype is out is out_format is None else out_dtype
     if activation is out_dtype is quantize_input is out_format is None and gate_layout == "first":
         return call(_LINEAR, (x, weight, bias, residual), out, _PLAIN)
     attributes = linear_attributes(activation, gate_layout, out_dtype, quantize_input, out_format)

@@ -5,8 +5,9 @@ from typing import Any
 from ridgeline._operations import Activation, GateLayout
 from ridgeline._ops.dispatch import call
 from ridgeline._ops.gemm import linear_attributes
+from ridgeline._ops.quantize import quantized_input
 from ridgeline._ops.schema import INDEX_OF, Array, Attributes
-from ridgeline._quantized import Format, wrapped
+from ridgeline._quantized import Block, FloatFormat, Quantized, checked_block, wrapped
 
 __all__ = ["grouped_linear", "moe"]
 
@@ -22,10 +23,12 @@ def grouped_linear(
     activation: Activation | None = None,
     gate_layout: GateLayout = "first",
     residual: Array | None = None,
-    quantize_input: Format | None = None,
+    quantize_input: FloatFormat | None = None,
+    input_block: Block | None = None,
+    input_scale: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
-    out_format: Format | None = None,
+    out_format: FloatFormat | None = None,
 ) -> Array:
     """`linear` with `weight[g]` and `bias[g]` for rows `offsets[g]:offsets[g + 1]` of x.
 
@@ -41,6 +44,9 @@ def grouped_linear(
     Returns:
         `[rows, N]`.
     """
+    if input_block is not None or input_scale is not None:
+        plain, x = x, quantized_input("grouped_linear", x, quantize_input, input_block, input_scale)
+        quantize_input, out_dtype = None, plain.dtype if out_dtype is out is out_format is None else out_dtype
     attributes = linear_attributes(activation, gate_layout, out_dtype, quantize_input, out_format)
     return wrapped(call(_GROUPED_LINEAR, (x, weight, offsets, bias, residual), out, attributes))
 
@@ -52,9 +58,10 @@ def moe_attributes(
     quantize_input: str | None,
     first_expert: int = 0,
     all_experts: int = 0,
+    input_block: tuple[int, ...] = (),
 ) -> Attributes:
     *of_layer, _out_format = linear_attributes(activation, gate_layout, out_dtype, quantize_input)
-    return (*of_layer, first_expert, all_experts)
+    return (*of_layer, first_expert, all_experts, input_block)
 
 
 def moe(
@@ -68,7 +75,10 @@ def moe(
     b_down: Array | None = None,
     activation: Activation | None = "swiglu",
     gate_layout: GateLayout = "first",
-    quantize_input: Format | None = None,
+    quantize_input: FloatFormat | None = None,
+    input_block: Block | None = None,
+    input_scale: Array | None = None,
+    hidden_scale: Array | None = None,
     residual: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
@@ -86,11 +96,33 @@ def moe(
             other id that is no expert's raises on the CPU, and counts as -1 on a GPU.
         expert_weights: `[tokens, top_k]`, in float16, bfloat16 or float32.
         quantize_input: a format that the hidden layer, and x if it is plain, are quantised to.
+        input_block: `quantize`'s `block` for both: `(1, -1)` is a scale a token.
+        input_scale, hidden_scale: static scales for x and for the hidden layer, which are given together.
         out: where to write. It may be exactly `residual`, and must not overlap any other input.
         out_dtype: the result's dtype; by default `out`'s, or else a plain x's, or else bfloat16.
 
     Returns:
         `[tokens, H]`.
     """
-    inputs = (x, w_gate_up, w_down, expert_ids, expert_weights, b_gate_up, b_down, residual, None)
-    return call(_MOE, inputs, out, moe_attributes(activation, gate_layout, out_dtype, quantize_input))
+    block: tuple[int, ...] = () if input_block is None else checked_block("moe", input_block)
+    if input_scale is not None or hidden_scale is not None:
+        if hidden_scale is None or (input_scale is None and not isinstance(x, Quantized)):
+            raise ValueError("moe: static scales need both input_scale and hidden_scale")
+        block = block or (-1, -1)
+        if input_scale is not None:
+            plain, x = x, quantized_input("moe", x, quantize_input, input_block, input_scale)
+            out_dtype = plain.dtype if out_dtype is out is None else out_dtype
+    inputs = (
+        x,
+        w_gate_up,
+        w_down,
+        expert_ids,
+        expert_weights,
+        b_gate_up,
+        b_down,
+        residual,
+        None,
+        hidden_scale,
+    )
+    attributes = moe_attributes(activation, gate_layout, out_dtype, quantize_input, input_block=block)
+    return call(_MOE, inputs, out, attributes)

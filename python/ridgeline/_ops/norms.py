@@ -5,7 +5,7 @@ from typing import Any
 from ridgeline._operations import PlainActivation
 from ridgeline._ops.dispatch import call
 from ridgeline._ops.schema import INDEX_OF, Array
-from ridgeline._quantized import Format, wrapped
+from ridgeline._quantized import FloatFormat, wrapped
 
 __all__ = ["group_norm", "layer_norm", "rms_norm"]
 
@@ -61,7 +61,7 @@ def rms_norm(
     *,
     residual: Array | None = None,
     out: Array | None = None,
-    out_format: Format | None = None,
+    out_format: FloatFormat | None = None,
 ) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis.
 

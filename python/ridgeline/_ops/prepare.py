@@ -9,6 +9,7 @@ from ridgeline._ops.dispatch import call
 from ridgeline._ops.schema import INDEX_OF, SCHEMAS, Array, describe, dtype_name
 from ridgeline._prepared import Prepared, standing_for, unprepared
 from ridgeline._quantized import Quantized, from_parts, map_arrays
+from ridgeline._reordered import with_column_order
 
 _PREPARABLE = [schema.name for schema in SCHEMAS if schema.preparable]
 
@@ -18,7 +19,7 @@ def prepare(weight: Array, op: Any) -> Prepared:
 
     A weight that already has the best layout is not copied. Either way, neither it nor its scales may change
     while the result is in use. 3x3 filters also get their Winograd transform: for every 9 values, 36 floats
-    on the CPU, and 12 values on a GPU.
+    on the CPU, and 12 values on a GPU. On a GPU, an integer or MXFP4 weight's scales are reordered.
 
     Args:
         weight: an array or a `Quantized`, as `op` takes it. For `mlp` and `moe`, either of its two.
@@ -30,8 +31,8 @@ def prepare(weight: Array, op: Any) -> Prepared:
     weight = unprepared(weight)
     data = weight.data if isinstance(weight, Quantized) else weight
     framework = checked_framework("prepare", "weight", data)
-    described = map_arrays(lambda array: _described(array, framework), weight)
-    order, pitch, transforms = _native.plan_prepared(INDEX_OF[name], described, _address(data, framework))
+    described = map_arrays(lambda array: (_described(array, framework), _address(array, framework)), weight)
+    layouts, transforms = _native.plan_prepared(INDEX_OF[name], described)
 
     transformed = None
     if transforms:
@@ -40,11 +41,14 @@ def prepare(weight: Array, op: Any) -> Prepared:
     if framework in ("jax", "mlx"):  # Their arrays have one layout.
         return standing_for(weight, transformed)
 
-    if order and isinstance(weight, Quantized):
-        values = data.reshape(weight._flat_data_shape())
-        weight = from_parts((_copied(values, framework, order, pitch), *weight._parts[1:]))
-    elif order:
-        weight = _copied(weight, framework, order, pitch)
+    if not isinstance(weight, Quantized):
+        weight = _copied(weight, framework, *layouts[0])
+    elif any(order for order, _ in layouts):
+        parts = (
+            _copied(part, framework, *layout)
+            for part, layout in zip(weight._full_parts(), layouts, strict=True)
+        )
+        weight = with_column_order(from_parts((*parts, *weight._parts[3:])), weight.column_order)
     # A kernel may start to read a prepared weight while the kernel before it still runs. This launch ensures
     # that the one before it is not the one that writes the weight.
     fill(empty_beside(data, framework, (1,), "float32"), 0)
@@ -80,7 +84,12 @@ def _address(array: Array, framework: str) -> int:
 
 
 def _copied(values: Array, framework: str, order: tuple[int, ...], pitch: int) -> Array:
-    """With its axes in this order in memory, and the innermost one padded to `pitch` elements."""
+    """With its axes in this order in memory, and the innermost one padded to `pitch` elements.
+
+    With no order, nothing is copied.
+    """
+    if not order:
+        return values
     *outer, innermost = (values.shape[axis] for axis in order)
     padded = empty_beside(values, framework, (*outer, pitch), dtype_name(values.dtype))[..., :innermost]
     inverse = [order.index(axis) for axis in range(len(order))]

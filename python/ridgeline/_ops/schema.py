@@ -8,13 +8,12 @@ from ridgeline import _native
 Array: TypeAlias = Any
 Inputs: TypeAlias = tuple[Array | None, ...]
 Attributes: TypeAlias = tuple[float | str | tuple[int, ...], ...]
-# Of a quantised array: data, scales, global scale, format, block rows, block columns.
+# Of a quantised array: data, scales, global scale or zero points, format, block rows, block columns.
 Parts: TypeAlias = tuple[Array, Array, Array | None, str, int, int]
 
 ALL_DTYPES = _native.dtypes()
 DTYPES = ALL_DTYPES[:3]  # The plain ones.
 BLOCK_COLUMNS = dict(_native.formats())  # The usual block of each format is one row of so many.
-_PART_NAMES = ("data", "scales", "global_scale")
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "webgpu": 15}
@@ -57,9 +56,8 @@ class Schema:
         arguments: tuple[Any, ...] = (*inputs, out)
         for name, argument in zip([*(spec.name for spec in self.inputs), "out"], arguments, strict=True):
             if hasattr(argument, "_parts"):
-                named += [
-                    (f"{name}.{part}", argument._parts[index]) for index, part in enumerate(_PART_NAMES)
-                ]
+                parts = ("data", "scales", third_part_name(argument._parts[3]))
+                named += [(f"{name}.{part}", argument._parts[index]) for index, part in enumerate(parts)]
             else:
                 named.append((name, argument))
         return [(name, array) for name, array in named if array is not None]
@@ -89,6 +87,10 @@ SCHEMAS = tuple(
     for name, inputs, attributes, results, preparable in _native.schemas()
 )
 INDEX_OF = {schema.name: index for index, schema in enumerate(SCHEMAS)}
+
+
+def third_part_name(format: str) -> str:
+    return "zeros" if format.startswith("int") else "global_scale"
 
 
 def dtype_name(dtype: Any) -> str:

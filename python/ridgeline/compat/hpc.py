@@ -169,7 +169,7 @@ def fuse_moe(
     check_tensor(name, "act_and_mul_scale", act_and_mul_scale)
     gate_up = _scaled_by_matrix(name, "gate_up_weight", gate_up_weight, gate_up_scale)
     down = _scaled_by_matrix(name, "down_weight", down_weight, down_scale)
-    inputs = (x, gate_up, down, topk_ids, topk_scale, None, None, shared_output, act_and_mul_scale)
+    inputs = (x, gate_up, down, topk_ids, topk_scale, None, None, shared_output, act_and_mul_scale, None)
     return call(_MOE, inputs, output, _moe_attributes(name, down_weight, rank_ep, num_expert_total, None))
 
 
@@ -193,7 +193,7 @@ def fuse_moe_blockwise(
     tokens = from_parts((x, x_scale, None, "fp8_e4m3", 1, _BLOCK))
     gate_up = _scaled_by_block(name, "gate_up_weight", gate_up_weight, gate_up_weight_scale)
     down = _scaled_by_block(name, "down_weight", down_weight, down_weight_scale)
-    inputs = (tokens, gate_up, down, topk_ids, topk_scale, None, None, shared_output, None)
+    inputs = (tokens, gate_up, down, topk_ids, topk_scale, None, None, shared_output, None, None)
     return call(
         _MOE, inputs, output, _moe_attributes(name, down_weight, rank_ep, num_expert_total, "fp8_e4m3")
     )

@@ -41,11 +41,13 @@ struct MicroDots {
   int k;
   const float* input;  // In the order that `reorder_input` gives it.
   const std::byte* rows[kDotRows];
-  // Only FP8 and FP4 have scales. Value p has scale p >> block_shift, and a scale block has at least
+  // Only quantised values have scales. Value p has scale p >> block_shift, and a scale block has at least
   // kMinScaleBlock values. A vector's worth of floats after the last scale must be readable.
   const float* scales[kDotRows];
   int block_shift;
   float* acc;
+  // Only integers have these, laid out as the scales are. Each is subtracted from its block's upcast codes.
+  const float* zeros[kDotRows];
 };
 
 struct Microkernel {

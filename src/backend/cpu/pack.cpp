@@ -61,14 +61,23 @@ void upcast_stored_row(const Operand& operand, const Block& row, float* destinat
   const auto byte = [&, stride = operand.values.column_stride](int64_t index) {
     return read_at<uint8_t>(start.address + index * stride);
   };
-  if (is_float8(operand.values.dtype) && operand.values.column_stride == 1) {
+  if (!is_pair(operand.values.dtype) && operand.values.column_stride == 1) {
     visit_narrow(operand.values.dtype, [&](auto format) {
       vectorised([=, codes = start.address + row.first_column, count = row.columns] {
         for (int i = 0; i < count; ++i) destination[i] = format.upcast(read_at<uint8_t>(codes + i));
       });
     });
-  } else if (operand.values.dtype != Dtype::kFloat4Pair) {
+  } else if (!is_pair(operand.values.dtype)) {
     for (int i = 0; i < row.columns; ++i) destination[i] = table[byte(row.first_column + i)];
+  } else if (operand.values.dtype == Dtype::kInt4Pair && !operand.packs_rows &&
+             operand.values.column_stride == 1 && (row.first_column | row.columns) % 2 == 0) {
+    vectorised([=, codes = start.address + row.first_column / 2, count = int64_t{row.columns} / 2] {
+      for (int64_t i = 0; i < count; ++i) {
+        const uint32_t pair = read_at<uint8_t>(codes + i);
+        destination[2 * i] = Int4::upcast(pair);
+        destination[2 * i + 1] = Int4::upcast(pair >> 4);
+      }
+    });
   } else if (operand.packs_rows) {
     for (int i = 0; i < row.columns; ++i)
       destination[i] = table[(byte(row.first_column + i) >> start.shift) & 15];
@@ -88,7 +97,8 @@ void dequantize_row(const Operand& operand, const Block& row, float* destination
     const int64_t left_in_block = operand.block_columns - column % operand.block_columns;
     end = begin + static_cast<int>(std::min<int64_t>(left_in_block, row.columns - begin));
     const float scale = operand.scale(row.batch, row.first_row, column);
-    for (int i = begin; i < end; ++i) destination[i] = destination[i] * scale * global;
+    const float zero = operand.zero(row.batch, row.first_row, column);
+    for (int i = begin; i < end; ++i) destination[i] = (destination[i] - zero) * scale * global;
   }
 }
 

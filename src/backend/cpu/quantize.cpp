@@ -32,15 +32,12 @@ void for_each_chunk(BatchIndex batch, int64_t row, int64_t begin, int64_t end, V
 
 void encode(const Operand& target, const Block& chunk, const Chunk& values, const BlockScale& block) {
   std::array<uint8_t, kChunkLength> codes;
-  if (block.valid()) {
-    visit_narrow(target.values.dtype, [&](auto format) {
-      for (int i = 0; i < chunk.columns; ++i) codes[i] = format.round(values[i] * block.multiplier);
-    });
-  } else {
-    std::fill_n(codes.begin(), chunk.columns, 0);
-  }
+  visit_narrow(target.values.dtype, [&](auto format) {
+    if (!block.valid()) return codes.fill(format.round(0.0F));
+    for (int i = 0; i < chunk.columns; ++i) codes[i] = format.round(values[i] * block.multiplier);
+  });
   std::byte* address = target.value_slot(chunk.batch, chunk.first_row, chunk.first_column).address;
-  const bool paired = target.values.dtype == Dtype::kFloat4Pair;
+  const bool paired = is_pair(target.values.dtype);
   for (int i = 0; i < chunk.columns; i += paired ? 2 : 1, address += target.values.column_stride)
     write_at(address, static_cast<uint8_t>(paired ? codes[i] | codes[i + 1] << 4 : codes[i]));
 }
@@ -62,10 +59,12 @@ void quantize_block(const QuantizeProblem& problem, BatchIndex batch, int64_t bl
   };
 
   uint32_t amax = 0;
-  sweep([&](const Block& chunk) {
-    for (int i = 0; i < chunk.columns; ++i) amax = std::max(amax, magnitude_bits(values[i]));
-  });
-  const BlockScale block = problem.rule.choose(amax, target.global(batch, first_row));
+  if (!problem.given_scale.present()) {
+    sweep([&](const Block& chunk) {
+      for (int i = 0; i < chunk.columns; ++i) amax = std::max(amax, magnitude_bits(values[i]));
+    });
+  }
+  const BlockScale block = problem.scale_for(amax, target.global(batch, first_row));
   store_scale(target, batch, block_row, block_column, end_column == problem.columns, block);
   if (target.values.present()) sweep([&](const Block& chunk) { encode(target, chunk, values, block); });
 }

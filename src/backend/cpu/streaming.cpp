@@ -27,11 +27,25 @@ void upcast_scales(const Operand& weight, const Block& row, int count, float* sc
     const auto upcast_with = [&](auto scale_at) {
       for (int i = 0; i < count; ++i) scales[i] = scale_at(i) * global;
     };
+    if (dtype == Dtype::kBfloat16 && weight.scales.column_stride == 1)
+      return upcast_with([&](int64_t i) { return upcast_bfloat16(read_at<uint16_t>(bytes + 2 * i)); });
+    if (dtype == Dtype::kFloat16 && weight.scales.column_stride == 1)
+      return upcast_with([&](int64_t i) { return upcast_float16(read_at<uint16_t>(bytes + 2 * i)); });
     if (is_plain(dtype) || weight.scales.column_stride != 1)
       return upcast_with([&](int i) { return weight.block_scale(row.batch, block_row, first + i); });
     if (dtype == Dtype::kFloat8E4m3)
       return upcast_with([&](int i) { return E4m3::upcast(read_at<uint8_t>(bytes + i)); });
     upcast_with([&](int i) { return upcast_e8m0(read_at<uint8_t>(bytes + i)); });
+  });
+}
+
+void upcast_zeros(const Operand& weight, const Block& row, int count, float* zeros) {
+  const int64_t block_row = (weight.first_row + row.first_row * weight.row_step) / weight.block_rows;
+  const std::byte* first =
+      weight.zeros.address(row.batch, block_row, row.first_column / weight.block_columns);
+  visit_narrow(weight.values.dtype, [&](auto format) {
+    for (int i = 0; i < count; ++i)
+      zeros[i] = format.upcast(read_at<uint8_t>(first + i * weight.zeros.column_stride));
   });
 }
 
@@ -47,6 +61,7 @@ class Tails {
                   bytes_[row].begin());
       dots_.rows[row] = bytes_[row].data();
       dots_.scales[row] += whole.k >> whole.block_shift;
+      dots_.zeros[row] += whole.k >> whole.block_shift;
     }
   }
 
@@ -88,6 +103,8 @@ void stream(const Operand& weight, const Block& block, float* inputs, int input_
   const int blocks = weight.quantized() ? ceil_div(block.columns, 1 << dots.block_shift) : 0;
   std::array<Scales, kDotRows> scales;
   for (Scales& of_row : scales) std::fill_n(&of_row[blocks], kSpareScales, 0.0F);
+  std::array<Scales, kDotRows> zeros;
+  for (Scales& of_row : zeros) std::fill_n(of_row.begin(), blocks + kSpareScales, 0.0F);
 
   // Each of the kDotRows rows of a call walks its own part of the block. Where the weight is dense, each part
   // is one long contiguous range of memory, which the hardware prefetches best.
@@ -97,6 +114,9 @@ void stream(const Operand& weight, const Block& block, float* inputs, int input_
       const int64_t row = block.first_row + std::min(first + j * part, block.rows - 1);
       dots.rows[j] = weight.value_slot(block.batch, row, block.first_column).address;
       dots.scales[j] = scales[j].data();
+      dots.zeros[j] = zeros[j].data();
+      if (weight.zeros.present())
+        upcast_zeros(weight, {block.batch, row, block.first_column}, blocks, zeros[j].data());
       if (blocks > 0) upcast_scales(weight, {block.batch, row, block.first_column}, blocks, scales[j].data());
     }
     Tails tails(dots, block.columns);

@@ -50,7 +50,7 @@ class CudaBackend final : public Backend {
 
   // TMA takes about three times as long to load a row that starts inside a cache line.
   PreparedLayout prepared_layout() const override {
-    return {.row_alignment = 128, .least_winograd_channels = 64};
+    return {.row_alignment = 128, .least_winograd_channels = 64, .transposes_scales = true};
   }
 
   std::optional<TransformedFilters> transformed_filters(Size filters, Size channels,

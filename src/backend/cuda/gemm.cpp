@@ -6,6 +6,7 @@
 #include "backend/cuda/common/gemm/fallback.h"
 #include "backend/cuda/common/gemm/gather_rows.h"
 #include "backend/cuda/common/gemm/repack.h"
+#include "backend/cuda/common/gemm/stage_scales.h"
 #include "backend/cuda/common/quantize/dequantize.h"
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/sm80/gemm/launch.h"
@@ -19,6 +20,11 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
   if (plan.workspace_bytes == 0 && !plan.portable) return launch_hopper_gemm(queue, problem, plan);
 
   GemmProblem staged = problem;
+  if (plan.stages_scales) {
+    const StagedScales scales = staged_scales(problem, plan.shape);
+    staged = launch_stage_scales(queue, problem, scales, workspace, plan.shape.sm_limit);
+    workspace += scales.scale_bytes + scales.zero_bytes;
+  }
   const auto stage = [&](Operand& operand, const StagedShape& shape, Staging staging) {
     if (staging == Staging::kInPlace) return;
     const int64_t rows = shape.rows;
@@ -45,7 +51,7 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
     staged.a.values = copy;
   }
   staged.groups.pdl_safe = true;
-  staged.b.pdl_safe = plan.b_staging == Staging::kInPlace;
+  staged.b.pdl_safe = plan.b_staging == Staging::kInPlace && (!plan.stages_scales || plan.shape.mixed());
   launch_hopper_gemm(queue, staged, plan);
 }
 

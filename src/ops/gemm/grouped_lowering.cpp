@@ -14,7 +14,8 @@ Operand grouped_operand(const Tensor& tensor) {
     operand.block_columns = is_plain(tensor.dtype) ? 1 : kWholeAxis;
   } else {
     operand.scales.batch_strides.inner = tensor.parts->scales.stride_from_end(kGroupAxis);
-    operand.global_scale.batch_strides.inner = tensor.parts->global_scale.stride_from_end(kGroupAxis);
+    (is_integer(tensor.dtype) ? operand.zeros : operand.global_scale).batch_strides.inner =
+        tensor.parts->third.stride_from_end(kGroupAxis);
   }
   return operand;
 }

@@ -33,12 +33,16 @@ GemmAxis axis_at(const Gemm& gemm, int from_end) {
 
 Operand operand_of(const Factor& factor) {
   const Operand operand = operand_of(factor.tensor);
-  return factor.axis(0) == 0 ? operand : operand.transposed();
+  if (factor.axis(0) == 0) return operand;
+  if (operand.global_scale.row_stride != 0)
+    fail(Failure::kInvalidValue,
+         "a global scale changes along K, but must be the same for all of a dot product");
+  return operand.transposed();
 }
 
 // Whether the rows are evenly spaced in the values and in the scales, so that any axis can serve as M.
 bool has_even_rows(const Operand& a) {
-  const bool packed = a.values.dtype == Dtype::kFloat4Pair || a.scales.dtype == Dtype::kInt32;
+  const bool packed = is_pair(a.values.dtype) || a.scales.dtype == Dtype::kInt32;
   return (a.block_rows == 1 || a.block_rows == kWholeAxis) && !(packed && a.packs_rows);
 }
 
@@ -89,7 +93,7 @@ GemmProblem make_problem(const Gemm& gemm, const Operand& a, const GemmAxis& row
   problem.b.pdl_safe |= gemm.follows_own_launch;
   problem.a.values.row_stride = rows.strides[kA];
   problem.a.scales.row_stride = rows.strides[kA + 1];
-  problem.a.global_scale.row_stride = rows.strides[kA + 2];
+  (is_integer(a.values.dtype) ? problem.a.zeros : problem.a.global_scale).row_stride = rows.strides[kA + 2];
   problem.out.row_stride = rows.strides[kOut];
   problem.epilogue.residual.row_stride = rows.strides[kResidual];
   batch.place(kA, problem.a);

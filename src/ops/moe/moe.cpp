@@ -1,5 +1,6 @@
 // moe: runs each token through its experts' two layers, and takes the weighted sum of their outputs.
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/error.h"
 #include "ops/gemm/grouped_lowering.h"
@@ -9,8 +10,19 @@ namespace ridgeline {
 namespace {
 
 // With `hidden_factor`, the hidden values are multiplied by it and rounded to E4M3 with no scale, and x may
-// be bare FP8 too. That, and the last two attributes, are private to the compatibility layers.
-enum Input : uint8_t { kX, kGateUp, kDown, kIds, kWeights, kGateUpBias, kDownBias, kResidual, kHiddenFactor };
+// be bare FP8 too. That, and the attributes that number the experts, are private to the compatibility layers.
+enum Input : uint8_t {
+  kX,
+  kGateUp,
+  kDown,
+  kIds,
+  kWeights,
+  kGateUpBias,
+  kDownBias,
+  kResidual,
+  kHiddenFactor,
+  kHiddenScale
+};
 constexpr InputSpec kInputs[] = {
     {.name = "x", .kind = ArrayKind::kOperandOrBareFp8, .autocast = true},
     {.name = "w_gate_up", .kind = ArrayKind::kOperand, .autocast = true, .is_weight = true},
@@ -20,20 +32,35 @@ constexpr InputSpec kInputs[] = {
     {.name = "b_gate_up", .optional = true},
     {.name = "b_down", .optional = true},
     {.name = "residual", .optional = true, .may_be_out = true},
-    {.name = "hidden_factor", .optional = true}};
+    {.name = "hidden_factor", .optional = true},
+    {.name = "hidden_scale", .optional = true}};
 
 // The attributes begin with a layer's, without out_format. `all_experts` is 0 if every expert is here.
-enum Attribute : uint8_t { kFirstExpert = layer::kOutFormat, kAllExperts };
+// `input_block` is empty for the format's own block.
+enum Attribute : uint8_t { kFirstExpert = layer::kOutFormat, kAllExperts, kInputBlock };
 constexpr auto kAttributes = [] {
-  std::array<AttributeSpec, kAllExperts + 1> specs;
+  std::array<AttributeSpec, kInputBlock + 1> specs;
   std::copy_n(layer::kAttributes, kFirstExpert, specs.begin());
   specs[kFirstExpert] = AttributeSpec::integer("first_expert");
   specs[kAllExperts] = AttributeSpec::integer("all_experts");
+  specs[kInputBlock] = AttributeSpec::integers("input_block");
   return specs;
 }();
 
 std::optional<QuantizedSpec> input_spec(const Arguments& arguments) {
-  return optional_spec(arguments.choice(layer::kQuantizeInput));
+  auto spec = optional_spec(arguments.choice(layer::kQuantizeInput));
+  if (spec && !arguments.integers(kInputBlock).empty()) {
+    const auto [rows, columns] = arguments.pair(kInputBlock);
+    spec->scheme = {spec->scheme.format, rows, columns};
+  }
+  return spec;
+}
+
+// Whether a scale of the hidden layer depends on several rows, so that unused rows must hold zeros.
+bool scales_span_rows(const Arguments& arguments) {
+  const auto spec = input_spec(arguments);
+  return spec && arguments.inputs[kHiddenScale] == nullptr &&
+         (spec->has_global_scale || spec->scheme.block_rows != 1);
 }
 
 bool is_plain(const Tensor& tensor) { return ridgeline::is_plain(tensor.dtype); }
@@ -82,6 +109,13 @@ void check_types(const Arguments& arguments) {
   if (const auto spec = input_spec(arguments)) {
     if (is_plain(x)) check_quantizable("x", x.shape, spec->scheme);
     check_quantizable("the hidden layer", hidden_shape(arguments), spec->scheme);
+    if (std::abs(spec->scheme.block_rows) != 1)
+      fail(Failure::kInvalidValue, "input_block covers ", spec->scheme.block_rows,
+           " rows, but must cover 1 or -1");
+    if (const Tensor* scale = arguments.inputs[kHiddenScale])
+      check_given_scale("hidden_scale", *scale, *spec);
+  } else if (arguments.inputs[kHiddenScale] != nullptr || !arguments.integers(kInputBlock).empty()) {
+    fail(Failure::kInvalidValue, "a block or a scale is given for the inputs, but quantize_input is not");
   } else if (is_plain(x)) {
     check_operand_dtypes(arguments, kX, kGateUp);
     check_operand_dtypes(arguments, kX, kDown);
@@ -120,13 +154,12 @@ Routing routing_of(const Arguments& arguments) {
 // be a group of its own, which saves the launch that sorts them.
 bool can_stay_unsorted(const Arguments& arguments, const Routing& routing) {
   constexpr int64_t kMostSlots = 32;
-  const auto spec = input_spec(arguments);
   const bool few =
       routing.slots() <= kMostSlots && (routing.tokens == 1 || 4 * routing.slots() <= routing.experts);
   const bool ids_are_flat =
       routing.tokens == 1 || routing.ids.row_step == routing.top_k * routing.ids.column_step;
   return few && ids_are_flat && routing.first_expert == 0 && arguments.inputs[kDown]->shape[2] > 0 &&
-         !(spec && spec->has_global_scale);
+         !scales_span_rows(arguments);
 }
 
 Groups unsorted_slots(const Routing& routing) {
@@ -155,8 +188,7 @@ GemmProblem first_gemm(const Arguments& arguments, Groups groups, Program& progr
   const auto spec = input_spec(arguments);
   const bool quantizes = spec && is_plain(x);
   groups.pdl_safe = quantizes;
-  // A global scale would otherwise depend on whatever the unused rows held.
-  groups.fills_gaps = spec && spec->has_global_scale;
+  groups.fills_gaps = scales_span_rows(arguments);
   groups.source_rows = x.shape[0];
   const Dims shape = hidden_shape(arguments);
   Quantized parts;
@@ -177,16 +209,16 @@ Tensor add_into_temporary(GemmProblem gemm, Dtype dtype, Program& program) {
   return result;
 }
 
-Tensor add_and_quantize(const GemmProblem& gemm, const QuantizedSpec& spec, Quantized& parts,
-                        Program& program) {
+Tensor add_and_quantize(const GemmProblem& gemm, const QuantizedSpec& spec, const Tensor* scale,
+                        Quantized& parts, Program& program) {
   Tensor result = program.temporary({gemm.m, gemm.n}, spec, parts);
   GemmProblem fused = gemm;
   fused.out = operand_of(result).values;
   fused.out_scales = operand_of(result).scales;
-  if (spec.scheme.format == Format::kFp8E4m3 && program.quantizes_result(fused)) {
+  if (spec.scheme == default_spec(Format::kFp8E4m3).scheme && program.quantizes_result(fused)) {
     program.add(fused);
   } else {
-    lower_quantize(add_into_temporary(gemm, Dtype::kFloat32, program), result, {}, program);
+    lower_quantize(add_into_temporary(gemm, Dtype::kFloat32, program), result, {.given = scale}, program);
   }
   return result;
 }
@@ -204,7 +236,8 @@ Tensor hidden_layer(const Arguments& arguments, const Groups& groups, Quantized&
     return codes;
   }
   const auto spec = input_spec(arguments);
-  return spec ? add_and_quantize(gemm, *spec, parts, program) : add_into_temporary(gemm, dtype, program);
+  return spec ? add_and_quantize(gemm, *spec, arguments.inputs[kHiddenScale], parts, program)
+              : add_into_temporary(gemm, dtype, program);
 }
 
 void add_gemms(const Arguments& arguments, Routing& routing, const Tensor& rows, Program& program) {

@@ -1,6 +1,7 @@
 // quantize and dequantize.
 #include "ops/quantize/quantize.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -10,14 +11,14 @@
 namespace ridgeline {
 namespace {
 
-constexpr InputSpec kPlainInput[] = {{.name = "x"}};
+constexpr InputSpec kPlainInput[] = {{.name = "x"}, {.name = "scale", .optional = true}};
 constexpr InputSpec kQuantizedInput[] = {{.name = "q", .kind = ArrayKind::kOperand}};
 
 // In the order of ScaleFormat.
-constexpr std::array<std::string_view, 6> kScaleFormats = {"auto",         "float32",       "ue8m0",
-                                                           "ue8m0_packed", "ue8m0_float32", "e4m3"};
-constexpr std::array kScaleDtypes = {Dtype::kFloat32, Dtype::kFloat32, Dtype::kUint8,
-                                     Dtype::kInt32,   Dtype::kFloat32, Dtype::kFloat8E4m3};
+constexpr std::array<std::string_view, 8> kScaleFormats = {
+    "auto", "float32", "ue8m0", "ue8m0_packed", "ue8m0_float32", "e4m3", "float16", "bfloat16"};
+constexpr std::array kScaleDtypes = {Dtype::kFloat32, Dtype::kFloat32,    Dtype::kUint8,   Dtype::kInt32,
+                                     Dtype::kFloat32, Dtype::kFloat8E4m3, Dtype::kFloat16, Dtype::kBfloat16};
 
 enum Attribute : uint8_t { kFormat, kBlock, kScaleFormat, kLeastMagnitude };
 constexpr AttributeSpec kQuantizeAttributes[] = {
@@ -51,6 +52,11 @@ ScaleRule scale_rule(const Operand& target, const ScaleSettings& settings) {
   if (target.scales.dtype == Dtype::kFloat8E4m3) {
     rule.rounding = ScaleRounding::kToE4m3;
     rule.least_scale = E4m3::upcast(1);
+  } else if (target.scales.dtype == Dtype::kFloat16) {
+    rule.rounding = ScaleRounding::kToFloat16;
+    rule.least_scale = upcast_float16(1);
+  } else if (target.scales.dtype == Dtype::kBfloat16) {
+    rule.rounding = ScaleRounding::kToBfloat16;
   } else if (target.scales.dtype != Dtype::kFloat32 || settings.power_of_two) {
     rule.rounding = ScaleRounding::kUpToPowerOfTwo;
   }
@@ -72,13 +78,24 @@ QuantizedSpec spec_of(const Arguments& arguments) {
   const auto [rows, columns] = arguments.pair(kBlock);
   spec.scheme.block_rows = rows;
   spec.scheme.block_columns = columns;
+  if (spec.scheme.is_integer()) spec.scale_dtype = arguments.inputs[0]->dtype;
   if (const int choice = arguments.choice(kScaleFormat); choice != 0) spec.scale_dtype = kScaleDtypes[choice];
   spec.has_global_scale = spec.scale_dtype == Dtype::kFloat8E4m3;
   return spec;
 }
 
 void check_plain(const Arguments& arguments) {
-  check_quantizable("x", arguments.inputs[0]->shape, spec_of(arguments).scheme);
+  const QuantizedSpec spec = spec_of(arguments);
+  if (spec.scheme.is_integer() && !is_plain(spec.scale_dtype)) {
+    fail(Failure::kInvalidValue, "scale_format is '", kScaleFormats[arguments.choice(kScaleFormat)],
+         "', but ", spec.scheme.spec().name, " needs floating-point scales");
+  }
+  if (const Tensor* scale = arguments.inputs[1]) {
+    check_given_scale("scale", *scale, spec);
+    if (arguments.choice<ScaleFormat>(kScaleFormat) > ScaleFormat::kFloat32)
+      fail(Failure::kInvalidValue, "scale and scale_format are both given, but only one may be");
+  }
+  check_quantizable("x", arguments.inputs[0]->shape, spec.scheme);
 }
 
 ResultTypes infer_quantized(const Arguments& arguments) {
@@ -93,7 +110,10 @@ ScaleFormat scale_format_of(const rl_quantization& quantization) {
     case kDLFloat8_e8m0fnu: return ScaleFormat::kUe8m0;
     case kDLInt: return ScaleFormat::kUe8m0Packed;
     case kDLFloat8_e4m3fn: return ScaleFormat::kE4m3;
-    default: return quantization.power_of_two != 0 ? ScaleFormat::kUe8m0Float32 : ScaleFormat::kFloat32;
+    case kDLBfloat: return ScaleFormat::kBfloat16;
+    default:
+      if (quantization.scales->dtype.bits == 16) return ScaleFormat::kFloat16;
+      return quantization.power_of_two != 0 ? ScaleFormat::kUe8m0Float32 : ScaleFormat::kFloat32;
   }
 }
 
@@ -107,10 +127,10 @@ void adapt_quantize_fields(CFields& fields) {
 
 void lower_quantized(const Arguments& arguments, Program& program) {
   const auto scale_format = arguments.choice<ScaleFormat>(kScaleFormat);
-  lower_quantize(
-      *arguments.inputs[0], *arguments.out(),
-      {scale_format == ScaleFormat::kUe8m0Float32, static_cast<float>(arguments.real(kLeastMagnitude))},
-      program);
+  lower_quantize(*arguments.inputs[0], *arguments.out(),
+                 {scale_format == ScaleFormat::kUe8m0Float32,
+                  static_cast<float>(arguments.real(kLeastMagnitude)), arguments.inputs[1]},
+                 program);
 }
 
 void check_quantized(const Arguments& arguments) {
@@ -155,10 +175,24 @@ std::optional<QuantizedSpec> optional_spec(int choice) {
   return choice == 0 ? std::nullopt : std::optional(default_spec(static_cast<Format>(choice - 1)));
 }
 
+void check_given_scale(std::string_view name, const Tensor& scale, const QuantizedSpec& spec) {
+  if (std::ranges::any_of(scale.shape, [](int64_t size) { return size != 1; }))
+    fail(Failure::kInvalidValue, name, " has shape ", scale.shape, ", but must have one value");
+  const Scheme& scheme = spec.scheme;
+  if (!is_float8(scheme.spec().values))
+    fail(Failure::kInvalidValue, name, " is given, but only FP8 takes a static scale, and not ",
+         scheme.spec().name);
+  if (scheme.block_rows != -1 || scheme.block_columns != -1) {
+    fail(Failure::kInvalidValue, name, " is given, so the block must be (-1, -1), but it is (",
+         scheme.block_rows, ", ", scheme.block_columns, ')');
+  }
+}
+
 void lower_quantize(const Tensor& source, const Tensor& out, const ScaleSettings& settings,
                     Program& program) {
   for_each_conversion(source, out, [&](const Conversion& conversion) {
     QuantizeProblem problem{conversion, scale_rule(conversion.quantized, settings)};
+    if (settings.given != nullptr) problem.given_scale = matrix_of(*settings.given);
     if (problem.quantized.packs_rows) {
       std::swap(problem.rows, problem.columns);
       problem.plain = problem.plain.transposed();

@@ -28,6 +28,13 @@ void for_each_address(Conversion& problem, Visit&& visit) {
 // are.
 struct QuantizeProblem : Conversion {
   ScaleRule rule;
+  Matrix given_scale = {};  // If present, this one value is every block's scale, and no maximum is needed.
+
+  RL_HOST_DEVICE BlockScale scale_for(uint32_t amax_bits, float global) const {
+    if (!given_scale.present()) return rule.choose(amax_bits, global);
+    const float scale = given_scale.load({}, 0, 0);
+    return {scale, 1.0F / scale};
+  }
 
   RL_HOST_DEVICE int64_t row_blocks() const { return count(rows, quantized.block_rows); }
   RL_HOST_DEVICE int64_t column_blocks() const { return count(columns, quantized.block_columns); }
@@ -36,6 +43,12 @@ struct QuantizeProblem : Conversion {
     return block == kWholeAxis ? 1 : ceil_div(size, block);
   }
 };
+
+template <class Visit>
+void for_each_address(QuantizeProblem& problem, Visit&& visit) {
+  for_each_address(static_cast<Conversion&>(problem), visit);
+  visit(problem.given_scale.data);
+}
 
 // The scales may be absent, in which case the values are only upcast.
 struct DequantizeProblem : Conversion {};

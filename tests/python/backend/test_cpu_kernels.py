@@ -10,7 +10,7 @@ import pytest
 import ridgeline as rl
 from harness.backends import NumpyBackend
 from harness.process import python, run_python
-from harness.quantized import BLOCKS, MXFP4, NVFP4, VALUE_TYPES, Scheme
+from harness.quantized import AWQ, BLOCKS, INT4, INT8, MXFP4, NVFP4, VALUE_TYPES, Scheme
 from harness.quantized_cases import E5M2, MXFP8, PACKED, PER_ROW, PER_TENSOR, pair
 from harness.streams import IMPLS
 from harness.trial import Trial, linear
@@ -41,7 +41,21 @@ def test_every_instruction_set_at_the_edges(shape):
 @pytest.mark.parametrize("shape", [(1, 1, 128), (1, 35, 450), (4, 6, 16384 + 160)], ids=str)
 @pytest.mark.parametrize(
     "weight",
-    [*DTYPES, BLOCKS, E5M2, MXFP4, MXFP8, NVFP4, PACKED, PER_ROW, PER_TENSOR, Scheme(block=(3, 512))],
+    [
+        *DTYPES,
+        AWQ,
+        INT4,
+        INT8,
+        BLOCKS,
+        E5M2,
+        MXFP4,
+        MXFP8,
+        NVFP4,
+        PACKED,
+        PER_ROW,
+        PER_TENSOR,
+        Scheme(block=(3, 512)),
+    ],
     ids=str,
 )
 def test_every_instruction_set_streams_every_format(weight, shape):

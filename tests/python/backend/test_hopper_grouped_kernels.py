@@ -8,7 +8,7 @@ import pytest
 
 import ridgeline as rl
 from harness import experts, grouped
-from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
+from harness.quantized import AWQ, BLOCKS, INT4, INT8, MXFP4, NVFP4, ROWS, Scheme
 from harness.quantized_cases import PACKED, PER_ROW, PER_TENSOR
 from harness.tiles import tiles_of
 
@@ -19,10 +19,13 @@ FORMS = {
     "grouped wgmma": [("bfloat16", "bfloat16"), ("float16", "float16")],
     "grouped scaled": [(ROWS, BLOCKS), (PER_TENSOR, PER_ROW), (PACKED, PACKED), (BLOCKS, ROWS)],
     "grouped swapped": [("bfloat16", MXFP4), ("float16", BLOCKS), ("bfloat16", NVFP4), (ROWS, MXFP4)],
+    "grouped mixed": [("bfloat16", AWQ), ("float16", INT4), ("bfloat16", MXFP4)],
 }
 TILES = [tile for family in FORMS for tile in tiles_of(family)]
 SPLITTING_TILES = [
-    tile for tile in TILES if "swapped" not in tile.family and tile.rows * tile.columns <= 128 * 128
+    tile
+    for tile in TILES
+    if tile.family.endswith(("wgmma", "scaled")) and tile.rows * tile.columns <= 128 * 128
 ]
 # The tallest scaled tile lacks the registers to hold a separate scale for each column.
 TILES_AND_FORMS = [
@@ -30,6 +33,17 @@ TILES_AND_FORMS = [
     for tile in TILES
     for x, weight in FORMS[tile.family]
     if weight is BLOCKS or (tile.family, tile.rows) != ("grouped scaled", 192)
+]
+# Only some mixed tiles have these kernels.
+TILES_AND_FORMS += [
+    (tile, x, weight)
+    for tile in tiles_of("grouped mixed")
+    for x, weight, rows in [
+        ("bfloat16", INT8, (16, 128)),
+        (PER_ROW, INT4, (64, 128)),
+        (ROWS, MXFP4, (64, 128)),
+    ]
+    if tile.rows in rows
 ]
 
 

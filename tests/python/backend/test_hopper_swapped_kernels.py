@@ -113,7 +113,7 @@ def test_each_feature_once(hopper, tile):
 @pytest.mark.parametrize(
     ("schemes", "layouts", "families"),
     [
-        ((ROWS, MXFP4), {}, ["swapped"]),
+        ((ROWS, NVFP4), {}, ["swapped"]),
         ((None, BLOCKS), {}, ["swapped"]),
         ((ROWS, BLOCKS), TRANSPOSED, ["scaled", "swapped"]),
     ],

@@ -8,7 +8,7 @@ import pytest
 import ridgeline as rl
 from harness import experts, grouped
 from harness.backends import sampled
-from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
+from harness.quantized import AWQ, BLOCKS, INT8, MXFP4, NVFP4, ROWS, Scheme
 from harness.quantized_cases import E5M2, PACKED, PER_ROW, PER_TENSOR, pair
 from harness.tiles import assert_repeatable, run_all, tiles_of
 from harness.trial import Trial, linear
@@ -24,7 +24,7 @@ TILES_AND_FORMS = [
     *(
         (tile, x, weight)
         for tile in UPCASTING
-        for x, weight in (("bfloat16", MXFP4), ("float16", NVFP4), (ROWS, BLOCKS))
+        for x, weight in (("bfloat16", MXFP4), ("float16", NVFP4), (ROWS, BLOCKS), ("bfloat16", AWQ))
     ),
 ]
 
@@ -70,7 +70,7 @@ def test_epilogues(portable, tile):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("weight", [BLOCKS, MXFP4, NVFP4], ids=str)
+@pytest.mark.parametrize("weight", [BLOCKS, MXFP4, NVFP4, AWQ, INT8], ids=str)
 @pytest.mark.parametrize("tile", UPCASTING, ids=str)
 def test_upcast_weights(portable, tile, weight, dtype):
     assert run_all(portable, pair((None, weight), 1, tile.columns - 7, 32, dtype=dtype), tile)

@@ -68,6 +68,7 @@ def peer_calls(monkeypatch):
         ("fp8", " tn", "device", "nt"),
         ("fp8", "quantize", "device", None),
         ("fp4", "1x4096x4096", "device", "torch"),
+        ("int4", "x4096 int4", "device", "torch bf16"),
         ("grouped", "skewed", "device", "torch"),
         ("moe", "top-2", "device", None),
         ("dispatch", "calls", "host", None),

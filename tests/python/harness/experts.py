@@ -70,7 +70,7 @@ def run(backend, case, kernel="", tile=None):
         np.isin(real_ids, range(case.experts)), operands.random.random(real_ids.shape), np.nan
     )
     weights = operands.place(real_weights, "float32", case.layout)
-    inputs = (x, first, second, ids, weights, *map(keywords.get, shapes), None)
+    inputs = (x, first, second, ids, weights, *map(keywords.get, shapes), None, None)
     keywords |= {name: getattr(case, name) for name in ("activation", "gate_layout", "quantize_input")}
 
     expected = reference.Bounded(np.zeros(real_x.shape), np.zeros(real_x.shape))

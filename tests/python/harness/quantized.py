@@ -25,13 +25,19 @@ class Scheme:
     block: tuple = (1, 128)
     scales: str = "float32"  # The dtype of the scales.
     global_scale: bool = False
+    zeros: bool = False
 
     def __repr__(self):
-        return f"{self.format}:{self.block[0]}x{self.block[1]}:{self.scales}{':global' * self.global_scale}"
+        third = ":global" * self.global_scale + ":zeros" * self.zeros
+        return f"{self.format}:{self.block[0]}x{self.block[1]}:{self.scales}{third}"
 
     @property
     def fp4(self):
         return "fp4" in self.format
+
+    @property
+    def integer(self):
+        return self.format.startswith("int")
 
     @property
     def packed_axis(self):
@@ -58,10 +64,13 @@ ROWS = Scheme()
 BLOCKS = Scheme(block=(128, 128))
 MXFP4 = Scheme("mxfp4", (1, 32), "uint8")
 NVFP4 = Scheme("nvfp4", (1, 16), E4M3, global_scale=True)
+INT4 = Scheme("int4", (1, 128), "bfloat16")
+AWQ = Scheme("int4", (1, 32), "float16", zeros=True)
+INT8 = Scheme("int8", (1, 64), "bfloat16", zeros=True)
 
 
 def multiplies_in_fp8(*storages):
-    """FP8 tensor cores multiply FP8 by FP8 or by FP4."""
+    """FP8 tensor cores multiply FP8 by FP8 or by 4-bit weights."""
     return all(isinstance(one, Scheme) for one in storages) and not all(one.fp4 for one in storages)
 
 
@@ -77,6 +86,8 @@ def _pack(codes, axis, per_element, padding=0):
 
 def stored_data(values, scheme):
     """Converts values of the format's own dtype into the stored bytes."""
+    if scheme.integer:
+        return _pack(values + 8, scheme.packed_axis, 2) if scheme.format == "int4" else values.astype(np.int8)
     codes = values.view(np.uint8)
     return _pack(codes, scheme.packed_axis, 2) if scheme.fp4 else codes
 
@@ -98,18 +109,37 @@ class PlacedQuantized:
             pytest.skip("this framework has no 8-bit floats")
         self.parts = [
             Placed(backend, part.shape, part.dtype.name, part_layout, None if written else part)
-            for part, part_layout in zip(parts, (layout, scales_layout, "dense"), strict=False)
+            for part, part_layout in zip(
+                parts, (layout, scales_layout, scales_layout if scheme.integer else "dense"), strict=False
+            )
         ]
-        data, scales, global_scale = (*(part.array for part in self.parts), None)[:3]
-        self.array = rl.Quantized(data, scales, scheme.format, scheme.block, global_scale=global_scale)
+        data, scales, third = (*(part.array for part in self.parts), None)[:3]
+        named = {"zeros" if scheme.integer else "global_scale": third}
+        self.array = rl.Quantized(data, scales, scheme.format, scheme.block, **named)
 
     def assert_unchanged(self):
         for part in self.parts:
             part.assert_unchanged()
 
 
+def _sample_integers(random, shape, scheme, integers, scale):
+    """The scales have so few digits that every real value is exact in bfloat16."""
+    half, counts = 8 if scheme.format == "int4" else 128, scheme.scales_shape(shape)
+    values, zeros = random.integers(-half, half, shape), random.integers(-half, half, counts) * scheme.zeros
+    scales = 2.0 ** random.integers(-2, 2, counts)
+    if not integers:
+        digits = random.integers(8, 16, counts) / 8 if half == 8 else 1
+        scales *= digits * 2.0 ** np.round(np.log2(scale / half))
+    parts = [stored_data(values, scheme), stored_scales(scales, scheme)]
+    if scheme.zeros:
+        parts.append((zeros + 8).astype(np.uint8) if half == 8 else zeros.astype(np.int8))
+    return parts, (values - scheme.expand(zeros, shape)) * scheme.expand(scales, shape)
+
+
 def sample(random, shape, scheme, integers, scale=1.0):
     """Returns the parts, and the dequantised values. With `integers`, accumulation is exact."""
+    if scheme.integer:
+        return _sample_integers(random, shape, scheme, integers, scale)
     values = random.integers(-3, 4, shape) if integers else random.normal(size=shape) * 2
     values = np.clip(values, -6, 6).astype(VALUE_TYPES[scheme.format])
     counts = scheme.scales_shape(shape)
@@ -141,17 +171,24 @@ def _block_maxima(magnitudes, scheme):
 def quantized_parts(x, scheme, power_of_two=False):
     """Quantises x in fp32, as docs/quantization.md defines it."""
     x = x.astype(np.float32)
-    largest = np.float32(ml_dtypes.finfo(VALUE_TYPES[scheme.format]).max)
+    largest = np.float32(
+        {"int4": 7, "int8": 127}.get(scheme.format) or ml_dtypes.finfo(VALUE_TYPES[scheme.format]).max
+    )
     scales = _block_maxima(np.abs(x), scheme) / largest
     whole = np.float32(1)
     if scheme.global_scale:
         whole = _block_maxima(np.abs(x), Scheme(block=(-1, -1))) / (largest * np.float32(448))
         whole = np.maximum(whole, np.float32(2.0**-117))
         scales = np.minimum(scales / whole, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    scales = np.maximum(scales, np.float32(2.0**-9 if scheme.global_scale else 2.0**-126))
+    if scheme.scales in ("float16", "bfloat16"):
+        scales = scales.astype(NUMPY_DTYPES[scheme.scales]).astype(np.float32)
+    least = -9 if scheme.global_scale else -24 if scheme.scales == "float16" else -126
+    scales = np.maximum(scales, np.float32(2.0**least))
     if power_of_two or scheme.scales in ("uint8", "int32"):
         scales = (2 ** np.ceil(np.log2(scales.astype(float)))).astype(np.float32)
     multipliers = scheme.expand(np.float32(1) / (scales * whole), x.shape)
-    values = np.where(np.isnan(multipliers), np.float32(0), np.clip(x * multipliers, -largest, largest))
-    parts = [stored_data(values.astype(VALUE_TYPES[scheme.format]), scheme), stored_scales(scales, scheme)]
+    is_valid = np.isfinite(scheme.expand(scales, x.shape))
+    values = np.where(is_valid, np.clip(x * multipliers, -largest, largest), np.float32(0))
+    values = np.rint(values).astype(int) if scheme.integer else values.astype(VALUE_TYPES[scheme.format])
+    parts = [stored_data(values, scheme), stored_scales(scales, scheme)]
     return [*parts, whole.reshape(x.shape[:-2])] if scheme.global_scale else parts

@@ -5,7 +5,7 @@ from itertools import product
 
 from harness.cases import GATE_LAYOUTS, GATES, PLAIN_ACTIVATIONS
 from harness.placement import LAYOUTS
-from harness.quantized import BLOCKS, E4M3, MXFP4, NVFP4, ROWS, Scheme
+from harness.quantized import AWQ, BLOCKS, E4M3, INT4, INT8, MXFP4, NVFP4, ROWS, Scheme
 from harness.trial import Gemm, linear
 from ridgeline._ops.schema import DTYPES
 
@@ -149,4 +149,63 @@ BATCHES = [
     ),
 ]
 
-CASES = [*SCHEMES, *SIZES, *STRIDES, *EPILOGUES, *BATCHES]
+INTEGER_PAIRS = [
+    (None, INT4),
+    (None, AWQ),
+    (None, INT8),
+    (PER_ROW, INT4),
+    (ROWS, INT4),
+    (PER_TENSOR, AWQ),
+    (None, Scheme("int4", (1, -1), zeros=True)),
+    (None, Scheme("int8", (1, -1))),
+    (None, Scheme("int4", (1, 96), "bfloat16", zeros=True)),
+    (None, Scheme("int4", (1, 16), "bfloat16", zeros=True)),
+    (None, Scheme("int8", (24, 256), zeros=True)),
+    (None, Scheme("int8", (5, 7), zeros=True)),
+    (None, Scheme("int4", (32, 1), zeros=True)),
+    (AWQ, None),
+    (Scheme("int4", (1, 64), zeros=True), INT4),
+]
+
+INTEGERS = [
+    *(pair(schemes, m, 264, 608, out_dtype="float32") for schemes, m in product(INTEGER_PAIRS, (3, 70))),
+    *(
+        pair((None, b), 20, 136, 288, dtype=dtype, integers=False)
+        for b, dtype in product((INT4, AWQ, INT8), DTYPES)
+    ),
+    *(pair((None, b), 9, 200, k) for b, k in product((AWQ, INT8), (0, 2, 1152, 2882))),
+    *(pair((None, AWQ), m, n, 256) for m, n in [(0, 8), (8, 0), (1, 1), (300, 3), (600, 521)]),
+    *(
+        pair((None, AWQ), 40, 136, 288, layouts={name: layout})
+        for name, layout in product(("b", "b_scales"), LAYOUTS[1:])
+    ),
+    *(
+        pair((None, b), m, n, 256, activation=gate, gate_layout=layout, integers=False)
+        for (b, m, n), (gate, layout) in product(
+            [(AWQ, 2, 99), (INT8, 70, 256)], zip(GATES, GATE_LAYOUTS, strict=True)
+        )
+    ),
+    *(
+        Gemm("matmul", a, (3, 256, 144), b_scheme=_turned(AWQ), layouts={"b": "transposed"})
+        for a in [(2, 1, 20, 256), (256,)]
+    ),
+    Gemm("linear", (5, 2, 256), (40, 256), a_scheme=AWQ),
+]
+
+# A scaled tile applies scales that cover all of K after its mainloop.
+WHOLE_ROWS = [
+    *(
+        pair(schemes, 140, 264, 656, residual=True)
+        for schemes in [
+            (ROWS, PER_ROW),
+            (PER_TENSOR, PER_ROW),
+            (Scheme(block=(1, -1), scales="bfloat16"), Scheme(block=(24, -1), scales="float16")),
+        ]
+    ),
+    *(
+        pair((PER_ROW, PER_ROW), 70, 200, 256, activation=gate, gate_layout=layout, integers=False)
+        for gate, layout in zip(GATES, GATE_LAYOUTS, strict=True)
+    ),
+]
+
+CASES = [*SCHEMES, *SIZES, *STRIDES, *EPILOGUES, *BATCHES, *INTEGERS, *WHOLE_ROWS]

@@ -7,9 +7,10 @@ import numpy as np
 import ridgeline as rl
 from harness import reference
 from harness.placement import Placed
-from harness.quantized import MXFP4, NVFP4, PlacedQuantized, Scheme, quantized_parts
+from harness.quantized import INT4, MXFP4, NVFP4, PlacedQuantized, Scheme, quantized_parts
 
 SCALE_FORMATS = {"float32": "float32", "uint8": "ue8m0", "int32": "ue8m0_packed", "float8_e4m3fn": "e4m3"}
+SCALE_FORMATS |= {"float16": "float16", "bfloat16": "bfloat16"}
 SCHEMES = [
     *(
         Scheme(format, block, scales)
@@ -20,6 +21,9 @@ SCHEMES = [
     ),
     MXFP4,
     NVFP4,
+    INT4,
+    Scheme("int4", (2, 1), "float16"),
+    Scheme("int8", (1, -1)),
     Scheme("mxfp4", (32, 1), "int32"),
     Scheme("mxfp4", (1, 512)),
     Scheme("nvfp4", (1, 6), "float8_e4m3fn", global_scale=True),

@@ -5,7 +5,7 @@ import pytest
 
 import ridgeline as rl
 from harness.grouped import Case, run
-from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
+from harness.quantized import AWQ, BLOCKS, INT8, MXFP4, NVFP4, ROWS, Scheme
 
 pytestmark = pytest.mark.emulated
 
@@ -32,6 +32,9 @@ CASES = {
     "fp8 by matrix": Case(x=Scheme(block=(1, -1)), weight=Scheme(block=(-1, -1)), out="float32"),
     "fp8 gate": Case(x=BLOCKS, weight=BLOCKS, n=136, activation="swiglu"),
     "mxfp4": Case(weight=MXFP4, activation=rl.SwiGLU(), gate_layout="interleaved", bias=(True, True)),
+    "int4": Case(weight=AWQ, activation="swiglu", bias=(True, True)),
+    "int8": Case(weight=INT8, residual=True),
+    "fp8 by rows": Case(x=Scheme(block=(1, -1)), weight=Scheme(block=(1, -1)), n=136, activation="swiglu"),
     "nvfp4": Case(x=ROWS, weight=NVFP4),
 }
 

@@ -8,7 +8,7 @@ import pytest
 
 import ridgeline as rl
 from harness.experts import Case, run
-from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS
+from harness.quantized import AWQ, BLOCKS, INT8, MXFP4, NVFP4, ROWS
 
 pytestmark = pytest.mark.emulated
 
@@ -21,6 +21,8 @@ CASES = {
     "no gate": Case(**FP32, activation="gelu", extras=True),
     "gpt-oss": Case(weights=MXFP4, activation=rl.SwiGLU(), gate_layout="interleaved", extras=True),
     "fp8": Case(x=ROWS, weights=BLOCKS, width=160, hidden=192),
+    "int4": Case(weights=AWQ, extras=True),
+    "int8, one token": Case(weights=INT8, tokens=1),
     "nvfp4 into fp32": Case(weights=NVFP4, out="float32"),
     "transposed": Case(**FP32, layout="transposed", extras=True),
     "strided": Case(layout="strided", extras=True),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ridgeline as rl
-from harness.quantized import BLOCKS, MXFP4, NVFP4, ROWS, Scheme
+from harness.quantized import AWQ, BLOCKS, MXFP4, NVFP4, ROWS, Scheme
 from harness.quantized_cases import pair
 from harness.trial import Gemm, Trial
 
@@ -12,6 +12,7 @@ PAIRS = [
     (None, None),
     (ROWS, BLOCKS),
     (None, MXFP4),
+    (None, AWQ),
     (ROWS, NVFP4),
     (None, Scheme("mxfp4", (32, 1), "uint8")),
 ]
@@ -41,6 +42,8 @@ def test_linear(backend, schemes, layout):
         Gemm("addmm", (20, 72), (72, 40), addend=(40,)),
         Gemm("linear", (6, 256), (256,), b_scheme=MXFP4),
         Gemm("linear", (6, 0), (8, 0)),
+        Gemm("linear", (6, 288), (40, 288), "float16", b_scheme=MXFP4),
+        Gemm("matmul", (20, 256), (256, 64), b_scheme=Scheme("int4", (64, 1), "bfloat16", zeros=True)),
     ],
     ids=str,
 )
@@ -54,6 +57,18 @@ def test_only_an_awkward_layout_is_copied():
     assert rl.prepare(rl.prepare(weight, "linear"), "linear")._weight is weight
     assert rl.prepare(weight[:, :40].copy(), "linear")._weight.strides == (128, 2)
     assert rl.prepare(weight, rl.matmul)._weight.strides == (2, 128)
+
+
+@pytest.mark.parametrize("k", [576, 2880, 4096])
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_a_prepared_four_bit_weight_takes_little_more_room(device, format, k):
+    torch = pytest.importorskip("torch")
+    weight = rl.quantize(torch.randn(200, k, dtype=torch.bfloat16, device=device), format, block=(1, 32))
+    given, prepared = (
+        sum(part.untyped_storage().nbytes() for part in torch.utils._pytree.tree_leaves(each))
+        for each in (weight, rl.prepare(weight, "linear"))
+    )
+    assert prepared <= 1.1 * given
 
 
 def test_mxfp4_as_checkpoints_store_it():

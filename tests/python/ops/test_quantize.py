@@ -6,6 +6,7 @@ import pytest
 
 import ridgeline as rl
 from harness import reference
+from harness.operands import Operands
 from harness.placement import LAYOUTS, Placed
 from harness.quantized import (
     BLOCKS,
@@ -37,6 +38,19 @@ def test_bytes(backend, scheme):
 def test_any_strides(backend, scheme, layout):
     for layouts in [(layout, "dense", "dense"), ("dense", layout, layout)]:
         check_quantize(backend, varied((2, 131, 328), "bfloat16"), "bfloat16", scheme, layouts)
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2"])
+def test_a_static_scale(backend, format):
+    x = varied((70, 300), "float32")
+    x[0, :3] = np.nan, np.inf, -1e30
+    operands = Operands(backend)
+    q = rl.quantize(operands.place(x, "float32"), format, scale=operands.place([0.375], "bfloat16"))
+    largest = float(ml_dtypes.finfo(VALUE_TYPES[format]).max)
+    stored = np.clip(x * (1 / np.float32(0.375)), -largest, largest).astype(VALUE_TYPES[format])
+    got = operands.result_of(lambda out: rl.dequantize(q, out=out), x.shape, "float32")
+    assert q.block == (-1, -1)
+    np.testing.assert_array_equal(got, stored.astype(np.float32) * np.float32(0.375))
 
 
 def test_powers_of_two_in_fp32(backend):

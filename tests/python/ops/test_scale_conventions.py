@@ -1,13 +1,10 @@
 """Quantised weights that other tools wrote, and the meaning of uint8 scales on every route."""
 
-import runpy
-
 import numpy as np
 import pytest
 
 import ridgeline as rl
 from harness.calls import BOUNDS, IDS, assert_close
-from harness.process import ROOT
 
 # The largest E4M3 scale times the largest E2M1 value.
 NVFP4_RANGE = 448 * 6
@@ -71,84 +68,6 @@ def test_mlx_gets_no_scales_that_would_be_misread():
     mx = pytest.importorskip("mlx.core")
     with pytest.raises(TypeError, match="float8_e8m0fnu, but MLX has no such dtype"):
         rl.quantize(mx.ones((4, 32)), "nvfp4", scale_format="ue8m0")
-
-
-def compressed(preset):
-    """The tensors that compressed-tensors saves for a weight, and the weight that it reads back from them."""
-    torch = pytest.importorskip("torch")
-    compressors = pytest.importorskip("compressed_tensors.compressors")
-    quantization = pytest.importorskip("compressed_tensors.quantization")
-    utils = pytest.importorskip("compressed_tensors.quantization.utils")
-    layer = torch.nn.Linear(384, 256, bias=False).requires_grad_(False)
-    layer.weight.copy_(torch.from_numpy(normal(256, 384)))
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    quantization.initialize_module_for_quantization(layer, scheme)
-
-    # Calibration is left to the tool's user. This one takes the largest magnitude of each block.
-    rows, columns = (*layer.weight_scale.shape, 1)[:2]
-    amax = layer.weight.abs().reshape(rows, 256 // rows, columns, -1).amax((1, 3))
-    global_scale = None
-    if hasattr(layer, "weight_global_scale"):
-        global_scale = layer.weight_global_scale.data = utils.generate_gparam(-amax.max(), amax.max())
-    scales, _ = utils.calculate_qparams(-amax, amax, scheme.weights, global_scale)
-    layer.weight_scale.data = scales.reshape(layer.weight_scale.shape)
-    layer.weight_zero_point.data.zero_()
-
-    compressors.compress_module(layer)
-    stored = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
-    compressors.decompress_module(layer)
-    return stored, layer.weight.detach()
-
-
-def assert_reads_as(weight, expected):
-    """The tool returns FP4 in bfloat16, so equal values may be one rounding to that type apart."""
-    torch = pytest.importorskip("torch")
-    rtol = 2.0**-8 if expected.dtype == torch.bfloat16 else 0
-    np.testing.assert_allclose(expected.float(), rl.dequantize(weight), rtol=rtol)
-    assert np.linalg.norm(expected.float().numpy() - normal(256, 384)) < np.linalg.norm(normal(256, 384)) / 4
-
-
-@pytest.mark.parametrize(
-    ("preset", "format", "block"),
-    [
-        ("FP8", "fp8_e4m3", (-1, -1)),
-        ("FP8_DYNAMIC", "fp8_e4m3", (1, -1)),
-        ("FP8_BLOCK", "fp8_e4m3", (128, 128)),
-        ("MXFP8A16", "fp8_e4m3", (1, 32)),
-        ("MXFP4A16", "mxfp4", (1, 32)),
-        ("NVFP4A16", "nvfp4", (1, 16)),
-    ],
-)
-def test_what_compressed_tensors_writes(preset, format, block):
-    stored, expected = compressed(preset)
-    data = stored["weight_packed" if "fp4" in format else "weight"]
-    global_scale = 1 / stored["weight_global_scale"] if format == "nvfp4" else None
-    weight = rl.Quantized(data, stored["weight_scale"], format, global_scale=global_scale)
-    assert weight.block == block
-    assert_reads_as(weight, expected)
-
-
-def test_the_example_loads_both_conventions_of_nvfp4(tmp_path):
-    safetensors, files = pytest.importorskip("safetensors"), pytest.importorskip("safetensors.torch")
-    stored, expected = compressed("NVFP4A16")
-    modelopt = {
-        "weight": stored["weight_packed"].clone(),
-        "weight_scale": stored["weight_scale"].clone(),
-        "weight_scale_2": expected.new_tensor(abs(normal(256, 384)).max() / NVFP4_RANGE, dtype=float).float(),
-    }
-    layers = {"compressed": stored, "modelopt": modelopt}
-    path = tmp_path / "model.safetensors"
-    files.save_file(
-        {f"{layer}.{name}": layers[layer][name] for layer in layers for name in layers[layer]}, path
-    )
-
-    example = runpy.run_path(str(ROOT / "examples/quantized_checkpoint.py"))
-    with safetensors.safe_open(path, "pt") as checkpoint:
-        weights = dict(example["quantized_weights"](checkpoint))
-    assert set(weights) == {"compressed.weight", "modelopt.weight"}
-    for weight in weights.values():
-        assert_reads_as(weight, expected)
-    assert example["check"](path, "cpu")
 
 
 # The function, and the shapes of its quantised weights. It takes 6 rows of 128 values, and `place`, which

@@ -126,7 +126,7 @@ class Moe:
             described(device, (self.experts, self.width, self.hidden), self.weight),
             describe(slots, "int32", *place),
             describe(slots, "float32", *place),
-            *[None] * 4,
+            *[None] * 5,
         )
         attributes = moe_attributes(out_dtype=None, **self._settings)
         return _native.kernels(INDEX_OF["moe"], inputs, x, attributes, state.values)[0][0]

@@ -53,7 +53,7 @@ def described(
     if storage == "bfloat16":
         return plain
     attributes: Attributes = (storage, blocks[storage][::order], "auto", 0.0)
-    ((data, scales, *rest),) = _native.check(INDEX_OF["quantize"], (plain,), None, attributes)
+    ((data, scales, *rest),) = _native.check(INDEX_OF["quantize"], (plain, None), None, attributes)
     return (describe(data[0], data[1], *place), describe(scales[0], scales[1], *place), *rest)
 
 

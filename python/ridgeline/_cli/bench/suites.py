@@ -19,12 +19,14 @@ from ridgeline._cli.bench.networks import NETWORKS
 from ridgeline._cli.bench.norm import COMPILED, GroupNorm, LayerNorm
 from ridgeline._cli.bench.quantized import FP8, NT, Quantize, QuantizedProduct, Storage
 from ridgeline._cli.bench.random import Normals, NormalSum, Sum
+from ridgeline._cli.bench.served import ServedProduct, Weight
 from ridgeline._cli.bench.webgpu import WebGpuAttention, WebGpuConv, WebGpuNormals, WebGpuUnet
 from ridgeline._cli.bench.workload import Case
 from ridgeline._ops.devices import Device
 
 LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+_SERVED = [(4096, 4096), (28672, 4096)]
 _EXPERTS = [(4096, 7168), (7168, 2048)]
 _LAYOUTS = ("nt", "nn", "tn", "tt")
 LARGE = [(size, size, size) for size in (2048, 4096, 8192)] + [(4096, n, k) for n, k in LLAMA[:1] + LLAMA[2:]]
@@ -186,6 +188,11 @@ def _fp8(device: Device, _seed: int) -> list[Case]:
             for n, k in DEEPSEEK
             for layout in _LAYOUTS[1:]
         ),
+        *(
+            Case("by rows", ServedProduct(m, n, k, "fp8_e4m3", "fp8_e4m3"))
+            for m in (16, 256, 4096)
+            for n, k in _SERVED
+        ),
         Case("quantize", Quantize(4096, 7168), quick=True),
     ]
 
@@ -199,6 +206,24 @@ def _fp4(device: Device, _seed: int) -> list[Case]:
         for group, storage in inputs.items()
         for m in (1, 16)
         for n, k in LLAMA
+    ]
+
+
+def _int4(device: Device, _seed: int) -> list[Case]:
+    four_bit: tuple[Weight, ...] = ("int4", "mxfp4")
+    if device.kind == "cpu":
+        return [Case("decode", ServedProduct(1, 4096, 4096, weight)) for weight in (*four_bit, "int8")]
+    return [
+        *(
+            Case(group, ServedProduct(m, n, k, weight))
+            for group, rows in (("decode", (1, 16)), ("batches", (64, 256)), ("prompts", (4096,)))
+            for weight, m, (n, k) in itertools.product(four_bit, rows, _SERVED)
+        ),
+        *(
+            Case("fp8 input", ServedProduct(m, n, k, weight, "fp8_e4m3"))
+            for weight, m, (n, k) in itertools.product(four_bit, (256, 4096), _SERVED)
+        ),
+        *(Case("int8", ServedProduct(m, *_SERVED[1], "int8")) for m in (1, 64, 4096)),
     ]
 
 
@@ -245,7 +270,7 @@ def _moe(device: Device, _seed: int) -> list[Case]:
             for sizes in ((32, 7168, 2048), (16, 4096, 1536))
             for tokens in (8, 64, 512, 4096)
         ),
-        *(Case("qwen3", Moe(tokens, 128, 2048, 768, 8)) for tokens in (1, 16, 64)),
+        *(Case("qwen3", Moe(tokens, 128, 2048, 768, 8)) for tokens in (1, 16, 64, 256, 4096)),
         *(Case("gpt-oss", Moe(tokens, 128, 2880, 2880, 4, "mxfp4")) for tokens in (1, 16, 64)),
     ]
 
@@ -443,6 +468,7 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "dispatch": _dispatch,
     "fp8": _fp8,
     "fp4": _fp4,
+    "int4": _int4,
     "grouped": _grouped,
     "grouped-sweep": _grouped_sweep,
     "moe": _moe,

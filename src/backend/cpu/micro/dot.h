@@ -74,6 +74,19 @@ struct E2m1Format : ThroughHalves<4, E2m1Format> {
   static UnsignedShorts halves(UnsignedShorts codes) { return shift_down(codes, 3) & 0x8e00; }
 };
 
+// An unsigned code in the low bits of an fp16 is a subnormal. kOffset is the code of 0.
+struct Int4Format : ThroughHalves<4, Int4Format> {
+  static constexpr float kRebias = 0x1p24F;
+  static constexpr float kOffset = 8;
+  static UnsignedShorts halves(UnsignedShorts codes) { return codes >> 12; }
+};
+
+struct Int8Format : ThroughHalves<8, Int8Format> {
+  static constexpr float kRebias = 0x1p24F;
+  static constexpr float kOffset = 128;
+  static UnsignedShorts halves(UnsignedShorts codes) { return (codes >> 8) ^ 0x80; }
+};
+
 template <class Visit>
 void visit_format(Dtype dtype, Visit visit) {
   if (dtype == Dtype::kFloat32) return visit(Float32Format());
@@ -81,6 +94,8 @@ void visit_format(Dtype dtype, Visit visit) {
   if (dtype == Dtype::kFloat16) return visit(Float16Format());
   if (dtype == Dtype::kFloat8E4m3) return visit(E4m3Format());
   if (dtype == Dtype::kFloat8E5m2) return visit(E5m2Format());
+  if (dtype == Dtype::kInt4Pair) return visit(Int4Format());
+  if (dtype == Dtype::kInt8) return visit(Int8Format());
   visit(E2m1Format());
 }
 
@@ -100,17 +115,29 @@ void dot_as(const MicroDots& dots) {
 #pragma GCC unroll 2
       for (int half = 0; half < Format::kHalves; ++half) {
         const int64_t start = first + int64_t{half} * kHalfStep;
-        Vector part = Format::values(step, 0, half) * load(dots.input + start);
+        const auto of_block = [&](const float* of_row) {
+          if constexpr (kHalfStep <= kMinScaleBlock) {
+            return of_row[start >> dots.block_shift];
+          } else {
+            return pick_lanes(load(of_row + (start >> dots.block_shift)), block_of_lane);
+          }
+        };
+        const auto values = [&](int phase) {
+          if constexpr (requires { Format::kOffset; }) {
+            return Format::values(step, phase, half) -
+                   (of_block(dots.zeros[row]) + Format::kOffset) * (1 / Format::kRebias);
+          } else {
+            return Format::values(step, phase, half);
+          }
+        };
+        Vector part = values(0) * load(dots.input + start);
 #pragma GCC unroll 4
         for (int phase = 1; phase < Format::kPhases; ++phase)
-          part += Format::values(step, phase, half) * load(dots.input + start + int64_t{phase} * kLanes);
-        if constexpr (!requires { Format::kRebias; }) {
-          acc[row] += part;
-        } else if constexpr (kHalfStep <= kMinScaleBlock) {
-          acc[row] += part * Format::kRebias * dots.scales[row][start >> dots.block_shift];
+          part += values(phase) * load(dots.input + start + int64_t{phase} * kLanes);
+        if constexpr (requires { Format::kRebias; }) {
+          acc[row] += part * Format::kRebias * of_block(dots.scales[row]);
         } else {
-          acc[row] += part * Format::kRebias *
-                      pick_lanes(load(dots.scales[row] + (start >> dots.block_shift)), block_of_lane);
+          acc[row] += part;
         }
       }
     }

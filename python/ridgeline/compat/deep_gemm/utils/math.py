@@ -86,7 +86,7 @@ def _check_cast(function: str, x: Array, gran_k: int, use_ue8m0: bool, packed: b
 
 def _to_fp8(x: Array, block: Block, use_ue8m0: bool, packed: bool = False) -> tuple[Array, Array]:
     scale_format = "ue8m0_packed" if packed else "ue8m0_float32" if use_ue8m0 else "float32"
-    parts = call(INDEX_OF["quantize"], (x,), None, ("fp8_e4m3", block, scale_format, _LEAST_MAGNITUDE))
+    parts = call(INDEX_OF["quantize"], (x, None), None, ("fp8_e4m3", block, scale_format, _LEAST_MAGNITUDE))
     return parts[0], parts[1]
 
 

@@ -47,6 +47,15 @@ RL_DEVICE const std::byte* opaque_copy(const std::byte* address) {
 RL_DEVICE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+// Also returns whether any of the threads gave a true flag.
+RL_DEVICE bool named_barrier_any(int id, int threads, bool flag) {
+  uint32_t any = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(int{flag})
+               : "memory");
+  return any != 0;
+}
 RL_DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -58,6 +58,15 @@ RL_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
 // Returns `addend` plus the dot product of the unsigned bytes of x and y.
 RL_DEVICE uint32_t add_byte_products(uint32_t x, uint32_t y, uint32_t addend) { return __dp4a(x, y, addend); }
 
+// Returns the dot product of the two unsigned halves of x and the two low bytes of y.
+RL_DEVICE uint32_t half_byte_products(uint32_t x, uint32_t y) { return __dp2a_lo(x, y, 0U); }
+
+// Returns (x & mask) | bits. With two constants, the compiler would make two instructions of it.
+RL_DEVICE uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+
 RL_DEVICE uint32_t add_bfloat16_pairs(uint32_t x, uint32_t y) {
   asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
   return x;

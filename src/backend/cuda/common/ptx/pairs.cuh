@@ -5,6 +5,8 @@
 
 namespace ridgeline::ptx {
 
+inline constexpr uint32_t kBothHalves = 0x00010001;
+
 // Returns x * factor + addend, rounded once.
 template <Dtype kDtype>
 RL_DEVICE uint32_t multiply_add_pairs(uint32_t x, uint32_t factor, uint32_t addend) {

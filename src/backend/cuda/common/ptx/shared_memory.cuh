@@ -40,6 +40,11 @@ RL_DEVICE void send(uint32_t address, uint32_t barrier, float x, float y, float 
       : "memory");
 }
 
+RL_DEVICE uint32_t load_byte(uint32_t address) {
+  uint32_t byte = 0;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address));
+  return byte;
+}
 RL_DEVICE uint32_t load_16_bits(uint32_t address) {
   uint32_t bits = 0;
   asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
@@ -94,6 +99,11 @@ RL_DEVICE void wait_for_copied_words() {
 // matrix l / 8.
 RL_DEVICE void store_matrices(uint32_t address, const uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+RL_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
 }

@@ -27,6 +27,7 @@ struct DequantizeParams {
 
 RL_DEVICE bool load_vector_of_codes(const Operand& source, const VectorSpan& span, Values& values) {
   if (span.length < kVectorLength || source.pairs_rows()) return false;
+  if (source.zeros.present() && source.block_columns % kVectorLength != 0) return false;
   const std::byte* address = source.value_slot(span.batch, span.row, span.column).address;
   return visit_narrow<bool>(source.values.dtype, [&](auto format) {
     constexpr int kBits = kCodeBits<decltype(format)>;
@@ -36,6 +37,11 @@ RL_DEVICE bool load_vector_of_codes(const Operand& source, const VectorSpan& spa
 #pragma unroll
     for (int i = 0; i < kVectorLength; i += 4)
       upcast_four<decltype(format)>(codes.words[i * kBits / 32] >> i * kBits % 32, &values[i]);
+    if constexpr (kIsInteger<decltype(format)>) {
+      const float zero = source.zero(span.batch, span.row, span.column);
+#pragma unroll
+      for (float& value : values) value -= zero;
+    }
     return true;
   });
 }

@@ -1,4 +1,4 @@
-// Converts four FP8 or FP4 values at a time, with the conversion instructions where the GPU has them.
+// Converts four quantised values at a time, with the conversion instructions where the GPU has them.
 #pragma once
 
 #include <type_traits>
@@ -9,13 +9,15 @@
 namespace ridgeline::gpu {
 
 template <class Format>
+inline constexpr bool kIsInteger = std::is_same_v<Format, Int4> || std::is_same_v<Format, Int8>;
+template <class Format>
 inline constexpr int kCodeBits = Format::kSignShift + 1;
 
-// Returns the packed codes of four values, the first in the lowest bits. No value may be a NaN.
+// Returns the packed codes of four values, the first in the lowest bits. Only FP8 takes a NaN.
 template <class Format>
 RL_DEVICE uint32_t round_four(const float* values) {
 #if __CUDA_ARCH__ >= 890
-  if constexpr (kCodeBits<Format> == 8) {
+  if constexpr (kCodeBits<Format> == 8 && !kIsInteger<Format>) {
     constexpr Dtype kDtype = std::is_same_v<Format, E4m3> ? Dtype::kFloat8E4m3 : Dtype::kFloat8E5m2;
     return __byte_perm(ptx::round_fp8_pair<kDtype>(values[0], values[1]),
                        ptx::round_fp8_pair<kDtype>(values[2], values[3]), 0x5410);
@@ -25,6 +27,13 @@ RL_DEVICE uint32_t round_four(const float* values) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) codes |= Format::round(values[i]) << i * kCodeBits<Format>;
   return codes;
+}
+
+template <class Format>
+  requires kIsInteger<Format>
+RL_DEVICE void upcast_four(uint32_t codes, float* values) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] = Format::upcast(codes >> i * kCodeBits<Format>);
 }
 
 template <class Format>

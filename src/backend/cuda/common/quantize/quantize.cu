@@ -105,7 +105,7 @@ struct SlicesParams {
   int64_t row_blocks;
   int64_t slice_count;
   int slices;
-  uint32_t* maxima;  // Each slice's largest magnitude, or null if scale blocks are not sliced.
+  uint32_t* maxima;  // Each slice's largest magnitude, or null if no scale depends on several slices.
   bool measures_only;
 };
 
@@ -139,7 +139,7 @@ class Slice {
   }
 
   RL_DEVICE BlockScale choose_scale(uint32_t amax) const {
-    const BlockScale block = problem_.rule.choose(amax, problem_.quantized.global(batch_, first_row()));
+    const BlockScale block = problem_.scale_for(amax, problem_.quantized.global(batch_, first_row()));
     if (part_ == 0 && threadIdx.x == 0)
       store_scale(problem_.quantized, batch_, block_row_, block_column_, end_column() == problem_.columns,
                   block);
@@ -177,12 +177,12 @@ __global__ void __launch_bounds__(kThreads) quantize_in_slices(const __grid_cons
   for (int64_t index = blockIdx.x; index < params.slice_count; index += gridDim.x) {
     const Slice slice(params, index);
     uint32_t amax = 0;
-    if (params.maxima == nullptr || params.measures_only) {
-      slice.sweep(
-          [&](const VectorSpan&, const Values& values) { amax = max(amax, largest_magnitude(values)); });
-    } else {
+    if (params.maxima != nullptr && !params.measures_only) {
       for (auto part = static_cast<int>(threadIdx.x); part < params.slices; part += kThreads)
         amax = max(amax, params.maxima[index - slice.part() + part]);
+    } else if (!params.problem.given_scale.present()) {
+      slice.sweep(
+          [&](const VectorSpan&, const Values& values) { amax = max(amax, largest_magnitude(values)); });
     }
     amax = largest_in_thread_block(amax);
     if (params.measures_only) {
@@ -218,7 +218,7 @@ void launch_quantize(const Queue& queue, const QuantizeProblem& problem, const G
                       problem.row_blocks(),
                       problem.block_count() * plan.slices,
                       plan.slices,
-                      plan.slices > 1 ? reinterpret_cast<uint32_t*>(workspace) : nullptr};
+                      plan.workspace_bytes > 0 ? reinterpret_cast<uint32_t*>(workspace) : nullptr};
   for (const bool measures_only : {true, false}) {
     if (measures_only && params.maxima == nullptr) continue;
     params.measures_only = measures_only;

@@ -15,11 +15,13 @@ constexpr int kWidestSwizzle = 128;
 
 CUtensorMapDataType element_type(Dtype dtype) {
   if (size_of(dtype) == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  if (dtype == Dtype::kInt32) return CU_TENSOR_MAP_DATA_TYPE_INT32;
   if (dtype == Dtype::kFloat32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   return dtype == Dtype::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
 }
 
 CUtensorMapSwizzle swizzle_over(int bytes) {
+  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
   if (bytes == kWidestSwizzle) return CU_TENSOR_MAP_SWIZZLE_128B;
   return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
 }
@@ -86,6 +88,15 @@ void encode(CUtensorMap& map, const Matrix& matrix, int row_pitch, const MapAxis
 void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                        Extent box) {
   encode(map, matrix, box.columns * size_of(matrix.dtype),
+         {{size.columns, 1, box.columns},
+          {size.rows, matrix.row_stride, box.rows},
+          {batch_sizes.inner, matrix.batch_strides.inner},
+          {batch_sizes.outer, matrix.batch_strides.outer}});
+}
+
+void encode_dense_map(CUtensorMap& map, Matrix matrix, Extent size, BatchIndex batch_sizes, Extent box) {
+  if (matrix.dtype == Dtype::kFloat32) matrix.dtype = Dtype::kInt32;
+  encode(map, matrix, 0,
          {{size.columns, 1, box.columns},
           {size.rows, matrix.row_stride, box.rows},
           {batch_sizes.inner, matrix.batch_strides.inner},

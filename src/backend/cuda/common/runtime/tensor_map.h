@@ -17,6 +17,9 @@ struct Extent {
 void encode_tensor_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes,
                        Extent box);
 
+// Like encode_tensor_map, but a box's rows may be longer, and land unswizzled and unrounded.
+void encode_dense_map(CUtensorMap& map, Matrix matrix, Extent size, BatchIndex batch_sizes, Extent box);
+
 // Like encode_tensor_map, but one copy moves `boxes` boxes that lie side by side in the matrix and one after
 // another in shared memory. The matrix must be a whole number of boxes wide.
 void encode_run_map(CUtensorMap& map, const Matrix& matrix, Extent size, BatchIndex batch_sizes, Extent box,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/cuda/plan/gemm/mixed_cost_model.h"
 #include "backend/cuda/plan/gemm/tiles.h"
 
 namespace ridgeline {
@@ -106,7 +107,7 @@ class Model {
 
   // The bytes that one block receives for a stage, on average.
   double a_bytes() const {
-    return 1.0 * shape_.a_atoms() * kStageKBytes * shape_.m / (counts_.rows * config_.cluster.rows);
+    return 1.0 * shape_.a_atoms(tile_) * kStageKBytes * shape_.m / (counts_.rows * config_.cluster.rows);
   }
   double b_bytes() const {
     const double loaded = config_.resident_b ? std::min(1.0, config_.stages / (stages_ * waves_)) : 1;
@@ -266,6 +267,7 @@ class Model {
 
 double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu,
                              const CostConstants& constants) {
+  if (shape.mixed()) return estimate_mixed_microseconds(shape, config, gpu);
   const bool idles =
       shape.grouped() && shape.scaled() && shape.m <= kWarpRows && kTiles[config.tile].rows > kMmaRows;
   return Model(shape, config, gpu, constants).total() * (idles ? kIdleConsumer : 1) *

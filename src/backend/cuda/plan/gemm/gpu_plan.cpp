@@ -1,13 +1,16 @@
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <unordered_map>
 
 #include "backend/cuda/plan/gemm/cost_model.h"
 #include "backend/cuda/plan/gemm/grouped_route.h"
+#include "backend/cuda/plan/gemm/mixed_route.h"
 #include "backend/cuda/plan/gemm/tma_layout.h"
 #include "backend/cuda/plan/gemm/weight_form.h"
 #include "core/error.h"
+#include "core/small_vector.h"
 
 namespace ridgeline {
 namespace {
@@ -28,13 +31,25 @@ bool suits_tma_store(const GemmProblem& problem, const Matrix& matrix, Dtype sto
          tma_addressable(matrix, problem.m, problem.n);
 }
 
-void plan_scales(const GemmProblem& problem, GpuGemmPlan& plan) {
+bool has_one_scale_along_k(const Operand& operand, int64_t k) {
+  return operand.quantized() && operand.block_columns >= k && is_plain(operand.scales.dtype) &&
+         !operand.global_scale.present() && std::abs(operand.scales.row_stride) < (1 << 28);
+}
+
+void plan_scales(const GemmProblem& problem, const Gpu& gpu, const Options& options, GpuGemmPlan& plan) {
   const Operand a = left_to_the_kernel(problem.a, plan.a_staging);
   const Operand b = left_to_the_kernel(problem.b, plan.b_staging);
   GemmShape& shape = plan.shape;
   if (!a.quantized() && !b.quantized() && !a.global_scale.present() && !b.global_scale.present()) return;
   shape.family = Family::kScaled;
+  // With few rows a transposed weight takes a swapped tile, whose bits a batch-invariant call must keep to.
+  const bool keeps_to_stages = options.batch_invariant && weight_form(problem) == WeightForm::kFp8Transposed;
   shape.b_rows_per_scale = rows_per_scale(b, problem.b_up);
+  // The tallest grouped tile has no registers for this, and is worth more to a weight with one scale.
+  const bool gains = !shape.grouped() || shape.b_rows_per_scale < kMaxRowsPerScale;
+  shape.column_scales_at_end = gpu.hopper && gains && !keeps_to_stages && has_one_scale_along_k(b, problem.k);
+  shape.row_scales_at_end = shape.column_scales_at_end && has_one_scale_along_k(a, problem.k);
+  if (shape.column_scales_at_end) shape.b_rows_per_scale = kMaxRowsPerScale;
   if (is_float8(shape.dtype))
     shape.store_type = problem.out.dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBfloat16;
 }
@@ -64,57 +79,105 @@ LoadKind plan_loads(const Operand& operand, const Matrix& up, const StagedShape&
   return {copy.major, kLineBytes};
 }
 
-// The two ways to use the tensor cores. Either B is upcast in registers, which on Hopper takes a swapped
+// A way to use the tensor cores. Either B is upcast in registers, which on Hopper takes a swapped or a mixed
 // tile, or the operands are first staged in the workspace where they need it.
-struct Routes {
-  WeightForm swapped = WeightForm::kNone;
-  Arithmetic when_swapped{};
-  std::optional<Arithmetic> staged;
-
-  // Swapped tiles read B again for every 64 rows, so with enough rows it is cheaper to dequantise B once.
-  bool prefers_swapped(int64_t rows) const {
-    if (swapped == WeightForm::kNone) return false;
-    return !staged || staged->dtype == Dtype::kFloat32 || rows <= (is_fp4(swapped) ? 512 : 256);
-  }
+struct Route {
+  Family family = Family::kDense;  // This stands for the scaled family too.
+  WeightForm form = WeightForm::kNone;
+  Arithmetic arithmetic{};
+  bool stages_scales = false;
 };
 
-Routes swapped_route(const GemmProblem& problem, const Gpu& gpu) {
-  if (!problem.b.quantized()) return {};
-  if (gpu.hopper) return {weight_form(problem), {problem.a.values.dtype}};
-  const auto arithmetic = arithmetic_in_registers(problem);
-  if (!arithmetic) return {};
-  return {problem.b.values.dtype == Dtype::kFloat4Pair ? WeightForm::kFp4 : WeightForm::kFp8, *arithmetic};
+// The preferred one comes first.
+using Routes = SmallVector<Route, 3>;
+
+WeightForm portable_form(Dtype weights) {
+  if (is_integer(weights)) return is_pair(weights) ? WeightForm::kInt4 : WeightForm::kInt8;
+  return is_pair(weights) ? WeightForm::kFp4 : WeightForm::kFp8;
+}
+
+std::optional<Route> swapped_route(const GemmProblem& problem, const Gpu& gpu) {
+  const Operand& b = problem.b;
+  if (!b.quantized()) return std::nullopt;
+  if (!gpu.hopper) {
+    const auto arithmetic = arithmetic_in_registers(problem);
+    if (!arithmetic) return std::nullopt;
+    return Route{Family::kSwapped, portable_form(b.values.dtype), *arithmetic};
+  }
+  Route route{Family::kSwapped, weight_form(problem), {problem.a.values.dtype}};
+  // MXFP4's scales may have been prepared for a mixed tile, which does not take every A.
+  if (route.form == WeightForm::kNone && b.values.dtype == Dtype::kFloat4Pair &&
+      b.scales.dtype == Dtype::kFloat8E8m0 && b.block_columns == kUpcastK && !b.global_scale.present()) {
+    const StagedScales staged = staged_scales(problem, {.weight_form = WeightForm::kFp4});
+    route.form = weight_form(with_staged_scales(problem, staged, placeholder_address()));
+    route.stages_scales = true;
+  }
+  return route.form == WeightForm::kNone ? std::nullopt : std::optional(route);
+}
+
+int64_t rows_of_each_matrix(const GemmProblem& problem) {
+  GemmShape shape;
+  if (problem.groups.present()) assume_groups(problem, shape);
+  return problem.groups.present() ? shape.m : problem.m;
 }
 
 Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
   constexpr int64_t kLongestPortableK = 1 << 28;  // The portable kernel counts bytes along K in 32 bits.
+  constexpr int kMostRowsBeforeMixed = 32;
   const bool grouped = problem.groups.present();
   if (problem.k == 0 || (!gpu.hopper && problem.k > kLongestPortableK) ||
       !(grouped ? fits_grouped_scheduler(problem) : fits_32_bits(problem)))
     return {};
-  Routes routes = swapped_route(problem, gpu);
-  const auto arithmetic = choose_arithmetic(problem, options, gpu.hopper);
-  // The two routes round differently, unless B only needs transposing, so a batch-invariant call keeps to the
-  // swapped one.
-  const bool is_bound = options.batch_invariant && routes.swapped != WeightForm::kNone &&
-                        routes.swapped != WeightForm::kFp8Transposed;
-  if (grouped ? arithmetic && suits_groups(problem, *arithmetic) : !is_bound) routes.staged = arithmetic;
+  Routes routes;
+  const std::optional<Route> swapped = swapped_route(problem, gpu);
+  if (swapped) routes.push_back(*swapped);
+
+  // The routes round differently, unless B only needs transposing, so a batch-invariant call keeps to one.
+  if (const auto mixed = gpu.hopper ? mixed_route(problem) : std::nullopt) {
+    const Route route{Family::kMixed, mixed->form, mixed->arithmetic};
+    if (options.batch_invariant) return {route};
+    const bool is_second =
+        swapped && !swapped->stages_scales && rows_of_each_matrix(problem) <= kMostRowsBeforeMixed;
+    routes.insert(is_second ? 1 : 0, route);
+    return routes;
+  }
+  const auto staged = choose_arithmetic(problem, options, gpu.hopper);
+  const bool is_bound = options.batch_invariant && swapped && swapped->form != WeightForm::kFp8Transposed;
+  if (!staged || (grouped ? !suits_groups(problem, *staged) : is_bound)) return routes;
+  // Swapped tiles read B again for every 64 rows, so with enough rows it is cheaper to dequantise B once.
+  const bool is_second = swapped && (staged->dtype == Dtype::kFloat32 ||
+                                     problem.m <= (weight_bits(swapped->form) == 4 ? 512 : 256));
+  routes.insert(is_second ? 1 : 0, {.arithmetic = *staged});
   return routes;
+}
+
+void plan_weights_in_registers(const GemmProblem& problem, const Gpu& gpu, const Route& route,
+                               GpuGemmPlan& plan) {
+  GemmShape& shape = plan.shape;
+  shape.family = route.family;
+  shape.weight_form = route.form;
+  shape.store_type = problem.out.dtype;
+  plan.stages_scales = shape.mixed() ? !describe_weight_scales(problem, shape) : route.stages_scales;
+  Operand b = problem.b;
+  if (plan.stages_scales) {
+    const StagedScales staged = staged_scales(problem, shape);
+    plan.workspace_bytes += staged.scale_bytes + staged.zero_bytes;
+    b = with_staged_scales(problem, staged, placeholder_address()).b;
+  }
+  if (gpu.hopper && !shape.mixed()) shape.b_scale_words = scale_words(b, problem.k, route.form);
 }
 
 // Plans everything but the tile configuration.
 GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Options& options,
-                         const Routes& routes, bool swapped) {
+                         const Route& route) {
   GpuGemmPlan plan;
   GemmShape& shape = plan.shape;
   shape.sm_limit = usable_sms(gpu, options.num_sms);
-  const auto arithmetic = swapped ? routes.when_swapped : routes.staged;
-  if (!arithmetic) return plan;
-
+  const bool swapped = route.form != WeightForm::kNone;
   plan.tensor_cores = true;
   if (!gpu.hopper) plan.portable.emplace();
-  plan.a_staging = arithmetic->a;
-  plan.b_staging = arithmetic->b;
+  plan.a_staging = route.arithmetic.a;
+  plan.b_staging = route.arithmetic.b;
   shape.m = static_cast<int>(problem.m);
   shape.n = static_cast<int>(problem.n);
   shape.k = static_cast<int>(problem.k);
@@ -122,18 +185,15 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
   shape.batch_outer = static_cast<int>(problem.batch_sizes.outer);
   shape.batch_inner = static_cast<int>(problem.batch_sizes.inner);
   if (problem.groups.present()) assume_groups(problem, shape);
-  shape.dtype = shape.store_type = arithmetic->dtype;
+  shape.dtype = shape.store_type = route.arithmetic.dtype;
   if (swapped) {
-    shape.family = Family::kSwapped;
-    shape.weight_form = routes.swapped;
-    shape.store_type = problem.out.dtype;
-    if (gpu.hopper) shape.b_scale_words = scale_words(problem.b, problem.k, routes.swapped);
+    plan_weights_in_registers(problem, gpu, route, plan);
   } else if (problem.quantized()) {
-    plan_scales(problem, plan);
+    plan_scales(problem, gpu, options, plan);
   }
 
   const LoadKind a = plan_loads(problem.a, {}, staged_a_shape(problem, plan), plan.a_staging, plan);
-  const LoadKind b = swapped ? LoadKind{routes.swapped == WeightForm::kFp8Transposed ? Major::kMn : Major::kK,
+  const LoadKind b = swapped ? LoadKind{route.form == WeightForm::kFp8Transposed ? Major::kMn : Major::kK,
                                         alignment_of(problem.b.values)}
                              : plan_loads(problem.b, problem.b_up.values, staged_b_shape(problem, shape),
                                           plan.b_staging, plan);
@@ -229,10 +289,11 @@ GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Opti
                                                   forces_quantizing(options));
   if (chooses || options.kernel == kFallbackName) {
     const Routes routes = chooses ? routes_for(problem, gpu, options) : Routes{};
-    GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, routes.prefers_swapped(problem.m));
+    if (routes.empty()) return {.shape = {.sm_limit = usable_sms(gpu, options.num_sms)}};
+    GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes[0]);
     if (plan.portable)
       return with_config(plan, rank(legal_portable_configs(plan.shape), plan.shape, gpu).at(0).config);
-    if (plan.tensor_cores) plan.config = best_config(plan.shape, gpu);
+    plan.config = best_config(plan.shape, gpu);
     return plan;
   }
   for (const GpuGemmPlan& plan : gpu_gemm_plans(problem, gpu, options)) {
@@ -242,12 +303,9 @@ GpuGemmPlan plan_gpu_gemm(const GemmProblem& problem, const Gpu& gpu, const Opti
 }
 
 std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  const Routes routes = routes_for(problem, gpu, options);
-  const bool preferred = routes.prefers_swapped(problem.m);
   std::vector<GpuGemmPlan> plans;
-  for (const bool swapped : {preferred, !preferred}) {
-    if (swapped ? routes.swapped == WeightForm::kNone : !routes.staged) continue;
-    const GpuGemmPlan plan = plan_layouts(problem, gpu, options, routes, swapped);
+  for (const Route& route : routes_for(problem, gpu, options)) {
+    const GpuGemmPlan plan = plan_layouts(problem, gpu, options, route);
     const auto add = [&](const auto& configs) {
       for (const auto& ranked : rank(configs, plan.shape, gpu))
         plans.push_back(with_config(plan, ranked.config));
@@ -258,8 +316,10 @@ std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& g
 }
 
 bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
-  const auto arithmetic = routes_for(problem, gpu, options).staged;
-  if (!arithmetic || !suits_quantizing_tile(problem, *arithmetic)) return false;
+  const Routes routes = routes_for(problem, gpu, options);
+  if (routes.empty() || routes[0].form != WeightForm::kNone ||
+      !suits_quantizing_tile(problem, routes[0].arithmetic))
+    return false;
   if (!options.kernel.empty()) return forces_quantizing(options);
 
   const auto time_of = [&](const GemmProblem& gemm) {

@@ -12,8 +12,9 @@ namespace ridgeline {
 
 struct GpuGemmPlan {
   bool tensor_cores = false;  // If false, the fallback kernel runs, and reads only shape.sm_limit.
-  // The workspace holds the staged copies of a, b and b_up, in that order. After them come either A's
-  // gathered rows or split-K partial sums.
+  // The workspace holds the staged copies of b's scales, a, b and b_up, in that order. After them come either
+  // A's gathered rows or split-K partial sums.
+  bool stages_scales = false;
   Staging a_staging = Staging::kInPlace;
   Staging b_staging = Staging::kInPlace;
   bool tma_store = false;  // The result, and any residual, move through TMA.

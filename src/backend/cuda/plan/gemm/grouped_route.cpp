@@ -47,7 +47,9 @@ void assume_groups(const GemmProblem& problem, GemmShape& shape) {
   const Groups& groups = problem.groups;
   const int64_t rows =
       groups.expected_rows > 0 ? std::min(groups.expected_rows, most_rows(problem)) : most_rows(problem);
-  shape.batch_inner = static_cast<int>(std::min(rows, groups.count));
+  // In these layouts, each group that has any row takes up a multiple of the alignment.
+  const bool pads = groups.layout == GroupLayout::kRowIds || groups.layout == GroupLayout::kAlignedEnds;
+  shape.batch_inner = static_cast<int>(std::min(ceil_div(rows, pads ? groups.alignment : 1), groups.count));
   shape.m = static_cast<int>(ceil_div(rows, shape.batch_inner));
   if (groups.expected_rows > 0) {
     // Rows are then routed at random. Some groups get none, and a tile should have room for more than the
@@ -68,8 +70,8 @@ RowSource row_source(const GemmProblem& problem, const GemmShape& shape) {
   // them for four tiles.
   constexpr int kTallRows = 96;
   constexpr int kWideColumns = 1024;
-  const bool pays =
-      !shape.swapped() && shape.m >= kTallRows && problem.n * (problem.gated() ? 2 : 1) >= kWideColumns;
+  const bool pays = shape.family != Family::kSwapped && shape.m >= kTallRows &&
+                    problem.n * (problem.gated() ? 2 : 1) >= kWideColumns;
   return pays && problem.k * size_of(shape.dtype) % 16 == 0 ? RowSource::kCopied : RowSource::kGathered;
 }
 

@@ -16,6 +16,7 @@ constexpr int kFloatBytes = 4;
 constexpr int kVectorBytes = 16;
 constexpr int kSwizzleRows = 8;
 constexpr int kMinStages = 3;
+constexpr int kBoxAlignment = 128;  // Of where TMA writes a box in shared memory.
 
 enum class TileOrder : uint8_t {
   kBands,  // Down the columns of a band of rows.
@@ -30,19 +31,24 @@ bool tile_suits(const GemmShape& shape, const Tile& tile) {
   if (tile.swapped()) {
     // The number of consumers that share K decides the result's bits. With one consumer they equal a scaled
     // tile's.
-    const int invariant_ways = shape.weight_form == WeightForm::kFp8Transposed ? 1 : 2;
+    const int invariant_ways = tile.mixed() || shape.weight_form == WeightForm::kFp8Transposed ? 1 : 2;
     return has_swapped_kernel(tile, shape.dtype, shape.weight_form) &&
            (!shape.batch_invariant || tile.ways() == invariant_ways);
   }
   if (size_of(shape.dtype) != (shape.scaled() ? 1 : 2) && !tile.all_types) return false;
   if (shape.gated && !tile.allows_gate()) return false;
-  if (tile.short_of_registers() && shape.b_rows_per_scale < tile.scale_group()) return false;
+  if (tile.short_of_registers() &&
+      (shape.b_rows_per_scale < tile.scale_group() || shape.column_scales_at_end))
+    return false;
   return shape.b_major == Major::kK || tile.allows_mn_major_b(shape.gated);
 }
 
 bool cluster_suits(const GemmShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
   if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
-  if (tile.swapped() && cluster.tiles() > 1) return false;
+  // A swapped tile shares only A, and only if no scales come with it.
+  if (tile.swapped() && cluster.tiles() > 1 &&
+      (!tile.multicasts() || is_float8(shape.dtype) || cluster != ClusterShape{1, 2, 1}))
+    return false;
   // Only TMA can multicast.
   if (shape.grouped() && (cluster.tiles() > 2 || (shape.rows == RowSource::kGathered && cluster.columns > 1)))
     return false;
@@ -57,6 +63,8 @@ bool cluster_suits(const GemmShape& shape, const Tile& tile, const TileGrid& gri
 // The size of the DSMEM reduction buffer. In split-K, one block of the cluster reduces each consumer warp's
 // rows, and receives the other blocks' partial sums.
 int partial_sum_bytes(const GemmShape& shape, const Tile& tile, int splits) {
+  if (tile.tall())
+    return ceil_div(tile.consumer_warps(), splits) * (splits - 1) * kWarpRows * tile.rows * kFloatBytes;
   if (tile.swapped()) {
     // In a swapped tile, the reducing block's own partial sums go through the buffer too.
     return round_up(tile.columns / kWarpRows, splits) * tile.ways() * kWarpRows * tile.rows * kFloatBytes;
@@ -169,7 +177,7 @@ std::optional<HopperConfig> make_config(const GemmShape& shape, const Gpu& gpu, 
 TileGrid tile_grid(const GemmShape& shape, const Tile& tile) {
   return {.m = shape.m,
           .n = shape.n,
-          .k_stages = shape.k_stages(),
+          .k_stages = shape.k_stages(tile),
           .batch_outer = shape.batch_outer,
           .batch_inner = shape.batch_inner,
           .tile_rows = tile.rows,
@@ -204,6 +212,7 @@ ScaleLayout scale_layout(const GemmShape& shape, const HopperConfig& config) {
 
 WordLayout word_layout(const GemmShape& shape, const Tile& tile) {
   if (!shape.swapped()) return {};
+  if (shape.mixed()) return {is_float8(shape.dtype) ? tile.rows : 0, 0, 0};
   const int k_in_stage = stage_k(shape.dtype, shape.weight_form);
   const int b_words = round_up(int{shape.b_scale_words}, kWarpSize / kWarpRows);
   return {is_float8(shape.dtype) ? k_in_stage / kFp8StageK * tile.rows : 0, b_words,
@@ -211,17 +220,29 @@ WordLayout word_layout(const GemmShape& shape, const Tile& tile) {
               scale_lookahead(shape.weight_form) * b_words * kWarpRows};
 }
 
+WeightScaleLayout weight_scale_layout(const GemmShape& shape, const Tile& tile) {
+  if (!shape.mixed()) return {};
+  const int groups =
+      std::max(1, stage_k(tile, shape.dtype, shape.weight_form) / kUpcastK >> shape.b_group_shift);
+  const int in_half = groups * tile.columns / 2;
+  return {groups, round_up(in_half * shape.b_scale_bytes, kBoxAlignment),
+          shape.b_has_zeros ? round_up(in_half, kBoxAlignment) : 0};
+}
+
 SharedLayout shared_layout(const GemmShape& shape, const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
   SharedLayout layout{};
-  layout.a_bytes = loaded_a_rows(shape, tile, config.cluster) * shape.a_atoms() * kStageKBytes;
-  layout.stage_bytes = layout.a_bytes + tile.columns * kStageKBytes;
+  layout.a_bytes = loaded_a_rows(shape, tile, config.cluster) * shape.a_atoms(tile) * kStageKBytes;
+  layout.stage_bytes = layout.a_bytes + tile.columns * b_row_bytes(tile, shape.dtype, shape.weight_form);
   layout.store_slots = config.stages * layout.stage_bytes;
-  layout.pair_table = layout.store_slots + tile.consumer_warps() * tile.store_slots * kSubtileBytes;
+  layout.weight_scales =
+      layout.store_slots +
+      tile.consumer_warps() * (tile.tall() ? kTransposeBytes : tile.store_slots * kSubtileBytes);
+  layout.pair_table = layout.weight_scales + config.stages * weight_scale_layout(shape, tile).stage_bytes();
   layout.partial_sums =
       layout.pair_table + (has_pair_table(tile, shape.dtype, shape.weight_form) ? kPairTableBytes : 0);
   layout.bias = layout.partial_sums + partial_sum_bytes(shape, tile, config.cluster.splits);
-  layout.scales = layout.bias + kBiasStages * tile.columns * kFloatBytes;
+  layout.scales = layout.bias + (tile.mixed() ? 0 : kBiasStages * tile.columns * kFloatBytes);
   const ScaleLayout scales = scale_layout(shape, config);
   const WordLayout words = word_layout(shape, tile);
   layout.scale_tables =

@@ -24,6 +24,7 @@ struct SharedLayout {
   int bias;
   int scales;
   int scale_tables;
+  int weight_scales;
   int pipeline_barriers;  // For each stage: full, then empty.
   int bias_barriers;      // Full and empty barriers of the bias pipeline.
   int scale_barriers;     // Full and empty barriers of the scale pipeline.
@@ -49,6 +50,17 @@ struct WordLayout {
   int per_warp;   // A warp's table of B's scales, and then the slots that they are copied into.
 };
 
+// The weights' scales and zero points in a stage of a mixed tile, in bytes. Each has room for two boxes of
+// [groups][half of the tile's columns], which a gate's halves take. Otherwise one box has all the columns.
+struct WeightScaleLayout {
+  int groups;
+  int scale_half;
+  int zero_half;
+
+  RL_HOST_DEVICE int zeros() const { return 2 * scale_half; }
+  RL_HOST_DEVICE int stage_bytes() const { return 2 * (scale_half + zero_half); }
+};
+
 struct HopperConfig {
   int tile = 0;  // Index into kTiles.
   ClusterShape cluster;
@@ -70,6 +82,7 @@ int work_entry_bytes(const GemmShape& shape, const Tile& tile);
 
 ScaleLayout scale_layout(const GemmShape& shape, const HopperConfig& config);
 WordLayout word_layout(const GemmShape& shape, const Tile& tile);
+WeightScaleLayout weight_scale_layout(const GemmShape& shape, const Tile& tile);
 SharedLayout shared_layout(const GemmShape& shape, const HopperConfig& config);
 
 // Whether B is large and read only once, as a weight is in decoding. It should then not push the activations

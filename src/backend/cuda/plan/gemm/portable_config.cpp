@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/plan/gemm/portable_tiles.h"
+#include "backend/cuda/plan/gemm/weight_form.h"
 #include "backend/cuda/plan/vectors.h"
 #include "backend/plan.h"
 #include "core/error.h"
@@ -36,12 +37,9 @@ int blocks_of(const GemmShape& shape, const PortableConfig& config) {
 std::optional<Arithmetic> arithmetic_in_registers(const GemmProblem& problem) {
   const Operand& a = problem.a;
   const Operand& b = problem.b;
-  const bool fp4 = b.values.dtype == Dtype::kFloat4Pair && !b.packs_rows;
-  const auto readable = [&](const Matrix& values) {
-    return !values.present() || tma_addressable(values, problem.n, fp4 ? problem.k / 2 : problem.k);
-  };
-  if ((!fp4 && b.values.dtype != Dtype::kFloat8E4m3) || a.values.dtype == Dtype::kFloat32 ||
-      !readable(b.values) || !readable(problem.b_up.values) || !has_whole_scale_blocks(a, problem.k) ||
+  const Dtype weights = b.values.dtype;
+  if (weights == Dtype::kFloat8E5m2 || b.pairs_rows() || a.values.dtype == Dtype::kFloat32 ||
+      !has_k_major_weights(problem) || !has_whole_scale_blocks(a, problem.k) ||
       !has_whole_scale_blocks(b, problem.k))
     return std::nullopt;
   return is_plain(a.values.dtype) ? Arithmetic{a.values.dtype}

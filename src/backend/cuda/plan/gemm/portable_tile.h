@@ -20,8 +20,8 @@ struct PortableTile {
   int stages;
   int blocks_per_sm;  // The number that fit an SM's registers.
   double share;       // The fraction of mma.sync's peak rate that is reached with that many blocks.
-  // A scaled tile holds the scales of this many scale blocks at a time. It can also upcast FP8 and FP4 in
-  // registers.
+  // A scaled tile holds the scales of this many scale blocks at a time. It can also upcast quantised weights
+  // in registers.
   int table_blocks = 0;
 
   constexpr bool scaled() const { return table_blocks > 0; }
@@ -29,8 +29,9 @@ struct PortableTile {
   constexpr int stage_bytes(int b_stage_k_bytes) const {
     return rows * stage_k_bytes + columns * b_stage_k_bytes;
   }
-  constexpr int shared_bytes(int b_stage_k_bytes) const {
-    return stages * stage_bytes(b_stage_k_bytes) + table_blocks * (rows + columns) * int{sizeof(float)};
+  constexpr int shared_bytes(int b_stage_k_bytes, bool has_zeros) const {
+    return stages * stage_bytes(b_stage_k_bytes) +
+           table_blocks * (rows + columns * (has_zeros ? 2 : 1)) * int{sizeof(float)};
   }
 };
 

@@ -42,6 +42,14 @@ struct GemmShape {
   // scale.
   uint8_t b_rows_per_scale = kMaxRowsPerScale;
   uint8_t b_scale_words = 0;  // The most 4-byte words that a row's scales for one swapped stage can touch.
+  // A scaled tile applies scales that cover all of K once, after its mainloop: B's, and then perhaps A's too.
+  bool column_scales_at_end = false;
+  bool row_scales_at_end = false;
+  // In a mixed tile, a scale covers kUpcastK << b_group_shift values along K, and has b_scale_bytes.
+  uint8_t b_group_shift = 0;
+  uint8_t b_scale_bytes = 0;
+  bool b_has_zeros = false;
+  bool a_scales_by_block = false;  // A's scales change along K.
   Major a_major = Major::kK;
   Major b_major = Major::kK;
   // The largest power of two, up to a cache line, that divides each matrix's pitch in bytes.
@@ -54,11 +62,15 @@ struct GemmShape {
   bool batch_invariant = false;
 
   bool scaled() const { return family == Family::kScaled; }
-  bool swapped() const { return family == Family::kSwapped; }
+  bool swapped() const { return family >= Family::kSwapped; }
+  bool mixed() const { return family == Family::kMixed; }
   bool grouped() const { return role != Role::kWhole; }
-  int k_stages() const { return ceil_div(k, stage_k(dtype, weight_form)); }
+  // Only a mixed tile's stages depend on the tile.
+  int k_stages(const Tile& tile = {}) const { return ceil_div(k, stage_k(tile, dtype, weight_form)); }
   // A's part of a stage is this many swizzle atoms, each kStageKBytes along K.
-  int a_atoms() const { return stage_k(dtype, weight_form) * size_of(dtype) / kStageKBytes; }
+  int a_atoms(const Tile& tile) const {
+    return stage_k(tile, dtype, weight_form) * size_of(dtype) / kStageKBytes;
+  }
   double b_bytes() const { return 1.0 * n * k * kStageKBytes / stage_k(dtype, weight_form); }
   bool operator==(const GemmShape&) const = default;
 };

@@ -56,6 +56,7 @@ std::optional<Arithmetic> choose_arithmetic(const GemmProblem& problem, const Op
 }
 
 Operand left_to_the_kernel(Operand operand, Staging staging) {
+  if (staging >= Staging::kUpcast) operand.zeros = {};
   if (staging >= Staging::kApplyScales) operand.scales = {};
   if (staging == Staging::kDequantize) operand.global_scale = {};
   return operand;
@@ -73,7 +74,7 @@ Repacked staged_layout(const Operand& operand, Staging staging, const StagedShap
   source.dtype = shape.dtype;
   if (staging != Staging::kRepack || !shape.allows_mn_major) source.row_stride = 0;
   const Operand applied = applied_in_staging(operand, staging);
-  for (const Matrix* factor : {&applied.scales, &applied.global_scale}) {
+  for (const Matrix* factor : {&applied.scales, &applied.global_scale, &applied.zeros}) {
     source.batch_strides.outer |= factor->batch_strides.outer;
     source.batch_strides.inner |= factor->batch_strides.inner;
   }

@@ -14,7 +14,7 @@ namespace ridgeline {
 enum class Staging : uint8_t {
   kInPlace,
   kRepack,       // The copy has a layout that TMA can address.
-  kUpcast,       // The copy has a wider type.
+  kUpcast,       // The copy has a wider type, and any zero points are subtracted.
   kApplyScales,  // The copy is upcast and multiplied by the block scales.
   kDequantize,   // The copy is upcast and multiplied by the block scales and the global scale.
 };

@@ -34,23 +34,26 @@ inline constexpr int kSubtileBytes = kWarpRows * kSubtileColumns * 2;
 enum class Major : uint8_t { kK, kMn };
 
 // A scaled tile multiplies each stage's accumulators by fp32 scales. A swapped tile does too, and takes B
-// through registers, as wgmma's first operand, so that it can be upcast or transposed there.
-enum class Family : uint8_t { kDense, kScaled, kSwapped };
+// through registers, as wgmma's first operand, so that it can be upcast or transposed there. A mixed
+// tile (for a mixed-input GEMM) is a swapped one whose scales come with each stage, and are applied to the
+// weights before they are multiplied. It needs no second set of accumulators, so it can have many more rows.
+enum class Family : uint8_t { kDense, kScaled, kSwapped, kMixed };
 
 // A grouped tile takes its rows from indices in device memory. A quantising one is also gated, and rounds its
 // result to FP8 under one scale for each row.
 enum class Role : uint8_t { kWhole, kGrouped, kQuantizing };
 
 constexpr std::string_view name_of(Family family, Role role) {
-  constexpr std::string_view kNames[][3] = {{"wgmma", "scaled", "swapped"},
-                                            {"grouped wgmma", "grouped scaled", "grouped swapped"},
-                                            {"", "quantizing scaled", ""}};
+  constexpr std::string_view kNames[][4] = {
+      {"wgmma", "scaled", "swapped", "mixed"},
+      {"grouped wgmma", "grouped scaled", "grouped swapped", "grouped mixed"},
+      {"", "quantizing scaled", "", ""}};
   return kNames[static_cast<size_t>(role)][static_cast<size_t>(family)];
 }
 
 // The format of B in a swapped tile. kFp4 has a scale for every 32 values or more, and kFp4By16 for every 16.
 // kFp8 is upcast to 16 bits.
-enum class WeightForm : uint8_t { kNone, kFp4, kFp4By16, kFp8, kFp8Transposed };
+enum class WeightForm : uint8_t { kNone, kFp4, kFp4By16, kFp8, kFp8Transposed, kInt4, kInt8 };
 
 inline constexpr int kFp8StageK = kStageKBytes;
 
@@ -58,10 +61,14 @@ RL_HOST_DEVICE constexpr bool is_fp4(WeightForm form) {
   return form == WeightForm::kFp4 || form == WeightForm::kFp4By16;
 }
 
+RL_HOST_DEVICE constexpr int weight_bits(WeightForm form) {
+  return is_fp4(form) || form == WeightForm::kInt4 ? 4 : 8;
+}
+
 // The values along K in a stage, which holds kStageKBytes of each of B's rows.
 RL_HOST_DEVICE constexpr int stage_k(Dtype dtype, WeightForm form) {
   if (form == WeightForm::kNone) return kStageKBytes / size_of(dtype);
-  return (is_fp4(form) ? 2 : 1) * kFp8StageK;
+  return 8 * kStageKBytes / weight_bits(form);
 }
 
 // The length along K of the scale blocks to which a swapped tile applies B's scales.
@@ -78,6 +85,12 @@ RL_HOST_DEVICE constexpr int scale_lookahead(WeightForm form) { return is_fp4(fo
 
 inline constexpr int kPairTableBytes = 256 * kWarpSize * 4;
 
+// Weights are upcast in blocks of this many values along K, which is also a mixed tile's shortest scale
+// block.
+inline constexpr int kUpcastK = 32;
+// A tall mixed tile's warps each transpose their results through a buffer of this size.
+inline constexpr int kTransposeBytes = 1024;
+
 struct Tile {
   Family family = Family::kDense;
   Role role = Role::kWhole;
@@ -88,11 +101,18 @@ struct Tile {
   // they cooperate, dividing each tile's rows.
   bool ping_pong = false;
   int store_slots = 2;  // Epilogue subtiles that a warp can have in flight.
-  // The tile is also compiled for its family's rarer operands: TF32 beside 16 bits, or 16 bits beside FP8.
+  // The tile is also compiled for its family's rarer operands: TF32 beside 16 bits, 16 bits beside FP8, or
+  // 8-bit integers beside 4-bit weights.
   bool all_types = false;
+  int stage_k = 0;  // In a mixed tile, the values along K in a stage of 4-bit weights and a 16-bit A.
 
   constexpr bool scaled() const { return family == Family::kScaled; }
-  constexpr bool swapped() const { return family == Family::kSwapped; }
+  constexpr bool swapped() const { return family >= Family::kSwapped; }
+  constexpr bool mixed() const { return family == Family::kMixed; }
+  // A tall mixed tile writes its results straight from its accumulators, and so has one consumer for each row
+  // of B.
+  constexpr bool tall() const { return mixed() && rows >= 64; }
+  constexpr bool multicasts() const { return !swapped() || (mixed() && rows >= 128 && !grouped()); }
   constexpr bool grouped() const { return role != Role::kWhole; }
 
   // A swapped tile's consumers each take 64 of B's rows. This many consumers share the same rows, and take
@@ -125,11 +145,11 @@ struct Tile {
 
   // Large tiles need the producers' registers, which only a whole warpgroup can give away (setmaxnreg).
   constexpr bool moves_registers() const {
-    if (swapped()) return consumers == 4 || rows == 64;
+    if (swapped()) return consumers == 4 || rows >= (mixed() ? 128 : 64);
     return consumers > 1 && accumulators() + partial_sums() > (consumers == 3 || ping_pong ? 64 : 96);
   }
   constexpr int threads() const {
-    const int producers = swapped() ? kProducerWarps - 1 : kProducerWarps;
+    const int producers = family == Family::kSwapped ? kProducerWarps - 1 : kProducerWarps;
     return consumers * kWarpgroupSize +
            (moves_registers() || grouped() ? kWarpgroupSize : producers * kWarpSize);
   }
@@ -178,11 +198,32 @@ struct Tile {
 // Whether a swapped tile upcasts FP4 through a lookup table. Only a tile of up to 16 rows has the shared
 // memory for it.
 constexpr bool has_pair_table(const Tile& tile, Dtype dtype, WeightForm form) {
-  return is_fp4(form) && !is_float8(dtype) && !tile.light() && tile.rows <= 16;
+  return !tile.mixed() && is_fp4(form) && !is_float8(dtype) && !tile.light() && tile.rows <= 16;
+}
+
+// The values along K in a stage of this tile.
+RL_HOST_DEVICE constexpr int stage_k(const Tile& tile, Dtype dtype, WeightForm form) {
+  if (tile.family != Family::kMixed) return stage_k(dtype, form);
+  return is_float8(dtype) ? kFp8StageK : smaller(tile.stage_k, stage_k(dtype, form));
+}
+
+// The bytes that a stage holds of each of B's rows.
+RL_HOST_DEVICE constexpr int b_row_bytes(const Tile& tile, Dtype dtype, WeightForm form) {
+  return tile.family == Family::kMixed ? stage_k(tile, dtype, form) * weight_bits(form) / 8 : kStageKBytes;
+}
+
+// Whether a mixed tile is compiled for A of this type and B of this form. MXFP4's scales exceed fp16's range,
+// and FP8 needs a second set of accumulators.
+constexpr bool has_mixed_kernel(const Tile& tile, Dtype dtype, WeightForm form) {
+  if (form == WeightForm::kInt8) return !is_float8(dtype) && tile.all_types;
+  if (is_float8(dtype) && (!tile.tall() || tile.consumers > 2 || tile.rows > 128)) return false;
+  return form == WeightForm::kInt4 || (form == WeightForm::kFp4 && dtype != Dtype::kFloat16);
 }
 
 // Whether a swapped tile is compiled for A of this type and B of this form.
 constexpr bool has_swapped_kernel(const Tile& tile, Dtype dtype, WeightForm form) {
+  if (tile.mixed()) return has_mixed_kernel(tile, dtype, form);
+  if (form >= WeightForm::kInt4) return false;
   if (form == WeightForm::kFp8Transposed) return is_float8(dtype) && tile.allows_mn_major_b(false);
   // The accumulators must fit in registers. FP4 under A's scales needs one more set of them, and so do scale
   // blocks of 16.

@@ -37,17 +37,13 @@ bool stages_take_whole_words(const Operand& b, int64_t k, WeightForm form) {
 WeightForm form_of_b(const GemmProblem& problem, bool half) {
   using enum WeightForm;
   const Operand& b = problem.b;
-  const auto is_k_major = [&](int64_t bytes) {
-    return tma_addressable(b.values, problem.n, bytes) &&
-           (!problem.gated() || tma_addressable(problem.b_up.values, problem.n, bytes));
-  };
   const bool e4m3_scales = b.scales.dtype == Dtype::kFloat8E4m3;
   if (b.values.dtype == Dtype::kFloat4Pair) {
-    if (b.packs_rows || !is_k_major(problem.k / 2)) return kNone;
+    if (b.packs_rows || !has_k_major_weights(problem)) return kNone;
     return e4m3_scales ? kFp4By16 : kFp4;
   }
   if (b.values.dtype != Dtype::kFloat8E4m3 || e4m3_scales) return kNone;
-  if (is_k_major(problem.k)) return half ? kFp8 : kNone;
+  if (has_k_major_weights(problem)) return half ? kFp8 : kNone;
   // Scaled tiles apply a global scale earlier, and the two families must give the same bits.
   const bool transposed = !half && !problem.gated() && !b.global_scale.present() &&
                           tma_addressable(b.values.transposed(), problem.k, problem.n);
@@ -56,15 +52,24 @@ WeightForm form_of_b(const GemmProblem& problem, bool half) {
 
 }  // namespace
 
-WeightForm weight_form(const GemmProblem& problem) {
+bool has_k_major_weights(const GemmProblem& problem) {
+  const int64_t bytes = problem.k * bits_of(problem.b.values.dtype) / 8;
+  return tma_addressable(problem.b.values, problem.n, bytes) &&
+         (!problem.gated() || tma_addressable(problem.b_up.values, problem.n, bytes));
+}
+
+bool suits_fp8_input(const GemmProblem& problem) {
   const Operand& a = problem.a;
+  return a.values.dtype == Dtype::kFloat8E4m3 && a.quantized() && a.scales.dtype == Dtype::kFloat32 &&
+         !a.global_scale.present() && scales_suit(a, problem.k, kFp8StageK);
+}
+
+WeightForm weight_form(const GemmProblem& problem) {
   const Operand& b = problem.b;
-  const bool half = size_of(a.values.dtype) == 2;
+  const bool half = size_of(problem.a.values.dtype) == 2;
   const WeightForm form = form_of_b(problem, half);
   if (form == WeightForm::kNone) return form;
-  const bool a_suits =
-      half || (a.values.dtype == Dtype::kFloat8E4m3 && a.quantized() && a.scales.dtype == Dtype::kFloat32 &&
-               !a.global_scale.present() && scales_suit(a, problem.k, kFp8StageK));
+  const bool a_suits = half || suits_fp8_input(problem);
   const bool b_suits = b.scales.dtype != Dtype::kFloat16 && scales_suit(b, problem.k, scale_block_k(form)) &&
                        stages_take_whole_words(b, problem.k, form);
   return a_suits && b_suits ? form : WeightForm::kNone;

@@ -9,6 +9,12 @@ namespace ridgeline {
 // Returns kNone unless B can be read in place. A may still need repacking.
 WeightForm weight_form(const GemmProblem& problem);
 
+// Whether TMA can read B's quantised values in place, along K.
+bool has_k_major_weights(const GemmProblem& problem);
+
+// Whether A is FP8 whose scales a swapped tile's producer can copy.
+bool suits_fp8_input(const GemmProblem& problem);
+
 // The largest power of two, up to kMaxRowsPerScale, such that each aligned range of so many rows has one
 // scale.
 uint8_t rows_per_scale(const Operand& b, const Operand& b_up);

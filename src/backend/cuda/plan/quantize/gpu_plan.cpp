@@ -13,7 +13,8 @@ namespace {
 bool fits_in_a_warp(const QuantizeProblem& problem) {
   const Operand& target = problem.quantized;
   const int64_t lanes = target.block_columns / kQuantizeVectorLength;
-  return target.block_rows == 1 && target.block_columns % kQuantizeVectorLength == 0 && lanes <= 32 &&
+  return !problem.given_scale.present() && target.block_rows == 1 &&
+         target.block_columns % kQuantizeVectorLength == 0 && lanes <= 32 &&
          std::has_single_bit(static_cast<uint64_t>(lanes)) && problem.block_count() * lanes < (1 << 30);
 }
 
@@ -33,7 +34,7 @@ GpuQuantizePlan plan_gpu_quantize(const QuantizeProblem& problem, const Gpu& gpu
       std::min(problem.rows, target.block_rows) * std::min(problem.columns, target.block_columns);
   const int64_t wanted = ceil_div(int64_t{kSlicesPerSm} * sm_limit, problem.block_count());
   plan.slices = static_cast<int>(std::clamp<int64_t>(block_values / kLeastSliceValues, 1, wanted));
-  if (plan.slices > 1)
+  if (plan.slices > 1 && !problem.given_scale.present())
     plan.workspace_bytes =
         round_up(problem.block_count() * plan.slices * sizeof(uint32_t), kWorkspaceAlignment);
   return plan;

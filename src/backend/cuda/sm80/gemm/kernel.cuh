@@ -67,6 +67,8 @@ const void* kernel_for(LoadKind load_kind) {
   if constexpr (TileTag::kTile.scaled()) {
     if (load_kind == LoadKind::kFp8B) return instance<TileTag, kDtype, LoadKind::kFp8B>();
     if (load_kind == LoadKind::kFp4B) return instance<TileTag, kDtype, LoadKind::kFp4B>();
+    if (load_kind == LoadKind::kInt8B) return instance<TileTag, kDtype, LoadKind::kInt8B>();
+    if (load_kind == LoadKind::kInt4B) return instance<TileTag, kDtype, LoadKind::kInt4B>();
   } else {
     if (load_kind == LoadKind::kWindows) return instance<TileTag, kDtype, LoadKind::kWindows>();
     if constexpr (size_of(kDtype) == 2) {

@@ -16,6 +16,8 @@ constexpr int kBandRows = 2048;
 static_assert(kGemmKernels.size() == kPortableTiles.size());
 
 LoadKind load_kind_of(const GemmShape& shape) {
+  if (shape.weight_form == WeightForm::kInt4) return LoadKind::kInt4B;
+  if (shape.weight_form == WeightForm::kInt8) return LoadKind::kInt8B;
   if (shape.swapped()) return is_fp4(shape.weight_form) ? LoadKind::kFp4B : LoadKind::kFp8B;
   return shape.b_major == Major::kMn ? LoadKind::kTransposedB : LoadKind::kRows;
 }
@@ -65,10 +67,10 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const Windows* 
   }
   const int b_stage_k_bytes = tile.stage_k_bytes * bits_of(problem.b.values.dtype) / bits_of(shape.dtype);
   const LoadKind load_kind = windows != nullptr ? LoadKind::kWindows : load_kind_of(shape);
-  launch(
-      queue, kGemmKernels[config.tile](shape.dtype, load_kind),
-      {looping_grid(blocks, queue.gpu, shape.sm_limit), tile.threads(), tile.shared_bytes(b_stage_k_bytes)},
-      &params);
+  launch(queue, kGemmKernels[config.tile](shape.dtype, load_kind),
+         {looping_grid(blocks, queue.gpu, shape.sm_limit), tile.threads(),
+          tile.shared_bytes(b_stage_k_bytes, load_kind >= LoadKind::kInt8B)},
+         &params);
   if (config.splits > 1)
     launch_add_splits(queue, problem, params.partial_sums, config.splits, shape.sm_limit);
 }

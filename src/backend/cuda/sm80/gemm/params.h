@@ -31,7 +31,7 @@ struct GemmParams {
 };
 
 // How the operands are loaded. A tile has one kernel for each kind.
-enum class LoadKind : uint8_t { kRows, kWindows, kTransposedB, kFp8B, kFp4B };
+enum class LoadKind : uint8_t { kRows, kWindows, kTransposedB, kFp8B, kFp4B, kInt8B, kInt4B };
 
 // Returns one of a tile's kernels. TileTag::kTile is a row of kPortableTiles, and cmake/GenerateTiles.cmake
 // instantiates this for each.

@@ -2,6 +2,7 @@
 // zero, and then multiplied by its two scales and added to the total.
 #pragma once
 
+#include "backend/cuda/common/quantize/integer_pairs.cuh"
 #include "backend/cuda/sm80/gemm/fragments.cuh"
 #include "backend/cuda/sm80/gemm/loaders.cuh"
 #include "backend/cuda/sm80/gemm/upcast.cuh"
@@ -9,10 +10,16 @@
 namespace ridgeline::gpu::portable {
 
 // A table in shared memory. For each of kTableBlocks scale blocks it holds the scale of each of the tile's
-// rows, and then of each of its columns.
+// rows, and then of each of its columns. Integer weights' zero points follow, as addends.
 template <class Traits>
 class ScaleTable {
  public:
+  using Integers = IntegerPairs<Traits::kDtype, 8 / Traits::kValuesInByte>;
+
+  RL_DEVICE static uint32_t& addend(int block, int column) {
+    return reinterpret_cast<uint32_t*>(of_block(Traits::kTableBlocks))[block * Traits::kColumns + column];
+  }
+
   // The whole block calls this.
   RL_DEVICE static void fill(const GemmParams& params, const WorkItem& work, int first_block) {
     constexpr int kAtOnce = 8;
@@ -36,13 +43,26 @@ class ScaleTable {
                                        (row + (of_b ? 0 : work.scale_shift)) * operand.row_step))
               .quotient;
       const float global = operand.global(work.batch(), row);
+      const auto block_column = [&](int i) {
+        return blocks.along_k.divide(first_block + min(first + i, block_count - 1)).quotient;
+      };
       uint32_t bits[kAtOnce] = {};
       if (operand.quantized()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          bits[i] = operand.scale_bits(
-              work.batch(), block_row,
-              blocks.along_k.divide(first_block + min(first + i, block_count - 1)).quotient);
+          bits[i] = operand.scale_bits(work.batch(), block_row, block_column(i));
+      }
+      if (Traits::kIntegers && of_b) {
+        uint32_t zeros[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          zeros[i] = operand.zeros.present()
+                         ? read_at<uint8_t>(operand.zeros.address(work.batch(), block_row, block_column(i)))
+                         : Integers::kUsualZero;
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          addend(first + i, entry - Traits::kRows) = Integers::addend_for(zeros[i]);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
@@ -80,7 +100,7 @@ class ScaleTable {
 };
 
 template <class Traits>
-RL_DEVICE void upcast_b(uint32_t stage, int step, Fragments<Traits>& fragments) {
+RL_DEVICE void upcast_b(uint32_t stage, int step, int block, Fragments<Traits>& fragments) {
   constexpr int kBytes = 16 / Traits::kValuesInByte;  // The bytes of a row in one step.
   const int lane = ptx::lane_index();
   const uint32_t own = swizzled<Traits::kBStageKBytes>(Traits::warp_column() + lane / 4, 0);
@@ -88,7 +108,14 @@ RL_DEVICE void upcast_b(uint32_t stage, int step, Fragments<Traits>& fragments) 
   for (int i = 0; i < 2 * Traits::kMmasN; ++i) {
     const uint32_t half = stage + Traits::kBOffset + (own ^ step * kBytes) +
                           i / 2 * 8 * Traits::kBStageKBytes + i % 2 * kBytes / 2;
-    if constexpr (Traits::kLoadKind == LoadKind::kFp8B) {
+    if constexpr (Traits::kIntegers) {
+      using Integers = typename ScaleTable<Traits>::Integers;
+      const uint32_t codes = Traits::kValuesInByte == 2
+                                 ? ptx::load_byte(half + lane % 4) * Integers::kNibbleSpread
+                                 : ptx::load_16_bits(half + lane % 4 * 2);
+      fragments.b[i / 4][i % 4] = Integers::upcast(
+          codes, ScaleTable<Traits>::addend(block, Traits::warp_column() + i / 2 * 8 + lane / 4));
+    } else if constexpr (Traits::kLoadKind == LoadKind::kFp8B) {
       fragments.b[i / 4][i % 4] = upcast_e4m3_pair<Traits::kDtype>(ptx::load_16_bits(half + lane % 4 * 2));
     } else {
       fragments.b[i / 4][i % 4] =
@@ -118,12 +145,13 @@ RL_DEVICE void scaled_mainloop(const GemmParams& params, const WorkItem& work,
     __syncthreads();
     loader.load_next(released);
     Fragments<Traits> fragments[2];
+    const int first_block = block;
     const auto read = [&](int step) {
       fragments[step % 2].load_a(stage, step);
       if constexpr (Traits::kLoadKind == LoadKind::kRows) {
         fragments[step % 2].load_b(stage, step);
       } else {
-        upcast_b(stage, step, fragments[step % 2]);
+        upcast_b(stage, step, first_block + (16 * step >> params.block_shift), fragments[step % 2]);
       }
     };
     read(0);

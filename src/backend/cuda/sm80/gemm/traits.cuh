@@ -33,14 +33,15 @@ struct GemmTraits {
   static constexpr int kWarpRows = kRows / TileTag::kTile.warps_m;
   static constexpr int kWarpColumns = kColumns / kWarpsN;
 
-  static constexpr int kValuesInByte = kLoadKind == LoadKind::kFp4B ? 2 : 1;
+  static constexpr int kValuesInByte = kLoadKind == LoadKind::kFp4B || kLoadKind == LoadKind::kInt4B ? 2 : 1;
+  static constexpr bool kIntegers = kLoadKind >= LoadKind::kInt8B;
   static constexpr int kAStageKBytes = TileTag::kTile.stage_k_bytes;
   static constexpr int kStageK = kAStageKBytes / size_of(kDtype);
   static constexpr int kSteps = kAStageKBytes / kStepBytes;
   static constexpr int kBStageKBytes = kLoadKind >= LoadKind::kFp8B ? kStageK / kValuesInByte : kAStageKBytes;
   static constexpr int kBOffset = kRows * kAStageKBytes;
   static constexpr int kStageBytes = TileTag::kTile.stage_bytes(kBStageKBytes);
-  static_assert(TileTag::kTile.shared_bytes(kBStageKBytes) <= kPortableSharedBytes);
+  static_assert(TileTag::kTile.shared_bytes(kBStageKBytes, kIntegers) <= kPortableSharedBytes);
 
   // A warp's part of the tile, in mmas of 16 rows and 8 columns.
   static constexpr int kMmasM = kWarpRows / 16;

@@ -8,7 +8,7 @@
 
 namespace ridgeline::gpu::portable {
 
-inline constexpr uint32_t kBothHalves = 0x00010001;
+using ptx::kBothHalves;
 
 // Each half of `codes` has a value at its top, under `magnitude_mask` and the sign.
 template <Dtype kDtype, int kExponentBits>

@@ -76,6 +76,15 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
 template <class Params>
 void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
   WithGroups<Params> params;
+  if constexpr (std::is_same_v<Params, MixedGemmParams>) {
+    const auto has_vectors = [&](const Matrix& matrix) {
+      return !matrix.present() ||
+             (matrix.dtype == problem.out.dtype && tma_addressable(matrix, problem.m, problem.n));
+    };
+    params.stores_vectors = size_of(problem.out.dtype) == 2 && problem.n % 8 == 0 &&
+                            has_vectors(problem.out) && has_vectors(problem.epilogue.residual) &&
+                            problem.epilogue.bias.row_stride == 0;
+  }
   if constexpr (std::is_same_v<Params, SwappedGemmParams>) {
     const int k_in_stage = stage_k(plan.shape.dtype, plan.shape.weight_form);
     params.short_stage_k = plan.shape.k % k_in_stage;
@@ -92,6 +101,7 @@ void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemm
 }  // namespace
 
 void launch_hopper_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  if (plan.shape.mixed()) return launch_family<MixedGemmParams>(queue, problem, plan);
   if (plan.shape.swapped()) return launch_family<SwappedGemmParams>(queue, problem, plan);
   if (plan.shape.scaled()) return launch_family<ScaledGemmParams>(queue, problem, plan);
   launch_family<DenseGemmParams>(queue, problem, plan);

@@ -14,14 +14,15 @@ struct StageShare {
   Major major;
   int rows;     // The operand's rows in a stage.
   int sharers;  // Blocks that multicast to one another.
+  int row_bytes = kStageKBytes;
 };
 
 // Cuts the stage into enough boxes for every block that shares it, and for both halves of a gate.
 TmaLoadParams make_load_params(OperandMaps& maps, const GemmProblem& problem, Matrix operand,
                                const Matrix& up, int64_t rows, StageShare share) {
   const bool k_major = share.major == Major::kK;
-  const int box_k = kStageKBytes / size_of(operand.dtype);
-  const int64_t k = operand.dtype == Dtype::kFloat4Pair ? problem.k / 2 : problem.k;
+  const int box_k = share.row_bytes / size_of(operand.dtype);
+  const int64_t k = is_pair(operand.dtype) ? problem.k / 2 : problem.k;
   TmaLoadParams load_params{
       .box_rows = k_major ? share.rows / std::max(share.sharers, up.present() ? 2 : 1) : box_k,
       .major = share.major};
@@ -117,9 +118,11 @@ TmaLoadParams im2col_a_load_params(DenseGemmParams& params, const Windows& windo
 TmaLoadParams b_load_params(OperandMaps& maps, const GemmProblem& problem, const GpuGemmPlan& plan,
                             const Gpu& gpu) {
   const HopperConfig& config = plan.config;
+  const Tile& tile = kTiles[config.tile];
   TmaLoadParams load_params =
       make_load_params(maps, problem, problem.b.values, problem.b_up.values, problem.n,
-                       {plan.shape.b_major, kTiles[config.tile].columns, config.cluster.rows});
+                       {plan.shape.b_major, tile.columns, config.cluster.rows,
+                        b_row_bytes(tile, plan.shape.dtype, plan.shape.weight_form)});
   load_params.pdl_safe = problem.b.pdl_safe;
   load_params.resident = config.resident_b;
   load_params.streamed = streams_b(plan.shape, config, gpu);

@@ -113,6 +113,18 @@ struct ScaleLoadParams {
   Operand operand;
 };
 
+// Scales that cover all of K, and so are applied once, after the mainloop. They take one more chunk of the
+// scale pipeline: a float for each of the tile's rows, and then for each column.
+struct EndScales {
+  bool present[2];  // A's are present only if B's are.
+  bool copied;      // All are fp32, so cp.async can copy them.
+  Dtype dtypes[2];
+  ScaleSource sources[2];
+  int first_row;
+  int first_up_row;
+  int row_step;
+};
+
 struct ScaledGemmParams : GemmParams {
   ScaleLayout scale_layout;
   FastDivisor scale_chunks;
@@ -122,6 +134,7 @@ struct ScaledGemmParams : GemmParams {
   bool copies_scales;
   // As copies_scales, and a row's scales of A for a whole chunk are an aligned unit of 16 bytes.
   bool copies_scale_units;
+  EndScales end_scales;
 };
 
 struct SwappedGemmParams : GemmParams {
@@ -133,12 +146,35 @@ struct SwappedGemmParams : GemmParams {
   int row_step;
   int short_stage;  // The stage in whose first half K ends, or -1.
   int short_stage_k;
-  bool stores_pairs;  // Neighbouring 16-bit columns are aligned, and are stored together.
+  bool a_scales_at_end;  // They cover all of K, and come only with a work item's last stage.
+  bool stores_pairs;     // Neighbouring 16-bit columns are aligned, and are stored together.
 
   // The row of the whole weight that gives this column of the result.
   RL_HOST_DEVICE int b_row(bool up, int column) const {
     return (up ? first_up_row : first_row) + column * row_step;
   }
+};
+
+inline constexpr int kMostMixedBlocks = 2 * kStageKBytes / kUpcastK;
+
+// A tensor map's rows are the weight's groups along K, and its columns are the weight's rows.
+struct MixedGemmParams : SwappedGemmParams {
+  CUtensorMap scale_map;
+  CUtensorMap zero_map;
+  WeightScaleLayout weight_scales;
+  BatchAxes scale_batch_axes;
+  BatchAxes zero_batch_axes;
+  Dtype scale_dtype;
+  int group_shift;  // A group is kUpcastK << group_shift values along K.
+  // For each block of kUpcastK values in a stage, the bytes from a thread's first entry to that of its row h.
+  int scale_offsets[kMostMixedBlocks][2];
+  int zero_offsets[kMostMixedBlocks][2];
+  int scale_stage_bytes;  // What the boxes of scales and zero points bring to a stage.
+  bool splits_halves;     // A gate's halves are not interleaved, and so take a box each.
+  bool scales_pdl_safe;
+  // The result and any residual have one 16-bit type, in aligned vectors of eight, and any bias is by
+  // columns.
+  bool stores_vectors;
 };
 
 struct GroupLoadParams {

@@ -4,8 +4,10 @@
 #include <cstdlib>
 #include <limits>
 
+#include "backend/cuda/common/runtime/tensor_map.h"
 #include "backend/cuda/plan/gemm/tiles.h"
 #include "backend/cuda/plan/gemm/weight_form.h"
+#include "backend/cuda/sm90/gemm/load_params.h"
 
 namespace ridgeline::gpu {
 namespace {
@@ -32,9 +34,11 @@ ScaleSource scale_source(const Operand& operand, int k, int block_k) {
 bool describe(ScaleLoadParams& load_params, const GemmShape& shape, int tile_rows, bool aligned) {
   Operand& operand = load_params.operand;
   if (!operand.quantized()) {
-    // A global scale is then the only one, for each of the rows that the kernel counts.
-    operand = {.scales = operand.global_scale, .block_columns = kWholeAxis};
-    load_params.first_up_row = 0;
+    // A global scale is then the only one.
+    operand = {.scales = operand.global_scale,
+               .block_columns = kWholeAxis,
+               .first_row = operand.first_row,
+               .row_step = operand.row_step};
   }
   load_params.source = scale_source(operand, shape.k, kStageKBytes / size_of(shape.dtype));
   load_params.first_row = static_cast<int>(operand.first_row);
@@ -67,6 +71,19 @@ bool lie_in_units(const ScaleLoadParams& a, const ScaleLoadParams& b, const GpuG
          plan.shape.k_stages() % (kChunkStages * plan.config.cluster.splits) == 0;
 }
 
+EndScales end_scales_of(const GemmProblem& problem, const GpuGemmPlan& plan) {
+  const Operand& a = problem.a;
+  const Operand& b = problem.b;
+  return {.present = {plan.shape.row_scales_at_end, plan.shape.column_scales_at_end},
+          .copied = b.scales.dtype == Dtype::kFloat32 &&
+                    (!plan.shape.row_scales_at_end || a.scales.dtype == Dtype::kFloat32),
+          .dtypes = {a.scales.dtype, b.scales.dtype},
+          .sources = {scale_source(a, plan.shape.k, kFp8StageK), scale_source(b, plan.shape.k, kFp8StageK)},
+          .first_row = static_cast<int>(b.first_row),
+          .first_up_row = static_cast<int>(problem.b_up.first_row),
+          .row_step = static_cast<int>(b.row_step)};
+}
+
 }  // namespace
 
 void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
@@ -78,6 +95,9 @@ void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const
   b = {.first_up_row = static_cast<int>(problem.b_up.first_row),
        .entry_rows = tile.columns / params.scale_layout.b_entries,
        .operand = problem.b};
+  params.end_scales = end_scales_of(problem, plan);
+  if (plan.shape.row_scales_at_end) a.operand.scales = {};
+  if (plan.shape.column_scales_at_end) b.operand.scales = {};
   const bool copies_a = describe(a, plan.shape, tile.rows, !tile.grouped());
   params.copies_scales = describe(b, plan.shape, tile.columns, true) && copies_a;
   params.copies_scale_units = params.copies_scales && lie_in_units(a, b, plan);
@@ -91,6 +111,42 @@ void describe_scales(SwappedGemmParams& params, const GemmProblem& problem, cons
   params.first_row = static_cast<int>(problem.b.first_row);
   params.first_up_row = static_cast<int>(problem.b_up.first_row);
   params.row_step = static_cast<int>(problem.b.row_step);
+  params.a_scales_at_end = plan.shape.mixed() && !plan.shape.a_scales_by_block;
+}
+
+void describe_scales(MixedGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan) {
+  describe_scales(static_cast<SwappedGemmParams&>(params), problem, plan);
+  const GemmShape& shape = plan.shape;
+  const Tile& tile = kTiles[plan.config.tile];
+  const Operand& b = problem.b;
+  params.weight_scales = weight_scale_layout(shape, tile);
+  params.scale_batch_axes = batch_axes(b.scales);
+  params.zero_batch_axes = batch_axes(b.zeros);
+  params.scale_dtype = b.scales.dtype;
+  params.group_shift = shape.b_group_shift;
+  params.splits_halves = shape.gated && b.row_step == 1;
+  const int box_columns = tile.columns / (params.splits_halves ? 2 : 1);
+  for (int block = 0; block < kMostMixedBlocks; ++block) {
+    for (int h = 0; h < 2; ++h) {
+      const auto offset = [&](int bytes, int half_bytes) {
+        const int next_row = params.splits_halves ? half_bytes : (shape.gated ? 1 : 8) * bytes;
+        return (block >> shape.b_group_shift) * box_columns * bytes + h * next_row;
+      };
+      params.scale_offsets[block][h] = offset(shape.b_scale_bytes, params.weight_scales.scale_half);
+      params.zero_offsets[block][h] =
+          params.weight_scales.zeros() + offset(1, params.weight_scales.zero_half);
+    }
+  }
+  params.scale_stage_bytes =
+      params.weight_scales.groups * tile.columns * (shape.b_scale_bytes + (shape.b_has_zeros ? 1 : 0));
+  params.scales_pdl_safe = b.pdl_safe && !plan.stages_scales;
+
+  const Extent size{ceil_div(problem.k, b.block_columns),
+                    std::max(b.first_row, problem.b_up.first_row) + (problem.n - 1) * b.row_step + 1};
+  const Extent box{params.weight_scales.groups, box_columns};
+  encode_dense_map(params.scale_map, b.scales.transposed(), size, problem.batch_sizes, box);
+  if (shape.b_has_zeros)
+    encode_dense_map(params.zero_map, b.zeros.transposed(), size, problem.batch_sizes, box);
 }
 
 }  // namespace ridgeline::gpu

@@ -8,5 +8,6 @@ namespace ridgeline::gpu {
 
 void describe_scales(ScaledGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan);
 void describe_scales(SwappedGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan);
+void describe_scales(MixedGemmParams& params, const GemmProblem& problem, const GpuGemmPlan& plan);
 
 }  // namespace ridgeline::gpu

@@ -15,6 +15,11 @@ RL_DEVICE Pipeline scale_pipeline(const ScaledGemmParams& params, std::byte* sha
           reinterpret_cast<Barrier*>(shared + params.layout.scale_barriers), params.scale_chunks};
 }
 
+template <class Traits>
+RL_DEVICE bool has_end_scales(const ScaledGemmParams& params, int operand) {
+  return !Traits::kShortOfRegisters && params.end_scales.present[operand];
+}
+
 // A lane serves one stage of each chunk, and every eighth scale of it. Whichever axis of the scales is
 // contiguous, the warp then reads whole sectors or halves of them.
 template <class Traits>
@@ -38,7 +43,10 @@ class ScaleLoader {
     if (Traits::kCopiesScaleUnits && params_.copies_scale_units) {
       serve(items, [&](const WorkItem& work) { copy_in_units(work); });
     } else {
-      serve(items, [&](const WorkItem& work) { load_any(work); });
+      serve(items, [&](const WorkItem& work) {
+        load_any(work);
+        if (has_end_scales<Traits>(params_, kB)) load_end_scales(work);
+      });
     }
     ptx::wait_for_copied_words();
   }
@@ -47,6 +55,7 @@ class ScaleLoader {
   enum : uint8_t { kA, kB, kUp };
   static constexpr int kGroups = Traits::kColumns / Traits::kScaleGroup;
   static_assert(kGroups <= kScalesAtOnce);
+  static_assert(Traits::kRows + Traits::kColumns <= kChunkStages * (Traits::kRows + kScalesAtOnce));
 
   template <class Work, class Load>
   RL_DEVICE void serve(Work& items, Load&& load) {
@@ -56,7 +65,61 @@ class ScaleLoader {
     });
   }
 
+  // Where the scale of one of the end chunk's entries lies, or null if it has none.
+  RL_DEVICE const std::byte* end_scale_of(const WorkItem& work, int entry) const {
+    const EndScales& scales = params_.end_scales;
+    if (entry < Traits::kRows) {
+      const bool inside = scales.present[kA] && entry < work.valid_rows;
+      return inside ? scales.sources[kA].row(work.batch(), work.source_of(entry) + work.scale_shift)
+                    : nullptr;
+    }
+    const bool up = Traits::kAllowsGate && params_.epilogue.activation.gated() &&
+                    entry >= Traits::kRows + Traits::kColumns / 2;
+    const int column = entry - Traits::kRows - (up ? Traits::kColumns / 2 : 0);
+    if (column >= work.valid_columns) return nullptr;
+    return scales.sources[kB].row(work.batch(), (up ? scales.first_up_row : scales.first_row) +
+                                                    (work.column + column) * scales.row_step);
+  }
+
+  RL_DEVICE void load_end_scales(const WorkItem& work) {
+    const EndScales& scales = params_.end_scales;
+    ptx::wait_for_previous_kernel();
+    pipeline_.producer_acquire();
+    auto* entries = reinterpret_cast<float*>(pipeline_.data());
+#pragma unroll 1
+    for (int entry = ptx::lane_index(); entry < Traits::kRows + Traits::kColumns; entry += kWarpSize) {
+      const std::byte* scale = end_scale_of(work, entry);
+      if (scale == nullptr) continue;
+      if (scales.copied) {
+        ptx::copy_word(entries + entry, scale);
+      } else {
+        const Dtype dtype = scales.dtypes[entry >= Traits::kRows];
+        entries[entry] = upcast(load_bits(scale, dtype), dtype);
+      }
+    }
+    Barrier& full = pipeline_.full(pipeline_.stage());
+    scales.copied ? ptx::arrive_after_copied_words(full.word()) : full.arrive();
+    pipeline_.advance();
+    __syncwarp();
+  }
+
+  // With both operands' scales at the end, the stages are only added up.
+  RL_DEVICE void fill_with_ones(const WorkItem& work) {
+#pragma unroll 1
+    for (int first = work.k_begin; first < work.k_end; first += kChunkStages, pipeline_.advance()) {
+      pipeline_.producer_acquire();
+      auto* units = reinterpret_cast<float4*>(pipeline_.data());
+#pragma unroll 1
+      for (int unit = ptx::lane_index(); unit < Traits::kRows + params_.scale_layout.b_pitch;
+           unit += kWarpSize)
+        units[unit] = {1.0F, 1.0F, 1.0F, 1.0F};
+      pipeline_.full(pipeline_.stage()).arrive();
+      __syncwarp();
+    }
+  }
+
   RL_DEVICE void load_any(const WorkItem& work) {
+    if (has_end_scales<Traits>(params_, kA)) return fill_with_ones(work);
     if (params_.copies_scales) [[likely]]
       return copy(work);
     fill_chunks<false>(work, [&](int stage, float* entries) {
@@ -269,8 +332,9 @@ class ScaleLoader {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (row + i * step >= strip.end) break;
-        entry[i * strip.entry_step] = (operand.quantized() ? operand.upcast_scale(bits[i]) : 1.0F) *
-                                      operand.global(strip.batch, source(row + i * step));
+        entry[i * strip.entry_step] =
+            (operand.quantized() ? operand.upcast_scale(bits[i]) : 1.0F) *
+            operand.global_of_whole(strip.batch, strip.in_whole(source(row + i * step)));
       }
     }
   }

@@ -39,6 +39,8 @@ class ScaledMainloop : public StageReader<Traits> {
     } else {
       multiply_then_promote<GroupFactors>(acc, stages, deferred_stores, run_deferred_store);
     }
+    if (has_end_scales<Traits>(params_, 1)) [[unlikely]]
+      apply_end_scales(acc);
     during_last_stage();
     __syncwarp();
   }
@@ -46,13 +48,10 @@ class ScaledMainloop : public StageReader<Traits> {
   RL_DEVICE void sit_out(const WorkItem& work) {
 #pragma unroll 1
     for (int stage = 0; stage < work.k_end - work.k_begin; ++stage) {
-      if (stage % kChunkStages == 0) {
-        chunks_.consumer_wait();
-        chunks_.empty(chunks_.stage()).arrive();
-        chunks_.advance();
-      }
+      if (stage % kChunkStages == 0) take_chunk([](const float* /*chunk*/) {});
       this->sit_out_stage();
     }
+    if (has_end_scales<Traits>(params_, 1)) take_chunk([](const float* /*chunk*/) {});
   }
 
  private:
@@ -99,28 +98,52 @@ class ScaledMainloop : public StageReader<Traits> {
     }
   };
 
+  template <class Use>
+  RL_DEVICE void take_chunk(Use&& use) {
+    chunks_.consumer_wait();
+    use(reinterpret_cast<const float*>(chunks_.data()));
+    chunks_.empty(chunks_.stage()).arrive();
+    chunks_.advance();
+  }
+
+  RL_DEVICE void apply_end_scales(Accumulators& acc) {
+    take_chunk([&](const float* chunk) {
+      // Addresses that were worked out before the mainloop would have to be spilled during it.
+      const uint32_t lane = ptx::keep(ptx::lane_index());
+      const auto* columns = reinterpret_cast<const float2*>(chunk + Traits::kRows) + lane % 4;
+#pragma unroll
+      for (int block = 0; block < Traits::kRowBlocks; ++block) {
+        const float* rows = chunk + warp_.row + block * kMmaRows + lane / 4;
+        const bool has_rows = params_.end_scales.present[0];
+        const float by_row[] = {has_rows ? rows[0] : 1.0F, has_rows ? rows[8] : 1.0F};
+#pragma unroll
+        for (int i = 0; i < Traits::kColumns / 2; ++i) {
+          const float2 pair = columns[i / 4 * 4];
+          acc[block][i] =
+              ptx::opaque_copy(acc[block][i] * (i % 2 == 0 ? pair.x : pair.y) * by_row[i / 2 % 2]);
+        }
+      }
+    });
+  }
+
   // Calls whole_chunk(scales) for each chunk but the last, and then last_chunk(scales, its stages). Each
   // begins with wgmmas in flight, which hide the time taken here.
   template <class DeferredStore, class WholeChunk, class LastChunk>
   RL_DEVICE void for_each_chunk(int stages, int deferred_stores, DeferredStore& run_deferred_store,
                                 WholeChunk&& whole_chunk, LastChunk&& last_chunk) {
-    const auto take_chunk = [&](auto&& multiply) {
-      chunks_.consumer_wait();
-      const auto* chunk = reinterpret_cast<const float*>(chunks_.data());
-      multiply(Scales{chunk, chunk + kChunkStages * Traits::kRows});
-      chunks_.empty(chunks_.stage()).arrive();
-      chunks_.advance();
+    const auto scales_in = [](const float* chunk) {
+      return Scales{chunk, chunk + kChunkStages * Traits::kRows};
     };
     int deferred_store = 0;
 #pragma unroll 1
     for (; stages > kChunkStages; stages -= kChunkStages) {
-      take_chunk(whole_chunk);
+      take_chunk([&](const float* chunk) { whole_chunk(scales_in(chunk)); });
       if (deferred_store < deferred_stores) [[unlikely]]
         run_deferred_store(deferred_store++);
     }
 #pragma unroll 1
     for (; deferred_store < deferred_stores; ++deferred_store) run_deferred_store(deferred_store);
-    take_chunk([&](Scales scales) { last_chunk(scales, stages); });
+    take_chunk([&](const float* chunk) { last_chunk(scales_in(chunk), stages); });
   }
 
   // While this consumer promotes, the tensor cores work for the other. That leaves no time to spare, so the

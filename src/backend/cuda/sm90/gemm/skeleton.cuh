@@ -117,7 +117,11 @@ __global__ void __launch_bounds__(Kernel::Traits::kThreads, Kernel::Traits::kBlo
   const int warp = roles.warp;
   const int producer = roles.producer;
   const ClusterShape cluster = params.scheduler.cluster();
-  const ClusterPosition position = params.scheduler.position_of(static_cast<int>(blockIdx.x));
+  const auto rank = static_cast<int>(blockIdx.x);
+  // Constant zeros save registers.
+  const ClusterPosition position = Traits::kMulticasts || Traits::kGrouped
+                                       ? params.scheduler.position_of(rank)
+                                       : ClusterPosition{0, 0, rank};
   Pipeline pipeline(shared, params.layout.stage_bytes,
                     reinterpret_cast<Barrier*>(shared + params.layout.pipeline_barriers), params.stages);
   GroupedScheduler::Reading early_indices;

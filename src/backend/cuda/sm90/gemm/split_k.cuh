@@ -45,22 +45,30 @@ class SplitKReduction {
   }
 
  private:
-  static constexpr int kVectorsPerBlock = Traits::kColumns / 8;
-  static constexpr int kVectors = Traits::kRowBlocks * kVectorsPerBlock;
+  static constexpr int kVectors = sizeof(typename Traits::Accumulators) / sizeof(float4);
   static constexpr int kPartVectors = kVectors * kWarpSize;
+
+  template <int kCount>
+  RL_DEVICE static float* vector_of(float (&acc)[kCount], int i) {
+    return &acc[4 * i];
+  }
+  template <int kBlocks, int kCount>
+  RL_DEVICE static float* vector_of(float (&acc)[kBlocks][kCount], int i) {
+    return &acc[4 * i / kCount][4 * i % kCount];
+  }
 
   RL_DEVICE int rank_of(int split) const {
     const ClusterShape cluster = params_.scheduler.cluster();
     return (split * cluster.columns + position_.column) * cluster.rows + position_.row;
   }
 
-  RL_DEVICE void send(const float4* reduction_buffer, int owner, const typename Traits::Accumulators& acc) {
+  RL_DEVICE void send(const float4* reduction_buffer, int owner, typename Traits::Accumulators& acc) {
     if constexpr (Traits::kGrouped) barrier_.wait(parity_ ^ 1);
     const uint32_t destination = ptx::address_in_block(reduction_buffer, rank_of(owner));
     const uint32_t counter = ptx::address_in_block(&barrier_, rank_of(owner));
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const float* own = &acc[i / kVectorsPerBlock][i % kVectorsPerBlock * 4];
+      const float* own = vector_of(acc, i);
       ptx::send(destination + i * kWarpSize * sizeof(float4), counter, own[0], own[1], own[2], own[3]);
     }
     if constexpr (Traits::kGrouped) __syncwarp();
@@ -73,7 +81,7 @@ class SplitKReduction {
     for (int sender = 0; sender < senders; ++sender, reduction_buffer += kPartVectors) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        float* own = &acc[i / kVectorsPerBlock][i % kVectorsPerBlock * 4];
+        float* own = vector_of(acc, i);
         const float4 part = reduction_buffer[i * kWarpSize];
         own[0] += part.x;
         own[1] += part.y;

@@ -41,7 +41,9 @@ class SwappedEpilogue {
       const Matrix& bias = strip_.is_up(h) ? epilogue.bias_up : epilogue.bias;
       if (has_column_bias(epilogue))
         bias_bits_[h] = load_bits(bias.address(work.batch(), 0, column), bias.dtype);
-      if (global.present()) global_scales_[h] = read_at<float>(global.address(work.batch(), column, 0));
+      if (global.present())
+        global_scales_[h] =
+            read_at<float>(global.address(work.batch(), params_.b_row(strip_.is_up(h), column), 0));
     }
   }
 

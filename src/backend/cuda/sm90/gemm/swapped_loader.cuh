@@ -20,6 +20,7 @@ class SwappedLoader : public Base {
   RL_DEVICE SwappedLoader(const Params& params, bool loads_b, ClusterPosition position, Pipeline pipeline)
       : Base(params, loads_b, position, pipeline),
         source_(params.scales[0]),
+        only_at_end_(params.a_scales_at_end),
         scales_(reinterpret_cast<float*>(pipeline.first_stage() + params.layout.scales)) {}
 
   RL_DEVICE static bool takes_warp_for_a(const GemmParams& params) {
@@ -52,7 +53,7 @@ class SwappedLoader : public Base {
       const unsigned offset = min(source_.offset_of_block(k * kScaleBlocks + block), source_.row_bytes - 4);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
-        if (row + i * kRowsAtOnce < work.valid_rows) {
+        if (row + i * kRowsAtOnce < work.valid_rows && (!only_at_end_ || k + 1 == work.k_end)) {
           ptx::copy_word(scales_ + stage * Traits::kAScales + block * Traits::kRows + row + i * kRowsAtOnce,
                          rows[i] + static_cast<int>(offset / 4) * source_.word_step);
         }
@@ -62,6 +63,7 @@ class SwappedLoader : public Base {
   }
 
   const ScaleSource& source_;
+  const bool& only_at_end_;
   float* scales_;
 };
 

@@ -5,9 +5,6 @@
 
 namespace ridgeline::gpu {
 
-// Weights are upcast in blocks of this many values along K.
-inline constexpr int kUpcastK = 32;
-
 template <class TileTag, Dtype kInputType, WeightForm kWeightForm>
 struct SwappedTraits : BlockTraits<TileTag> {
   static constexpr Dtype kDtype = kInputType;
@@ -20,10 +17,11 @@ struct SwappedTraits : BlockTraits<TileTag> {
   static constexpr int kWarpsPerTile = kStrips;
   static constexpr int kConsumerRows = 0;  // Every consumer multiplies all of A's rows.
 
-  static constexpr int kStageK = stage_k(kDtype, kForm);
+  static constexpr int kStageK = stage_k(TileTag::kTile, kDtype, kForm);
   // A's scales in a stage, ordered by scale block.
   static constexpr int kAScales = TileTag::kTile.rows * kStageK / kFp8StageK;
-  static constexpr int kBStageK = kStageKBytes;
+  static constexpr int kBRowBytes = b_row_bytes(TileTag::kTile, kDtype, kForm);
+  static constexpr int kBStageK = kBRowBytes;
   static constexpr int kAAtoms = kStageK * size_of(kDtype) / kStageKBytes;
   static constexpr int kMnMajorRows = kStageKBytes;
   static constexpr int kScaleBlockK = scale_block_k(kForm);

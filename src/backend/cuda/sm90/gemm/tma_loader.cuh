@@ -131,7 +131,7 @@ class TmaLoader {
     const int outer = gated() ? int{up != load_params_.up_comes_first} : work.batch_outer;
     return {.map = k_major() && row + load_params_.box_rows > valid_rows(work) ? &maps_.edge : &maps_.whole,
             .inside = row < valid_rows(work),
-            .offset = offset_ + index * load_params_.box_rows * kStageKBytes,
+            .offset = offset_ + index * load_params_.box_rows * row_bytes(),
             .row = (loads_b_ ? work.column : work.row) + row,
             .batch_inner = load_params_.batch_axes.inner ? work.batch_inner : 0,
             .batch_outer = load_params_.batch_axes.outer ? outer : 0};
@@ -140,7 +140,7 @@ class TmaLoader {
   // Counts the boxes that other blocks send here too.
   RL_DEVICE int stage_bytes(const WorkItem& work) const {
     const int rows = k_major() ? valid_rows(work) : round_up(valid_rows(work), Traits::kMnMajorRows);
-    return (gated() ? 2 : 1) * atoms() * rows * kStageKBytes;
+    return (gated() ? 2 : 1) * atoms() * rows * row_bytes();
   }
 
  private:
@@ -152,6 +152,7 @@ class TmaLoader {
 
   RL_DEVICE bool k_major() const { return load_params_.major == Major::kK; }
   RL_DEVICE int atoms() const { return loads_b_ ? 1 : Traits::kAAtoms; }
+  RL_DEVICE int row_bytes() const { return loads_b_ ? Traits::kBRowBytes : kStageKBytes; }
   RL_DEVICE bool gated() const {
     return Traits::kAllowsGate && load_params_.first_up_box < load_params_.boxes;
   }

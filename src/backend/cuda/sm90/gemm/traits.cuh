@@ -13,7 +13,7 @@ struct BlockTraits {
   static constexpr int kColumns = TileTag::kTile.columns;
   static constexpr int kConsumers = TileTag::kTile.consumers;
   static constexpr int kConsumerWarps = TileTag::kTile.consumer_warps();
-  static constexpr bool kMulticasts = !TileTag::kTile.swapped();
+  static constexpr bool kMulticasts = TileTag::kTile.multicasts();
   static constexpr bool kLoadsBToRegisters = TileTag::kTile.swapped();
   static constexpr bool kGrouped = TileTag::kTile.grouped();
   static constexpr bool kPingPong = TileTag::kTile.ping_pong;
@@ -29,7 +29,8 @@ struct BlockTraits {
   // of 8, and only those can be shared out again.
   static constexpr int kBlockRegisters = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
   // These are the counts for setmaxnreg, or 0 in a tile that does not use it.
-  static constexpr int kProducerRegisters = !kMovesRegisters ? 0 : (kConsumers > 2 ? 32 : 40);
+  static constexpr int kProducerRegisters =
+      !kMovesRegisters ? 0 : (TileTag::kTile.mixed() ? 56 : (kConsumers > 2 ? 32 : 40));
   static constexpr int kConsumerRegisters =
       kMovesRegisters ? (kBlockRegisters - kProducerRegisters) / kConsumers / 8 * 8 : 0;
 };
@@ -57,6 +58,7 @@ struct GemmTraits : BlockTraits<TileTag> {
   // The K of a stage, in the elements of each operand's tensor map.
   static constexpr int kStageK = kStageKBytes / size_of(kDtype);
   static constexpr int kBStageK = kStageK;
+  static constexpr int kBRowBytes = kStageKBytes;
   static constexpr int kAAtoms = 1;
   static constexpr int kMnMajorRows = kMmaRows;  // The rows in one box of an MN-major operand.
 

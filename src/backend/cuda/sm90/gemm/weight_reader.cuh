@@ -5,43 +5,11 @@
 #include "backend/cuda/common/ptx/fp8.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
 #include "backend/cuda/common/ptx/shared_memory.cuh"
+#include "backend/cuda/sm90/gemm/nibble_table.cuh"
 #include "backend/cuda/sm90/gemm/pair_table.cuh"
 #include "backend/cuda/sm90/gemm/swapped_traits.cuh"
 
 namespace ridgeline::gpu {
-
-// Looks up four FP4 codes at once in a table of 16 bytes. prmt has room for 8, and for a code with its top
-// bit set gives the entry's top bit in every place. So one lookup serves the positive codes and one the
-// negative, and a constant takes away what each gave for the other's.
-class Fp4Table {
- public:
-  // An entry is the value as E4M3, the high byte of the value as fp16, or the low byte of the value plus 38
-  // as bf16.
-  template <Dtype kDtype>
-  RL_DEVICE static Fp4Table of() {
-    if constexpr (kDtype == Dtype::kBfloat16) return {0x302824201e1c1a18, 0x00080c1012141618, 0};
-    constexpr uint64_t kOnes = 0x0101010101010101;
-    constexpr uint64_t kMagnitudes = kDtype == Dtype::kFloat16 ? 0x464442403e3c3800 : 0x4c4844403c383000;
-    return {kMagnitudes + 0x80 * kOnes, kMagnitudes + kOnes, 0x80808080};
-  }
-
-  // The codes are the low 16 bits.
-  RL_DEVICE uint32_t operator()(uint32_t codes) const {
-    return ptx::permute(positive_[0], positive_[1], codes) +
-           ptx::permute(negative_[0], negative_[1], codes ^ 0x8888U) - excess_;
-  }
-
- private:
-  // Only one half of a table can be an immediate, and ptxas would load the other anew for every lookup.
-  RL_DEVICE Fp4Table(uint64_t positive, uint64_t negative, uint32_t excess)
-      : positive_{ptx::keep_constant(positive), static_cast<uint32_t>(positive >> 32)},
-        negative_{ptx::keep_constant(negative), static_cast<uint32_t>(negative >> 32)},
-        excess_(excess) {}
-
-  uint32_t positive_[2];
-  uint32_t negative_[2];
-  uint32_t excess_;
-};
 
 template <class Traits>
 class WeightReader {
@@ -87,7 +55,7 @@ class WeightReader {
           if constexpr (Traits::kHasPairTable) {
             look_up(codes, h, fragments);
           } else {
-            upcast_fp4(codes, h, fragments);
+            upcast_fp4<Traits::kDtype>(table_, codes, own_bytes_selector(place_), h, fragments);
           }
         } else {
 #pragma unroll
@@ -116,29 +84,6 @@ class WeightReader {
     for (int i = 0; i < 4; ++i) fragments[i / 2][i % 2 * 2 + h] = pairs_(words[i]);
   }
 
-  // The four threads of a row all read its 32 codes, and each picks its own.
-  RL_DEVICE void upcast_fp4(uint4 codes, int h, Block& fragments) const {
-    const uint32_t picks = 0x40 + 0x11 * place_;
-    const uint32_t own[] = {ptx::permute(codes.x, codes.y, picks), ptx::permute(codes.z, codes.w, picks)};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if constexpr (Traits::kDtype == Dtype::kFloat16) {
-        // The low bytes are zero.
-        const uint32_t high_bytes = table_(own[half]);
-        fragments[half][h] = ptx::permute(high_bytes, 0, 0x1404);
-        fragments[half][2 + h] = ptx::permute(high_bytes, 0, 0x3424);
-      } else {
-        // Each value plus 38 is a bf16 between 32 and 64, and such numbers differ only in their low bytes.
-        constexpr uint32_t kHighByte = 0x42;
-        constexpr uint32_t kMinus38 = 0xc218c218;
-        const uint32_t low_bytes = table_(own[half]);
-        fragments[half][h] = ptx::add_bfloat16_pairs(ptx::permute(low_bytes, kHighByte, 0x4140), kMinus38);
-        fragments[half][2 + h] =
-            ptx::add_bfloat16_pairs(ptx::permute(low_bytes, kHighByte, 0x4342), kMinus38);
-      }
-    }
-  }
-
   RL_DEVICE static uint32_t upcast_fp8(uint16_t pair) {
     const uint32_t halves = ptx::upcast_e4m3_pair_to_float16(pair);
     if constexpr (Traits::kDtype == Dtype::kFloat16) return halves;
@@ -154,7 +99,7 @@ class WeightReader {
       fragment[i] = ptx::permute(squares[i / 2 * 2], squares[i / 2 * 2 + 1], even_bytes + i % 2 * 0x1111);
   }
 
-  const Fp4Table table_ = Fp4Table::of<Traits::kDtype>();
+  const NibbleTable table_ = NibbleTable::of_fp4<Traits::kDtype>();
   const PairTable<Traits> pairs_;
   int place_;  // This thread's index among the four threads of a row.
   uint32_t offset_;
