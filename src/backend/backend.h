@@ -28,8 +28,8 @@ struct PreparedLayout {
   int row_alignment;  // In bytes, for the start of each row of K values.
   // 3x3 filters also get their Winograd transform, if they have at least so many filters and channels.
   int64_t least_winograd_channels;
-  // Whether integer and MXFP4 weights should have their scales and zero points contiguous along N.
-  bool transposes_scales = false;
+  // Whether scales and zero points should lie in aligned lines: along N for integers, and along K for MXFP4.
+  bool aligns_scales = false;
 };
 
 // The dense array that holds a weight's Winograd transform.
@@ -87,6 +87,11 @@ class Backend {
 
   // Whether the back end should run this MLP as one problem. Otherwise it is given two GEMMs.
   virtual bool fuses(const MlpProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
+    return false;
+  }
+
+  // Whether it should run this mixture of experts as one problem. Otherwise it is given grouped GEMMs.
+  virtual bool fuses(const FewSlotsProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
     return false;
   }
 

@@ -31,8 +31,8 @@ PartLayout for_matrices(const Tensor& values, bool last, int alignment) {
   return {order, round_up(values.shape[fast_axis], multiple)};
 }
 
-// Whether the weight has a scale for each row and block along K, in a format whose kernel takes them by N.
-bool takes_scales_by_n(const Quantized& parts, bool k_is_last) {
+// Whether the weight has a scale for each row and block along K, in a format whose kernel loads them by TMA.
+bool has_group_scales(const Quantized& parts, bool k_is_last) {
   const Scheme& scheme = parts.scheme;
   if ((k_is_last ? scheme.block_rows : scheme.block_columns) != 1) return false;
   const bool ue8m0 = parts.scales.dtype == Dtype::kUint8 || parts.scales.dtype == Dtype::kFloat8E8m0;
@@ -77,8 +77,9 @@ Preparation plan_preparation(const Operation& operation, const Tensor& weight) {
   const bool is_short =
       is_pair(weight.dtype) && values.size_from_end(k_is_last ? 0 : 1) < kLeastPaddedCodeBytes;
   preparation.parts[0] = for_matrices(values, k_is_last, is_short ? kTmaAlignment : layout.row_alignment);
-  if (parts != nullptr && layout.transposes_scales && takes_scales_by_n(*parts, k_is_last)) {
-    preparation.parts[1] = for_matrices(parts->scales, !k_is_last, kTmaAlignment);
+  if (parts != nullptr && layout.aligns_scales && has_group_scales(*parts, k_is_last)) {
+    preparation.parts[1] =
+        for_matrices(parts->scales, k_is_last != parts->scheme.is_integer(), kTmaAlignment);
     if (parts->has_third) preparation.parts[2] = for_matrices(parts->third, !k_is_last, kTmaAlignment);
   }
   return preparation;

@@ -38,7 +38,10 @@ class Program {
     return backend_->quantizes_result(problem, device_.index, options_);
   }
 
-  bool fuses(const MlpProblem& problem) const { return backend_->fuses(problem, device_.index, options_); }
+  template <class Kind>
+  bool fuses(const Kind& problem) const {
+    return backend_->fuses(problem, device_.index, options_);
+  }
 
   bool checks_indices() const { return backend_->checks_indices(); }
 

@@ -18,9 +18,9 @@
 namespace ridgeline {
 
 using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
-                             CombineProblem, NarrowProblem, AttentionProblem, BoundsProblem, ConvProblem,
-                             TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem, RandomProblem,
-                             RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem>;
+                             CombineProblem, NarrowProblem, FewSlotsProblem, AttentionProblem, BoundsProblem,
+                             ConvProblem, TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem,
+                             RandomProblem, RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem>;
 
 // Calls visit(address) with a reference to every address that the problem holds, null ones included. Each
 // kind of problem has an overload beside its struct. Those name every field in a structured binding, which

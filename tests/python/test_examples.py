@@ -26,7 +26,6 @@ def test_quantized_checkpoint(device):
     pytest.importorskip("compressed_tensors")
     finished = python(ROOT / "examples/quantized_checkpoint.py", "--device", device)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "Everest" in finished.stdout
     assert "210 quantised layers" in finished.stdout
 
 

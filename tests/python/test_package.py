@@ -30,7 +30,15 @@ LAYERS = {
     ],
     "src/ops": [*BELOW_BACKENDS, "dispatch"],
     "src/sim": [*BELOW_KERNELS],
-    "bindings": [*BELOW_KERNELS, "backend/webgpu/backend.h", "dispatch", "sim", "python", "xla"],
+    "bindings": [
+        *BELOW_KERNELS,
+        "backend/webgpu/backend.h",
+        "backend/cpu/checksum.h",
+        "dispatch",
+        "sim",
+        "python",
+        "xla",
+    ],
     "include/ridgeline": ["ridgeline"],
 }
 GENERATED = ("wgmma_shapes.inc", "hopper_gemm_kernels.h", "portable_gemm_kernels.h")

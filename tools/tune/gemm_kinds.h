@@ -10,7 +10,8 @@
 
 namespace ridgeline {
 
-// FP8 has fp32 scales, 1x128 for the input and 128x128 for the weight. FP4 is MXFP4.
+// FP8 has fp32 scales, 1x128 for the input and 128x128 for the weight. FP4 is MXFP4, and INT4 is prepared,
+// with a bf16 scale for every 128 values.
 struct GemmKind {
   std::string_view name;
   Dtype input;
@@ -23,6 +24,8 @@ inline constexpr std::array kGemmKinds = {GemmKind{"bf16", Dtype::kBfloat16, Dty
                                           GemmKind{"fp8-nn", Dtype::kFloat8E4m3, Dtype::kFloat8E4m3, true},
                                           GemmKind{"fp8-fp4", Dtype::kFloat8E4m3, Dtype::kFloat4Pair},
                                           GemmKind{"bf16-fp4", Dtype::kBfloat16, Dtype::kFloat4Pair},
+                                          GemmKind{"bf16-int4", Dtype::kBfloat16, Dtype::kInt4Pair},
+                                          GemmKind{"fp8-int4", Dtype::kFloat8E4m3, Dtype::kInt4Pair},
                                           GemmKind{"bf16-fp8", Dtype::kBfloat16, Dtype::kFloat8E4m3}};
 
 inline const GemmKind& gemm_kind(std::string_view name) {
@@ -59,9 +62,11 @@ struct TunedGemm {
                       std::byte* out = placeholder_address()) const {
     const auto operand = [&](Dtype dtype, int64_t at, int64_t block_rows) -> Operand {
       if (dtype == Dtype::kBfloat16) return {{pools.bf16 + at, dtype, k, 1}};
+      if (dtype == Dtype::kInt4Pair)
+        return {{pools.narrow + at, dtype, k / 2, 1}, {pools.bf16 + at, Dtype::kBfloat16, 1, n}, {}, 1, 128};
       if (dtype == Dtype::kFloat4Pair)
         return {{pools.narrow + at, dtype, k / 2, 1},
-                {pools.ue8m0_scales + at, Dtype::kUint8, k / 32, 1},
+                {pools.ue8m0_scales + at, Dtype::kFloat8E8m0, k / 32, 1},
                 {},
                 1,
                 32};
@@ -90,9 +95,11 @@ struct TunedGemm {
     return gemm;
   }
 
-  // The plans of the planned family, the chosen one first.
+  // The plans of the planned family, the chosen one first. A tile of fitted height is chosen by a rule, not a
+  // fit.
   std::vector<GpuGemmPlan> plans(const Gpu& gpu) const {
     std::vector<GpuGemmPlan> all = gpu_gemm_plans(problem(), gpu, {});
+    std::erase_if(all, [](const GpuGemmPlan& plan) { return plan.shape.fitted(); });
     const Family family = all.at(0).shape.family;
     std::erase_if(all, [&](const GpuGemmPlan& plan) { return plan.shape.family != family; });
     return all;

@@ -1,6 +1,6 @@
 """Prints the GEMMs that the cost model is fitted to, for ridgeline_sweep.
 
-shapes.py dense|scaled|swapped|grouped common|drawn
+shapes.py dense|scaled|swapped|mixed|grouped common|drawn
 """
 
 import itertools
@@ -18,6 +18,11 @@ MOST_WEIGHTS = 1e9
 
 WIDTHS = (512, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 8192, 11008, 14336)
 NARROW_WEIGHTS = ("fp8-fp4", "bf16-fp4", "bf16-fp8")
+FOUR_BIT = ("bf16-int4", "bf16-fp4", "fp8-int4", "fp8-fp4")
+
+
+def is_mixed(gemm: Gemm) -> bool:
+    return gemm[0].endswith("int4") or (gemm[0].endswith("fp4") and gemm[1] > 32)
 
 
 def sampled(kinds: tuple[str, ...], rows: tuple[int, ...], count: int) -> list[Gemm]:
@@ -45,7 +50,21 @@ GEMMS: dict[str, list[Gemm]] = {
         *((kind, m, n, k) for kind in NARROW_WEIGHTS for m in (1, 16) for n, k in LLAMA),
         *(("fp8-nn", 128, n, k) for n, k in DEEPSEEK),
     ],
-    "swapped drawn": sampled((*NARROW_WEIGHTS, "fp8-nn"), (1, 4, 8, 16, 24, 32, 64, 96, 128, 256), 100),
+    "swapped drawn": [
+        gemm
+        for gemm in sampled((*NARROW_WEIGHTS, "fp8-nn"), (1, 4, 8, 16, 24, 32, 64, 96, 128, 256), 100)
+        if not is_mixed(gemm)
+    ],
+    "mixed common": [
+        *(("bf16-int4", m, n, k) for m in (1, 16, 64, 256, 4096) for n, k in LLAMA),
+        *((kind, m, n, 4096) for kind in FOUR_BIT[1:] for m in (64, 256, 4096) for n in (4096, 28672)),
+    ],
+    "mixed drawn": list(
+        filter(
+            is_mixed,
+            sampled(FOUR_BIT[:1] + FOUR_BIT, (1, 8, 24, 32, 48, 64, 96, 128, 200, 384, 777, 2048), 90),
+        )
+    ),
 }
 
 

@@ -27,6 +27,11 @@ def integer_weight(
     """Drops zero points that all have the usual value, since kernels are faster without them."""
     if zeros is not None and bool((zeros == (8 if format == "int4" else 0)).all()):
         zeros = None
+    if format == "int4" and block[0] != 1:
+        # A 4-bit block lies within one row.
+        rows = [0 if block[0] == -1 else row // block[0] for row in range(data.shape[-2])]
+        index = (..., plain.indices_beside(data, rows), slice(None))
+        scales, zeros, block = scales[index], None if zeros is None else zeros[index], (1, block[1])
     return Quantized(data, scales, format, block, zeros=zeros)
 
 

@@ -5,6 +5,7 @@
 #include "backend/cuda/plan/conv/hopper_winograd.h"
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "backend/cuda/plan/mlp/gpu_plan.h"
+#include "backend/cuda/plan/moe/gpu_plan.h"
 #include "core/error.h"
 
 namespace ridgeline::gpu {
@@ -48,9 +49,13 @@ class CudaBackend final : public Backend {
     return gpu_fuses_mlp(problem, properties(device), options);
   }
 
+  bool fuses(const FewSlotsProblem& problem, int device, const Options& options) const override {
+    return gpu_fuses_few_slots(problem, properties(device), options);
+  }
+
   // TMA takes about three times as long to load a row that starts inside a cache line.
   PreparedLayout prepared_layout() const override {
-    return {.row_alignment = 128, .least_winograd_channels = 64, .transposes_scales = true};
+    return {.row_alignment = 128, .least_winograd_channels = 64, .aligns_scales = true};
   }
 
   std::optional<TransformedFilters> transformed_filters(Size filters, Size channels,

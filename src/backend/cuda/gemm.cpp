@@ -51,7 +51,7 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const GpuGemmPl
     staged.a.values = copy;
   }
   staged.groups.pdl_safe = true;
-  staged.b.pdl_safe = plan.b_staging == Staging::kInPlace && (!plan.stages_scales || plan.shape.mixed());
+  staged.b.pdl_safe = plan.b_staging == Staging::kInPlace;
   launch_hopper_gemm(queue, staged, plan);
 }
 

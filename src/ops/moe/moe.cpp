@@ -259,14 +259,41 @@ void add_gemms(const Arguments& arguments, Routing& routing, const Tensor& rows,
                                     true));
 }
 
+std::optional<FewSlotsProblem> as_one_problem(const Arguments& arguments, const CombineProblem& combine) {
+  const auto& inputs = arguments.inputs;
+  const auto spec = input_spec(arguments);
+  if (!spec || spec->scheme != default_spec(Format::kFp8E4m3).scheme || !is_plain(*inputs[kX]) ||
+      inputs[kHiddenFactor] != nullptr || inputs[kDown]->empty() || combine.routing.slots() == 0 ||
+      !can_stay_unsorted(arguments, combine.routing))
+    return std::nullopt;
+  const Dims shape = hidden_shape(arguments);
+  const Tensor hidden{.shape = shape, .strides = contiguous_strides(shape)};
+  const GemmProblem first = problem_of({.x = *inputs[kX],
+                                        .weight = *inputs[kGateUp],
+                                        .out = hidden,
+                                        .bias = inputs[kGateUpBias],
+                                        .activation = layer::activation_of(arguments),
+                                        .gate_rows = layer::gate_rows(arguments, shape[1])});
+  const GemmProblem second =
+      problem_of({.x = hidden, .weight = *inputs[kDown], .out = *arguments.out(), .bias = inputs[kDownBias]});
+  return FewSlotsProblem{combine,    shape[1], first.a.values, first.b,
+                         first.b_up, second.b, first.epilogue, second.epilogue.bias};
+}
+
 void lower(const Arguments& arguments, Program& program) {
   const Tensor& out = *arguments.out();
-  Routing routing = routing_of(arguments);
-  const Tensor rows = program.temporary({routing.slots(), out.shape[1]}, out.dtype);
-  if (!rows.empty()) add_gemms(arguments, routing, rows, program);
   const Tensor* residual = arguments.inputs[kResidual];
-  program.add(CombineProblem{routing, out.shape[1], matrix_of(*arguments.inputs[kWeights]), matrix_of(rows),
-                             residual != nullptr ? matrix_of(*residual) : Matrix{}, matrix_of(out)});
+  CombineProblem combine{.routing = routing_of(arguments),
+                         .columns = out.shape[1],
+                         .weights = matrix_of(*arguments.inputs[kWeights]),
+                         .residual = residual != nullptr ? matrix_of(*residual) : Matrix{},
+                         .out = matrix_of(out)};
+  if (const auto problem = as_one_problem(arguments, combine); problem && program.fuses(*problem))
+    return program.add(*problem);
+  const Tensor rows = program.temporary({combine.routing.slots(), out.shape[1]}, out.dtype);
+  if (!rows.empty()) add_gemms(arguments, combine.routing, rows, program);
+  combine.rows = matrix_of(rows);
+  program.add(combine);
 }
 
 const Registered kMoe({.name = "moe",

@@ -1,9 +1,9 @@
 // The steps of a mixture-of-experts layer other than its two grouped GEMMs.
 #pragma once
 
+#include "core/epilogue.h"
 #include "core/indices.h"
-#include "core/matrix.h"
-#include "core/narrow.h"
+#include "core/operand.h"
 
 namespace ridgeline {
 
@@ -73,6 +73,28 @@ void for_each_address(CombineProblem& problem, Visit&& visit) {
   auto& [routing, columns, weights, rows, residual, out] = problem;
   for_each_address(routing, visit);
   for (Matrix* matrix : {&weights, &rows, &residual, &out}) visit(matrix->data);
+}
+
+// A whole layer in which each slot is a GEMM of one row. A plain x and the hidden layer are quantised to
+// E4M3, in blocks of (1, 128). A back end is given this problem only if its `fuses` has accepted it.
+struct FewSlotsProblem {
+  CombineProblem combine;  // It has no `rows`.
+  int64_t hidden = 0;
+  Matrix x;
+  Operand gate;
+  Operand up;
+  Operand down;
+  Epilogue epilogue;  // Of the gate and up projections.
+  Matrix down_bias;
+};
+
+template <class Visit>
+void for_each_address(FewSlotsProblem& problem, Visit&& visit) {
+  auto& [combine, hidden, x, gate, up, down, epilogue, down_bias] = problem;
+  for_each_address(combine, visit);
+  for_each_address(epilogue, visit);
+  for (Operand* weight : {&gate, &up, &down}) for_each_address(*weight, visit);
+  for (Matrix* matrix : {&x, &down_bias}) visit(matrix->data);
 }
 
 // Multiplies dense fp32 values by one factor and rounds them to E4M3. Overflow saturates to the largest

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "backend/cuda/plan/gemm/cost_model.h"
+#include "backend/cuda/plan/gemm/fitted_route.h"
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "backend/cuda/plan/gemm/portable_tiles.h"
 #include "backend/cuda/plan/gemm/tiles.h"
@@ -28,7 +29,7 @@ GemmShape sample_shape(std::mt19937& random, double largest) {
   if (chance(3)) shape.batch_inner = size(5);
   if (chance(3)) shape.batch_outer = size(4);
   shape.sm_limit = chance(2) ? kH100.sm_count : size(kH100.sm_count);
-  shape.family = static_cast<Family>(random() % 3);
+  shape.family = static_cast<Family>(random() % 4);
   shape.dtype = !chance(4)                       ? Dtype::kBfloat16
                 : shape.family == Family::kDense ? Dtype::kFloat32
                                                  : Dtype::kFloat16;
@@ -37,6 +38,16 @@ GemmShape sample_shape(std::mt19937& random, double largest) {
   if (shape.scaled()) {
     if (shape.dtype == Dtype::kBfloat16) shape.dtype = Dtype::kFloat8E4m3;
     shape.b_rows_per_scale = 1 << random() % 7;
+  } else if (shape.mixed()) {
+    constexpr WeightForm kForms[] = {WeightForm::kInt4, WeightForm::kInt8, WeightForm::kFp4,
+                                     WeightForm::kPlain};
+    shape.weight_form = kForms[random() % (shape.gated || shape.batch_invariant ? 3 : 4)];
+    if (is_fp4(shape.weight_form)) shape.dtype = Dtype::kBfloat16;
+    if (weight_bits(shape.weight_form) == 4 && chance(3)) shape.dtype = Dtype::kFloat8E4m3;
+    shape.b_group_shift = random() % 8;
+    shape.b_scale_bytes = is_fp4(shape.weight_form) ? 1 : 2;
+    shape.b_has_zeros = !is_fp4(shape.weight_form) && chance(2);
+    if (shape.fitted()) shape.fitted_rows = fitted_rows(shape);
   } else if (shape.swapped()) {
     shape.b_scale_words = 1 + random() % 8;
     shape.weight_form = static_cast<WeightForm>(1 + random() % 4);
@@ -113,7 +124,8 @@ void expect_legal(const GemmShape& shape, const HopperConfig& config) {
 
 // Gives the shape groups, where grouped_route.h allows them.
 void give_groups(GemmShape& shape, std::mt19937& random) {
-  if (shape.dtype == Dtype::kFloat32 || shape.weight_form == WeightForm::kFp8Transposed) return;
+  if (shape.dtype == Dtype::kFloat32 || shape.weight_form == WeightForm::kFp8Transposed || shape.fitted())
+    return;
   const bool can_quantize = shape.scaled() && shape.gated && shape.dtype == Dtype::kFloat8E4m3;
   shape.role = can_quantize && random() % 2 == 0 ? Role::kQuantizing : Role::kGrouped;
   shape.a_major = Major::kK;
@@ -187,7 +199,7 @@ Operand quantized(Dtype values, Dtype scales, int64_t block_rows, int64_t block_
 
 TEST(Plan, UpcastsOnlyWhatTheTensorCoresCannotTakeAndNeverRounds) {
   const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
-  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
+  const Operand nvfp4 = quantized(Dtype::kFloat4Pair, Dtype::kFloat8E4m3, 1, 16);
   const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
   const Operand fp16{{memory.data(), Dtype::kFloat16, 1024, 1}};
   const auto plan = [](const Operand& a, const Operand& b) {
@@ -203,19 +215,19 @@ TEST(Plan, UpcastsOnlyWhatTheTensorCoresCannotTakeAndNeverRounds) {
   using enum Staging;
   EXPECT_EQ(route(fp8, fp8), std::tuple(Dtype::kFloat8E4m3, true, kInPlace, kInPlace));
   EXPECT_EQ(route(fp16, fp8), std::tuple(Dtype::kFloat16, true, kInPlace, kUpcast));
-  EXPECT_EQ(route(bf16, mxfp4), std::tuple(Dtype::kBfloat16, false, kInPlace, kApplyScales));
-  EXPECT_EQ(route(fp8, mxfp4), std::tuple(Dtype::kBfloat16, true, kUpcast, kApplyScales));
-  EXPECT_EQ(route(fp16, quantized(Dtype::kFloat8E4m3, Dtype::kUint8, 1, 32)),
+  EXPECT_EQ(route(bf16, nvfp4), std::tuple(Dtype::kBfloat16, false, kInPlace, kApplyScales));
+  EXPECT_EQ(route(fp8, nvfp4), std::tuple(Dtype::kBfloat16, true, kUpcast, kApplyScales));
+  EXPECT_EQ(route(fp16, quantized(Dtype::kFloat8E4m3, Dtype::kFloat8E8m0, 1, 32)),
             std::tuple(Dtype::kFloat32, false, kDequantize, kDequantize));
   EXPECT_FALSE(plan(bf16, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 8)).tensor_cores);
   EXPECT_EQ(plan(fp8, fp8).workspace_bytes, 0U);
-  EXPECT_EQ(plan(bf16, mxfp4).workspace_bytes, 256U * 1024 * 2);
+  EXPECT_EQ(plan(bf16, nvfp4).workspace_bytes, 256U * 1024 * 2);
 }
 
 TEST(Plan, ReadsNarrowWeightsInPlaceForFewRowsAndWheneverNoCopyWouldBeExact) {
   const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
   const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
-  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
+  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kFloat8E8m0, 1, 32);
   Operand transposed = fp8;
   transposed.values = fp8.values.transposed();
   const auto form = [](int64_t m, const Operand& a, const Operand& b, const Options& options = {}) {
@@ -232,8 +244,9 @@ TEST(Plan, ReadsNarrowWeightsInPlaceForFewRowsAndWheneverNoCopyWouldBeExact) {
   EXPECT_EQ(form(16, bf16, fp8), kFp8);
   EXPECT_EQ(form(16, fp8, fp8), kNone);
   EXPECT_EQ(form(16, fp8, transposed), kFp8Transposed);
-  EXPECT_EQ(form(4096, bf16, mxfp4), kNone);
-  EXPECT_EQ(form(4096, bf16, mxfp4, {.batch_invariant = true}), kFp4);
+  EXPECT_EQ(form(4096, bf16, mxfp4), kFp4);
+  EXPECT_EQ(form(4096, bf16, fp8), kNone);
+  EXPECT_EQ(form(4096, bf16, fp8, {.batch_invariant = true}), kFp8);
   EXPECT_EQ(form(4096, fp8, quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 32)), kFp4);
 }
 
@@ -249,7 +262,7 @@ GemmProblem grouped_problem(int64_t groups, int64_t rows_each, const Operand& a,
 
 TEST(Plan, GroupsTakeATileThatFitsTheirRowsAndNeverACopyOfTheWeights) {
   const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
-  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
+  const Operand mxfp4 = quantized(Dtype::kFloat4Pair, Dtype::kFloat8E8m0, 1, 32);
   const Operand bf16{{memory.data(), Dtype::kBfloat16, 1024, 1}};
   const auto tile = [](int64_t rows_each, const Operand& a, const Operand& b) {
     const GpuGemmPlan plan = plan_gpu_gemm(grouped_problem(32, rows_each, a, b), kH100, {});
@@ -273,8 +286,9 @@ GemmProblem sample_problem_for(const Tile& tile, std::mt19937& random) {
   GemmProblem problem = dense_problem(m, n, k);
   const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
   if (tile.scaled()) problem.a = problem.b = fp8;
-  if (tile.swapped()) problem.b = quantized(Dtype::kFloat4Pair, Dtype::kUint8, 1, 32);
-  if (tile.swapped() && !tile.grouped() && random() % 2 == 0) {
+  if (tile.swapped()) problem.b = quantized(Dtype::kFloat4Pair, Dtype::kFloat32, 1, 32);
+  if (tile.mixed()) problem.b = quantized(Dtype::kInt4Pair, Dtype::kBfloat16, 1, 128);
+  if (tile.family == Family::kSwapped && !tile.grouped() && random() % 2 == 0) {
     problem.a = problem.b = fp8;
     problem.b.values = fp8.values.transposed();
   }
@@ -324,6 +338,21 @@ TEST(Plan, PicksEveryPortableTileForSomeGemm) {
     EXPECT_TRUE(is_ever_picked({.family = family, .rows = tile.rows, .columns = tile.columns}, is_picked))
         << index;
   }
+}
+
+TEST(Plan, FitsATilesHeightOnlyWhereDenseTilesWouldWasteRows) {
+  EXPECT_EQ(plan_gpu_gemm(dense_problem(777, 4096, 3072), kH100, {}).shape.fitted_rows, 200);
+  EXPECT_FALSE(plan_gpu_gemm(dense_problem(4096, 4096, 4096), kH100, {}).shape.fitted());
+  EXPECT_FALSE(
+      plan_gpu_gemm(dense_problem(777, 4096, 3072), kH100, {.batch_invariant = true}).shape.fitted());
+}
+
+TEST(Plan, GroupsThatArePaddedToAnAlignmentAreNoMoreThanTheirBlocks) {
+  const Operand fp8 = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 128, 128);
+  GemmProblem problem = grouped_problem(128, 8, fp8, fp8);
+  problem.groups.layout = GroupLayout::kRowIds;
+  problem.groups.alignment = 128;
+  EXPECT_EQ(plan_gpu_gemm(problem, kH100, {}).shape.batch_inner, 8);
 }
 
 TEST(Plan, ARepackedOperandIsAddressable) {

@@ -12,13 +12,14 @@ from harness.operands import Operands, forcing
 from harness.quantized import AWQ, INT4, INT8, MXFP4, ROWS, Scheme
 from harness.quantized_cases import PER_ROW, PER_TENSOR, pair
 from harness.tiles import assert_repeatable, kernels_of, run_all, tiles_of
-from harness.trial import Trial
+from harness.trial import Gemm, Trial
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 TILES = list(dict.fromkeys(tiles_of("mixed")))
 TALL = next(tile for tile in TILES if (tile.rows, tile.columns) == (64, 128))
+TALLEST = next(tile for tile in TILES if tile.rows == 256)
 # The schemes and x's dtype for each kernel of a tile. Every tile has the first three.
 FORMS = [
     ((None, INT4), "bfloat16"),
@@ -29,7 +30,7 @@ FORMS = [
     ((PER_ROW, INT4), "bfloat16"),
     ((ROWS, MXFP4), "bfloat16"),
 ]
-PREPARED = {"b_scales": "transposed"}
+PREPARED = {"b_scales": "transposed"}  # As integers are. MXFP4's scales are read in place if they are dense.
 
 
 @pytest.mark.parametrize(("schemes", "dtype"), FORMS, ids=str)
@@ -44,6 +45,13 @@ def test_edges_and_the_persistent_loop(hopper, tile, schemes, dtype):
     )
     assert any("split-k 2" in name for name in run_all(hopper, case, tile))
     assert run_all(hopper, replace(case, layouts=PREPARED), tile, num_sms=1)
+
+
+@pytest.mark.parametrize("gate_layout", ["first", "interleaved"])
+@pytest.mark.parametrize("x", [None, ROWS], ids=str)
+def test_mxfp4_scales_in_place(hopper, x, gate_layout):
+    case = pair((x, MXFP4), 40, 144, 1024, activation="swiglu", gate_layout=gate_layout, integers=False)
+    assert run_all(hopper, case, TALL)
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
@@ -95,13 +103,28 @@ def test_scales_of_any_type_and_strides(hopper, schemes, layout):
         trial.run(name)
 
 
+@pytest.mark.parametrize("rows", range(72, 257, 8))
+def test_plain_weights_at_every_fitted_height(hopper, rows):
+    case = Gemm("linear", (2 * rows - 3, 136), (120, 136), "float16" if rows % 24 == 0 else "bfloat16")
+    assert run_all(hopper, case, TALLEST, num_sms=2)
+
+
+@pytest.mark.sanitize
+def test_plain_weights_with_an_epilogue_and_multicast(hopper):
+    case = Gemm("linear", (600, 200), (392, 200), residual=True, activation="gelu", integers=False)
+    trial = Trial(hopper, case)
+    with rl.options(num_sms=4):
+        names = kernels_of(trial, TALLEST)
+        assert any("multicast" in name for name in names)
+        for name in names:
+            trial.run(name)
+
+
 def run_on_mixed_tiles(operands, x, weight, shape):
-    """The float32 results of the kernels of one tall tile."""
+    """The float32 results of two tall tiles."""
     inputs, attributes = (x, weight, None, None), rl._ops.gemm.linear_attributes(None, "first", None)
-    names = operands.kernels_of(TALL, "linear", inputs, shape, "float32", attributes)
-    assert names
-    for name in sampled(names, 1):
-        with forcing(name):
+    for tile in (TALL, TALLEST):
+        with forcing(operands.kernels_of(tile, "linear", inputs, shape, "float32", attributes)[0]):
             yield operands.result_of(lambda out: rl.linear(x, weight, out=out), shape, "float32")
 
 
@@ -124,7 +147,7 @@ def test_mxfp4_blocks_of_very_different_sizes_each_keep_their_value(hopper, in_f
         np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize(("format", "dtype"), product(("int4", "int8"), ("bfloat16", "float16")))
+@pytest.mark.parametrize(("format", "dtype"), list(product(("int4", "int8"), ("bfloat16", "float16"))))
 def test_an_integer_weight_is_rounded_once_to_the_dtype_of_x(hopper, format, dtype):
     operands, random, type = Operands(hopper), np.random.default_rng(0), NUMPY_DTYPES[dtype]
     least, stored = (0, "uint8") if format == "int4" else (-128, "int8")

@@ -60,7 +60,7 @@ def test_upcast_operands(hopper, schemes, dtype):
     ("schemes", "dtype", "family"),
     [
         (FP8, "bfloat16", "scaled"),
-        ((None, MXFP4), "bfloat16", "wgmma"),
+        ((None, MXFP4), "bfloat16", "mixed"),
         ((None, MXFP4), "float16", "swapped"),
         ((None, BLOCKS), "float32", "fallback"),
         ((None, Scheme(block=(5, 7))), "bfloat16", "fallback"),

@@ -30,7 +30,7 @@ class Case:
     ids: tuple = ()
     layout: str = "dense"
     index_dtype: str = "int32"
-    quantize_input: str | None = None  # Only FP8, and with a quantised x.
+    quantize_input: str | None = None  # Only FP8.
 
 
 def rounded(bounded, dtype):
@@ -51,6 +51,8 @@ def run(backend, case, kernel="", tile=None):
     operands = Operands(backend)
     rows = case.hidden * (2 if reference.is_gated(case.activation) else 1)
     x, real_x = operands.sample((case.tokens, case.width), case.x, case.layout)
+    if case.quantize_input and isinstance(case.x, str):
+        real_x = rl.dequantize(rl.quantize(real_x.astype(np.float32), case.quantize_input)).astype(np.float64)
     first, real_first = operands.sample((case.experts, rows, case.width), case.weights, case.layout, 0.1)
     second, real_second = operands.sample(
         (case.experts, case.width, case.hidden), case.weights, case.layout, 0.1

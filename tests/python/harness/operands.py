@@ -48,12 +48,15 @@ class Operands:
         self._inputs.append(Placed(self.backend, values.shape, dtype, layout, values))
         return self._inputs[-1].array
 
-    def kernels_of(self, tile, operation, inputs, shape, dtype, attributes):
-        """Lists the tile's kernels that can run the operation's first GEMM."""
+    def kernels(self, operation, inputs, shape, dtype, attributes):
+        """Lists the kernels that can run the operation's first GEMM, the planned one first."""
         exported = tuple(map_arrays(self.backend.export, array) for array in inputs)
         out = self.backend.export(Placed(self.backend, shape, dtype).array)
         kernels = _native.kernels(INDEX_OF[operation], exported, out, attributes, state.values)
-        return [name for name, _ in kernels if tile.runs(name)]
+        return [name for name, _ in kernels]
+
+    def kernels_of(self, tile, *call):
+        return list(filter(tile.runs, self.kernels(*call)))
 
     def result_of(self, call, shape, dtype, layout="dense"):
         """Returns what call(out) writes, after checking that nothing else changed."""

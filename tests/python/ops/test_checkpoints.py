@@ -61,7 +61,7 @@ def compressed(preset, **changes):
         ("W4A16", {"group_size": 32}, "int4", (1, 32)),
         ("W4A16_ASYM", {}, "int4", (1, 128)),
         ("W4A16_ASYM", {"strategy": "channel", "group_size": None}, "int4", (1, -1)),
-        ("W4A16_ASYM", {"strategy": "tensor", "group_size": None}, "int4", (-1, -1)),
+        ("W4A16_ASYM", {"strategy": "tensor", "group_size": None}, "int4", (1, -1)),
         ("W4A16_ASYM", {"num_bits": 8}, "int8", (1, 128)),
         ("W4AFP8", {}, "int4", (1, 128)),
         ("W8A16", {}, "int8", None),
@@ -118,6 +118,7 @@ def gptq(bits=4, group=128, symmetric=False, version="gptq"):
     packer = pytest.importorskip(f"auto_round_extension.torch.{name}")
     layer, scales, zeros = rounded_layer(bits, group, symmetric)
     packed = packer.QuantLinear(bits, group, COLUMNS, ROWS, bias=False, g_idx=True)
+    packed.device = "cpu"
     packed.pack(layer, scales, zeros, device="cpu")
     config = {
         "quant_method": "gptq",

@@ -102,7 +102,7 @@ def arguments(tokens=4, experts=2):
         ({"expert_weights": ones(4, 1)}, ValueError, r"expert_weights .* must be \[4, 2\]"),
         ({"b_down": ones(2, 3)}, ValueError, r"b_down has shape \[2, 3\], but must broadcast to \[2, 8\]"),
         ({"residual": ones(4, 3)}, ValueError, "residual has shape"),
-        ({"quantize_input": "mxfp4"}, ValueError, "the hidden layer .* FP4 needs an even size"),
+        ({"quantize_input": "mxfp4"}, ValueError, "the hidden layer .* 4-bit format needs an even size"),
     ],
 )
 def test_bad_arguments_write_nothing(changes, error, message):

@@ -176,14 +176,14 @@ SCALES = np.ones((4, 2), np.float32)
 Q = rl.Quantized(BYTES, SCALES, "fp8_e4m3")
 
 BAD_CALLS = [
-    (lambda: rl.quantize(X, "int4"), ValueError, "quantize: format is 'int4', but must be one of 'fp8_e4m3'"),
+    (lambda: rl.quantize(X, "int3"), ValueError, "quantize: format is 'int3', but must be one of 'fp8_e4m3'"),
     (lambda: rl.quantize(X, "mxfp4", block=32), TypeError, "block is 32, but must be two integers"),
     (lambda: rl.quantize(X, "mxfp4", block=(1, 0)), ValueError, "each size must be positive"),
-    (lambda: rl.quantize(X, "mxfp4", block=(2, 32)), ValueError, "an FP4 block must be an even number"),
+    (lambda: rl.quantize(X, "mxfp4", block=(2, 32)), ValueError, "a 4-bit block must be an even number"),
     (
         lambda: rl.quantize(X[:, 1:], "mxfp4"),
         ValueError,
-        r"x has shape \[4, 255\], but FP4 needs an even size",
+        r"x has shape \[4, 255\], but a 4-bit format needs an even size",
     ),
     (lambda: rl.quantize(X[0, 0], "fp8_e4m3"), ValueError, "needs at least one axis"),
     (lambda: rl.quantize(X, "mxfp4", scale_format="int"), ValueError, "scale_format is 'int'"),

@@ -99,7 +99,7 @@ class ServedProduct:
                 return plain
             attributes = (format, _BLOCKS[format], "auto", 0.0)
             ((data, scales, *rest),) = _native.check(INDEX_OF["quantize"], (plain, None), None, attributes)
-            as_prepared = (1, shape[0])
+            as_prepared = (scales[0][1], 1) if format == "mxfp4" else (1, shape[0])
             return ((*data[:2], *plain[2:]), (*scales[:2], *plain[2:], as_prepared), *rest)
 
         inputs = (described((self.m, self.k), self.input), described((self.n, self.k), self.weight))

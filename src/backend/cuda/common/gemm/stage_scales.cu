@@ -5,7 +5,7 @@ namespace ridgeline::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kGroupsPerThread = 8;
+constexpr int kGroupsPerThread = kFp4ScaleRun;
 
 // An item is kThreads rows of one half of one matrix, by kGroupsPerThread groups.
 struct StageScalesParams {
@@ -44,14 +44,17 @@ __global__ void __launch_bounds__(kThreads) stage_scales(const __grid_constant__
       if (source.zeros.present()) zeros[i] = read_at<uint8_t>(source.zeros.address(batch, block_row, block));
     }
     const int64_t target_row = half * params.half_rows + row;
+    if (!is_plain(target.scales.dtype)) {
+      uint32_t run[kFp4ScaleRun / 4] = {};
+#pragma unroll
+      for (int i = 0; i < kFp4ScaleRun; ++i) run[i / 4] |= scales[i] << i % 4 * 8;
+      write_at(target.scales.address(batch, target_row, first_group), uint4{run[0], run[1], run[2], run[3]});
+      continue;
+    }
 #pragma unroll
     for (int i = 0; i < kGroupsPerThread; ++i) {
       if (first_group + i >= params.groups) break;
-      if (is_plain(target.scales.dtype)) {
-        target.scales.store(batch, target_row, first_group + i, upcast(scales[i], source.scales.dtype));
-      } else {
-        write_at(target.scales.address(batch, target_row, first_group + i), static_cast<uint8_t>(scales[i]));
-      }
+      target.scales.store(batch, target_row, first_group + i, upcast(scales[i], source.scales.dtype));
       if (source.zeros.present())
         write_at(target.zeros.address(batch, target_row, first_group + i), zeros[i]);
     }

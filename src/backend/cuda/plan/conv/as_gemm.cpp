@@ -74,6 +74,7 @@ ConvAsGemm with_results_in_place(const ConvProblem& problem, bool implicit, std:
   auto& [x_copy, weight_copy] = lowered.copies;
   if (implicit) {
     gemm.a.values = {placeholder_address(), dtype, gemm.k, 1};
+    gemm.a_has_windows = true;
     gemm.a_repeats =
         static_cast<int>(ceil_div(windows.filter_area(), windows.along_h.stride * windows.along_w.stride));
     const ReadableImages readable = readable_images(windows, workspace);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/cuda/plan/gemm/mixed_cost_model.h"
 #include "backend/cuda/plan/gemm/tiles.h"
 
 namespace ridgeline {
@@ -111,7 +110,7 @@ class Model {
   }
   double b_bytes() const {
     const double loaded = config_.resident_b ? std::min(1.0, config_.stages / (stages_ * waves_)) : 1;
-    return loaded * kStageKBytes * shape_.n * (shape_.gated ? 2 : 1) /
+    return loaded * b_row_bytes(tile_, shape_.dtype, shape_.weight_form) * shape_.n * (shape_.gated ? 2 : 1) /
            (counts_.columns * config_.cluster.columns);
   }
 
@@ -135,7 +134,26 @@ class Model {
            (1 + fitted_.few_consumers / tile_.consumers);
   }
 
+  // A mixed tile dequantises one block while it multiplies another, but the two share the issue slots.
+  double dequantizing_time(double tensor) const {
+    const WeightForm form = shape_.weight_form;
+    if (shape_.fitted()) return tensor;
+    const bool to_fp8 = is_float8(shape_.dtype);
+    const double fp4 = to_fp8 ? fitted_.upcast_to_fp8 : fitted_.upcast_to_half;
+    const double integer = to_fp8 ? fitted_.integer_to_fp8 : fitted_.integer_to_half;
+    const double upcast = (is_fp4(form) ? fp4 : integer) * stage_k(tile_, shape_.dtype, form) *
+                          tile_.columns * (1 + fitted_.few_consumers / tile_.consumers);
+    return std::hypot(tensor * shape_.a_atoms(tile_) * (to_fp8 ? fitted_.promotion : 1), upcast);
+  }
+
   double swapped_epilogue() const {
+    if (tile_.tall()) {
+      const int splits = config_.cluster.splits;
+      const double bytes = 2.0 * std::min(shape_.m, grid_.tile_rows) * tile_.columns;
+      return fitted_.tile_epilogue + bytes / fitted_.epilogue_rate +
+             (splits > 1 ? fitted_.split_latency + 2 * bytes * (splits - 1) / splits / fitted_.split_rate
+                         : 0);
+    }
     const int groups = ceil_div(std::min(shape_.m, tile_.rows), 8 * tile_.ways());
     return fitted_.tile_epilogue + fitted_.consumer_start * tile_.consumers + fitted_.row_group * groups +
            fitted_.swapped_split * (config_.cluster.splits - 1) * std::sqrt(tile_.rows / 8.0);
@@ -143,7 +161,7 @@ class Model {
 
   // In a grouped tile, a consumer that has no rows does not multiply.
   int multiplied_rows() const {
-    if (!tile_.grouped()) return tile_.rows;
+    if (!tile_.grouped() || tile_.mixed()) return grid_.tile_rows;
     return std::min(tile_.rows, round_up(ceil_div(shape_.m, counts_.rows), kMmaRows));
   }
 
@@ -173,8 +191,10 @@ class Model {
     const double hot_lines = fitted_.hot_line * std::min(counts_.columns, config_.clusters);
     const double issue =
         shape_.rows == RowSource::kGathered && tile_.scaled() ? kGatherIssue : fitted_.stage_issue;
-    return soft_max(tile_.swapped() ? upcasting_time() : tensor + gap, l2, intake, latency, hot_lines, issue,
-                    tile_.scaled() ? shared_time() : 0.0);
+    const double multiplying = tile_.mixed()     ? dequantizing_time(tensor)
+                               : tile_.swapped() ? upcasting_time()
+                                                 : tensor + gap;
+    return soft_max(multiplying, l2, intake, latency, hot_lines, issue, tile_.scaled() ? shared_time() : 0.0);
   }
 
   int band_height() const { return std::min(config_.band_height, counts_.rows); }
@@ -267,7 +287,6 @@ class Model {
 
 double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu,
                              const CostConstants& constants) {
-  if (shape.mixed()) return estimate_mixed_microseconds(shape, config, gpu);
   const bool idles =
       shape.grouped() && shape.scaled() && shape.m <= kWarpRows && kTiles[config.tile].rows > kMmaRows;
   return Model(shape, config, gpu, constants).total() * (idles ? kIdleConsumer : 1) *

@@ -61,6 +61,10 @@ struct CostConstants {
   double consumer_start = 0.05;
   double row_group = 0.1;
   double swapped_split = 0.05;
+
+  // Mixed tiles use some of both groups above, and the following constants.
+  double integer_to_half = 1.9e-5;
+  double integer_to_fp8 = 1.2e-5;
 };
 
 // CostConstants' defaults are the dense family's. The fits of the other families start from them, and are

@@ -111,11 +111,20 @@ constexpr CostConstants kSwapped{.launch = 1.731,
                                  .consumer_start = 0.04492,
                                  .row_group = 0.3096,
                                  .swapped_split = 0.1027};
+constexpr CostConstants kMixed{.launch = 1.5,
+                               .cluster_launch = 0.35,
+                               .overlapped_launch_saving = 0.6,
+                               .cycle = 0.00055,
+                               .l2_power = 0.1,
+                               .serial_share = 0.1,
+                               .upcast_to_fp8 = 1.6e-5,
+                               .upcast_to_half = 2.3e-5};
 
 }  // namespace
 
 const CostConstants& fitted_constants(const GemmShape& shape) {
   if (shape.scaled()) return shape.grouped() ? kGroupedScaled : kScaled;
+  if (shape.mixed()) return shape.fitted() ? kDense : kMixed;
   return shape.swapped() ? kSwapped : kDense;
 }
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "backend/cuda/plan/gemm/cost_model.h"
+#include "backend/cuda/plan/gemm/fitted_route.h"
 #include "backend/cuda/plan/gemm/grouped_route.h"
 #include "backend/cuda/plan/gemm/mixed_route.h"
 #include "backend/cuda/plan/gemm/tma_layout.h"
@@ -85,7 +86,6 @@ struct Route {
   Family family = Family::kDense;  // This stands for the scaled family too.
   WeightForm form = WeightForm::kNone;
   Arithmetic arithmetic{};
-  bool stages_scales = false;
 };
 
 // The preferred one comes first.
@@ -104,15 +104,9 @@ std::optional<Route> swapped_route(const GemmProblem& problem, const Gpu& gpu) {
     if (!arithmetic) return std::nullopt;
     return Route{Family::kSwapped, portable_form(b.values.dtype), *arithmetic};
   }
-  Route route{Family::kSwapped, weight_form(problem), {problem.a.values.dtype}};
-  // MXFP4's scales may have been prepared for a mixed tile, which does not take every A.
-  if (route.form == WeightForm::kNone && b.values.dtype == Dtype::kFloat4Pair &&
-      b.scales.dtype == Dtype::kFloat8E8m0 && b.block_columns == kUpcastK && !b.global_scale.present()) {
-    const StagedScales staged = staged_scales(problem, {.weight_form = WeightForm::kFp4});
-    route.form = weight_form(with_staged_scales(problem, staged, placeholder_address()));
-    route.stages_scales = true;
-  }
-  return route.form == WeightForm::kNone ? std::nullopt : std::optional(route);
+  const WeightForm form = weight_form(problem);
+  if (form == WeightForm::kNone) return std::nullopt;
+  return Route{Family::kSwapped, form, {problem.a.values.dtype}};
 }
 
 int64_t rows_of_each_matrix(const GemmProblem& problem) {
@@ -121,7 +115,7 @@ int64_t rows_of_each_matrix(const GemmProblem& problem) {
   return problem.groups.present() ? shape.m : problem.m;
 }
 
-Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+Routes usual_routes(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
   constexpr int64_t kLongestPortableK = 1 << 28;  // The portable kernel counts bytes along K in 32 bits.
   constexpr int kMostRowsBeforeMixed = 32;
   const bool grouped = problem.groups.present();
@@ -136,8 +130,7 @@ Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& opt
   if (const auto mixed = gpu.hopper ? mixed_route(problem) : std::nullopt) {
     const Route route{Family::kMixed, mixed->form, mixed->arithmetic};
     if (options.batch_invariant) return {route};
-    const bool is_second =
-        swapped && !swapped->stages_scales && rows_of_each_matrix(problem) <= kMostRowsBeforeMixed;
+    const bool is_second = swapped && rows_of_each_matrix(problem) <= kMostRowsBeforeMixed;
     routes.insert(is_second ? 1 : 0, route);
     return routes;
   }
@@ -157,14 +150,15 @@ void plan_weights_in_registers(const GemmProblem& problem, const Gpu& gpu, const
   shape.family = route.family;
   shape.weight_form = route.form;
   shape.store_type = problem.out.dtype;
-  plan.stages_scales = shape.mixed() ? !describe_weight_scales(problem, shape) : route.stages_scales;
-  Operand b = problem.b;
-  if (plan.stages_scales) {
+  if (shape.fitted()) {
+    shape.fitted_rows = fitted_rows(shape);
+  } else if (shape.mixed()) {
+    plan.stages_scales = !describe_weight_scales(problem, shape);
     const StagedScales staged = staged_scales(problem, shape);
-    plan.workspace_bytes += staged.scale_bytes + staged.zero_bytes;
-    b = with_staged_scales(problem, staged, placeholder_address()).b;
+    if (plan.stages_scales) plan.workspace_bytes += staged.scale_bytes + staged.zero_bytes;
+  } else if (gpu.hopper) {
+    shape.b_scale_words = scale_words(problem.b, problem.k, route.form);
   }
-  if (gpu.hopper && !shape.mixed()) shape.b_scale_words = scale_words(b, problem.k, route.form);
 }
 
 // Plans everything but the tile configuration.
@@ -275,6 +269,17 @@ HopperConfig best_config(const GemmShape& shape, const Gpu& gpu) {
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kCapacity) remembered.clear();
   return remembered.emplace(key, rank(legal_configs(shape, gpu), shape, gpu).at(0).config).first->second;
+}
+
+Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+  Routes routes = usual_routes(problem, gpu, options);
+  if (routes.size() != 1 || !gpu.hopper || problem.m <= kLeastFittedRows) return routes;
+  const GpuGemmPlan dense = plan_layouts(problem, gpu, options, routes[0]);
+  if (dense.tma_store && dense.workspace_bytes == 0 && suits_fitted_tile(problem, dense.shape)) {
+    routes.insert(fitted_tile_gains(dense.shape, best_config(dense.shape, gpu)) ? 0 : 1,
+                  {Family::kMixed, WeightForm::kPlain, routes[0].arithmetic});
+  }
+  return routes;
 }
 
 bool forces_quantizing(const Options& options) {

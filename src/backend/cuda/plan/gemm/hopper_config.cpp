@@ -45,10 +45,13 @@ bool tile_suits(const GemmShape& shape, const Tile& tile) {
 
 bool cluster_suits(const GemmShape& shape, const Tile& tile, const TileGrid& grid, ClusterShape cluster) {
   if (cluster.size() > std::min(kMaxClusterSize, shape.sm_limit)) return false;
-  // A swapped tile shares only A, and only if no scales come with it.
-  if (tile.swapped() && cluster.tiles() > 1 &&
-      (!tile.multicasts() || is_float8(shape.dtype) || cluster != ClusterShape{1, 2, 1}))
-    return false;
+  if (shape.fitted()) {
+    if (cluster.splits > 1 || cluster.tiles() > 2 || grid.tile_rows % (kSwizzleRows * cluster.columns) != 0)
+      return false;
+  } else if (tile.swapped() && cluster.tiles() > 1) {
+    // A swapped tile shares only A, and only if no scales come with it.
+    if (!tile.multicasts() || is_float8(shape.dtype) || cluster != ClusterShape{1, 2, 1}) return false;
+  }
   // Only TMA can multicast.
   if (shape.grouped() && (cluster.tiles() > 2 || (shape.rows == RowSource::kGathered && cluster.columns > 1)))
     return false;
@@ -180,12 +183,12 @@ TileGrid tile_grid(const GemmShape& shape, const Tile& tile) {
           .k_stages = shape.k_stages(tile),
           .batch_outer = shape.batch_outer,
           .batch_inner = shape.batch_inner,
-          .tile_rows = tile.rows,
+          .tile_rows = shape.rows_of(tile),
           .tile_columns = shape.gated ? tile.columns / 2 : tile.columns};
 }
 
 int loaded_a_rows(const GemmShape& shape, const Tile& tile, ClusterShape cluster) {
-  if (tile.swapped() || tile.grouped()) return tile.rows;
+  if (tile.swapped() || tile.grouped()) return shape.rows_of(tile);
   const int granule = shape.a_major == Major::kMn ? kMmaRows : kSwizzleRows * cluster.columns;
   return round_up(std::min(shape.m, tile.rows), granule);
 }
@@ -221,9 +224,11 @@ WordLayout word_layout(const GemmShape& shape, const Tile& tile) {
 }
 
 WeightScaleLayout weight_scale_layout(const GemmShape& shape, const Tile& tile) {
-  if (!shape.mixed()) return {};
+  if (!shape.mixed() || shape.fitted()) return {};
   const int groups =
-      std::max(1, stage_k(tile, shape.dtype, shape.weight_form) / kUpcastK >> shape.b_group_shift);
+      shape.weight_form == WeightForm::kFp4
+          ? kFp4ScaleRun
+          : std::max(1, stage_k(tile, shape.dtype, shape.weight_form) / kUpcastK >> shape.b_group_shift);
   const int in_half = groups * tile.columns / 2;
   return {groups, round_up(in_half * shape.b_scale_bytes, kBoxAlignment),
           shape.b_has_zeros ? round_up(in_half, kBoxAlignment) : 0};
@@ -263,8 +268,8 @@ SharedLayout shared_layout(const GemmShape& shape, const HopperConfig& config) {
 
 bool streams_b(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu) {
   if (shape.grouped()) return streams_grouped_b(shape, static_cast<double>(gpu.l2_bytes));
-  const bool one_pass = shape.m <= kTiles[config.tile].rows * config.cluster.rows && shape.batch_outer == 1 &&
-                        shape.batch_inner == 1;
+  const bool one_pass = shape.m <= shape.rows_of(kTiles[config.tile]) * config.cluster.rows &&
+                        shape.batch_outer == 1 && shape.batch_inner == 1;
   return one_pass && 4 * shape.b_bytes() > static_cast<double>(gpu.l2_bytes);
 }
 

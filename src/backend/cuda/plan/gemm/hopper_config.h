@@ -51,7 +51,7 @@ struct WordLayout {
 };
 
 // The weights' scales and zero points in a stage of a mixed tile, in bytes. Each has room for two boxes of
-// [groups][half of the tile's columns], which a gate's halves take. Otherwise one box has all the columns.
+// half of the tile's columns, which a gate's halves take. Otherwise one box has all the columns.
 struct WeightScaleLayout {
   int groups;
   int scale_half;

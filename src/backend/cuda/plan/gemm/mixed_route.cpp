@@ -53,10 +53,13 @@ bool describe_weight_scales(const GemmProblem& problem, GemmShape& shape) {
 
   const auto is_addressable = [&](const Matrix& matrix) {
     const int64_t rows = problem.n * (problem.gated() ? 2 : 1);
+    if (shape.weight_form == WeightForm::kFp4 && matrix.present())
+      return tma_addressable(matrix, rows, ceil_div(problem.k, group));
     return !matrix.present() || tma_addressable(matrix.transposed(), ceil_div(problem.k, group), rows);
   };
   // A box must start at a whole unit. Interleaved halves share theirs.
-  const bool halves_align = b.row_step > 1 || (b.first_row | problem.b_up.first_row) % kTmaUnitBytes == 0;
+  const bool halves_align = shape.weight_form == WeightForm::kFp4 || b.row_step > 1 ||
+                            (b.first_row | problem.b_up.first_row) % kTmaUnitBytes == 0;
   return b.block_rows == 1 && (b.block_columns == group || b.block_columns >= problem.k) && halves_align &&
          b.scales.dtype == scale_dtype(problem, shape) && is_addressable(b.scales) && is_addressable(b.zeros);
 }
@@ -72,12 +75,13 @@ StagedScales staged_scales(const GemmProblem& problem, const GemmShape& shape) {
   };
   const BatchIndex sizes{varies(&BatchIndex::outer) ? problem.batch_sizes.outer : 1,
                          varies(&BatchIndex::inner) ? problem.batch_sizes.inner : 1};
-  const int64_t pitch = shape.mixed() ? groups : round_up(groups, kTmaUnitBytes);
+  const bool by_k = shape.weight_form == WeightForm::kFp4;
+  const int64_t pitch = by_k ? round_up(groups, kFp4ScaleRun) : groups;
   const auto matrix_of = [&](Dtype dtype) {
     return Matrix{nullptr,
                   dtype,
-                  shape.mixed() ? 1 : pitch,
-                  shape.mixed() ? rows : 1,
+                  by_k ? pitch : 1,
+                  by_k ? 1 : rows,
                   {sizes.outer == 1 ? 0 : rows * pitch * sizes.inner, sizes.inner == 1 ? 0 : rows * pitch}};
   };
   const auto bytes_of = [&](int size) {

@@ -1,4 +1,4 @@
-// Which GEMMs a mixed tile can run, and the copy of B's scales that it or a swapped tile may need first.
+// Which GEMMs a mixed tile can run, and the copy of B's scales that it may need first.
 #pragma once
 
 #include <optional>
@@ -17,7 +17,8 @@ struct MixedRoute {
 std::optional<MixedRoute> mixed_route(const GemmProblem& problem);
 
 // Sets the shape's fields that describe B's scales. Returns whether the tile can read those in place: they
-// are contiguous along N, in blocks whose length is a power of two, and have a type that it takes.
+// are contiguous along N (or along K, for MXFP4), in blocks whose length is a power of two, and have a type
+// that it takes.
 bool describe_weight_scales(const GemmProblem& problem, GemmShape& shape);
 
 // A copy of B's scales and zero points in the workspace, with one for each row. A gate's halves follow one
@@ -33,7 +34,6 @@ struct StagedScales {
   size_t zero_bytes;
 };
 
-// A mixed tile takes them contiguous along N, and a swapped tile along K.
 StagedScales staged_scales(const GemmProblem& problem, const GemmShape& shape);
 
 GemmProblem with_staged_scales(GemmProblem problem, const StagedScales& staged, std::byte* workspace);

@@ -31,6 +31,7 @@ struct GemmShape {
   int batch_inner = 1;
   int sm_limit = 0;
   int a_repeats = 1;
+  int fitted_rows = 0;             // With WeightForm::kPlain, the height that the tile is given.
   Dtype dtype = Dtype::kBfloat16;  // kFloat32 multiplies as TF32.
   // The type of a result that TMA stores. It differs from `dtype` only if that is FP8.
   Dtype store_type = Dtype::kBfloat16;
@@ -64,6 +65,8 @@ struct GemmShape {
   bool scaled() const { return family == Family::kScaled; }
   bool swapped() const { return family >= Family::kSwapped; }
   bool mixed() const { return family == Family::kMixed; }
+  bool fitted() const { return weight_form == WeightForm::kPlain; }
+  int rows_of(const Tile& tile) const { return fitted() ? fitted_rows : tile.rows; }
   bool grouped() const { return role != Role::kWhole; }
   // Only a mixed tile's stages depend on the tile.
   int k_stages(const Tile& tile = {}) const { return ceil_div(k, stage_k(tile, dtype, weight_form)); }

@@ -52,8 +52,13 @@ constexpr std::string_view name_of(Family family, Role role) {
 }
 
 // The format of B in a swapped tile. kFp4 has a scale for every 32 values or more, and kFp4By16 for every 16.
-// kFp8 is upcast to 16 bits.
-enum class WeightForm : uint8_t { kNone, kFp4, kFp4By16, kFp8, kFp8Transposed, kInt4, kInt8 };
+// kFp8 is upcast to 16 bits, and kPlain has A's 16-bit type.
+enum class WeightForm : uint8_t { kNone, kFp4, kFp4By16, kFp8, kFp8Transposed, kInt4, kInt8, kPlain };
+
+// With plain weights, the tallest mixed tile can be fitted to any of these heights.
+inline constexpr int kFittedRowStep = 8;
+inline constexpr int kLeastFittedRows = 72;
+inline constexpr int kMostFittedRows = 256;
 
 inline constexpr int kFp8StageK = kStageKBytes;
 
@@ -62,6 +67,7 @@ RL_HOST_DEVICE constexpr bool is_fp4(WeightForm form) {
 }
 
 RL_HOST_DEVICE constexpr int weight_bits(WeightForm form) {
+  if (form == WeightForm::kPlain) return 16;
   return is_fp4(form) || form == WeightForm::kInt4 ? 4 : 8;
 }
 
@@ -88,6 +94,8 @@ inline constexpr int kPairTableBytes = 256 * kWarpSize * 4;
 // Weights are upcast in blocks of this many values along K, which is also a mixed tile's shortest scale
 // block.
 inline constexpr int kUpcastK = 32;
+// A mixed tile loads this many of each row's MXFP4 scales with a stage, which is the least that TMA moves.
+inline constexpr int kFp4ScaleRun = 16;
 // A tall mixed tile's warps each transpose their results through a buffer of this size.
 inline constexpr int kTransposeBytes = 1024;
 
@@ -216,7 +224,8 @@ RL_HOST_DEVICE constexpr int b_row_bytes(const Tile& tile, Dtype dtype, WeightFo
 // and FP8 needs a second set of accumulators.
 constexpr bool has_mixed_kernel(const Tile& tile, Dtype dtype, WeightForm form) {
   if (form == WeightForm::kInt8) return !is_float8(dtype) && tile.all_types;
-  if (is_float8(dtype) && (!tile.tall() || tile.consumers > 2 || tile.rows > 128)) return false;
+  if (form == WeightForm::kPlain) return !is_float8(dtype) && tile.rows == kMostFittedRows;
+  if (is_float8(dtype) && (!tile.tall() || tile.consumers > 2)) return false;
   return form == WeightForm::kInt4 || (form == WeightForm::kFp4 && dtype != Dtype::kFloat16);
 }
 

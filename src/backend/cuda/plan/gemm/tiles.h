@@ -27,6 +27,7 @@ inline constexpr std::array kTiles = {
     Tile{.rows = 128, .columns = 160, .consumers = 2, .store_slots = 3},
     Tile{.rows = 128, .columns = 176, .consumers = 2},
     Tile{.rows = 128, .columns = 192, .consumers = 2, .store_slots = 3},
+    Tile{.rows = 128, .columns = 208, .consumers = 2},
     Tile{.rows = 128, .columns = 256, .consumers = 2, .all_types = true},
     Tile{.rows = 192, .columns = 128, .consumers = 3},
     Tile{.rows = 192, .columns = 160, .consumers = 3},

@@ -37,7 +37,7 @@ struct FinderByWeightForm {
       if (shape.dtype == kDtype && shape.weight_form == kForm)
         return address_of<Kernel<TileTag, kDtype, kForm>>();
     }
-    if constexpr (kForm == WeightForm::kInt8) {
+    if constexpr (kForm == WeightForm::kPlain) {
       return nullptr;
     } else {
       return find<static_cast<WeightForm>(static_cast<int>(kForm) + 1)>(shape);

@@ -92,7 +92,9 @@ void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemm
     params.stores_pairs = size_of(problem.out.dtype) == 2 && problem.n % 2 == 0 &&
                           tma_addressable(problem.out, problem.m, problem.n);
   }
-  if constexpr (!std::is_same_v<Params, DenseGemmParams>) describe_scales(params, problem, plan);
+  if constexpr (!std::is_same_v<Params, DenseGemmParams>) {
+    if (!plan.shape.fitted()) describe_scales(params, problem, plan);
+  }
   params.loads[0] = plan.shape.grouped() ? grouped_a_load_params(params.grouped, problem, plan)
                                          : dense_a_load_params(params.operand_maps[0], problem, plan);
   launch_with(params, queue, problem, plan);

@@ -1,5 +1,6 @@
 // The mainloop of a mixed tile for an FP8 A. 4-bit weights are exact in E4M3, so each stage is multiplied
-// without its scales and then promoted, as in ScaledMainloop. The next stage's weights are upcast meanwhile.
+// without its scales and then promoted, as in ScaledMainloop. The tallest tile upcasts a stage's weights
+// once, and multiplies them in two passes.
 //
 // MXFP4 has four scales in a stage. The largest is the stage's, and the other blocks' values are shifted down
 // to make up for it. A block that this would take out of E4M3's range is left out, and multiplied on its own.
@@ -20,8 +21,7 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
       : MixedStageReader<Traits>(params, warp, position, pipeline, warp.lane % 4 * 2),
         params_(params),
         consumer_(warp.index * kWarpSize / kWarpgroupSize),
-        a_scales_(reinterpret_cast<const float2*>(pipeline.first_stage() + params.layout.scales) +
-                  warp.lane % 4) {}
+        a_scales_(reinterpret_cast<const float2*>(pipeline.first_stage() + params.layout.scales)) {}
 
   // The hooks are those of Mainloop::multiply.
   template <class DeferredStore, class DuringLast>
@@ -29,41 +29,43 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
                           DeferredStore&& run_deferred_store, DuringLast&& during_last_stage) {
 #pragma unroll
     for (float& sum : acc) sum = 0.0F;
+#pragma unroll 1
+    for (int k = work.k_begin; k < work.k_end; ++k, this->advance()) {
+      const Weights weights = this->weights(k);
+      const Stage stage = this->wait_for_stage();
+      multiply_stage(stage, weights, acc);
+      if (k + 1 == work.k_end && params_.a_scales_at_end) {
+#pragma unroll
+        for (int i = 0; i < Traits::kRows / 2; ++i) acc[i] *= a_scale(stage, i);
+      }
+      this->release_weights(stage.index);
+      __syncwarp();
+    }
+    // There are no registers to hold a bias during the loop.
     for (int deferred_store = 0; deferred_store < deferred_stores; ++deferred_store)
       run_deferred_store(deferred_store);
-    Accumulators partial = {};
-    Upcast stages[2];
-    upcast_next(stages[0]);
-#pragma unroll 1
-    for (int left = work.k_end - work.k_begin; left > 0; left -= 2) {
-      multiply_stage(stages[0], stages[1], left == 1, partial, acc);
-      if (left > 1) multiply_stage(stages[1], stages[0], left == 2, partial, acc);
-    }
     during_last_stage();
-    __syncwarp();
   }
 
  private:
   using Weights = typename MixedStageReader<Traits>::Weights;
-  using Fragment = uint32_t[4];                // Registers h and 2 + h are the thread's row h.
+  using Fragment = uint32_t[4];  // Registers h and 2 + h are the thread's row h.
+  static constexpr int kPassRows = smaller(Traits::kRows, 128);
+  static constexpr int kPasses = Traits::kRows / kPassRows;
+  using Partial = float[kPassRows / 2];
   static constexpr int kFirstVoteBarrier = 1;  // Barrier 0 is __syncthreads.
   static constexpr float kUnshift = 1.0F / (1 << NibbleTable::kShiftedExponent);
   static_assert(Traits::kWays == 1 && Traits::kStageK == kMmasPerStage * kUpcastK);
 
-  struct Upcast {
-    Stage stage;
-    Weights weights;
-    Fragment fragments[kMmasPerStage];
-    float factors[2];
-    bool leaves_blocks_out;
-  };
-
-  RL_DEVICE void look_up(const NibbleTable& table, const Weights& weights, int block, int h, bool wanted,
-                         Fragment& fragment) const {
+  RL_DEVICE void load_codes(const Weights& weights, int block, Fragment& codes) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      fragment[2 * i + h] =
-          table(wanted ? ptx::load_16_bits(this->code_address(weights, h, block) + 8 * i) : 0);
+    for (int i = 0; i < 4; ++i)
+      codes[i] = ptx::load_16_bits(this->code_address(weights, i % 2, block) + i / 2 * 8);
+  }
+
+  RL_DEVICE static void look_up(const NibbleTable& table, int h, bool wanted, Fragment& fragment) {
+#pragma unroll
+    for (int i = h; i < 4; i += 2) fragment[i] = table(wanted ? fragment[i] : 0);
   }
 
   // Reads row h's UE8M0 scales, and returns the largest.
@@ -75,104 +77,115 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
     return max(max(exponents[0], exponents[1]), max(exponents[2], exponents[3]));
   }
 
-  RL_DEVICE void upcast_next(Upcast& next) {
-    next.weights = this->weights();
-    next.stage = this->wait_for_stage();
-    next.leaves_blocks_out = false;
-    this->advance();
+  // The table gives negated values. A branch on the scale's type would keep other loads from overlapping
+  // these.
+  RL_DEVICE float integer_factor(const Weights& weights, int h) const {
+    const uint32_t address = this->scale_address(weights, h, 0);
+    const bool is_wide = params_.scale_dtype == Dtype::kFloat32;
+    const uint32_t bits =
+        ptx::permute(ptx::load_word(address & ~3U), 0, is_wide ? 0x3210 : 0x1044 + address % 4 * 0x1100);
+    return -(params_.scale_dtype == Dtype::kFloat16 ? upcast_float16(bits >> 16) : same_bits<float>(bits));
+  }
+
+  RL_DEVICE static void issue(const Stage& stage, int pass, int block, const Fragment& fragment,
+                              bool accumulate, Partial& partial) {
+    const uint32_t rows = ptx::advanced(stage.a, pass * kPassRows * kStageKBytes + block * kUpcastK);
+    ptx::RegisterWgmma<Traits::kDtype, kPassRows>::issue(partial, fragment, ptx::swizzled_descriptor(rows),
+                                                         accumulate);
+  }
+
+  RL_DEVICE void multiply_stage(const Stage& stage, const Weights& weights, Accumulators& acc) const {
+    Fragment fragments[kMmasPerStage];
+    float factors[2];
+    bool leaves_blocks_out = false;
+#pragma unroll
+    for (int block = 0; block < kMmasPerStage; ++block) load_codes(weights, block, fragments[block]);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if constexpr (Traits::kFp4) {
         uint32_t exponents[kMmasPerStage];
-        const uint32_t largest = read_exponents(next.weights, h, exponents);
-        next.factors[h] = upcast_e8m0(largest) * kUnshift;
+        const uint32_t largest = read_exponents(weights, h, exponents);
+        factors[h] = upcast_e8m0(largest) * kUnshift;
 #pragma unroll
         for (int block = 0; block < kMmasPerStage; ++block) {
           const uint32_t shift = largest - exponents[block];
-          const bool fits = shift <= NibbleTable::kMostShift;
-          next.leaves_blocks_out |= !fits;
-          look_up(NibbleTable::of_shifted_fp4(shift), next.weights, block, h, fits, next.fragments[block]);
+          leaves_blocks_out |= shift > NibbleTable::kMostShift;
+          look_up(NibbleTable::of_shifted_fp4(shift), h, shift <= NibbleTable::kMostShift, fragments[block]);
         }
       } else {
-        const uint32_t address = this->scale_address(next.weights, h, 0);
-        const Dtype dtype = params_.scale_dtype;
-        next.factors[h] =
-            -upcast(dtype == Dtype::kFloat32 ? ptx::load_word(address) : ptx::load_16_bits(address), dtype);
+        factors[h] = integer_factor(weights, h);
 #pragma unroll
-        for (int block = 0; block < kMmasPerStage; ++block)
-          look_up(integers_, next.weights, block, h, true, next.fragments[block]);
+        for (Fragment& fragment : fragments) look_up(integers_, h, true, fragment);
       }
     }
 #pragma unroll
-    for (Fragment& fragment : next.fragments) ptx::pin_registers(fragment);
-  }
+    for (Fragment& fragment : fragments) ptx::pin_registers(fragment);
 
-  RL_DEVICE static void issue(const Stage& stage, int block, const Fragment& fragment, bool accumulate,
-                              Accumulators& partial) {
-    ptx::RegisterWgmma<Traits::kDtype, Traits::kRows>::issue(
-        partial, fragment, ptx::swizzled_descriptor(ptx::advanced(stage.a, block * kUpcastK)), accumulate);
-  }
-
-  RL_DEVICE void multiply_stage(Upcast& current, Upcast& next, bool last, Accumulators& partial,
-                                Accumulators& acc) {
-    ptx::wgmma_fence();
 #pragma unroll
-    for (int block = 0; block < kMmasPerStage; ++block)
-      issue(current.stage, block, current.fragments[block], block > 0, partial);
-    ptx::wgmma_commit();
-    const bool has_more = Traits::kFp4 && ptx::named_barrier_any(kFirstVoteBarrier + consumer_,
-                                                                 kWarpgroupSize, current.leaves_blocks_out);
-    if (!last) upcast_next(next);
-    ptx::wgmma_wait<0>();
-    promote(current.stage, current.factors, partial, acc);
-    if (Traits::kFp4 && ptx::any_lane(has_more)) [[unlikely]]
-      multiply_blocks_left_out(current, partial, acc);
-    if (last && params_.a_scales_at_end) {
+    for (int pass = 0; pass < kPasses; ++pass) {
+      Partial partial;
+      ptx::discard_registers(partial);
+      ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < Traits::kRows / 2; ++i) acc[i] *= a_scale(current.stage, i);
+      for (int block = 0; block < kMmasPerStage; ++block)
+        issue(stage, pass, block, fragments[block], block > 0, partial);
+      ptx::wgmma_commit();
+      if (Traits::kFp4 && pass == 0)
+        leaves_blocks_out =
+            ptx::named_barrier_any(kFirstVoteBarrier + consumer_, kWarpgroupSize, leaves_blocks_out);
+      promote(stage, pass, factors, partial, acc);
     }
-    this->release_weights(current.stage.index);
+    if (Traits::kFp4 && ptx::any_lane(leaves_blocks_out)) [[unlikely]]
+      multiply_blocks_left_out(stage, weights, acc);
   }
 
-  RL_DEVICE void multiply_blocks_left_out(Upcast& current, Accumulators& partial, Accumulators& acc) const {
+  RL_DEVICE void multiply_blocks_left_out(const Stage& stage, const Weights& weights,
+                                          Accumulators& acc) const {
 #pragma unroll 1
     for (int block = 0; block < kMmasPerStage; ++block) {
+      Fragment fragment;
       float factors[2];
+      load_codes(weights, block, fragment);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         uint32_t exponents[kMmasPerStage];
-        const uint32_t own = ptx::load_byte(this->scale_address(current.weights, h, block));
-        const bool is_left_out =
-            read_exponents(current.weights, h, exponents) - own > NibbleTable::kMostShift;
+        const uint32_t own = ptx::load_byte(this->scale_address(weights, h, block));
+        const bool is_left_out = read_exponents(weights, h, exponents) - own > NibbleTable::kMostShift;
         factors[h] = is_left_out ? upcast_e8m0(own) * kUnshift : 0.0F;
-        look_up(NibbleTable::of_shifted_fp4(0), current.weights, block, h, is_left_out, current.fragments[0]);
+        look_up(NibbleTable::of_shifted_fp4(0), h, is_left_out, fragment);
       }
-      ptx::pin_registers(current.fragments[0]);
-      ptx::wgmma_fence();
-      issue(current.stage, block, current.fragments[0], false, partial);
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      promote(current.stage, factors, partial, acc);
+      ptx::pin_registers(fragment);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        Partial partial;
+        ptx::discard_registers(partial);
+        ptx::wgmma_fence();
+        issue(stage, pass, block, fragment, false, partial);
+        ptx::wgmma_commit();
+        promote(stage, pass, factors, partial, acc);
+      }
     }
   }
 
   // The scale of the row of A that accumulator i belongs to.
   RL_DEVICE float a_scale(const Stage& stage, int i) const {
-    const float2 pair = a_scales_[stage.index * Traits::kRows / 2 + i / 4 * 4];
+    const float2 pair = a_scales_[stage.index * Traits::kRows / 2 + i / 4 * 4 + ptx::lane_index() % 4];
     return i % 2 == 0 ? pair.x : pair.y;
   }
 
-  RL_DEVICE void promote(const Stage& stage, const float (&factors)[2], Accumulators& partial,
+  // Waits for the partial sums, and adds them to the pass's accumulators.
+  RL_DEVICE void promote(const Stage& stage, int pass, const float (&factors)[2], Partial& partial,
                          Accumulators& acc) const {
+    constexpr int kCount = kPassRows / 2;
+    ptx::wgmma_wait<0>();
     ptx::pin_registers(partial);
-    if (params_.a_scales_at_end) {
+    if (!params_.a_scales_at_end) {
 #pragma unroll
-      for (int i = 0; i < Traits::kRows / 2; ++i) acc[i] = fmaf(partial[i], factors[i / 2 % 2], acc[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < Traits::kRows / 2; ++i)
-        acc[i] = fmaf(partial[i], a_scale(stage, i) * factors[i / 2 % 2], acc[i]);
+      for (int i = 0; i < kCount; ++i) partial[i] *= a_scale(stage, pass * kCount + i);
     }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      acc[pass * kCount + i] = fmaf(partial[i], factors[i / 2 % 2], acc[pass * kCount + i]);
     ptx::pin_registers(acc);
   }
 

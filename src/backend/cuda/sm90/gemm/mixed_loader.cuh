@@ -55,8 +55,9 @@ class WeightScaleLoader {
 #pragma unroll 1
     for (int half = 0; half < (params_.splits_halves ? 2 : 1); ++half) {
       const auto corner = [&](BatchAxes axes) {
-        return ptx::BoxCorner{params_.b_row(half == 1, work.column), group, axes.inner ? work.batch_inner : 0,
-                              axes.outer ? work.batch_outer : 0};
+        const int row = params_.b_row(half == 1, work.column);
+        return ptx::BoxCorner{Traits::kFp4 ? group & -kFp4ScaleRun : row, Traits::kFp4 ? row : group,
+                              axes.inner ? work.batch_inner : 0, axes.outer ? work.batch_outer : 0};
       };
       ptx::tma_load(pipeline_.data() + half * layout.scale_half, params_.scale_map,
                     corner(params_.scale_batch_axes), full.word());

@@ -38,7 +38,7 @@ class MixedMainloop : public MixedStageReader<Traits> {
     int in_flight = -1;
 #pragma unroll 1
     for (; k < work.k_end; k += Traits::kWays) {
-      const Weights weights = this->weights();
+      const Weights weights = this->weights(k);
       const Stage stage = this->wait_for_stage();
 #pragma unroll
       for (int block = 0; block < this->kBlocks; ++block) {

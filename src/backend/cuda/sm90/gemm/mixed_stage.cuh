@@ -30,18 +30,20 @@ class MixedStageReader : public StageReader<Traits> {
     const int row = strip_.stage_row(warp.lane / 4, 0);
     code_offset_ = ptx::keep(row * Traits::kBRowBytes + row * kUnits / 8 % kUnits * kUnitBytes + first_byte);
     const int entry = strip_.column(warp.lane / 4, 0) * params.row_step;
-    scale_offset_ = ptx::keep(entry * scale_bytes());
+    scale_offset_ = ptx::keep(entry * scale_pitch());
     zero_offset_ = ptx::keep(entry);
   }
 
   RL_DEVICE const Strip<Traits>& strip() const { return strip_; }
 
-  // For the stage that the pipeline is at.
-  RL_DEVICE Weights weights() const {
+  // For the stage that the pipeline is at, which is the kth along K.
+  RL_DEVICE Weights weights(int k) const {
+    const int in_run = Traits::kFp4 ? (k * kBlocks >> params_.group_shift) % kFp4ScaleRun : 0;
     const uint32_t codes = ptx::shared_address(this->stage_data()) + params_.layout.a_bytes;
     const int next_row = strip_.stage_row(0, 1) - strip_.stage_row(0, 0);
     return {{ptx::keep_uniform(codes), ptx::keep_uniform(codes + next_row * Traits::kBRowBytes)},
-            ptx::keep_uniform(first_scales_ + this->stage_index() * params_.weight_scales.stage_bytes())};
+            ptx::keep_uniform(first_scales_ + this->stage_index() * params_.weight_scales.stage_bytes() +
+                              in_run)};
   }
 
   RL_DEVICE uint32_t code_address(const Weights& weights, int h, int unit) const {
@@ -63,8 +65,8 @@ class MixedStageReader : public StageReader<Traits> {
  private:
   static constexpr int kUnitBytes = 16;  // The unit that the swizzle moves.
 
-  RL_DEVICE int scale_bytes() const {
-    if constexpr (Traits::kFp4) return 1;
+  RL_DEVICE int scale_pitch() const {
+    if constexpr (Traits::kFp4) return kFp4ScaleRun;
     return Traits::kScalesA ? size_of(params_.scale_dtype) : 2;
   }
 

@@ -157,7 +157,7 @@ struct SwappedGemmParams : GemmParams {
 
 inline constexpr int kMostMixedBlocks = 2 * kStageKBytes / kUpcastK;
 
-// A tensor map's rows are the weight's groups along K, and its columns are the weight's rows.
+// An integer weight's scales and zero points are contiguous along N, and MXFP4's scales along K.
 struct MixedGemmParams : SwappedGemmParams {
   CUtensorMap scale_map;
   CUtensorMap zero_map;

@@ -126,11 +126,13 @@ void describe_scales(MixedGemmParams& params, const GemmProblem& problem, const 
   params.group_shift = shape.b_group_shift;
   params.splits_halves = shape.gated && b.row_step == 1;
   const int box_columns = tile.columns / (params.splits_halves ? 2 : 1);
+  const bool by_k = shape.weight_form == WeightForm::kFp4;
   for (int block = 0; block < kMostMixedBlocks; ++block) {
     for (int h = 0; h < 2; ++h) {
       const auto offset = [&](int bytes, int half_bytes) {
-        const int next_row = params.splits_halves ? half_bytes : (shape.gated ? 1 : 8) * bytes;
-        return (block >> shape.b_group_shift) * box_columns * bytes + h * next_row;
+        const int pitch = by_k ? kFp4ScaleRun : bytes;
+        const int next_row = params.splits_halves ? half_bytes : (shape.gated ? 1 : 8) * pitch;
+        return (block >> shape.b_group_shift) * (by_k ? 1 : box_columns * bytes) + h * next_row;
       };
       params.scale_offsets[block][h] = offset(shape.b_scale_bytes, params.weight_scales.scale_half);
       params.zero_offsets[block][h] =
@@ -144,6 +146,10 @@ void describe_scales(MixedGemmParams& params, const GemmProblem& problem, const 
   const Extent size{ceil_div(problem.k, b.block_columns),
                     std::max(b.first_row, problem.b_up.first_row) + (problem.n - 1) * b.row_step + 1};
   const Extent box{params.weight_scales.groups, box_columns};
+  if (by_k) {
+    return encode_dense_map(params.scale_map, b.scales, {size.columns, size.rows}, problem.batch_sizes,
+                            {box.columns, box.rows});
+  }
   encode_dense_map(params.scale_map, b.scales.transposed(), size, problem.batch_sizes, box);
   if (shape.b_has_zeros)
     encode_dense_map(params.zero_map, b.zeros.transposed(), size, problem.batch_sizes, box);

@@ -11,6 +11,7 @@ struct SwappedTraits : BlockTraits<TileTag> {
   static constexpr WeightForm kForm = kWeightForm;
   static constexpr bool kFp4 = is_fp4(kForm);
   static constexpr bool kScalesA = is_float8(kDtype);
+  static constexpr bool kMulticasts = TileTag::kTile.multicasts() && !kScalesA;
   static constexpr bool kHasPairTable = has_pair_table(TileTag::kTile, kDtype, kForm);
   static constexpr int kWays = TileTag::kTile.ways();
   static constexpr int kStrips = TileTag::kTile.columns / kWarpRows;
@@ -21,7 +22,7 @@ struct SwappedTraits : BlockTraits<TileTag> {
   // A's scales in a stage, ordered by scale block.
   static constexpr int kAScales = TileTag::kTile.rows * kStageK / kFp8StageK;
   static constexpr int kBRowBytes = b_row_bytes(TileTag::kTile, kDtype, kForm);
-  static constexpr int kBStageK = kBRowBytes;
+  static constexpr int kBStageK = kForm == WeightForm::kPlain ? kStageK : kBRowBytes;
   static constexpr int kAAtoms = kStageK * size_of(kDtype) / kStageKBytes;
   static constexpr int kMnMajorRows = kStageKBytes;
   static constexpr int kScaleBlockK = scale_block_k(kForm);

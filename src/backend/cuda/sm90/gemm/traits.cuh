@@ -30,7 +30,7 @@ struct BlockTraits {
   static constexpr int kBlockRegisters = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
   // These are the counts for setmaxnreg, or 0 in a tile that does not use it.
   static constexpr int kProducerRegisters =
-      !kMovesRegisters ? 0 : (TileTag::kTile.mixed() ? 56 : (kConsumers > 2 ? 32 : 40));
+      !kMovesRegisters ? 0 : (TileTag::kTile.mixed() && kRows <= 128 ? 56 : (kConsumers > 2 ? 32 : 40));
   static constexpr int kConsumerRegisters =
       kMovesRegisters ? (kBlockRegisters - kProducerRegisters) / kConsumers / 8 * 8 : 0;
 };

@@ -36,6 +36,7 @@ class TransposingEpilogue {
   RL_DEVICE void run_deferred_store(const WorkItem& work, int /*index*/) {
     ptx::wait_for_previous_kernel();
     const Epilogue& epilogue = params_.epilogue;
+    bias_bits_[0] = bias_bits_[1] = 0;
     if (!params_.stores_vectors || !has_results(work)) return;
 #pragma unroll
     for (int h = 0; h < 2 && epilogue.bias.present(); ++h) {

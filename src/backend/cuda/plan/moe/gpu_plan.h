@@ -1,0 +1,21 @@
+// The mixture of experts for a few tokens on Hopper, which takes two launches.
+#pragma once
+
+#include "backend/cuda/plan/gpu.h"
+#include "backend/plan.h"
+#include "problem/moe/problem.h"
+
+namespace ridgeline {
+
+inline constexpr int kMostFewSlotsChoices = 32;
+
+struct GpuFewSlotsPlan {
+  size_t workspace_bytes = 0;  // For the hidden layer, in fp32.
+  // Whether the second layer's weights are few enough to wait in L2 while the first layer runs.
+  bool prefetches = false;
+};
+
+bool gpu_fuses_few_slots(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options);
+GpuFewSlotsPlan plan_gpu_few_slots(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options);
+
+}  // namespace ridgeline
