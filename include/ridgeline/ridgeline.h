@@ -70,8 +70,7 @@ typedef enum {
 } rl_format;
 
 /* Marks the array that it is passed with as the stored values of a quantised array: real value = (stored
- * value
- * - the zero point of its block) x the scale of its block x the global scale. */
+ * value minus the zero point of its block) x the scale of its block x the global scale. */
 typedef struct {
   size_t struct_size;
   const DLTensor* scales;

@@ -95,8 +95,7 @@ struct TunedGemm {
     return gemm;
   }
 
-  // The plans of the planned family, the chosen one first. A tile of fitted height is chosen by a rule, not a
-  // fit.
+  // The plans of the planned family, the chosen one first. A tile of fitted height borrows its constants.
   std::vector<GpuGemmPlan> plans(const Gpu& gpu) const {
     std::vector<GpuGemmPlan> all = gpu_gemm_plans(problem(), gpu, {});
     std::erase_if(all, [](const GpuGemmPlan& plan) { return plan.shape.fitted(); });

@@ -19,7 +19,7 @@ def prepare(weight: Array, op: Any) -> Prepared:
 
     A weight that already has the best layout is not copied. Either way, neither it nor its scales may change
     while the result is in use. 3x3 filters also get their Winograd transform: for every 9 values, 36 floats
-    on the CPU, and 12 values on a GPU. On a GPU, an integer or MXFP4 weight's scales are reordered.
+    on the CPU, and 12 values on a GPU. On a GPU, an integer or MXFP4 weight's scales may be copied.
 
     Args:
         weight: an array or a `Quantized`, as `op` takes it. For `mlp` and `moe`, either of its two.

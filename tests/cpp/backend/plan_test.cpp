@@ -176,7 +176,7 @@ TEST(Plan, EveryPortableConfigurationFitsAConsumerCardAndItsWorkspace) {
       ASSERT_TRUE(plan.tensor_cores && plan.portable);
       const PortableConfig config = plan.portable.value_or(PortableConfig{});
       const PortableTile& tile = kPortableTiles[config.tile];
-      EXPECT_LE(tile.shared_bytes(tile.stage_k_bytes), 99 << 10);
+      EXPECT_LE(tile.shared_bytes(tile.stage_k_bytes, true), 99 << 10);
       EXPECT_LE(config.splits, tile_grid(plan.shape, config).k_stages);
       EXPECT_GE(plan.workspace_bytes,
                 config.splits > 1 ? sizeof(float) * config.splits * sampled.m * sampled.n : 0);

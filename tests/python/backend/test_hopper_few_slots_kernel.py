@@ -22,7 +22,7 @@ ONE_TOKEN = experts.Case(1, 3, 4, 640, 256, weights=BLOCKS, quantize_input="fp8_
     [
         {},
         {"top_k": 1, "ids": (2,), "out": "float32", "x": "float32"},
-        {"top_k": 20, "width": 128, "extras": True, "index_dtype": "int64", "ids": (-1, 0, 3, 4, 2**40)},
+        {"top_k": 16, "width": 128, "extras": True, "index_dtype": "int64", "ids": (-1, 0, 3, 4, 2**40)},
         {
             "tokens": 2,
             "top_k": 2,
@@ -56,8 +56,9 @@ def test_it_rounds_as_the_grouped_gemms_do(hopper):
     for invariant in (False, True):
         with rl.options(batch_invariant=invariant):
             name = operands.kernels("moe", (*inputs, *[None] * 5), (1, 512), "float32", attributes)[0]
-            results[name.split()[0]] = operands.result_of(
+            assert (name == "few slots") != invariant
+            results[invariant] = operands.result_of(
                 lambda out: rl.moe(*inputs, quantize_input="fp8_e4m3", out=out), (1, 512), "float32"
             )
     # FP8 wgmma's short sums move a few hidden values to the next code. Not quantising would move all, by 3%.
-    assert np.linalg.norm(results["few"] - results["grouped"]) < 0.015 * np.linalg.norm(results["grouped"])
+    assert np.linalg.norm(results[False] - results[True]) < 0.015 * np.linalg.norm(results[True])

@@ -111,7 +111,7 @@ def test_plain_weights_at_every_fitted_height(hopper, rows):
 
 @pytest.mark.sanitize
 def test_plain_weights_with_an_epilogue_and_multicast(hopper):
-    case = Gemm("linear", (600, 200), (392, 200), residual=True, activation="gelu", integers=False)
+    case = Gemm("linear", (600, 200), (392, 200), addend=(600, 392), activation="gelu", integers=False)
     trial = Trial(hopper, case)
     with rl.options(num_sms=4):
         names = kernels_of(trial, TALLEST)

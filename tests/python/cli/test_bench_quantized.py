@@ -10,7 +10,7 @@ import pytest
 
 from ridgeline._cli.bench import floor, libraries, runner, suites, timing
 from ridgeline._cli.bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
-from ridgeline._cli.bench.grouped import GroupedProduct
+from ridgeline._cli.bench.grouped import GroupedProduct, OneTokenContiguous
 from ridgeline._cli.bench.moe import Moe
 from ridgeline._cli.bench.quantized import Quantize, QuantizedProduct
 from ridgeline._cli.bench.workload import OURS
@@ -111,6 +111,16 @@ def test_check_notices_one_bad_element(library, workload, damage):
     assert workload.is_right(library, operands, result)
     (result[-1] if isinstance(result, list) else result)[-1, -1] += damage
     assert not workload.is_right(library, operands, result)
+
+
+@pytest.mark.usefixtures("peer_calls")
+def test_one_token_goes_to_each_chosen_expert(library):
+    workload = OneTokenContiguous(128, 128, choices=2)
+    operands = workload.operands(library)
+    for call in workload.contenders(library, HOPPER, operands).values():
+        operands["out"].zero_()
+        assert not workload.is_right(library, operands, operands["out"])
+        assert workload.is_right(library, operands, call())
 
 
 @pytest.mark.usefixtures("peer_calls")

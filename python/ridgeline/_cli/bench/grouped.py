@@ -1,5 +1,6 @@
-"""The workload of the `grouped` suite, and its peers."""
+"""The workloads of the `grouped` suite, and their peers."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from ridgeline._ops.schema import INDEX_OF, Array, describe
 HPC = "hpc"
 
 _BLOCK = 128  # The size of a scale block, and the multiple to which DeepGEMM pads each group.
+_EXPERTS = 128
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -183,3 +185,65 @@ class GroupedProduct:
             linear_attributes(None, "first", None),
         )
         return _native.kernels(INDEX_OF["grouped_linear"], inputs, out, attributes, state.values)[0][0]
+
+
+@dataclass(frozen=True)
+class OneTokenContiguous:
+    """One token's choices of 128 experts in DeepGEMM's contiguous layout, as vLLM passes them."""
+
+    n: int
+    k: int
+    choices: int = 8
+
+    @property
+    def name(self) -> str:
+        return f"{self.choices} of {_EXPERTS} x 1x{self.n}x{self.k}"
+
+    @property
+    def cost(self) -> Cost:
+        return GroupedProduct(self.choices, 1, self.n, self.k).cost
+
+    @property
+    def _chosen(self) -> range:
+        return range(0, _EXPERTS, _EXPERTS // self.choices)
+
+    def operands(self, library: Library) -> Operands:
+        starts = (_BLOCK * sum(chosen < expert for chosen in self._chosen) for expert in range(_EXPERTS))
+        return {
+            "x": random_input(library, self.choices * _BLOCK, self.k, "fp8_e4m3"),
+            "weight": random_weights(library, _EXPERTS, self.n, self.k, "fp8_e4m3"),
+            "ends": library.integers([start + (g in self._chosen) for g, start in enumerate(starts)]),
+            "out": library.empty((self.choices * _BLOCK, self.n), "bfloat16"),
+        }
+
+    def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
+        from ridgeline.compat import deep_gemm
+
+        x, weight, ends, out = (operands[name] for name in ("x", "weight", "ends", "out"))
+        a, b = (x.data, deep_gemm.get_mn_major_tma_aligned_tensor(x.scales)), (weight.data, weight.scales)
+
+        def through(module: Any) -> Array:
+            module.m_grouped_fp8_gemm_nt_contiguous(a, b, out, ends, use_psum_layout=True)
+            return out
+
+        modules = {OURS: deep_gemm, DEEP_GEMM: installed_deep_gemm(library, device)}
+        return {name: functools.partial(through, module) for name, module in modules.items() if module}
+
+    def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
+        rows = (slice(start, start + 1) for start in range(0, self.choices * _BLOCK, _BLOCK))
+        return all(
+            is_matmul_right(library, operands["x"][row], operands["weight"][expert], result[row])
+            for row, expert in zip(rows, self._chosen, strict=True)
+        )
+
+    def kernel(self, device: Device) -> str:
+        rows = self.choices * _BLOCK
+        inputs = (
+            described(device, (rows, self.k), "fp8_e4m3", INPUT_BLOCKS),
+            described(device, (_EXPERTS, self.n, self.k), "fp8_e4m3"),
+            describe((_EXPERTS,), "int32", device.kind, device.index),
+            None,
+            None,
+        )
+        out, attributes = described(device, (rows, self.n), "bfloat16"), ("auto", "aligned_ends", _BLOCK, 0)
+        return _native.kernels(INDEX_OF["grouped_matmul"], inputs, out, attributes, state.values)[0][0]

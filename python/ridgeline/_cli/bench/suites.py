@@ -10,7 +10,7 @@ from ridgeline._cli.bench.conv import Conv
 from ridgeline._cli.bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._cli.bench.fill import Fill
-from ridgeline._cli.bench.grouped import GroupedProduct
+from ridgeline._cli.bench.grouped import GroupedProduct, OneTokenContiguous
 from ridgeline._cli.bench.linear import PLAIN, Linear
 from ridgeline._cli.bench.mlp import AddmmLoop, Mlp
 from ridgeline._cli.bench.models import INDUCTOR, Model
@@ -245,6 +245,10 @@ def _grouped(device: Device, _seed: int) -> list[Case]:
         ),
         Case("sweep", GroupedProduct(4, 16384, 8192, 4096)),
         *(Case("decode", GroupedProduct(32, rows, n, k)) for rows in (4, 16, 64) for n, k in _EXPERTS),
+        *(
+            Case("one token", OneTokenContiguous(n, k), needs_torch=True)
+            for n, k in ((1536, 2048), (2048, 768))
+        ),
         *(
             Case("ragged", GroupedProduct(32, 192, n, k, skewed))
             for skewed in (False, True)

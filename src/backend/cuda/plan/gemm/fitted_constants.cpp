@@ -111,20 +111,48 @@ constexpr CostConstants kSwapped{.launch = 1.731,
                                  .consumer_start = 0.04492,
                                  .row_group = 0.3096,
                                  .swapped_split = 0.1027};
-constexpr CostConstants kMixed{.launch = 1.5,
-                               .cluster_launch = 0.35,
-                               .overlapped_launch_saving = 0.6,
-                               .cycle = 0.00055,
-                               .l2_power = 0.1,
-                               .serial_share = 0.1,
-                               .upcast_to_fp8 = 1.6e-5,
-                               .upcast_to_half = 2.3e-5};
+constexpr CostConstants kMixed{.launch = 1.032,
+                               .cluster_launch = 0.1868,
+                               .overlapped_launch_saving = 0.7719,
+                               .cycle = 0.0004752,
+                               .l2_power = 0.08103,
+                               .load_latency = 0.7375,
+                               .sm_intake_rate = 1.911e+05,
+                               .sm_pair_loss = 0.2267,
+                               .l2_rate = 7.294e+06,
+                               .neighbour_saving = 0.21,
+                               .long_sequence_saving = 0.6991,
+                               .long_sequence = 19.24,
+                               .multicast_cost = 1.316,
+                               .imbalance = 0.4413,
+                               .operand_cache_share = 0.3845,
+                               .result_cache_share = 5.17,
+                               .narrow_write_loss = 4.751,
+                               .crossing_rate = 2.859e+06,
+                               .crossing_spread = 2.23,
+                               .serial_share = 0.2751,
+                               .tile_epilogue = 0.9615,
+                               .epilogue_rate = 4.006e+04,
+                               .split_rate = 2.425e+04,
+                               .promotion = 2.658,
+                               .split_latency = 0.05958,
+                               .upcast_to_fp8 = 2.209e-05,
+                               .upcast_to_half = 2.078e-05,
+                               .few_consumers = 1.456,
+                               .consumer_start = 0.03273,
+                               .row_group = 0.2005,
+                               .swapped_split = 0.1182,
+                               .integer_to_half = 1.543e-05,
+                               .integer_to_fp8 = 1.246e-05};
+// A tile of fitted height has a dense tile's mainloop and a mixed tile's epilogue.
+constexpr CostConstants kFittedHeight{
+    .launch = 0.4, .tile_epilogue = kMixed.tile_epilogue, .epilogue_rate = kMixed.epilogue_rate};
 
 }  // namespace
 
 const CostConstants& fitted_constants(const GemmShape& shape) {
   if (shape.scaled()) return shape.grouped() ? kGroupedScaled : kScaled;
-  if (shape.mixed()) return shape.fitted() ? kDense : kMixed;
+  if (shape.mixed()) return shape.fitted() ? kFittedHeight : kMixed;
   return shape.swapped() ? kSwapped : kDense;
 }
 

@@ -2,7 +2,7 @@
 // tall, so they can waste much of a wave on a few hundred rows.
 #pragma once
 
-#include "backend/cuda/plan/gemm/hopper_config.h"
+#include "backend/cuda/plan/gemm/shape.h"
 #include "problem/gemm/problem.h"
 
 namespace ridgeline {
@@ -12,7 +12,5 @@ bool suits_fitted_tile(const GemmProblem& problem, const GemmShape& dense);
 
 // The height that leaves the least work to the busiest SM.
 int fitted_rows(const GemmShape& shape);
-
-bool fitted_tile_gains(const GemmShape& dense, const HopperConfig& best_dense);
 
 }  // namespace ridgeline

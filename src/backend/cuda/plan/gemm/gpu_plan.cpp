@@ -275,10 +275,17 @@ Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& opt
   Routes routes = usual_routes(problem, gpu, options);
   if (routes.size() != 1 || !gpu.hopper || problem.m <= kLeastFittedRows) return routes;
   const GpuGemmPlan dense = plan_layouts(problem, gpu, options, routes[0]);
-  if (dense.tma_store && dense.workspace_bytes == 0 && suits_fitted_tile(problem, dense.shape)) {
-    routes.insert(fitted_tile_gains(dense.shape, best_config(dense.shape, gpu)) ? 0 : 1,
-                  {Family::kMixed, WeightForm::kPlain, routes[0].arithmetic});
-  }
+  if (!dense.tma_store || dense.workspace_bytes > 0 || !suits_fitted_tile(problem, dense.shape))
+    return routes;
+  // The fitted tile must be predicted to gain more than the model's usual error.
+  constexpr double kMargin = 0.96;
+  const auto time_of = [&](const GemmShape& shape) {
+    return estimate_microseconds(shape, best_config(shape, gpu), gpu);
+  };
+  const Route fitted{Family::kMixed, WeightForm::kPlain, routes[0].arithmetic};
+  const bool gains =
+      time_of(plan_layouts(problem, gpu, options, fitted).shape) < kMargin * time_of(dense.shape);
+  routes.insert(gains ? 0 : 1, fitted);
   return routes;
 }
 
@@ -326,6 +333,9 @@ bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const
       !suits_quantizing_tile(problem, routes[0].arithmetic))
     return false;
   if (!options.kernel.empty()) return forces_quantizing(options);
+  // With fewer rows in a group, this wide tile streams the weights 3% slower than the model expects.
+  constexpr int kFewestRows = 32;
+  if (rows_of_each_matrix(problem) < kFewestRows) return false;
 
   const auto time_of = [&](const GemmProblem& gemm) {
     const GpuGemmPlan plan = plan_gpu_gemm(gemm, gpu, options);

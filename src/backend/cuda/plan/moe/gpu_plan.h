@@ -7,7 +7,7 @@
 
 namespace ridgeline {
 
-inline constexpr int kMostFewSlotsChoices = 32;
+inline constexpr int kMostFewSlotsChoices = 16;
 
 struct GpuFewSlotsPlan {
   size_t workspace_bytes = 0;  // For the hidden layer, in fp32.

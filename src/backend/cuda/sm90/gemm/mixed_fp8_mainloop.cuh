@@ -3,7 +3,8 @@
 // once, and multiplies them in two passes.
 //
 // MXFP4 has four scales in a stage. The largest is the stage's, and the other blocks' values are shifted down
-// to make up for it. A block that this would take out of E4M3's range is left out, and multiplied on its own.
+// to make up for it. If this would take one out of E4M3's range, its row is multiplied block by block
+// instead.
 #pragma once
 
 #include "backend/cuda/sm90/gemm/mixed_stage.cuh"
@@ -63,19 +64,35 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
       codes[i] = ptx::load_16_bits(this->code_address(weights, i % 2, block) + i / 2 * 8);
   }
 
-  RL_DEVICE static void look_up(const NibbleTable& table, int h, bool wanted, Fragment& fragment) {
+  RL_DEVICE static void look_up(const NibbleTable& table, int h, Fragment& fragment) {
 #pragma unroll
-    for (int i = h; i < 4; i += 2) fragment[i] = table(wanted ? fragment[i] : 0);
+    for (int i = h; i < 4; i += 2) fragment[i] = table(fragment[i]);
   }
 
-  // Reads row h's UE8M0 scales, and returns the largest.
-  RL_DEVICE uint32_t read_exponents(const Weights& weights, int h,
-                                    uint32_t (&exponents)[kMmasPerStage]) const {
-#pragma unroll
-    for (int block = 0; block < kMmasPerStage; ++block)
-      exponents[block] = ptx::load_byte(this->scale_address(weights, h, block));
-    return max(max(exponents[0], exponents[1]), max(exponents[2], exponents[3]));
+  RL_DEVICE static uint32_t byte_of(uint32_t word, int index) {
+    return ptx::permute(word, 0, 0x4440 + index);
   }
+
+  // Row h's UE8M0 scales, with one byte for each block.
+  RL_DEVICE uint32_t read_exponents(const Weights& weights, int h) const {
+    const uint32_t address = this->scale_address(weights, h, 0);
+    const uint32_t spread = params_.group_shift == 0 ? 0x3210 : (params_.group_shift == 1 ? 0x1100 : 0);
+    return ptx::permute(ptx::load_word(address & ~3U), 0, spread + weights.scales % 4 * 0x1111);
+  }
+
+  struct Shifts {
+    uint32_t largest;
+    uint32_t bytes;  // How far below the largest each block's exponent is.
+    bool fit;
+
+    RL_DEVICE explicit Shifts(uint32_t exponents) {
+      constexpr uint32_t kOnes = 0x01010101;
+      const uint32_t ahead = max(max(exponents, exponents << 8), max(exponents << 16, exponents << 24));
+      largest = ahead >> 24;
+      bytes = largest * kOnes - exponents;
+      fit = (((bytes + (0x7f - NibbleTable::kMostShift) * kOnes) | bytes) & 0x80 * kOnes) == 0;
+    }
+  };
 
   // The table gives negated values. A branch on the scale's type would keep other loads from overlapping
   // these.
@@ -97,50 +114,47 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
   RL_DEVICE void multiply_stage(const Stage& stage, const Weights& weights, Accumulators& acc) const {
     Fragment fragments[kMmasPerStage];
     float factors[2];
-    bool leaves_blocks_out = false;
-#pragma unroll
-    for (int block = 0; block < kMmasPerStage; ++block) load_codes(weights, block, fragments[block]);
+    uint32_t shifts[2] = {};
+    bool has_misfit = false;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if constexpr (Traits::kFp4) {
-        uint32_t exponents[kMmasPerStage];
-        const uint32_t largest = read_exponents(weights, h, exponents);
-        factors[h] = upcast_e8m0(largest) * kUnshift;
-#pragma unroll
-        for (int block = 0; block < kMmasPerStage; ++block) {
-          const uint32_t shift = largest - exponents[block];
-          leaves_blocks_out |= shift > NibbleTable::kMostShift;
-          look_up(NibbleTable::of_shifted_fp4(shift), h, shift <= NibbleTable::kMostShift, fragments[block]);
-        }
+        const Shifts row(read_exponents(weights, h));
+        factors[h] = row.fit ? upcast_e8m0(row.largest) * kUnshift : 0.0F;
+        shifts[h] = row.fit ? row.bytes : 0;
+        has_misfit |= !row.fit;
       } else {
         factors[h] = integer_factor(weights, h);
-#pragma unroll
-        for (Fragment& fragment : fragments) look_up(integers_, h, true, fragment);
       }
     }
 #pragma unroll
-    for (Fragment& fragment : fragments) ptx::pin_registers(fragment);
+    for (int block = 0; block < kMmasPerStage; ++block) load_codes(weights, block, fragments[block]);
 
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       Partial partial;
       ptx::discard_registers(partial);
-      ptx::wgmma_fence();
 #pragma unroll
-      for (int block = 0; block < kMmasPerStage; ++block)
+      for (int block = 0; block < kMmasPerStage; ++block) {
+        // A block is upcast while the one before it is multiplied.
+#pragma unroll
+        for (int h = 0; h < 2 && pass == 0; ++h)
+          look_up(Traits::kFp4 ? NibbleTable::of_shifted_fp4(byte_of(shifts[h], block)) : integers_, h,
+                  fragments[block]);
+        if (pass == 0) ptx::pin_registers(fragments[block]);
+        if (pass == 0 || block == 0) ptx::wgmma_fence();
         issue(stage, pass, block, fragments[block], block > 0, partial);
+      }
       ptx::wgmma_commit();
-      if (Traits::kFp4 && pass == 0)
-        leaves_blocks_out =
-            ptx::named_barrier_any(kFirstVoteBarrier + consumer_, kWarpgroupSize, leaves_blocks_out);
+      if (Traits::kFp4 && pass == kPasses - 1)
+        has_misfit = ptx::named_barrier_any(kFirstVoteBarrier + consumer_, kWarpgroupSize, has_misfit);
       promote(stage, pass, factors, partial, acc);
     }
-    if (Traits::kFp4 && ptx::any_lane(leaves_blocks_out)) [[unlikely]]
-      multiply_blocks_left_out(stage, weights, acc);
+    if (Traits::kFp4 && ptx::any_lane(has_misfit)) [[unlikely]]
+      multiply_misfits(stage, weights, acc);
   }
 
-  RL_DEVICE void multiply_blocks_left_out(const Stage& stage, const Weights& weights,
-                                          Accumulators& acc) const {
+  RL_DEVICE void multiply_misfits(const Stage& stage, const Weights& weights, Accumulators& acc) const {
 #pragma unroll 1
     for (int block = 0; block < kMmasPerStage; ++block) {
       Fragment fragment;
@@ -148,11 +162,9 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
       load_codes(weights, block, fragment);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        uint32_t exponents[kMmasPerStage];
-        const uint32_t own = ptx::load_byte(this->scale_address(weights, h, block));
-        const bool is_left_out = read_exponents(weights, h, exponents) - own > NibbleTable::kMostShift;
-        factors[h] = is_left_out ? upcast_e8m0(own) * kUnshift : 0.0F;
-        look_up(NibbleTable::of_shifted_fp4(0), h, is_left_out, fragment);
+        const uint32_t exponents = read_exponents(weights, h);
+        factors[h] = Shifts(exponents).fit ? 0.0F : upcast_e8m0(byte_of(exponents, block)) * kUnshift;
+        look_up(NibbleTable::of_shifted_fp4(0), h, fragment);
       }
       ptx::pin_registers(fragment);
 #pragma unroll

@@ -26,7 +26,6 @@ class NibbleTable {
   }
 
   // An entry is the FP4 value times 2^(kShiftedExponent - shift), as E4M3. Up to kMostShift that is normal.
-  // With any shift, the code 0 gives 0.
   static constexpr int kShiftedExponent = 6;
   static constexpr uint32_t kMostShift = 11;
   RL_DEVICE static NibbleTable of_shifted_fp4(uint32_t shift) {

@@ -17,9 +17,11 @@ namespace {
 constexpr unsigned kAllLanes = ~0U;
 constexpr int kHalfRows = kWarpRows / 2;
 constexpr int kFirstWarps = 4;
-constexpr int kSecondWarps = 8;
-// A block of the second launch must fit beside six of the first, which leaves 64 registers to each thread.
-constexpr int kThreadsOnSm = 1024;
+constexpr int kFirstBlocksOnSm = 6;
+// Weights that wait in L2 are bound by latency, which more warps hide.
+constexpr int kLeastSecondWarps = 8;
+constexpr int kMostSecondWarps = 24;
+static_assert(kMostFewSlotsChoices * kWarpRows <= kLeastSecondWarps * kWarpSize);
 
 struct FewSlotsParams : FewSlotsProblem {
   Matrix hidden_values;
@@ -95,16 +97,27 @@ RL_DEVICE float2 multiply(const WeightRow (&rows)[2], const Operand& weight, con
   return sums;
 }
 
-// Prefetches the blocks that `multiply` will load. The four lanes of a row take them in turn.
-RL_DEVICE void prefetch(const WeightRow (&rows)[2], int block, int step, int blocks) {
+// Prefetches the blocks that `multiply` will load after its first. The four lanes of a row take them in turn.
+RL_DEVICE void prefetch_rows(const WeightRow (&rows)[2], int blocks) {
 #pragma unroll 1
-  for (block += ptx::lane_index() % 4 * step; block < blocks; block += 4 * step) {
+  for (int block = ptx::warp_index() + (ptx::lane_index() % 4 + 1) * kFirstWarps; block < blocks;
+       block += 4 * kFirstWarps) {
     for (const WeightRow& row : rows) ptx::prefetch(row.values + block * kFp8StageK);
   }
 }
 
+// Prefetches this block's share of the expert's second layer.
+RL_DEVICE void prefetch_down(const FewSlotsParams& params, BatchIndex expert) {
+  const auto lines = static_cast<unsigned>(params.hidden / kFp8StageK);
+  const auto share = static_cast<unsigned>(params.combine.columns / kWarpRows);
+#pragma unroll 1
+  for (unsigned line = blockIdx.x * share + threadIdx.x; line < (blockIdx.x + 1) * share;
+       line += kFirstWarps * kWarpSize)
+    ptx::prefetch(params.down.values.address(expert, line / lines, int64_t{line % lines} * kFp8StageK));
+}
+
 // A block makes eight hidden values of one slot. Its warps share K.
-__global__ void __launch_bounds__(kFirstWarps* kWarpSize, kThreadsOnSm / (kFirstWarps * kWarpSize))
+__global__ void __launch_bounds__(kFirstWarps* kWarpSize, kFirstBlocksOnSm)
     first_layer(const __grid_constant__ FewSlotsParams params) {
   __shared__ float2 partial_sums[kFirstWarps][kHalfRows];
   ptx::wait_for_previous_kernel();
@@ -119,7 +132,10 @@ __global__ void __launch_bounds__(kFirstWarps* kWarpSize, kThreadsOnSm / (kFirst
   const WeightRow rows[] = {{params.gate, params.block_rows[0], expert, column},
                             {params.up, params.block_rows[0], expert, column}};
   const auto blocks = static_cast<int>(params.combine.columns / kFp8StageK);
-  if (params.prefetches) prefetch(rows, warp + kFirstWarps, kFirstWarps, blocks);
+  if (params.prefetches) {
+    prefetch_rows(rows, blocks);
+    prefetch_down(params, expert);
+  }
   float2 sums = multiply(rows, params.gate, params.x, token, warp, kFirstWarps, blocks);
   const bool leads_row = ptx::lane_index() % 4 == 0;
   if (leads_row) partial_sums[warp][g] = sums;
@@ -133,9 +149,9 @@ __global__ void __launch_bounds__(kFirstWarps* kWarpSize, kThreadsOnSm / (kFirst
 }
 
 // A block makes 16 results of one token. A part is one of the `ways` shares of a choice's K.
-__global__ void __launch_bounds__(kSecondWarps* kWarpSize, kThreadsOnSm / (kSecondWarps * kWarpSize))
+__global__ void __launch_bounds__(kMostSecondWarps* kWarpSize, 1)
     second_layer(const __grid_constant__ FewSlotsParams params) {
-  __shared__ float partial_sums[kMostFewSlotsChoices][kWarpRows];
+  __shared__ float partial_sums[kMostSecondWarps][kWarpRows];
   __shared__ float terms[kMostFewSlotsChoices][kWarpRows];
   const CombineProblem& combine = params.combine;
   const int top_k = params.top_k.divisor();
@@ -144,14 +160,23 @@ __global__ void __launch_bounds__(kSecondWarps* kWarpSize, kThreadsOnSm / (kSeco
   const int g = ptx::lane_index() / 4;
   const auto blocks = static_cast<int>(params.hidden / kFp8StageK);
   // Only the hidden layer needs the PDL wait: the first launch passed its own before this one began.
+  const int own = static_cast<int>(threadIdx.x) % kWarpRows;
+  const int own_choice = static_cast<int>(threadIdx.x) / kWarpRows;
+  const int column = first_column + own;
+  const BatchIndex own_expert{
+      0, own_choice < top_k ? combine.routing.expert_of(token, own_choice) : Routing::kElsewhere};
+  const bool has_term = own_expert.inner != Routing::kElsewhere;
+  const float factor = has_term ? combine.weights.load({}, token, own_choice) : 0.0F;
+  const float bias =
+      has_term && params.down_bias.present() ? params.down_bias.load(own_expert, 0, column) : 0.0F;
+  const int warps = static_cast<int>(blockDim.x) / kWarpSize;
 #pragma unroll 1
-  for (int part = ptx::warp_index(); part < top_k * params.ways; part += kSecondWarps) {
+  for (int part = ptx::warp_index(); part < top_k * params.ways; part += warps) {
     const auto [way, choice] = params.top_k.divide(part);
     const BatchIndex expert{0, combine.routing.expert_of(token, choice)};
     if (expert.inner == Routing::kElsewhere) continue;
     const WeightRow rows[] = {{params.down, params.block_rows[1], expert, first_column + g},
                               {params.down, params.block_rows[1], expert, first_column + kHalfRows + g}};
-    if (params.prefetches) prefetch(rows, way, params.ways, blocks);
     ptx::wait_for_previous_kernel();
     const float2 sums =
         multiply(rows, params.down, params.hidden_values, token * top_k + choice, way, params.ways, blocks);
@@ -164,20 +189,10 @@ __global__ void __launch_bounds__(kSecondWarps* kWarpSize, kThreadsOnSm / (kSeco
   ptx::allow_next_kernel();
   __syncthreads();
 
-  const int own = static_cast<int>(threadIdx.x) % kWarpRows;
-  const int column = first_column + own;
-#pragma unroll 1
-  for (int choice = static_cast<int>(threadIdx.x) / kWarpRows; choice < top_k; choice += 2 * kSecondWarps) {
-    const BatchIndex expert{0, combine.routing.expert_of(token, choice)};
-    float term = 0.0F;
-    if (expert.inner != Routing::kElsewhere) {
-      for (int way = 0; way < params.ways; ++way) term += partial_sums[way * top_k + choice][own];
-      if (params.down_bias.present()) term += params.down_bias.load(expert, 0, column);
-      term = combine.weights.load({}, token, choice) *
-             upcast(round_to(term, combine.out.dtype), combine.out.dtype);
-    }
-    terms[choice][own] = term;
-  }
+  float term = 0.0F;
+  for (int way = 0; has_term && way < params.ways; ++way) term += partial_sums[way * top_k + own_choice][own];
+  if (own_choice < top_k)
+    terms[own_choice][own] = factor * upcast(round_to(term + bias, combine.out.dtype), combine.out.dtype);
   __syncthreads();
   if (threadIdx.x >= kWarpRows) return;
   float result = 0.0F;
@@ -190,6 +205,7 @@ void launch_few_slots(const Queue& queue, const FewSlotsProblem& problem, const 
                       std::byte* workspace) {
   const Routing& routing = problem.combine.routing;
   const auto top_k = static_cast<int>(routing.top_k);
+  const int warps = plan.prefetches ? kMostSecondWarps : kLeastSecondWarps;
   const auto rows_of = [](const Operand& weight) {
     return FastDivisor(static_cast<int>(smaller<int64_t>(weight.block_rows, INT32_MAX)));
   };
@@ -197,12 +213,12 @@ void launch_few_slots(const Queue& queue, const FewSlotsProblem& problem, const 
                               {workspace, Dtype::kFloat32, problem.hidden, 1},
                               FastDivisor(top_k),
                               {rows_of(problem.gate), rows_of(problem.down)},
-                              larger(1, kSecondWarps / top_k),
+                              larger(1, warps / top_k),
                               plan.prefetches};
   launch(queue, reinterpret_cast<const void*>(&first_layer),
          {dim3(problem.hidden / kHalfRows, routing.slots()), kFirstWarps * kWarpSize}, &params);
   launch(queue, reinterpret_cast<const void*>(&second_layer),
-         {dim3(problem.combine.columns / kWarpRows, routing.tokens), kSecondWarps * kWarpSize}, &params);
+         {dim3(problem.combine.columns / kWarpRows, routing.tokens), warps * kWarpSize}, &params);
 }
 
 const Registration kFewSlotsKernel(
