@@ -277,14 +277,16 @@ Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& opt
   const GpuGemmPlan dense = plan_layouts(problem, gpu, options, routes[0]);
   if (!dense.tma_store || dense.workspace_bytes > 0 || !suits_fitted_tile(problem, dense.shape))
     return routes;
-  // The fitted tile must be predicted to gain more than the model's usual error.
+  // The fitted tile must be predicted to gain more than the model's usual error. With a short K it loses
+  // about 10% that the model does not see.
+  constexpr int kLeastK = 2048;
   constexpr double kMargin = 0.96;
   const auto time_of = [&](const GemmShape& shape) {
     return estimate_microseconds(shape, best_config(shape, gpu), gpu);
   };
   const Route fitted{Family::kMixed, WeightForm::kPlain, routes[0].arithmetic};
-  const bool gains =
-      time_of(plan_layouts(problem, gpu, options, fitted).shape) < kMargin * time_of(dense.shape);
+  const bool gains = problem.k >= kLeastK && time_of(plan_layouts(problem, gpu, options, fitted).shape) <
+                                                 kMargin * time_of(dense.shape);
   routes.insert(gains ? 0 : 1, fitted);
   return routes;
 }
