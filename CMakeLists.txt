@@ -123,7 +123,7 @@ list(FILTER ops_sources EXCLUDE REGEX "/c_(call|device)")
 find_sources(cpu_sources src/backend/cpu/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX /micro/)
 if(RIDGELINE_CUDA STREQUAL "EMULATED")
-  set(cpu_sources "")
+  list(FILTER cpu_sources INCLUDE REGEX "checksum|thread_pool")
 endif()
 add_library(ridgeline_ops STATIC ${backend_objects} ${cpu_sources} ${ops_sources})
 # Operations and kernels register themselves, so no symbol refers to their files.

@@ -28,6 +28,7 @@ struct FewSlotsParams : FewSlotsProblem {
   FastDivisor top_k;
   FastDivisor block_rows[2];  // Of each layer's weights.
   int ways;                   // The second launch's warps that share a slot's K.
+  int second_warps;
   bool prefetches;
 };
 
@@ -169,9 +170,8 @@ __global__ void __launch_bounds__(kMostSecondWarps* kWarpSize, 1)
   const float factor = has_term ? combine.weights.load({}, token, own_choice) : 0.0F;
   const float bias =
       has_term && params.down_bias.present() ? params.down_bias.load(own_expert, 0, column) : 0.0F;
-  const int warps = static_cast<int>(blockDim.x) / kWarpSize;
 #pragma unroll 1
-  for (int part = ptx::warp_index(); part < top_k * params.ways; part += warps) {
+  for (int part = ptx::warp_index(); part < top_k * params.ways; part += params.second_warps) {
     const auto [way, choice] = params.top_k.divide(part);
     const BatchIndex expert{0, combine.routing.expert_of(token, choice)};
     if (expert.inner == Routing::kElsewhere) continue;
@@ -214,6 +214,7 @@ void launch_few_slots(const Queue& queue, const FewSlotsProblem& problem, const 
                               FastDivisor(top_k),
                               {rows_of(problem.gate), rows_of(problem.down)},
                               larger(1, warps / top_k),
+                              warps,
                               plan.prefetches};
   launch(queue, reinterpret_cast<const void*>(&first_layer),
          {dim3(problem.hidden / kHalfRows, routing.slots()), kFirstWarps * kWarpSize}, &params);
