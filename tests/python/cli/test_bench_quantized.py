@@ -48,9 +48,9 @@ def peer_calls(monkeypatch):
         if name.startswith("_"):
             raise AttributeError(name)
 
-        def function(*arguments):
+        def function(*arguments, **keywords):
             calls.append((name, arguments))
-            return None if name == "set_pdl" else getattr(compat, name)(*arguments)
+            return None if name == "set_pdl" else getattr(compat, name)(*arguments, **keywords)
 
         return function
 

@@ -19,10 +19,14 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
 
   RL_DEVICE MixedFp8Mainloop(const MixedGemmParams& params, const ConsumerWarp& warp,
                              ClusterPosition position, Pipeline pipeline)
-      : MixedStageReader<Traits>(params, warp, position, pipeline, warp.lane % 4 * 2),
+      : MixedStageReader<Traits>(params, warp, position, pipeline, first_byte(warp.lane)),
         params_(params),
-        consumer_(warp.index * kWarpSize / kWarpgroupSize),
         a_scales_(reinterpret_cast<const float2*>(pipeline.first_stage() + params.layout.scales)) {}
+
+  // Every lane reads A's scales from a stage, and so releases it for itself.
+  RL_DEVICE static int releases_per_stage(ClusterShape /*cluster*/) {
+    return Traits::kWarpsPerTile * kWarpSize;
+  }
 
   // The hooks are those of Mainloop::multiply.
   template <class DeferredStore, class DuringLast>
@@ -39,7 +43,7 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
 #pragma unroll
         for (int i = 0; i < Traits::kRows / 2; ++i) acc[i] *= a_scale(stage, i);
       }
-      this->release_weights(stage.index);
+      this->release_by_lane(stage.index);
       __syncwarp();
     }
     // There are no registers to hold a bias during the loop.
@@ -57,6 +61,11 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
   static constexpr int kFirstVoteBarrier = 1;  // Barrier 0 is __syncthreads.
   static constexpr float kUnshift = 1.0F / (1 << NibbleTable::kShiftedExponent);
   static_assert(Traits::kWays == 1 && Traits::kStageK == kMmasPerStage * kUpcastK);
+
+  // With MXFP4 the tallest tile would spill if ptxas kept this value for the epilogue, which has the same.
+  RL_DEVICE static int first_byte(int lane) {
+    return static_cast<int>((Traits::kFp4 ? ptx::keep(lane) : lane) % 4 * 2);
+  }
 
   RL_DEVICE void load_codes(const Weights& weights, int block, Fragment& codes) const {
 #pragma unroll
@@ -129,25 +138,28 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
     }
 #pragma unroll
     for (int block = 0; block < kMmasPerStage; ++block) load_codes(weights, block, fragments[block]);
+#pragma unroll
+    for (int block = 0; block < kMmasPerStage; ++block) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        look_up(Traits::kFp4 ? NibbleTable::of_shifted_fp4(byte_of(shifts[h], block)) : integers_, h,
+                fragments[block]);
+    }
+#pragma unroll
+    for (Fragment& fragment : fragments) ptx::pin_registers(fragment);
 
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       Partial partial;
       ptx::discard_registers(partial);
+      ptx::wgmma_fence();
 #pragma unroll
-      for (int block = 0; block < kMmasPerStage; ++block) {
-        // A block is upcast while the one before it is multiplied.
-#pragma unroll
-        for (int h = 0; h < 2 && pass == 0; ++h)
-          look_up(Traits::kFp4 ? NibbleTable::of_shifted_fp4(byte_of(shifts[h], block)) : integers_, h,
-                  fragments[block]);
-        if (pass == 0) ptx::pin_registers(fragments[block]);
-        if (pass == 0 || block == 0) ptx::wgmma_fence();
+      for (int block = 0; block < kMmasPerStage; ++block)
         issue(stage, pass, block, fragments[block], block > 0, partial);
-      }
       ptx::wgmma_commit();
-      if (Traits::kFp4 && pass == kPasses - 1)
-        has_misfit = ptx::named_barrier_any(kFirstVoteBarrier + consumer_, kWarpgroupSize, has_misfit);
+      if (Traits::kFp4 && pass == 0)
+        has_misfit = ptx::named_barrier_any(
+            kFirstVoteBarrier + static_cast<int>(threadIdx.x / kWarpgroupSize), kWarpgroupSize, has_misfit);
       promote(stage, pass, factors, partial, acc);
     }
     if (Traits::kFp4 && ptx::any_lane(has_misfit)) [[unlikely]]
@@ -181,7 +193,7 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
 
   // The scale of the row of A that accumulator i belongs to.
   RL_DEVICE float a_scale(const Stage& stage, int i) const {
-    const float2 pair = a_scales_[stage.index * Traits::kRows / 2 + i / 4 * 4 + ptx::lane_index() % 4];
+    const float2 pair = a_scales_[stage.index * Traits::kRows / 2 + i / 4 * 4 + this->place_in_row()];
     return i % 2 == 0 ? pair.x : pair.y;
   }
 
@@ -202,7 +214,6 @@ class MixedFp8Mainloop : public MixedStageReader<Traits> {
   }
 
   const MixedGemmParams& params_;
-  const int consumer_;
   const float2* a_scales_;
   const NibbleTable integers_ = NibbleTable::of_negated_int4();
 };

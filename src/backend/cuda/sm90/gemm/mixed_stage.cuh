@@ -46,6 +46,9 @@ class MixedStageReader : public StageReader<Traits> {
                               in_run)};
   }
 
+  // With a `first_byte` of 2 (lane % 4), this is lane % 4, and takes no register of its own.
+  RL_DEVICE uint32_t place_in_row() const { return code_offset_ / 2 % 4; }
+
   RL_DEVICE uint32_t code_address(const Weights& weights, int h, int unit) const {
     return weights.codes[h] + (code_offset_ ^ (unit * kUnitBytes));
   }
