@@ -78,11 +78,19 @@ def quantize_into(folder: Path, name: str, preset: str) -> None:
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
 
 
+def cast_linear_layers(model: Any, dtype: Any) -> None:
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.bfloat16:
+            layer.weight.data = layer.weight.data.to(dtype)
+
+
 def matches_transformers(folder: Path, device: str) -> bool:
     # Both sides round every layer's result, so in 16 bits they agree only to a few units of that rounding.
     dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.float16, 1e-2)
     ours = load_with_ridgeline(folder, device, dtype)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    # compressed-tensors dequantises at the first call, and FP4 always to bfloat16.
+    theirs.register_forward_pre_hook(lambda model, _: cast_linear_layers(model, dtype))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokens = ours.generate(
         **tokenizer(PROMPT, return_tensors="pt").to(device), max_new_tokens=12, do_sample=False
