@@ -32,7 +32,7 @@ TILES_AND_FORMS = [
     (tile, x, weight)
     for tile in TILES
     for x, weight in FORMS[tile.family]
-    if weight is BLOCKS or (tile.family, tile.rows) != ("grouped scaled", 192)
+    if weight is BLOCKS or tile.family != "grouped scaled" or 192 not in (tile.rows, tile.columns)
 ]
 # Only some mixed tiles have these kernels.
 TILES_AND_FORMS += [

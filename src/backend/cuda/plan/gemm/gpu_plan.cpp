@@ -46,7 +46,7 @@ void plan_scales(const GemmProblem& problem, const Gpu& gpu, const Options& opti
   // With few rows a transposed weight takes a swapped tile, whose bits a batch-invariant call must keep to.
   const bool keeps_to_stages = options.batch_invariant && weight_form(problem) == WeightForm::kFp8Transposed;
   shape.b_rows_per_scale = rows_per_scale(b, problem.b_up);
-  // The tallest grouped tile has no registers for this, and is worth more to a weight with one scale.
+  // Two large grouped tiles have no registers for this, and are worth more to a weight with one scale.
   const bool gains = !shape.grouped() || shape.b_rows_per_scale < kMaxRowsPerScale;
   shape.column_scales_at_end = gpu.hopper && gains && !keeps_to_stages && has_one_scale_along_k(b, problem.k);
   shape.row_scales_at_end = shape.column_scales_at_end && has_one_scale_along_k(a, problem.k);

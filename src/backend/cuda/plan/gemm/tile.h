@@ -149,7 +149,9 @@ struct Tile {
   }
 
   // Whether the tile has no registers left for a scale for each column.
-  constexpr bool short_of_registers() const { return grouped() && scaled() && consumers > 2; }
+  constexpr bool short_of_registers() const {
+    return grouped() && scaled() && (consumers > 2 || columns == 192);
+  }
 
   // Large tiles need the producers' registers, which only a whole warpgroup can give away (setmaxnreg).
   constexpr bool moves_registers() const {
