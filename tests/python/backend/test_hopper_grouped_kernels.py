@@ -27,7 +27,7 @@ SPLITTING_TILES = [
     for tile in TILES
     if tile.family.endswith(("wgmma", "scaled")) and tile.rows * tile.columns <= 128 * 128
 ]
-# The tallest scaled tile lacks the registers to hold a separate scale for each column.
+# Two large scaled tiles lack the registers to hold a separate scale for each column.
 TILES_AND_FORMS = [
     (tile, x, weight)
     for tile in TILES
