@@ -34,6 +34,10 @@ constexpr double kGatherIssue = 0.25;
 // and to end.
 constexpr double kIdleConsumer = 1.03;
 
+// Microseconds that a grouped tile gains by loading on a guess of its first item, which it cannot do if it
+// multicasts. The fitted constants leave this out.
+constexpr double kGuessedStart = 0.6;
+
 // Timings of 24 convolutions, which the fit leaves out, show that im2col loads gain less from multicast than
 // plain loads do, and more from split-K.
 constexpr double kMulticastWindows = 1.15;
@@ -86,9 +90,11 @@ class Model {
 
  private:
   double launch_time() const {
+    const bool guesses = tile_.grouped() && !tile_.swapped() && config_.cluster.tiles() == 1 &&
+                         shape_.rows == RowSource::kInOrder;
     const bool overlaps = tile_.light() && layout_.total <= kHalfSharedBytes;
     return fitted_.launch + (config_.cluster.size() > 1 ? fitted_.cluster_launch : 0) -
-           (overlaps ? fitted_.overlapped_launch_saving : 0);
+           (overlaps ? fitted_.overlapped_launch_saving : 0) - (guesses ? kGuessedStart : 0);
   }
 
   // The time from one tile's start to the next one's. Stores drain under the next mainloop, except what

@@ -37,7 +37,8 @@ class GroupedScheduler {
         band_height_(band_height),
         large_rows_(large_rows),
         cluster_height_(grid.tile_rows * cluster.rows),
-        band_steps_(band_height * columns_) {}
+        band_steps_(band_height * columns_),
+        alignment_(groups.layout == GroupLayout::kAlignedEnds ? static_cast<int>(groups.alignment) : 1) {}
 
   RL_HOST_DEVICE const Groups& groups() const { return groups_; }
   RL_HOST_DEVICE const TileGrid& grid() const { return grid_; }
@@ -57,11 +58,6 @@ class GroupedScheduler {
   struct Opening {
     GroupEntry<int> entry;
     int first_row = 0;
-
-    RL_HOST_DEVICE bool same_as(const Opening& other) const {
-      return entry.value == other.entry.value && entry.size == other.entry.size &&
-             first_row == other.first_row;
-    }
   };
   RL_HOST_DEVICE Opening open(const Reading& reading) const {
     const Indices& indices = groups_.indices;
@@ -140,6 +136,10 @@ class GroupedScheduler {
     return groups_.entry_at(smaller(index, segments_ - 1), grid_.m);
   }
 
+  RL_HOST_DEVICE int aligned(int row) const {
+    return smaller(alignment_.divide(row + alignment_.divisor() - 1).quotient * alignment_.divisor(), grid_.m);
+  }
+
   RL_HOST_DEVICE int cluster_rows(const Rows& segment) const {
     return cluster_height_.divide(segment.rows + cluster_height_.divisor() - 1).quotient;
   }
@@ -159,12 +159,14 @@ class GroupedScheduler {
   template <class Warp>
   RL_HOST_DEVICE Rows segment_of_lane(const Warp& warp, int first, GroupEntry<int> entry,
                                       GroupCursor<int>& cursor) const {
-    // The kernel's first load waits for this, so offsets that do not decrease take a short cut.
-    const int before = warp.earlier(entry.value, 1);
-    const int start = warp.lane() == 0 ? cursor.row : before;
-    if (warp.count(entry.value < start || groups_.layout != GroupLayout::kOffsets) == 0) [[likely]] {
-      cursor.row = warp.read(entry.value, Warp::kLanes - 1);
-      return {first + warp.lane(), start, entry.value - start};
+    // The kernel's first load waits for this, so ends that do not decrease take a short cut.
+    const int next_start = aligned(entry.value);
+    const int before = warp.earlier(next_start, 1);
+    const int start = warp.lane() == 0 ? aligned(cursor.row) : before;
+    const bool has_ends = groups_.layout == GroupLayout::kOffsets || groups_.layout == GroupLayout::kAlignedEnds;
+    if (warp.count(next_start < start || !has_ends) == 0) [[likely]] {
+      cursor.row = warp.read(next_start, Warp::kLanes - 1);
+      return {first + warp.lane(), start, larger(entry.value - start, 0)};
     }
     Rows own = clamp_segments(warp, first, entry, cursor);
     if (groups_.layout == GroupLayout::kRowIds) join_neighbours(warp, own);
@@ -235,6 +237,7 @@ class GroupedScheduler {
   int large_rows_ = kMostSteps;
   FastDivisor cluster_height_;
   FastDivisor band_steps_;
+  FastDivisor alignment_;  // Of the rows at which groups start.
 };
 
 // How a grouped tile's rows of A are loaded through TMA. A box's height is part of its tensor map, so there

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/common/gemm/gap.cuh"
 #include "backend/cuda/common/gemm/scheduling_warp.cuh"
+#include "backend/cuda/common/ptx/global_memory.cuh"
 #include "backend/cuda/sm90/gemm/params.h"
 #include "backend/cuda/sm90/gemm/traits.cuh"
 #include "backend/cuda/sm90/pipeline/pipeline.cuh"
@@ -29,50 +30,55 @@ class GroupedWork {
     pipeline_.initialise(warp, Traits::kConsumerWarps, kWarpSize, readers);
   }
 
-  // Called by a whole warp that does nothing else. `early` was read before the PDL wait, so the previous
-  // kernel may not yet have written it. That is rare, so the first item is computed from it while the indices
-  // are read again. If they turn out to have changed, the walk starts again.
-  RL_DEVICE void schedule(const GroupedScheduler::Reading& early) {
+  // Called by a whole warp that does nothing else. `reading` was read before the PDL wait, so the previous
+  // kernel may not yet have written it. That is rare, so the first item that follows from it is published as a
+  // guess. Its loads then run while this warp reads the indices again, and tells the consumers the verdict.
+  RL_DEVICE void schedule(GroupedScheduler::Reading reading) {
+    enum : uint8_t { kGuessing, kChecking, kPublishing } phase = guesses() ? kGuessing : kPublishing;
     const GroupedScheduler& scheduler = load_params_.scheduler;
-    const bool pdl_safe = scheduler.groups().pdl_safe;
     const bool reads_on = scheduler.segments() > kWarpSize;
-    bool guesses = kHasRegistersToGuess && !pdl_safe && !reads_on;
-    GroupedScheduler::Opening opening = scheduler.open(early);
-    GroupedScheduler::Reading latest = early;
-    if (!pdl_safe) {
-      follow_previous_kernel();
-      latest = scheduler.read(ptx::lane_index());
-    }
-    if (!guesses) {
-      const uint32_t ahead = reads_on ? touch_later_indices() : 0;
-      opening = scheduler.open(latest);
-      opening.first_row += static_cast<int>(ptx::zero_from(ahead));
-    }
-
-    GroupedRows rows{};
-    bool right = false;
-    const auto confirm = [&] {
-      const GroupedScheduler::Opening guess = opening;
-      opening = scheduler.open(first_used_here(latest));
-      guesses = false;
-      right = SchedulingWarp::count(!opening.same_as(guess)) == 0;
-    };
     const auto pass_on = [&](const WorkItem& work) {
-      if (guesses) confirm();
-      if (right) publish(work, params_.has_sources);
-      return right;
+      if (phase == kChecking) {
+        phase = kPublishing;
+        if (!share_verdict(!is_first_item(work))) return true;
+      }
+      publish(work, params_.has_sources);
+      return phase == kPublishing;
     };
+    if (reads_on) ptx::prefetch(later_index());
+    GroupedRows rows{};
 #pragma unroll 1
-    while (!right) {
-      right = true;
+    while (true) {
+      if (phase != kGuessing && !scheduler.groups().pdl_safe) {
+        follow_previous_kernel();
+        reading = scheduler.read(ptx::lane_index());
+      }
+      const uint32_t ahead = reads_on ? read_at<uint32_t>(later_index()) : 0;
+      GroupedScheduler::Opening opening = scheduler.open(reading);
+      opening.first_row += static_cast<int>(ptx::zero_from(ahead));
       rows = scheduler.for_each_work_item(SchedulingWarp{}, opening, static_cast<int>(blockIdx.y),
                                           static_cast<int>(gridDim.y), position_, pass_on);
-      if (guesses) confirm();
+      if (phase != kGuessing) break;
+      phase = pipeline_.stage() > 0 ? kChecking : kPublishing;
+      if (phase == kPublishing) share_verdict(false);
     }
+    if (phase == kChecking) share_verdict(true);
     publish({.batch_inner = kEnd, .row = rows.first, .valid_rows = rows.end - rows.first}, false);
     // Even with no work, this kernel must not end before the previous one, so one cluster always does the PDL
     // wait.
     if (blockIdx.y == 0) ptx::wait_for_previous_kernel();
+  }
+
+  // Each consumer warp calls this before for_each. If the first item was a wrong guess, its stages are already
+  // being filled, and sit_out(work) must drain them.
+  template <class SitOut>
+  RL_DEVICE void drop_wrong_guess(SitOut&& sit_out) {
+    if (!guesses() || !share_verdict(false)) return;
+    pipeline_.consumer_wait();
+    sit_out(WorkItem{.k_begin = first_stage_of(position_.split), .k_end = end_stage()});
+    pipeline_.empty(pipeline_.stage()).arrive();
+    pipeline_.advance();
+    __syncwarp();
   }
 
   // Calls visit(work, false): which item is the last shows only after it.
@@ -94,8 +100,7 @@ class GroupedWork {
                           .valid_rows = shared_by_lanes(found.valid_rows),
                           .valid_columns = shared_by_lanes(found.valid_columns),
                           .k_begin = first_stage_of(position_.split),
-                          .k_end = Traits::kAllowsSplit ? first_stage_of(position_.split + 1)
-                                                        : load_params_.scheduler.grid().k_stages,
+                          .k_end = end_stage(),
                           .scale_shift = found.scale_shift,
                           .gathered = params_.has_sources,
                           .sources = sources()};
@@ -139,12 +144,36 @@ class GroupedWork {
 
  private:
   static_assert(sizeof(WorkItem) == kWorkEntryBytes);
-  static constexpr bool kHasRegistersToGuess = !Traits::kMovesRegisters;
+  static constexpr int kVerdictBarrier = 1;  // Barrier 0 is __syncthreads.
   static constexpr FastDivisor kStages{kWorkStages};
   static constexpr int kEnd = SegmentOf<int>::kNoGroup;
 
   RL_DEVICE int first_stage_of(int split) const {
     return Traits::kAllowsSplit ? params_.scheduler.first_stage_of(split) : 0;
+  }
+
+  RL_DEVICE int end_stage() const {
+    return Traits::kAllowsSplit ? first_stage_of(position_.split + 1) : load_params_.scheduler.grid().k_stages;
+  }
+
+  // Blocks that multicast could guess differently, and source indices cannot be trusted before the PDL wait. A
+  // swapped tile's consumers cannot sit an item out. With more segments than lanes, the second walk costs more
+  // than the guess gains.
+  RL_DEVICE bool guesses() const {
+    const Groups& groups = load_params_.scheduler.groups();
+    return !Traits::kLoadsBToRegisters && !groups.pdl_safe && !groups.sources.present() &&
+           params_.scheduler.cluster().tiles() == 1 && load_params_.scheduler.segments() <= kWarpSize;
+  }
+
+  // The scheduler's warp and the consumers meet here once, and all learn whether the guess was wrong.
+  RL_DEVICE static bool share_verdict(bool wrong) {
+    return ptx::named_barrier_any(kVerdictBarrier, (Traits::kConsumerWarps + 1) * kWarpSize, wrong);
+  }
+
+  RL_DEVICE bool is_first_item(const WorkItem& work) const {
+    const auto& first = *reinterpret_cast<const WorkItem*>(pipeline_.first_stage());
+    return work.batch_inner == first.batch_inner && work.row == first.row && work.column == first.column &&
+           work.valid_rows == first.valid_rows && work.scale_shift == first.scale_shift;
   }
 
   RL_DEVICE WorkItem& entry() const { return *reinterpret_cast<WorkItem*>(pipeline_.data()); }
@@ -155,20 +184,12 @@ class GroupedWork {
     ptx::allow_next_kernel();
   }
 
-  // Hides a reading from the compiler, which would otherwise start to decode it, and so wait for its loads,
-  // ahead of the walk.
-  RL_DEVICE static GroupedScheduler::Reading first_used_here(const GroupedScheduler::Reading& reading) {
-    const auto kept = [](Indices::Words words) {
-      return Indices::Words{static_cast<int>(ptx::keep(words.low)), static_cast<int>(ptx::keep(words.high))};
-    };
-    return {kept(reading.value), kept(reading.size_or_head)};
-  }
-
-  // Prefetches the next few hundred indices into L1, a sector to a lane.
-  RL_DEVICE uint32_t touch_later_indices() const {
-    const Indices& indices = load_params_.scheduler.groups().indices;
+  // The lanes' addresses cover the next few hundred indices, a sector to a lane. They are brought into L2
+  // before the PDL wait, and into L1 after it.
+  RL_DEVICE const std::byte* later_index() const {
+    const Groups& groups = load_params_.scheduler.groups();
     const int index = min(kWarpSize + 8 * ptx::lane_index(), load_params_.scheduler.segments() - 1);
-    return read_at<uint32_t>(indices.data + index * indices.column_step);
+    return groups.indices.address(0, groups.place_of_entry(index));
   }
 
   RL_DEVICE void publish(const WorkItem& work, bool has_sources) {

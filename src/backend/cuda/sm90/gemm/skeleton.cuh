@@ -53,6 +53,7 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
   using Traits = typename Kernel::Traits;
   constexpr int kWarpsPerConsumer = kWarpgroupSize / kWarpSize;
   constexpr int kFirstPingPongBarrier = 1;  // Barrier 0 is __syncthreads.
+  constexpr bool kSitsOut = Traits::kGrouped && Traits::kConsumerRows > 0;
   const int consumer = warp_index / kWarpsPerConsumer;
   const int consumer_row = Traits::kPingPong ? 0 : consumer * Traits::kConsumerRows;
   const ConsumerWarp warp{.index = warp_index,
@@ -64,18 +65,19 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
 
   int tiles_seen = 0;
   typename Kernel::Work items(params, position, shared);
+  const auto sit_out = [&](const auto& work) __attribute__((always_inline)) {
+    if constexpr (kSitsOut) {
+      mainloop.sit_out(work);
+      epilogue.sit_out();
+    }
+  };
+  if constexpr (kSitsOut) items.drop_wrong_guess(sit_out);
   // Without always_inline, nvcc makes a function of the largest of these lambdas, and wgmma cannot cross a
   // call.
   items.template for_each<true>([&](const WorkItem& work, bool last) __attribute__((always_inline)) {
     // A consumer with no rows skips the arithmetic, so a tile is only as tall as its group needs, to the
     // nearest consumer.
-    if constexpr (Traits::kGrouped && Traits::kConsumerRows > 0) {
-      if (consumer_row >= work.valid_rows || work.valid_columns <= 0) {
-        mainloop.sit_out(work);
-        epilogue.sit_out();
-        return;
-      }
-    }
+    if (kSitsOut && (consumer_row >= work.valid_rows || work.valid_columns <= 0)) return sit_out(work);
     if constexpr (Traits::kPingPong) {
       const int tile = tiles_seen++;
       if (tile % 2 != consumer) {
