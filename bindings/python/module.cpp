@@ -94,8 +94,9 @@ Object portable_tiles() {
 template <const auto& kTable>
 Object attention_tiles() {
   return tuple_of(kTable, [](const AttentionTile& tile) {
-    return own(Py_BuildValue("(iiiiOi)", tile.head_dim, tile.head_dim_v, tile.rows(), tile.keys,
-                             tile.takes_mask ? Py_True : Py_False, tile.reduction_buffer_parts));
+    return own(Py_BuildValue("(iiiiiOi)", static_cast<int>(tile.kind), tile.head_dim, tile.head_dim_v,
+                             tile.rows(), tile.keys, tile.takes_mask ? Py_True : Py_False,
+                             tile.reduction_buffer_parts));
   });
 }
 
@@ -147,6 +148,7 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          query<portable_tiles>("portable_tiles"),
                          query<attention_tiles<kAttentionTiles>>("attention_tiles"),
                          query<attention_tiles<kPortableAttentionTiles>>("portable_attention_tiles"),
+                         query<attention_tiles<kFp8CacheTiles>>("fp8_cache_tiles"),
                          query<built_with_cuda>("built_with_cuda"),
                          query<version>("version"),
                          query<xla_handlers>("xla_handlers"),

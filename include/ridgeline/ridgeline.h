@@ -163,7 +163,23 @@ typedef struct {
   int64_t window_left;
   int64_t window_right;
   double softcap; /* If it is not 0, a scaled score x becomes softcap * tanh(x / softcap). */
+  /* An operand that has one of these is quantised. A paged cache must then be FP8, with one scale for each
+   * row of a head at most. */
+  const rl_quantization* q_quantization;
+  const rl_quantization* k_quantization;
+  const rl_quantization* v_quantization;
+  int64_t
+      quantize_input; /* RL_FORMAT_FP8_E4M3 makes rl_attention quantise q and k before it multiplies them. */
 } rl_attention_options;
+
+typedef struct {
+  size_t struct_size;
+  const rl_quantization* k_quantization; /* FP8, with one scale for each key at most. */
+  /* If it is not 0, `out` has this many columns. In rl_indexer_logits, they then count from each row's start.
+   */
+  int64_t max_keys;
+  int64_t leave_rest; /* Nonzero: columns outside a row's range are not written. Otherwise they get -inf. */
+} rl_indexer_options;
 
 typedef enum { RL_CONV_AUTO = 0, RL_CONV_DIRECT = 1, RL_CONV_WINOGRAD = 2 } rl_conv_algorithm;
 
@@ -298,6 +314,25 @@ RL_API rl_status rl_attention_paged_workspace_size(const rl_context* context, co
                                                    const DLTensor* v_cache, const DLTensor* page_table,
                                                    const DLTensor* kv_lengths, const DLTensor* cu_seqlens_q,
                                                    const rl_attention_options* options, size_t* size);
+
+/* From attention's result and log-sum-exp over each of two disjoint sets of keys, computes those over both.
+ * `out` may be exactly a or b. */
+RL_API rl_status rl_merge_attention(const rl_context* context, const DLTensor* out, const DLTensor* lse,
+                                    const DLTensor* a, const DLTensor* a_lse, const DLTensor* b,
+                                    const DLTensor* b_lse);
+
+/* out[i, j] = the sum over h of weights[i, h] * relu(q[i, h] . k[j]), for starts[i] <= j < ends[i]. q is
+ * [queries, heads, head_dim] and k is [keys, head_dim]. Ranges are clamped to the keys. */
+RL_API rl_status rl_indexer_logits(const rl_context* context, const DLTensor* out, const DLTensor* q,
+                                   const DLTensor* k, const DLTensor* weights, const DLTensor* starts,
+                                   const DLTensor* ends, const rl_indexer_options* options);
+
+/* The same for q of [batch, queries, heads, head_dim] and a cache of [pages, page_size, head_dim]. Each query
+ * has its own length. */
+RL_API rl_status rl_indexer_logits_paged(const rl_context* context, const DLTensor* out, const DLTensor* q,
+                                         const DLTensor* k_cache, const DLTensor* weights,
+                                         const DLTensor* page_table, const DLTensor* kv_lengths,
+                                         const rl_indexer_options* options);
 
 /* out = activation(convolution(x, weight) + bias) + residual. Whatever their strides, x is [N, C, H, W] and
  * the weight [filters, C / groups, height, width]. */

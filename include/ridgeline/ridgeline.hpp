@@ -39,6 +39,10 @@ struct AttentionOptions : rl_attention_options {
   AttentionOptions() : rl_attention_options{} { struct_size = sizeof(rl_attention_options); }
 };
 
+struct IndexerOptions : rl_indexer_options {
+  IndexerOptions() : rl_indexer_options{} { struct_size = sizeof(rl_indexer_options); }
+};
+
 struct MlpOptions : rl_mlp_options {
   MlpOptions() : rl_mlp_options{} { struct_size = sizeof(rl_mlp_options); }
 };
@@ -186,6 +190,25 @@ inline size_t attention_paged_workspace_size(const Context& context, const DLTen
   detail::throw_unless_ok(rl_attention_paged_workspace_size(
       &context, &out, &q, &k_cache, &v_cache, &page_table, &kv_lengths, cu_seqlens_q, &options, &size));
   return size;
+}
+
+inline void merge_attention(const Context& context, const DLTensor& out, const DLTensor& lse,
+                            const DLTensor& a, const DLTensor& a_lse, const DLTensor& b,
+                            const DLTensor& b_lse) {
+  detail::throw_unless_ok(rl_merge_attention(&context, &out, &lse, &a, &a_lse, &b, &b_lse));
+}
+
+inline void indexer_logits(const Context& context, const DLTensor& out, const DLTensor& q, const DLTensor& k,
+                           const DLTensor& weights, const DLTensor& starts, const DLTensor& ends,
+                           const IndexerOptions& options = {}) {
+  detail::throw_unless_ok(rl_indexer_logits(&context, &out, &q, &k, &weights, &starts, &ends, &options));
+}
+
+inline void indexer_logits_paged(const Context& context, const DLTensor& out, const DLTensor& q,
+                                 const DLTensor& k_cache, const DLTensor& weights, const DLTensor& page_table,
+                                 const DLTensor& kv_lengths, const IndexerOptions& options = {}) {
+  detail::throw_unless_ok(
+      rl_indexer_logits_paged(&context, &out, &q, &k_cache, &weights, &page_table, &kv_lengths, &options));
 }
 
 inline void mlp(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& w1,

@@ -15,6 +15,7 @@ from ridgeline._ops.basic import *
 from ridgeline._ops.conv import *
 from ridgeline._ops.gemm import *
 from ridgeline._ops.grouped import *
+from ridgeline._ops.indexer import *
 from ridgeline._ops.norms import *
 from ridgeline._ops.options import options as options
 from ridgeline._ops.prepare import prepare as prepare

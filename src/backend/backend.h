@@ -95,6 +95,11 @@ class Backend {
     return false;
   }
 
+  // Whether it should multiply this attention's q and k in FP8. Otherwise they are dequantised first.
+  virtual bool fuses(const AttentionProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
+    return false;
+  }
+
   virtual PreparedLayout prepared_layout() const = 0;
 
   // Empty if the back end has no Winograd convolution for this dtype.

@@ -3,10 +3,12 @@
 
 #include <variant>
 
+#include "problem/attention/merge_problem.h"
 #include "problem/attention/problem.h"
 #include "problem/conv/problem.h"
 #include "problem/fill/problem.h"
 #include "problem/gemm/problem.h"
+#include "problem/indexer/problem.h"
 #include "problem/mlp/problem.h"
 #include "problem/moe/problem.h"
 #include "problem/norm/problem.h"
@@ -20,7 +22,8 @@ namespace ridgeline {
 using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
                              CombineProblem, NarrowProblem, FewSlotsProblem, AttentionProblem, BoundsProblem,
                              ConvProblem, TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem,
-                             RandomProblem, RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem>;
+                             RandomProblem, RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem,
+                             MergeProblem, IndexerProblem>;
 
 // Calls visit(address) with a reference to every address that the problem holds, null ones included. Each
 // kind of problem has an overload beside its struct. Those name every field in a structured binding, which
@@ -34,7 +37,8 @@ inline bool has_choice_of_kernels(const Problem& problem) {
   return std::holds_alternative<GemmProblem>(problem) || std::holds_alternative<AttentionProblem>(problem) ||
          std::holds_alternative<ConvProblem>(problem) || std::holds_alternative<MlpProblem>(problem) ||
          std::holds_alternative<RandomProblem>(problem) ||
-         std::holds_alternative<RandomSumProblem>(problem) || std::holds_alternative<SumProblem>(problem);
+         std::holds_alternative<RandomSumProblem>(problem) || std::holds_alternative<SumProblem>(problem) ||
+         std::holds_alternative<IndexerProblem>(problem);
 }
 
 }  // namespace ridgeline

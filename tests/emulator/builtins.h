@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <type_traits>
 
@@ -75,6 +76,11 @@ T __reduce_add_sync(unsigned mask, T value) {
 }
 inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
   return std::ranges::max(ridgeline::emulator::among_all_lanes("a maximum", mask, value));
+}
+
+inline unsigned __reduce_or_sync(unsigned mask, unsigned value) {
+  const auto& values = ridgeline::emulator::among_all_lanes("a union", mask, value);
+  return std::reduce(values.begin(), values.end(), uint64_t{0}, std::bit_or());
 }
 
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }

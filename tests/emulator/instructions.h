@@ -57,6 +57,12 @@ inline uint32_t upcast_e4m3_pair_to_float16(uint16_t pair) {
   return round_to_float16(E4m3::upcast(pair % 256)) | round_to_float16(E4m3::upcast(pair / 256)) << 16;
 }
 inline void prefetch(const void* /*address*/) {}
+inline void load_once(const std::byte* address, uint32_t (&words)[2]) {
+  std::memcpy(words, address, sizeof(words));
+}
+inline void load_once(const std::byte* address, uint32_t (&words)[4]) {
+  std::memcpy(words, address, sizeof(words));
+}
 using FastMath = LibraryMath;
 struct BranchlessRoots {
   static float root_of_normal(float x) { return std::sqrt(x); }

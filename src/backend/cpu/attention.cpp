@@ -1,5 +1,6 @@
 // Flash attention on the CPU: an online softmax over blocks of keys, in fp32, with no full matrix of scores.
 #include <algorithm>
+#include <ranges>
 #include <span>
 #include <utility>
 #include <vector>
@@ -10,8 +11,7 @@
 #include "backend/cpu/sequences.h"
 #include "backend/cpu/thread_pool.h"
 #include "backend/cpu/vectorised.h"
-#include "problem/attention/problem.h"
-#include "problem/attention/scheduler.h"
+#include "problem/attention/mask_summary.h"
 
 namespace ridgeline::cpu {
 namespace {
@@ -51,7 +51,8 @@ struct Scratch {
   Floats acc;
   std::vector<SoftmaxTotal> stats;
   std::vector<AttentionWork::Keys> visible_keys;  // The keys that each row attends to.
-  Floats key_rows;                                // One panel of keys, before it is transposed.
+  std::vector<MaskRow> mask_rows;
+  Floats key_rows;  // One panel of keys, before it is transposed.
   Floats key_panels;
   Floats values;
   std::vector<NonFiniteValue> non_finite_values;
@@ -69,11 +70,15 @@ class QueryTile {
         scratch_(scratch),
         rows_(work.queries * packed_heads),
         head_dim_(problem.head_dim),
-        pitch_(round_up(int64_t{problem.head_dim_v}, kernel.lanes)) {}
+        pitch_(round_up(int64_t{problem.head_dim_v}, kernel.lanes)),
+        granule_blocks_(blocks_in_granule(problem.keys, kBlockKeys)) {}
 
   void run() {
     begin();
     for (int block = work_.block_begin; block < work_.block_end && work_.key_begin < work_.key_end; ++block) {
+      const uint64_t granule = uint64_t{1} << block / granule_blocks_;
+      if ((mask_.shown & granule) == 0) continue;
+      adds_mask_ = !mask_.has_ranges && (mask_.altered & granule) != 0;
       first_key_ = block * kBlockKeys;
       keys_ = std::min(kBlockKeys, work_.key_end - first_key_);
       pack_block();
@@ -111,6 +116,44 @@ class QueryTile {
       scratch_.visible_keys[row] = work_.keys_of(problem_, scheduler_.row_of(work_, row).query);
     }
     if (problem_.softcap == 0) scale(scratch_.queries.data(), rows_ * head_dim_, problem_.scale);
+    if (problem_.mask.present()) summarise_mask();
+  }
+
+  // Only the keys that the tile sees are read. Equal entries are noted together.
+  MaskRow summary_of(int row) const {
+    const Matrix& mask = problem_.mask;
+    const Block coord = block_of(row, 0);
+    const std::byte* entries = mask.address(coord.batch, coord.first_row, 0);
+    const int64_t step = mask.column_stride * size_of(mask.dtype);
+    const auto entry = [&](int key) {
+      return AttentionProblem::mask_entry(entries + key * step, mask.dtype);
+    };
+    const int granule_keys = granule_blocks_ * kBlockKeys;
+    MaskRow summary;
+    for (int key = work_.key_begin; key < work_.key_end;) {
+      const int first = key;
+      const int granule = first / granule_keys;
+      const int end = std::min(work_.key_end, (granule + 1) * granule_keys);
+      const float added = entry(first);
+      for (++key; key < end && entry(key) == added;) ++key;
+      summary.note(first, key - 1, uint64_t{1} << granule, added, greatest_faint_entry(mask.dtype));
+    }
+    return summary;
+  }
+
+  // Where every row of the mask is a range, it narrows the keys that the row sees, and is not read again.
+  void summarise_mask() {
+    mask_ = {};
+    scratch_.mask_rows.resize(rows_);
+    for (int row = 0; row < rows_; ++row) {
+      scratch_.mask_rows[row] = summary_of(row);
+      mask_.add(scratch_.mask_rows[row], scratch_.visible_keys[row]);
+    }
+    for (int row = 0; row < rows_ && mask_.has_ranges; ++row) {
+      auto& [begin, end] = scratch_.visible_keys[row];
+      end = std::min(end, scratch_.mask_rows[row].end);
+      begin = std::min(std::max(begin, scratch_.mask_rows[row].begin), end);
+    }
   }
 
   static void scale(float* values, int64_t count, float factor) {
@@ -121,7 +164,7 @@ class QueryTile {
 
   // Packs `count` rows of k or v, from the block's key `first`. It writes zeros for keys that the tile does
   // not see, and in the padding between rows.
-  void load(const Matrix& matrix, int first, int count, int columns, float* rows, int64_t pitch) const {
+  void load(const Operand& operand, int first, int count, int columns, float* rows, int64_t pitch) const {
     const int begin = std::clamp(work_.key_begin - first_key_ - first, 0, count);
     const int end = std::clamp(keys_ - first, begin, count);
     if (end - begin < count || columns < pitch) std::fill_n(rows, count * pitch, 0.0F);
@@ -129,18 +172,20 @@ class QueryTile {
     for (int key = begin; key < end; key += contiguous_keys) {
       const auto coord =
           problem_.place_of(work_.batch, work_.table_row, work_.first_key + first_key_ + first + key);
-      pack_rows(matrix, {{coord.batch, work_.kv_head}, coord.row, 0, contiguous_keys, columns},
+      pack_rows(operand, {{coord.batch, work_.kv_head}, coord.row, 0, contiguous_keys, columns},
                 rows + key * pitch, pitch);
     }
   }
 
   void pack_block() {
     for (int key = 0; key < keys_; key += kernel_.columns) {
-      load(problem_.k, key, kernel_.columns, problem_.head_dim, scratch_.key_rows.data(), head_dim_);
+      load(row_scaled(problem_.k, problem_.k_scales), key, kernel_.columns, problem_.head_dim,
+           scratch_.key_rows.data(), head_dim_);
       kernel_.transpose(scratch_.key_rows.data(), head_dim_, problem_.head_dim,
                         scratch_.key_panels.data() + key * head_dim_);
     }
-    load(problem_.v, 0, keys_, problem_.head_dim_v, scratch_.values.data(), pitch_);
+    load(row_scaled(problem_.v, problem_.v_scales), 0, keys_, problem_.head_dim_v, scratch_.values.data(),
+         pitch_);
     set_non_finite_values_aside();
   }
 
@@ -157,7 +202,8 @@ class QueryTile {
   }
 
   void attend(int first, int rows) {
-    if (keys_of(first).begin >= keys_of(first + rows - 1).end) return;
+    const auto sees_keys = [&](int row) { return keys_of(row).begin < keys_of(row).end; };
+    if (std::ranges::none_of(std::views::iota(first, first + rows), sees_keys)) return;
     float* scores = scratch_.scores.data();
     for (int key = 0; key < keys_; key += kernel_.columns) {
       kernel_.multiply({rows, std::min(kernel_.columns, keys_ - key), problem_.head_dim,
@@ -183,7 +229,7 @@ class QueryTile {
     if (problem_.softcap > 0) {
       for (int key = begin; key < end; ++key) scores[key] = problem_.capped_score(scores[key]);
     }
-    if (problem_.mask.present()) {
+    if (adds_mask_) {
       const Block coord = block_of(row, 0);
       for (int key = begin; key < end; ++key)
         scores[key] = problem_.masked_score(scores[key], coord.batch, static_cast<int>(coord.first_row),
@@ -223,6 +269,9 @@ class QueryTile {
   const int rows_;
   const int64_t head_dim_;
   const int64_t pitch_;  // The row stride of the accumulators and of the packed v.
+  const int granule_blocks_;
+  TileMask mask_{.shown = ~uint64_t{0}};
+  bool adds_mask_ = false;  // Whether the current block's scores need the mask's entries.
   int first_key_ = 0;
   int keys_ = 0;
 };

@@ -21,6 +21,11 @@ struct Block {
 void pack_rows(const Matrix& matrix, const Block& block, float* packed, int64_t packed_stride);
 void pack_rows(const Operand& operand, const Block& block, float* packed, int64_t packed_stride);
 
+// An operand with a scale for each row, or with none.
+inline Operand row_scaled(const Matrix& values, const Matrix& scales) {
+  return {.values = values, .scales = scales, .block_columns = kWholeAxis};
+}
+
 // The reverse of pack_rows: rounds fp32 values into a block of the matrix.
 void store_rows(const Matrix& matrix, const Block& block, const float* values, int64_t stride);
 inline void store_row(const Matrix& matrix, const Block& row, const float* values) {

@@ -31,13 +31,15 @@ void check_pages(const AttentionProblem& problem) {
     checked_index("kv_lengths", paging.lengths, sequence.table_row, 0, problem.keys);
     if (sequence.queries == 0 || sequence.keys == 0) continue;
     const int first_key = larger(sequence.keys - sequence.queries - problem.left, 0);
-    for (int entry = first_key >> paging.page_shift; entry <= (sequence.keys - 1) >> paging.page_shift;
-         ++entry) {
-      if (const int64_t page = paging.table.at(sequence.table_row, entry);
-          page < 0 || page >= paging.page_count) {
-        fail(Failure::kInvalidValue, "page_table[", sequence.table_row, ", ", entry, "] is ", page,
-             ", but must be from 0 to ", paging.page_count - 1);
-      }
+    check_pages(paging, sequence.table_row, first_key, sequence.keys);
+  }
+}
+
+void check_pages(const Paging& paging, int table_row, int first_key, int end_key) {
+  for (int entry = first_key >> paging.page_shift; entry <= (end_key - 1) >> paging.page_shift; ++entry) {
+    if (const int64_t page = paging.table.at(table_row, entry); page < 0 || page >= paging.page_count) {
+      fail(Failure::kInvalidValue, "page_table[", table_row, ", ", entry, "] is ", page,
+           ", but must be from 0 to ", paging.page_count - 1);
     }
   }
 }

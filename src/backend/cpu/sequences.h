@@ -9,4 +9,7 @@ namespace ridgeline::cpu {
 // Checks only those entries of the page table that some query attends to.
 void check_pages(const AttentionProblem& problem);
 
+// Checks the entries that hold a range of one sequence's keys.
+void check_pages(const Paging& paging, int table_row, int first_key, int end_key);
+
 }  // namespace ridgeline::cpu

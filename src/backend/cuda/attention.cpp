@@ -2,7 +2,9 @@
 #include <utility>
 
 #include "backend/cuda/common/attention/fallback.h"
+#include "backend/cuda/common/attention/fp8_cache.h"
 #include "backend/cuda/common/attention/merge.h"
+#include "backend/cuda/common/attention/summarise_mask.h"
 #include "backend/cuda/common/gemm/repack.h"
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/plan/attention/gpu_plan.h"
@@ -40,12 +42,13 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   params.problem = problem;
   workspace = repack_operands(queue, params.problem, plan, workspace);
   params.scheduler = AttentionScheduler(problem, plan.tiling);
-  // The scale can be folded into the exponent only if it is positive, since only then does the largest raw QK
-  // value give the row max.
-  params.adjusts_scores = problem.mask.present() || problem.softcap > 0 || problem.scale <= 0;
+  params.adjusts_scores = problem.softcap > 0 || problem.scale < kLeastFoldedScale;
+  const float folded = params.adjusts_scores ? 1 : problem.scale;
+  params.folded_scale = ScoreScale::of(folded, folded);
   params.mask_has_pairs = has_aligned_pairs(problem.mask);
-  params.score_unit = params.adjusts_scores ? 1 : problem.scale;
-  params.exponent_unit = params.score_unit * kLog2E;
+  if (problem.mask.present())
+    launch_summarise_mask(queue, params, plan,
+                          std::exchange(workspace, workspace + mask_workspace_bytes(plan.mask_rows)));
   params.streams_keys =
       2.0 * problem.sequences * problem.kv_heads * problem.keys * (problem.head_dim + problem.head_dim_v) >
           static_cast<double>(queue.gpu.l2_bytes) &&
@@ -54,13 +57,15 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   if (plan.merge == Merge::kByKernel)
     params.partial = {reinterpret_cast<float4*>(workspace), plan.tiling.splits, tile.part_quads()};
 
-  if (plan.portable) {
+  if (plan.path == AttentionPath::kFp8Cache) {
+    launch_fp8_cache_attention(queue, params, plan);
+  } else if (plan.path == AttentionPath::kPortable) {
     launch_portable_attention(queue, params, plan);
   } else {
     launch_hopper_attention(queue, params, plan);
   }
   if (plan.merge == Merge::kByKernel) launch_merge(queue, problem, params.partial, plan.sm_limit);
-  if (problem.mask.present()) launch_attention_repair(queue, problem, plan.sm_limit);
+  if (problem.mask.present()) launch_attention_repair(queue, problem, params.needs_repair, plan.sm_limit);
 }
 
 const Registration kAttentionKernel(planned_kernel<AttentionProblem, GpuAttentionPlan, plan_gpu_attention,

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/common/runtime/device.h"
 #include "backend/cuda/common/runtime/registry.h"
+#include "backend/cuda/plan/attention/gpu_plan.h"
 #include "backend/cuda/plan/conv/hopper_winograd.h"
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "backend/cuda/plan/mlp/gpu_plan.h"
@@ -51,6 +52,10 @@ class CudaBackend final : public Backend {
 
   bool fuses(const FewSlotsProblem& problem, int device, const Options& options) const override {
     return gpu_fuses_few_slots(problem, properties(device), options);
+  }
+
+  bool fuses(const AttentionProblem& problem, int device, const Options& options) const override {
+    return gpu_multiplies_in_fp8(problem, properties(device), options);
   }
 
   // TMA takes about three times as long to load a row that starts inside a cache line.

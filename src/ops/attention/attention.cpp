@@ -1,7 +1,7 @@
 // attention: PyTorch's scaled_dot_product_attention, with a sliding window, soft-capping and sinks.
 #include "core/error.h"
 #include "dispatch/c_fields.h"
-#include "ops/attention/attention_rules.h"
+#include "ops/attention/operands.h"
 #include "ops/axes.h"
 #include "ops/gemm/lowering.h"
 
@@ -13,9 +13,9 @@ using attention::kQ;
 using attention::kV;
 
 constexpr int kMask = attention::kOwnInputs;
-constexpr InputSpec kInputs[] = {{.name = "q", .autocast = true},
-                                 {.name = "k", .autocast = true},
-                                 {.name = "v", .autocast = true},
+constexpr InputSpec kInputs[] = {{.name = "q", .kind = ArrayKind::kOperand, .autocast = true},
+                                 {.name = "k", .kind = ArrayKind::kOperand, .autocast = true},
+                                 {.name = "v", .kind = ArrayKind::kOperand, .autocast = true},
                                  {.name = "sinks", .optional = true},
                                  {.name = "attn_mask", .kind = ArrayKind::kMask, .optional = true}};
 
@@ -52,7 +52,7 @@ void check_batch_axes(const Arguments& arguments, const Dims& rows) {
 
 void check_mask(const Arguments& arguments, Dims scores) {
   const Tensor& mask = *arguments.inputs[kMask];
-  const Dtype dtype = arguments.inputs[kQ]->dtype;
+  const Dtype dtype = attention::working_dtype(arguments);
   if (mask.dtype != Dtype::kBool && mask.dtype != Dtype::kFloat32 && mask.dtype != dtype)
     fail(Failure::kInvalidType, "attn_mask is ", name_of(mask.dtype),
          ", but must be bool, float32 or q's dtype, ", name_of(dtype));
@@ -78,16 +78,30 @@ void adapt_c_fields(CFields& fields) {
   fields.rename("mask", "attn_mask");
 }
 
-enum Array : uint8_t { kQueries, kKeys, kValues, kMasks, kOut, kLogSumExp, kArrays };
+enum Array : uint8_t {
+  kQueries,
+  kKeys,
+  kValues,
+  kMasks,
+  kOut,
+  kLogSumExp,
+  kQueryScales,
+  kKeyScales,
+  kArrays
+};
 
 Axis<kArrays> axis_at(const Arguments& arguments, int from_end) {
   const auto stride = [&](const Tensor* tensor, int missing_axes = 0) {
     return tensor == nullptr ? 0 : tensor->stride_from_end(from_end - missing_axes);
   };
+  const auto scale_stride = [&](const Tensor* tensor) {
+    return tensor->parts == nullptr ? 0 : stride(&tensor->parts->scales);
+  };
   const auto& inputs = arguments.inputs;
   return {arguments.out()->size_from_end(from_end),
           {stride(inputs[kQ]), stride(inputs[kK]), stride(inputs[kV]), stride(inputs[kMask]),
-           stride(arguments.out()), stride(arguments.results[1], 1)}};
+           stride(arguments.out()), stride(arguments.results[1], 1), scale_stride(inputs[kQ]),
+           scale_stride(inputs[kK])}};
 }
 
 AttentionProblem placed(AttentionProblem problem, const Batch<kArrays>& batch) {
@@ -101,10 +115,14 @@ AttentionProblem placed(AttentionProblem problem, const Batch<kArrays>& batch) {
   batch.place(kMasks, problem.mask);
   batch.place(kOut, problem.out);
   batch.place(kLogSumExp, problem.log_sum_exp);
+  batch.place(kQueryScales, problem.q_scales);
+  batch.place(kKeyScales, problem.k_scales);
   return problem;
 }
 
-void lower(const Arguments& arguments, Program& program) {
+void lower(const Arguments& given, Program& program) {
+  const attention::Operands operands(given, {kLayout, kLayout}, false, program);
+  const Arguments& arguments = operands.arguments();
   AttentionProblem problem = attention::problem_of(arguments, {kLayout, kLayout});
   // Keys past the last query's window are never read, whatever they hold.
   problem.keys = std::min(problem.keys, problem.queries + problem.right);

@@ -1,39 +1,34 @@
 // attention_varlen and attention_paged: attention over sequences whose lengths are in the device's memory.
-#include <bit>
-
 #include "core/error.h"
-#include "ops/attention/attention_rules.h"
+#include "dispatch/c_fields.h"
+#include "ops/attention/operands.h"
 #include "ops/gemm/grouped_lowering.h"
 
 namespace ridgeline {
 namespace {
 
+using attention::check_rank;
 using attention::kK;
 using attention::kQ;
 using attention::kRowsFirst;
 using attention::kV;
 
 enum VarlenInput : uint8_t { kQueryStarts = attention::kOwnInputs, kKeyStarts };
-constexpr InputSpec kVarlenInputs[] = {{.name = "q", .autocast = true},
-                                       {.name = "k", .autocast = true},
-                                       {.name = "v", .autocast = true},
+constexpr InputSpec kVarlenInputs[] = {{.name = "q", .kind = ArrayKind::kOperand, .autocast = true},
+                                       {.name = "k", .kind = ArrayKind::kOperand, .autocast = true},
+                                       {.name = "v", .kind = ArrayKind::kOperand, .autocast = true},
                                        {.name = "sinks", .optional = true},
                                        {.name = "cu_seqlens_q", .kind = ArrayKind::kIndices},
                                        {.name = "cu_seqlens_k", .kind = ArrayKind::kIndices}};
 
 enum PagedInput : uint8_t { kTable = kQueryStarts + 1, kLengths };
-constexpr InputSpec kPagedInputs[] = {{.name = "q", .autocast = true},
-                                      {.name = "k_cache", .autocast = true},
-                                      {.name = "v_cache", .autocast = true},
+constexpr InputSpec kPagedInputs[] = {{.name = "q", .kind = ArrayKind::kOperand, .autocast = true},
+                                      {.name = "k_cache", .kind = ArrayKind::kOperand, .autocast = true},
+                                      {.name = "v_cache", .kind = ArrayKind::kOperand, .autocast = true},
                                       {.name = "sinks", .optional = true},
                                       {.name = "cu_seqlens_q", .kind = ArrayKind::kIndices, .optional = true},
                                       {.name = "page_table", .kind = ArrayKind::kIndices},
                                       {.name = "kv_lengths", .kind = ArrayKind::kIndices}};
-
-void check_rank(std::string_view name, const Tensor& tensor, int rank, std::string_view axes) {
-  if (tensor.rank() != rank)
-    fail(Failure::kInvalidValue, name, " has shape ", tensor.shape, ", but must be ", axes);
-}
 
 // Returns the number of sequences.
 int64_t check_sequences(const Arguments& arguments) {
@@ -64,7 +59,13 @@ void add_bounds(const Tensor& query_starts, const Tensor* key_starts, AttentionP
   problem.key_starts = bounds.keys.starts;
 }
 
+void refuse_quantize_input(const Arguments& arguments) {
+  if (arguments.flag(attention::kQuantizeInput))
+    fail(Failure::kInvalidValue, "quantize_input is set, but only dense attention takes it");
+}
+
 void check_varlen(const Arguments& arguments) {
+  refuse_quantize_input(arguments);
   check_shape("cu_seqlens_k", *arguments.inputs[kKeyStarts], {check_sequences(arguments) + 1});
   for (const int which : {kK, kV})
     check_rank(kVarlenInputs[which].name, *arguments.inputs[which], 3, "[tokens, kv_heads, head_dim]");
@@ -72,7 +73,8 @@ void check_varlen(const Arguments& arguments) {
 }
 
 void lower_varlen(const Arguments& arguments, Program& program) {
-  AttentionProblem problem = attention::problem_of(arguments, {kRowsFirst, kRowsFirst});
+  const attention::Operands operands(arguments, {kRowsFirst, kRowsFirst}, false, program);
+  AttentionProblem problem = attention::problem_of(operands.arguments(), {kRowsFirst, kRowsFirst});
   problem.aligns_ends = true;
   add_bounds(*arguments.inputs[kQueryStarts], arguments.inputs[kKeyStarts], problem, program);
   program.add(problem);
@@ -92,34 +94,40 @@ void check_paged(const Arguments& arguments) {
   const bool packed = arguments.inputs[kQueryStarts] != nullptr;
   if (!packed && q.rank() != 3) check_rank("q", q, 4, "[batch, heads, length, size] or [batch, heads, size]");
   const int64_t sequences = packed ? check_sequences(arguments) : q.shape[0];
-  for (const int which : {kK, kV})
-    check_rank(kPagedInputs[which].name, *arguments.inputs[which], 4,
-               "[pages, page_size, kv_heads, head_dim]");
-  if (!std::has_single_bit(static_cast<uint64_t>(k.shape[1])))
-    fail(Failure::kInvalidValue, "k_cache has shape ", k.shape, ", but its page size must be a power of two");
+  refuse_quantize_input(arguments);
+  for (const int which : {kK, kV}) {
+    const Tensor& cache = *arguments.inputs[which];
+    check_rank(kPagedInputs[which].name, cache, 4, "[pages, page_size, kv_heads, head_dim]");
+    if (cache.parts != nullptr && !attention::has_row_scales(cache))
+      fail(Failure::kInvalidValue, kPagedInputs[which].name,
+           " is a Quantized, so it must be FP8 with floating-point scales, in blocks of (-1, -1) or (1, -1), "
+           "and have no global scale");
+  }
   if (v.shape[0] != k.shape[0])
     fail(Failure::kInvalidValue, "v_cache has shape ", v.shape, ", but must have k_cache's ", k.shape[0],
          " pages");
-  if (table.rank() != 2 || table.shape[0] != sequences)
-    fail(Failure::kInvalidValue, "page_table has shape ", table.shape, ", but must be [", sequences,
-         ", pages of a sequence]");
+  attention::check_paging(k, table, sequences);
   check_shape("kv_lengths", *arguments.inputs[kLengths], {sequences});
-  attention::check_count("the pages", static_cast<double>(k.shape[0]));
-  attention::check_count("the keys in a row of page_table",
-                         static_cast<double>(table.shape[1]) * static_cast<double>(k.shape[1]));
   attention::check_heads(arguments, paged_layouts(arguments), as_dims(sizes_of(q, 1)));
 }
 
 void lower_paged(const Arguments& arguments, Program& program) {
-  const Dims& cache = arguments.inputs[kK]->shape;
+  const Tensor& cache = *arguments.inputs[kK];
   const Tensor& table = *arguments.inputs[kTable];
-  AttentionProblem problem = attention::problem_of(arguments, paged_layouts(arguments));
+  const attention::Operands operands(arguments, paged_layouts(arguments), true, program);
+  AttentionProblem problem = attention::problem_of(operands.arguments(), paged_layouts(arguments));
   problem.aligns_ends = true;
-  problem.keys = cache[0] == 0 ? 0 : static_cast<int>(table.shape[1] * cache[1]);
-  problem.paging = {indices_of(table), indices_of(*arguments.inputs[kLengths]), static_cast<int>(cache[0]),
-                    std::countr_zero(static_cast<uint64_t>(cache[1])), true};
+  problem.keys = attention::capacity_of(cache, table);
+  problem.paging = attention::paging_of(cache, table);
+  problem.paging.lengths = indices_of(*arguments.inputs[kLengths]);
   if (const Tensor* starts = arguments.inputs[kQueryStarts]) add_bounds(*starts, nullptr, problem, program);
   program.add(problem);
+}
+
+void adapt_paged_fields(CFields& fields) {
+  attention::adapt_c_fields(fields);
+  fields.rename("k_quantization", "k_cache_quantization");
+  fields.rename("v_quantization", "v_cache_quantization");
 }
 
 const Registered kAttentionVarlen({.name = "attention_varlen",
@@ -138,7 +146,7 @@ const Registered kAttentionPaged({.name = "attention_paged",
                                   .check = check_paged,
                                   .infer = attention::infer_from_queries,
                                   .lower = lower_paged,
-                                  .adapt_c_fields = attention::adapt_c_fields});
+                                  .adapt_c_fields = adapt_paged_fields});
 
 }  // namespace
 }  // namespace ridgeline

@@ -148,8 +148,7 @@ void adapt_dequantize_fields(CFields& fields) {
 }
 
 void lower_plain(const Arguments& arguments, Program& program) {
-  for_each_conversion(*arguments.out(), *arguments.inputs[0],
-                      [&](const Conversion& conversion) { program.add(DequantizeProblem{conversion}); });
+  lower_dequantize(*arguments.inputs[0], *arguments.out(), program);
 }
 
 const Registered kQuantize({.name = "quantize",
@@ -202,6 +201,11 @@ void lower_quantize(const Tensor& source, const Tensor& out, const ScaleSettings
     if (problem.quantized.global_scale.present()) program.add(global_scale_problem(problem));
     if (problem.block_count() > 0) program.add(problem);
   });
+}
+
+void lower_dequantize(const Tensor& source, const Tensor& out, Program& program) {
+  for_each_conversion(out, source,
+                      [&](const Conversion& conversion) { program.add(DequantizeProblem{conversion}); });
 }
 
 }  // namespace ridgeline

@@ -36,5 +36,6 @@ struct ScaleSettings {
 void check_given_scale(std::string_view name, const Tensor& scale, const QuantizedSpec& spec);
 
 void lower_quantize(const Tensor& source, const Tensor& out, const ScaleSettings& settings, Program& program);
+void lower_dequantize(const Tensor& source, const Tensor& out, Program& program);
 
 }  // namespace ridgeline

@@ -3,26 +3,14 @@
 
 #include <array>
 
-#include "core/arithmetic.h"
-#include "core/indices.h"
 #include "core/matrix.h"
 #include "core/softmax.h"
+#include "problem/attention/paging.h"
 
 namespace ridgeline {
 
 // The limit on sequence lengths, head sizes and window sizes, so that the sum of three fits an int.
 inline constexpr int kLongestAttentionAxis = 1 << 29;
-
-// The page table of a paged KV cache. With one, the outer batch axis of k and v counts pages.
-struct Paging {
-  Indices table;  // For each sequence, its pages in order.
-  Indices lengths;
-  int page_count = 0;
-  int page_shift = 0;  // A page has 2^page_shift rows.
-  bool in_use = false;
-
-  RL_HOST_DEVICE bool present() const { return in_use; }
-};
 
 struct Sequence {
   int batch;  // The batch index in q and the results, and in k and v unless they are paged.
@@ -57,6 +45,11 @@ struct AttentionProblem {
   Matrix log_sum_exp;
   Matrix mask;  // Has shape [queries, keys], and is either bool or added to the scores.
   Matrix sinks;
+  // An operand in FP8 has a scale for each row, which may be broadcast. Only a paged cache is in FP8, unless
+  // the back end fuses the problem.
+  Matrix q_scales;
+  Matrix k_scales;
+  Matrix v_scales;
   // The `starts` that a BoundsProblem wrote, if sequences are packed one after another in one matrix. The
   // first and last sequences are then padding: they cover the rows outside the caller's sequences, and have
   // no keys.
@@ -81,7 +74,7 @@ struct AttentionProblem {
       if (index == 0 || index == sequences - 1) return found;
     }
     if (paging.present()) {
-      found.keys = clamped(paging.lengths[found.table_row], keys);
+      found.keys = clamped_index(paging.lengths[found.table_row], keys);
     } else if (packed()) {
       found.first_key = start_of(key_starts, index);
       found.keys = start_of(key_starts, index + 1) - found.first_key;
@@ -89,15 +82,8 @@ struct AttentionProblem {
     return found;
   }
 
-  // The batch index and the row, in k and v, of one of a sequence's keys.
-  struct KeyPlace {
-    int batch;
-    int row;
-  };
   RL_HOST_DEVICE KeyPlace place_of(int batch, int table_row, int key) const {
-    if (!paging.present()) return {batch, key};
-    return {clamped(paging.table.at(table_row, key >> paging.page_shift), paging.page_count - 1),
-            key & ((1 << paging.page_shift) - 1)};
+    return paging.present() ? paging.place_of(table_row, key) : KeyPlace{batch, key};
   }
 
   RL_HOST_DEVICE float capped_score(float dot) const {
@@ -105,25 +91,31 @@ struct AttentionProblem {
   }
   // A key that is masked out scores -inf, even if its dot product with the query is NaN.
   RL_HOST_DEVICE float masked_score(float score, BatchIndex batch, int query, int key) const {
-    if (mask.dtype == Dtype::kBool)
-      return read_at<uint8_t>(mask.address(batch, query, key)) != 0 ? score : kNoScore;
-    const float added = mask.load(batch, query, key);
+    const float added = mask_entry(mask.address(batch, query, key), mask.dtype);
     return added == kNoScore ? kNoScore : score + added;
+  }
+  // What an entry of a mask adds to its score.
+  RL_HOST_DEVICE static float mask_entry(const std::byte* address, Dtype dtype) {
+    if (dtype == Dtype::kBool) return read_at<uint8_t>(address) != 0 ? 0.0F : kNoScore;
+    return upcast(load_bits(address, dtype), dtype);
   }
   RL_HOST_DEVICE float sink_of(int head) const {
     return sinks.present() ? sinks.load({0, head}, 0, 0) : kNoScore;
   }
-
-  RL_HOST_DEVICE static int clamped(int64_t value, int high) {
-    return static_cast<int>(smaller(larger(value, int64_t{0}), int64_t{high}));
-  }
 };
+
+// Whether all of a sequence's keys share one scale in each head.
+inline bool has_one_scale_a_head(const Matrix& scales, bool paged) {
+  return scales.row_stride == 0 && (!paged || scales.batch_strides.outer == 0);
+}
 
 template <class Visit>
 void for_each_address(AttentionProblem& problem, Visit&& visit) {
   auto& [sequences, heads, kv_heads, queries, keys, head_dim, head_dim_v, left, right, aligns_ends, scale,
-         softcap, q, k, v, out, log_sum_exp, mask, sinks, query_starts, key_starts, paging] = problem;
-  for (Matrix* matrix : {&q, &k, &v, &out, &log_sum_exp, &mask, &sinks}) visit(matrix->data);
+         softcap, q, k, v, out, log_sum_exp, mask, sinks, q_scales, k_scales, v_scales, query_starts,
+         key_starts, paging] = problem;
+  for (Matrix* matrix : {&q, &k, &v, &out, &log_sum_exp, &mask, &sinks, &q_scales, &k_scales, &v_scales})
+    visit(matrix->data);
   auto& [table, lengths, page_count, page_shift, in_use] = paging;
   for (Indices* array : {&query_starts, &key_starts, &table, &lengths}) visit(array->data);
 }

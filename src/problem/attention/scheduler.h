@@ -15,6 +15,8 @@ struct AttentionTiling {
   int splits = 1;  // Split-KV: a tile's key blocks are divided among this many work items.
   // If set, a step is an early tile and the matching late one, so that causal steps are equally long.
   bool pairs = false;
+  // How many steps run at once, if steps go round robin to persistent workers. It lets pairs end together.
+  int wave = 0;
 
   constexpr int queries() const { return rows / packed_heads; }
 };
@@ -33,7 +35,7 @@ inline int best_packing(const AttentionProblem& problem, int rows) {
 }
 
 // A work item: one tile of queries, and its split of the key blocks.
-struct AttentionWork {
+struct alignas(16) AttentionWork {
   int batch;
   int table_row;
   int first_head;
@@ -52,6 +54,10 @@ struct AttentionWork {
   int clear_begin;
   int clear_end;
   int split;
+  // A mask with holes cuts a tile's blocks into several runs, and each run is a work item.
+  bool continues_tile;
+  bool leaves_tile_open;
+  bool mask_has_ranges;  // Each of the tile's rows of the mask shows one range of keys, and adds nothing.
 
   struct Keys {
     int begin;
@@ -74,12 +80,16 @@ class AttentionScheduler {
         splits_(tiling.splits),
         head_groups_(problem.heads / tiling.packed_heads),
         sharing_heads_(problem.heads / problem.kv_heads),
+        last_sequence_(problem.sequences - 1),
         pairs_(tiling.pairs) {
     const int tiles = ceil_div(problem.queries, tiling.queries());
     const int slots = problem.packed() ? problem.queries / tiling.queries() + problem.sequences
                                        : (pairs_ ? ceil_div(tiles, 2) : tiles);
     slots_ = FastDivisor(slots);
     steps_ = problem.batches() * head_groups_.divisor() * slots * tiling.splits;
+    paired_steps_ = steps_;
+    if (pairs_ && tiling.splits == 1 && tiling.wave > 0 && steps_ % tiling.wave != 0)
+      plan_tail(tiles, tiling.wave);
   }
 
   RL_HOST_DEVICE int steps() const { return steps_; }
@@ -87,9 +97,9 @@ class AttentionScheduler {
   RL_HOST_DEVICE int rows_of(const AttentionWork& work) const {
     return work.queries * packed_heads_.divisor();
   }
-  // Not valid for packed sequences.
+  // This is for prefetching. It is not valid for packed sequences, and only a guess in the tail.
   RL_HOST_DEVICE int sequence_of(int step) const {
-    return dense_slot(splits_.divide(step).quotient).sequence;
+    return smaller(dense_slot(splits_.divide(step).quotient).sequence, last_sequence_);
   }
 
   // Returns what a step's first item would be if its sequence had `keys` keys. Not valid for packed
@@ -101,6 +111,9 @@ class AttentionScheduler {
     return work_at(problem, {slot.sequence, slot.sequence, 0, problem.queries, 0, keys}, slot.head_group,
                    last_tile - slot.index, split);
   }
+
+  RL_HOST_DEVICE int blocks_below(int key) const { return block_keys_.divide(larger(key, 0)).quotient; }
+  RL_HOST_DEVICE int blocks_touching(int key) const { return blocks_below(key + block_keys_.divisor() - 1); }
 
   struct Row {
     int query;  // Counted from the tile's first query.
@@ -117,10 +130,14 @@ class AttentionScheduler {
   template <class Visit>
   RL_HOST_DEVICE void for_each_item(const AttentionProblem& problem, int step, Visit&& visit) const {
     const auto [rest, split] = splits_.divide(step);
-    const Slot slot = problem.packed() ? packed_slot(problem, rest) : dense_slot(rest);
+    const bool in_tail = step >= paired_steps_;
+    const Slot slot = in_tail            ? tail_slot(step - paired_steps_)
+                      : problem.packed() ? packed_slot(problem, rest)
+                                         : dense_slot(rest);
     const Sequence sequence = problem.sequence(slot.sequence);
     const int tiles = tile_queries_.divide(sequence.queries + tile_queries_.divisor() - 1).quotient;
-    for (int tile = tiles - 1 - slot.index; tile >= 0; tile = pairs_ && tile > slot.index ? slot.index : -1)
+    for (int tile = tiles - 1 - slot.index; tile >= 0;
+         tile = pairs_ && !in_tail && tile > slot.index ? slot.index : -1)
       visit(work_at(problem, sequence, slot.head_group, tile, split));
   }
 
@@ -130,6 +147,30 @@ class AttentionScheduler {
     int head_group;
     int index;
   };
+
+  // A last wave of pairs that is not full would leave workers idle for a whole pair. So it and the wave
+  // before it are the tail, whose steps are single tiles.
+  void plan_tail(int tiles, int wave) {
+    const int slots = slots_.divisor();
+    paired_steps_ = larger(steps_ / wave - 1, 0) * wave;
+    first_tail_matrix_ = paired_steps_ / slots;
+    tail_matrices_ = FastDivisor(steps_ / slots - first_tail_matrix_);
+    tiles_ = tiles;
+    wave_ = FastDivisor(wave);
+    steps_ = paired_steps_ + round_up(tail_matrices_.divisor() * tiles, wave);
+  }
+
+  // The tail's tiles are dealt from the longest to the shortest, and every other wave runs backwards. A slot
+  // past the last tile has no work.
+  RL_HOST_DEVICE Slot tail_slot(int number) const {
+    const auto [wave, place] = wave_.divide(number);
+    const auto [index, in_tail] =
+        tail_matrices_.divide(wave % 2 == 0 ? number : number + wave_.divisor() - 1 - 2 * place);
+    const int matrix = first_tail_matrix_ + in_tail;
+    const auto [sequence, head_group] = head_groups_.divide(matrix);
+    const bool was_paired = matrix * slots_.divisor() + smaller(index, tiles_ - 1 - index) < paired_steps_;
+    return {sequence, head_group, was_paired ? tiles_ : index};
+  }
 
   RL_HOST_DEVICE Slot dense_slot(int number) const {
     const auto [matrix, index] = slots_.divide(number);
@@ -156,9 +197,6 @@ class AttentionScheduler {
     }
     return {sequence, head_group, slot - first_slot(sequence)};
   }
-
-  RL_HOST_DEVICE int blocks_below(int key) const { return block_keys_.divide(larger(key, 0)).quotient; }
-  RL_HOST_DEVICE int blocks_touching(int key) const { return blocks_below(key + block_keys_.divisor() - 1); }
 
   RL_HOST_DEVICE AttentionWork work_at(const AttentionProblem& problem, const Sequence& sequence,
                                        int head_group, int tile, int split) const {
@@ -198,7 +236,13 @@ class AttentionScheduler {
   FastDivisor head_groups_;
   FastDivisor sharing_heads_;
   FastDivisor slots_;
+  FastDivisor wave_;
+  FastDivisor tail_matrices_;
+  int first_tail_matrix_ = 0;
+  int tiles_ = 0;
+  int paired_steps_ = 0;
   int steps_ = 0;
+  int last_sequence_ = 0;
   bool pairs_ = false;
 };
 

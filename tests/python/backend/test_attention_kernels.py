@@ -14,8 +14,12 @@ from ridgeline._ops.options import forced_kernel
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
 
+KINDS = ("flash", "fp8 flash", "wide flash", "fp8 cache")
+
+
 class Tile(NamedTuple):
     path: str
+    kind: int
     size: int
     value_size: int
     rows: int
@@ -24,12 +28,13 @@ class Tile(NamedTuple):
     reduction_buffer_parts: int
 
     def __str__(self):
-        family = "flash" if self.path == "hopper" else self.path
+        family = self.path if self.path == "portable" else KINDS[self.kind]
         return f"{family} {self.size}/{self.value_size} {self.rows}x{self.keys}"
 
 
 TILES = [Tile("hopper", *row) for row in _native.attention_tiles()]
 TILES += [Tile("portable", *row) for row in _native.portable_attention_tiles()]
+FP8_CACHE_TILES = [Tile("any", *row) for row in _native.fp8_cache_tiles()]
 
 
 def each_tile(keep=lambda _: True):
@@ -38,6 +43,11 @@ def each_tile(keep=lambda _: True):
 
 def run(backend, tile, case, variants=("",), num_sms=2, spare_columns=0):
     sizes = {"size": tile.size - spare_columns, "value_size": tile.value_size - spare_columns}
+    if KINDS[tile.kind] == "fp8 flash":
+        if "paged" in case.form:
+            pytest.skip("a paged cache has kernels of its own")
+        sizes = {"size": tile.size - 2 * spare_columns, "value_size": sizes["value_size"]}
+        case = replace(case, fp8={"q": "row", "k": "head", **case.fp8})
     trial = Trial(backend, replace(case, **sizes))
     with rl.options(num_sms=num_sms):
         for variant in variants:
@@ -103,6 +113,41 @@ def test_masks(tensor_cores, tile, mask):
         run(tensor_cores, tile, dense(130, keys, batch=1, mask=mask), ("", "split 2"))
 
 
+@each_tile(lambda tile: tile.takes_mask and tile.path == "hopper")
+@pytest.mark.sanitize
+@pytest.mark.parametrize("pattern", ["padded left", "sinks and window", "blocks", "clear and mixed"])
+def test_masks_that_skip_blocks(tensor_cores, tile, pattern):
+    case = dense(140, 700, batch=1, heads=1, mask="bfloat16", pattern=pattern, hides_with_least=True)
+    run(tensor_cores, tile, case, ("", "split 3"), num_sms=1)
+
+
+@each_tile(lambda tile: KINDS[tile.kind] == "wide flash")
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("heads", "queries", "page_size"), [(16, 1, 64), (128, 1, 16), (40, 3, 1), (8, 2, 256)])
+def test_values_that_are_a_view_of_the_keys(tensor_cores, tile, heads, queries, page_size):
+    case = Case((queries,) * 3, (330, 0, 64), form="paged", heads=heads, kv_heads=1, is_causal=True, latent=True)
+    run(tensor_cores, tile, replace(case, page_size=page_size), ("", "split 2"))
+    run(tensor_cores, tile, dense(70, 150, batch=1, heads=1, latent=True, dtype="float16"))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("any_tile", FP8_CACHE_TILES, ids=str)
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+def test_fp8_caches(tensor_cores, any_tile, page_size):
+    fp8 = {"k": "head", "v": "one" if page_size == 1 else "head"}
+    case = Case((1, 1, 1), (300, 0, 17), form="paged", heads=8, kv_heads=2, fp8=fp8, page_size=page_size)
+    run(tensor_cores, any_tile, case, ("", "split 3"))
+    case = replace(case, queries=(9, 40, 0), form="paged varlen", is_causal=True, dtype="float16", sinks=True)
+    run(tensor_cores, any_tile, replace(case, window=(100, 0), softcap=4.0), ("", "split 2"), spare_columns=16)
+
+
+@each_tile(lambda tile: tile.path == "hopper" and tile.size == 128 and tile.kind == 0)
+@pytest.mark.parametrize("num_sms", [4, 5, 7])
+def test_the_tail_of_causal_pairs(tensor_cores, tile, num_sms):
+    case = dense(4 * tile.rows + 5, 4 * tile.rows + 5, batch=1, heads=3, is_causal=True)
+    run(tensor_cores, tile, case, num_sms=num_sms)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("form", ["varlen", "paged varlen"])
 def test_the_fallback(tensor_cores, form):
@@ -116,6 +161,7 @@ def test_calls_repeat_their_bits(tensor_cores, tile):
     torch = tensor_cores.torch
     q, k = torch.randn(2, 3, 16, 1100, tile.size, device="cuda", dtype=torch.bfloat16)
     v = torch.randn(3, 16, 1100, tile.value_size, device="cuda", dtype=torch.bfloat16)
+    quantize_input = "fp8_e4m3" if KINDS[tile.kind] == "fp8 flash" else None
     with forced_kernel(str(tile)):
-        first, *others = (rl.attention(q, k, v, is_causal=True) for _ in range(100))
+        first, *others = (rl.attention(q, k, v, is_causal=True, quantize_input=quantize_input) for _ in range(100))
     assert all(torch.equal(first, other) for other in others)

@@ -276,7 +276,7 @@ def test_remembered_settings(name, initial, other):
         (lambda a, b, d: deep_gemm.set_compile_mode(2), ValueError, "from 0 to 1"),
         (lambda a, b, d: deep_gemm.set_num_sms(-1), ValueError, "num_sms is -1"),
         (lambda a, b, d: deep_gemm.set_tc_util(101), ValueError, "from 0 to 100"),
-        (lambda a, b, d: deep_gemm.fp8_mqa_logits(a, b), NotImplementedError, "logits is not covered"),
+        (lambda a, b, d: deep_gemm.bf16_mega_gate(a, b), NotImplementedError, "gate is not covered"),
         (lambda a, b, d: deep_gemm.fp8_einsum("", a, b, d), ValueError, "expr is '', but must be one of"),
         (lambda a, b, d: deep_gemm.legacy, AttributeError, "legacy is not covered"),
     ],

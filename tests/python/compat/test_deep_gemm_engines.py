@@ -177,7 +177,6 @@ def test_probes_for_uncovered_kernels_find_nothing(name):
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        (deep_gemm, "get_paged_mqa_logits_metadata"),
         (deep_gemm, "requantize_fp8_weights_for_sm90_mega_moe"),
         (deep_gemm.mega, "SymmBuffer"),
         (deep_gemm.utils.math, "transform_ue4m3_sf_into_required_layout"),

@@ -8,7 +8,7 @@ import pytest
 
 import ridgeline as rl
 from harness import reference
-from harness.attention import Case, Trial, dense
+from harness.attention import PATTERNS, Case, Trial, dense
 from harness.backends import emulated
 from harness.placement import Placed
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
@@ -65,6 +65,21 @@ def test_masks(backend, mask, broadcasts):
         Trial(backend, replace(case, is_causal=is_causal)).run()
 
 
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize(("mask", "least"), [("bool", False), ("bfloat16", True), ("float32", False)])
+def test_masks_that_hide_whole_blocks(backend, pattern, mask, least):
+    case = dense(150, 801, kv_heads=1, mask=mask, mask_broadcasts=(1,), pattern=pattern, hides_with_least=least)
+    Trial(backend, case).run()
+    Trial(backend, replace(case, queries=(1, 1), keys=(9000, 9000))).run()
+    Trial(backend, replace(case, queries=(400,), keys=(400,), mask_broadcasts=(1, 2), is_causal=True)).run()
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_latent_attention(backend, heads):
+    case = Case((2, 2), (200, 65), 576, "paged", 512, heads, 1, is_causal=True, latent=True, page_size=64)
+    Trial(backend, case).run()
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     "layouts",
@@ -102,6 +117,19 @@ def result_of(backend, function, shape, *arguments, **settings):
     out = Placed(backend, shape, "float16")
     function(*arguments, out=out.array, **settings)
     return out.values_after_writing(out.download())
+
+
+@pytest.mark.parametrize("step", [0.01, 0.05, 3.0])
+def test_scores_that_keep_rising(backend, step):
+    """The softmax's pivot lags behind the row max, and must catch up before a probability overflows."""
+    keys = 1000
+    k = np.zeros((keys, 64))
+    k[:, 0] = np.arange(keys)
+    v = reference.rounded(np.random.default_rng(0).normal(size=(keys, 64)), "float16")
+    got = result_of(backend, rl.attention, (3, 64), *(placed(backend, x) for x in (np.ones((3, 64)), k, v)), scale=step)
+    weights = np.exp(step * (k[:, 0] - keys))
+    weights = np.tile(weights / weights.sum(), (3, 1))
+    reference.assert_matches(got, reference.Bounded(weights @ v, 2.0**-10 * weights @ np.abs(v)), "float16")
 
 
 @pytest.mark.sanitize

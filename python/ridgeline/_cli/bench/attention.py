@@ -48,10 +48,10 @@ def _peers(library: Library, device: Device, q: Array, k: Array, v: Array, causa
     return calls
 
 
-def _rows_are_right(library: Library, q: Array, k: Array, v: Array, got: Array, hidden: Array | None) -> bool:
+def rows_are_right(library: Library, q: Array, k: Array, v: Array, got: Array, hidden: Array | None, slack: float = 1) -> bool:
     """Checks every element against float64, and fails on a NaN.
 
-    The bound allows for rounding the softmax weights and the result.
+    The bound allows for rounding the softmax weights and the result, `slack` times over.
     """
     xp, relative = library.xp, 2.0**-7 if got.itemsize == 2 else 2.0**-14
     q, k, v, got = map(library.float64, (q, k, v, got))
@@ -62,13 +62,13 @@ def _rows_are_right(library: Library, q: Array, k: Array, v: Array, got: Array, 
     weights /= weights.sum(-1)[..., None]
     expected = weights @ v
     # The weights' errors add up like a random walk.
-    bound = relative * (abs(expected) + 3 * ((weights * weights) @ (v * v)) ** 0.5)
+    bound = slack * relative * (abs(expected) + 3 * ((weights * weights) @ (v * v)) ** 0.5)
     return bool((abs(got - expected) <= bound).all())
 
 
-def _planned(operation: str, inputs: tuple[Any, ...], causal: bool = False) -> str:
+def planned(operation: str, inputs: tuple[Any, ...], causal: bool = False, out: Any = None) -> str:
     index = INDEX_OF[operation]
-    return _native.kernels(index, inputs, inputs[0], attention_attributes(index, causal), state.values)[0][0]
+    return _native.kernels(index, inputs, out or inputs[0], attention_attributes(index, causal), state.values)[0][0]
 
 
 @dataclass(frozen=True)
@@ -107,20 +107,20 @@ class Attention:
             **_peers(library, device, q, k, v, self.causal),
         }
 
-    def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
-        q, k, v = operands.values()
+    def is_right(self, library: Library, operands: Operands, result: Array, slack: float = 1) -> bool:
+        q, k, v = (operands[name] for name in "qkv")
         positions = library.integers(range(max(self.queries, self.keys)))
         for first in range(0, self.queries, _ROWS_CHECKED_AT_ONCE):
             rows = slice(first, min(first + _ROWS_CHECKED_AT_ONCE, self.queries))
             hidden = positions[: self.keys] > positions[rows, None] if self.causal else None
             for head in itertools.product(range(self.batch), range(self.heads)):
-                if not _rows_are_right(library, q[head][rows], k[head], v[head], result[head][rows], hidden):
+                if not rows_are_right(library, q[head][rows], k[head], v[head], result[head][rows], hidden, slack):
                     return False
         return True
 
     def kernel(self, device: Device) -> str:
         inputs = [describe(shape, self.dtype, device.kind, device.index) for shape in self._shapes().values()]
-        return _planned("attention", (*inputs, None, None), self.causal)
+        return planned("attention", (*inputs, None, None), self.causal)
 
 
 @dataclass(frozen=True)
@@ -183,14 +183,21 @@ class PagedAttention:
                 operands[name][pages].reshape(self.keys, self.kv_heads, self.size).swapaxes(0, 1)
                 for name in ("k_cache", "v_cache")
             )
-            if not _rows_are_right(library, q, k, v, got, None):
+            if not rows_are_right(library, q, k, v, got, None):
                 return False
         return True
 
     def kernel(self, device: Device) -> str:
         place = (device.kind, device.index)
-        arrays = [describe(shape, "bfloat16", *place) for shape in self._shapes().values()]
+        q, out = (describe((self.batch, self.heads, size), "bfloat16", *place) for size in (self.size, self._value_size))
         table = describe((self.batch, self.keys // self.page_size), "int32", *place)
-        return _planned(
-            "attention_paged", (*arrays, None, None, table, describe((self.batch,), "int32", *place))
-        )
+        lengths = describe((self.batch,), "int32", *place)
+        return planned("attention_paged", (q, *self._described_caches(device), None, None, table, lengths), out=out)
+
+    @property
+    def _value_size(self) -> int:
+        return self.size
+
+    def _described_caches(self, device: Device) -> tuple[Any, ...]:
+        rows = self._shapes()["k_cache"][:-1]
+        return tuple(describe((*rows, size), "bfloat16", device.kind, device.index) for size in (self.size, self._value_size))

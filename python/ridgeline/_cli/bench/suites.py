@@ -3,14 +3,16 @@
 import itertools
 import random
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from ridgeline._cli.bench.attention import CUDNN, Attention, PagedAttention
+from ridgeline._cli.bench.attention_forms import BFLOAT16, IS_CAUSAL, Fp8Attention, Fp8Cache, LatentAttention, MaskedAttention
 from ridgeline._cli.bench.conv import Conv
 from ridgeline._cli.bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._cli.bench.fill import Fill
 from ridgeline._cli.bench.grouped import GroupedProduct, OneTokenContiguous
+from ridgeline._cli.bench.indexer import IndexerLogits, PagedIndexerLogits
 from ridgeline._cli.bench.linear import PLAIN, Linear
 from ridgeline._cli.bench.mlp import AddmmLoop, Mlp
 from ridgeline._cli.bench.models import INDUCTOR, Model
@@ -68,8 +70,11 @@ _LONG_ATTENTION = [
     Attention(1, 16, 16384, 16384, 128),
     Attention(4, 32, 4096, 4096, 128, causal=True),
     Attention(1, 16, 16384, 16384, 128, causal=True),
+    Attention(1, 12, 32760, 32760, 128),
     Attention(2, 8, 8192, 8192, 256),
 ]
+# Batch, heads, length and head_dim.
+_SHORT_CAUSAL = [(1, 32, 512, 128), (1, 32, 1024, 128), (1, 24, 2048, 128), (2, 16, 2048, 128), (4, 12, 1024, 64), (1, 20, 2048, 64)]
 
 # The convolutions of Stable Diffusion's UNets and of its VAE decoder.
 _DIFFUSION_CONVS = [
@@ -301,6 +306,41 @@ def _attention(device: Device, _seed: int) -> list[Case]:
             # Only Hopper cards are sure to have room for the largest.
             if workload.cost.bytes_read < 5e9 or device.architecture == "sm_90"
         ),
+        *(
+            Case("short causal", Attention(batch, heads, length, length, size, causal=True), against=CUDNN)
+            for batch, heads, length, size in _SHORT_CAUSAL
+        ),
+        *(Case("VAE", Attention(1, 1, length, length, 512)) for length in (4096, 16384)),
+        *(
+            Case("mask", MaskedAttention(2, 16, length, length, 128, mask=mask), against=IS_CAUSAL, needs_torch=True)
+            for length, mask in itertools.product((2048, 8192), ("bool", "bfloat16"))
+        ),
+        *(
+            Case("FP8", Fp8Attention(**asdict(workload)), needs_torch=True, against=BFLOAT16)
+            for workload in _LONG_ATTENTION[::2]
+        ),
+        *(
+            Case("FP8 cache", Fp8Cache(*sizes), needs_torch=True)
+            for sizes in ((1, 8192), (32, 1024), (32, 8192), (256, 1024))
+        ),
+        *(Case("latent", LatentAttention(batch, 4096, heads)) for batch, heads in ((1, 16), (32, 16), (32, 128))),
+    ]
+
+
+def _indexer(device: Device, _seed: int) -> list[Case]:
+    if device.architecture != "sm_90":
+        return [
+            Case("dense", IndexerLogits(64, 1024, 64, 128), needs_torch=True),
+            Case("paged", PagedIndexerLogits(16, 1, 1024, 64), needs_torch=True),
+        ]
+    dense = itertools.product((2048, 8192), (8192, 65536), (32, 64), (32, 64, 128))
+    paged = itertools.product(((256, 8192), (256, 65536), (4096, 8192)), (1, 2), (32, 64))
+    return [
+        *(Case("dense", IndexerLogits(*sizes), needs_torch=True) for sizes in dense),
+        *(
+            Case("paged", PagedIndexerLogits(batch, queries, keys, heads), needs_torch=True)
+            for (batch, keys), queries, heads in paged
+        ),
     ]
 
 
@@ -477,6 +517,7 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "grouped-sweep": _grouped_sweep,
     "moe": _moe,
     "attention": _attention,
+    "indexer": _indexer,
     "conv": _conv,
     "norm": _norm,
     "mlp": _mlp,

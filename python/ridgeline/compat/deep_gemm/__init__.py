@@ -5,6 +5,7 @@ from ridgeline.compat.deep_gemm import mega as mega
 from ridgeline.compat.deep_gemm import testing as testing
 from ridgeline.compat.deep_gemm import utils as utils
 from ridgeline.compat.deep_gemm._einsum import *  # noqa: F403
+from ridgeline.compat.deep_gemm._indexer import *  # noqa: F403
 from ridgeline.compat.deep_gemm._k_grouped import *  # noqa: F403
 from ridgeline.compat.deep_gemm._m_grouped import *  # noqa: F403
 from ridgeline.compat.deep_gemm._prenorm import *  # noqa: F403
@@ -20,11 +21,6 @@ __version__ = "2.6.1"
 __getattr__ = _uncovered.module_getattr(
     "deep_gemm",
     (
-        "fp8_mqa_logits",
-        "fp8_fp4_mqa_logits",
-        "fp8_paged_mqa_logits",
-        "fp8_fp4_paged_mqa_logits",
-        "get_paged_mqa_logits_metadata",
         *mega._FUNCTIONS,
         "bf16_mega_gate",
         "relayout_fp4_weights_for_sm90_mega_moe",

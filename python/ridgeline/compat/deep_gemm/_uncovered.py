@@ -25,7 +25,7 @@ def module_getattr(module: str, functions: Collection[str] = ()) -> Callable[[st
             raise AttributeError(message)
 
         def uncovered(*_arguments: object, **_keywords: object) -> NoReturn:
-            raise NotImplementedError(f"{message}, which has only DeepGEMM's GEMMs")
+            raise NotImplementedError(message)
 
         return uncovered
 

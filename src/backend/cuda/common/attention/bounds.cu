@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) clamp_bounds(const __grid_constant__
   const int first = min(thread * share, problem.count);
   const int end = min(first + share, problem.count);
   const auto given = [&](int index) {
-    return static_cast<unsigned>(AttentionProblem::clamped(side.given[index], side.rows));
+    return static_cast<unsigned>(clamped_index(side.given[index], side.rows));
   };
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();

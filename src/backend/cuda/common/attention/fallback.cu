@@ -25,25 +25,36 @@ static_assert(kColumns == kThreads && kHeadDimChunk == kLanes);
 struct FallbackParams {
   AttentionProblem problem;
   AttentionScheduler scheduler;
-  bool repairs;
+  const int* needs_repair;  // Null unless the launch is a repair.
 };
 
-// The padding avoids bank conflicts between a warp's stores. The pointer to an absent row is null.
+struct SourceRow {
+  const std::byte* values;  // Null if the row is absent.
+  float scale;
+};
+
+// The padding avoids bank conflicts between a warp's stores.
 struct Shared {
   alignas(16) float queries[kHeadDimChunk][kRows + kOwnRows];
   alignas(16) float weights[kKeys][kRows + kOwnRows];
   float keys[kHeadDimChunk][kKeys + 1];
   float values[kValuesAtOnce][kColumns];
-  const std::byte* query_rows[kRows];
-  const std::byte* key_rows[kKeys];
-  const std::byte* value_rows[kKeys];
+  SourceRow query_rows[kRows];
+  SourceRow key_rows[kKeys];
+  SourceRow value_rows[kKeys];
   bool warp_has_rows[kThreads / kLanes];
 };
 
-RL_DEVICE float load_or_zero(const Matrix& matrix, const std::byte* row, int column, int columns) {
-  if (row == nullptr || column >= columns) return 0;
-  return upcast(load_bits(row + column * matrix.column_stride * size_of(matrix.dtype), matrix.dtype),
-                matrix.dtype);
+RL_DEVICE SourceRow source_row(const Matrix& values, const Matrix& scales, BatchIndex batch, int row) {
+  return {values.address(batch, row, 0), scales.present() ? scales.load(batch, row, 0) : 1.0F};
+}
+
+RL_DEVICE float load_or_zero(const Matrix& matrix, const SourceRow& row, int column, int columns) {
+  if (row.values == nullptr || column >= columns) return 0;
+  const std::byte* address = row.values + column * matrix.column_stride * size_of(matrix.dtype);
+  if (!is_float8(matrix.dtype)) return upcast(load_bits(address, matrix.dtype), matrix.dtype);
+  const uint32_t code = read_at<uint8_t>(address);
+  return row.scale * (matrix.dtype == Dtype::kFloat8E4m3 ? E4m3::upcast(code) : E5m2::upcast(code));
 }
 
 template <class Combine>
@@ -85,8 +96,8 @@ class PlainTile {
     constexpr int kRowLanes = kLanes / kOwnRows;
     constexpr int kVectorLength = 8;
     const auto [query, head] = params_.scheduler.row_of(work_, first_row_ + lane_ / kRowLanes);
-    bool wanted = query < work_.queries && !params_.repairs;
-    const int columns = query < work_.queries && params_.repairs ? problem_.head_dim_v : 0;
+    bool wanted = query < work_.queries && params_.needs_repair == nullptr;
+    const int columns = query < work_.queries && !wanted ? problem_.head_dim_v : 0;
     for (int column = lane_ % kRowLanes * kVectorLength; column < columns;
          column += kRowLanes * kVectorLength) {
       float values[kVectorLength];
@@ -112,8 +123,9 @@ class PlainTile {
     if (lane_ < kOwnRows) {
       const auto [query, head] = params_.scheduler.row_of(work_, first_row_ + lane_);
       shared_.query_rows[first_row_ + lane_] =
-          wants(first_row_ + lane_) ? problem_.q.address({work_.batch, head}, work_.first_query + query, 0)
-                                    : nullptr;
+          wants(first_row_ + lane_)
+              ? source_row(problem_.q, problem_.q_scales, {work_.batch, head}, work_.first_query + query)
+              : SourceRow{};
     }
     if (lane_ == 0) shared_.warp_has_rows[first_row_ / kOwnRows] = wanted_ != 0;
     __syncthreads();
@@ -126,11 +138,13 @@ class PlainTile {
   RL_DEVICE void find_keys(int block) const {
     __syncthreads();
     if (const auto row = static_cast<int>(threadIdx.x); row < kKeys) {
-      shared_.key_rows[row] = shared_.value_rows[row] = nullptr;
+      shared_.key_rows[row] = shared_.value_rows[row] = {};
       if (const int key = block * kKeys + row; work_.reaches(key)) {
         const auto place = problem_.place_of(work_.batch, work_.table_row, work_.first_key + key);
-        shared_.key_rows[row] = problem_.k.address({place.batch, work_.kv_head}, place.row, 0);
-        shared_.value_rows[row] = problem_.v.address({place.batch, work_.kv_head}, place.row, 0);
+        shared_.key_rows[row] =
+            source_row(problem_.k, problem_.k_scales, {place.batch, work_.kv_head}, place.row);
+        shared_.value_rows[row] =
+            source_row(problem_.v, problem_.v_scales, {place.batch, work_.kv_head}, place.row);
       }
     }
   }
@@ -239,6 +253,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ Shared shared;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  if (params.needs_repair != nullptr && *params.needs_repair == 0) return;
   for (auto step = static_cast<int>(blockIdx.x); step < params.scheduler.steps();
        step += static_cast<int>(gridDim.x)) {
     params.scheduler.for_each_item(params.problem, step,
@@ -248,20 +263,25 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-void launch_plain(const Queue& queue, const AttentionProblem& problem, int sm_limit, bool repairs) {
-  const FallbackParams params{problem, {problem, {kRows, kKeys, best_packing(problem, kRows)}}, repairs};
+void launch_plain(const Queue& queue, const AttentionProblem& problem, const int* needs_repair,
+                  int sm_limit) {
+  const FallbackParams params{problem, {problem, {kRows, kKeys, best_packing(problem, kRows)}}, needs_repair};
+  // A repair usually has nothing to do, and a small grid finds that out sooner.
+  const int blocks =
+      smaller(params.scheduler.steps(), needs_repair != nullptr ? sm_limit : params.scheduler.steps());
   launch(queue, reinterpret_cast<const void*>(&plain_attention),
-         {looping_grid(params.scheduler.steps(), queue.gpu, sm_limit), kThreads}, &params);
+         {looping_grid(blocks, queue.gpu, sm_limit), kThreads}, &params);
 }
 
 }  // namespace
 
 void launch_attention_fallback(const Queue& queue, const AttentionProblem& problem, int sm_limit) {
-  launch_plain(queue, problem, sm_limit, false);
+  launch_plain(queue, problem, nullptr, sm_limit);
 }
 
-void launch_attention_repair(const Queue& queue, const AttentionProblem& problem, int sm_limit) {
-  launch_plain(queue, problem, sm_limit, true);
+void launch_attention_repair(const Queue& queue, const AttentionProblem& problem, const int* needs_repair,
+                             int sm_limit) {
+  launch_plain(queue, problem, needs_repair, sm_limit);
 }
 
 }  // namespace ridgeline::gpu

@@ -8,8 +8,9 @@ namespace ridgeline::gpu {
 
 void launch_attention_fallback(const Queue& queue, const AttentionProblem& problem, int sm_limit);
 
-// Recomputes each row of the result that holds a NaN. Tensor cores multiply a V row even where its key is
-// masked out, and this kernel does not.
-void launch_attention_repair(const Queue& queue, const AttentionProblem& problem, int sm_limit);
+// If the word `needs_repair` is set, recomputes each row of the result that holds a NaN. Tensor cores
+// multiply a V row even where its key is masked out, and this kernel does not.
+void launch_attention_repair(const Queue& queue, const AttentionProblem& problem, const int* needs_repair,
+                             int sm_limit);
 
 }  // namespace ridgeline::gpu

@@ -56,11 +56,18 @@ struct MergedQuad {
     auto* first = reinterpret_cast<uint16_t*>(out.data) + row.batch.outer * out.batch_strides.outer +
                   row.batch.inner * out.batch_strides.inner + row.query * out.row_stride;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int column = quad / 4 * 16 + quad % 4 * 2 + j / 2 * 8 + j % 2;
-      if (column < problem.head_dim_v)
-        first[column * out.column_stride] =
-            static_cast<uint16_t>(ptx::round_pair<kDtype>(end.result_of(weighted[j]), 0));
+    for (int j = 0; j < 4; j += 2) {
+      const int column = quad / 4 * 16 + quad % 4 * 2 + j * 4;
+      const uint32_t pair =
+          ptx::round_pair<kDtype>(end.result_of(weighted[j]), end.result_of(weighted[j + 1]));
+      uint16_t* own = first + column * out.column_stride;
+      if (column + 1 < problem.head_dim_v && out.column_stride == 1 &&
+          reinterpret_cast<uintptr_t>(own) % 4 == 0) {
+        *reinterpret_cast<uint32_t*>(own) = pair;
+        continue;
+      }
+      if (column < problem.head_dim_v) *own = static_cast<uint16_t>(pair);
+      if (column + 1 < problem.head_dim_v) own[out.column_stride] = static_cast<uint16_t>(pair >> 16);
     }
     if (quad == 0 && problem.log_sum_exp.present())
       write_at(problem.log_sum_exp.address(row.batch, row.query, 0), end.log_sum_exp);

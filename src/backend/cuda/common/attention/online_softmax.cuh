@@ -1,4 +1,8 @@
 // Online softmax over a thread's two rows, one KV block at a time. Four lanes share a row.
+//
+// A row's pivot, which is subtracted before the exponential, is raised to the row max only when a score
+// exceeds it by kSlack. Most blocks then need no exchange between lanes, and no rescaling of the
+// accumulators.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"
@@ -7,105 +11,129 @@
 
 namespace ridgeline::gpu {
 
-// The row max and row sum of a thread's two rows. The max is not yet multiplied by `score_unit`, and the sum
-// is only this lane's share.
+// Makes a row's factor positive. Its sign must already have been moved into Q.
+RL_DEVICE float positive_scale(float scale) {
+  return ptx::FastMath::at_least(fabsf(scale), kLeastFoldedScale);
+}
+
+// The pivot and row sum of a thread's two rows. The sum is only this lane's share.
 struct RowTotals {
   SoftmaxTotal rows[2];
 
-  // Returns the scaled max and the complete sum of row h. The whole warp must call this.
-  RL_DEVICE SoftmaxTotal whole(int h, float score_unit) const {
+  // Returns the pivot and the complete sum of row h. The whole warp must call this.
+  RL_DEVICE SoftmaxTotal whole(int h) const {
     float sum = rows[h].sum;
 #pragma unroll
     for (int distance = 1; distance < 4; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
-    return {rows[h].most * score_unit, sum};
+    return {rows[h].most, sum};
   }
 };
 
 template <class Traits>
 class OnlineSoftmax {
  public:
-  RL_DEVICE explicit OnlineSoftmax(const AttentionParams& params) : params_(params) {}
+  static constexpr float kSlack = 4;  // So a probability is at most 55.
 
   RL_DEVICE void restart() {
 #pragma unroll
     for (SoftmaxTotal& row : rows_) row = {};
   }
 
-  // Updates each row max with this block's scores, and computes the factor that rescales earlier blocks.
-  RL_DEVICE void update_row_max(typename Traits::Scores& scores) {
-    const float unit = params_.exponent_unit;
-    float row_maxes[2];
+  // Raises the pivots if this block's scores need it, and computes the factors that rescale earlier blocks.
+  RL_DEVICE void update_pivots(typename Traits::Scores& scores, ScoreScale scale) {
+    float own_maxes[2];
+    bool moves = false;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float row_max = row_max_of(scores, h);
-      row_maxes[h] = pivot_for(row_max);
-      rescale_factors_[h] = ptx::FastMath::exp2((rows_[h].most - row_maxes[h]) * unit);
-      offsets_[h] = -row_maxes[h] * unit;
-      rows_[h] = {row_max, rows_[h].sum * rescale_factors_[h]};
+      own_maxes[h] = own_max_of(scores, h) * scale.rows[h];
+      moves |= own_maxes[h] > rows_[h].most + kSlack || fabsf(rows_[h].most) > kLargestPivot;
     }
-    if (ptx::any_lane(fmaxf(fabsf(offsets_[0]), fabsf(offsets_[1])) > kLargestOffset)) [[unlikely]]
-      subtract_large_maxes(row_maxes, offsets_, scores);
+    moved_ = Traits::kHeadDimV <= kAlwaysMovedHeadDim || ptx::any_lane(moves);
+    if (moved_) {
+      move_pivots(own_maxes, scale, scores);
+    } else {
+      rescale_factors_[0] = rescale_factors_[1] = 1;
+    }
   }
 
-  // Replaces scores with exp(score - row max), and adds those to the row sums.
+  // Replaces scores with exp(score - pivot), and adds those to the row sums.
   template <int kBegin = 0, int kEnd = Traits::kKeys / 2>
-  RL_DEVICE void exponentiate(typename Traits::Scores& scores) {
+  RL_DEVICE void exponentiate(typename Traits::Scores& scores, ScoreScale scale) {
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
-      scores[i] = ptx::FastMath::exp2(fmaf(scores[i], params_.exponent_unit, offsets_[half_of(i)]));
+      scores[i] = ptx::FastMath::exp2(fmaf(scores[i], scale.units[half_of(i)], offset_of(half_of(i))));
       rows_[half_of(i)].sum += scores[i];
     }
   }
 
-  // Rescales the accumulators of earlier blocks to the new row max. The max seldom changes in a long row, but
-  // with few accumulators the multiplications take less time than the test.
-  RL_DEVICE void rescale(typename Traits::Accumulators& acc) const {
-    if (Traits::kHeadDimV > kAlwaysRescaledHeadDim &&
-        !ptx::any_lane(rescale_factors_[0] != 1 || rescale_factors_[1] != 1))
-      return;
+  // Rescales the accumulators of earlier blocks to the new pivots.
+  template <int kCount>
+  RL_DEVICE void rescale(float (&acc)[kCount]) const {
+    if (!moved_) return;
 #pragma unroll
-    for (int i = 0; i < Traits::kHeadDimV / 2; ++i) acc[i] *= rescale_factors_[half_of(i)];
+    for (int i = 0; i < kCount; ++i) acc[i] *= rescale_factors_[half_of(i)];
   }
 
+  RL_DEVICE float rescale_factor(int h) const { return rescale_factors_[h]; }
   RL_DEVICE RowTotals totals() const { return {{rows_[0], rows_[1]}}; }
 
  private:
-  // The offset, which is the scaled row max, is rounded, and its error goes into every probability. At this
-  // magnitude the error is 2^-17.
-  static constexpr float kLargestOffset = 256;
-  static constexpr int kAlwaysRescaledHeadDim = 80;
+  // The offset, which is the pivot times log2(e), is rounded, and its error goes into every probability. At
+  // this magnitude the error is 2^-17.
+  static constexpr float kLargestPivot = 176;
+  // Such a head has few accumulators to rescale, and its tiles have no registers for the branch.
+  static constexpr int kAlwaysMovedHeadDim = 40;
 
-  RL_DEVICE float row_max_of(const typename Traits::Scores& scores, int h) const {
-    // Two dependency chains, so that each instruction need not wait for the one before.
-    float row_max[2] = {rows_[h].most, scores[2 * h + 1]};
-#pragma unroll
-    for (int i = 0; i < Traits::kKeys / 4; ++i) {
-      if (i != 1) row_max[i % 2] = fmaxf(row_max[i % 2], scores[i / 2 * 4 + 2 * h + i % 2]);
-    }
-    float found = fmaxf(row_max[0], row_max[1]);
-#pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2)
-      found = fmaxf(found, __shfl_xor_sync(~0U, found, distance));
-    return found;
+  // A large pivot has already been subtracted, and a pivot of -inf has only scores of -inf.
+  RL_DEVICE float offset_of(int h) const {
+    return fabsf(rows_[h].most) > kLargestPivot ? 0 : -rows_[h].most * kLog2E;
   }
 
-  // Subtracts the row max before scaling in rows whose offset is too large. Other rows keep their bits.
-  RL_DEVICE static void subtract_large_maxes(float (&row_maxes)[2], float (&offsets)[2],
-                                             typename Traits::Scores& scores) {
+  RL_DEVICE static float own_max_of(const typename Traits::Scores& scores, int h) {
+    // Two dependency chains, so that each instruction need not wait for the one before.
+    float own_max[2] = {scores[2 * h], scores[2 * h + 1]};
+#pragma unroll
+    for (int i = 2; i < Traits::kKeys / 4; ++i)
+      own_max[i % 2] = fmaxf(own_max[i % 2], scores[i / 2 * 4 + 2 * h + i % 2]);
+    return fmaxf(own_max[0], own_max[1]);
+  }
+
+  // A row's pivot depends on no other row, so neither do its bits.
+  RL_DEVICE void move_pivots(const float (&own_maxes)[2], ScoreScale scale, typename Traits::Scores& scores) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const bool large = fabsf(offsets[h]) > kLargestOffset;
-      row_maxes[h] = large ? row_maxes[h] : 0;
-      offsets[h] = large ? 0 : offsets[h];
-    }
+      float row_max = own_maxes[h];
 #pragma unroll
-    for (int i = 0; i < Traits::kKeys / 2; ++i) scores[i] -= row_maxes[half_of(i)];
+      for (int distance = 1; distance < 4; distance *= 2)
+        row_max = fmaxf(row_max, __shfl_xor_sync(~0U, row_max, distance));
+      const float most = row_max > rows_[h].most + kSlack ? row_max : rows_[h].most;
+      rescale_factors_[h] = ptx::FastMath::exp2((rows_[h].most - pivot_for(most)) * kLog2E);
+      rows_[h] = {most, rows_[h].sum * rescale_factors_[h]};
+    }
+    if (ptx::any_lane(has_large_pivot(0) || has_large_pivot(1))) [[unlikely]]
+      subtract_large_pivots(scale, scores);
   }
 
-  const AttentionParams& params_;
+  RL_DEVICE bool has_large_pivot(int h) const { return fabsf(pivot_for(rows_[h].most)) > kLargestPivot; }
+
+  // Subtracts a large pivot from the rounded scaled scores, and takes the scale out again. Other rows keep
+  // their bits.
+  RL_DEVICE void subtract_large_pivots(ScoreScale scale, typename Traits::Scores& scores) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (!has_large_pivot(h)) continue;
+      const float inverse = ptx::FastMath::reciprocal(scale.rows[h]);
+#pragma unroll
+      for (int i = 0; i < Traits::kKeys / 4; ++i) {
+        float& score = scores[i / 2 * 4 + 2 * h + i % 2];
+        score = (score * scale.rows[h] - rows_[h].most) * inverse;
+      }
+    }
+  }
+
   SoftmaxTotal rows_[2];
   float rescale_factors_[2] = {};
-  float offsets_[2] = {};
+  bool moved_ = false;
 };
 
 }  // namespace ridgeline::gpu

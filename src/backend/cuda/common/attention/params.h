@@ -29,6 +29,20 @@ struct AtomMaps {
   CUtensorMap rest;
 };
 
+// A scale can be folded into the exponent only if it is positive, since only then does the largest raw QK
+// value give the row max. Its reciprocal must be finite too.
+inline constexpr float kLeastFoldedScale = 1e-36F;
+
+// The factors by which the scores of a thread's two rows must still be multiplied.
+struct ScoreScale {
+  float rows[2];
+  float units[2];  // The same, times log2(e).
+
+  RL_HOST_DEVICE static ScoreScale of(float first, float second) {
+    return {{first, second}, {first * kLog2E, second * kLog2E}};
+  }
+};
+
 struct AttentionParams {
   AtomMaps maps[kAttentionInputs];
   int copied_columns[kAttentionInputs];  // Each input's head_dim, rounded up to 16 bytes.
@@ -38,13 +52,13 @@ struct AttentionParams {
   // The rows in a TMA box of K or V: a whole KV block, or a power of two that divides both the block and a
   // page. It is 0 if K and V have no tensor maps.
   int key_box_rows;
-  // Whether the scores are scaled, capped and masked before the softmax. Otherwise they stay raw QK values,
-  // and the scale is folded into the exponent.
+  // Whether every block's scores are scaled and capped before the softmax. Otherwise they stay raw QK values
+  // wherever no mask is added, and the scale is folded into the exponent.
   bool adjusts_scores;
-  bool mask_has_pairs;  // Whether one load can read the mask entries of an even key and the next.
-  // The factor that the softmax must still apply to the scores.
-  float score_unit;
-  float exponent_unit;  // `score_unit` times log2(e).
+  ScoreScale folded_scale;  // The problem's, or 1 if the scores are adjusted.
+  bool mask_has_pairs;      // Whether one load can read the mask entries of an even key and the next.
+  MaskRows mask_rows;       // Only Hopper's tiles have them.
+  int* needs_repair;        // With a mask, a tile sets this word if it meets an infinity or a NaN.
   AttentionProblem problem;
   bool merges_in_cluster;
   bool streams_keys;  // Whether the KV cache is too large for L2, so that its loads should be evict-first.

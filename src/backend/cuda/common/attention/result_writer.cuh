@@ -12,8 +12,9 @@ class ResultWriter {
  public:
   using Accumulators = typename Traits::Accumulators;
 
-  RL_DEVICE ResultWriter(const AttentionParams& params, const ThreadPlace& place)
-      : params_(params), problem_(params.problem), place_(place) {}
+  // The accumulators hold the result's columns from `first_column` on.
+  RL_DEVICE ResultWriter(const AttentionParams& params, const ThreadPlace& place, int first_column = 0)
+      : params_(params), problem_(params.problem), place_(place), first_column_(first_column) {}
 
   // The whole warp must call this. `Reduction` merges KV splits within a cluster, and is void where that
   // cannot happen.
@@ -24,9 +25,9 @@ class ResultWriter {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const auto [query, head] = params_.scheduler.row_of(work, place_.row(h));
-      rows[h] = {work.batch, head, work.first_query + query, query < work.queries,
-                 totals.whole(h, params_.score_unit)};
+      rows[h] = {work.batch, head, work.first_query + query, query < work.queries, totals.whole(h)};
     }
+    if (Traits::kTakesMask && params_.needs_repair != nullptr) ask_for_repair(rows, acc);
     if (params_.partial.parts != nullptr) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
@@ -76,6 +77,14 @@ class ResultWriter {
     }
   };
 
+  // A hidden key's infinity or NaN in V makes a NaN, here or when splits are merged.
+  RL_DEVICE void ask_for_repair(const Row (&rows)[2], const Accumulators& acc) const {
+    float zeros[2] = {};
+#pragma unroll
+    for (int i = 0; i < Traits::kHeadDimV / 2; ++i) zeros[half_of(i)] = fmaf(acc[i], 0, zeros[half_of(i)]);
+    if ((rows[0].valid && zeros[0] != 0) || (rows[1].valid && zeros[1] != 0)) *params_.needs_repair = 1;
+  }
+
   // Writes this split's partial result of a row. `store(quad, values)` must write one quad of it.
   template <class Store>
   RL_DEVICE void write_part(const Row& row, const Accumulators& acc, int h, Store&& store) const {
@@ -85,16 +94,18 @@ class ResultWriter {
     for (int group = 0; group < kColumnGroups; group += 2) {
       const int first = 4 * group + 2 * h;
       const int second = group + 1 < kColumnGroups ? first + 4 : first;
-      store(2 * group + own, float4{acc[first], acc[first + 1], acc[second], acc[second + 1]});
+      store(first_column_ / 4 + 2 * group + own,
+            float4{acc[first], acc[first + 1], acc[second], acc[second + 1]});
     }
-    if (own == 0) store(Traits::kPartQuads - 1, float4{row.total.most, row.total.sum, 0, 0});
+    if (own == 0 && first_column_ == 0)
+      store(Traits::kPartQuads - 1, float4{row.total.most, row.total.sum, 0, 0});
   }
 
   // Handles sinks, the log-sum-exp and rows with no keys, and returns the factor for the row's accumulators.
   // For a row with keys and no sink, the factor has the same bits as the row sum's reciprocal.
   RL_DEVICE float finish_general_row(const Row& row, Accumulators& acc, int h) const {
     const SoftmaxEnd end = finish_softmax<ptx::FastMath>(row.total, problem_.sink_of(row.head));
-    if (row.valid && problem_.log_sum_exp.present() && place_.first_column() == 0)
+    if (row.valid && problem_.log_sum_exp.present() && first_column_ + place_.first_column() == 0)
       *row.template in<float>(problem_.log_sum_exp) = end.log_sum_exp;
 #pragma unroll
     for (int i = 0; i < Traits::kHeadDimV / 2; ++i) {
@@ -109,8 +120,8 @@ class ResultWriter {
       return ptx::round_pair<Traits::kDtype>(acc[4 * group + 2 * h] * factor,
                                              acc[4 * group + 2 * h + 1] * factor);
     };
-    auto* first = row.template in<uint16_t>(problem_.out);
-    const int columns = row.valid ? problem_.head_dim_v : 0;
+    auto* first = row.template in<uint16_t>(problem_.out) + first_column_;
+    const int columns = row.valid ? problem_.head_dim_v - first_column_ : 0;
     const bool odd = place_.lane % 2 != 0;
     const int column = (odd ? 8 : 0) + place_.lane % 4 / 2 * 4;
 #pragma unroll
@@ -129,6 +140,7 @@ class ResultWriter {
   const AttentionParams& params_;
   const AttentionProblem& problem_;
   const ThreadPlace place_;
+  const int first_column_;
 };
 
 }  // namespace ridgeline::gpu

@@ -1,10 +1,25 @@
-// PTX that prefetches global memory into L2.
+// PTX that prefetches global memory, or loads it with cache hints.
 #pragma once
+
+#include <cstddef>
+#include <cstdint>
 
 #include "core/host_device.h"
 
 namespace ridgeline::ptx {
 
 RL_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Loads aligned words that no thread of this SM will read again, so they bypass L1.
+RL_DEVICE void load_once(const std::byte* address, uint32_t (&words)[2]) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "l"(address));
+}
+RL_DEVICE void load_once(const std::byte* address, uint32_t (&words)[4]) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+}
 
 }  // namespace ridgeline::ptx

@@ -1,6 +1,8 @@
 // The kernel that dequantises a matrix, or converts a plain one to another type.
 #include "backend/cuda/common/quantize/dequantize.h"
 
+#include <bit>
+
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/quantize/narrow.cuh"
 #include "backend/cuda/common/quantize/vector.cuh"
@@ -11,15 +13,14 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kVectorLength = 8;
-// A block takes a patch of the matrix, and each of its warps takes one row at a time.
-constexpr int kWarps = kThreads / 32;
-constexpr int kPatchColumns = 32 * kVectorLength;
-constexpr int kPatchRows = 4 * kWarps;
+// A block takes a patch of the matrix, of which each thread takes a vector in this many rows.
+constexpr int kOwnRows = 4;
 
 using Values = float[kVectorLength];
 
 struct DequantizeParams {
   DequantizeProblem problem;
+  int row_shift;  // A patch's row has 2^row_shift threads.
   int64_t column_patches;
   int64_t row_patches;
   int64_t patch_count;
@@ -83,21 +84,28 @@ __global__ void __launch_bounds__(kThreads) dequantize(const __grid_constant__ D
   ptx::allow_next_kernel();
   for (int64_t patch = blockIdx.x; patch < params.patch_count; patch += gridDim.x) {
     const int64_t patch_row = patch / params.column_patches;
-    const int64_t first_row = patch_row % params.row_patches * kPatchRows;
-    const int64_t column = patch % params.column_patches * kPatchColumns + ptx::lane_index() * kVectorLength;
+    const int row_step = kThreads >> params.row_shift;
+    const int64_t first_row = patch_row % params.row_patches * kOwnRows * row_step;
+    const int64_t column =
+        ((patch % params.column_patches << params.row_shift) + threadIdx.x % (1U << params.row_shift)) *
+        kVectorLength;
     if (column >= problem.columns) continue;
-    VectorSpan span{problem.batch_sizes.at(patch_row / params.row_patches), first_row + threadIdx.x / 32,
-                    column, static_cast<int>(min(problem.columns - column, int64_t{kVectorLength}))};
+    VectorSpan span{problem.batch_sizes.at(patch_row / params.row_patches),
+                    first_row + (threadIdx.x >> params.row_shift), column,
+                    static_cast<int>(min(problem.columns - column, int64_t{kVectorLength}))};
 #pragma unroll 1
-    for (; span.row < min(problem.rows, first_row + kPatchRows); span.row += kWarps) convert(problem, span);
+    for (; span.row < min(problem.rows, first_row + int64_t{kOwnRows} * row_step); span.row += row_step)
+      convert(problem, span);
   }
 }
 
 }  // namespace
 
 void launch_dequantize(const Queue& queue, const DequantizeProblem& problem, int sm_limit) {
-  DequantizeParams params{problem, ceil_div(problem.columns, kPatchColumns),
-                          ceil_div(problem.rows, kPatchRows)};
+  const int64_t vectors = ceil_div(problem.columns, kVectorLength);
+  const int row_shift = std::countr_zero(std::bit_ceil(static_cast<unsigned>(smaller(vectors, int64_t{32}))));
+  DequantizeParams params{problem, row_shift, ceil_div(vectors, 1 << row_shift),
+                          ceil_div(problem.rows, kOwnRows * kThreads >> row_shift)};
   params.patch_count = params.column_patches * params.row_patches * problem.batch_count();
   launch(queue, reinterpret_cast<const void*>(&dequantize),
          {looping_grid(params.patch_count, queue.gpu, sm_limit), kThreads}, &params);

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "backend/cuda/common/ptx/fp8.cuh"
+#include "backend/cuda/common/ptx/pairs.cuh"
 #include "core/narrow.h"
 
 namespace ridgeline::gpu {
@@ -29,6 +30,23 @@ RL_DEVICE uint32_t round_four(const float* values) {
   return codes;
 }
 
+// The two codes are the low 16 bits. Every E4M3 value is exact in fp16.
+RL_DEVICE uint32_t e4m3_pair_as_float16(uint32_t codes) {
+#if __CUDA_ARCH__ >= 890
+  return ptx::upcast_e4m3_pair_to_float16(static_cast<uint16_t>(codes));
+#else
+  // With its fields moved into fp16's, a value is 2^8 times too small. The code for NaN, and no other,
+  // carries into its sign when 1 is added.
+  constexpr uint32_t kTwoToThe8 = 0x5c005c00;
+  constexpr uint32_t kSigns = 0x80008000;
+  const uint32_t spread = __byte_perm(codes, 0, 0x1404);
+  const uint32_t magnitudes = spread & ~kSigns;
+  const uint32_t nans = (magnitudes + 0x01000100) >> 1 & 0x40004000;
+  return ptx::multiply_add_pairs<Dtype::kFloat16>((spread & kSigns) | magnitudes >> 1 | nans, kTwoToThe8,
+                                                  kSigns);
+#endif
+}
+
 template <class Format>
   requires kIsInteger<Format>
 RL_DEVICE void upcast_four(uint32_t codes, float* values) {
@@ -50,14 +68,8 @@ RL_DEVICE void upcast_four(uint32_t codes, float* values) {
     halves[0] = __byte_perm(codes, 0, 0x1404);
     halves[1] = __byte_perm(codes, 0, 0x3424);
   } else {
-#if __CUDA_ARCH__ >= 890
-    halves[0] = ptx::upcast_e4m3_pair_to_float16(static_cast<uint16_t>(codes));
-    halves[1] = ptx::upcast_e4m3_pair_to_float16(static_cast<uint16_t>(codes >> 16));
-#else
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      halves[i / 2] |= round_to_float16(E4m3::upcast((codes >> 8 * i) % 256)) << i % 2 * 16;
-#endif
+    halves[0] = e4m3_pair_as_float16(codes);
+    halves[1] = e4m3_pair_as_float16(codes >> 16);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) values[i] = upcast_float16(halves[i / 2] >> i % 2 * 16);

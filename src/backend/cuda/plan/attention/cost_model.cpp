@@ -34,6 +34,16 @@ constexpr double kPortableItem = 2;
 constexpr double kPortableScore = 2.2e-5;
 constexpr double kPortableScoreColumn[] = {0.8e-6, 0.65e-6};  // With one band, and with two.
 
+// So are those of wide tiles, and of the tiles for FP8 caches, whose warps each wait for one block at a time.
+constexpr double kWideBlock = 1.7;
+constexpr double kWideItem = 3;
+constexpr double kFp8CacheBlock = 0.8;
+constexpr double kFp8CacheItem = 2;
+
+// How much longer than its share of the work the slowest worker takes, in pairs, when the tail is dealt
+// singly.
+constexpr double kTailImbalance = 0.1;
+
 // Combines two times that overlap, though not perfectly where they are alike.
 double overlapped(double first, double second) {
   const auto sixth_power = [](double x) { return x * x * x * x * x * x; };
@@ -67,14 +77,21 @@ double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan
                          int blocks_on_sm) {
   const AttentionTile& tile = plan.compiled();
   const AttentionTiling& tiling = plan.tiling;
+  if (plan.path == AttentionPath::kPortable)
+    return portable_step_microseconds(problem, plan, blocks, blocks_on_sm);
+  const int items = tiling.pairs ? 2 : 1;
+  if (plan.path == AttentionPath::kFp8Cache)
+    return items *
+           (std::ceil(blocks / tiling.splits / fp8_cache_ways(tile)) * kFp8CacheBlock + kFp8CacheItem);
+  if (tile.wide()) return items * (std::ceil(blocks / tiling.splits) * kWideBlock + kWideItem);
   const int consumers = blocks_on_sm * ceil_div(most_rows(problem, tiling), kMmaRows);
-  const double columns = tile.head_dim + tile.head_dim_v;
+  const double columns = tile.key_columns() + tile.head_dim_v;
   double block = kBlock + tile.keys * (columns * kColumn +
                                        consumers * (kKeyForEachConsumer + columns * kColumnForEachConsumer));
   if (blocks_on_sm > 1) block *= kSharingSlowdown;
   if (problem.paging.present()) block = std::max(block, 2 * columns * tile.keys / kPagedBytesPerMicrosecond);
-  return (tiling.pairs ? 2 : 1) * (std::ceil(blocks / tiling.splits) * block + kItem +
-                                   consumers * tile.head_dim_v * kResultColumnForEachConsumer);
+  return items * (std::ceil(blocks / tiling.splits) * block + kItem +
+                  consumers * tile.head_dim_v * kResultColumnForEachConsumer);
 }
 
 }  // namespace
@@ -82,18 +99,23 @@ double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan
 double estimate_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan, const Gpu& gpu) {
   const AttentionTile& tile = plan.compiled();
   const AttentionTiling& tiling = plan.tiling;
-  const int steps = AttentionScheduler(problem, tiling).steps();
+  AttentionTiling without_tail = tiling;
+  without_tail.wave = 0;
+  const int steps = AttentionScheduler(problem, without_tail).steps();
   if (steps == 0) return kLaunch;
   double blocks = blocks_of_tile(problem, tiling);
   const double key_rows = 1.0 * problem.sequences * problem.kv_heads * blocks * tiling.keys;
-  const double memory = 2e6 * key_rows * (problem.head_dim + problem.head_dim_v) / gpu.bytes_per_second /
+  // A wide tile's paged V is taken to be a view of its K.
+  const int value_columns = tile.wide() && problem.paging.present() ? 0 : problem.head_dim_v;
+  const int key_bytes =
+      problem.head_dim * size_of(problem.k.dtype) + value_columns * size_of(problem.v.dtype);
+  const double memory = 1e6 * key_rows * key_bytes / gpu.bytes_per_second /
                         (tile.blocks_per_sm > 1 ? kMemoryShare : kLoneBlockMemoryShare);
   // One wave lasts as long as its longest tile, which under a causal mask is twice the average.
   if (steps <= plan.blocks && !tiling.pairs && has_growing_tiles(problem) && !problem.aligns_ends)
     blocks = ceil_div(problem.keys, tiling.keys);
   const auto step = [&](int at_once) {
-    return (plan.portable ? portable_step_microseconds : step_microseconds)(problem, plan, blocks,
-                                                                            ceil_div(at_once, plan.sm_limit));
+    return step_microseconds(problem, plan, blocks, ceil_div(at_once, plan.sm_limit));
   };
   const auto wave = [&](int at_once) {
     return at_once == 0 ? 0 : overlapped(step(at_once), memory * at_once / steps);
@@ -101,6 +123,9 @@ double estimate_microseconds(const AttentionProblem& problem, const GpuAttention
 
   const int full_waves = steps / plan.blocks;
   double total = kLaunch + full_waves * wave(plan.blocks) + wave(steps % plan.blocks);
+  if (tiling.pairs && tiling.splits == 1 && tiling.wave > 0)
+    total = std::min(total,
+                     kLaunch + std::max(1.0, 1.0 * steps / plan.blocks + kTailImbalance) * wave(plan.blocks));
   if (problem.ragged()) total += kUnevenness * step(1);
   if (plan.merge == Merge::kByKernel)
     total += kMergeLaunch + tiling.splits * kMergedSplit +

@@ -15,23 +15,46 @@ constexpr std::string_view kFallbackName = "fallback";
 constexpr std::array kSplits = {2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
 constexpr int kMostSplitWaves = 16;  // With more waves than this, a partial last wave matters little.
 
-std::span<const AttentionTile> tiles_for(const Gpu& gpu) {
-  if (gpu.hopper) return kAttentionTiles;
-  return kPortableAttentionTiles;
+AttentionPath path_for(const AttentionProblem& problem, const Gpu& gpu) {
+  if (is_float8(problem.v.dtype)) return AttentionPath::kFp8Cache;
+  return gpu.hopper ? AttentionPath::kHopper : AttentionPath::kPortable;
+}
+
+bool suits_fp8(const Matrix& values, const Matrix& scales, int columns, bool paged) {
+  return values.dtype == Dtype::kFloat8E4m3 && columns % 16 == 0 && has_one_scale_a_head(scales, paged);
+}
+
+// The kernel for FP8 caches counts a key's offset in 32 bits, in units of 16 bytes.
+bool has_short_offsets(const Matrix& cache, const Paging& paging) {
+  return 1.0 * cache.batch_strides.outer * paging.page_count +
+             1.0 * cache.row_stride * (1 << paging.page_shift) <
+         0x1p36;
 }
 
 bool suits_tensor_cores(const AttentionProblem& problem) {
-  const auto readable = [&](const AttentionOperand& cache) {
-    return tma_addressable(problem.*cache.matrix, cache.rows, cache.columns);
+  const auto readable = [&](const AttentionOperand& operand) {
+    return tma_addressable(problem.*operand.matrix, operand.rows, operand.columns);
   };
   const auto [q, k, v] = operands_of(problem);
+  const Paging& paging = problem.paging;
+  if (size_of(problem.out.dtype) != 2 || std::min({problem.keys, problem.head_dim, problem.head_dim_v}) == 0)
+    return false;
+  if (is_float8(problem.q.dtype))
+    return problem.q.dtype == problem.k.dtype && suits_fp8(problem.k, problem.k_scales, k.columns, false) &&
+           readable(q) && readable(k);
   // A paged KV cache is too large to repack for one call.
-  return size_of(problem.q.dtype) == 2 &&
-         std::min({problem.keys, problem.head_dim, problem.head_dim_v}) > 0 &&
-         (!problem.paging.present() || (readable(k) && readable(v)));
+  if (paging.present() && !(readable(k) && readable(v))) return false;
+  if (!is_float8(problem.k.dtype) && !is_float8(problem.v.dtype)) return true;
+  return suits_fp8(problem.k, problem.k_scales, k.columns, true) && has_short_offsets(problem.k, paging) &&
+         suits_fp8(problem.v, problem.v_scales, v.columns, true) && has_short_offsets(problem.v, paging);
 }
 
 bool serves(const AttentionTile& tile, const AttentionProblem& problem) {
+  // A head of half the size or less is faster in a 16-bit tile of its own.
+  const bool has_fp8_scores = tile.kind == AttentionKind::kFp8Scores;
+  if (has_fp8_scores != is_float8(problem.q.dtype) ||
+      (has_fp8_scores && 2 * problem.head_dim <= tile.head_dim))
+    return false;
   return tile.head_dim >= problem.head_dim && tile.head_dim_v >= problem.head_dim_v &&
          (tile.takes_mask || !problem.mask.present());
 }
@@ -57,20 +80,24 @@ struct Candidate {
 
 GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int sm_limit,
                            Candidate candidate) {
-  const AttentionTile& tile = tiles_for(gpu)[candidate.tile];
+  const AttentionPath path = path_for(problem, gpu);
+  const AttentionTile& tile = tiles_of(path)[candidate.tile];
   // TMA cannot step through heads that are broadcast.
   const int packed_heads = problem.q.batch_strides.inner == 0 ? 1 : best_packing(problem, candidate.rows);
   GpuAttentionPlan plan{.tile = candidate.tile,
-                        .portable = !gpu.hopper,
+                        .path = path,
                         .sm_limit = sm_limit,
                         .blocks = sm_limit * (sm_limit < gpu.sm_count ? 1 : tile.blocks_per_sm),
                         .tiling = {candidate.rows, tile.keys, packed_heads, candidate.splits}};
   const int steps = AttentionScheduler(problem, plan.tiling).steps();
-  plan.tiling.pairs =
-      has_growing_tiles(problem) && problem.queries > 2 * plan.tiling.queries() && steps > plan.blocks;
+  // A mask that differs from query to query is usually causal, and any other loses nothing by pairs.
+  const bool summarises = path == AttentionPath::kHopper && problem.mask.present();
+  const bool grows = has_growing_tiles(problem) || (summarises && problem.mask.row_stride != 0);
+  plan.tiling.pairs = grows && problem.queries > 2 * plan.tiling.queries() && steps > plan.blocks;
+  if (path == AttentionPath::kHopper) plan.tiling.wave = plan.blocks;
   if (candidate.splits > 1 && fits_clusters(problem, plan, gpu, steps)) {
     plan.merge = Merge::kInCluster;
-  } else if (candidate.splits > 1 || !can_store_directly(problem)) {
+  } else if (candidate.splits > 1 || (path != AttentionPath::kFp8Cache && !can_store_directly(problem))) {
     plan.merge = Merge::kByKernel;
     plan.workspace_bytes = part_count(problem, candidate.splits) * tile.part_bytes();
   }
@@ -78,13 +105,18 @@ GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int 
     plan.repacks[i] = !tma_addressable(problem.*operand.matrix, operand.rows, operand.columns);
     if (plan.repacks[i++]) plan.workspace_bytes += operand.copy_in(problem).bytes;
   }
+  if (const MaskSizes sizes(problem); summarises)
+    plan.mask_rows = sizes.batches * sizes.heads * sizes.queries;
+  if (problem.mask.present()) plan.workspace_bytes += mask_workspace_bytes(plan.mask_rows);
   return plan;
 }
 
 std::string name_of(const GpuAttentionPlan& plan) {
   const AttentionTile& tile = plan.compiled();
-  std::string name = concatenate(plan.portable ? "portable " : "flash ", tile.head_dim, '/', tile.head_dim_v,
-                                 ' ', tile.rows(), 'x', tile.keys);
+  constexpr std::string_view kKindNames[] = {"flash", "fp8 flash", "wide flash", "fp8 cache"};
+  std::string name = concatenate(
+      plan.path == AttentionPath::kPortable ? "portable" : kKindNames[static_cast<size_t>(tile.kind)], ' ',
+      tile.head_dim, '/', tile.head_dim_v, ' ', tile.rows(), 'x', tile.keys);
   if (plan.tiling.rows < tile.rows()) name += " low";
   if (plan.tiling.splits > 1) name += concatenate(" split ", plan.tiling.splits);
   if (plan.merge == Merge::kInCluster) name += " clustered";
@@ -93,7 +125,7 @@ std::string name_of(const GpuAttentionPlan& plan) {
 
 // Returns the tiles with the smallest head_dim that can run the problem.
 std::vector<int> serving_tiles(const AttentionProblem& problem, const Gpu& gpu, bool batch_invariant) {
-  const std::span table = tiles_for(gpu);
+  const std::span table = tiles_of(path_for(problem, gpu));
   std::vector<int> tiles;
   for (int index = 0; index < std::ssize(table); ++index) {
     const AttentionTile& tile = table[index];
@@ -124,7 +156,7 @@ std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu
     return AttentionScheduler(problem, plan.tiling).steps();
   };
   for (const int index : serving_tiles(problem, gpu, options.batch_invariant)) {
-    const AttentionTile& tile = tiles_for(gpu)[index];
+    const AttentionTile& tile = tiles_of(path_for(problem, gpu))[index];
     int steps = add({index, tile.rows(), 1});
     // Where half of the SMs would be idle, also try tiles with only one consumer's rows.
     if (gpu.hopper && tile.consumers == 2 && 2 * steps <= sm_limit &&
@@ -168,6 +200,11 @@ GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const Gpu& 
   if (!options.kernel.empty() && options.kernel != kFallbackName)
     fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this attention");
   return {.sm_limit = usable_sms(gpu, options.num_sms)};
+}
+
+bool gpu_multiplies_in_fp8(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
+  return gpu.hopper && suits_tensor_cores(problem) && !serving_tiles(problem, gpu, false).empty() &&
+         (options.kernel.empty() || options.kernel.starts_with("fp8"));
 }
 
 std::vector<KernelEstimate> gpu_attention_kernels(const AttentionProblem& problem, const Gpu& gpu,

@@ -45,4 +45,27 @@ inline constexpr std::array kPortableAttentionTiles = {
 
 inline constexpr int kPortableAttentionTileCount = static_cast<int>(kPortableAttentionTiles.size());
 
+// A warp of these tiles multiplies one block of keys by at most this many of V's columns.
+inline constexpr int kFp8CacheColumns = 128;
+
+constexpr AttentionTile fp8_cache_tile(int head_dim, int blocks_per_sm) {
+  return {.kind = AttentionKind::kFp8Cache,
+          .head_dim = head_dim,
+          .head_dim_v = head_dim,
+          .keys = 16,
+          .stages = 0,
+          .consumers = 1,
+          .blocks_per_sm = blocks_per_sm};
+}
+
+// Every GPU runs these, Hopper too.
+inline constexpr std::array kFp8CacheTiles = {fp8_cache_tile(64, 4), fp8_cache_tile(128, 3),
+                                              fp8_cache_tile(256, 2)};
+
+// The number of a block's warps that take its blocks of keys round robin. The others take more of V's
+// columns.
+constexpr int fp8_cache_ways(const AttentionTile& tile) {
+  return kPortableAttentionThreads / kWarpSize / ceil_div(tile.head_dim_v, kFp8CacheColumns);
+}
+
 }  // namespace ridgeline

@@ -5,7 +5,7 @@
 
 #include "backend/cuda/plan/gemm/tile.h"
 #include "backend/cuda/plan/gpu.h"
-#include "problem/attention/scheduler.h"
+#include "problem/attention/mask_summary.h"
 
 namespace ridgeline {
 
@@ -21,8 +21,11 @@ struct AttentionLayout {
   int values;
   int row_tables;  // The K loader and the V loader each have a table of the addresses of a KV block's rows.
   int reduction_buffer;
-  int work;
-  int barriers;  // The barriers of the work, Q, K and V pipelines, and then of the DSMEM reduction buffer.
+  int probabilities;  // Where a wide tile's first consumer hands them to the others.
+  int work;           // The work pipeline's stages, and a step's two items, which wait there to be published.
+  // The barriers of the work, Q, K and V pipelines, and then of the DSMEM reduction buffer or the
+  // probabilities.
+  int barriers;
   int total;
 };
 
@@ -36,8 +39,22 @@ enum class Overlap : uint8_t {
   kAmongConsumers,
 };
 
+enum class AttentionKind : uint8_t {
+  kUsual,
+  kFp8Scores,  // Q and K are in FP8. V and the probabilities have 16 bits, so that long sums stay accurate.
+  // For heads whose accumulators do not fit one consumer. The first consumer computes the probabilities of 64
+  // rows, and two others each multiply them by half of V's columns.
+  kWide,
+  kFp8Cache,  // Reads FP8 pages straight into registers, on any GPU. Its tiles are in portable_tiles.h.
+};
+
+// A wide tile's thread hands over its probabilities as 16-bit values, and a rescale factor for each of its
+// rows.
+inline constexpr int kHandedFactorBytes = 8;
+
 // A tile runs any problem whose head_dim and head_dim_v are at most its own.
 struct AttentionTile {
+  AttentionKind kind = AttentionKind::kUsual;
   int head_dim;    // A multiple of 16.
   int head_dim_v;  // A multiple of 8.
   int keys;
@@ -50,13 +67,20 @@ struct AttentionTile {
   Overlap overlap = Overlap::kPingPongGemms;
   int reduction_buffer_parts = 0;  // The number of partial results that the DSMEM reduction buffer holds.
 
-  constexpr int rows() const { return consumers * kMmaRows; }
+  constexpr bool wide() const { return kind == AttentionKind::kWide; }
+  constexpr int rows() const {
+    if (kind == AttentionKind::kFp8Cache) return kWarpRows;
+    return wide() ? kMmaRows : consumers * kMmaRows;
+  }
+  // The width of Q and K in 16-bit columns. Their loaders take two FP8 values as one.
+  constexpr int key_columns() const { return kind == AttentionKind::kFp8Scores ? head_dim / 2 : head_dim; }
   constexpr int threads() const { return (consumers + 1) * kWarpgroupSize; }
-  constexpr int key_atoms() const { return ceil_div(head_dim, kAtomColumns); }
+  constexpr int key_atoms() const { return ceil_div(key_columns(), kAtomColumns); }
   constexpr int value_atoms() const { return ceil_div(head_dim_v, kAtomColumns); }
   constexpr int query_bytes() const { return key_atoms() * rows() * kStageKBytes; }
   constexpr int key_bytes() const { return key_atoms() * keys * kStageKBytes; }
-  constexpr int value_bytes() const { return value_atoms() * keys * kStageKBytes; }
+  // Where a wide tile's V is a view of K, its stage serves as K's second.
+  constexpr int value_bytes() const { return wide() ? key_bytes() : value_atoms() * keys * kStageKBytes; }
 
   // A KV split's partial result for one row is a "part", made of quads of fp32. Quad 4j + c has the
   // accumulators of columns 16j + 2c, the next, and the two that are 8 further on, as one thread holds them.
@@ -70,16 +94,17 @@ struct AttentionTile {
     offsets.values = offsets.keys + stages * key_bytes();
     offsets.row_tables = offsets.values + stages * value_bytes();
     offsets.reduction_buffer = offsets.row_tables + 2 * keys * kWordBytes;
-    offsets.work = offsets.reduction_buffer + reduction_buffer_parts * part_bytes();
-    offsets.barriers = offsets.work + kAttentionWorkStages * static_cast<int>(sizeof(AttentionWork));
+    offsets.probabilities = offsets.reduction_buffer + reduction_buffer_parts * part_bytes();
+    offsets.work = offsets.probabilities + (wide() ? kWarpgroupSize * (keys + kHandedFactorBytes) : 0);
+    offsets.barriers = offsets.work + (kAttentionWorkStages + 2) * static_cast<int>(sizeof(AttentionWork));
     offsets.total =
-        offsets.barriers + (2 * (kAttentionWorkStages + query_stages + 2 * stages) + 1) * kWordBytes;
+        offsets.barriers + 2 * (kAttentionWorkStages + query_stages + 2 * stages + 1) * kWordBytes;
     return offsets;
   }
 };
 
-// The rows are sorted by head_dim. A block of 80 keys holds a text prompt's 77. Small heads are bound by
-// their softmax, which more consumers hide. A tile with one consumer is for decoding.
+// The rows of each kind are sorted by head_dim. A block of 80 keys holds a text prompt's 77. Small heads are
+// bound by their softmax, which more consumers hide. A tile with one consumer is for decoding.
 inline constexpr std::array kAttentionTiles = {
     AttentionTile{
         .head_dim = 48, .head_dim_v = 40, .keys = 80, .stages = 4, .query_stages = 4, .takes_mask = true},
@@ -130,6 +155,7 @@ inline constexpr std::array kAttentionTiles = {
                   .keys = 64,
                   .stages = 2,
                   .holds_queries = true,
+                  .takes_mask = true,
                   .consumers = 1,
                   .blocks_per_sm = 2,
                   .reduction_buffer_parts = 32},
@@ -138,6 +164,41 @@ inline constexpr std::array kAttentionTiles = {
     AttentionTile{.head_dim = 192, .head_dim_v = 192, .keys = 96, .stages = 2},
     AttentionTile{.head_dim = 256, .head_dim_v = 256, .keys = 64, .stages = 2, .takes_mask = true},
     AttentionTile{.head_dim = 256, .head_dim_v = 256, .keys = 80, .stages = 2},
+    AttentionTile{.kind = AttentionKind::kWide,
+                  .head_dim = 576,
+                  .head_dim_v = 512,
+                  .keys = 64,
+                  .stages = 1,
+                  .takes_mask = true,
+                  .consumers = 3},
+    AttentionTile{.kind = AttentionKind::kFp8Scores,
+                  .head_dim = 128,
+                  .head_dim_v = 128,
+                  .keys = 128,
+                  .stages = 4,
+                  .holds_queries = true},
+    AttentionTile{.kind = AttentionKind::kFp8Scores,
+                  .head_dim = 128,
+                  .head_dim_v = 128,
+                  .keys = 96,
+                  .stages = 4,
+                  .holds_queries = true,
+                  .consumers = 3,
+                  .overlap = Overlap::kAmongConsumers},
+    AttentionTile{.kind = AttentionKind::kFp8Scores,
+                  .head_dim = 128,
+                  .head_dim_v = 128,
+                  .keys = 144,
+                  .stages = 3,
+                  .holds_queries = true,
+                  .overlap = Overlap::kPingPongExponentials},
+    AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 176, .stages = 2},
+    AttentionTile{.head_dim = 128,
+                  .head_dim_v = 128,
+                  .keys = 144,
+                  .stages = 2,
+                  .query_stages = 2,
+                  .holds_queries = true},
 };
 
 inline constexpr int kAttentionTileCount = static_cast<int>(kAttentionTiles.size());

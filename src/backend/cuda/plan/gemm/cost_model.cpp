@@ -35,7 +35,7 @@ constexpr double kGatherIssue = 0.25;
 constexpr double kIdleConsumer = 1.03;
 
 // Microseconds that a grouped tile gains by loading on a guess of its first item, which it cannot do if it
-// multicasts. The fitted constants leave this out.
+// multicasts.
 constexpr double kGuessedStart = 0.6;
 
 // Timings of 24 convolutions, which the fit leaves out, show that im2col loads gain less from multicast than

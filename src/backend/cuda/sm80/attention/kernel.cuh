@@ -24,7 +24,7 @@ RL_DEVICE void attend(const AttentionParams& params, const AttentionWork& work) 
   load_block<Traits, false>(problem, work, work.block_begin);
   // In decoding most warps only copy.
   const bool has_rows = kBands > 1 || Traits::first_row(0) < params.scheduler.rows_of(work);
-  OnlineSoftmax<Traits> softmaxes[] = {OnlineSoftmax<Traits>(params), OnlineSoftmax<Traits>(params)};
+  OnlineSoftmax<Traits> softmaxes[kBands];
   typename Traits::Accumulators acc[kBands] = {};
 #pragma unroll 1
   for (int block = work.block_begin; block < work.block_end; ++block) {
@@ -35,22 +35,20 @@ RL_DEVICE void attend(const AttentionParams& params, const AttentionWork& work) 
     admit_copies();
     if (block + 1 < work.block_end) load_block<Traits, false>(problem, work, block + 1);
     if (!has_rows) continue;
-    if (const bool cuts = block < work.clear_begin || block >= work.clear_end;
-        cuts || params.adjusts_scores) {
+    const bool clear = block >= work.clear_begin && block < work.clear_end && !problem.mask.present();
+    ScoreScale scale = params.folded_scale;
+    if (!clear || params.adjusts_scores) {
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        const ScoreRules<Traits> rules(params, place_of(band));
-        if (params.adjusts_scores) rules.scale_cap_and_mask(work, block, scores[band]);
-        if (cuts) rules.cut(work, block, scores[band]);
-      }
+      for (int band = 0; band < kBands; ++band)
+        scale = ScoreRules<Traits>(params, place_of(band)).apply(work, block, clear, scores[band]);
     }
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      softmaxes[band].update_row_max(scores[band]);
+      softmaxes[band].update_pivots(scores[band], scale);
       softmaxes[band].rescale(acc[band]);
     }
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) softmaxes[band].exponentiate(scores[band]);
+    for (int band = 0; band < kBands; ++band) softmaxes[band].exponentiate(scores[band], scale);
     pv_gemm<Traits>(scores, acc);
   }
   if (!has_rows) return;

@@ -49,7 +49,7 @@ RL_DEVICE void load_block(const AttentionProblem& problem, const AttentionWork& 
   const uint32_t destination = kOfValues ? Traits::values() : Traits::keys();
   const int columns = kOfValues ? problem.head_dim_v : problem.head_dim;
   const int first = block * Traits::kKeys;
-  const auto address_of = [&](AttentionProblem::KeyPlace place) {
+  const auto address_of = [&](KeyPlace place) {
     return matrix.data + Copy::own_byte() +
            2 * (place.batch * matrix.batch_strides.outer + work.kv_head * matrix.batch_strides.inner +
                 place.row * matrix.row_stride);
@@ -64,7 +64,7 @@ RL_DEVICE void load_block(const AttentionProblem& problem, const AttentionWork& 
     return;
   }
   // All pages are looked up before the first copy waits for its page's address.
-  AttentionProblem::KeyPlace places[Traits::kKeys / Copy::kRowStep] = {};
+  KeyPlace places[Traits::kKeys / Copy::kRowStep] = {};
 #pragma unroll
   for (int later = 0; later < Traits::kKeys; later += Copy::kRowStep) {
     if (const int key = first + Copy::own_row() + later; work.reaches(key))

@@ -20,9 +20,8 @@ class AttentionConsumer {
       : params_(params),
         place_(place),
         ping_pong_(place.consumer, kPingPong ? params.consumers : 1),
-        qk_gemm_(place),
-        pv_gemm_(place),
-        softmax_(params) {}
+        qk_gemm_(params, place),
+        pv_gemm_(place) {}
 
   RL_DEVICE void run() {
     typename Traits::Scores scores = {};
@@ -30,36 +29,37 @@ class AttentionConsumer {
 #pragma unroll 1
     for (; qk_work_.wait_for_item(); qk_work_.skip()) {
       const AttentionWork& work = qk_work_.item();
-      const auto begin = static_cast<int>(ptx::keep_uniform(work.block_begin));
-      const auto end = static_cast<int>(ptx::keep_uniform(work.block_end));
-      const auto clear_begin = static_cast<int>(ptx::keep_uniform(work.clear_begin));
-      const auto clear_end = static_cast<int>(ptx::keep_uniform(work.clear_end));
-      const int plain_end = params_.adjusts_scores ? 0 : min(clear_end, end);
-      qk_gemm_.begin_tile();
-      int block = begin;
+      const ItemBlocks<Traits> blocks(work);
+      const int plain_end = params_.adjusts_scores ? 0 : min(blocks.clear_end, blocks.end);
+      if (blocks.begins_tile()) {
+        qk_gemm_.begin_tile(work);
+      } else {
+        pv_work_.release();  // The tile's result is written from its last item.
+      }
+      int block = blocks.begin;
 #pragma unroll 1
       do {
-        multiply(scores, acc, has_acc_, block + 1 == end);
-        if (params_.adjusts_scores) rules().scale_cap_and_mask(work, block, scores);
-        if (block < clear_begin || block >= clear_end) rules().cut(work, block, scores);
+        const bool is_first = block == blocks.first_of_tile;
+        multiply(scores, acc, has_acc_, is_first, block == blocks.last_of_tile);
+        const ScoreScale scale = apply_rules(work, block, blocks.is_clear(block), scores);
         const RowTotals before = softmax_.totals();
-        if (block == begin) softmax_.restart();
-        run_softmax(scores, acc, has_acc_, block == begin);
-        if (block == begin) {
-          finish_tile(before, acc);
-        } else {
+        if (is_first) softmax_.restart();
+        run_softmax(scores, scale, acc, has_acc_, is_first);
+        if (!is_first) {
           softmax_.rescale(acc);
+        } else if constexpr (Traits::kOverlap != Overlap::kAmongConsumers) {
+          finish_tile(before, acc);
         }
         pin(acc);
         // Most KV blocks need none of the branches above, which would take a tenth of their time.
 #pragma unroll 1
-        for (++block; block >= clear_begin && block < plain_end; ++block) {
-          multiply(scores, acc, true, block + 1 == end);
-          run_softmax(scores, acc, true, false);
+        for (++block; block >= blocks.clear_begin && block < plain_end; ++block) {
+          multiply(scores, acc, true, false, block == blocks.last_of_tile);
+          run_softmax(scores, qk_gemm_.scale(), acc, true, false);
           softmax_.rescale(acc);
           pin(acc);
         }
-      } while (block < end);
+      } while (block < blocks.end);
     }
 
     if (has_acc_) {
@@ -79,21 +79,18 @@ class AttentionConsumer {
 
   static constexpr bool kPingPong = Traits::kConsumers > 1 && Traits::kOverlap != Overlap::kAmongConsumers;
 
-  // This does the job of ptx::pin_registers, whose loop makes nvcc leave this kernel's larger arrays in local
-  // memory.
-  template <int kCount>
-  RL_DEVICE static void pin(float (&values)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = ptx::opaque_copy(values[i]);
+  RL_DEVICE ScoreScale apply_rules(const AttentionWork& work, int block, bool clear,
+                                   typename Traits::Scores& scores) const {
+    const ScoreRules<Traits> rules(params_, place_.anew());
+    if constexpr (Traits::kFp8Scores) return rules.apply(work, block, clear, qk_gemm_.scale(), scores);
+    return rules.apply(work, block, clear, scores);
   }
-
-  RL_DEVICE ScoreRules<Traits> rules() const { return {params_, place_.anew()}; }
 
   // Issues both GEMMs, and returns once the scores are complete. The kernel's first block has no
   // probabilities before it, so its PV GEMM makes garbage, which is dropped: ptxas serialises a wgmma that a
   // branch may skip.
   RL_DEVICE void multiply(typename Traits::Scores& scores, typename Traits::Accumulators& acc,
-                          bool has_probabilities, bool ends_tile) {
+                          bool has_probabilities, bool begins_tile, bool ends_tile) {
     if (has_probabilities) pv_gemm_.wait_for_values();
     if constexpr (Traits::kOverlap == Overlap::kAmongConsumers) {
       ptx::wgmma_fence();
@@ -101,6 +98,7 @@ class AttentionConsumer {
       qk_gemm_.wait_for_keys();
       ptx::wgmma_wait<0>();
       pin(acc);
+      if (begins_tile) finish_tile(softmax_.totals(), acc);  // This is when the most registers are free.
       ptx::discard_registers(scores);
       ptx::wgmma_fence();
       qk_gemm_.issue(scores);
@@ -121,19 +119,19 @@ class AttentionConsumer {
   }
 
   // Runs the softmax, and returns once the PV GEMM's accumulators are complete too.
-  RL_DEVICE void run_softmax(typename Traits::Scores& scores, typename Traits::Accumulators& acc,
-                             bool has_probabilities, bool begins_tile) {
-    softmax_.update_row_max(scores);
+  RL_DEVICE void run_softmax(typename Traits::Scores& scores, ScoreScale scale,
+                             typename Traits::Accumulators& acc, bool has_probabilities, bool begins_tile) {
+    softmax_.update_pivots(scores, scale);
     if constexpr (Traits::kOverlap == Overlap::kPingPongExponentials) {
       // The remaining exponentials hide the barrier's latency.
       constexpr int kBeforePass = Traits::kKeys / 2 * 3 / 4;
       ping_pong_.wait();
-      softmax_.template exponentiate<0, kBeforePass>(scores);
+      softmax_.template exponentiate<0, kBeforePass>(scores, scale);
       const RowTotals so_far = softmax_.totals();
       ping_pong_.pass_after(so_far.rows[0].sum + so_far.rows[1].sum);
-      softmax_.template exponentiate<kBeforePass>(scores);
+      softmax_.template exponentiate<kBeforePass>(scores, scale);
     } else {
-      softmax_.exponentiate(scores);
+      softmax_.exponentiate(scores, scale);
     }
     if constexpr (Traits::kOverlap != Overlap::kAmongConsumers) {
       pin(scores);

@@ -1,7 +1,7 @@
 // A consumer's QK and PV GEMMs, and its side of the Q, K and V pipelines.
 #pragma once
 
-#include "backend/cuda/common/ptx/math.cuh"
+#include "backend/cuda/common/attention/online_softmax.cuh"
 #include "backend/cuda/common/ptx/wgmma.cuh"
 #include "backend/cuda/sm90/attention/traits.cuh"
 
@@ -15,13 +15,22 @@ RL_DEVICE void release_by_warp(Pipeline& pipeline, int lane) {
   pipeline.advance();
 }
 
+// This does the job of ptx::pin_registers, whose loop makes nvcc leave attention's larger arrays in local
+// memory.
+template <int kCount>
+RL_DEVICE void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = ptx::opaque_copy(values[i]);
+}
+
 // The first GEMM: scores = Q K^T.
 template <class Traits>
 class QkGemm {
  public:
-  RL_DEVICE explicit QkGemm(const ThreadPlace& place) : place_(place) {}
+  RL_DEVICE QkGemm(const AttentionParams& params, const ThreadPlace& place)
+      : params_(params), place_(place) {}
 
-  RL_DEVICE void begin_tile() {
+  RL_DEVICE void begin_tile(const AttentionWork& work) {
     queries_.consumer_wait();
     if constexpr (Traits::kHoldsQueries) {
       const int row = place_.warp_row + place_.lane % kWarpRows;
@@ -36,6 +45,13 @@ class QkGemm {
       queries_.empty(queries_.stage()).arrive();
       queries_.advance();
     }
+    if constexpr (Traits::kFp8Scores) read_scales(work);
+  }
+
+  // What the GEMM's results must be multiplied by, in a block whose scores are not adjusted.
+  RL_DEVICE ScoreScale scale() const {
+    if constexpr (Traits::kFp8Scores) return ScoreScale::of(scales_[0], scales_[1]);
+    return params_.folded_scale;
   }
 
   RL_DEVICE void wait_for_keys() const { keys_.consumer_wait(); }
@@ -49,7 +65,7 @@ class QkGemm {
       const uint64_t b =
           ptx::swizzled_descriptor(ptx::advanced(keys, offset_of(step, Traits::kKeyAtomBytes)));
       if constexpr (Traits::kHoldsQueries) {
-        ptx::RegisterWgmma<Traits::kDtype, Traits::kKeys>::issue(scores, held_[step], b, step > 0);
+        ptx::RegisterWgmma<Traits::kKeyDtype, Traits::kKeys>::issue(scores, held_[step], b, step > 0);
       } else {
         const uint64_t a =
             ptx::swizzled_descriptor(ptx::advanced(queries, offset_of(step, Traits::kQueryAtomBytes)));
@@ -73,7 +89,27 @@ class QkGemm {
     return step / kStepsInAtom * atom_bytes + step % kStepsInAtom * kMmaK16 * 2;
   }
 
+  // A row whose scale is negative is negated instead.
+  RL_DEVICE void read_scales(const AttentionWork& work) {
+    const AttentionProblem& problem = params_.problem;
+    const ThreadPlace place = place_.anew();
+    const float of_keys = problem.scale * problem.k_scales.load({work.batch, work.kv_head}, 0, 0);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto [query, head] = params_.scheduler.row_of(work, place.row(h));
+      const float scale = of_keys * problem.q_scales.load({work.batch, head},
+                                                          work.first_query + min(query, work.queries - 1), 0);
+      scales_[h] = positive_scale(scale);
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) held_[i / 2][i % 2 * 2 + h] ^= scale < 0 ? 0x80808080U : 0;
+    }
+#pragma unroll
+    for (auto& fragment : held_) ptx::pin_registers(fragment);
+  }
+
+  const AttentionParams& params_;
   const ThreadPlace& place_;
+  float scales_[2] = {};
   Pipeline queries_ = Traits::query_pipeline();
   Pipeline keys_ = Traits::key_pipeline();
   uint32_t held_[Traits::kHoldsQueries ? kSteps : 1][4] = {};
@@ -83,7 +119,9 @@ class QkGemm {
 template <class Traits>
 class PvGemm {
  public:
-  RL_DEVICE explicit PvGemm(const ThreadPlace& place) : place_(place) {}
+  // The GEMM takes V's columns from `first_column` on.
+  RL_DEVICE explicit PvGemm(const ThreadPlace& place, int first_column = 0)
+      : place_(place), first_column_(first_column) {}
 
   // Takes the probabilities as the next A operand. wgmma's accumulators have the layout of its A operand, so
   // they need only rounding.
@@ -97,15 +135,36 @@ class PvGemm {
     for (auto& fragment : probabilities_) ptx::pin_registers(fragment);
   }
 
+  // Takes probabilities that are already rounded. `load(step)` gives one wgmma's.
+  template <class Load>
+  RL_DEVICE void take_rounded(Load&& load, bool begins_tile) {
+    adds_ = !begins_tile;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint4 words = load(step);
+      probabilities_[step][0] = words.x;
+      probabilities_[step][1] = words.y;
+      probabilities_[step][2] = words.z;
+      probabilities_[step][3] = words.w;
+      ptx::pin_registers(probabilities_[step]);
+    }
+  }
+
   RL_DEVICE void wait_for_values() const { values_.consumer_wait(); }
 
   RL_DEVICE void issue(typename Traits::Accumulators& acc) const {
-    const uint32_t values = ptx::tile_origin(ptx::shared_address(values_.data()), Traits::kKeyAtomBytes);
+    const uint32_t values = ptx::tile_origin(
+        ptx::shared_address(values_.data()) + first_column_ / kAtomColumns * Traits::kKeyAtomBytes,
+        Traits::kKeyAtomBytes);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      ptx::RegisterWgmma<Traits::kDtype, Traits::kHeadDimV>::template issue<true>(
-          acc, probabilities_[step],
-          ptx::swizzled_descriptor(ptx::advanced(values, step * kMmaK16 * kStageKBytes)), step > 0 || adds_);
+#pragma unroll
+      for (int column = 0; column < Traits::kHeadDimV; column += kMmaColumns) {
+        const int offset = step * kMmaK16 * kStageKBytes + column / kAtomColumns * Traits::kKeyAtomBytes;
+        ptx::RegisterWgmma<Traits::kDtype, kMmaColumns>::template issue<true>(
+            reinterpret_cast<float (&)[kMmaColumns / 2]>(acc[column / 2]), probabilities_[step],
+            ptx::swizzled_descriptor(ptx::advanced(values, offset)), step > 0 || adds_);
+      }
     }
     ptx::wgmma_commit();
   }
@@ -114,8 +173,11 @@ class PvGemm {
 
  private:
   static constexpr int kSteps = Traits::kKeys / kMmaK16;
+  // One wgmma must fit the registers that a thread is launched with, of which a wide tile has 128.
+  static constexpr int kMmaColumns = Traits::kHeadDimV / (Traits::kWide ? 2 : 1);
 
   const ThreadPlace& place_;
+  const int first_column_;
   Pipeline values_ = Traits::value_pipeline();
   uint32_t probabilities_[kSteps][4] = {};
   bool adds_ = false;

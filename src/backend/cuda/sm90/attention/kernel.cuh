@@ -7,6 +7,7 @@
 #include "backend/cuda/sm90/attention/consumer.cuh"
 #include "backend/cuda/sm90/attention/loaders.cuh"
 #include "backend/cuda/sm90/attention/warm_up.cuh"
+#include "backend/cuda/sm90/attention/wide_consumers.cuh"
 #include "backend/cuda/sm90/pipeline/warp_roles.cuh"
 
 namespace ridgeline::gpu {
@@ -18,13 +19,18 @@ enum AttentionRole : uint8_t { kWorkRole, kQueryRole, kKeyRole, kValueRole };
 
 template <class Traits>
 RL_DEVICE void initialise_pipeline(const AttentionParams& params, int role) {
-  constexpr int kLoaders = 3;
-  const int warps = params.consumers * kWarpgroupSize / kWarpSize;
+  constexpr int kLoaders = Traits::kSharesValues ? 2 : 3;
+  const int warps = (Traits::kWide ? Traits::kConsumers : params.consumers) * kWarpsPerConsumer;
+  const int score_warps = Traits::kWide ? kWarpsPerConsumer : warps;
+  const int value_warps = Traits::kWide ? warps - score_warps : warps;
   if (role == kWorkRole) Traits::work_pipeline().initialise(0, 1, 1, (warps + kLoaders) * kWarpSize);
   if (role == kQueryRole)
-    Traits::query_pipeline().initialise(0, 1, 1, warps * (Traits::kHoldsQueries ? kWarpSize : 1));
-  if (role == kKeyRole) Traits::key_pipeline().initialise(0, 1, 1, warps);
-  if (role == kValueRole) Traits::value_pipeline().initialise(0, 1, 1, warps);
+    Traits::query_pipeline().initialise(0, 1, 1, score_warps * (Traits::kHoldsQueries ? kWarpSize : 1));
+  if (role == kKeyRole)
+    Traits::key_pipeline().initialise(0, 1, 1, Traits::kSharesValues ? warps : score_warps);
+  if (role == kValueRole && !Traits::kSharesValues) Traits::value_pipeline().initialise(0, 1, 1, value_warps);
+  if (Traits::kWide && role == kValueRole)
+    Traits::probability_pipeline().initialise(0, 1, kWarpgroupSize, value_warps * kWarpSize);
   if (Traits::kHasReductionBuffer && role == kWorkRole) Traits::reduction_buffer_barrier().initialise(1);
 }
 
@@ -49,15 +55,29 @@ RL_DEVICE void run_attention_consumer(const AttentionParams& params, int warp) {
 }
 
 template <class Traits>
+  requires Traits::kWide
+RL_DEVICE void run_attention_consumer(const AttentionParams& params, int warp) {
+  if (!touch_parameters(params)) return;
+  const ThreadPlace place{warp / kWarpsPerConsumer, warp % kWarpsPerConsumer * kWarpRows, ptx::lane_index()};
+  if (place.consumer == 0) {
+    ptx::shrink_registers<kScoreConsumerRegisters>();
+    ScoreConsumer<Traits>(params, place).run();
+  } else {
+    ptx::grow_registers<kValueConsumerRegisters>();
+    ValueConsumer<Traits>(params, place).run();
+  }
+}
+
+template <class Traits>
 RL_DEVICE void run_attention_producer(const AttentionParams& params, int role) {
   if (role == kQueryRole) {
     load_items<Traits, QueryLoader<Traits>>(params);
   } else if (role == kKeyRole) {
     load_items<Traits, KeyLoader<Traits, false>>(params);
   } else if (role == kValueRole) {
-    load_items<Traits, KeyLoader<Traits, true>>(params);
-  } else if (ptx::elect_one()) {
-    WorkPipeline(Traits::work_pipeline()).schedule(params);
+    if constexpr (!Traits::kSharesValues) load_items<Traits, KeyLoader<Traits, true>>(params);
+  } else {
+    WorkPipeline(Traits::work_pipeline()).template schedule<Traits::kTakesMask>(params);
   }
 }
 
@@ -84,13 +104,21 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
       [&]() __attribute__((always_inline)) { run_attention_producer<Traits>(params, role); });
 }
 
+template <int kTile, Dtype kDtype>
+const void* attention_kernel_of([[maybe_unused]] bool shares_values) {
+  if constexpr (kAttentionTiles[kTile].wide()) {
+    if (shares_values)
+      return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, kDtype, true>>);
+  }
+  return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, kDtype>>);
+}
+
 template <int kTile>
-const void* attention_kernel([[maybe_unused]] Dtype dtype) {
+const void* attention_kernel([[maybe_unused]] Dtype dtype, bool shares_values) {
 #ifndef RIDGELINE_BFLOAT16_ONLY
-  if (dtype == Dtype::kFloat16)
-    return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, Dtype::kFloat16>>);
+  if (dtype == Dtype::kFloat16) return attention_kernel_of<kTile, Dtype::kFloat16>(shares_values);
 #endif
-  return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, Dtype::kBfloat16>>);
+  return attention_kernel_of<kTile, Dtype::kBfloat16>(shares_values);
 }
 
 }  // namespace ridgeline::gpu

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "backend/cuda/common/runtime/tensor_map.h"
@@ -48,13 +49,34 @@ void describe_operands(AttentionParams& params, const AttentionTiling& tiling) {
   }
 }
 
+// The loaders move 16-bit columns, so they take Q and K in FP8 as half as many of those.
+void pair_fp8_columns(AttentionProblem& problem) {
+  for (Matrix* matrix : {&problem.q, &problem.k}) {
+    *matrix = {matrix->data,
+               problem.v.dtype,
+               matrix->row_stride / 2,
+               1,
+               {matrix->batch_strides.outer / 2, matrix->batch_strides.inner / 2}};
+  }
+  problem.head_dim /= 2;
+}
+
+// A plan may not depend on addresses, so this is decided at each launch.
+bool values_are_in_keys(const AttentionProblem& problem) {
+  const auto layout = [](const Matrix& matrix) {
+    return std::tuple(matrix.data, matrix.row_stride, matrix.batch_strides.outer, matrix.batch_strides.inner);
+  };
+  return layout(problem.k) == layout(problem.v) && problem.head_dim_v <= problem.head_dim;
+}
+
 }  // namespace
 
 void launch_hopper_attention(const Queue& queue, AttentionParams& params, const GpuAttentionPlan& plan) {
   static constexpr auto kKernels = kernel_table(std::make_integer_sequence<int, kAttentionTileCount>());
   const AttentionTile& tile = plan.compiled();
+  if (tile.kind == AttentionKind::kFp8Scores) pair_fp8_columns(params.problem);
   describe_operands(params, plan.tiling);
-  launch(queue, kKernels[plan.tile](params.problem.q.dtype),
+  launch(queue, kKernels[plan.tile](params.problem.v.dtype, values_are_in_keys(params.problem)),
          {static_cast<unsigned>(std::min(params.scheduler.steps(), plan.blocks)), tile.threads(),
           tile.layout().total, params.merges_in_cluster ? plan.tiling.splits : 1},
          &params);

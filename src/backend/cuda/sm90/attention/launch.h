@@ -12,6 +12,6 @@ void launch_hopper_attention(const Queue& queue, AttentionParams& params, const 
 
 // kernel.cuh defines this, and one generated source file for each of kAttentionTiles instantiates it.
 template <int kTile>
-const void* attention_kernel(Dtype dtype);
+const void* attention_kernel(Dtype dtype, bool shares_values);
 
 }  // namespace ridgeline::gpu

@@ -11,6 +11,7 @@ class QueryLoader {
   RL_DEVICE explicit QueryLoader(const AttentionParams& params) : params_(params) {}
 
   RL_DEVICE void load(const AttentionWork& work) {
+    if (Traits::kTakesMask && ptx::keep_uniform(work.continues_tile) != 0) return;
     const BatchIndex& strides = params_.problem.q.batch_strides;
     const auto for_each_box = [&](auto&& visit) {
       for_each_atom<Traits::kHeadDim>(
@@ -78,7 +79,7 @@ class KeyLoader {
   static constexpr int kUnitBytes = sizeof(uint4);
   static constexpr int kUnitsInRow = kStageKBytes / kUnitBytes;
   static constexpr int kRowsAtOnce = kWarpSize / kUnitsInRow;
-  static constexpr int kBoxesAtOnce = 4;
+  static constexpr int kBoxesAtOnce = Traits::kWide ? 1 : 4;
   static_assert(Traits::kKeys <= kWarpSize * kFewestKeysInBox, "A lane looks up each box");
 
   RL_DEVICE int row_bytes() const { return 2 * params_.copied_columns[kInput]; }
@@ -96,7 +97,7 @@ class KeyLoader {
 
   // Loads kCount boxes from `first` on. Lane i holds the `place` of box i.
   template <int kCount>
-  RL_DEVICE void copy_boxes(int columns, int head, AttentionProblem::KeyPlace place, int first) const {
+  RL_DEVICE void copy_boxes(int columns, int head, KeyPlace place, int first) const {
     ptx::BoxCorner corners[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
@@ -113,7 +114,7 @@ class KeyLoader {
     const bool whole =
         box > 0 && max(key, work.key_begin) <= own && own + box <= min(key + Traits::kKeys, work.key_end);
     // The pages are looked up while the stage is still in use.
-    AttentionProblem::KeyPlace place{};
+    KeyPlace place{};
     if (whole) place = problem_.place_of(work.batch, work.table_row, work.first_key + own);
     place.batch = along(matrix_.batch_strides.outer, place.batch);
     const uint32_t boxes = __ballot_sync(~0U, whole);
@@ -121,6 +122,13 @@ class KeyLoader {
     const int end_box = first_box + __popc(boxes);
     const int copied_rows = (end_box - first_box) * box;
     const int columns = params_.copied_columns[kInput];
+    // A wide tile's two stages cannot cover the memory's latency, so its pages wait for them in L2.
+    if (Traits::kWide && whole && pipeline_.has_lapped())
+      for_each_atom<kColumns>(params_.maps[kInput], columns, {0, place.row, head, place.batch},
+                              [](int /*atom*/, const CUtensorMap& map, ptx::BoxCorner corner) {
+                                ptx::tma_prefetch(map, corner);
+                              });
+    __syncwarp();
     pipeline_.producer_acquire();
     int index = first_box;
     // Loaded one by one and at a run-time width, small pages take longer to request than to multiply.

@@ -7,10 +7,15 @@
 
 namespace ridgeline::gpu {
 
-template <int kTile, Dtype kValueType>
+// With kValuesInKeys, V is a view of K's first columns, and is read from K's stages.
+template <int kTile, Dtype kValueType, bool kValuesInKeys = false>
 struct AttentionTraits {
+  static constexpr bool kWide = kAttentionTiles[kTile].wide();
+  static constexpr bool kSharesValues = kValuesInKeys;
+  static constexpr bool kFp8Scores = kAttentionTiles[kTile].kind == AttentionKind::kFp8Scores;
+  static constexpr Dtype kKeyDtype = kFp8Scores ? Dtype::kFloat8E4m3 : kValueType;
   static constexpr Dtype kDtype = kValueType;
-  static constexpr int kHeadDim = kAttentionTiles[kTile].head_dim;
+  static constexpr int kHeadDim = kAttentionTiles[kTile].key_columns();
   static constexpr int kHeadDimV = kAttentionTiles[kTile].head_dim_v;
   static constexpr int kRows = kAttentionTiles[kTile].rows();
   static constexpr int kKeys = kAttentionTiles[kTile].keys;
@@ -27,7 +32,7 @@ struct AttentionTraits {
   static constexpr int kBlocksPerSm = kAttentionTiles[kTile].blocks_per_sm;
   // Consumers take what the producers give up of the registers that the block was launched with.
   static constexpr int kLaunchRegisters = 65536 / kBlocksPerSm / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kConsumers <= 2 ? 40 : 32;
+  static constexpr int kProducerRegisters = kWide ? 56 : (kConsumers <= 2 ? 40 : 32);
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
@@ -42,9 +47,11 @@ struct AttentionTraits {
     return pipeline<kQueryStages>(0, kQueryBytes, kAttentionWorkStages);
   }
   RL_DEVICE static Pipeline key_pipeline() {
-    return pipeline<kStages>(kKeyOffset, kKeyBytes, kAttentionWorkStages + kQueryStages);
+    return pipeline<(kSharesValues ? 2 : 1) * kStages>(kKeyOffset, kKeyBytes,
+                                                       kAttentionWorkStages + kQueryStages);
   }
   RL_DEVICE static Pipeline value_pipeline() {
+    if constexpr (kSharesValues) return key_pipeline();
     return pipeline<kStages>(kValueOffset, kValueBytes, kAttentionWorkStages + kQueryStages + kStages);
   }
   RL_DEVICE static const std::byte** row_table(bool of_values) {
@@ -55,8 +62,11 @@ struct AttentionTraits {
   RL_DEVICE static const float4* reduction_buffer() {
     return reinterpret_cast<const float4*>(ptx::dynamic_shared_memory() + kReductionBufferOffset);
   }
-  // This barrier follows those of the last pipeline.
-  RL_DEVICE static Barrier& reduction_buffer_barrier() { return value_pipeline().full(kStages); }
+  // No tile has both of these, so they take the same barriers.
+  RL_DEVICE static Pipeline probability_pipeline() {
+    return pipeline<1>(kProbabilityOffset, 0, kAttentionWorkStages + kQueryStages + 2 * kStages);
+  }
+  RL_DEVICE static Barrier& reduction_buffer_barrier() { return probability_pipeline().full(0); }
 
  private:
   static constexpr int kStages = kAttentionTiles[kTile].stages;
@@ -68,6 +78,7 @@ struct AttentionTraits {
   static constexpr int kValueOffset = kAttentionTiles[kTile].layout().values;
   static constexpr int kTableOffset = kAttentionTiles[kTile].layout().row_tables;
   static constexpr int kReductionBufferOffset = kAttentionTiles[kTile].layout().reduction_buffer;
+  static constexpr int kProbabilityOffset = kAttentionTiles[kTile].layout().probabilities;
   static constexpr int kWorkOffset = kAttentionTiles[kTile].layout().work;
   static constexpr int kBarrierOffset = kAttentionTiles[kTile].layout().barriers;
   static_assert(kAttentionTiles[kTile].layout().total <=

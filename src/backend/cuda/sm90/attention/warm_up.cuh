@@ -31,7 +31,7 @@ RL_DEVICE void prefetch_first_keys(const AttentionParams& params) {
   const Paging& paging = problem.paging;
   if (problem.packed() || !paging.present() || params.streams_keys) return;
   const auto guess = [](const Indices& indices, int index, int most) {
-    return AttentionProblem::clamped(indices.value_of(indices.latest(index)), most);
+    return clamped_index(indices.value_of(indices.latest(index)), most);
   };
   const auto step = static_cast<int>(blockIdx.x);
   const int sequence = params.scheduler.sequence_of(step);

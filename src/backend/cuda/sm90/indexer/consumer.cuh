@@ -1,0 +1,140 @@
+// A consumer of the indexer's kernel. Keys are the rows of its GEMM, and the heads of its queries are the
+// columns. So a thread sums most of a logit's heads by itself, with their weights in its registers.
+#pragma once
+
+#include "backend/cuda/common/ptx/math.cuh"
+#include "backend/cuda/common/ptx/wgmma.cuh"
+#include "backend/cuda/sm90/indexer/work.cuh"
+
+namespace ridgeline::gpu {
+
+template <class Traits>
+class IndexerConsumer {
+ public:
+  RL_DEVICE IndexerConsumer(const IndexerParams& params, int warp)
+      : problem_(params.problem), consumer_(warp / 4), first_row_(warp % 4 * kWarpRows + lane_ / 4) {}
+
+  RL_DEVICE void run(const IndexerWork& work) {
+    if (work.block_begin == work.block_end) return;
+    begin_tile(work);
+    queries_.consumer_wait();
+#pragma unroll 1
+    for (int block = work.block_begin; block < work.block_end; ++block) {
+      float dots[kIndexerColumns / 2];
+      float scales[2];
+      multiply(dots, scales);
+      reduce_and_store(dots, scales, block * kMmaRows + first_row_ + lane_ % 2 * 8);
+    }
+    if (lane_ == 0) queries_.empty(queries_.stage()).arrive();
+    queries_.advance();
+  }
+
+ private:
+  static constexpr int kOwnQueries = kIndexerColumns / Traits::kHeads;
+  static constexpr int kMmaK = 32;
+
+  // Of each pair of queries, a thread stores one query's logit of one key.
+  struct Destination {
+    std::byte* first;  // Where key 0 would go.
+    int begin;
+    int end;
+  };
+
+  RL_DEVICE void begin_tile(const IndexerWork& work) {
+    const int first_query = work.first_query + consumer_ * kOwnQueries;
+#pragma unroll
+    for (int i = 0; i < kIndexerColumns / 4; ++i) {
+      const int column = i / 2 * 8 + i % 2;
+      const int query = first_query + column / Traits::kHeads;
+      const int head = column % Traits::kHeads + lane_ % 4 * 2;
+      const std::byte* address = problem_.weights.address(
+          {work.sequence, 0}, min(query, problem_.queries - 1), min(head, problem_.heads - 1));
+      weights_[i] = same_bits<float>(load_bits(address, problem_.weights.dtype));
+    }
+    // Upcasting in the loop above would wait for each load in turn.
+#pragma unroll
+    for (int i = 0; i < kIndexerColumns / 4; ++i) {
+      const int head = (i / 2 * 8 + i % 2) % Traits::kHeads + lane_ % 4 * 2;
+      weights_[i] =
+          head < problem_.heads ? upcast(same_bits<uint32_t>(weights_[i]), problem_.weights.dtype) : 0;
+    }
+#pragma unroll
+    for (int pair = 0; pair < kOwnQueries / 2; ++pair) {
+      const int query = first_query + 2 * pair + lane_ % 4 / 2;
+      const auto [begin, end, shift] = problem_.range_of(work.sequence, min(query, problem_.queries - 1));
+      destinations_[pair] = {problem_.out.address({work.sequence, 0}, query, -shift), begin,
+                             query < problem_.queries ? end : 0};
+    }
+  }
+
+  RL_DEVICE void multiply(float (&dots)[kIndexerColumns / 2], float (&scales)[2]) {
+    const uint32_t keys = ptx::tile_origin(ptx::shared_address(keys_.data()), 0);
+    const uint32_t queries = ptx::tile_origin(
+        ptx::shared_address(queries_.data()) + consumer_ * kIndexerColumns * kStageKBytes, 0);
+    keys_.consumer_wait();
+    ptx::discard_registers(dots);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < Traits::kHeadDim; k += kMmaK)
+      ptx::Wgmma<Dtype::kFloat8E4m3, kIndexerColumns>::issue<false, false>(
+          dots, ptx::swizzled_descriptor(ptx::advanced(keys, k)),
+          ptx::swizzled_descriptor(ptx::advanced(queries, k)), k > 0);
+    ptx::wgmma_commit();
+#pragma unroll
+    for (int h = 0; h < 2; ++h) scales[h] = Traits::scales(keys_.stage())[first_row_ + 8 * h];
+    ptx::wgmma_wait<0>();
+    ptx::pin_registers(dots);
+    __syncwarp();
+    if (lane_ == 0) keys_.empty(keys_.stage()).arrive();
+    keys_.advance();
+  }
+
+  // Of two sums, returns the one that this lane keeps, with the share of it that the lane at `distance` had.
+  RL_DEVICE float traded(float first, float second, int distance) const {
+    const bool keeps_second = (lane_ & distance) != 0;
+    return (keeps_second ? second : first) + __shfl_xor_sync(~0U, keeps_second ? first : second, distance);
+  }
+
+  // relu(scale * dot) is |scale| / 2 * (sign * dot + |dot|), which keeps a NaN and takes one instruction.
+  RL_DEVICE void reduce_and_store(const float (&dots)[kIndexerColumns / 2], const float (&scales)[2],
+                                  int key) const {
+    const float signs[] = {copysignf(1, scales[0]), copysignf(1, scales[1])};
+    float sums[kOwnQueries][2] = {};
+#pragma unroll
+    for (int i = 0; i < kIndexerColumns / 2; ++i) {
+      float& sum = sums[i / (Traits::kHeads / 2)][i / 2 % 2];
+      sum = fmaf(fmaf(dots[i], signs[i / 2 % 2], fabsf(dots[i])), weights_[i / 4 * 2 + i % 2], sum);
+    }
+    const float factor = 0.5F * fabsf(lane_ % 2 == 0 ? scales[0] : scales[1]);
+#pragma unroll
+    for (int pair = 0; pair < kOwnQueries / 2; ++pair) {
+      const auto of_own_key = [&](int query) { return traded(sums[query][0], sums[query][1], 1); };
+      const float first = of_own_key(2 * pair);
+      const float logit = factor * traded(first, of_own_key(2 * pair + 1), 2);
+      if (key >= destinations_[pair].begin && key < destinations_[pair].end)
+        store(destinations_[pair].first, key, logit);
+    }
+  }
+
+  RL_DEVICE void store(std::byte* first, int key, float logit) const {
+    const Matrix& out = problem_.out;
+    if (out.dtype == Dtype::kFloat32) {
+      reinterpret_cast<float*>(first)[key * out.column_stride] = logit;
+    } else {
+      reinterpret_cast<uint16_t*>(first)[key * out.column_stride] =
+          static_cast<uint16_t>(out.dtype == Dtype::kBfloat16 ? ptx::round_pair<Dtype::kBfloat16>(logit, 0)
+                                                              : ptx::round_pair<Dtype::kFloat16>(logit, 0));
+    }
+  }
+
+  const IndexerProblem& problem_;
+  const int lane_ = ptx::lane_index();
+  const int consumer_;
+  const int first_row_;
+  Pipeline queries_ = Traits::query_pipeline();
+  Pipeline keys_ = Traits::key_pipeline();
+  float weights_[kIndexerColumns / 4];
+  Destination destinations_[kOwnQueries / 2];
+};
+
+}  // namespace ridgeline::gpu
