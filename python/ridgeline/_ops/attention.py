@@ -174,7 +174,15 @@ def attention_paged(
     Returns:
         q's shape, with `head_dim_v`. With `return_lse`, a pair of that and one without the last axis.
     """
-    inputs = (q, _with_scales_by_head(k_cache), _with_scales_by_head(v_cache), sinks, cu_seqlens_q, page_table, kv_lengths)
+    inputs = (
+        q,
+        _with_scales_by_head(k_cache),
+        _with_scales_by_head(v_cache),
+        sinks,
+        cu_seqlens_q,
+        page_table,
+        kv_lengths,
+    )
     return _attend(_PAGED, inputs, out, is_causal, scale, window, softcap, return_lse, out_dtype)
 
 

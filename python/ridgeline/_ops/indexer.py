@@ -10,7 +10,9 @@ __all__ = ["indexer_logits", "indexer_logits_paged"]
 _DENSE, _PAGED = INDEX_OF["indexer_logits"], INDEX_OF["indexer_logits_paged"]
 
 
-def indexer_attributes(max_keys: int | None = None, leave_rest: bool = False, out_dtype: Any = None) -> Attributes:
+def indexer_attributes(
+    max_keys: int | None = None, leave_rest: bool = False, out_dtype: Any = None
+) -> Attributes:
     if max_keys is not None and max_keys == 0:
         raise ValueError("indexer_logits: max_keys is 0, but must be positive or None")
     return 0 if max_keys is None else max_keys, bool(leave_rest), dtype_choice(out_dtype)
@@ -43,7 +45,9 @@ def indexer_logits(
     Returns:
         `[queries, keys]`.
     """
-    return call(_DENSE, (q, k, weights, starts, ends), out, indexer_attributes(max_keys, leave_rest, out_dtype))
+    return call(
+        _DENSE, (q, k, weights, starts, ends), out, indexer_attributes(max_keys, leave_rest, out_dtype)
+    )
 
 
 def indexer_logits_paged(

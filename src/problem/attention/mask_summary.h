@@ -117,6 +117,7 @@ class MaskRuns {
         end_(scheduler.blocks_touching(work.key_end)) {
     const int first = block_;
     left_ = INT_MAX;
+    if (scheduler.splits().divisor() == 1) return;
     while (!done()) next();
     const auto [each, longer] = scheduler.splits().divide(INT_MAX - left_);
     block_ = first;

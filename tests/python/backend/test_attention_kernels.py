@@ -123,9 +123,13 @@ def test_masks_that_skip_blocks(tensor_cores, tile, pattern):
 
 @each_tile(lambda tile: KINDS[tile.kind] == "wide flash")
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("heads", "queries", "page_size"), [(16, 1, 64), (128, 1, 16), (40, 3, 1), (8, 2, 256)])
+@pytest.mark.parametrize(
+    ("heads", "queries", "page_size"), [(16, 1, 64), (128, 1, 16), (40, 3, 1), (8, 2, 256)]
+)
 def test_values_that_are_a_view_of_the_keys(tensor_cores, tile, heads, queries, page_size):
-    case = Case((queries,) * 3, (330, 0, 64), form="paged", heads=heads, kv_heads=1, is_causal=True, latent=True)
+    case = Case(
+        (queries,) * 3, (330, 0, 64), form="paged", heads=heads, kv_heads=1, is_causal=True, latent=True
+    )
     run(tensor_cores, tile, replace(case, page_size=page_size), ("", "split 2"))
     run(tensor_cores, tile, dense(70, 150, batch=1, heads=1, latent=True, dtype="float16"))
 
@@ -138,7 +142,14 @@ def test_fp8_caches(tensor_cores, any_tile, page_size):
     case = Case((1, 1, 1), (300, 0, 17), form="paged", heads=8, kv_heads=2, fp8=fp8, page_size=page_size)
     run(tensor_cores, any_tile, case, ("", "split 3"))
     case = replace(case, queries=(9, 40, 0), form="paged varlen", is_causal=True, dtype="float16", sinks=True)
-    run(tensor_cores, any_tile, replace(case, window=(100, 0), softcap=4.0), ("", "split 2"), spare_columns=16)
+    run(
+        tensor_cores,
+        any_tile,
+        replace(case, window=(100, 0), softcap=4.0),
+        ("", "split 2"),
+        num_sms=0,
+        spare_columns=16,
+    )
 
 
 @each_tile(lambda tile: tile.path == "hopper" and tile.size == 128 and tile.kind == 0)
@@ -163,5 +174,7 @@ def test_calls_repeat_their_bits(tensor_cores, tile):
     v = torch.randn(3, 16, 1100, tile.value_size, device="cuda", dtype=torch.bfloat16)
     quantize_input = "fp8_e4m3" if KINDS[tile.kind] == "fp8 flash" else None
     with forced_kernel(str(tile)):
-        first, *others = (rl.attention(q, k, v, is_causal=True, quantize_input=quantize_input) for _ in range(100))
+        first, *others = (
+            rl.attention(q, k, v, is_causal=True, quantize_input=quantize_input) for _ in range(100)
+        )
     assert all(torch.equal(first, other) for other in others)

@@ -77,7 +77,9 @@ def attend(case, q, k, v, added, sinks, weight_error, score_error):
     k, v = (np.repeat(array, len(q) // len(k), 0) for array in (k, v))
     logits = reference.matmul(q, k.swapaxes(1, 2), case.size**-0.5 if case.scale is None else case.scale)
     scores = logits.value
-    error = logits.error + score_error * abs(case.scale or case.size**-0.5) * (np.abs(q) @ np.abs(k).swapaxes(1, 2))
+    error = logits.error + score_error * abs(case.scale or case.size**-0.5) * (
+        np.abs(q) @ np.abs(k).swapaxes(1, 2)
+    )
     if case.softcap:
         scores = case.softcap * np.tanh(scores / case.softcap)
         error = error + 4 * reference.FP32_ULP * case.softcap
@@ -87,7 +89,10 @@ def attend(case, q, k, v, added, sinks, weight_error, score_error):
     scores = np.where((ahead >= -left) & (ahead <= (0 if case.is_causal else right)), scores + added, -np.inf)
     seen = scores > -np.inf
     # A score that the least finite number hides has no weight, and so no error.
-    error = np.where(seen & (added > -6e4), error + 2 * reference.FP32_ULP * np.abs(scores), 0).max(2, initial=0) + 2e-5
+    error = (
+        np.where(seen & (added > -6e4), error + 2 * reference.FP32_ULP * np.abs(scores), 0).max(2, initial=0)
+        + 2e-5
+    )
 
     sink = np.broadcast_to(sinks[:, None, None], (len(q), queries, 1))
     # The largest score is taken out first, since it may be so large that it would absorb the logarithm.
@@ -127,7 +132,9 @@ class Trial:
         errors = weight_error + rounding * ("v" in copied), rounding * len(copied - {"v"})
         if {"q", "k"} <= copied:
             errors = errors[0], max(errors[1], reference.LOW_PRECISION_ERROR)
-        results = [attend(case, *arrays, sinks, *errors) for arrays in zip(q, k, v, self._masks(), strict=True)]
+        results = [
+            attend(case, *arrays, sinks, *errors) for arrays in zip(q, k, v, self._masks(), strict=True)
+        ]
 
         self._place_operand("q", q, lambda sequences: self._join(sequences, np.nan))
         if "varlen" in case.form:
@@ -164,10 +171,15 @@ class Trial:
             return reference.rounded(self._random.choice([-0.03, 0.02, 0.05, 0.11], shape), "float32")
 
         shared = sample(heads if kind == "head" else 1, 1, 1)
-        self._scales[name] = [
-            sample(*values.shape[:2], 1) if kind == "row" else np.broadcast_to(shared, (*values.shape[:2], 1))
-            for values in sequences
-        ], shared
+        self._scales[name] = (
+            [
+                sample(*values.shape[:2], 1)
+                if kind == "row"
+                else np.broadcast_to(shared, (*values.shape[:2], 1))
+                for values in sequences
+            ],
+            shared,
+        )
         return [
             reference.rounded(np.clip(values / scales, -448, 448), FP8) * scales
             for values, scales in zip(sequences, self._scales[name][0], strict=True)
@@ -178,7 +190,9 @@ class Trial:
             self._place(name, join(sequences), self.case.dtype)
             return
         by_row, shared = self._scales[name]
-        codes = reference.rounded(join(sequences) / join(by_row), FP8).astype(NUMPY_DTYPES[FP8]).view(np.uint8)
+        codes = (
+            reference.rounded(join(sequences) / join(by_row), FP8).astype(NUMPY_DTYPES[FP8]).view(np.uint8)
+        )
         self._place(name, codes, "uint8")
         is_cache = "paged" in self.case.form and name != "q"
         if self.case.fp8[name] == "row":
@@ -278,7 +292,9 @@ class Trial:
         arrays = self._arrays()
         if "paged" in self.case.form:
             arrays.update({name: _with_scales_by_head(arrays[name]) for name in "kv"})
-        inputs = tuple(map_arrays(self.backend.export, arrays.get(name)) for name in ("q", "k", "v", "sinks", *own))
+        inputs = tuple(
+            map_arrays(self.backend.export, arrays.get(name)) for name in ("q", "k", "v", "sinks", *own)
+        )
         operation, out = INDEX_OF[self._operation], self.backend.export(self.out.array)
         attributes = attention_attributes(operation, **self._settings)
         return [name for name, _ in _native.kernels(operation, inputs, out, attributes, state.values)]

@@ -30,12 +30,17 @@ CALLS = {
     ),
     "FP8 attention": (lambda *qkv: rl.attention(*qkv, quantize_input="fp8_e4m3"), [HEADS] * 3),
     "FP8 cache": (
-        lambda q, cache, *indices: rl.attention_paged(q, *[rl.quantize(cache, "fp8_e4m3", block=(1, -1))] * 2, *indices),
+        lambda q, cache, *indices: rl.attention_paged(
+            q, *[rl.quantize(cache, "fp8_e4m3", block=(1, -1))] * 2, *indices
+        ),
         [(2, 2, 1, 64), PAGES, IDS[:2], np.array([5, 20], np.int32)],
     ),
     "merge_attention": (lambda *parts: rl.merge_attention(*parts)[0], [HEADS, HEADS[:-1]] * 2),
     "indexer_logits": (rl.indexer_logits, [(2, 2, 128), ROWS, (2, 2), BOUNDS[:2] * 0, BOUNDS[:2] + 6]),
-    "indexer_logits_paged": (rl.indexer_logits_paged, [(2, 2, 4, 64), (2, 16, 64), (2, 2, 4), IDS[:2], IDS[:2] * 0 + 32]),
+    "indexer_logits_paged": (
+        rl.indexer_logits_paged,
+        [(2, 2, 4, 64), (2, 16, 64), (2, 2, 4), IDS[:2], IDS[:2] * 0 + 32],
+    ),
     "conv2d": (lambda x, w: rl.conv2d(x, w, padding=1), [IMAGES, (64, 64, 3, 3)]),
     "group_norm": (lambda x: rl.group_norm(x, 4), [IMAGES]),
     "layer_norm": (rl.layer_norm, [ROWS]),

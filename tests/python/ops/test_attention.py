@@ -68,7 +68,9 @@ def test_masks(backend, mask, broadcasts):
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize(("mask", "least"), [("bool", False), ("bfloat16", True), ("float32", False)])
 def test_masks_that_hide_whole_blocks(backend, pattern, mask, least):
-    case = dense(150, 801, kv_heads=1, mask=mask, mask_broadcasts=(1,), pattern=pattern, hides_with_least=least)
+    case = dense(
+        150, 801, kv_heads=1, mask=mask, mask_broadcasts=(1,), pattern=pattern, hides_with_least=least
+    )
     Trial(backend, case).run()
     Trial(backend, replace(case, queries=(1, 1), keys=(9000, 9000))).run()
     Trial(backend, replace(case, queries=(400,), keys=(400,), mask_broadcasts=(1, 2), is_causal=True)).run()
@@ -126,7 +128,9 @@ def test_scores_that_keep_rising(backend, step):
     k = np.zeros((keys, 64))
     k[:, 0] = np.arange(keys)
     v = reference.rounded(np.random.default_rng(0).normal(size=(keys, 64)), "float16")
-    got = result_of(backend, rl.attention, (3, 64), *(placed(backend, x) for x in (np.ones((3, 64)), k, v)), scale=step)
+    got = result_of(
+        backend, rl.attention, (3, 64), *(placed(backend, x) for x in (np.ones((3, 64)), k, v)), scale=step
+    )
     weights = np.exp(step * (k[:, 0] - keys))
     weights = np.tile(weights / weights.sum(), (3, 1))
     reference.assert_matches(got, reference.Bounded(weights @ v, 2.0**-10 * weights @ np.abs(v)), "float16")

@@ -13,7 +13,12 @@ from harness.placement import Placed
 
 pytestmark = pytest.mark.emulated
 
-RULES = [{}, {"is_causal": True, "dtype": "float16"}, {"softcap": 3.0, "scale": -0.2, "sinks": True}, {"spread": 40.0}]
+RULES = [
+    {},
+    {"is_causal": True, "dtype": "float16"},
+    {"softcap": 3.0, "scale": -0.2, "sinks": True},
+    {"spread": 40.0},
+]
 
 
 @pytest.mark.parametrize("rules", RULES, ids=str)
@@ -42,7 +47,9 @@ def test_unusual_caches(backend, case):
 
 @pytest.mark.parametrize("rules", [*RULES, {"mask": "bool"}], ids=str)
 @pytest.mark.parametrize(
-    "fp8", [{"q": "row", "k": "head"}, {"q": "head", "k": "one", "v": "head"}, {"k": "row", "v": "row"}], ids=str
+    "fp8",
+    [{"q": "row", "k": "head"}, {"q": "head", "k": "one", "v": "head"}, {"k": "row", "v": "row"}],
+    ids=str,
 )
 def test_quantised_operands(backend, fp8, rules):
     Trial(backend, dense(150, 290, 128, heads=4, kv_heads=2, fp8=fp8, **rules)).run()
@@ -91,7 +98,9 @@ def test_sums_stay_accurate_over_128k_keys(backend):
     with rl.options(batch_invariant=True):
         rl.attention_paged(q, *caches, table, lengths, scale=float(np.log((keys - 1) / 2)), out=out.array)
     expected = np.full((1, 1, 128), 4 / 3)
-    reference.assert_matches(out.values_after_writing(out.download()), reference.Bounded(expected, 1e-3), "float16")
+    reference.assert_matches(
+        out.values_after_writing(out.download()), reference.Bounded(expected, 1e-3), "float16"
+    )
 
 
 X = np.ones((2, 4, 2, 128), np.float32)
@@ -102,11 +111,25 @@ TABLE, LENGTHS = np.zeros((2, 1), np.int32), np.ones(2, np.int32)
     ("call", "error", "message"),
     [
         (lambda: rl.attention(X, X, X, quantize_input="mxfp4"), ValueError, "quantize_input"),
-        (lambda: rl.attention(rl.quantize(X, "fp8_e4m3"), X, X, quantize_input="fp8_e4m3"), TypeError, "must be plain"),
-        (lambda: rl.attention(X, X, X, out_dtype="float16"), TypeError, "must be float32 like q"),
-        (lambda: rl.attention_paged(X[:, 0], rl.quantize(X, "mxfp4"), X, TABLE, LENGTHS), ValueError, "k_cache is a Quantized"),
         (
-            lambda: rl.attention_paged(X[:, 0], X, rl.Quantized(X.astype(np.uint8), np.ones(3, np.float32), "fp8_e4m3", (-1, -1)), TABLE, LENGTHS),
+            lambda: rl.attention(rl.quantize(X, "fp8_e4m3"), X, X, quantize_input="fp8_e4m3"),
+            TypeError,
+            "must be plain",
+        ),
+        (lambda: rl.attention(X, X, X, out_dtype="float16"), TypeError, "must be float32 like q"),
+        (
+            lambda: rl.attention_paged(X[:, 0], rl.quantize(X, "mxfp4"), X, TABLE, LENGTHS),
+            ValueError,
+            "k_cache is a Quantized",
+        ),
+        (
+            lambda: rl.attention_paged(
+                X[:, 0],
+                X,
+                rl.Quantized(X.astype(np.uint8), np.ones(3, np.float32), "fp8_e4m3", (-1, -1)),
+                TABLE,
+                LENGTHS,
+            ),
             ValueError,
             "v_cache.scales has shape",
         ),

@@ -21,15 +21,21 @@ FP8 = "float8_e4m3fn"
 class Logits:
     """One sequence for each row of `ends`. With `starts` there is only one, and it is not paged."""
 
-    def __init__(self, backend, ends, keys, starts=None, heads=32, size=64, dtype=FP8, page_size=64, layout="dense"):
+    def __init__(
+        self, backend, ends, keys, starts=None, heads=32, size=64, dtype=FP8, page_size=64, layout="dense"
+    ):
         self.backend, self.ends, self.paged = backend, np.atleast_2d(ends), starts is None
         self.starts = np.zeros_like(self.ends) if self.paged else np.atleast_2d(starts)
         random = np.random.default_rng(heads + size)
         q = reference.rounded(random.normal(size=(*self.ends.shape, heads, size)), dtype)
         k = reference.rounded(random.normal(size=(len(q), keys, size)), dtype)
-        scales = reference.rounded(random.normal(size=(len(q), keys, 1)) if dtype == FP8 else k[..., :1] ** 0, "float32")
+        scales = reference.rounded(
+            random.normal(size=(len(q), keys, 1)) if dtype == FP8 else k[..., :1] ** 0, "float32"
+        )
         weights = reference.rounded(random.normal(size=q.shape[:-1]), "bfloat16")
-        dots = reference.matmul(q, (k * scales)[:, None].swapaxes(2, 3), low_precision=backend.on_gpu and dtype == FP8)
+        dots = reference.matmul(
+            q, (k * scales)[:, None].swapaxes(2, 3), low_precision=backend.on_gpu and dtype == FP8
+        )
         self.logits = np.einsum("sqh,sqhk->sqk", weights, np.maximum(dots.value, 0))
         self.error = np.einsum("sqh,sqhk->sqk", np.abs(weights), 2 * dots.error)
 
@@ -39,7 +45,10 @@ class Logits:
         if self.paged:
             order = random.permutation(len(q) * keys // page_size)
             used = np.arange(0, keys, page_size) < self.ends.max(1, keepdims=True)
-            own = place(np.where(used, np.argsort(order).reshape(used.shape), -3), "int32"), place(self.ends, "int64")
+            own = (
+                place(np.where(used, np.argsort(order).reshape(used.shape), -3), "int32"),
+                place(self.ends, "int64"),
+            )
             k[np.arange(keys) >= self.ends.max(1, keepdims=True)] = np.nan
             k, scales = (x.reshape(len(order), page_size, -1)[order] for x in (k, scales))
         else:
@@ -50,7 +59,12 @@ class Logits:
             k = rl.Quantized(k, place(scales, "float32", layout), "fp8_e4m3", (1, -1))
         else:
             k = place(k, dtype, layout)
-        self.inputs = place(q, dtype, layout), k, place(weights, "bfloat16" if heads == 32 else "float32", layout), *own
+        self.inputs = (
+            place(q, dtype, layout),
+            k,
+            place(weights, "bfloat16" if heads == 32 else "float32", layout),
+            *own,
+        )
         self.layout = layout
 
     def check(self, max_keys=None, leave_rest=False, out_dtype="float32"):
@@ -59,12 +73,16 @@ class Logits:
         starts, ends = (np.clip(bound, 0, keys)[..., None] for bound in (self.starts, self.ends))
         key = np.arange(columns) + (starts if max_keys else 0 * starts)
         inside = (key >= starts) & (key < ends)
-        value, error = (np.take_along_axis(x, np.minimum(key, keys - 1), 2)[inside] for x in (self.logits, self.error))
+        value, error = (
+            np.take_along_axis(x, np.minimum(key, keys - 1), 2)[inside] for x in (self.logits, self.error)
+        )
         name = "indexer_logits_paged" if self.paged else "indexer_logits"
         out = Placed(self.backend, inside.shape[not self.paged :], out_dtype, self.layout)
         inputs = tuple(map_arrays(self.backend.export, x) for x in self.inputs)
         attributes = indexer_attributes(max_keys, leave_rest)
-        for kernel, _ in _native.kernels(INDEX_OF[name], inputs, self.backend.export(out.array), attributes, state.values):
+        for kernel, _ in _native.kernels(
+            INDEX_OF[name], inputs, self.backend.export(out.array), attributes, state.values
+        ):
             out.reset()
             with forced_kernel(kernel), rl.options(num_sms=3):
                 getattr(rl, name)(*self.inputs, max_keys=max_keys, leave_rest=leave_rest, out=out.array)
@@ -73,11 +91,16 @@ class Logits:
             assert (np.isnan(got[~inside]) if leave_rest else got[~inside] == -np.inf).all(), kernel
 
 
-RANGES = {"starts": [0, 0, 70, 500, -5, 9, 130, 0, 0, 64, 1, 2, 3], "ends": [1, 0, 700, 900, 64, 3, 131, 650, 65, 128, 9, 9, 9]}
+RANGES = {
+    "starts": [0, 0, 70, 500, -5, 9, 130, 0, 0, 64, 1, 2, 3],
+    "ends": [1, 0, 700, 900, 64, 3, 131, 650, 65, 128, 9, 9, 9],
+}
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("heads", "size"), [(32, 32), (32, 64), (32, 128), (64, 32), (64, 64), (64, 128), (5, 48)])
+@pytest.mark.parametrize(
+    ("heads", "size"), [(32, 32), (32, 64), (32, 128), (64, 32), (64, 64), (64, 128), (5, 48)]
+)
 def test_ranges(backend, heads, size):
     logits = Logits(backend, keys=700, heads=heads, size=size, **RANGES)
     logits.check()
@@ -98,7 +121,13 @@ def test_more_pages_than_a_warp_has_lanes(backend):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"dtype": "bfloat16"}, {"dtype": "float32", "size": 7}, {"heads": 70, "size": 130}, {"layout": "transposed"}, {"layout": "padded"}],
+    [
+        {"dtype": "bfloat16"},
+        {"dtype": "float32", "size": 7},
+        {"heads": 70, "size": 130},
+        {"layout": "transposed"},
+        {"layout": "padded"},
+    ],
     ids=str,
 )
 def test_other_dtypes_sizes_and_strides(backend, settings):
@@ -106,7 +135,9 @@ def test_other_dtypes_sizes_and_strides(backend, settings):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("index", "values", "name"), [(3, [[99, -1]], "page_table"), (4, [[2**40]], "kv_lengths")])
+@pytest.mark.parametrize(
+    ("index", "values", "name"), [(3, [[99, -1]], "page_table"), (4, [[2**40]], "kv_lengths")]
+)
 def test_indices_out_of_range(backend, index, values, name):
     inputs = list(Logits(backend, [[100]], 128).inputs)
     inputs[index] = Placed(backend, np.shape(values), "int64", values=values).array
@@ -120,7 +151,12 @@ def test_indices_out_of_range(backend, index, values, name):
         out.assert_unchanged()
 
 
-Q, K, WEIGHTS, BOUNDS = np.ones((3, 2, 32), np.float32), np.ones((5, 32), np.float32), np.ones((3, 2), np.float32), np.arange(3)
+Q, K, WEIGHTS, BOUNDS = (
+    np.ones((3, 2, 32), np.float32),
+    np.ones((5, 32), np.float32),
+    np.ones((3, 2), np.float32),
+    np.arange(3),
+)
 
 
 @pytest.mark.parametrize(

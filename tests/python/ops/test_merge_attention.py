@@ -29,7 +29,9 @@ def test_against_float64(backend, shape, layout, first, second):
     total = np.logaddexp(a_lse, b_lse)
     terms = a * np.exp(a_lse - total)[..., None], b * np.exp(b_lse - total)[..., None]
     for in_place in (False, True):
-        got, lse = merged(backend, (a, a_lse, b, b_lse), (first, "float32", second, "float32"), layout, in_place)
+        got, lse = merged(
+            backend, (a, a_lse, b, b_lse), (first, "float32", second, "float32"), layout, in_place
+        )
         reference.assert_matches(got, reference.Bounded(sum(terms), 1e-6 * sum(map(np.abs, terms))), first)
         reference.assert_matches(lse, reference.Bounded(total, 1e-6), "float32")
 
@@ -55,7 +57,11 @@ def test_a_chunked_prompt_gives_the_whole_prompt_s_result():
 
 @pytest.mark.parametrize(
     ("shapes", "message"),
-    [([(3, 4), (3,), (3, 5), (3,)], "b has shape"), ([(3, 4), (3, 1), (3, 4), (3,)], "a_lse has shape"), ([()] * 4, "a has shape")],
+    [
+        ([(3, 4), (3,), (3, 5), (3,)], "b has shape"),
+        ([(3, 4), (3, 1), (3, 4), (3,)], "a_lse has shape"),
+        ([()] * 4, "a has shape"),
+    ],
 )
 def test_bad_shapes(shapes, message):
     with pytest.raises(ValueError, match=message):

@@ -48,7 +48,9 @@ def _peers(library: Library, device: Device, q: Array, k: Array, v: Array, causa
     return calls
 
 
-def rows_are_right(library: Library, q: Array, k: Array, v: Array, got: Array, hidden: Array | None, slack: float = 1) -> bool:
+def rows_are_right(
+    library: Library, q: Array, k: Array, v: Array, got: Array, hidden: Array | None, slack: float = 1
+) -> bool:
     """Checks every element against float64, and fails on a NaN.
 
     The bound allows for rounding the softmax weights and the result, `slack` times over.
@@ -68,7 +70,9 @@ def rows_are_right(library: Library, q: Array, k: Array, v: Array, got: Array, h
 
 def planned(operation: str, inputs: tuple[Any, ...], causal: bool = False, out: Any = None) -> str:
     index = INDEX_OF[operation]
-    return _native.kernels(index, inputs, out or inputs[0], attention_attributes(index, causal), state.values)[0][0]
+    return _native.kernels(
+        index, inputs, out or inputs[0], attention_attributes(index, causal), state.values
+    )[0][0]
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,9 @@ class Attention:
             rows = slice(first, min(first + _ROWS_CHECKED_AT_ONCE, self.queries))
             hidden = positions[: self.keys] > positions[rows, None] if self.causal else None
             for head in itertools.product(range(self.batch), range(self.heads)):
-                if not rows_are_right(library, q[head][rows], k[head], v[head], result[head][rows], hidden, slack):
+                if not rows_are_right(
+                    library, q[head][rows], k[head], v[head], result[head][rows], hidden, slack
+                ):
                     return False
         return True
 
@@ -189,10 +195,15 @@ class PagedAttention:
 
     def kernel(self, device: Device) -> str:
         place = (device.kind, device.index)
-        q, out = (describe((self.batch, self.heads, size), "bfloat16", *place) for size in (self.size, self._value_size))
+        q, out = (
+            describe((self.batch, self.heads, size), "bfloat16", *place)
+            for size in (self.size, self._value_size)
+        )
         table = describe((self.batch, self.keys // self.page_size), "int32", *place)
         lengths = describe((self.batch,), "int32", *place)
-        return planned("attention_paged", (q, *self._described_caches(device), None, None, table, lengths), out=out)
+        return planned(
+            "attention_paged", (q, *self._described_caches(device), None, None, table, lengths), out=out
+        )
 
     @property
     def _value_size(self) -> int:
@@ -200,4 +211,7 @@ class PagedAttention:
 
     def _described_caches(self, device: Device) -> tuple[Any, ...]:
         rows = self._shapes()["k_cache"][:-1]
-        return tuple(describe((*rows, size), "bfloat16", device.kind, device.index) for size in (self.size, self._value_size))
+        return tuple(
+            describe((*rows, size), "bfloat16", device.kind, device.index)
+            for size in (self.size, self._value_size)
+        )

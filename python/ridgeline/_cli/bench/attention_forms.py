@@ -47,7 +47,10 @@ class MaskedAttention(Attention):
     def kernel(self, device: Device) -> str:
         place = (device.kind, device.index)
         inputs = [describe(shape, self.dtype, *place) for shape in self._shapes().values()]
-        return planned("attention", (*inputs, None, describe((self.batch, 1, self.queries, self.keys), self.mask, *place)))
+        return planned(
+            "attention",
+            (*inputs, None, describe((self.batch, 1, self.queries, self.keys), self.mask, *place)),
+        )
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,12 @@ class Fp8Attention(Attention):
         }
         if device.architecture == "sm_90" and (peer := installed("flash_attn_interface")) is not None:
             rows_first = (array.data.transpose(1, 2) for array in rounded)
-            scales = {f"{name}_descale": array.scales[..., 0, 0] for name, array in zip("qkv", rounded, strict=True)}
-            calls["flash 3"] = functools.partial(peer.flash_attn_func, *rows_first, causal=self.causal, **scales)
+            scales = {
+                f"{name}_descale": array.scales[..., 0, 0] for name, array in zip("qkv", rounded, strict=True)
+            }
+            calls["flash 3"] = functools.partial(
+                peer.flash_attn_func, *rows_first, causal=self.causal, **scales
+            )
         return calls
 
     def is_right(self, library: Library, operands: Operands, result: Array, slack: float = 2) -> bool:
@@ -87,7 +94,9 @@ class Fp8Attention(Attention):
     def kernel(self, device: Device) -> str:
         shapes = self._shapes()
         inputs = [described(device, shape, "fp8_e4m3", {"fp8_e4m3": _WHOLE}) for shape in shapes.values()]
-        return planned("attention", (*inputs, None, None), self.causal, described(device, shapes["q"], "bfloat16"))
+        return planned(
+            "attention", (*inputs, None, None), self.causal, described(device, shapes["q"], "bfloat16")
+        )
 
 
 @dataclass(frozen=True)
@@ -110,7 +119,10 @@ class Fp8Cache(PagedAttention):
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
         rounded = {**operands, **self._rounded(library, operands)}
-        return {OURS: lambda: ridgeline.attention_paged(**rounded), BFLOAT16: lambda: ridgeline.attention_paged(**operands)}
+        return {
+            OURS: lambda: ridgeline.attention_paged(**rounded),
+            BFLOAT16: lambda: ridgeline.attention_paged(**operands),
+        }
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
         real = {name: cache.data.bfloat16() for name, cache in self._rounded(library, operands).items()}
@@ -139,7 +151,9 @@ class LatentAttention(PagedAttention):
     def cost(self) -> Cost:
         scores, rows = self.batch * self.heads * self.keys, self.batch * self.heads
         read = 2 * self.size * (self.batch * self.keys + rows)
-        return Cost(2.0 * scores * (self.size + _LATENT_VALUES), read, 2 * rows * _LATENT_VALUES, exponentials=scores)
+        return Cost(
+            2.0 * scores * (self.size + _LATENT_VALUES), read, 2 * rows * _LATENT_VALUES, exponentials=scores
+        )
 
     def operands(self, library: Library) -> Operands:
         operands = super().operands(library)
@@ -147,10 +161,16 @@ class LatentAttention(PagedAttention):
 
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
         calls: dict[str, Call] = {OURS: lambda: ridgeline.attention_paged(**operands)}
-        if library.name == "torch" and device.architecture == "sm_90" and (peer := installed("flash_mla")) is not None:
+        if (
+            library.name == "torch"
+            and device.architecture == "sm_90"
+            and (peer := installed("flash_mla")) is not None
+        ):
             q, cache, _, table, lengths = operands.values()
             plan, splits = peer.get_mla_metadata()
-            calls["flash mla"] = lambda: peer.flash_mla_with_kvcache(q[:, None], cache, table, lengths, _LATENT_VALUES, plan, splits)
+            calls["flash mla"] = lambda: peer.flash_mla_with_kvcache(
+                q[:, None], cache, table, lengths, _LATENT_VALUES, plan, splits
+            )
         return calls
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:

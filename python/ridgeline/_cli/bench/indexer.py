@@ -76,19 +76,29 @@ class IndexerLogits:
     def contenders(self, library: Library, device: Device, operands: Operands) -> dict[str, Call]:
         q, k, scales, *rest = operands.values()
         modules = _modules(library, device)
-        return {name: functools.partial(module.fp8_mqa_logits, q, (k, scales), *rest) for name, module in modules.items()}
+        return {
+            name: functools.partial(module.fp8_mqa_logits, q, (k, scales), *rest)
+            for name, module in modules.items()
+        }
 
     def is_right(self, library: Library, operands: Operands, result: Array) -> bool:
         q, k, scales, weights, _, ends = operands.values()
         rows = ((row, int(ends[row])) for row in random.Random(0).sample(range(self.queries), _ROWS_CHECKED))
         return all(
-            _row_is_right(q[row], k[:end], scales[:end], weights[row], result[row, :end]) and result[row, end:].isneginf().all()
+            _row_is_right(q[row], k[:end], scales[:end], weights[row], result[row, :end])
+            and result[row, end:].isneginf().all()
             for row, end in rows
         )
 
     def kernel(self, device: Device) -> str:
         rows, bounds = (self.queries, self.heads), ((self.queries,), "int32")
-        arrays = [((*rows, self.size), _FP8), ((self.keys, self.size), _FP8), (rows, "float32"), bounds, bounds]
+        arrays = [
+            ((*rows, self.size), _FP8),
+            ((self.keys, self.size), _FP8),
+            (rows, "float32"),
+            bounds,
+            bounds,
+        ]
         return _planned(device, "indexer_logits", [*arrays, ((self.queries, self.keys), "float32")])
 
 
@@ -119,13 +129,19 @@ class PagedIndexerLogits:
     def cost(self) -> Cost:
         keys = sum(self._lengths)
         read = (keys + self.batch * self.queries * self.heads) * (self.size + 4)
-        return Cost(2.0 * keys * self.queries * self.heads * self.size, read, 4 * keys * self.queries, fp8=True)
+        return Cost(
+            2.0 * keys * self.queries * self.heads * self.size, read, 4 * keys * self.queries, fp8=True
+        )
 
     def operands(self, library: Library) -> Operands:
         torch, counts = library.xp, self._page_counts
         k, scales = _random_keys(library, sum(counts), _PAGE, self.size)
         pages = iter(random.Random(0).sample(range(len(k)), len(k)))
-        table = [page for count in counts for page in (*itertools.islice(pages, count), *[0] * (max(counts) - count))]
+        table = [
+            page
+            for count in counts
+            for page in (*itertools.islice(pages, count), *[0] * (max(counts) - count))
+        ]
         cache = torch.cat([k.view(torch.uint8).flatten(1), scales.view(torch.uint8)], 1)
         return {
             "q": library.normal((self.batch, self.queries, self.heads, self.size), "bfloat16").to(k.dtype),
@@ -140,7 +156,9 @@ class PagedIndexerLogits:
 
         def call_of(module: Any) -> Call:
             schedule = module.get_paged_mqa_logits_metadata(operands["lengths"], _PAGE, module.get_num_sms())
-            return functools.partial(module.fp8_paged_mqa_logits, *operands.values(), schedule, _PAGE * max(self._page_counts))
+            return functools.partial(
+                module.fp8_paged_mqa_logits, *operands.values(), schedule, _PAGE * max(self._page_counts)
+            )
 
         return {name: call_of(module) for name, module in _modules(library, device).items()}
 
@@ -152,7 +170,9 @@ class PagedIndexerLogits:
             length = self._lengths[sequence]
             k, scales = cache[table[sequence]].flatten(1).split((_PAGE * self.size, _PAGE * 4), 1)
             k, scales = k.reshape(-1, self.size).view(q.dtype), scales.flatten().view(weights.dtype)
-            return _row_is_right(q[sequence, query], k[:length], scales[:length], weights[row], result[row, :length])
+            return _row_is_right(
+                q[sequence, query], k[:length], scales[:length], weights[row], result[row, :length]
+            )
 
         return all(map(row_is_right, random.Random(0).sample(range(len(result)), _ROWS_CHECKED)))
 

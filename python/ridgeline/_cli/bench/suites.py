@@ -6,7 +6,14 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from ridgeline._cli.bench.attention import CUDNN, Attention, PagedAttention
-from ridgeline._cli.bench.attention_forms import BFLOAT16, IS_CAUSAL, Fp8Attention, Fp8Cache, LatentAttention, MaskedAttention
+from ridgeline._cli.bench.attention_forms import (
+    BFLOAT16,
+    IS_CAUSAL,
+    Fp8Attention,
+    Fp8Cache,
+    LatentAttention,
+    MaskedAttention,
+)
 from ridgeline._cli.bench.conv import Conv
 from ridgeline._cli.bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM
@@ -74,7 +81,14 @@ _LONG_ATTENTION = [
     Attention(2, 8, 8192, 8192, 256),
 ]
 # Batch, heads, length and head_dim.
-_SHORT_CAUSAL = [(1, 32, 512, 128), (1, 32, 1024, 128), (1, 24, 2048, 128), (2, 16, 2048, 128), (4, 12, 1024, 64), (1, 20, 2048, 64)]
+_SHORT_CAUSAL = [
+    (1, 32, 512, 128),
+    (1, 32, 1024, 128),
+    (1, 24, 2048, 128),
+    (2, 16, 2048, 128),
+    (4, 12, 1024, 64),
+    (1, 20, 2048, 64),
+]
 
 # The convolutions of Stable Diffusion's UNets and of its VAE decoder.
 _DIFFUSION_CONVS = [
@@ -312,7 +326,12 @@ def _attention(device: Device, _seed: int) -> list[Case]:
         ),
         *(Case("VAE", Attention(1, 1, length, length, 512)) for length in (4096, 16384)),
         *(
-            Case("mask", MaskedAttention(2, 16, length, length, 128, mask=mask), against=IS_CAUSAL, needs_torch=True)
+            Case(
+                "mask",
+                MaskedAttention(2, 16, length, length, 128, mask=mask),
+                against=IS_CAUSAL,
+                needs_torch=True,
+            )
             for length, mask in itertools.product((2048, 8192), ("bool", "bfloat16"))
         ),
         *(
@@ -323,7 +342,10 @@ def _attention(device: Device, _seed: int) -> list[Case]:
             Case("FP8 cache", Fp8Cache(*sizes), needs_torch=True)
             for sizes in ((1, 8192), (32, 1024), (32, 8192), (256, 1024))
         ),
-        *(Case("latent", LatentAttention(batch, 4096, heads)) for batch, heads in ((1, 16), (32, 16), (32, 128))),
+        *(
+            Case("latent", LatentAttention(batch, 4096, heads))
+            for batch, heads in ((1, 16), (32, 16), (32, 128))
+        ),
     ]
 
 

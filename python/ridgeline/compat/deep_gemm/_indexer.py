@@ -72,7 +72,9 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
 ) -> Array:
-    return fp8_fp4_mqa_logits((q, None), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k)
+    return fp8_fp4_mqa_logits(
+        (q, None), kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k
+    )
 
 
 def get_paged_mqa_logits_metadata(
@@ -100,7 +102,14 @@ def _cache_parts(function: str, kv_cache: Array, head_dim: int) -> tuple[Any, ..
     ):
         raise ValueError(f"{function}: each page of kv_cache must be contiguous, and aligned to 4 bytes")
     values, scales = kv_cache.flatten(1).split((page_size * head_dim, page_size * _SCALE_BYTES), 1)
-    return values.unflatten(1, (page_size, head_dim)), scales.view(torch.float32)[..., None], None, "fp8_e4m3", 1, -1
+    return (
+        values.unflatten(1, (page_size, head_dim)),
+        scales.view(torch.float32)[..., None],
+        None,
+        "fp8_e4m3",
+        1,
+        -1,
+    )
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -109,7 +118,7 @@ def fp8_fp4_paged_mqa_logits(
     weights: Array,
     context_lens: Array,
     block_table: Array,
-    schedule_meta: Array,  # noqa: ARG001 - see get_paged_mqa_logits_metadata.
+    schedule_meta: Array,
     max_context_len: int,
     clean_logits: bool = False,
     logits_dtype: Any = torch.float32,

@@ -16,7 +16,7 @@ using Parts = float4[kWarpRows][Traits::kWays][Traits::kPartQuads];
 template <class Traits>
 RL_DEVICE void merge_warps(const AttentionParams& params, const AttentionWork& work,
                            const Parts<Traits>& parts) {
-  constexpr int kQuads = Traits::kPartQuads - 1;
+  constexpr int kQuads = Traits::kPartQuads - kTotalQuads;
   const AttentionProblem& problem = params.problem;
   const float unit = problem.v_scales.load({0, work.kv_head}, 0, 0) / Traits::kProbabilityUnit;
 #pragma unroll 1
@@ -32,7 +32,7 @@ RL_DEVICE void merge_warps(const AttentionParams& params, const AttentionWork& w
     if (params.partial.parts != nullptr) {
       float4* part = params.partial.of(problem, row.batch, row.query) + work.split * Traits::kPartQuads;
       part[quad] = {merged.weighted[0], merged.weighted[1], merged.weighted[2], merged.weighted[3]};
-      if (quad == 0) part[kQuads] = {merged.total.most, merged.total.sum, 0, 0};
+      if (quad < kTotalQuads) part[kQuads + quad] = {merged.total.most, merged.total.sum, 0, 0};
     } else if (problem.out.dtype == Dtype::kBfloat16) {
       merged.store<Dtype::kBfloat16>(problem, row, quad, problem.sink_of(head));
     } else {

@@ -18,7 +18,6 @@ template <int kTile>
 struct Fp8CacheTraits {
   static constexpr Dtype kDtype = Dtype::kFloat16;
   static constexpr int kHeadDim = kFp8CacheTiles[kTile].head_dim;
-  static constexpr int kHeadDimV = kHeadDim;
   static constexpr int kKeys = kFp8CacheTiles[kTile].keys;
   static constexpr int kWays = fp8_cache_ways(kFp8CacheTiles[kTile]);
   static constexpr int kColumns = smaller(kHeadDim, kFp8CacheColumns);  // Of V, in one warp.
@@ -29,8 +28,12 @@ struct Fp8CacheTraits {
   static constexpr float kProbabilityUnit = 512;
 
   using Scores = float[kKeys / 2];
-  // Q in fp16, as each lane's operand of each mma.sync. There are no registers to hold it.
-  using Queries = uint4[kHeadDim / 16][kWarpSize];
+
+  // There are no registers to hold Q. It is kept in fp16, as each lane's operand of each mma.sync.
+  struct Queries {
+    uint4 fragments[kHeadDim / 16][kWarpSize];
+    float scales[kWarpRows];
+  };
 };
 
 template <class Traits>
@@ -53,8 +56,11 @@ class Fp8CacheWarp {
     load_keys(offset);
     load_values(offset);
     offset = offset_in(block + Traits::kWays);
-    load_queries();
+    prefetch(offset);
+    if (const int warp = ptx::warp_index(); warp < 2) load_queries(warp);
     __syncthreads();
+    const ScoreScale query_scale =
+        ScoreScale::of(queries_.scales[place_.row(0)], queries_.scales[place_.row(1)]);
 #pragma unroll 1
     for (; block < work_.block_end; block += Traits::kWays) {
       typename Traits::Scores scores;
@@ -63,14 +69,14 @@ class Fp8CacheWarp {
       load_keys(offset);
       const bool clear = block >= work_.clear_begin && block < work_.clear_end;
       const ScoreScale scale =
-          ScoreRules<Traits>(params_, place_)
-              .apply(work_, block, clear, ScoreScale::of(scales_[0], scales_[1]), scores);
+          ScoreRules<Traits>(params_, place_).apply(work_, block, clear, query_scale, scores);
       softmax_.update_pivots(scores, scale);
       softmax_.exponentiate(scores, scale);
       softmax_.rescale(acc_);
       multiply_values(scores);
       load_values(offset);
       offset = offset_in(block + 2 * Traits::kWays);
+      prefetch(offset);
     }
   }
 
@@ -116,6 +122,15 @@ class Fp8CacheWarp {
     return place_.lane < Traits::kKeys ? in(problem_.k) : in(problem_.v);
   }
 
+  // The registers' loads are too few to keep the memory busy, so each lane brings its row of the next into
+  // L2.
+  RL_DEVICE void prefetch(uint32_t offset) const {
+    const Matrix& cache = place_.lane < Traits::kKeys ? problem_.k : problem_.v;
+    if (offset == kNoKey) return;
+    ptx::prefetch(cache.data + work_.kv_head * cache.batch_strides.inner + uint64_t{offset} * kVectorBytes +
+                  min(first_column_, min(problem_.head_dim, problem_.head_dim_v) - 1));
+  }
+
   // A key that is absent reads as zeros, since a probability of zero would not cancel a NaN.
   template <int kWords>
   RL_DEVICE void load(const Matrix& cache, uint32_t offset, int column, int columns,
@@ -153,42 +168,44 @@ class Fp8CacheWarp {
     }
   }
 
-  // Each row of Q is multiplied by a power of two that brings it well inside fp16's range.
-  RL_DEVICE void load_queries() {
+  // Loads every thread's row h. It is multiplied by a power of two that brings it well inside fp16's range.
+  RL_DEVICE void load_queries(int h) {
+    const auto [query, head] = params_.scheduler.row_of(work_, place_.row(h));
+    const std::byte* row = problem_.q.address({work_.batch, head}, work_.first_query + query, 0);
+    Words<2 * kVectorBytes> loaded[kChunks] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (query < work_.queries && first_in_chunk(chunk) < problem_.head_dim)
+        loaded[chunk] = read_at<Words<2 * kVectorBytes>>(row + 2 * first_in_chunk(chunk));
+    }
     const float scale = problem_.scale * problem_.k_scales.load({0, work_.kv_head}, 0, 0);
+    const auto value = [&](uint32_t bits) {
+      return problem_.q.dtype == Dtype::kBfloat16 ? upcast_bfloat16(bits) : upcast_float16(bits);
+    };
+    // Magnitudes compare as their bits do.
+    uint32_t largest = 0;
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const auto [query, head] = params_.scheduler.row_of(work_, place_.row(h));
-      const std::byte* row = problem_.q.address({work_.batch, head}, work_.first_query + query, 0);
-      const bool is_bfloat16 = problem_.q.dtype == Dtype::kBfloat16;
-      const auto value = [&](uint32_t bits) {
-        return is_bfloat16 ? upcast_bfloat16(bits) : upcast_float16(bits);
-      };
-      Words<2 * kVectorBytes> loaded[kChunks] = {};
-      float largest = 0;
+    for (int i = 0; i < kChunks * 8; ++i) {
+      const uint32_t pair = loaded[i / 8].words[i % 8] & 0x7fff7fff;
+      largest = max(largest, max(pair, pair << 16));
+    }
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (query < work_.queries && first_in_chunk(chunk) < problem_.head_dim)
-          loaded[chunk] = read_at<Words<2 * kVectorBytes>>(row + 2 * first_in_chunk(chunk));
-      }
+    for (int distance = 1; distance < 4; distance *= 2)
+      largest = max(largest, __shfl_xor_sync(~0U, largest, distance));
+    // The largest value goes to between 2^13 and 2^14.
+    const uint32_t exponent =
+        min(max(same_bits<uint32_t>(value(largest >> 16)) >> kFloatFractionBits, 14U), 254U);
+    const float factor = std::isnan(scale)
+                             ? scale
+                             : copysignf(same_bits<float>((267 - exponent) << kFloatFractionBits), scale);
+    if (place_.first_column() == 0)
+      queries_.scales[place_.row(h)] =
+          positive_scale(scale * same_bits<float>((exponent - 13) << kFloatFractionBits));
 #pragma unroll
-      for (int i = 0; i < kChunks * kVectorBytes; ++i)
-        largest =
-            fmaxf(largest, fabsf(value(loaded[i / kVectorBytes].words[i % kVectorBytes / 2] >> i % 2 * 16)));
-#pragma unroll
-      for (int distance = 1; distance < 4; distance *= 2)
-        largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, distance));
-      // The largest value goes to between 2^13 and 2^14.
-      const uint32_t exponent = min(max(same_bits<uint32_t>(largest) >> kFloatFractionBits, 14U), 254U);
-      const float factor = copysignf(same_bits<float>((267 - exponent) << kFloatFractionBits), scale);
-      scales_[h] = positive_scale(scale * same_bits<float>((exponent - 13) << kFloatFractionBits));
-      if (threadIdx.x >= kWarpSize) continue;
-#pragma unroll
-      for (int i = 0; i < kChunks * 8; ++i) {
-        const uint32_t pair = loaded[i / 8].words[i % 8];
-        reinterpret_cast<uint32_t*>(&queries_[i / 2][place_.lane])[i % 2 * 2 + h] =
-            ptx::round_pair<Dtype::kFloat16>(value(pair) * factor, value(pair >> 16) * factor);
-      }
+    for (int i = 0; i < kChunks * 8; ++i) {
+      const uint32_t pair = loaded[i / 8].words[i % 8];
+      reinterpret_cast<uint32_t*>(&queries_.fragments[i / 2][place_.lane])[i % 2 * 2 + h] =
+          ptx::round_pair<Dtype::kFloat16>(value(pair) * factor, value(pair >> 16) * factor);
     }
   }
 
@@ -196,7 +213,7 @@ class Fp8CacheWarp {
     float sums[2][4] = {};
 #pragma unroll
     for (int step = 0; step < 4 * kChunks; ++step) {
-      const uint4 words = queries_[step][place_.lane];
+      const uint4 words = queries_.fragments[step][place_.lane];
       const uint32_t fragment[] = {words.x, words.y, words.z, words.w};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -237,7 +254,6 @@ class Fp8CacheWarp {
   const ThreadPlace place_{0, 0, ptx::lane_index()};
   const int way_;
   const int first_column_;
-  float scales_[2];
   OnlineSoftmax<Traits> softmax_;
   uint32_t keys_[2][kChunks][4];
   uint32_t values_[4][kOwnColumns / 4];

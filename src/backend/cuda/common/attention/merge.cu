@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeP
 
 void launch_merge(const Queue& queue, const AttentionProblem& problem, const PartialResults& partial,
                   int sm_limit) {
-  const int quads = partial.part_quads - 1;
+  const int quads = partial.part_quads - kTotalQuads;
   const MergeParams params{problem,
                            partial,
                            FastDivisor(problem.queries),

@@ -11,10 +11,8 @@
 
 namespace ridgeline::gpu {
 
-// Makes a row's factor positive. Its sign must already have been moved into Q.
-RL_DEVICE float positive_scale(float scale) {
-  return ptx::FastMath::at_least(fabsf(scale), kLeastFoldedScale);
-}
+// Makes a row's factor positive. Its sign, or its being NaN, must already have been moved into Q.
+RL_DEVICE float positive_scale(float scale) { return fmaxf(fabsf(scale), kLeastFoldedScale); }
 
 // The pivot and row sum of a thread's two rows. The sum is only this lane's share.
 struct RowTotals {
@@ -41,17 +39,32 @@ class OnlineSoftmax {
 
   // Raises the pivots if this block's scores need it, and computes the factors that rescale earlier blocks.
   RL_DEVICE void update_pivots(typename Traits::Scores& scores, ScoreScale scale) {
-    float own_maxes[2];
-    bool moves = false;
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      own_maxes[h] = own_max_of(scores, h) * scale.rows[h];
-      moves |= own_maxes[h] > rows_[h].most + kSlack || fabsf(rows_[h].most) > kLargestPivot;
-    }
-    moved_ = Traits::kHeadDimV <= kAlwaysMovedHeadDim || ptx::any_lane(moves);
+    const float own_maxes[] = {own_max_of(scores, 0) * scale.rows[0], own_max_of(scores, 1) * scale.rows[1]};
+    moved_ = ptx::any_lane(may_move(0, own_maxes[0]) || may_move(1, own_maxes[1]));
     if (moved_) {
       move_pivots(own_maxes, scale, scores);
     } else {
+      rescale_factors_[0] = rescale_factors_[1] = 1;
+    }
+  }
+
+  // The same for a block that is unlikely to move them. Floats that are not negative compare as their bits
+  // do, and Hopper takes the maximum of three integers in one instruction.
+  RL_DEVICE void check_pivots(typename Traits::Scores& scores, ScoreScale scale) {
+    bool moves = false;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      int bounds[2] = {};
+#pragma unroll
+      for (int i = 0; i < Traits::kKeys / 8; ++i)
+        bounds[i % 2] = max(bounds[i % 2], max(same_bits<int>(scores[4 * i + 2 * h]),
+                                               same_bits<int>(scores[4 * i + 2 * h + 1])));
+      moves |= may_move(h, same_bits<float>(max(bounds[0], bounds[1])) * scale.rows[h]);
+    }
+    if (ptx::any_lane(moves)) [[unlikely]] {
+      update_pivots(scores, scale);
+    } else {
+      moved_ = false;
       rescale_factors_[0] = rescale_factors_[1] = 1;
     }
   }
@@ -81,12 +94,14 @@ class OnlineSoftmax {
   // The offset, which is the pivot times log2(e), is rounded, and its error goes into every probability. At
   // this magnitude the error is 2^-17.
   static constexpr float kLargestPivot = 176;
-  // Such a head has few accumulators to rescale, and its tiles have no registers for the branch.
-  static constexpr int kAlwaysMovedHeadDim = 40;
 
   // A large pivot has already been subtracted, and a pivot of -inf has only scores of -inf.
   RL_DEVICE float offset_of(int h) const {
     return fabsf(rows_[h].most) > kLargestPivot ? 0 : -rows_[h].most * kLog2E;
+  }
+
+  RL_DEVICE bool may_move(int h, float score) const {
+    return !(score <= rows_[h].most + kSlack) || fabsf(rows_[h].most) > kLargestPivot;
   }
 
   RL_DEVICE static float own_max_of(const typename Traits::Scores& scores, int h) {

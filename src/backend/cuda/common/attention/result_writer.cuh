@@ -97,8 +97,8 @@ class ResultWriter {
       store(first_column_ / 4 + 2 * group + own,
             float4{acc[first], acc[first + 1], acc[second], acc[second + 1]});
     }
-    if (own == 0 && first_column_ == 0)
-      store(Traits::kPartQuads - 1, float4{row.total.most, row.total.sum, 0, 0});
+    if (own < kTotalQuads && first_column_ == 0)
+      store(Traits::kPartQuads - 1 - own, float4{row.total.most, row.total.sum, 0, 0});
   }
 
   // Handles sinks, the log-sum-exp and rows with no keys, and returns the factor for the row's accumulators.

@@ -23,8 +23,6 @@ struct SummaryParams {
   int rows;
   int keys;
   int row_warps;  // The warps that share a row: one, or all of a block's.
-  // A bias that few tiles share is not worth reading twice, so its row is given up at the first sign of it.
-  bool gives_up_on_bias;
 };
 
 template <Dtype kDtype>
@@ -45,7 +43,7 @@ class RowReader {
       note_entry(index < head ? index : index + vectors * kLength);
 #pragma unroll 1
     for (int first = 0; first < vectors;) {
-      const int count = params_.gives_up_on_bias && first == 0 ? 1 : kInFlight;
+      const int count = first == 0 && vectors > kInFlight * threads ? 1 : kInFlight;
       const auto key_of = [&](int i) { return head + (first + i * threads + thread) * kLength; };
       const auto exists = [&](int i) { return i < count && first + i * threads + thread < vectors; };
       uint4 loaded[kInFlight] = {};
@@ -57,7 +55,8 @@ class RowReader {
       for (int i = 0; i < kInFlight; ++i) {
         if (exists(i)) note_vector(key_of(i), loaded[i]);
       }
-      if (params_.gives_up_on_bias && ptx::any_lane((summary_.flags & MaskRow::kHasBias) != 0))
+      // A bias is not worth reading twice, so its row is given up at the first sign of it.
+      if (ptx::any_lane((summary_.flags & MaskRow::kHasBias) != 0))
         return {.shown = ~uint64_t{0}, .altered = ~uint64_t{0}, .flags = MaskRow::kHasBias};
       first += count * threads;
     }
@@ -85,15 +84,29 @@ class RowReader {
     note(key, key, AttentionProblem::mask_entry(entries_ + key * params_.mask.column_stride * kSize, kDtype));
   }
 
-  // Nearly every vector repeats one entry. Any other is read again, from L1.
+  // Nearly every vector repeats one entry. In any other, the entries of 0 and the faint ones are found as
+  // sets.
   RL_DEVICE void note_vector(int key, uint4 words) {
     const uint32_t repeated = ptx::permute(words.x, 0, kSize == 1 ? 0 : (kSize == 2 ? 0x1010 : 0x3210));
     if (((words.x ^ repeated) | (words.y ^ repeated) | (words.z ^ repeated) | (words.w ^ repeated)) == 0) {
       note(key, key + kLength - 1, entry_of(words.x));
       return;
     }
-#pragma unroll 2
-    for (int i = 0; i < kLength; ++i) note_entry(key + i);
+    const uint32_t own[] = {words.x, words.y, words.z, words.w};
+    uint32_t zeros = 0;
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) {
+      const float added = entry_of(own[i * kSize / 4] >> i * kSize % 4 * 8);
+      zeros |= added == 0 ? 1U << i : 0;
+      if (added != 0 && added != kNoScore)
+        summary_.flags |= added <= greatest_faint_entry(kDtype) ? MaskRow::kHasFaint : MaskRow::kHasBias;
+    }
+    if (__popc(zeros) < kLength) summary_.altered |= granule_of(key) | granule_of(key + kLength - 1);
+    if (zeros == 0) return;
+    const int first = key + __ffs(static_cast<int>(zeros)) - 1;
+    const int last = key + 31 - __builtin_clz(zeros);
+    note(first, last, 0);
+    summary_.zeros -= last + 1 - first - __popc(zeros);
   }
 
   const SummaryParams& params_;
@@ -154,24 +167,22 @@ void launch_summarise_mask(const Queue& queue, AttentionParams& params, const Gp
   const int granule_blocks = blocks_in_granule(problem.keys, plan.tiling.keys);
   auto* summaries = reinterpret_cast<MaskRow*>(workspace);
   params.needs_repair = reinterpret_cast<int*>(summaries + plan.mask_rows);
-  params.mask_rows = {summaries, sizes.batches > 1 ? sizes.heads * sizes.queries : 0,
-                      sizes.heads > 1 ? sizes.queries : 0, sizes.queries > 1 ? 1 : 0,
-                      FastDivisor(granule_blocks)};
+  params.mask_rows = {
+      plan.mask_rows > 0 ? summaries : nullptr, sizes.batches > 1 ? sizes.heads * sizes.queries : 0,
+      sizes.heads > 1 ? sizes.queries : 0, sizes.queries > 1 ? 1 : 0, FastDivisor(granule_blocks)};
 
   const bool has_few_long_rows =
       plan.mask_rows < kWarps * plan.sm_limit &&
       int64_t{problem.keys} * size_of(problem.mask.dtype) > kWarpSize * kInFlight * kVectorBytes;
-  const SummaryParams summary{
-      problem.mask,
-      summaries,
-      params.needs_repair,
-      FastDivisor(sizes.queries),
-      FastDivisor(sizes.heads),
-      FastDivisor(granule_blocks * plan.tiling.keys),
-      plan.mask_rows,
-      problem.keys,
-      has_few_long_rows ? kWarps : 1,
-      4 * int64_t{plan.mask_rows} > int64_t{problem.sequences} * problem.heads * problem.queries};
+  const SummaryParams summary{problem.mask,
+                              summaries,
+                              params.needs_repair,
+                              FastDivisor(sizes.queries),
+                              FastDivisor(sizes.heads),
+                              FastDivisor(granule_blocks * plan.tiling.keys),
+                              plan.mask_rows,
+                              problem.keys,
+                              has_few_long_rows ? kWarps : 1};
   const int blocks = larger(has_few_long_rows ? plan.mask_rows : ceil_div(plan.mask_rows, kWarps), 1);
   launch(queue, kernel_for(problem.mask.dtype), {looping_grid(blocks, queue.gpu, plan.sm_limit), kThreads},
          &summary);

@@ -78,6 +78,41 @@ RL_DEVICE void convert(const DequantizeProblem& problem, const VectorSpan& span)
   store_vector(problem.plain, span, values);
 }
 
+// Converts E4M3 with one scale for the matrix, as attention's V has, with all of the thread's loads in
+// flight.
+RL_DEVICE void convert_e4m3_rows(const DequantizeProblem& problem, VectorSpan span, int row_step) {
+  const Operand& source = problem.quantized;
+  const std::byte* first = source.values.address(span.batch, span.row, span.column);
+  Words<kVectorLength> codes[kOwnRows] = {};
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) {
+    if (span.row + i * row_step < problem.rows)
+      codes[i] = read_at<Words<kVectorLength>>(first + i * row_step * source.values.row_stride);
+  }
+  const float scale = source.block_scale(span.batch, 0, 0);
+#pragma unroll
+  for (int i = 0; i < kOwnRows && span.row < problem.rows; ++i, span.row += row_step) {
+    Values values;
+    upcast_four<E4m3>(codes[i].words[0], &values[0]);
+    upcast_four<E4m3>(codes[i].words[1], &values[4]);
+#pragma unroll
+    for (float& value : values) value *= scale;
+    store_vector(problem.plain, span, values);
+  }
+}
+
+bool has_whole_e4m3_vectors(const DequantizeProblem& problem) {
+  const Operand& source = problem.quantized;
+  const Matrix& values = source.values;
+  const int64_t offsets = problem.columns | values.row_stride | values.batch_strides.outer |
+                          values.batch_strides.inner |
+                          static_cast<int64_t>(reinterpret_cast<uintptr_t>(values.data));
+  return values.dtype == Dtype::kFloat8E4m3 && values.column_stride == 1 && offsets % kVectorLength == 0 &&
+         source.quantized() && source.block_rows == kWholeAxis && source.block_columns == kWholeAxis &&
+         !source.global_scale.present();
+}
+
+template <bool kWholeE4m3Vectors>
 __global__ void __launch_bounds__(kThreads) dequantize(const __grid_constant__ DequantizeParams params) {
   const DequantizeProblem& problem = params.problem;
   ptx::wait_for_previous_kernel();
@@ -93,9 +128,13 @@ __global__ void __launch_bounds__(kThreads) dequantize(const __grid_constant__ D
     VectorSpan span{problem.batch_sizes.at(patch_row / params.row_patches),
                     first_row + (threadIdx.x >> params.row_shift), column,
                     static_cast<int>(min(problem.columns - column, int64_t{kVectorLength}))};
+    if constexpr (kWholeE4m3Vectors) {
+      convert_e4m3_rows(problem, span, row_step);
+    } else {
 #pragma unroll 1
-    for (; span.row < min(problem.rows, first_row + int64_t{kOwnRows} * row_step); span.row += row_step)
-      convert(problem, span);
+      for (; span.row < min(problem.rows, first_row + int64_t{kOwnRows} * row_step); span.row += row_step)
+        convert(problem, span);
+    }
   }
 }
 
@@ -107,8 +146,10 @@ void launch_dequantize(const Queue& queue, const DequantizeProblem& problem, int
   DequantizeParams params{problem, row_shift, ceil_div(vectors, 1 << row_shift),
                           ceil_div(problem.rows, kOwnRows * kThreads >> row_shift)};
   params.patch_count = params.column_patches * params.row_patches * problem.batch_count();
-  launch(queue, reinterpret_cast<const void*>(&dequantize),
-         {looping_grid(params.patch_count, queue.gpu, sm_limit), kThreads}, &params);
+  launch(
+      queue,
+      reinterpret_cast<const void*>(has_whole_e4m3_vectors(problem) ? &dequantize<true> : &dequantize<false>),
+      {looping_grid(params.patch_count, queue.gpu, sm_limit), kThreads}, &params);
 }
 
 const Registration kDequantizeKernel(simple_kernel<DequantizeProblem, launch_dequantize>("dequantize"));

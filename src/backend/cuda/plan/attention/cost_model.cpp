@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace ridgeline {
 namespace {
@@ -18,6 +19,7 @@ constexpr double kResultColumnForEachConsumer = 4.2e-3;
 constexpr double kMergeLaunch = 1.75;
 constexpr double kMergedByte = 0.8e-6;
 // The constants below are set by hand, from the same timings.
+constexpr double kCutBlock = 0.35;  // What masking adds to a block, in blocks.
 constexpr double kMergedSplit = 0.02;
 constexpr double kPagedBytesPerMicrosecond = 40e3;  // The rate of one block's loaders.
 constexpr double kSharingSlowdown = 1.03;           // Two blocks on an SM each load keys of their own.
@@ -35,10 +37,10 @@ constexpr double kPortableScore = 2.2e-5;
 constexpr double kPortableScoreColumn[] = {0.8e-6, 0.65e-6};  // With one band, and with two.
 
 // So are those of wide tiles, and of the tiles for FP8 caches, whose warps each wait for one block at a time.
-constexpr double kWideBlock = 1.7;
+constexpr double kWideKey = 0.028;
 constexpr double kWideItem = 3;
 constexpr double kFp8CacheBlock = 0.8;
-constexpr double kFp8CacheItem = 2;
+constexpr double kFp8CacheItem = 4;
 
 // How much longer than its share of the work the slowest worker takes, in pairs, when the tail is dealt
 // singly.
@@ -59,8 +61,12 @@ double blocks_of_tile(const AttentionProblem& problem, const AttentionTiling& ti
   const double reach = std::min<double>(queries, tiling.queries()) / 2;
   const double seen =
       std::min(keys, middle + reach + problem.right) - std::max(0.0, middle - reach - problem.left);
-  const double ends = std::min(problem.left, problem.right) < kLongestAttentionAxis ? 0.5 : 0;
-  return std::clamp(std::ceil(seen / tiling.keys) + ends, 1.0, std::ceil(std::max(keys, 1.0) / tiling.keys));
+  const double most = std::ceil(std::max(keys, 1.0) / tiling.keys);
+  if (std::min(problem.left, problem.right) >= kLongestAttentionAxis) return most;
+  // A window's edge cuts more blocks, and wastes half of one, unless tiles end where blocks do.
+  const double misaligned = 1 - 1.0 * std::gcd(tiling.queries(), tiling.keys) / tiling.keys;
+  const double cut_blocks = 2 * reach / tiling.keys + misaligned;
+  return std::clamp(seen / tiling.keys + misaligned / 2, 1.0, most) + kCutBlock * cut_blocks;
 }
 
 double portable_step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan,
@@ -83,14 +89,15 @@ double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan
   if (plan.path == AttentionPath::kFp8Cache)
     return items *
            (std::ceil(blocks / tiling.splits / fp8_cache_ways(tile)) * kFp8CacheBlock + kFp8CacheItem);
-  if (tile.wide()) return items * (std::ceil(blocks / tiling.splits) * kWideBlock + kWideItem);
+  if (tile.wide()) return items * (std::ceil(blocks / tiling.splits) * tile.keys * kWideKey + kWideItem);
   const int consumers = blocks_on_sm * ceil_div(most_rows(problem, tiling), kMmaRows);
   const double columns = tile.key_columns() + tile.head_dim_v;
   double block = kBlock + tile.keys * (columns * kColumn +
                                        consumers * (kKeyForEachConsumer + columns * kColumnForEachConsumer));
   if (blocks_on_sm > 1) block *= kSharingSlowdown;
   if (problem.paging.present()) block = std::max(block, 2 * columns * tile.keys / kPagedBytesPerMicrosecond);
-  return items * (std::ceil(blocks / tiling.splits) * block + kItem +
+  // Unsplit tiles under a window differ in length, so their mean is not rounded.
+  return items * ((tiling.splits > 1 ? std::ceil(blocks / tiling.splits) : blocks) * block + kItem +
                   consumers * tile.head_dim_v * kResultColumnForEachConsumer);
 }
 

@@ -59,6 +59,14 @@ bool serves(const AttentionTile& tile, const AttentionProblem& problem) {
          (tile.takes_mask || !problem.mask.present());
 }
 
+// Short rows have few blocks to skip, and a mask that differs from head to head is nearly always a bias.
+bool gains_by_summaries(const AttentionProblem& problem) {
+  constexpr int kFewestKeys = 256;
+  constexpr int kFewestKeysByHead = 1024;
+  return problem.mask.present() &&
+         problem.keys > (MaskSizes(problem).heads > 1 ? kFewestKeysByHead : kFewestKeys);
+}
+
 bool can_store_directly(const AttentionProblem& problem) {
   return problem.head_dim_v % 4 == 0 && tma_addressable(problem.out, problem.queries, problem.head_dim_v);
 }
@@ -91,7 +99,7 @@ GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int 
                         .tiling = {candidate.rows, tile.keys, packed_heads, candidate.splits}};
   const int steps = AttentionScheduler(problem, plan.tiling).steps();
   // A mask that differs from query to query is usually causal, and any other loses nothing by pairs.
-  const bool summarises = path == AttentionPath::kHopper && problem.mask.present();
+  const bool summarises = path == AttentionPath::kHopper && gains_by_summaries(problem);
   const bool grows = has_growing_tiles(problem) || (summarises && problem.mask.row_stride != 0);
   plan.tiling.pairs = grows && problem.queries > 2 * plan.tiling.queries() && steps > plan.blocks;
   if (path == AttentionPath::kHopper) plan.tiling.wave = plan.blocks;

@@ -14,6 +14,7 @@ inline constexpr int kFewestKeysInBox = 8;  // Smaller pages are gathered withou
 inline constexpr int kAtomColumns = kStageKBytes / 2;
 inline constexpr int kUnitColumns = 8;  // The swizzle permutes units of 16 bytes.
 inline constexpr int kAttentionWorkStages = 4;
+inline constexpr int kTotalQuads = 2;
 
 // Byte offsets into a block's shared memory, which starts with the stages of the Q pipeline.
 struct AttentionLayout {
@@ -58,7 +59,7 @@ struct AttentionTile {
   int head_dim;    // A multiple of 16.
   int head_dim_v;  // A multiple of 8.
   int keys;
-  int stages;  // K and V each have a pipeline of this many stages.
+  int stages;  // K and V each have a pipeline of this many stages. A wide tile's share them.
   int query_stages = 1;
   bool holds_queries = false;  // Whether Q is held in registers.
   bool takes_mask = false;     // Whether the tile has the registers for a block of an attention mask.
@@ -77,28 +78,31 @@ struct AttentionTile {
   constexpr int threads() const { return (consumers + 1) * kWarpgroupSize; }
   constexpr int key_atoms() const { return ceil_div(key_columns(), kAtomColumns); }
   constexpr int value_atoms() const { return ceil_div(head_dim_v, kAtomColumns); }
+  constexpr int value_stages() const { return wide() ? stages / 2 : stages; }
+  constexpr int key_stages() const { return wide() ? stages - value_stages() : stages; }
   constexpr int query_bytes() const { return key_atoms() * rows() * kStageKBytes; }
   constexpr int key_bytes() const { return key_atoms() * keys * kStageKBytes; }
-  // Where a wide tile's V is a view of K, its stage serves as K's second.
+  // Where a wide tile's V is a view of K, its stages serve as more of K's.
   constexpr int value_bytes() const { return wide() ? key_bytes() : value_atoms() * keys * kStageKBytes; }
 
   // A KV split's partial result for one row is a "part", made of quads of fp32. Quad 4j + c has the
   // accumulators of columns 16j + 2c, the next, and the two that are 8 further on, as one thread holds them.
-  // The last quad has the SoftmaxTotal.
-  constexpr int part_quads() const { return ceil_div(head_dim_v, 16) * 4 + 1; }
+  // The last two quads both have the SoftmaxTotal, since L2 is slow to write half of a sector.
+  constexpr int part_quads() const { return ceil_div(head_dim_v, 16) * 4 + kTotalQuads; }
   constexpr int part_bytes() const { return part_quads() * 16; }
 
   constexpr AttentionLayout layout() const {
     constexpr int kWordBytes = 8;  // The size of an address, and of a barrier.
     AttentionLayout offsets{.keys = query_stages * query_bytes()};
-    offsets.values = offsets.keys + stages * key_bytes();
-    offsets.row_tables = offsets.values + stages * value_bytes();
+    offsets.values = offsets.keys + key_stages() * key_bytes();
+    offsets.row_tables = offsets.values + value_stages() * value_bytes();
     offsets.reduction_buffer = offsets.row_tables + 2 * keys * kWordBytes;
     offsets.probabilities = offsets.reduction_buffer + reduction_buffer_parts * part_bytes();
     offsets.work = offsets.probabilities + (wide() ? kWarpgroupSize * (keys + kHandedFactorBytes) : 0);
     offsets.barriers = offsets.work + (kAttentionWorkStages + 2) * static_cast<int>(sizeof(AttentionWork));
     offsets.total =
-        offsets.barriers + 2 * (kAttentionWorkStages + query_stages + 2 * stages + 1) * kWordBytes;
+        offsets.barriers +
+        2 * (kAttentionWorkStages + query_stages + key_stages() + value_stages() + 1) * kWordBytes;
     return offsets;
   }
 };
@@ -150,6 +154,7 @@ inline constexpr std::array kAttentionTiles = {
     AttentionTile{
         .head_dim = 128, .head_dim_v = 128, .keys = 96, .stages = 3, .query_stages = 2, .takes_mask = true},
     AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 128, .stages = 3, .holds_queries = true},
+    AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 176, .stages = 2},
     AttentionTile{.head_dim = 128,
                   .head_dim_v = 128,
                   .keys = 64,
@@ -168,7 +173,14 @@ inline constexpr std::array kAttentionTiles = {
                   .head_dim = 576,
                   .head_dim_v = 512,
                   .keys = 64,
-                  .stages = 1,
+                  .stages = 2,
+                  .takes_mask = true,
+                  .consumers = 3},
+    AttentionTile{.kind = AttentionKind::kWide,
+                  .head_dim = 576,
+                  .head_dim_v = 512,
+                  .keys = 32,
+                  .stages = 4,
                   .takes_mask = true,
                   .consumers = 3},
     AttentionTile{.kind = AttentionKind::kFp8Scores,
@@ -180,25 +192,10 @@ inline constexpr std::array kAttentionTiles = {
     AttentionTile{.kind = AttentionKind::kFp8Scores,
                   .head_dim = 128,
                   .head_dim_v = 128,
-                  .keys = 96,
-                  .stages = 4,
-                  .holds_queries = true,
-                  .consumers = 3,
-                  .overlap = Overlap::kAmongConsumers},
-    AttentionTile{.kind = AttentionKind::kFp8Scores,
-                  .head_dim = 128,
-                  .head_dim_v = 128,
                   .keys = 144,
                   .stages = 3,
-                  .holds_queries = true,
-                  .overlap = Overlap::kPingPongExponentials},
-    AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 176, .stages = 2},
-    AttentionTile{.head_dim = 128,
-                  .head_dim_v = 128,
-                  .keys = 144,
-                  .stages = 2,
-                  .query_stages = 2,
                   .holds_queries = true},
+    AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 112, .stages = 3, .takes_mask = true},
 };
 
 inline constexpr int kAttentionTileCount = static_cast<int>(kAttentionTiles.size());

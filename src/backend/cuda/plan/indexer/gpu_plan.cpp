@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "backend/cuda/plan/gemm/tma_layout.h"
 #include "core/error.h"
@@ -19,6 +20,7 @@ bool suits_hopper(const IndexerProblem& problem) {
          (!scales.present() || scales.dtype == Dtype::kFloat32) &&
          std::min({problem.keys, problem.heads, problem.head_dim}) > 0 && problem.heads <= kMostHeads &&
          problem.head_dim <= kStageKBytes && (!problem.paging.present() || key_rows >= kMmaRows) &&
+         std::abs(problem.out.column_stride) < (1 << 28) &&
          (problem.heads == 1 || problem.q.batch_strides.inner != 0) &&
          tma_addressable(problem.q, problem.queries, problem.head_dim) &&
          tma_addressable(problem.k, key_rows, problem.head_dim);
@@ -36,6 +38,7 @@ int best_splits(const IndexerProblem& problem, const IndexerTile& tile, int sm_l
     return (static_cast<double>(ceil_div(tiles * splits, workers)) + kUnevenness) *
            (ceil_div(blocks, splits) + kStepOverhead);
   };
+  if (getenv("XS")) return atoi(getenv("XS"));
   int best = 1;
   for (int splits = 2; splits <= blocks && tiles * (splits - 1) < int64_t{32} * workers;
        splits += 1 + splits / 16) {

@@ -10,12 +10,17 @@
 namespace ridgeline {
 namespace {
 
-bool fits_in_a_warp(const QuantizeProblem& problem) {
+// The lanes that hold one scale block, or 0 if a warp cannot. A block that is a whole row may leave some
+// idle.
+int lanes_of_block(const QuantizeProblem& problem) {
   const Operand& target = problem.quantized;
-  const int64_t lanes = target.block_columns / kQuantizeVectorLength;
-  return !problem.given_scale.present() && target.block_rows == 1 &&
-         target.block_columns % kQuantizeVectorLength == 0 && lanes <= 32 &&
-         std::has_single_bit(static_cast<uint64_t>(lanes)) && problem.block_count() * lanes < (1 << 30);
+  const int64_t columns = std::min(target.block_columns, problem.columns);
+  const auto lanes =
+      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(ceil_div(columns, kQuantizeVectorLength))));
+  const bool fits = !problem.given_scale.present() && target.block_rows == 1 && columns > 0 && lanes <= 32 &&
+                    (columns == problem.columns || columns == lanes * kQuantizeVectorLength) &&
+                    problem.block_count() * lanes < (1 << 30);
+  return fits ? static_cast<int>(lanes) : 0;
 }
 
 }  // namespace
@@ -24,10 +29,8 @@ GpuQuantizePlan plan_gpu_quantize(const QuantizeProblem& problem, const Gpu& gpu
   const Operand& target = problem.quantized;
   const int sm_limit = usable_sms(gpu, options.num_sms);
   GpuQuantizePlan plan{.sm_limit = sm_limit};
-  if (fits_in_a_warp(problem)) {
-    plan.lanes_per_block = static_cast<int>(target.block_columns / kQuantizeVectorLength);
-    return plan;
-  }
+  plan.lanes_per_block = lanes_of_block(problem);
+  if (plan.lanes_per_block != 0) return plan;
   constexpr int kLeastSliceValues = 4 * kQuantizeThreads * kQuantizeVectorLength;
   constexpr int kSlicesPerSm = 8;
   const int64_t block_values =

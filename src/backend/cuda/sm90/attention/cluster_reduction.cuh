@@ -30,7 +30,7 @@ class ClusterReduction {
 
   // Merges and stores the rows that this block owns. The first consumer warpgroup calls this.
   RL_DEVICE void merge(const AttentionWork& work) const {
-    constexpr int kQuads = Traits::kPartQuads - 1;
+    constexpr int kQuads = Traits::kPartQuads - kTotalQuads;
     const int splits = splits_.divisor();
     const int owned = splits_.divide(params_.scheduler.rows_of(work) + splits - 1 - work.split).quotient;
     Barrier& barrier = Traits::reduction_buffer_barrier();

@@ -44,19 +44,23 @@ class AttentionConsumer {
         const ScoreScale scale = apply_rules(work, block, blocks.is_clear(block), scores);
         const RowTotals before = softmax_.totals();
         if (is_first) softmax_.restart();
+        softmax_.update_pivots(scores, scale);
         run_softmax(scores, scale, acc, has_acc_, is_first);
-        if (!is_first) {
-          softmax_.rescale(acc);
-        } else if constexpr (Traits::kOverlap != Overlap::kAmongConsumers) {
-          finish_tile(before, acc);
+        if constexpr (Traits::kOverlap != Overlap::kAmongConsumers) {
+          if (is_first) {
+            finish_tile(before, acc);
+          } else {
+            softmax_.rescale(acc);
+          }
         }
         pin(acc);
         // Most KV blocks need none of the branches above, which would take a tenth of their time.
 #pragma unroll 1
         for (++block; block >= blocks.clear_begin && block < plain_end; ++block) {
           multiply(scores, acc, true, false, block == blocks.last_of_tile);
+          softmax_.check_pivots(scores, qk_gemm_.scale());
           run_softmax(scores, qk_gemm_.scale(), acc, true, false);
-          softmax_.rescale(acc);
+          if constexpr (Traits::kOverlap != Overlap::kAmongConsumers) softmax_.rescale(acc);
           pin(acc);
         }
       } while (block < blocks.end);
@@ -118,10 +122,11 @@ class AttentionConsumer {
     qk_gemm_.release(ends_tile);
   }
 
-  // Runs the softmax, and returns once the PV GEMM's accumulators are complete too.
+  // Runs the rest of the softmax, and returns once the PV GEMM's accumulators are complete too.
   RL_DEVICE void run_softmax(typename Traits::Scores& scores, ScoreScale scale,
                              typename Traits::Accumulators& acc, bool has_probabilities, bool begins_tile) {
-    softmax_.update_pivots(scores, scale);
+    // Only in this mode are the accumulators already complete.
+    if constexpr (Traits::kOverlap == Overlap::kAmongConsumers) softmax_.rescale(acc);
     if constexpr (Traits::kOverlap == Overlap::kPingPongExponentials) {
       // The remaining exponentials hide the barrier's latency.
       constexpr int kBeforePass = Traits::kKeys / 2 * 3 / 4;
@@ -153,7 +158,7 @@ class AttentionConsumer {
 
   const AttentionParams& params_;
   const ThreadPlace& place_;
-  const AttentionPingPong ping_pong_;
+  const AttentionPingPong<Traits::kConsumers> ping_pong_;
   WorkPipeline qk_work_{Traits::work_pipeline()};
   WorkPipeline pv_work_{Traits::work_pipeline()};
   QkGemm<Traits> qk_gemm_;

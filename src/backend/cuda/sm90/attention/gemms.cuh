@@ -89,7 +89,7 @@ class QkGemm {
     return step / kStepsInAtom * atom_bytes + step % kStepsInAtom * kMmaK16 * 2;
   }
 
-  // A row whose scale is negative is negated instead.
+  // A row whose scale is negative is negated instead, and one whose scale is NaN is made NaN.
   RL_DEVICE void read_scales(const AttentionWork& work) {
     const AttentionProblem& problem = params_.problem;
     const ThreadPlace place = place_.anew();
@@ -101,7 +101,10 @@ class QkGemm {
                                                           work.first_query + min(query, work.queries - 1), 0);
       scales_[h] = positive_scale(scale);
 #pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) held_[i / 2][i % 2 * 2 + h] ^= scale < 0 ? 0x80808080U : 0;
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        uint32_t& codes = held_[i / 2][i % 2 * 2 + h];
+        codes = (codes ^ (scale < 0 ? 0x80808080U : 0)) | (std::isnan(scale) ? ~0U : 0);
+      }
     }
 #pragma unroll
     for (auto& fragment : held_) ptx::pin_registers(fragment);

@@ -122,7 +122,7 @@ class KeyLoader {
     const int end_box = first_box + __popc(boxes);
     const int copied_rows = (end_box - first_box) * box;
     const int columns = params_.copied_columns[kInput];
-    // A wide tile's two stages cannot cover the memory's latency, so its pages wait for them in L2.
+    // A wide tile's few stages cannot cover the memory's latency, so its pages wait for them in L2.
     if (Traits::kWide && whole && pipeline_.has_lapped())
       for_each_atom<kColumns>(params_.maps[kInput], columns, {0, place.row, head, place.batch},
                               [](int /*atom*/, const CUtensorMap& map, ptx::BoxCorner corner) {

@@ -6,6 +6,7 @@
 
 namespace ridgeline::gpu {
 
+template <int kMostConsumers>
 class AttentionPingPong {
  public:
   RL_DEVICE AttentionPingPong(int consumer, int consumers)
@@ -16,10 +17,10 @@ class AttentionPingPong {
   }
 
   RL_DEVICE void wait() const {
-    if (shared_) ptx::named_barrier_sync(own_, kThreads);
+    with_constant(own_, [](int id) { ptx::named_barrier_sync(id, kThreads); });
   }
   RL_DEVICE void pass() const {
-    if (shared_) ptx::named_barrier_arrive(next_, kThreads);
+    with_constant(next_, [](int id) { ptx::named_barrier_arrive(id, kThreads); });
   }
   // Passes once `result` is computed. ptxas would move a barrier ahead of arithmetic that it does not depend
   // on.
@@ -36,6 +37,15 @@ class AttentionPingPong {
  private:
   static constexpr int kFirstBarrier = 1;  // Barrier 0 is __syncthreads.
   static constexpr int kThreads = 2 * kWarpgroupSize;
+
+  // A barrier's number takes a register unless it is a constant.
+  template <class Use>
+  RL_DEVICE void with_constant(int id, Use&& use) const {
+#pragma unroll
+    for (int constant = kFirstBarrier; constant < kFirstBarrier + kMostConsumers; ++constant) {
+      if (shared_ && id == constant) use(constant);
+    }
+  }
 
   int own_;
   int next_;

@@ -47,12 +47,13 @@ struct AttentionTraits {
     return pipeline<kQueryStages>(0, kQueryBytes, kAttentionWorkStages);
   }
   RL_DEVICE static Pipeline key_pipeline() {
-    return pipeline<(kSharesValues ? 2 : 1) * kStages>(kKeyOffset, kKeyBytes,
-                                                       kAttentionWorkStages + kQueryStages);
+    return pipeline<kKeyStages + (kSharesValues ? kValueStages : 0)>(kKeyOffset, kKeyBytes,
+                                                                     kAttentionWorkStages + kQueryStages);
   }
   RL_DEVICE static Pipeline value_pipeline() {
     if constexpr (kSharesValues) return key_pipeline();
-    return pipeline<kStages>(kValueOffset, kValueBytes, kAttentionWorkStages + kQueryStages + kStages);
+    return pipeline<kValueStages>(kValueOffset, kValueBytes,
+                                  kAttentionWorkStages + kQueryStages + kKeyStages);
   }
   RL_DEVICE static const std::byte** row_table(bool of_values) {
     return reinterpret_cast<const std::byte**>(ptx::dynamic_shared_memory() + kTableOffset) +
@@ -64,12 +65,14 @@ struct AttentionTraits {
   }
   // No tile has both of these, so they take the same barriers.
   RL_DEVICE static Pipeline probability_pipeline() {
-    return pipeline<1>(kProbabilityOffset, 0, kAttentionWorkStages + kQueryStages + 2 * kStages);
+    return pipeline<1>(kProbabilityOffset, 0,
+                       kAttentionWorkStages + kQueryStages + kKeyStages + kValueStages);
   }
   RL_DEVICE static Barrier& reduction_buffer_barrier() { return probability_pipeline().full(0); }
 
  private:
-  static constexpr int kStages = kAttentionTiles[kTile].stages;
+  static constexpr int kKeyStages = kAttentionTiles[kTile].key_stages();
+  static constexpr int kValueStages = kAttentionTiles[kTile].value_stages();
   static constexpr int kQueryStages = kAttentionTiles[kTile].query_stages;
   static constexpr int kQueryBytes = kAttentionTiles[kTile].query_bytes();
   static constexpr int kKeyBytes = kAttentionTiles[kTile].key_bytes();

@@ -39,7 +39,7 @@ class WorkPipeline {
   // The whole warp must call each function. This one publishes all of the block's items.
   template <bool kTakesMask>
   RL_DEVICE void schedule(const AttentionParams& params) {
-    const bool masked = kTakesMask && params.problem.mask.present();
+    const bool masked = kTakesMask && params.mask_rows.rows != nullptr;
     if (params.problem.ragged() || masked) ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (auto step = static_cast<int>(blockIdx.x); step < params.scheduler.steps();
@@ -55,7 +55,10 @@ class WorkPipeline {
         if (masked) {
           publish_runs(params, whole_tile(tile));
         } else {
-          publish([&](AttentionWork& item) { copy(whole_tile(tile), item); });
+          publish([&](AttentionWork& item) {
+            copy(whole_tile(tile), item);
+            if (kTakesMask && params.problem.mask.present()) item.clear_end = 0;
+          });
         }
       }
     }
@@ -88,7 +91,14 @@ class WorkPipeline {
   }
 
   RL_DEVICE static TileMask tile_mask(const AttentionParams& params, const AttentionWork& work) {
-    TileMask mask;
+    // The rows are first brought into L1 together, since there are no registers to load them together.
+    uint32_t touched = 0;
+#pragma unroll 4
+    for (int row = ptx::lane_index(); row < params.scheduler.rows_of(work); row += kWarpSize) {
+      const auto [query, head] = params.scheduler.row_of(work, row);
+      touched |= params.mask_rows.of(work.batch, head, work.first_query + query).flags;
+    }
+    TileMask mask{.shown = ptx::zero_from(touched)};
 #pragma unroll 1
     for (int row = ptx::lane_index(); row < params.scheduler.rows_of(work); row += kWarpSize) {
       const auto [query, head] = params.scheduler.row_of(work, row);

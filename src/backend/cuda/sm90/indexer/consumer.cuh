@@ -12,19 +12,32 @@ template <class Traits>
 class IndexerConsumer {
  public:
   RL_DEVICE IndexerConsumer(const IndexerParams& params, int warp)
-      : problem_(params.problem), consumer_(warp / 4), first_row_(warp % 4 * kWarpRows + lane_ / 4) {}
+      : problem_(params.problem),
+        column_step_(params.column_step),
+        consumer_(warp / 4),
+        first_row_(warp % 4 * kWarpRows + lane_ / 4) {}
 
   RL_DEVICE void run(const IndexerWork& work) {
     if (work.block_begin == work.block_end) return;
     begin_tile(work);
     queries_.consumer_wait();
+    // A block's logits are finished and stored while the next block is multiplied.
+    Sums sums{.key = -1};
 #pragma unroll 1
     for (int block = work.block_begin; block < work.block_end; ++block) {
       float dots[kIndexerColumns / 2];
-      float scales[2];
-      multiply(dots, scales);
-      reduce_and_store(dots, scales, block * kMmaRows + first_row_ + lane_ % 2 * 8);
+      issue(dots);
+      const float scales[] = {Traits::scales(keys_.stage())[first_row_],
+                              Traits::scales(keys_.stage())[first_row_ + 8]};
+      store(sums);
+      ptx::wgmma_wait<0>();
+      ptx::pin_registers(dots);
+      __syncwarp();
+      if (lane_ == 0) keys_.empty(keys_.stage()).arrive();
+      keys_.advance();
+      sums = summed(dots, scales, block * kMmaRows + first_row_ + lane_ % 2 * 8);
     }
+    store(sums);
     if (lane_ == 0) queries_.empty(queries_.stage()).arrive();
     queries_.advance();
   }
@@ -38,6 +51,13 @@ class IndexerConsumer {
     std::byte* first;  // Where key 0 would go.
     int begin;
     int end;
+  };
+
+  // A thread's share of the logits of its two keys, and which of them it will store.
+  struct Sums {
+    float of[kOwnQueries][2] = {};
+    float factor = 0;
+    int key;
   };
 
   RL_DEVICE void begin_tile(const IndexerWork& work) {
@@ -67,7 +87,7 @@ class IndexerConsumer {
     }
   }
 
-  RL_DEVICE void multiply(float (&dots)[kIndexerColumns / 2], float (&scales)[2]) {
+  RL_DEVICE void issue(float (&dots)[kIndexerColumns / 2]) const {
     const uint32_t keys = ptx::tile_origin(ptx::shared_address(keys_.data()), 0);
     const uint32_t queries = ptx::tile_origin(
         ptx::shared_address(queries_.data()) + consumer_ * kIndexerColumns * kStageKBytes, 0);
@@ -80,13 +100,6 @@ class IndexerConsumer {
           dots, ptx::swizzled_descriptor(ptx::advanced(keys, k)),
           ptx::swizzled_descriptor(ptx::advanced(queries, k)), k > 0);
     ptx::wgmma_commit();
-#pragma unroll
-    for (int h = 0; h < 2; ++h) scales[h] = Traits::scales(keys_.stage())[first_row_ + 8 * h];
-    ptx::wgmma_wait<0>();
-    ptx::pin_registers(dots);
-    __syncwarp();
-    if (lane_ == 0) keys_.empty(keys_.stage()).arrive();
-    keys_.advance();
   }
 
   // Of two sums, returns the one that this lane keeps, with the share of it that the lane at `distance` had.
@@ -96,38 +109,36 @@ class IndexerConsumer {
   }
 
   // relu(scale * dot) is |scale| / 2 * (sign * dot + |dot|), which keeps a NaN and takes one instruction.
-  RL_DEVICE void reduce_and_store(const float (&dots)[kIndexerColumns / 2], const float (&scales)[2],
-                                  int key) const {
+  RL_DEVICE Sums summed(const float (&dots)[kIndexerColumns / 2], const float (&scales)[2], int key) const {
     const float signs[] = {copysignf(1, scales[0]), copysignf(1, scales[1])};
-    float sums[kOwnQueries][2] = {};
+    Sums sums{.factor = 0.5F * fabsf(lane_ % 2 == 0 ? scales[0] : scales[1]), .key = key};
 #pragma unroll
     for (int i = 0; i < kIndexerColumns / 2; ++i) {
-      float& sum = sums[i / (Traits::kHeads / 2)][i / 2 % 2];
+      float& sum = sums.of[i / (Traits::kHeads / 2)][i / 2 % 2];
       sum = fmaf(fmaf(dots[i], signs[i / 2 % 2], fabsf(dots[i])), weights_[i / 4 * 2 + i % 2], sum);
     }
-    const float factor = 0.5F * fabsf(lane_ % 2 == 0 ? scales[0] : scales[1]);
-#pragma unroll
-    for (int pair = 0; pair < kOwnQueries / 2; ++pair) {
-      const auto of_own_key = [&](int query) { return traded(sums[query][0], sums[query][1], 1); };
-      const float first = of_own_key(2 * pair);
-      const float logit = factor * traded(first, of_own_key(2 * pair + 1), 2);
-      if (key >= destinations_[pair].begin && key < destinations_[pair].end)
-        store(destinations_[pair].first, key, logit);
-    }
+    return sums;
   }
 
-  RL_DEVICE void store(std::byte* first, int key, float logit) const {
-    const Matrix& out = problem_.out;
-    if (out.dtype == Dtype::kFloat32) {
-      reinterpret_cast<float*>(first)[key * out.column_stride] = logit;
-    } else {
-      reinterpret_cast<uint16_t*>(first)[key * out.column_stride] =
-          static_cast<uint16_t>(out.dtype == Dtype::kBfloat16 ? ptx::round_pair<Dtype::kBfloat16>(logit, 0)
-                                                              : ptx::round_pair<Dtype::kFloat16>(logit, 0));
+  RL_DEVICE void store(const Sums& sums) const {
+    const Dtype dtype = problem_.out.dtype;
+#pragma unroll
+    for (int pair = 0; pair < kOwnQueries / 2; ++pair) {
+      const auto of_own_key = [&](int query) { return traded(sums.of[query][0], sums.of[query][1], 1); };
+      const float first = of_own_key(2 * pair);
+      const float logit = sums.factor * traded(first, of_own_key(2 * pair + 1), 2);
+      const Destination& destination = destinations_[pair];
+      const bool inside = sums.key >= destination.begin && sums.key < destination.end;
+      std::byte* address = destination.first + int64_t{sums.key} * column_step_;
+      const uint32_t rounded = dtype == Dtype::kBfloat16 ? ptx::round_pair<Dtype::kBfloat16>(logit, 0)
+                                                         : ptx::round_pair<Dtype::kFloat16>(logit, 0);
+      if (inside && dtype == Dtype::kFloat32) write_at(address, logit);
+      if (inside && dtype != Dtype::kFloat32) write_at(address, static_cast<uint16_t>(rounded));
     }
   }
 
   const IndexerProblem& problem_;
+  const int& column_step_;
   const int lane_ = ptx::lane_index();
   const int consumer_;
   const int first_row_;

@@ -153,10 +153,12 @@ void launch_hopper_indexer(const Queue& queue, const IndexerProblem& problem, co
   const IndexerTile& tile = plan.tile;
   const Paging& paging = problem.paging;
   const int tiles = ceil_div(problem.queries, tile.queries());
-  IndexerParams params{.problem = problem,
-                       .tiles = FastDivisor(tiles),
-                       .splits = FastDivisor(plan.splits),
-                       .steps = problem.sequences * tiles * plan.splits};
+  IndexerParams params{
+      .problem = problem,
+      .tiles = FastDivisor(tiles),
+      .splits = FastDivisor(plan.splits),
+      .steps = problem.sequences * tiles * plan.splits,
+      .column_step = static_cast<int>(problem.out.column_stride * size_of(problem.out.dtype))};
   encode_interleaved_atom_map(params.query_map, problem.q, {problem.queries, problem.head_dim},
                               {problem.sequences, problem.heads}, {tile.queries(), tile.head_dim},
                               tile.heads);

@@ -15,6 +15,7 @@ struct IndexerParams {
   FastDivisor tiles;  // Of queries, in one sequence.
   FastDivisor splits;
   int steps;
+  int column_step;  // Of the result, in bytes.
 };
 
 template <int kConsumerCount, int kPaddedHeads, int kPaddedHeadDim>
