@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 # The tiles are instances of a few templates. These cover the cooperative, ping-pong, scaled, quantising and
-# swapped GEMMs, and attention with a mask and with a reduction across its cluster.
+# swapped GEMMs, and attention with a mask, with a reduction across its cluster, and with wide heads.
 CHECKED_TILES = (
     "hopper_gemm/tile_128x256_consumers_2_all_types.cu",
     "hopper_gemm/tile_128x160_consumers_2_ping_pong.cu",
@@ -23,6 +23,7 @@ CHECKED_TILES = (
     "hopper_gemm/tile_swapped_grouped_8x128_consumers_4_store_slots_0.cu",
     "attention_0.cu",
     "attention_7.cu",
+    "attention_20.cu",
     "portable_gemm/tile_128x128_2_2_64_3_2_0_78.cu",
     "portable_attention_0.cu",
 )

@@ -42,6 +42,22 @@ def test_monte_carlo(device):
     assert "Black-Scholes: 8.0214" in finished.stdout
 
 
+def test_ring_attention(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=3",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    finished = python(*launcher, ROOT / "examples/ring_attention.py", "--tokens", "70")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert "210 tokens in 3 processes" in finished.stdout
+
+
 def save_small_pipeline(folder):
     diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
     words = ["<|startoftext|>", "<|endoftext|>", *(letter + end for letter in "adr" for end in ("", "</w>"))]

@@ -28,9 +28,10 @@ from ridgeline._compile.views import (
     reshaped,
 )
 
-_LARGEST_FAST_HEAD = 256
+_LARGEST_FAST_HEADS = (576, 512)  # Of q, and of v.
 _LARGEST_HEAD = 576
 _FEW_QUERIES = 16
+_FEW_KEYS = 512
 
 
 def _unrepeated(heads: Node) -> Node | None:
@@ -117,8 +118,15 @@ def attend(
 ) -> Node | None:
     """Inserts a call of our attention before the node. Returns None if the node is left to PyTorch."""
     sizes = (shape_of(q)[-1], shape_of(v)[-1])
-    if value_of(q).is_cuda and max(map(hint, sizes)) > _LARGEST_FAST_HEAD:
-        leave(node, f"on a GPU, ridgeline is fast only for heads of up to {_LARGEST_FAST_HEAD}")
+    if value_of(q).is_cuda and any(
+        hint(size) > most for size, most in zip(sizes, _LARGEST_FAST_HEADS, strict=True)
+    ):
+        leave(
+            node,
+            "on a GPU, ridgeline is fast only for heads of up to {}, and {} in v".format(
+                *_LARGEST_FAST_HEADS
+            ),
+        )
         return None
     mask, is_causal = _simplified(mask, is_causal, shape_of(q)[-2], shape_of(k)[-2])
     if mask is None:
@@ -137,13 +145,15 @@ def attend(
 def _stays_in_cudnn(node: Node, mask: Node | None, q: Node, k: Node, is_grouped: bool) -> bool:
     """Whether cuDNN is faster.
 
-    A mask doubles our time, and costs cuDNN less unless the number of keys is odd.
+    A bias doubles our time or worse, and costs cuDNN less unless the number of keys is odd.
     """
     queries, keys = shape_of(q)[-2], shape_of(k)[-2]
-    if (
-        not calls(node, aten._scaled_dot_product_cudnn_attention)
-        or _simplified(mask, False, queries, keys)[0] is None
-    ):
+    mask = _simplified(mask, False, queries, keys)[0]
+    if not calls(node, aten._scaled_dot_product_cudnn_attention) or mask is None:
+        return False
+    # A mask that the heads share nearly always only hides keys, and we skip those.
+    shared = len(shape_of(mask)) < 3 or hint(shape_of(mask)[-3]) == 1 or hint(value_of(mask).stride(-3)) == 0
+    if shared and hint(keys) > _FEW_KEYS:
         return False
     # We win at decoding: we need no new plan for each cache length, and read shared keys once for several
     # queries.
@@ -172,7 +182,7 @@ def lower_fused_attention(node: Node) -> None:
         if _stays_in_cudnn(
             node, mask, q, k, is_grouped=not same_sizes(shape_of(few_k)[:-2], shape_of(q)[:-2])
         ):
-            leave(node, "cuDNN is faster with a mask")
+            leave(node, "cuDNN is faster with a bias, or with a mask on few keys")
             # cuDNN does grouped-query attention too, so it also gets the unrepeated heads.
             node.args = (q, few_k, few_v, *node.args[3:])
         elif (

@@ -110,50 +110,52 @@ class MaskRuns {
 
   RL_HOST_DEVICE MaskRuns(const AttentionScheduler& scheduler, const AttentionWork& work,
                           const TileMask& mask, const FastDivisor& granule_blocks)
-      : shown_(mask.shown),
-        altered_(mask.altered),
-        granule_blocks_(granule_blocks),
-        block_(scheduler.blocks_below(work.key_begin)),
-        end_(scheduler.blocks_touching(work.key_end)) {
-    const int first = block_;
-    left_ = INT_MAX;
-    if (scheduler.splits().divisor() == 1) return;
-    while (!done()) next();
-    const auto [each, longer] = scheduler.splits().divide(INT_MAX - left_);
-    block_ = first;
-    left_ = work.split * each + smaller(work.split, longer);
-    while (!done()) next();
+      : altered_(mask.altered), granule_blocks_(granule_blocks.divisor()) {
+    if (work.key_begin >= work.key_end) return;
+    const auto [first, before] = granule_blocks.divide(scheduler.blocks_below(work.key_begin));
+    const auto [last, in_last] = granule_blocks.divide(scheduler.blocks_below(work.key_end - 1));
+    rest_ = mask.shown & (~uint64_t{0} << first) & (~uint64_t{0} >> (kMaskGranules - 1 - last));
+    // The window may leave out part of its first and last granules.
+    const int head = (rest_ >> first) % 2 != 0 ? before : 0;
+    const int tail = (rest_ >> last) % 2 != 0 ? granule_blocks_ - 1 - in_last : 0;
+    const auto [each, longer] = scheduler.splits().divide(blocks_in(rest_) - head - tail);
+    const auto [passed, skipped] =
+        granule_blocks.divide(head + work.split * each + smaller(work.split, longer));
+    for (int granule = 0; granule < passed; ++granule) rest_ &= rest_ - 1;
+    skipped_ = skipped;
     left_ = each + (work.split < longer ? 1 : 0);
   }
 
-  RL_HOST_DEVICE bool done() const { return left_ == 0 || first_block_in(shown_, block_) == end_; }
+  RL_HOST_DEVICE bool done() const { return left_ == 0; }
 
   RL_HOST_DEVICE Run next() {
-    const int begin = first_block_in(shown_, block_);
-    const int clear_begin = first_block_in(~altered_, begin);
-    const int clear_end = first_block_in(altered_, clear_begin);
-    const int end = smaller(first_block_in(~shown_, begin), first_block_in(~altered_, clear_end));
-    block_ = begin + smaller(end - begin, left_);
-    left_ -= block_ - begin;
-    return {begin, block_, clear_begin, clear_end};
+    const uint64_t shown = first_run_of(rest_);
+    const uint64_t clear = first_run_of(shown & ~altered_);
+    const uint64_t taken = shown & below_first_of(shown & ~altered_ & ~clear);
+    const int begin = blocks_in(below_first_of(taken)) + skipped_;
+    const int length = smaller(blocks_in(taken) - skipped_, left_);
+    const int clear_begin = blocks_in(below_first_of(clear));
+    rest_ &= ~taken;
+    skipped_ = 0;
+    left_ -= length;
+    return {begin, begin + length, clear_begin, clear_begin + blocks_in(clear)};
   }
 
  private:
-  // Returns the first block from `block` on whose granule is in the set, or the end.
-  RL_HOST_DEVICE int first_block_in(uint64_t granules, int block) const {
-    if (block >= end_) return end_;
-    const int granule = granule_blocks_.divide(block).quotient;
-    const uint64_t later = granules >> granule;
-    if (later == 0) return end_;
-    const int found = granule + kMaskGranules - 1 - __builtin_clzll(later & (0 - later));
-    return smaller(larger(found * granule_blocks_.divisor(), block), end_);
+  // For an empty set, these are all granules.
+  RL_HOST_DEVICE static uint64_t below_first_of(uint64_t granules) { return ~granules & (granules - 1); }
+  RL_HOST_DEVICE static uint64_t first_run_of(uint64_t granules) {
+    return granules & ~(granules + below_first_of(granules) + 1);
+  }
+  RL_HOST_DEVICE int blocks_in(uint64_t granules) const {
+    return __builtin_popcountll(granules) * granule_blocks_;
   }
 
-  uint64_t shown_;
   uint64_t altered_;
-  const FastDivisor& granule_blocks_;
-  int block_;
-  int end_;
+  uint64_t rest_ = 0;  // The shown granules that have not been given out.
+  int granule_blocks_;
+  int skipped_ =
+      0;          // The blocks of the next granule that belong to an earlier split, or lie before the window.
   int left_ = 0;  // The blocks that are still to be given out.
 };
 

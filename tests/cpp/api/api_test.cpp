@@ -160,6 +160,51 @@ TEST_F(Api, Attention) {
   EXPECT_EQ(result, right);
 }
 
+TEST_F(Api, MergesAttention) {
+  Values log_sums{0, 0, 0, -INFINITY, 0, 0};
+  const Array lse{&log_sums[4], {2}};
+  ridgeline::merge_attention(context, out, lse, a, Array{log_sums.data(), {2}}, b, Array{&log_sums[2], {2}});
+  EXPECT_EQ(result, (Values{3, 4, 3, 4}));
+  EXPECT_FLOAT_EQ(log_sums[4], std::numbers::ln2_v<float>);
+}
+
+TEST_F(Api, IndexerLogitsAndAnFp8Cache) {
+  constexpr DLDataType kIndex{kDLInt, 32, 1};
+  constexpr DLDataType kByte{kDLUInt, 8, 1};
+  std::vector<int32_t> numbers{0, 0, 1, 2};
+  std::vector<uint8_t> codes{0x38, 0x38, 0x40, 0x38};  // 1, 1, 2 and 1 in E4M3.
+  Values ones{1, 1};
+  float two = 2;
+  const Array scale{&two, {}};
+  const rl_quantization fp8{.struct_size = sizeof(rl_quantization),
+                            .format = RL_FORMAT_FP8_E4M3,
+                            .block_rows = -1,
+                            .block_columns = -1,
+                            .scales = &scale};
+  ridgeline::IndexerOptions options;
+  options.k_quantization = &fp8;
+  ridgeline::indexer_logits(context, out, Array{left.data(), {2, 1, 2}}, Array{codes.data(), {2, 2}, kByte},
+                            Array{ones.data(), {2, 1}}, Array{numbers.data(), {2}, kIndex},
+                            Array{&numbers[2], {2}, kIndex}, options);
+  EXPECT_EQ(result, (Values{6, -INFINITY, 14, 20}));
+
+  const Array table{numbers.data(), {1, 1}, kIndex};
+  result.assign(4, 0);
+  options.leave_rest = 1;
+  ridgeline::indexer_logits_paged(context, Array{result.data(), {1, 2, 2}}, Array{left.data(), {1, 2, 1, 2}},
+                                  Array{codes.data(), {1, 2, 2}, kByte}, Array{ones.data(), {1, 2, 1}}, table,
+                                  Array{&numbers[2], {1, 2}, kIndex}, options);
+  EXPECT_EQ(result, (Values{6, 0, 14, 20}));
+
+  ridgeline::AttentionOptions caches;
+  caches.k_quantization = caches.v_quantization = &fp8;
+  caches.has_scale = 1;
+  const Array cache{codes.data(), {1, 2, 1, 2}, kByte};
+  ridgeline::attention_paged(context, Array{result.data(), {1, 1, 2}}, Array{left.data(), {1, 1, 2}}, cache,
+                             cache, table, Array{&numbers[3], {1}, kIndex}, nullptr, caches);
+  EXPECT_EQ(Values(result.begin(), result.begin() + 2), (Values{3, 2}));
+}
+
 TEST_F(Api, AttentionOnPackedAndPagedSequences) {
   constexpr DLDataType kIndex{kDLInt, 32, 1};
   std::vector<int32_t> numbers{0, 1, 2, 0, 2, 2};

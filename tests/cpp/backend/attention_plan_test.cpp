@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <numeric>
 #include <random>
 #include <set>
 
@@ -35,8 +36,9 @@ RandomCase sample_case(std::mt19937& random, bool packed) {
              .right = side(),
              .aligns_ends = below(2) == 0};
   problem.heads = problem.kv_heads * packed_heads * (1 + below(2));
-  sampled.tiling = {3 + below(10), 1 + below(10), packed_heads, 1 + below(2) * below(6),
-                    !packed && below(2) == 0};
+  sampled.tiling = {
+      3 + below(10), 1 + below(10), packed_heads, 1 + below(2) * below(6), !packed && below(2) == 0,
+      below(9)};
   if (!packed) return sampled;
   for (int sequence = 0; sequence <= problem.sequences; ++sequence) {
     sampled.query_starts.push_back(sampled.query_starts.back() + below(3) * below(15));
@@ -126,23 +128,68 @@ AttentionProblem dense_problem(int heads, int queries, int keys, int head_dim) {
           .out = matrix(queries)};
 }
 
-TEST(AttentionPlan, CausalStepsAreEquallyLong) {
-  AttentionProblem problem = dense_problem(32, 4096, 4096, 128);
-  problem.right = 0;
-  const AttentionTiling tiling = plan_gpu_attention(problem, kH100, {}).tiling;
-  const AttentionScheduler scheduler(problem, tiling);
-  std::set<int> lengths;
-  for (int step = 0; step < scheduler.steps(); ++step) {
-    int blocks = 0;
-    scheduler.for_each_item(problem, step,
-                            [&](const AttentionWork& work) { blocks += work.block_end - work.block_begin; });
-    lengths.insert(blocks);
+TEST(AttentionPlan, CausalTilesEndTogether) {
+  for (const int heads : {24, 32, 128}) {
+    AttentionProblem problem = dense_problem(heads, 4096, 4096, 128);
+    problem.right = 0;
+    const GpuAttentionPlan plan = plan_gpu_attention(problem, kH100, {});
+    const AttentionScheduler scheduler(problem, plan.tiling);
+    std::vector<int> blocks(plan.blocks);
+    for (int step = 0; step < scheduler.steps(); ++step) {
+      scheduler.for_each_item(problem, step, [&](const AttentionWork& work) {
+        blocks[step % plan.blocks] += work.block_end - work.block_begin;
+      });
+    }
+    // A pair has 33 blocks.
+    EXPECT_LE(std::ranges::max(blocks) - std::reduce(blocks.begin(), blocks.end()) / plan.blocks, 10)
+        << heads;
   }
-  EXPECT_LE(*lengths.rbegin() - *lengths.begin(), 1);
+}
+
+// Returns the blocks that the splits' runs visit, in order. A clear block is given as ~block.
+std::vector<int> blocks_of_runs(const AttentionProblem& problem, int splits, const TileMask& mask) {
+  const AttentionScheduler scheduler(problem, {1, 1, 1, splits});
+  std::vector<int> blocks;
+  for (int step = 0; step < splits; ++step) {
+    scheduler.for_each_item(problem, step, [&](const AttentionWork& work) {
+      for (MaskRuns runs(scheduler, work, mask, FastDivisor(blocks_in_granule(problem.keys, 1)));
+           !runs.done();) {
+        const MaskRuns::Run run = runs.next();
+        EXPECT_LT(run.begin, run.end);
+        for (int block = run.begin; block < run.end; ++block)
+          blocks.push_back(block >= run.clear_begin && block < run.clear_end ? ~block : block);
+      }
+    });
+  }
+  return blocks;
+}
+
+TEST(MaskRuns, VisitEachShownBlockOnceAndKnowTheClearOnes) {
+  std::mt19937_64 random(2);
+  const auto below = [&](int end) { return static_cast<int>(random() % end); };
+  const auto granules = [&] {
+    return std::array{random(), random() | random() | random(), ~uint64_t{0}}[below(3)];
+  };
+  for (int trial = 0; trial < 3000; ++trial) {
+    AttentionProblem problem = dense_problem(1, 1, 1 + below(260), 8);
+    problem.aligns_ends = below(2) == 0;
+    (problem.aligns_ends ? problem.left : problem.right) = below(300);
+    TileMask mask{granules(), ~granules()};
+    mask.altered |= ~mask.shown;
+    std::vector<int> expected;
+    for (int key = 0; key < problem.keys; ++key) {
+      const uint64_t granule = uint64_t{1} << key / blocks_in_granule(problem.keys, 1);
+      const bool in_window =
+          problem.aligns_ends ? key >= problem.keys - 1 - problem.left : key <= problem.right;
+      if (in_window && (mask.shown & granule) != 0)
+        expected.push_back((mask.altered & granule) != 0 ? key : ~key);
+    }
+    ASSERT_EQ(blocks_of_runs(problem, 1 + below(2) * below(9), mask), expected) << "trial " << trial;
+  }
 }
 
 TEST(AttentionPlan, AnInvariantPlanHasOneBlockSizeAndNoSplits) {
-  for (int head_dim = 8; head_dim <= 256; head_dim += 8) {
+  for (int head_dim = 8; head_dim <= 512; head_dim += 8) {
     std::set<int> block_sizes;
     for (const int queries : {1, 300, 9000}) {
       for (const int keys : {77, 1000, 30000}) {

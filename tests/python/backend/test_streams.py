@@ -76,6 +76,31 @@ def test_each_call_sees_the_one_before(m, k, graphed):
     assert torch.equal(result, start.roll(60, 1))
 
 
+@pytest.mark.parametrize("format", [None, "fp8_e4m3"])
+@pytest.mark.parametrize(("rows", "n", "k"), [(64, 256, 4096), (600, 2048, 512)])
+def test_offsets_that_the_previous_kernel_writes(format, rows, n, k):
+    """A grouped tile starts to load on a guess of the offsets, and here the guess is wrong every time."""
+    x, weights = ones(rows, k), torch.stack([ones(n, k), -ones(n, k)])
+    if format:
+        x, weights = rl.quantize(x, format), rl.quantize(weights, format, block=(128, 128))
+    bounds = [[0, rows, rows], [0, 0, rows], [0, 0, 0], [5, rows // 2, rows - 1]] * 5
+    # One of our own kernels writes the offsets' bits. It is slow, and lets the next one start at once.
+    offsets = torch.zeros(3, dtype=torch.int32, device="cuda")
+    terms = torch.zeros(len(bounds), 3, 8000, device="cuda")
+    terms[..., -1] = torch.tensor(bounds, dtype=torch.int32).view(torch.float32)
+    out = ones(len(bounds), rows, n)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for own_terms, result in zip(terms, out, strict=True):
+            rl.sum(own_terms, 1, out=offsets.view(torch.float32))
+            rl.grouped_linear(x, weights, offsets, out=result)
+    graph.replay()
+    expected = torch.zeros_like(out)
+    for result, (first, middle, end) in zip(expected, bounds, strict=True):
+        result[first:middle], result[middle:end] = k, -k
+    assert torch.equal(out, expected)
+
+
 def test_threads_on_their_own_streams():
     def work(index):
         with torch.cuda.stream(torch.cuda.Stream()):

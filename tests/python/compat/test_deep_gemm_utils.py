@@ -138,3 +138,12 @@ def test_comparisons():
 def test_bad_input(name, arguments, message):
     with pytest.raises((TypeError, ValueError), match=f"{name}: .*{message}"):
         getattr(deep_gemm, name)(*arguments)
+
+
+def test_bitwise_equality_tells_zeros_apart_and_takes_nan_for_itself():
+    x = torch.tensor([[0.0, torch.nan], [1.0, 2.0]])
+    deep_gemm.testing.assert_bitwise_equal(x.T, x.T.contiguous())
+    with pytest.raises(AssertionError, match="zeros: 1 bytes differ"):
+        deep_gemm.testing.assert_bitwise_equal(x[0, 0], -x[0, 0], "zeros")
+    with pytest.raises(AssertionError, match=r"is not torch\.int32"):
+        deep_gemm.testing.assert_bitwise_equal(x, x.view(torch.int32))

@@ -47,6 +47,19 @@ def test_every_rule_in_every_form(backend, case, rules):
     Trial(backend, replace(case, **rules)).run()
 
 
+def test_a_key_that_dominates_its_row_is_not_rounded(backend):
+    """Two distant keys have the same value, and each row prefers one by its own margin."""
+    value = 4 - 2**-6  # Just under a power of two, where a probability's rounding shows most.
+    q, k = np.zeros((1, 1, 128, 64)), np.zeros((1, 1, 600, 64))
+    q[..., 0], q[..., 1] = np.concatenate([np.linspace(-4, -2, 64), np.linspace(2, 4, 64)]), 1
+    k[..., 1:-1, 1], k[..., 0, 0] = -50, 1
+    arrays = [Placed(backend, x.shape, "bfloat16", values=x).array for x in (q, k, np.full(k.shape, value))]
+    out = Placed(backend, q.shape, "bfloat16")
+    with rl.options(batch_invariant=True):
+        rl.attention(*arrays, scale=1.0, out=out.array)
+    assert np.all(out.values_after_writing(out.download()) == value)
+
+
 @pytest.mark.parametrize(
     ("size", "value_size"),
     [(size, size) for size in (1, 7, 8, 32, 40, 72, 80, 96, 100, 128, 160, 200, 256, 257, 512)]

@@ -75,7 +75,7 @@ def test_quantize_input_is_quantize_and_then_attention(backend, size):
 
 @pytest.mark.large
 def test_sums_stay_accurate_over_128k_keys(backend):
-    """One key has a third of the weight. Each of the others adds too little for FP8's own accumulators to keep."""
+    """One key has a third of the weight. Each other adds too little for FP8's accumulators to keep."""
     keys = 1 << (12 if emulated() else 17)
     one, two = 0x38, 0x40  # In E4M3.
     k, v = np.zeros((2, keys // 16, 16, 1, 128), np.uint8)

@@ -10,9 +10,19 @@ import torch
 from ridgeline._ops.schema import Array
 from ridgeline.compat.deep_gemm import _uncovered
 
-__all__ = ["calc_diff", "count_bytes", "get_arch_major", "ignore_env", "test_filter"]
+__all__ = ["assert_bitwise_equal", "calc_diff", "count_bytes", "get_arch_major", "ignore_env", "test_filter"]
 
 _Test: TypeAlias = Callable[..., None]
+
+
+def assert_bitwise_equal(x: Array, y: Array, label: str = "") -> None:
+    """Raises `AssertionError` unless two tensors have the same shape, dtype and bits."""
+    prefix = f"{label}: " if label else ""
+    if (x.shape, x.dtype) != (y.shape, y.dtype):
+        raise AssertionError(f"{prefix}{x.dtype} {list(x.shape)} is not {y.dtype} {list(y.shape)}")
+    x_bytes, y_bytes = (each.contiguous().view(-1).view(torch.uint8) for each in (x, y))
+    if not torch.equal(x_bytes, y_bytes):
+        raise AssertionError(f"{prefix}{int((x_bytes != y_bytes).sum())} bytes differ")
 
 
 def calc_diff(x: Array, y: Array) -> float:
@@ -69,6 +79,4 @@ def ignore_env(name: str, condition: Callable[[], bool]) -> Callable[[_Test], _T
     return decorate
 
 
-__getattr__ = _uncovered.module_getattr(
-    "deep_gemm.testing", ("bench", "bench_kineto", "assert_bitwise_equal")
-)
+__getattr__ = _uncovered.module_getattr("deep_gemm.testing", ("bench", "bench_kineto"))

@@ -56,7 +56,9 @@ class Fp8CacheWarp {
     load_keys(offset);
     load_values(offset);
     offset = offset_in(block + Traits::kWays);
+    uint32_t later_offset = offset_in(block + 2 * Traits::kWays);
     prefetch(offset);
+    prefetch(later_offset);
     if (const int warp = ptx::warp_index(); warp < 2) load_queries(warp);
     __syncthreads();
     const ScoreScale query_scale =
@@ -75,8 +77,9 @@ class Fp8CacheWarp {
       softmax_.rescale(acc_);
       multiply_values(scores);
       load_values(offset);
-      offset = offset_in(block + 2 * Traits::kWays);
-      prefetch(offset);
+      offset = later_offset;
+      later_offset = offset_in(block + 3 * Traits::kWays);
+      prefetch(later_offset);
     }
   }
 
@@ -122,8 +125,8 @@ class Fp8CacheWarp {
     return place_.lane < Traits::kKeys ? in(problem_.k) : in(problem_.v);
   }
 
-  // The registers' loads are too few to keep the memory busy, so each lane brings its row of the next into
-  // L2.
+  // The registers' loads are too few to keep the memory busy, so each lane brings its row of a later block
+  // into L2.
   RL_DEVICE void prefetch(uint32_t offset) const {
     const Matrix& cache = place_.lane < Traits::kKeys ? problem_.k : problem_.v;
     if (offset == kNoKey) return;

@@ -1,8 +1,7 @@
 // Online softmax over a thread's two rows, one KV block at a time. Four lanes share a row.
 //
-// A row's pivot, which is subtracted before the exponential, is raised to the row max only when a score
-// exceeds it by kSlack. Most blocks then need no exchange between lanes, and no rescaling of the
-// accumulators.
+// A row's pivot, which is subtracted before the exponential, may lag behind the row max. Most blocks then
+// need no exchange between lanes, and no rescaling of the accumulators.
 #pragma once
 
 #include "backend/cuda/common/attention/params.h"
@@ -30,8 +29,6 @@ struct RowTotals {
 template <class Traits>
 class OnlineSoftmax {
  public:
-  static constexpr float kSlack = 4;  // So a probability is at most 55.
-
   RL_DEVICE void restart() {
 #pragma unroll
     for (SoftmaxTotal& row : rows_) row = {};
@@ -100,8 +97,17 @@ class OnlineSoftmax {
     return fabsf(rows_[h].most) > kLargestPivot ? 0 : -rows_[h].most * kLog2E;
   }
 
+  // The highest score that leaves the pivot where it is. Its probability is at most 64, and no more than this
+  // lane has summed. So a key that dominates a row is its pivot, and has a probability of 1, which rounding
+  // to 16 bits leaves exact.
+  RL_DEVICE float limit_of(int h) const {
+    constexpr float kMostDoublings = 6;
+    const float slack = __saturatef(ptx::FastMath::log2(rows_[h].sum) * (1 / kMostDoublings));
+    return fmaf(slack, kMostDoublings / kLog2E, rows_[h].most);
+  }
+
   RL_DEVICE bool may_move(int h, float score) const {
-    return !(score <= rows_[h].most + kSlack) || fabsf(rows_[h].most) > kLargestPivot;
+    return !(score <= limit_of(h)) || fabsf(rows_[h].most) > kLargestPivot;
   }
 
   RL_DEVICE static float own_max_of(const typename Traits::Scores& scores, int h) {
@@ -121,7 +127,9 @@ class OnlineSoftmax {
 #pragma unroll
       for (int distance = 1; distance < 4; distance *= 2)
         row_max = fmaxf(row_max, __shfl_xor_sync(~0U, row_max, distance));
-      const float most = row_max > rows_[h].most + kSlack ? row_max : rows_[h].most;
+      const bool moves =
+          (__ballot_sync(~0U, own_maxes[h] > limit_of(h)) >> (ptx::lane_index() & ~3) & 15) != 0;
+      const float most = moves ? row_max : rows_[h].most;
       rescale_factors_[h] = ptx::FastMath::exp2((rows_[h].most - pivot_for(most)) * kLog2E);
       rows_[h] = {most, rows_[h].sum * rescale_factors_[h]};
     }

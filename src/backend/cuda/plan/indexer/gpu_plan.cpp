@@ -30,15 +30,14 @@ bool suits_hopper(const IndexerProblem& problem) {
 // than the others.
 int best_splits(const IndexerProblem& problem, const IndexerTile& tile, int sm_limit) {
   constexpr double kStepOverhead = 3;
-  constexpr double kUnevenness = 0.3;
+  const double unevenness = problem.paging.present() ? 0.6 : 0.3;
   const int64_t tiles = int64_t{problem.sequences} * ceil_div(problem.queries, tile.queries());
   const int workers = sm_limit * tile.blocks_per_sm();
   const int blocks = ceil_div(problem.keys, kMmaRows);
   const auto time_of = [&](int splits) {
-    return (static_cast<double>(ceil_div(tiles * splits, workers)) + kUnevenness) *
+    return (static_cast<double>(ceil_div(tiles * splits, workers)) + unevenness) *
            (ceil_div(blocks, splits) + kStepOverhead);
   };
-  if (getenv("XS")) return atoi(getenv("XS"));
   int best = 1;
   for (int splits = 2; splits <= blocks && tiles * (splits - 1) < int64_t{32} * workers;
        splits += 1 + splits / 16) {

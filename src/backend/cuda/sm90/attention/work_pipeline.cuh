@@ -40,7 +40,7 @@ class WorkPipeline {
   template <bool kTakesMask>
   RL_DEVICE void schedule(const AttentionParams& params) {
     const bool masked = kTakesMask && params.mask_rows.rows != nullptr;
-    if (params.problem.ragged() || masked) ptx::wait_for_previous_kernel();
+    if (params.problem.ragged()) ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (auto step = static_cast<int>(blockIdx.x); step < params.scheduler.steps();
          step += static_cast<int>(gridDim.x)) {
@@ -50,6 +50,7 @@ class WorkPipeline {
                                        [&](const AttentionWork& work) { whole_tile(tiles++) = work; });
       __syncwarp();
       tiles = __reduce_add_sync(~0U, tiles);
+      if (masked) ptx::wait_for_previous_kernel();
 #pragma unroll 1
       for (int tile = 0; tile < tiles; ++tile) {
         if (masked) {

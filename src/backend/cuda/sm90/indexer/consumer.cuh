@@ -108,14 +108,17 @@ class IndexerConsumer {
     return (keeps_second ? second : first) + __shfl_xor_sync(~0U, keeps_second ? first : second, distance);
   }
 
-  // relu(scale * dot) is |scale| / 2 * (sign * dot + |dot|), which keeps a NaN and takes one instruction.
-  RL_DEVICE Sums summed(const float (&dots)[kIndexerColumns / 2], const float (&scales)[2], int key) const {
-    const float signs[] = {copysignf(1, scales[0]), copysignf(1, scales[1])};
-    Sums sums{.factor = 0.5F * fabsf(lane_ % 2 == 0 ? scales[0] : scales[1]), .key = key};
+  // relu(scale * dot) is |scale| * relu(sign * dot).
+  RL_DEVICE Sums summed(float (&dots)[kIndexerColumns / 2], const float (&scales)[2], int key) const {
+    if (ptx::any_lane(fminf(scales[0], scales[1]) < 0)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < kIndexerColumns / 2; ++i) dots[i] *= copysignf(1, scales[i / 2 % 2]);
+    }
+    Sums sums{.factor = fabsf(lane_ % 2 == 0 ? scales[0] : scales[1]), .key = key};
 #pragma unroll
     for (int i = 0; i < kIndexerColumns / 2; ++i) {
       float& sum = sums.of[i / (Traits::kHeads / 2)][i / 2 % 2];
-      sum = fmaf(fmaf(dots[i], signs[i / 2 % 2], fabsf(dots[i])), weights_[i / 4 * 2 + i % 2], sum);
+      sum = fmaf(ptx::FastMath::at_least(dots[i], 0), weights_[i / 4 * 2 + i % 2], sum);
     }
     return sums;
   }
