@@ -65,6 +65,6 @@ def test_small_heads_are_bound_by_their_exponentials():
     cases = suites.SUITES["attention"](HOPPER, 0)
     assert [
         sum(case.group == group for case in cases) for group in ("diffusion", "long", "paged decode")
-    ] == [7, 5, 9]
+    ] == [7, 6, 9]
     ceilings = floor.ceilings_of(replace(HOPPER, name="NVIDIA H100 80GB HBM3"), None)
     assert ceilings.floor_us(cases[0].workload.cost) == pytest.approx(1.5 + 16 * 4096**2 / 3.9e6)

@@ -34,9 +34,10 @@ constexpr double kGatherIssue = 0.25;
 // and to end.
 constexpr double kIdleConsumer = 1.03;
 
-// Microseconds that a grouped tile gains by loading on a guess of its first item, which it cannot do if it
-// multicasts.
-constexpr double kGuessedStart = 0.6;
+// Microseconds that a small grouped tile loses if it multicasts, since it then cannot start its loads on a
+// guess of its first item. Large tiles gain too little from the guess for it to matter.
+constexpr double kUnguessedStart = 1.0;
+constexpr int kSmallTileArea = 64 * 128;
 
 // Timings of 24 convolutions, which the fit leaves out, show that im2col loads gain less from multicast than
 // plain loads do, and more from split-K.
@@ -90,11 +91,12 @@ class Model {
 
  private:
   double launch_time() const {
-    const bool guesses = tile_.grouped() && !tile_.swapped() && config_.cluster.tiles() == 1 &&
-                         shape_.rows == RowSource::kInOrder;
+    const bool misses_guess = tile_.grouped() && !tile_.swapped() && config_.cluster.tiles() > 1 &&
+                              shape_.rows == RowSource::kInOrder &&
+                              tile_.rows * tile_.columns <= kSmallTileArea;
     const bool overlaps = tile_.light() && layout_.total <= kHalfSharedBytes;
     return fitted_.launch + (config_.cluster.size() > 1 ? fitted_.cluster_launch : 0) -
-           (overlaps ? fitted_.overlapped_launch_saving : 0) - (guesses ? kGuessedStart : 0);
+           (overlaps ? fitted_.overlapped_launch_saving : 0) + (misses_guess ? kUnguessedStart : 0);
   }
 
   // The time from one tile's start to the next one's. Stores drain under the next mainloop, except what

@@ -39,31 +39,12 @@ class WorkPipeline {
   // The whole warp must call each function. This one publishes all of the block's items.
   template <bool kTakesMask>
   RL_DEVICE void schedule(const AttentionParams& params) {
-    const bool masked = kTakesMask && params.mask_rows.rows != nullptr;
     if (params.problem.ragged()) ptx::wait_for_previous_kernel();
-#pragma unroll 1
-    for (auto step = static_cast<int>(blockIdx.x); step < params.scheduler.steps();
-         step += static_cast<int>(gridDim.x)) {
-      int tiles = 0;
-      if (ptx::elect_one())
-        params.scheduler.for_each_item(params.problem, step,
-                                       [&](const AttentionWork& work) { whole_tile(tiles++) = work; });
-      __syncwarp();
-      tiles = __reduce_add_sync(~0U, tiles);
-      if (masked) ptx::wait_for_previous_kernel();
-#pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile) {
-        if (masked) {
-          publish_runs(params, whole_tile(tile));
-        } else {
-          publish([&](AttentionWork& item) {
-            copy(whole_tile(tile), item);
-            if (kTakesMask && params.problem.mask.present()) item.clear_end = 0;
-          });
-        }
-      }
+    if (kTakesMask && params.mask_rows.rows != nullptr) {
+      schedule_runs(params);
+    } else if (ptx::elect_one()) {
+      schedule_tiles(params, kTakesMask && params.problem.mask.present());
     }
-    publish([](AttentionWork& item) { item.queries = 0; });
   }
 
   RL_DEVICE bool wait_for_item() const {
@@ -80,6 +61,39 @@ class WorkPipeline {
   }
 
  private:
+  // One thread calls this.
+  RL_DEVICE void schedule_tiles(const AttentionParams& params, bool has_mask) {
+#pragma unroll 1
+    for (auto step = static_cast<int>(blockIdx.x); step < params.scheduler.steps();
+         step += static_cast<int>(gridDim.x)) {
+      params.scheduler.for_each_item(params.problem, step, [&](const AttentionWork& work) {
+        fill_stage([&](AttentionWork& item) {
+          item = work;
+          if (has_mask) item.clear_end = 0;
+        });
+        pipeline_.advance();
+      });
+    }
+    fill_stage([](AttentionWork& item) { item.queries = 0; });
+  }
+
+  RL_DEVICE void schedule_runs(const AttentionParams& params) {
+#pragma unroll 1
+    for (auto step = static_cast<int>(blockIdx.x); step < params.scheduler.steps();
+         step += static_cast<int>(gridDim.x)) {
+      int tiles = 0;
+      if (ptx::elect_one())
+        params.scheduler.for_each_item(params.problem, step,
+                                       [&](const AttentionWork& work) { whole_tile(tiles++) = work; });
+      __syncwarp();
+      tiles = __reduce_add_sync(~0U, tiles);
+      ptx::wait_for_previous_kernel();
+#pragma unroll 1
+      for (int tile = 0; tile < tiles; ++tile) publish_runs(params, whole_tile(tile));
+    }
+    publish([](AttentionWork& item) { item.queries = 0; });
+  }
+
   // A step's items, for which the scheduler has no registers.
   RL_DEVICE AttentionWork& whole_tile(int index) const {
     return reinterpret_cast<AttentionWork*>(pipeline_.first_stage())[kAttentionWorkStages + index];
@@ -134,12 +148,15 @@ class WorkPipeline {
   }
 
   template <class Write>
+  RL_DEVICE void fill_stage(Write&& write) {
+    pipeline_.producer_acquire();
+    write(*reinterpret_cast<AttentionWork*>(pipeline_.data()));
+    pipeline_.full(pipeline_.stage()).arrive();
+  }
+
+  template <class Write>
   RL_DEVICE void publish(Write&& write) {
-    if (ptx::lane_index() == 0) {
-      pipeline_.producer_acquire();
-      write(*reinterpret_cast<AttentionWork*>(pipeline_.data()));
-      pipeline_.full(pipeline_.stage()).arrive();
-    }
+    if (ptx::lane_index() == 0) fill_stage(write);
     __syncwarp();
     pipeline_.advance();
   }
