@@ -1,6 +1,7 @@
 // The C ABI and the C++ API, on the CPU.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <numbers>
 #include <string>
 #include <thread>
@@ -177,10 +178,10 @@ TEST_F(Api, IndexerLogitsAndAnFp8Cache) {
   float two = 2;
   const Array scale{&two, {}};
   const rl_quantization fp8{.struct_size = sizeof(rl_quantization),
-                            .format = RL_FORMAT_FP8_E4M3,
+                            .scales = &scale,
                             .block_rows = -1,
                             .block_columns = -1,
-                            .scales = &scale};
+                            .format = RL_FORMAT_FP8_E4M3};
   ridgeline::IndexerOptions options;
   options.k_quantization = &fp8;
   ridgeline::indexer_logits(context, out, Array{left.data(), {2, 1, 2}}, Array{codes.data(), {2, 2}, kByte},

@@ -32,8 +32,7 @@ class IndexerConsumer {
       store(sums);
       ptx::wgmma_wait<0>();
       ptx::pin_registers(dots);
-      __syncwarp();
-      if (lane_ == 0) keys_.empty(keys_.stage()).arrive();
+      keys_.empty(keys_.stage()).arrive();  // Each lane has read scales from the stage.
       keys_.advance();
       sums = summed(dots, scales, block * kMmaRows + first_row_ + lane_ % 2 * 8);
     }

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
     if (roles.producer < 0) {
       Traits::query_pipeline().initialise(roles.warp, Traits::kConsumerWarps, 1, Traits::kConsumerWarps);
       Traits::key_pipeline().initialise(roles.warp, Traits::kConsumerWarps, 1 + kWarpSize,
-                                        Traits::kConsumerWarps);
+                                        Traits::kConsumerWarps * kWarpSize);
     } else {
       ptx::prefetch_tensor_map(roles.producer == 0 ? params.query_map : params.key_map);
     }
