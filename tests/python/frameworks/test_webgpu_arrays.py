@@ -14,7 +14,17 @@ from ridgeline._frameworks.webgpu import array
 
 pytestmark = [pytest.mark.webgpu, pytest.mark.usefixtures("webgpu")]
 
-UNSUPPORTED = ("quantize", "quantised linear", "grouped_linear", "moe")
+UNSUPPORTED = (
+    "quantize",
+    "quantised linear",
+    "grouped_linear",
+    "moe",
+    "FP8 attention",
+    "FP8 cache",
+    "merge_attention",
+    "indexer_logits",
+    "indexer_logits_paged",
+)
 
 
 def on_device(values):
