@@ -137,7 +137,8 @@ class GroupedScheduler {
   }
 
   RL_HOST_DEVICE int aligned(int row) const {
-    return smaller(alignment_.divide(row + alignment_.divisor() - 1).quotient * alignment_.divisor(), grid_.m);
+    return smaller(alignment_.divide(row + alignment_.divisor() - 1).quotient * alignment_.divisor(),
+                   grid_.m);
   }
 
   RL_HOST_DEVICE int cluster_rows(const Rows& segment) const {
@@ -163,7 +164,8 @@ class GroupedScheduler {
     const int next_start = aligned(entry.value);
     const int before = warp.earlier(next_start, 1);
     const int start = warp.lane() == 0 ? aligned(cursor.row) : before;
-    const bool has_ends = groups_.layout == GroupLayout::kOffsets || groups_.layout == GroupLayout::kAlignedEnds;
+    const bool has_ends =
+        groups_.layout == GroupLayout::kOffsets || groups_.layout == GroupLayout::kAlignedEnds;
     if (warp.count(next_start < start || !has_ends) == 0) [[likely]] {
       cursor.row = warp.read(next_start, Warp::kLanes - 1);
       return {first + warp.lane(), start, larger(entry.value - start, 0)};

@@ -31,8 +31,8 @@ class GroupedWork {
   }
 
   // Called by a whole warp that does nothing else. `reading` was read before the PDL wait, so the previous
-  // kernel may not yet have written it. That is rare, so the first item that follows from it is published as a
-  // guess. Its loads then run while this warp reads the indices again, and tells the consumers the verdict.
+  // kernel may not yet have written it. That is rare, so the first item that follows from it is published as
+  // a guess. Its loads then run while this warp reads the indices again, and tells the consumers the verdict.
   RL_DEVICE void schedule(GroupedScheduler::Reading reading) {
     enum : uint8_t { kGuessing, kChecking, kPublishing } phase = guesses() ? kGuessing : kPublishing;
     const GroupedScheduler& scheduler = load_params_.scheduler;
@@ -69,8 +69,8 @@ class GroupedWork {
     if (blockIdx.y == 0) ptx::wait_for_previous_kernel();
   }
 
-  // Each consumer warp calls this before for_each. If the first item was a wrong guess, its stages are already
-  // being filled, and sit_out(work) must drain them.
+  // Each consumer warp calls this before for_each. If the first item was a wrong guess, its stages are
+  // already being filled, and sit_out(work) must drain them.
   template <class SitOut>
   RL_DEVICE void drop_wrong_guess(SitOut&& sit_out) {
     if (!guesses() || !share_verdict(false)) return;
@@ -153,12 +153,13 @@ class GroupedWork {
   }
 
   RL_DEVICE int end_stage() const {
-    return Traits::kAllowsSplit ? first_stage_of(position_.split + 1) : load_params_.scheduler.grid().k_stages;
+    return Traits::kAllowsSplit ? first_stage_of(position_.split + 1)
+                                : load_params_.scheduler.grid().k_stages;
   }
 
-  // Blocks that multicast could guess differently, and source indices cannot be trusted before the PDL wait. A
-  // swapped tile's consumers cannot sit an item out. With more segments than lanes, the second walk costs more
-  // than the guess gains.
+  // Blocks that multicast could guess differently, and source indices cannot be trusted before the PDL wait.
+  // A swapped tile's consumers cannot sit an item out. With more segments than lanes, the second walk costs
+  // more than the guess gains.
   RL_DEVICE bool guesses() const {
     const Groups& groups = load_params_.scheduler.groups();
     return !Traits::kLoadsBToRegisters && !groups.pdl_safe && !groups.sources.present() &&
