@@ -168,7 +168,8 @@ TEST(MaskRuns, VisitEachShownBlockOnceAndKnowTheClearOnes) {
   std::mt19937_64 random(2);
   const auto below = [&](int end) { return static_cast<int>(random() % end); };
   const auto granules = [&] {
-    return std::array{random(), random() | random() | random(), ~uint64_t{0}}[below(3)];
+    const std::array bits{random(), random(), random()};
+    return std::array{bits[0], bits[0] | bits[1] | bits[2], ~uint64_t{0}}[below(3)];
   };
   for (int trial = 0; trial < 3000; ++trial) {
     AttentionProblem problem = dense_problem(1, 1, 1 + below(260), 8);

@@ -119,7 +119,7 @@ RL_DEVICE MaskRow joined_over_lanes(const MaskRow& own) {
           .altered = or_of_lanes(own.altered),
           .begin = static_cast<int>(~__reduce_max_sync(~0U, ~static_cast<unsigned>(own.begin))),
           .end = static_cast<int>(__reduce_max_sync(~0U, static_cast<unsigned>(own.end))),
-          .zeros = __reduce_add_sync(~0U, own.zeros),
+          .zeros = static_cast<int>(__reduce_add_sync(~0U, own.zeros)),
           .flags = __reduce_or_sync(~0U, own.flags)};
 }
 

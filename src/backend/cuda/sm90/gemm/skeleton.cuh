@@ -65,7 +65,7 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
 
   int tiles_seen = 0;
   typename Kernel::Work items(params, position, shared);
-  const auto sit_out = [&](const auto& work) __attribute__((always_inline)) {
+  const auto sit_out = [&]([[maybe_unused]] const auto& work) __attribute__((always_inline)) {
     if constexpr (kSitsOut) {
       mainloop.sit_out(work);
       epilogue.sit_out();
