@@ -14,7 +14,7 @@ add_gemm_tiles(hopper_sources NAME hopper_gemm TABLE backend/cuda/plan/gemm/tile
   NAMESPACE ridgeline::gpu FUNCTION hopper_gemm_kernel PARAMETERS "const GemmShape&"
   DECLARED_IN backend/cuda/sm90/gemm/params.h DEFINED_IN backend/cuda/sm90/gemm/FAMILY_kernels.cuh)
 add_indexed_tiles(hopper_sources attention backend/cuda/plan/attention/tiles.h AttentionTile{
-  backend/cuda/sm90/attention/kernel.cuh "attention_kernel<TILE>(ridgeline::Dtype, bool)")
+  backend/cuda/sm90/attention/kernel.cuh "attention_kernel<TILE>(ridgeline::Dtype, ridgeline::gpu::AttentionVariant)")
 
 find_sources(portable_sources src/backend/cuda/sm80/*.cu)
 add_gemm_tiles(portable_sources NAME portable_gemm TABLE backend/cuda/plan/gemm/portable_tiles.h TYPE PortableTile

@@ -94,9 +94,9 @@ Object portable_tiles() {
 template <const auto& kTable>
 Object attention_tiles() {
   return tuple_of(kTable, [](const AttentionTile& tile) {
-    return own(Py_BuildValue("(iiiiiOi)", static_cast<int>(tile.kind), tile.head_dim, tile.head_dim_v,
+    return own(Py_BuildValue("(iiiiiOOi)", static_cast<int>(tile.kind), tile.head_dim, tile.head_dim_v,
                              tile.rows(), tile.keys, tile.takes_mask ? Py_True : Py_False,
-                             tile.reduction_buffer_parts));
+                             tile.needs_mask ? Py_True : Py_False, tile.reduction_buffer_parts));
   });
 }
 

@@ -25,11 +25,12 @@ class Tile(NamedTuple):
     rows: int
     keys: int
     takes_mask: bool
+    needs_mask: bool
     reduction_buffer_parts: int
 
     def __str__(self):
         family = self.path if self.path == "portable" else KINDS[self.kind]
-        return f"{family} {self.size}/{self.value_size} {self.rows}x{self.keys}"
+        return f"{family} {self.size}/{self.value_size} {self.rows}x{self.keys}{' masked' * self.needs_mask}"
 
 
 TILES = [Tile("hopper", *row) for row in _native.attention_tiles()]
@@ -48,6 +49,10 @@ def run(backend, tile, case, variants=("",), num_sms=2, spare_columns=0):
             pytest.skip("a paged cache has kernels of its own")
         sizes = {"size": tile.size - 2 * spare_columns, "value_size": sizes["value_size"]}
         case = replace(case, fp8={"q": "row", "k": "head", **case.fp8})
+    if tile.needs_mask and not case.mask:
+        if case.form != "dense":
+            pytest.skip("only dense attention takes a mask")
+        case = replace(case, mask="bool")
     trial = Trial(backend, replace(case, **sizes))
     with rl.options(num_sms=num_sms):
         for variant in variants:
@@ -173,8 +178,9 @@ def test_calls_repeat_their_bits(tensor_cores, tile):
     q, k = torch.randn(2, 3, 16, 1100, tile.size, device="cuda", dtype=torch.bfloat16)
     v = torch.randn(3, 16, 1100, tile.value_size, device="cuda", dtype=torch.bfloat16)
     quantize_input = "fp8_e4m3" if KINDS[tile.kind] == "fp8 flash" else None
+    mask = torch.rand(1100, 1100, device="cuda") < 0.9 if tile.needs_mask else None
     with forced_kernel(str(tile)):
         first, *others = (
-            rl.attention(q, k, v, is_causal=True, quantize_input=quantize_input) for _ in range(100)
+            rl.attention(q, k, v, mask, is_causal=True, quantize_input=quantize_input) for _ in range(100)
         )
     assert all(torch.equal(first, other) for other in others)

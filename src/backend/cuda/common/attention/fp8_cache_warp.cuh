@@ -23,6 +23,7 @@ struct Fp8CacheTraits {
   static constexpr int kColumns = smaller(kHeadDim, kFp8CacheColumns);  // Of V, in one warp.
   static constexpr int kPartQuads = kFp8CacheTiles[kTile].part_quads();
   static constexpr int kBlocksPerSm = kFp8CacheTiles[kTile].blocks_per_sm;
+  static constexpr bool kMayAdjustScores = true;
   static constexpr bool kTakesMask = false;
   // Probabilities are multiplied by this, so that fewer are subnormal in fp16.
   static constexpr float kProbabilityUnit = 512;

@@ -43,6 +43,15 @@ struct ScoreScale {
   }
 };
 
+// The special forms in which some of Hopper's tiles are also compiled.
+enum class AttentionVariant : uint8_t {
+  kGeneral,
+  // For a tile that takes a mask: without the code for masks and soft caps. A short call runs each
+  // instruction only once or twice, so every jump over unused code misses the instruction cache.
+  kPlain,
+  kValuesInKeys,  // For a wide tile: V is a view of K's first columns, and is read from K's stages.
+};
+
 struct AttentionParams {
   AtomMaps maps[kAttentionInputs];
   int copied_columns[kAttentionInputs];  // Each input's head_dim, rounded up to 16 bytes.

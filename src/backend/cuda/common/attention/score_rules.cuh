@@ -34,10 +34,11 @@ class ScoreRules {
                         Scores& scores) const {
     const bool masked = Traits::kTakesMask && !clear && problem_.mask.present();
     const bool adds_mask = masked && ptx::keep_uniform(work.mask_has_ranges) == 0;
-    if (params_.adjusts_scores || adds_mask) scale_and_cap(scale, scores);
+    const bool scales = (Traits::kMayAdjustScores && params_.adjusts_scores) || adds_mask;
+    if (scales) scale_and_cap(scale, scores);
     if (adds_mask) add_mask(work, block, scores);
     if (!clear) cut(work, block, masked && !adds_mask, scores);
-    return params_.adjusts_scores || adds_mask;
+    return scales;
   }
 
   RL_DEVICE int first_key(int block) const { return block * Traits::kKeys + place_.first_column(); }

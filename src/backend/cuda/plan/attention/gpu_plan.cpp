@@ -56,7 +56,7 @@ bool serves(const AttentionTile& tile, const AttentionProblem& problem) {
       (has_fp8_scores && 2 * problem.head_dim <= tile.head_dim))
     return false;
   return tile.head_dim >= problem.head_dim && tile.head_dim_v >= problem.head_dim_v &&
-         (tile.takes_mask || !problem.mask.present());
+         (problem.mask.present() ? tile.takes_mask : !tile.needs_mask);
 }
 
 // Short rows have few blocks to skip, and a mask that differs from head to head is nearly always a bias.
@@ -125,6 +125,7 @@ std::string name_of(const GpuAttentionPlan& plan) {
   std::string name = concatenate(
       plan.path == AttentionPath::kPortable ? "portable" : kKindNames[static_cast<size_t>(tile.kind)], ' ',
       tile.head_dim, '/', tile.head_dim_v, ' ', tile.rows(), 'x', tile.keys);
+  if (tile.needs_mask) name += " masked";
   if (plan.tiling.rows < tile.rows()) name += " low";
   if (plan.tiling.splits > 1) name += concatenate(" split ", plan.tiling.splits);
   if (plan.merge == Merge::kInCluster) name += " clustered";

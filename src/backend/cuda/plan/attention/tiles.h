@@ -63,6 +63,7 @@ struct AttentionTile {
   int query_stages = 1;
   bool holds_queries = false;  // Whether Q is held in registers.
   bool takes_mask = false;     // Whether the tile has the registers for a block of an attention mask.
+  bool needs_mask = false;     // Whether another tile of its size is faster without a mask.
   int consumers = 2;
   int blocks_per_sm = 1;
   Overlap overlap = Overlap::kPingPongGemms;
@@ -151,9 +152,15 @@ inline constexpr std::array kAttentionTiles = {
         .head_dim = 80, .head_dim_v = 80, .keys = 80, .stages = 3, .query_stages = 3, .takes_mask = true},
     AttentionTile{.head_dim = 80, .head_dim_v = 80, .keys = 128, .stages = 3, .holds_queries = true},
     AttentionTile{.head_dim = 96, .head_dim_v = 96, .keys = 128, .stages = 3, .holds_queries = true},
-    AttentionTile{
-        .head_dim = 128, .head_dim_v = 128, .keys = 96, .stages = 3, .query_stages = 2, .takes_mask = true},
+    AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 96, .stages = 3, .query_stages = 2},
     AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 128, .stages = 3, .holds_queries = true},
+    AttentionTile{.head_dim = 128,
+                  .head_dim_v = 128,
+                  .keys = 128,
+                  .stages = 2,
+                  .query_stages = 2,
+                  .takes_mask = true,
+                  .needs_mask = true},
     AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 176, .stages = 2},
     AttentionTile{.head_dim = 128,
                   .head_dim_v = 128,

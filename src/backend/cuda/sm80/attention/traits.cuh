@@ -18,6 +18,7 @@ struct AttentionTraits {
   static constexpr int kKeys = kPortableAttentionTiles[kTile].keys;
   static constexpr int kBands = kPortableAttentionTiles[kTile].consumers;
   static constexpr int kBlocksPerSm = kPortableAttentionTiles[kTile].blocks_per_sm;
+  static constexpr bool kMayAdjustScores = true;
   static constexpr bool kTakesMask = kPortableAttentionTiles[kTile].takes_mask;
   static constexpr int kPartQuads = kPortableAttentionTiles[kTile].part_quads();
   static constexpr int kPitch = padded_row_bytes(kHeadDim);

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "backend/cuda/common/sync/parameters.cuh"
 #include "backend/cuda/sm90/attention/consumer.cuh"
 #include "backend/cuda/sm90/attention/loaders.cuh"
 #include "backend/cuda/sm90/attention/warm_up.cuh"
@@ -47,7 +48,7 @@ RL_DEVICE void load_items(const AttentionParams& params) {
 
 template <class Traits>
 RL_DEVICE void run_attention_consumer(const AttentionParams& params, int warp) {
-  if (!touch_parameters(params)) return;
+  if (!touch_parameters<sizeof(params.maps)>(params)) return;
   ptx::grow_registers<Traits::kConsumerRegisters>();
   if constexpr (Traits::kConsumers == 1) prefetch_first_keys<Traits>(params);
   const ThreadPlace place{warp / kWarpsPerConsumer, warp * kWarpRows, ptx::lane_index()};
@@ -57,7 +58,7 @@ RL_DEVICE void run_attention_consumer(const AttentionParams& params, int warp) {
 template <class Traits>
   requires Traits::kWide
 RL_DEVICE void run_attention_consumer(const AttentionParams& params, int warp) {
-  if (!touch_parameters(params)) return;
+  if (!touch_parameters<sizeof(params.maps)>(params)) return;
   const ThreadPlace place{warp / kWarpsPerConsumer, warp % kWarpsPerConsumer * kWarpRows, ptx::lane_index()};
   if (place.consumer == 0) {
     ptx::shrink_registers<kScoreConsumerRegisters>();
@@ -105,20 +106,23 @@ __global__ void __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm)
 }
 
 template <int kTile, Dtype kDtype>
-const void* attention_kernel_of([[maybe_unused]] bool shares_values) {
-  if constexpr (kAttentionTiles[kTile].wide()) {
-    if (shares_values)
-      return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, kDtype, true>>);
-  }
-  return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, kDtype>>);
+const void* attention_kernel_of(AttentionVariant variant) {
+  constexpr AttentionTile kRow = kAttentionTiles[kTile];
+  constexpr auto kSpecial = kRow.wide()                           ? AttentionVariant::kValuesInKeys
+                            : kRow.takes_mask && !kRow.needs_mask ? AttentionVariant::kPlain
+                                                                  : AttentionVariant::kGeneral;
+  if (variant == kSpecial)
+    return reinterpret_cast<const void*>(&hopper_attention<AttentionTraits<kTile, kDtype, kSpecial>>);
+  return reinterpret_cast<const void*>(
+      &hopper_attention<AttentionTraits<kTile, kDtype, AttentionVariant::kGeneral>>);
 }
 
 template <int kTile>
-const void* attention_kernel([[maybe_unused]] Dtype dtype, bool shares_values) {
+const void* attention_kernel([[maybe_unused]] Dtype dtype, AttentionVariant variant) {
 #ifndef RIDGELINE_BFLOAT16_ONLY
-  if (dtype == Dtype::kFloat16) return attention_kernel_of<kTile, Dtype::kFloat16>(shares_values);
+  if (dtype == Dtype::kFloat16) return attention_kernel_of<kTile, Dtype::kFloat16>(variant);
 #endif
-  return attention_kernel_of<kTile, Dtype::kBfloat16>(shares_values);
+  return attention_kernel_of<kTile, Dtype::kBfloat16>(variant);
 }
 
 }  // namespace ridgeline::gpu

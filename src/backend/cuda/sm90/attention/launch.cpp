@@ -69,6 +69,12 @@ bool values_are_in_keys(const AttentionProblem& problem) {
   return layout(problem.k) == layout(problem.v) && problem.head_dim_v <= problem.head_dim;
 }
 
+AttentionVariant variant_for(const AttentionParams& params, const AttentionTile& tile) {
+  if (tile.wide() && values_are_in_keys(params.problem)) return AttentionVariant::kValuesInKeys;
+  return params.problem.mask.present() || params.adjusts_scores ? AttentionVariant::kGeneral
+                                                                : AttentionVariant::kPlain;
+}
+
 }  // namespace
 
 void launch_hopper_attention(const Queue& queue, AttentionParams& params, const GpuAttentionPlan& plan) {
@@ -76,7 +82,7 @@ void launch_hopper_attention(const Queue& queue, AttentionParams& params, const 
   const AttentionTile& tile = plan.compiled();
   if (tile.kind == AttentionKind::kFp8Scores) pair_fp8_columns(params.problem);
   describe_operands(params, plan.tiling);
-  launch(queue, kKernels[plan.tile](params.problem.v.dtype, values_are_in_keys(params.problem)),
+  launch(queue, kKernels[plan.tile](params.problem.v.dtype, variant_for(params, tile)),
          {static_cast<unsigned>(std::min(params.scheduler.steps(), plan.blocks)), tile.threads(),
           tile.layout().total, params.merges_in_cluster ? plan.tiling.splits : 1},
          &params);

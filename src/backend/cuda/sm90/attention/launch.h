@@ -10,8 +10,9 @@ namespace ridgeline::gpu {
 // Adds the tensor maps and their box sizes to `params` before the launch.
 void launch_hopper_attention(const Queue& queue, AttentionParams& params, const GpuAttentionPlan& plan);
 
-// kernel.cuh defines this, and one generated source file for each of kAttentionTiles instantiates it.
+// kernel.cuh defines this, and one generated source file for each of kAttentionTiles instantiates it. A tile
+// that lacks the variant gives its general kernel.
 template <int kTile>
-const void* attention_kernel(Dtype dtype, bool shares_values);
+const void* attention_kernel(Dtype dtype, AttentionVariant variant);
 
 }  // namespace ridgeline::gpu

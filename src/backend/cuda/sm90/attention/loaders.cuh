@@ -122,13 +122,6 @@ class KeyLoader {
     const int end_box = first_box + __popc(boxes);
     const int copied_rows = (end_box - first_box) * box;
     const int columns = params_.copied_columns[kInput];
-    // A wide tile's few stages cannot cover the memory's latency, so its pages wait for them in L2.
-    if (Traits::kWide && whole && pipeline_.has_lapped())
-      for_each_atom<kColumns>(params_.maps[kInput], columns, {0, place.row, head, place.batch},
-                              [](int /*atom*/, const CUtensorMap& map, ptx::BoxCorner corner) {
-                                ptx::tma_prefetch(map, corner);
-                              });
-    __syncwarp();
     pipeline_.producer_acquire();
     int index = first_box;
     // Loaded one by one and at a run-time width, small pages take longer to request than to multiply.

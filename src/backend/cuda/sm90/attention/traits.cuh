@@ -7,11 +7,11 @@
 
 namespace ridgeline::gpu {
 
-// With kValuesInKeys, V is a view of K's first columns, and is read from K's stages.
-template <int kTile, Dtype kValueType, bool kValuesInKeys = false>
+template <int kTile, Dtype kValueType, AttentionVariant kVariant>
 struct AttentionTraits {
   static constexpr bool kWide = kAttentionTiles[kTile].wide();
-  static constexpr bool kSharesValues = kValuesInKeys;
+  static constexpr bool kSharesValues = kVariant == AttentionVariant::kValuesInKeys;
+  static constexpr bool kMayAdjustScores = kVariant != AttentionVariant::kPlain;
   static constexpr bool kFp8Scores = kAttentionTiles[kTile].kind == AttentionKind::kFp8Scores;
   static constexpr Dtype kKeyDtype = kFp8Scores ? Dtype::kFloat8E4m3 : kValueType;
   static constexpr Dtype kDtype = kValueType;
@@ -20,7 +20,7 @@ struct AttentionTraits {
   static constexpr int kRows = kAttentionTiles[kTile].rows();
   static constexpr int kKeys = kAttentionTiles[kTile].keys;
   static constexpr bool kHoldsQueries = kAttentionTiles[kTile].holds_queries;
-  static constexpr bool kTakesMask = kAttentionTiles[kTile].takes_mask;
+  static constexpr bool kTakesMask = kAttentionTiles[kTile].takes_mask && kMayAdjustScores;
   static constexpr int kQueryAtomBytes = kRows * kStageKBytes;
   static constexpr int kKeyAtomBytes = kKeys * kStageKBytes;
   static constexpr int kPartQuads = kAttentionTiles[kTile].part_quads();

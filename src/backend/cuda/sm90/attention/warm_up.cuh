@@ -55,10 +55,8 @@ RL_DEVICE void prefetch_first_keys(const AttentionParams& params) {
   __syncwarp();
 }
 
-// The next two functions always return true. The compiler keeps their loads only if the caller uses the
-// result.
-
-// Brings the start of the first item's page table into L1, while the sequence's length is still loading.
+// Brings the start of the first item's page table into L1, while the sequence's length is still loading. It
+// always returns true, but the compiler keeps its loads only if the caller uses the result.
 RL_DEVICE bool touch_pages(const AttentionParams& params) {
   const AttentionProblem& problem = params.problem;
   if (problem.packed() || !problem.paging.present()) return true;
@@ -67,17 +65,6 @@ RL_DEVICE bool touch_pages(const AttentionParams& params) {
   const int64_t page =
       entry < problem.keys >> problem.paging.page_shift ? problem.paging.table.at(sequence, entry) : 0;
   return !ptx::any_lane(ptx::zero_from(static_cast<uint32_t>(page)) != 0);
-}
-
-// Reads every cache line of the kernel's parameters at once. They start cold in every launch, and would
-// otherwise miss one after another.
-RL_DEVICE bool touch_parameters(const AttentionParams& params) {
-  constexpr size_t kLineBytes = 64;
-  uint32_t words = 0;
-#pragma unroll
-  for (size_t offset = sizeof(params.maps); offset < sizeof(params); offset += kLineBytes)
-    words |= reinterpret_cast<const uint32_t*>(&params)[offset / sizeof(words)];
-  return ptx::zero_from(words) == 0;
 }
 
 }  // namespace ridgeline::gpu

@@ -74,6 +74,25 @@ class IndexerLoader {
   Pipeline keys_ = Traits::key_pipeline();
 };
 
+// The warp writes -inf to `count` columns from `first` on. Stores of single values would bound a causal call.
+RL_DEVICE void fill_columns(const Matrix& out, std::byte* first, int count) {
+  const int size = size_of(out.dtype);
+  const int length = static_cast<int>(sizeof(uint4)) / size;
+  const uint32_t bits = round_to(-INFINITY, out.dtype);
+  const uint32_t word = size == 2 ? bits * 0x10001U : bits;
+  const auto misaligned = static_cast<int>((0 - reinterpret_cast<uintptr_t>(first)) % sizeof(uint4)) / size;
+  const int head = out.column_stride == 1 ? min(misaligned, count) : count;
+  const int vectors = (count - head) / length;
+#pragma unroll 1
+  for (int index = ptx::lane_index(); index < count - vectors * length; index += kWarpSize)
+    store_bits(first + (index < head ? index : index + vectors * length) * out.column_stride * size,
+               out.dtype, bits);
+  auto* aligned = reinterpret_cast<uint4*>(first + int64_t{head} * size);
+#pragma unroll 4
+  for (int index = ptx::lane_index(); index < vectors; index += kWarpSize)
+    aligned[index] = {word, word, word, word};
+}
+
 // Writes -inf to this split's share of the columns, where they lie outside a query's range.
 template <class Traits>
 RL_DEVICE void fill_rest(const IndexerParams& params, const IndexerWork& work) {
@@ -82,17 +101,12 @@ RL_DEVICE void fill_rest(const IndexerParams& params, const IndexerWork& work) {
   const int share = round_up(params.splits.divide(problem.columns).quotient + 1, kWarpSize);
   const int first = min(work.split * share, problem.columns);
   const int last = min(first + share, problem.columns);
-  const uint32_t bits = round_to(-INFINITY, out.dtype);
-  const int64_t step = kWarpSize * out.column_stride * size_of(out.dtype);
 #pragma unroll 1
   for (int query = work.first_query; query < min(work.first_query + Traits::kQueries, problem.queries);
        ++query) {
     const auto [begin, end, shift] = problem.range_of(work.sequence, query);
     const auto fill = [&](int from, int to) {
-      std::byte* address = out.address({work.sequence, 0}, query, from + ptx::lane_index());
-#pragma unroll 4
-      for (int column = from + ptx::lane_index(); column < to; column += kWarpSize, address += step)
-        store_bits(address, out.dtype, bits);
+      if (from < to) fill_columns(out, out.address({work.sequence, 0}, query, from), to - from);
     };
     fill(first, min(last, begin - shift));
     fill(max(first, end - shift), last);
