@@ -53,7 +53,10 @@ typedef enum {
   RL_ACTIVATION_GEGLU = 6,
   RL_ACTIVATION_CLAMPED_SWIGLU = 7,
   /* A ReLU that follows the residual. Only rl_linear and rl_conv2d take it. */
-  RL_ACTIVATION_ADD_RELU = 8
+  RL_ACTIVATION_ADD_RELU = 8,
+  /* Only the linear layers take these two. The first is gated, with the tanh form of GELU. */
+  RL_ACTIVATION_GEGLU_TANH = 9,
+  RL_ACTIVATION_SQUARED_RELU = 10
 } rl_activation;
 
 /* Where the gate's rows are in a gated weight. */
@@ -214,7 +217,51 @@ typedef struct {
    * differ. */
   const DLTensor* sum;
   const rl_quantization* out_quantization; /* As in rl_linear_options. */
+  double weight_offset;                    /* Is added to the weight. */
 } rl_rms_norm_options;
+
+typedef struct {
+  size_t struct_size;
+  int32_t interleaved;  /* Nonzero: a pair is two neighbours. Otherwise its values are d / 2 apart. */
+  int32_t full_tables;  /* Nonzero: cos and sin have d columns, one for each value. */
+  const DLTensor* norm; /* The weight of an RMS norm of each head, which comes before the rotation. */
+  double eps;
+  double weight_offset;
+} rl_rope_options;
+
+/* The fields are as in rl_rope_options. */
+typedef struct {
+  size_t struct_size;
+  int32_t interleaved;
+  int32_t full_tables;
+  const DLTensor* q_norm;
+  const DLTensor* k_norm;
+  double eps;
+  double weight_offset;
+} rl_rope_and_cache_options;
+
+typedef enum { RL_SCORING_SOFTMAX = 0, RL_SCORING_SIGMOID = 1 } rl_scoring;
+
+typedef struct {
+  size_t struct_size;
+  int32_t scoring;      /* An rl_scoring. */
+  int32_t renormalize;  /* Nonzero: a token's weights add up to `scale`. */
+  const DLTensor* bias; /* Is added to the scores for the choice, but not for the weights. */
+  /* For each of these, 0 means 1. */
+  int32_t groups;
+  int32_t top_groups;
+  double scale;
+} rl_route_options;
+
+typedef struct {
+  size_t struct_size;
+  int64_t generator; /* An rl_generator. */
+  /* Each of these that is given has a value for each row, in place of rl_sample's number. */
+  const DLTensor* temperatures;
+  const DLTensor* top_ks;
+  const DLTensor* top_ps;
+  const DLTensor* min_ps;
+} rl_sample_options;
 
 #define RL_EVERY_AXIS INT32_MIN
 
@@ -360,6 +407,43 @@ RL_API rl_status rl_rms_norm(const rl_context* context, const DLTensor* out, con
                              const rl_rms_norm_options* options);
 RL_API rl_status rl_rms_norm_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
                                             double eps, const rl_rms_norm_options* options, size_t* size);
+
+/* rl_linear of the RMS norm of x, whose weight is norm_weight + weight_offset */
+RL_API rl_status rl_rms_norm_linear(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                    const DLTensor* norm_weight, const DLTensor* weight, double eps,
+                                    double weight_offset, const rl_linear_options* options);
+RL_API rl_status rl_rms_norm_linear_workspace_size(const rl_context* context, const DLTensor* out,
+                                                   const DLTensor* x, const DLTensor* norm_weight,
+                                                   const DLTensor* weight, double eps, double weight_offset,
+                                                   const rl_linear_options* options, size_t* size);
+
+/* Rotates the first d values of each head of x. cos and sin are [..., d / 2], and broadcast against x. `out`
+ * may be exactly x. Needs no workspace. */
+RL_API rl_status rl_rope(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                         const DLTensor* cos, const DLTensor* sin, const rl_rope_options* options);
+
+/* Rotates q into `out`, and k into its cache, and copies v into its own. They are [tokens, heads, head_dim].
+ * cos and sin are tables that `positions` index. A slot of -1 writes nothing. Needs no workspace. */
+RL_API rl_status rl_rope_and_cache(const rl_context* context, const DLTensor* out, const DLTensor* q,
+                                   const DLTensor* k, const DLTensor* v, const DLTensor* cos,
+                                   const DLTensor* sin, const DLTensor* positions, const DLTensor* k_cache,
+                                   const DLTensor* v_cache, const DLTensor* slots,
+                                   const rl_rope_and_cache_options* options);
+
+/* Chooses each token's top_k experts from logits of [tokens, experts]. ids is int32, and weights is float32.
+ * Needs no workspace. */
+RL_API rl_status rl_route(const rl_context* context, const DLTensor* ids, const DLTensor* weights,
+                          const DLTensor* logits, int32_t top_k, const rl_route_options* options);
+
+/* Samples an int32 token from each row of logits. `key` is uint32 [2]. A temperature of 0 is greedy, and a
+ * top_k of 0, a top_p of 1 and a min_p of 0 cut nothing. */
+RL_API rl_status rl_sample(const rl_context* context, const DLTensor* out, const DLTensor* logits,
+                           const DLTensor* key, double temperature, int64_t top_k, double top_p, double min_p,
+                           const rl_sample_options* options);
+RL_API rl_status rl_sample_workspace_size(const rl_context* context, const DLTensor* out,
+                                          const DLTensor* logits, const DLTensor* key, double temperature,
+                                          int64_t top_k, double top_p, double min_p,
+                                          const rl_sample_options* options, size_t* size);
 
 /* out = a @ b, with NumPy's broadcasting */
 RL_API rl_status rl_matmul(const rl_context* context, const DLTensor* out, const DLTensor* a,

@@ -43,6 +43,22 @@ struct IndexerOptions : rl_indexer_options {
   IndexerOptions() : rl_indexer_options{} { struct_size = sizeof(rl_indexer_options); }
 };
 
+struct RopeOptions : rl_rope_options {
+  RopeOptions() : rl_rope_options{} { struct_size = sizeof(rl_rope_options); }
+};
+
+struct RopeAndCacheOptions : rl_rope_and_cache_options {
+  RopeAndCacheOptions() : rl_rope_and_cache_options{} { struct_size = sizeof(rl_rope_and_cache_options); }
+};
+
+struct RouteOptions : rl_route_options {
+  RouteOptions() : rl_route_options{} { struct_size = sizeof(rl_route_options); }
+};
+
+struct SampleOptions : rl_sample_options {
+  SampleOptions() : rl_sample_options{} { struct_size = sizeof(rl_sample_options); }
+};
+
 struct MlpOptions : rl_mlp_options {
   MlpOptions() : rl_mlp_options{} { struct_size = sizeof(rl_mlp_options); }
 };
@@ -209,6 +225,56 @@ inline void indexer_logits_paged(const Context& context, const DLTensor& out, co
                                  const DLTensor& kv_lengths, const IndexerOptions& options = {}) {
   detail::throw_unless_ok(
       rl_indexer_logits_paged(&context, &out, &q, &k_cache, &weights, &page_table, &kv_lengths, &options));
+}
+
+inline void rms_norm_linear(const Context& context, const DLTensor& out, const DLTensor& x,
+                            const DLTensor& norm_weight, const DLTensor& weight, double eps,
+                            double weight_offset, const LinearOptions& options = {}) {
+  detail::throw_unless_ok(
+      rl_rms_norm_linear(&context, &out, &x, &norm_weight, &weight, eps, weight_offset, &options));
+}
+
+inline size_t rms_norm_linear_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                             const DLTensor& norm_weight, const DLTensor& weight, double eps,
+                                             double weight_offset, const LinearOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_rms_norm_linear_workspace_size(&context, &out, &x, &norm_weight, &weight, eps,
+                                                            weight_offset, &options, &size));
+  return size;
+}
+
+inline void rope(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& cos,
+                 const DLTensor& sin, const RopeOptions& options = {}) {
+  detail::throw_unless_ok(rl_rope(&context, &out, &x, &cos, &sin, &options));
+}
+
+inline void rope_and_cache(const Context& context, const DLTensor& out, const DLTensor& q, const DLTensor& k,
+                           const DLTensor& v, const DLTensor& cos, const DLTensor& sin,
+                           const DLTensor& positions, const DLTensor& k_cache, const DLTensor& v_cache,
+                           const DLTensor& slots, const RopeAndCacheOptions& options = {}) {
+  detail::throw_unless_ok(rl_rope_and_cache(&context, &out, &q, &k, &v, &cos, &sin, &positions, &k_cache,
+                                            &v_cache, &slots, &options));
+}
+
+inline void route(const Context& context, const DLTensor& ids, const DLTensor& weights,
+                  const DLTensor& logits, int32_t top_k, const RouteOptions& options = {}) {
+  detail::throw_unless_ok(rl_route(&context, &ids, &weights, &logits, top_k, &options));
+}
+
+inline void sample(const Context& context, const DLTensor& out, const DLTensor& logits, const DLTensor& key,
+                   double temperature, int64_t top_k, double top_p, double min_p,
+                   const SampleOptions& options = {}) {
+  detail::throw_unless_ok(
+      rl_sample(&context, &out, &logits, &key, temperature, top_k, top_p, min_p, &options));
+}
+
+inline size_t sample_workspace_size(const Context& context, const DLTensor& out, const DLTensor& logits,
+                                    const DLTensor& key, double temperature, int64_t top_k, double top_p,
+                                    double min_p, const SampleOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_sample_workspace_size(&context, &out, &logits, &key, temperature, top_k, top_p,
+                                                   min_p, &options, &size));
+  return size;
 }
 
 inline void mlp(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& w1,

@@ -18,5 +18,5 @@ class SwiGLU:
 
 
 PlainActivation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu"]
-Activation: TypeAlias = PlainActivation | Literal["swiglu", "geglu"] | SwiGLU
+Activation: TypeAlias = PlainActivation | Literal["squared_relu", "swiglu", "geglu", "geglu_tanh"] | SwiGLU
 GateLayout: TypeAlias = Literal["first", "second", "interleaved"]

@@ -95,6 +95,12 @@ class Backend {
     return false;
   }
 
+  // Whether it should normalise inside this GEMM. Otherwise it is given a norm and a GEMM.
+  virtual bool fuses(const NormalizedGemmProblem& /*problem*/, int /*device*/,
+                     const Options& /*options*/) const {
+    return false;
+  }
+
   // Whether it should multiply this attention's q and k in FP8. Otherwise they are dequantised first.
   virtual bool fuses(const AttentionProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
     return false;

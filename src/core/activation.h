@@ -10,7 +10,17 @@
 
 namespace ridgeline {
 
-enum class ActivationKind : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kSwiglu, kGeglu };
+enum class ActivationKind : uint8_t {
+  kNone,
+  kRelu,
+  kGelu,
+  kGeluTanh,
+  kSilu,
+  kSwiglu,
+  kGeglu,
+  kGegluTanh,
+  kSquaredRelu
+};
 
 struct Activation {
   ActivationKind kind = ActivationKind::kNone;
@@ -20,7 +30,8 @@ struct Activation {
   float up_offset = 0.0F;
 
   RL_HOST_DEVICE bool gated() const {
-    return kind == ActivationKind::kSwiglu || kind == ActivationKind::kGeglu;
+    return kind == ActivationKind::kSwiglu || kind == ActivationKind::kGeglu ||
+           kind == ActivationKind::kGegluTanh;
   }
 };
 
@@ -71,8 +82,11 @@ RL_HOST_DEVICE void visit_activation(const Activation& activation, Visitor&& vis
   switch (activation.kind) {
     case ActivationKind::kNone: return;
     case ActivationKind::kRelu: return visit([](float x) { return Math::at_least(x, 0.0F); });
+    case ActivationKind::kSquaredRelu:
+      return visit([](float x) { return Math::at_least(x, 0.0F) * Math::at_least(x, 0.0F); });
     case ActivationKind::kGeglu:
     case ActivationKind::kGelu: return visit([](float x) { return gelu<Math>(x); });
+    case ActivationKind::kGegluTanh:
     case ActivationKind::kGeluTanh: return visit([](float x) { return gelu_tanh<Math>(x); });
     case ActivationKind::kSilu:
     case ActivationKind::kSwiglu:

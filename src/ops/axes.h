@@ -79,22 +79,28 @@ class Axes {
     return take_best([](const Axis<kArrays>& axis) { return axis.size; });
   }
 
+  // Calls visit(offsets) with each array's offset, for each combination of indices along the axes.
+  template <class Visit>
+  void for_each_index(Visit&& visit) const {
+    int64_t count = 1;
+    for (const Axis<kArrays>& axis : axes_) count *= axis.size;
+    for (int64_t index = 0; index < count; ++index) {
+      std::array<int64_t, kArrays> offsets = {};
+      int64_t rest = index;
+      for (const Axis<kArrays>& axis : axes_) {
+        for (int i = 0; i < kArrays; ++i) offsets[i] += rest % axis.size * axis.strides[i];
+        rest /= axis.size;
+      }
+      visit(offsets);
+    }
+  }
+
   // Visits one batch for each launch. The longest axis becomes the batch's outer axis, and each combination
   // of indices along the remaining axes takes a launch of its own.
   template <class Visit>
   void for_each_batch(const Axis<kArrays>& inner, Visit&& visit) {
-    Batch<kArrays> batch{.outer = take_longest(), .inner = inner, .offsets = {}};
-    int64_t launches = 1;
-    for (const Axis<kArrays>& axis : axes_) launches *= axis.size;
-    for (int64_t launch = 0; launch < launches; ++launch) {
-      batch.offsets = {};
-      int64_t rest = launch;
-      for (const Axis<kArrays>& axis : axes_) {
-        for (int i = 0; i < kArrays; ++i) batch.offsets[i] += rest % axis.size * axis.strides[i];
-        rest /= axis.size;
-      }
-      visit(batch);
-    }
+    const Axis<kArrays> outer = take_longest();
+    for_each_index([&](const auto& offsets) { visit(Batch<kArrays>{outer, inner, offsets}); });
   }
 
   // The same, with the two longest axes as the batch.

@@ -7,23 +7,28 @@
 #include "problem/attention/problem.h"
 #include "problem/conv/problem.h"
 #include "problem/fill/problem.h"
+#include "problem/gemm/normalized_problem.h"
 #include "problem/gemm/problem.h"
 #include "problem/indexer/problem.h"
 #include "problem/mlp/problem.h"
 #include "problem/moe/problem.h"
+#include "problem/moe/route_problem.h"
 #include "problem/norm/problem.h"
 #include "problem/pointwise/problem.h"
 #include "problem/quantize/problem.h"
 #include "problem/random/problem.h"
+#include "problem/rope/problem.h"
+#include "problem/sample/problem.h"
 #include "problem/sum/problem.h"
 
 namespace ridgeline {
 
-using Problem = std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, RouteProblem,
-                             CombineProblem, NarrowProblem, FewSlotsProblem, AttentionProblem, BoundsProblem,
-                             ConvProblem, TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem,
-                             RandomProblem, RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem,
-                             MergeProblem, IndexerProblem>;
+using Problem =
+    std::variant<GemmProblem, FillProblem, QuantizeProblem, DequantizeProblem, SortSlotsProblem,
+                 CombineProblem, NarrowProblem, FewSlotsProblem, AttentionProblem, BoundsProblem, ConvProblem,
+                 TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem, RandomProblem,
+                 RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem, MergeProblem, IndexerProblem,
+                 NormalizedGemmProblem, RopeProblem, RouteProblem, SampleProblem>;
 
 // Calls visit(address) with a reference to every address that the problem holds, null ones included. Each
 // kind of problem has an overload beside its struct. Those name every field in a structured binding, which

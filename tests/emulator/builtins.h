@@ -84,6 +84,9 @@ inline unsigned __reduce_or_sync(unsigned mask, unsigned value) {
   return std::reduce(values.begin(), values.end(), uint64_t{0}, std::bit_or());
 }
 
+// A block's threads take turns, so any addition is atomic.
+inline void atomicAdd(unsigned* address, unsigned value) { *address += value; }
+
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }

@@ -8,8 +8,9 @@ from ridgeline._ops.quantize import quantized_input
 from ridgeline._ops.schema import INDEX_OF, SCHEMAS, Array, Attributes, dtype_choice
 from ridgeline._quantized import Block, FloatFormat, wrapped
 
-__all__ = ["addmm", "linear", "matmul", "mlp"]
+__all__ = ["addmm", "linear", "matmul", "mlp", "rms_norm_linear"]
 
+_RMS_NORM_LINEAR = INDEX_OF["rms_norm_linear"]
 _LINEAR, _MLP, _MATMUL, _ADDMM = (INDEX_OF[name] for name in ("linear", "mlp", "matmul", "addmm"))
 
 
@@ -61,8 +62,8 @@ def linear(
         x: `[..., K]`, in float16, bfloat16 or float32, or a `Quantized`.
         weight: `[N, K]` in x's dtype, a `Quantized` or a `Prepared`; `[2N, K]` for a gated activation.
         bias: one value for each row of `weight`, in any of the three dtypes.
-        activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, or gated: `"swiglu"`, `"geglu"`, `SwiGLU`.
-            `"add_relu"` is a ReLU that follows the residual.
+        activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, `"squared_relu"`, or gated: `"swiglu"`,
+            `"geglu"`, `"geglu_tanh"`, `SwiGLU`. `"add_relu"` is a ReLU that follows the residual.
         gate_layout: whether the gate's rows come `"first"` (Llama), `"second"` (diffusers) or `"interleaved"`
             at the even indices (gpt-oss).
         residual: broadcasts to the result, in any of the three dtypes.
@@ -106,6 +107,29 @@ def mlp(
     The arguments are those of the two calls.
     """
     return call(_MLP, (x, w1, b1, w2, b2, residual), out, mlp_attributes(activation, gate_layout))
+
+
+def rms_norm_linear(
+    x: Array,
+    norm_weight: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    activation: Activation | None = None,
+    gate_layout: GateLayout = "first",
+    residual: Array | None = None,
+    quantize_input: FloatFormat | None = None,
+    out: Array | None = None,
+    out_dtype: Any = None,
+) -> Array:
+    """`linear(rms_norm(x, norm_weight, eps, weight_offset=weight_offset), weight, bias, ...)`.
+
+    On Hopper it is one launch for up to 8 rows of bfloat16 and a prepared weight.
+    """
+    attributes = (*linear_attributes(activation, gate_layout, out_dtype, quantize_input), eps, weight_offset)
+    return call(_RMS_NORM_LINEAR, (x, weight, bias, residual, norm_weight), out, attributes)
 
 
 def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: Any = None) -> Array:

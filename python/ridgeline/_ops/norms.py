@@ -45,13 +45,14 @@ def layer_norm(
     bias: Array | None = None,
     eps: float = 1e-5,
     *,
+    weight_offset: float = 0.0,
     out: Array | None = None,
 ) -> Array:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
+    """`(x - mean) / sqrt(variance + eps) * (weight + weight_offset) + bias`, over the last axis.
 
     `weight` and `bias` may have any of the three dtypes, and the result has x's. `out` may be exactly x.
     """
-    return call(_LAYER, (x, weight, bias), out, (eps,))
+    return call(_LAYER, (x, weight, bias), out, (eps, weight_offset))
 
 
 def rms_norm(
@@ -59,16 +60,18 @@ def rms_norm(
     weight: Array | None = None,
     eps: float | None = None,
     *,
+    weight_offset: float = 0.0,
     residual: Array | None = None,
     out: Array | None = None,
     out_format: FloatFormat | None = None,
 ) -> Any:
-    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis.
+    """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset)`, over the last axis.
 
     Args:
         x: in float16, bfloat16 or float32.
         weight: in any of the three dtypes.
         eps: by default float32's machine epsilon.
+        weight_offset: is 1 in Gemma's norms.
         residual: is first added to x. The sum is rounded to their dtype, or to float32 if they differ.
         out: where to write. It may be exactly x or `residual`.
         out_format: makes the result a `Quantized`, as `quantize` would from its fp32 values.
@@ -76,6 +79,10 @@ def rms_norm(
     Returns:
         The result, in x's dtype unless it is quantised; with a residual, the pair `(result, x + residual)`.
     """
-    attributes = (_FLOAT32_EPSILON if eps is None else eps, "none" if out_format is None else out_format)
+    attributes = (
+        _FLOAT32_EPSILON if eps is None else eps,
+        "none" if out_format is None else out_format,
+        weight_offset,
+    )
     result = call(_RMS, (x, weight, residual), out, attributes)
     return wrapped(result) if residual is None else (wrapped(result[0]), result[1])

@@ -77,9 +77,14 @@ def _lies_beside(array: Array, neighbour: Array, framework: str) -> bool:
     return framework == "jax" or bool(array.device == neighbour.device)
 
 
-def _host_words(data: Array) -> tuple[int, int]:
+def key_beside(data: Array, neighbour: Array, framework: str) -> tuple[Array | None, tuple[int, int]]:
+    """Returns a key as an array that the kernel can read, or else as two words."""
+    if _lies_beside(data, neighbour, framework):
+        return words_beside(data, neighbour, framework) if framework == "jax" else data, (0, 0)
     first, second = data.tolist()
-    return first & _WORD, second & _WORD
+    words = first & _WORD, second & _WORD
+    # As attributes, JAX would compile each key anew.
+    return (words_beside(words, neighbour, framework), (0, 0)) if framework == "jax" else (None, words)
 
 
 def sample(
@@ -103,8 +108,7 @@ def sample(
     if out is not None and framework in ("jax", "mlx"):
         raise TypeError(f"{function}: out was given, but {framework.upper()} arrays are immutable")
 
-    key_array = data if _lies_beside(data, neighbour, framework) else None
-    words = (0, 0) if key_array is not None else _host_words(data)
+    key_array, words = key_beside(data, neighbour, framework)
     start_array = start if not is_number and _lies_beside(start, neighbour, framework) else None
     folds = function == "fold_in"
     start = 0 if start_array is not None else checked_integer(function, "data" if folds else "start", start)
@@ -118,8 +122,7 @@ def sample(
     if framework == "jax":
         from ridgeline._frameworks.jax import calls
 
-        # As attributes, every key and every step would be compiled anew.
-        key_array = words_beside(words if key_array is None else key_array, neighbour, framework)
+        # As an attribute, every step would be compiled anew.
         if folds and start_array is None:
             start, start_array = 0, words_beside(start, neighbour, framework)
         attributes = (impl, (0, 0), start, *after_start)

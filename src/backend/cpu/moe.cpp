@@ -43,7 +43,7 @@ void combine_chunk(const CombineProblem& problem, const Block& chunk) {
   store_row(problem.out, chunk, acc.data());
 }
 
-void route(const RouteProblem& problem, const Context& /*context*/) {
+void sort_slots(const SortSlotsProblem& problem, const Context& /*context*/) {
   const Routing& routing = problem.routing;
   std::vector<int64_t> next_row(routing.experts + 1);
   for_each_slot(routing, [&](int64_t token, int64_t choice) {
@@ -82,7 +82,7 @@ void narrow(const NarrowProblem& problem, const Context& /*context*/) {
   for (int64_t index = 0; index < problem.count; ++index) problem.narrow(index);
 }
 
-const Registration<RouteProblem> kRoute({route});
+const Registration<SortSlotsProblem> kSortSlots({sort_slots});
 const Registration<CombineProblem> kCombine({combine});
 const Registration<NarrowProblem> kNarrow({narrow});
 

@@ -4,6 +4,7 @@
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/plan/attention/gpu_plan.h"
 #include "backend/cuda/plan/conv/hopper_winograd.h"
+#include "backend/cuda/plan/gemm/few_rows.h"
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "backend/cuda/plan/mlp/gpu_plan.h"
 #include "backend/cuda/plan/moe/gpu_plan.h"
@@ -52,6 +53,10 @@ class CudaBackend final : public Backend {
 
   bool fuses(const FewSlotsProblem& problem, int device, const Options& options) const override {
     return gpu_fuses_few_slots(problem, properties(device), options);
+  }
+
+  bool fuses(const NormalizedGemmProblem& problem, int device, const Options& options) const override {
+    return few_rows_plan(problem, properties(device), options).has_value();
   }
 
   bool fuses(const AttentionProblem& problem, int device, const Options& options) const override {

@@ -2,6 +2,7 @@
 #include "backend/cuda/gemm.h"
 
 #include <utility>
+#include <variant>
 
 #include "backend/cuda/common/gemm/fallback.h"
 #include "backend/cuda/common/gemm/gather_rows.h"
@@ -11,6 +12,7 @@
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/sm80/gemm/launch.h"
 #include "backend/cuda/sm90/gemm/launch.h"
+#include "backend/cuda/sm90/strips/launch.h"
 
 namespace ridgeline::gpu {
 
@@ -61,7 +63,34 @@ void launch_implicit_gemm(const Queue& queue, const GemmProblem& problem, const 
   launch_hopper_implicit_gemm(queue, problem, windows, plan);
 }
 
-const Registration kGemmKernel(
-    planned_kernel<GemmProblem, GpuGemmPlan, plan_gpu_gemm, launch_gemm>({}, gpu_gemm_kernels));
+namespace {
 
+// The kernel for a few rows is no tile, and takes no workspace.
+using AnyPlan = std::variant<GpuGemmPlan, StripPlan>;
+
+Plan plan_any_gemm(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+  if (const auto strips = few_rows_plan({problem}, gpu, options)) return Plan(AnyPlan(*strips));
+  const GpuGemmPlan plan = plan_gpu_gemm(problem, gpu, options);
+  return Plan(AnyPlan(plan), plan.workspace_bytes);
+}
+
+void launch_any_gemm(const Queue& queue, const GemmProblem& problem, const Plan& planned,
+                     std::byte* workspace) {
+  const auto plan = planned.choice<AnyPlan>();
+  if (const auto* strips = std::get_if<StripPlan>(&plan)) return launch_few_rows(queue, {problem}, *strips);
+  launch_gemm(queue, problem, std::get<GpuGemmPlan>(plan), workspace);
+}
+
+std::vector<KernelEstimate> any_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,
+                                             const Options& options) {
+  std::vector<KernelEstimate> kernels = gpu_gemm_kernels(problem, gpu, options);
+  if (few_rows_plan({problem}, gpu, options))
+    kernels.insert(kernels.begin(), {std::string(kFewRowsName), kernels[0].microseconds});
+  return kernels;
+}
+
+const Registration kGemmKernel(Implementation<GemmProblem>{
+    {}, any_gemm_kernels, plan_any_gemm, launch_any_gemm});
+
+}  // namespace
 }  // namespace ridgeline::gpu

@@ -18,7 +18,8 @@ constexpr std::array<std::string_view, 3> kAlgorithms = {"auto", "direct", "wino
 
 // These are linear's activations, at the same indices, with the gated ones blanked out.
 constexpr auto kActivations = [] {
-  auto names = layer::kLinearActivations;
+  std::array<std::string_view, layer::kAddRelu + 1> names;
+  std::copy_n(layer::kLinearActivations.begin(), names.size(), names.begin());
   for (size_t gated = images::kActivations.size(); gated < layer::kAddRelu; ++gated) names[gated] = "";
   return names;
 }();

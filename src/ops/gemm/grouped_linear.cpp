@@ -45,7 +45,9 @@ void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Pr
                           .gate_rows = layer::gate_rows(arguments, out.shape[1])}));
 }
 
-void lower(const Arguments& arguments, Program& program) { layer::lower(arguments, multiply, program); }
+void lower(const Arguments& arguments, Program& program) {
+  layer::lower(arguments, *arguments.inputs[kX], multiply, program);
+}
 
 const Registered kGroupedLinear({.name = "grouped_linear",
                                  .inputs = kInputs,

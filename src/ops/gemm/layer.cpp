@@ -22,6 +22,8 @@ void multiply_into_result(const Arguments& arguments, const Tensor& x, Multiply 
 Activation activation_of(const Arguments& arguments) {
   const int choice = arguments.choice(kActivation);
   if (choice == kAddRelu) return {ActivationKind::kRelu};
+  if (choice == kGegluTanh) return {ActivationKind::kGegluTanh};
+  if (choice == kSquaredRelu) return {ActivationKind::kSquaredRelu};
   if (choice != kClampedSwiglu) return {.kind = static_cast<ActivationKind>(choice)};
   const auto number = [&](Attribute which) { return static_cast<float>(arguments.real(which)); };
   const Activation swiglu{ActivationKind::kSwiglu, number(kSwigluAlpha), number(kSwigluLimit),
@@ -79,8 +81,7 @@ Tensor quantized_copy(const Tensor& source, const QuantizedSpec& spec, Quantized
   return copy;
 }
 
-void lower(const Arguments& arguments, Multiply multiply, Program& program) {
-  const Tensor& x = *arguments.inputs[kX];
+void lower(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program) {
   const auto spec = optional_spec(arguments.choice(kQuantizeInput));
   if (!spec) return multiply_into_result(arguments, x, multiply, program);
   Quantized parts;

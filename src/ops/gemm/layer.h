@@ -6,13 +6,16 @@
 
 namespace ridgeline::layer {
 
-// In the order of ActivationKind, then SwiGLU with its parameters, and then the ReLU that follows the
-// residual.
-inline constexpr std::array<std::string_view, 9> kLinearActivations = {
-    "none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "clamped_swiglu", "add_relu"};
-inline constexpr int kClampedSwiglu = 7;
-inline constexpr int kAddRelu = 8;
-inline constexpr std::span<const std::string_view> kActivations(kLinearActivations.data(), kAddRelu);
+// In the order of rl_activation. The first seven are also in that of ActivationKind.
+inline constexpr std::array<std::string_view, 11> kLinearActivations = {
+    "none",  "relu",           "gelu",     "gelu_tanh",  "silu",        "swiglu",
+    "geglu", "clamped_swiglu", "add_relu", "geglu_tanh", "squared_relu"};
+enum NamedActivation : uint8_t { kClampedSwiglu = 7, kAddRelu, kGegluTanh, kSquaredRelu };
+inline constexpr auto kActivations = [] {
+  auto names = kLinearActivations;
+  names[kAddRelu] = "";
+  return names;
+}();
 inline constexpr std::array<std::string_view, 3> kGateLayouts = {"first", "second", "interleaved"};
 
 enum Attribute : uint8_t {
@@ -61,6 +64,6 @@ Tensor quantized_copy(const Tensor& source, const QuantizedSpec& spec, Quantized
 using Multiply = void (*)(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program);
 
 // Adds the GEMM, and any launches that quantize_input and out_format ask for.
-void lower(const Arguments& arguments, Multiply multiply, Program& program);
+void lower(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program);
 
 }  // namespace ridgeline::layer

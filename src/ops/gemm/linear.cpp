@@ -1,6 +1,8 @@
-// linear: activation(x @ weight.T + bias) + residual.
+// linear: activation(x @ weight.T + bias) + residual. rms_norm_linear normalises x first.
 #include "core/error.h"
+#include "ops/gemm/grouped_lowering.h"
 #include "ops/gemm/layer.h"
+#include "ops/norm/norm.h"
 
 namespace ridgeline {
 namespace {
@@ -51,7 +53,7 @@ ResultTypes infer(const Arguments& arguments) {
   return {layer::result_type(arguments, result_shape(arguments))};
 }
 
-void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
+Gemm gemm_of(const Arguments& arguments, const Tensor& x, const Tensor& out) {
   Gemm gemm({x}, {*arguments.inputs[kWeight]}, out, arguments.inputs[kResidual]);
   gemm.follows_own_launch = &x != arguments.inputs[kX] && !x.empty();
   gemm.epilogue.relu_after_residual =
@@ -59,10 +61,16 @@ void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Pr
   if (!gemm.epilogue.relu_after_residual) gemm.epilogue.activation = layer::activation_of(arguments);
   gemm.gate_rows = layer::gate_rows(arguments, out.size_from_end(0));
   if (const Tensor* bias = arguments.inputs[kBias]) gemm.epilogue.bias = matrix_of(*bias);
-  lower_gemm(gemm, program);
+  return gemm;
 }
 
-void lower(const Arguments& arguments, Program& program) { layer::lower(arguments, multiply, program); }
+void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
+  lower_gemm(gemm_of(arguments, x, out), program);
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  layer::lower(arguments, *arguments.inputs[kX], multiply, program);
+}
 
 const Registered kLinear({.name = "linear",
                           .inputs = kInputs,
@@ -73,5 +81,58 @@ const Registered kLinear({.name = "linear",
                           .lower = lower,
                           .weight = {WeightSpec::kRowsOfK, "[N, K]", 1, 2}});
 
+namespace normalized {
+
+constexpr int kNormWeight = kResidual + 1;
+constexpr InputSpec kAllInputs[] = {{.name = "x", .autocast = true},
+                                    kInputs[kWeight],
+                                    kInputs[kBias],
+                                    kInputs[kResidual],
+                                    {.name = "norm_weight"}};
+
+enum Attribute : uint8_t { kEpsilon = kAttributes.size(), kWeightOffset };
+constexpr auto kAllAttributes = [] {
+  std::array<AttributeSpec, kWeightOffset + 1> specs;
+  std::ranges::copy(kAttributes, specs.begin());
+  specs[kEpsilon] = AttributeSpec::real("eps");
+  specs[kWeightOffset] = AttributeSpec::real("weight_offset");
+  return specs;
+}();
+
+void check_with_norm(const Arguments& arguments) {
+  check(arguments);
+  check_shape("norm_weight", *arguments.inputs[kNormWeight], {arguments.inputs[kX]->shape.back()});
+  checked_epsilon(arguments.real(kEpsilon));
+}
+
+void lower_with_norm(const Arguments& arguments, Program& program) {
+  const Tensor& x = *arguments.inputs[kX];
+  const Tensor& out = *arguments.out();
+  const RowNormProblem norm{.statistic = RowStatistic::kMeanSquare,
+                            .epsilon = checked_epsilon(arguments.real(kEpsilon)),
+                            .weight_offset = static_cast<float>(arguments.real(kWeightOffset)),
+                            .weight = matrix_of(*arguments.inputs[kNormWeight])};
+  if (out.parts == nullptr && arguments.choice(layer::kQuantizeInput) == 0) {
+    const std::vector<GemmProblem> gemms = problems_of(gemm_of(arguments, x, out));
+    const NormalizedGemmProblem fused{gemms[0], norm.weight, norm.epsilon, norm.weight_offset};
+    // A column-major result is computed as its transpose, in which x is not A.
+    if (gemms.size() == 1 && (out.size_from_end(0) == 1 || out.stride_from_end(0) == 1) &&
+        program.fuses(fused))
+      return program.add(fused);
+  }
+  const Tensor normalized = program.temporary(x.shape, x.dtype);
+  if (!x.empty()) lower_rows(norm, {&x, &normalized}, program);
+  layer::lower(arguments, normalized, multiply, program);
+}
+
+const Registered kRmsNormLinear({.name = "rms_norm_linear",
+                                 .inputs = kAllInputs,
+                                 .attributes = kAllAttributes,
+                                 .results = layer::kResults,
+                                 .check = check_with_norm,
+                                 .infer = infer,
+                                 .lower = lower_with_norm});
+
+}  // namespace normalized
 }  // namespace
 }  // namespace ridgeline

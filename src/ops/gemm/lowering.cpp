@@ -148,7 +148,7 @@ void split_gate(GemmProblem& problem, const GateRows& rows) {
   problem.epilogue.bias_up.data = up;
 }
 
-void lower_gemm(Gemm& gemm, Program& program) {
+std::vector<GemmProblem> problems_of(Gemm gemm) {
   restore_vector_axes(gemm);
   Operand a = operand_of(gemm.a);
   const bool any_rows = has_even_rows(a);
@@ -157,7 +157,14 @@ void lower_gemm(Gemm& gemm, Program& program) {
   for (int from_end = any_rows ? 1 : 2; from_end < gemm.out.rank(); ++from_end)
     axes.add(axis_at(gemm, from_end));
   const GemmAxis rows = any_rows ? axes.take_best(merit_as_rows) : axis_at(gemm, 1);
-  axes.for_each_batch([&](const Batch<kArrays>& batch) { program.add(make_problem(gemm, a, rows, batch)); });
+  std::vector<GemmProblem> problems;
+  axes.for_each_batch(
+      [&](const Batch<kArrays>& batch) { problems.push_back(make_problem(gemm, a, rows, batch)); });
+  return problems;
+}
+
+void lower_gemm(const Gemm& gemm, Program& program) {
+  for (const GemmProblem& problem : problems_of(gemm)) program.add(problem);
 }
 
 }  // namespace ridgeline

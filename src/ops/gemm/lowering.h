@@ -1,6 +1,8 @@
 // What linear, matmul and addmm share: their checks, and their lowering to GemmProblem.
 #pragma once
 
+#include <vector>
+
 #include "dispatch/quantized.h"
 #include "dispatch/schema.h"
 #include "problem/gemm/problem.h"
@@ -55,6 +57,9 @@ struct Gemm {
   Epilogue epilogue;  // Its residual is filled in from the one above.
 };
 
-void lower_gemm(Gemm& gemm, Program& program);
+// There is more than one only if the batch axes cannot be merged into two.
+std::vector<GemmProblem> problems_of(Gemm gemm);
+
+void lower_gemm(const Gemm& gemm, Program& program);
 
 }  // namespace ridgeline

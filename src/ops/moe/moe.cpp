@@ -169,9 +169,9 @@ Groups unsorted_slots(const Routing& routing) {
 Groups add_sort(Routing& routing, Program& program) {
   const auto indices = [&](int64_t count) { return indices_of(program.temporary({count}, Dtype::kInt32)); };
   routing.positions = indices(routing.slots());
-  const RouteProblem route{routing, indices(routing.experts + 1), indices(routing.slots())};
-  program.add(route);
-  return {.layout = GroupLayout::kOffsets, .indices = route.offsets, .sources = route.sources};
+  const SortSlotsProblem sort{routing, indices(routing.experts + 1), indices(routing.slots())};
+  program.add(sort);
+  return {.layout = GroupLayout::kOffsets, .indices = sort.offsets, .sources = sort.sources};
 }
 
 // The caller's kernels ended before this call's first launch passed its PDL wait, so in later launches the
@@ -262,7 +262,7 @@ void add_gemms(const Arguments& arguments, Routing& routing, const Tensor& rows,
 std::optional<FewSlotsProblem> as_one_problem(const Arguments& arguments, const CombineProblem& combine) {
   const auto& inputs = arguments.inputs;
   const auto spec = input_spec(arguments);
-  if (!spec || spec->scheme != default_spec(Format::kFp8E4m3).scheme || !is_plain(*inputs[kX]) ||
+  if ((spec && spec->scheme != default_spec(Format::kFp8E4m3).scheme) || !is_plain(*inputs[kX]) ||
       inputs[kHiddenFactor] != nullptr || inputs[kDown]->empty() || combine.routing.slots() == 0 ||
       !can_stay_unsorted(arguments, combine.routing))
     return std::nullopt;
@@ -276,8 +276,8 @@ std::optional<FewSlotsProblem> as_one_problem(const Arguments& arguments, const 
                                         .gate_rows = layer::gate_rows(arguments, shape[1])});
   const GemmProblem second =
       problem_of({.x = hidden, .weight = *inputs[kDown], .out = *arguments.out(), .bias = inputs[kDownBias]});
-  return FewSlotsProblem{combine,    shape[1], first.a.values, first.b,
-                         first.b_up, second.b, first.epilogue, second.epilogue.bias};
+  return FewSlotsProblem{combine,    shape[1], spec.has_value(), first.a.values,      first.b,
+                         first.b_up, second.b, first.epilogue,   second.epilogue.bias};
 }
 
 void lower(const Arguments& arguments, Program& program) {

@@ -1,4 +1,6 @@
 // layer_norm, rms_norm and group_norm.
+#include "ops/norm/norm.h"
+
 #include <limits>
 
 #include "core/error.h"
@@ -17,9 +19,11 @@ constexpr InputSpec kRmsInputs[] = {{.name = "x", .may_be_out = true},
                                     {.name = "residual", .optional = true, .may_be_out = true}};
 
 enum Attribute : uint8_t { kEpsilon, kOutFormat, kGroups = kOutFormat, kActivation };
-constexpr AttributeSpec kLayerAttributes[] = {AttributeSpec::real("eps")};
+constexpr AttributeSpec kLayerAttributes[] = {AttributeSpec::real("eps"),
+                                              AttributeSpec::real("weight_offset")};
 constexpr AttributeSpec kRmsAttributes[] = {AttributeSpec::real("eps"),
-                                            AttributeSpec::choice("out_format", kOptionalFormats)};
+                                            AttributeSpec::choice("out_format", kOptionalFormats),
+                                            AttributeSpec::real("weight_offset")};
 constexpr AttributeSpec kGroupAttributes[] = {AttributeSpec::real("eps"),
                                               AttributeSpec::integer("num_groups"),
                                               AttributeSpec::choice("activation", images::kActivations)};
@@ -27,10 +31,11 @@ constexpr AttributeSpec kGroupAttributes[] = {AttributeSpec::real("eps"),
 constexpr ResultSpec kRmsResults[] = {{.format_attribute = "out_format"},
                                       {.name = "sum", .kind = ArrayKind::kPlain}};
 
-float epsilon_of(const Arguments& arguments) {
-  const double epsilon = arguments.real(kEpsilon);
-  if (epsilon >= 0 && epsilon <= std::numeric_limits<float>::max()) return static_cast<float>(epsilon);
-  fail(Failure::kInvalidValue, "eps is ", epsilon, ", but must be finite and not negative");
+float epsilon_of(const Arguments& arguments) { return checked_epsilon(arguments.real(kEpsilon)); }
+
+// It is the last attribute of a layer norm and of an RMS norm.
+float weight_offset_of(const Arguments& arguments) {
+  return static_cast<float>(arguments.attributes.back().real);
 }
 
 // Checks that the weight, and the bias if `factors` is 2, have one value for each index along that axis of x.
@@ -46,45 +51,6 @@ void check_factors(const Arguments& arguments, int axis, int factors) {
   }
 }
 
-Matrix optional_matrix(const Tensor* tensor) { return tensor != nullptr ? matrix_of(*tensor) : Matrix{}; }
-
-// The arrays of a norm over rows. All but x and out may be null.
-struct Rows {
-  const Tensor* x;
-  const Tensor* out;
-  const Tensor* residual = nullptr;
-  const Tensor* sum = nullptr;
-  const Tensor* out_scales = nullptr;
-};
-
-// Fills in the problem's sizes and arrays, and adds it.
-void lower_rows(RowNormProblem problem, const Rows& rows, Program& program) {
-  constexpr int kArrays = 5;
-  const std::array<const Tensor*, kArrays> tensors = {rows.x, rows.out, rows.residual, rows.sum,
-                                                      rows.out_scales};
-  const std::array matrices = {&problem.x, &problem.out, &problem.residual, &problem.sum,
-                               &problem.out_scales};
-  Axes<kArrays> axes;
-  for (int from_end = 1; from_end < rows.x->rank(); ++from_end) {
-    Axis<kArrays> axis{rows.x->size_from_end(from_end), {}};
-    for (int i = 0; i < kArrays; ++i)
-      axis.strides[i] = tensors[i] != nullptr ? tensors[i]->stride_from_end(from_end) : 0;
-    axes.add(axis);
-  }
-  const Axis<kArrays> longest = axes.take_best([](const Axis<kArrays>& axis) { return axis.size; });
-  problem.rows = longest.size;
-  problem.columns = rows.x->size_from_end(0);
-  axes.for_each_batch([&](const Batch<kArrays>& batch) {
-    problem.batch_sizes = batch.sizes();
-    for (int i = 0; i < kArrays; ++i) {
-      *matrices[i] = optional_matrix(tensors[i]);
-      matrices[i]->row_stride = longest.strides[i];
-      batch.place(i, *matrices[i]);
-    }
-    program.add(problem);
-  });
-}
-
 void check_layer(const Arguments& arguments) {
   check_factors(arguments, arguments.inputs[kX]->rank() - 1, 2);
 }
@@ -96,6 +62,7 @@ ResultTypes infer_layer(const Arguments& arguments) {
 
 void lower_layer(const Arguments& arguments, Program& program) {
   lower_rows({.epsilon = epsilon_of(arguments),
+              .weight_offset = weight_offset_of(arguments),
               .weight = optional_matrix(arguments.inputs[kWeight]),
               .bias = optional_matrix(arguments.inputs[kBias])},
              {arguments.inputs[kX], arguments.out()}, program);
@@ -120,8 +87,9 @@ void lower_rms(const Arguments& arguments, Program& program) {
   const Tensor& out = *arguments.out();
   const RowNormProblem problem{.statistic = RowStatistic::kMeanSquare,
                                .epsilon = epsilon_of(arguments),
+                               .weight_offset = weight_offset_of(arguments),
                                .weight = optional_matrix(arguments.inputs[kWeight])};
-  Rows rows{arguments.inputs[kX], &out, arguments.inputs[kResidual], arguments.results[1]};
+  NormRows rows{arguments.inputs[kX], &out, arguments.inputs[kResidual], arguments.results[1]};
   if (out.parts == nullptr) return lower_rows(problem, rows, program);
   if (out.dtype == Dtype::kFloat8E4m3 && !out.empty()) {
     rows.out_scales = &out.parts->scales;
@@ -221,4 +189,37 @@ const Registered kGroupNorm({.name = "group_norm",
                              .lower = lower_group});
 
 }  // namespace
+
+float checked_epsilon(double epsilon) {
+  if (epsilon >= 0 && epsilon <= std::numeric_limits<float>::max()) return static_cast<float>(epsilon);
+  fail(Failure::kInvalidValue, "eps is ", epsilon, ", but must be finite and not negative");
+}
+
+void lower_rows(RowNormProblem problem, const NormRows& rows, Program& program) {
+  constexpr int kArrays = 5;
+  const std::array<const Tensor*, kArrays> tensors = {rows.x, rows.out, rows.residual, rows.sum,
+                                                      rows.out_scales};
+  const std::array matrices = {&problem.x, &problem.out, &problem.residual, &problem.sum,
+                               &problem.out_scales};
+  Axes<kArrays> axes;
+  for (int from_end = 1; from_end < rows.x->rank(); ++from_end) {
+    Axis<kArrays> axis{rows.x->size_from_end(from_end), {}};
+    for (int i = 0; i < kArrays; ++i)
+      axis.strides[i] = tensors[i] != nullptr ? tensors[i]->stride_from_end(from_end) : 0;
+    axes.add(axis);
+  }
+  const Axis<kArrays> longest = axes.take_best([](const Axis<kArrays>& axis) { return axis.size; });
+  problem.rows = longest.size;
+  problem.columns = rows.x->size_from_end(0);
+  axes.for_each_batch([&](const Batch<kArrays>& batch) {
+    problem.batch_sizes = batch.sizes();
+    for (int i = 0; i < kArrays; ++i) {
+      *matrices[i] = optional_matrix(tensors[i]);
+      matrices[i]->row_stride = longest.strides[i];
+      batch.place(i, *matrices[i]);
+    }
+    program.add(problem);
+  });
+}
+
 }  // namespace ridgeline

@@ -7,6 +7,7 @@
 #include "dispatch/c_fields.h"
 #include "dispatch/program.h"
 #include "ops/axes.h"
+#include "ops/random/keys.h"
 
 namespace ridgeline {
 namespace {
@@ -16,9 +17,6 @@ constexpr InputSpec kKeyInput{.name = "key", .kind = ArrayKind::kKey, .optional 
 constexpr InputSpec kInputs[] = {kKeyInput, {.name = "start", .kind = ArrayKind::kCounter, .optional = true}};
 constexpr InputSpec kFoldInputs[] = {kKeyInput,
                                      {.name = "data", .kind = ArrayKind::kCounter, .optional = true}};
-
-// In the order of Generator.
-constexpr std::array<std::string_view, 3> kGenerators = {"threefry", "threefry_legacy", "philox"};
 
 // Every operation's attributes begin with these. A total of 0 means that the stream ends with the slice.
 enum Attribute : uint8_t { kImpl, kKeyWords, kFirst, kTotal, kOwn };
@@ -53,30 +51,21 @@ int64_t count_of(const Tensor& out) {
   return whole_number("the number of elements", count);
 }
 
-Indices indices_of(const Tensor* array) {
-  if (array == nullptr) return {};
-  return {.data = array->data,
-          .column_step = array->stride_from_end(0) * size_of(array->dtype),
-          .wide = array->dtype == Dtype::kInt64};
-}
-
 // Checks everything but the result's dtype.
 Stream stream_of(const Arguments& arguments, Distribution distribution, int64_t count) {
   const Tensor* key = arguments.inputs[kKey];
   const Tensor* offset = arguments.inputs[kOffset];
-  if (key != nullptr && key->shape != Dims{2})
-    fail(Failure::kInvalidValue, "key has shape ", key->shape, ", but must be one key, of shape [2]");
+  check_single_key(key);
   if (offset != nullptr && count_of(*offset) != 1) {
     fail(Failure::kInvalidValue, distribution == Distribution::kKeys ? "data" : "start", " has shape ",
          offset->shape, ", but must be one number");
   }
-  const auto word = [&](int index) { return static_cast<uint32_t>(arguments.pair(kKeyWords)[index]); };
   const Dtype dtype = arguments.out()->dtype;
   Stream stream{.recipe = {arguments.choice<Generator>(kImpl), distribution, dtype, dtype},
                 .offset_is_unsigned = offset != nullptr && offset->dtype == Dtype::kUint32,
-                .key = {word(0), word(1)},
-                .key_array = indices_of(key),
-                .offset = indices_of(offset),
+                .key = key_words_of(arguments, kKeyWords),
+                .key_array = words_of(key),
+                .offset = words_of(offset),
                 .start = whole_number("start", arguments.integer(kFirst)),
                 .total = whole_number("total", arguments.integer(kTotal))};
   if (stream.total > 0 && stream.start + count > stream.total) {

@@ -45,14 +45,14 @@ void for_each_address(Routing& routing, Visit&& visit) {
 
 // A stable sort of the slots by expert. It writes `routing.positions`, `offsets` and `sources`, all as dense
 // int32.
-struct RouteProblem {
+struct SortSlotsProblem {
   Routing routing;
   Indices offsets;
   Indices sources;  // The token of each sorted row.
 };
 
 template <class Visit>
-void for_each_address(RouteProblem& problem, Visit&& visit) {
+void for_each_address(SortSlotsProblem& problem, Visit&& visit) {
   auto& [routing, offsets, sources] = problem;
   for_each_address(routing, visit);
   for (Indices* array : {&offsets, &sources}) visit(array->data);
@@ -75,11 +75,12 @@ void for_each_address(CombineProblem& problem, Visit&& visit) {
   for (Matrix* matrix : {&weights, &rows, &residual, &out}) visit(matrix->data);
 }
 
-// A whole layer in which each slot is a GEMM of one row. A plain x and the hidden layer are quantised to
-// E4M3, in blocks of (1, 128). A back end is given this problem only if its `fuses` has accepted it.
+// A whole layer in which each slot is a GEMM of one row. A back end is given this problem only if its `fuses`
+// has accepted it.
 struct FewSlotsProblem {
   CombineProblem combine;  // It has no `rows`.
   int64_t hidden = 0;
+  bool quantizes = false;  // Whether x and the hidden layer are quantised to E4M3, in blocks of (1, 128).
   Matrix x;
   Operand gate;
   Operand up;
@@ -90,7 +91,7 @@ struct FewSlotsProblem {
 
 template <class Visit>
 void for_each_address(FewSlotsProblem& problem, Visit&& visit) {
-  auto& [combine, hidden, x, gate, up, down, epilogue, down_bias] = problem;
+  auto& [combine, hidden, quantizes, x, gate, up, down, epilogue, down_bias] = problem;
   for_each_address(combine, visit);
   for_each_address(epilogue, visit);
   for (Operand* weight : {&gate, &up, &down}) for_each_address(*weight, visit);

@@ -10,8 +10,8 @@ namespace ridgeline {
 // that a group norm can walk.
 enum class RowStatistic : uint8_t { kVariance, kMeanSquare, kNone };
 
-// sum = x + residual, rounded to sum's type; then out = normalised(sum) * weight + bias, row by row. All
-// arrays but x and out are optional, and `sum` goes with `residual`.
+// sum = x + residual, rounded to sum's type; then out = normalised(sum) * (weight + weight_offset) + bias,
+// row by row. All arrays but x and out are optional, and `sum` goes with `residual`.
 struct RowNormProblem {
   static constexpr int kScaleColumns = 128;
 
@@ -20,6 +20,7 @@ struct RowNormProblem {
   BatchIndex batch_sizes{1, 1};
   RowStatistic statistic = RowStatistic::kVariance;
   float epsilon = 0;
+  float weight_offset = 0;
   Matrix x;
   Matrix residual;
   Matrix weight;
@@ -36,13 +37,17 @@ struct RowNormProblem {
   RL_HOST_DEVICE Place place_of(int64_t index) const {
     return index < rows ? Place{{}, index} : Place{batch_sizes.at(index / rows), index % rows};
   }
+  // Adding -0 keeps the sign of a zero.
+  RL_HOST_DEVICE float with_offset(float factor) const {
+    return factor + (weight_offset == 0 ? -0.0F : weight_offset);
+  }
   RL_HOST_DEVICE static ScaleRule scale_rule() { return {.largest = largest_value(Dtype::kFloat8E4m3)}; }
 };
 
 template <class Visit>
 void for_each_address(RowNormProblem& problem, Visit&& visit) {
-  auto& [rows, columns, batch_sizes, statistic, epsilon, x, residual, weight, bias, sum, out, out_scales] =
-      problem;
+  auto& [rows, columns, batch_sizes, statistic, epsilon, weight_offset, x, residual, weight, bias, sum, out,
+         out_scales] = problem;
   for (Matrix* matrix : {&x, &residual, &weight, &bias, &sum, &out, &out_scales}) visit(matrix->data);
 }
 

@@ -169,6 +169,50 @@ TEST_F(Api, MergesAttention) {
   EXPECT_FLOAT_EQ(log_sums[4], std::numbers::ln2_v<float>);
 }
 
+TEST_F(Api, RotatesAndCaches) {
+  float zero = 0;
+  float one = 1;
+  const Array cos{&zero, {1, 1}};
+  const Array sin{&one, {1, 1}};
+  ridgeline::rope(context, out, a, cos, sin);
+  EXPECT_EQ(result, (Values{-2, 1, -4, 3}));
+
+  int32_t first = 0;
+  const Array index{&first, {1}, {kDLInt, 32, 1}};
+  Values caches(4);
+  ridgeline::rope_and_cache(context, Array{result.data(), {1, 2, 2}}, Array{right.data(), {1, 2, 2}},
+                            Array{left.data(), {1, 1, 2}}, Array{&left[2], {1, 1, 2}}, cos, sin, index,
+                            Array{caches.data(), {1, 1, 1, 2}}, Array{&caches[2], {1, 1, 1, 2}}, index);
+  EXPECT_EQ(result, (Values{-6, 5, -8, 7}));
+  EXPECT_EQ(caches, (Values{-2, 1, 3, 4}));
+}
+
+TEST_F(Api, RoutesAndSamples) {
+  constexpr DLDataType kIndex{kDLInt, 32, 1};
+  std::vector<int32_t> ids(4);
+  ridgeline::route(context, Array{ids.data(), {2, 2}, kIndex}, out, a, 2);
+  EXPECT_EQ(ids, (std::vector{1, 0, 1, 0}));
+  EXPECT_FLOAT_EQ(result[0], 1 / (1 + std::exp(-1.0F)));
+
+  const Array token{ids.data(), {}, kIndex};
+  const Array logits{left.data(), {4}};
+  const Array key{&ids[2], {2}, kIndex};
+  EXPECT_EQ(ridgeline::sample_workspace_size(context, token, logits, key, 1, 1, 1, 0), 0U);
+  ridgeline::sample(context, token, logits, key, 1, 1, 1, 0);
+  EXPECT_EQ(ids[0], 3);
+}
+
+TEST_F(Api, NormalisesBeforeALinearLayer) {
+  Values rows{2, 2, -4, 4};
+  const Array x{rows.data(), {2, 2}};
+  const Array norm{left.data(), {2}};
+  std::vector<std::byte> workspace(ridgeline::rms_norm_linear_workspace_size(context, out, x, norm, b, 0, 1));
+  context.workspace = workspace.data();
+  context.workspace_size = workspace.size();
+  ridgeline::rms_norm_linear(context, out, x, norm, b, 0, 1);
+  EXPECT_EQ(result, (Values{28, 38, 8, 10}));
+}
+
 TEST_F(Api, IndexerLogitsAndAnFp8Cache) {
   constexpr DLDataType kIndex{kDLInt, 32, 1};
   constexpr DLDataType kByte{kDLUInt, 8, 1};

@@ -42,6 +42,41 @@ def test_matches_float64(hopper, changes):
     experts.run(hopper, replace(ONE_TOKEN, **changes))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"top_k": 1, "ids": (2,), "width": 8, "hidden": 8, "out": "float32"},
+        {
+            "top_k": 32,
+            "width": 72,
+            "hidden": 24,
+            "extras": True,
+            "index_dtype": "int64",
+            "ids": (-1, 0, 3, 4, 2**40),
+        },
+        {
+            "tokens": 3,
+            "top_k": 2,
+            "experts": 24,
+            "width": 264,
+            "hidden": 40,
+            "x": "float16",
+            "weights": "float16",
+            "out": "float16",
+        },
+        {"tokens": 11, "top_k": 1, "experts": 44, "width": 16, "hidden": 16, "extras": True},
+        {"activation": rl.SwiGLU(), "gate_layout": "interleaved", "extras": True},
+        {"activation": "squared_relu", "extras": True},
+        {"ids": (-1,), "extras": True},
+    ],
+    ids=str,
+)
+def test_16_bit_experts_match_float64(hopper, changes):
+    experts.run(hopper, replace(experts.Case(1, 3, 4, 520, 136), **changes))
+
+
 def test_it_rounds_as_the_grouped_gemms_do(hopper):
     operands = Operands(hopper)
     inputs = (

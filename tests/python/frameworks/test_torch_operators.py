@@ -37,6 +37,10 @@ def call_everything(device):
     rl.rms_norm(x, residual=x.float(), out_format="mxfp4")
     rl.prepare(x.new_ones(64, 64, 3, 3), "conv2d")
     rl.sum(x)
+    heads, slots = x[:2].view(2, 2, 64), torch.tensor([1, 0], device=device)
+    rl.rope_and_cache(
+        heads, heads, heads, x[:, :32], x[:, :32], slots, *(x.new_zeros(1, 2, 2, 64) for _ in range(2)), slots
+    )
     counts = torch.tensor([128], device=device, dtype=torch.int32)
     deep_gemm.m_grouped_bf16_gemm_nt_masked(x[None], x[None], torch.empty_like(x[None]), counts, 128)
     key = rl.random.key(1, like=x)

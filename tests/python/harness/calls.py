@@ -8,6 +8,7 @@ ROWS, WEIGHT, HEADS, IMAGES = (6, 128), (128, 128), (1, 2, 9, 64), (1, 64, 16, 1
 PACKED, PAGES = (6, 2, 64), (2, 16, 2, 64)
 BOUNDS = np.array([0, 2, 6], np.int32)
 IDS = np.array([[0, 1], [1, 0]] * 3, np.int32)
+KEY = rl.random.key(0)
 
 # Each entry has the function and its operands. A tuple stands for random values of that shape.
 CALLS = {
@@ -45,6 +46,10 @@ CALLS = {
     "group_norm": (lambda x: rl.group_norm(x, 4), [IMAGES]),
     "layer_norm": (rl.layer_norm, [ROWS]),
     "rms_norm": (lambda x, r: rl.rms_norm(x, residual=r)[0], [ROWS, ROWS]),
+    "rms_norm_linear": (rl.rms_norm_linear, [ROWS, (128,), WEIGHT]),
+    "rope": (rl.rope, [HEADS, (9, 32), (9, 32)]),
+    "route": (lambda logits: rl.route(logits, 3)[1], [ROWS]),
+    "sample": (lambda logits: rl.sample(logits, KEY, top_k=1), [ROWS]),
     "sum": (lambda x: rl.sum(x, 0), [(600, 40)]),
 }
 

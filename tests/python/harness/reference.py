@@ -29,7 +29,7 @@ class Bounded:
 
 
 def is_gated(activation):
-    return activation in ("swiglu", "geglu") or isinstance(activation, SwiGLU)
+    return activation in ("swiglu", "geglu", "geglu_tanh") or isinstance(activation, SwiGLU)
 
 
 def matmul(a, b, alpha=1.0, low_precision=False):
@@ -62,6 +62,9 @@ def _through(function, sums):
 def activate(sums, activation, gate_layout):
     if activation in (None, "add_relu"):
         return sums
+    if activation == "squared_relu":
+        value = np.maximum(sums.value, 0)
+        return Bounded(value**2, sums.error * (2 * value + sums.error) + FP32_ULP * value**2)
     if not is_gated(activation):
         return _through(PLAIN_ACTIVATIONS[activation], sums)
 
@@ -79,7 +82,10 @@ def activate(sums, activation, gate_layout):
         )
         up = Bounded(np.clip(up.value, -limit, limit), up.error).plus(activation.up_offset)
     else:
-        gate = _through(PLAIN_ACTIVATIONS["gelu" if activation == "geglu" else "silu"], gate)
+        gate = _through(
+            PLAIN_ACTIVATIONS[{"geglu": "gelu", "geglu_tanh": "gelu_tanh", "swiglu": "silu"}[activation]],
+            gate,
+        )
     value = gate.value * up.value
     error = gate.error * (np.abs(up.value) + up.error) + up.error * np.abs(gate.value)
     return Bounded(value, error + FP32_ULP * np.abs(value))

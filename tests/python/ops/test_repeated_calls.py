@@ -92,6 +92,18 @@ CALLS = {
     "quantize": lambda new: (rl.quantize, (new(M, K), "nvfp4"), {}),
     "dequantize": lambda new: (rl.dequantize, (rl.quantize(new(M, K), "fp8_e5m2"),), {}),
     "fill": lambda new: (rl.fill, (new(M, K)[:, ::2], 0.5), {}),
+    "rope": lambda new: (rl.rope, (new(M, 2, 64), new(M, 1, 16), new(M, 1, 16)), {"norm": new(64)}),
+    "route": lambda new: (lambda logits, bias: rl.route(logits, 3, bias=bias)[0], (new(M, N), new(N)), {}),
+    "sample": lambda new: (
+        rl.sample,
+        (new(M, K), new(2).int()),
+        {"top_k": new(M).abs().int(), "temperature": new(M).abs()},
+    ),
+    "norm and linear": lambda new: (
+        rl.rms_norm_linear,
+        (new(2, K), new(K), rl.prepare(new(N, K), "linear")),
+        {},
+    ),
     "K of zero": lambda new: (rl.linear, (new(M, 0), new(N, 0), new(N)), {}),
 }
 

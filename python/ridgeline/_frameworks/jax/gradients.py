@@ -18,6 +18,7 @@ from ridgeline._quantized import Quantized
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "none": lambda x: x,
+    "squared_relu": lambda x: jax.nn.relu(x) ** 2,
     "relu": jax.nn.relu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,
@@ -79,7 +80,10 @@ def _activated(values: Array, attributes: dict[str, Any]) -> Array:
     if layout == "second":
         gate, up = up, gate
     if activation != "clamped_swiglu":
-        return _ACTIVATIONS["gelu" if activation == "geglu" else "silu"](gate) * up
+        return (
+            _ACTIVATIONS[{"geglu": "gelu", "geglu_tanh": "gelu_tanh", "swiglu": "silu"}[activation]](gate)
+            * up
+        )
     alpha, limit, offset = (attributes[f"swiglu_{name}"] for name in ("alpha", "limit", "up_offset"))
     gate = jnp.minimum(gate, limit)
     return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + offset)

@@ -7,7 +7,7 @@ import torch
 
 from ridgeline._ops.schema import Array
 
-_GATED = ("swiglu", "geglu", "clamped_swiglu")
+_GATED = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 
 
 class Backward(NamedTuple):
@@ -47,9 +47,10 @@ def _through_gate(gradient: Array, values: Array, attributes: dict[str, Any]) ->
     if layout == "second":
         gate, up = up, gate
 
-    if attributes["activation"] == "geglu":
-        to_gate = torch.ops.aten.gelu_backward(gradient * up, gate)
-        to_up = gradient * torch.nn.functional.gelu(gate)
+    if attributes["activation"] in ("geglu", "geglu_tanh"):
+        form = "none" if attributes["activation"] == "geglu" else "tanh"
+        to_gate = torch.ops.aten.gelu_backward(gradient * up, gate, approximate=form)
+        to_up = gradient * torch.nn.functional.gelu(gate, approximate=form)
     else:
         alpha, limit, offset = 1.0, float("inf"), 0.0
         if attributes["activation"] == "clamped_swiglu":
@@ -71,6 +72,8 @@ def _through_activation(gradient: Array, values: Array, attributes: dict[str, An
         return _through_gate(gradient, values, attributes)
     if activation == "relu":
         return torch.ops.aten.threshold_backward(gradient, values, 0)
+    if activation == "squared_relu":
+        return gradient * 2 * values.relu()
     if activation == "silu":
         return gradient * _swish_slope(values, 1.0)
     return torch.ops.aten.gelu_backward(

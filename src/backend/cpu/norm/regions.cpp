@@ -150,8 +150,9 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
     if (problem.sum.present()) store_rows(problem.sum, block, values.data(), block.columns);
     const Chunk& weights = weight.of(block);
     const Chunk& biases = bias.of(block);
-    vectorised([&, count, mean, factor] {
-      for (int i = 0; i < count; ++i) values[i] = (values[i] - mean) * factor * weights[i] + biases[i];
+    vectorised([&, count, mean, factor, offset = problem.with_offset(-0.0F)] {
+      for (int i = 0; i < count; ++i)
+        values[i] = (values[i] - mean) * factor * (weights[i] + offset) + biases[i];
     });
     activate(activation, values.data(), count);
     if (problem.out_scales.present()) return store_quantized(problem, block, values);

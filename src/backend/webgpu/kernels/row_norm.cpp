@@ -26,7 +26,8 @@ void run_norm(Recorder& recorder, const RowNormProblem& problem) {
     Dispatch dispatch(recorder, {"row_norm", "rows"});
     for (const View& view : part.views) dispatch.array(view);
     dispatch.constant("CENTRED", problem.statistic == RowStatistic::kVariance ? 1 : 0)
-        .real("epsilon", problem.epsilon);
+        .real("epsilon", problem.epsilon)
+        .real("weight_offset", problem.weight_offset);
     run_rows(dispatch, part.views[0].sizes);
   });
 }

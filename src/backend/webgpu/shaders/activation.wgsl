@@ -27,7 +27,8 @@ fn activated(x: vec4f) -> vec4f {
   switch (p.activation) {
     case 1: { return at_least(x, 0.0); }
     case 2, 6: { return gelu(x); }
-    case 3: { return gelu_tanh(x); }
+    case 3, 7: { return gelu_tanh(x); }
+    case 8: { return at_least(x, 0.0) * at_least(x, 0.0); }
     case 4, 5: {
       let clamped = at_most(x, p.gate_limit);
       return times_sigmoid(clamped, -LOG2_E * p.gate_alpha * clamped);

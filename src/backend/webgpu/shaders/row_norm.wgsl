@@ -33,7 +33,9 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) local
   for (var column = member.lane * 4; column < member.columns; column += p.team * 4) {
     let values = input(member, column);
     var result = (values - mean) * factor;
-    if (weight_present) { result *= weight_load4(weight_row(0, 0, 0, column, p.columns)); }
+    var weight = vec4f(1.0);
+    if (weight_present) { weight = weight_load4(weight_row(0, 0, 0, column, p.columns)); }
+    result *= select(weight + p.weight_offset, weight, p.weight_offset == 0.0);
     if (bias_present) { result += bias_load4(bias_row(0, 0, 0, column, p.columns)); }
     if (sum_present) { sum_store4(sum_row(i.x, i.y, i.z, column, p.columns), values); }
     out_store4(out_row(i.x, i.y, i.z, column, p.columns), result);

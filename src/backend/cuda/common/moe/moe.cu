@@ -1,4 +1,4 @@
-// The kernels around a mixture of experts' GEMMs: routing slots to experts, combining results, and narrowing
+// The kernels around a mixture of experts' GEMMs: sorting slots by expert, combining results, and narrowing
 // indices.
 #include <algorithm>
 
@@ -13,21 +13,21 @@ namespace ridgeline::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRouteThreads = 1024;  // Routing has large blocks because each block reads every slot.
-constexpr int kInFlight = 8;         // A thread issues this many loads before it waits for any.
+constexpr int kSortThreads = 1024;  // Sorting has large blocks because each block reads every slot.
+constexpr int kInFlight = 8;        // A thread issues this many loads before it waits for any.
 constexpr int kLanes = 32;
-constexpr int kWarps = kRouteThreads / kLanes;
+constexpr int kWarps = kSortThreads / kLanes;
 constexpr unsigned kAllLanes = ~0U;
 constexpr unsigned kNoExpert = ~0U;
 
-struct RouteParams : RouteProblem {
+struct SortParams : SortSlotsProblem {
   FastDivisor top_k;
   bool dense;  // Whether the expert ids are contiguous.
 };
 
 // Calls `visit(slot, its expert)` in all lanes together, over the warp's consecutive share of the slots.
 template <class Id, class Visit>
-RL_DEVICE void scan_own_slots(const RouteParams& problem, Visit&& visit) {
+RL_DEVICE void scan_own_slots(const SortParams& problem, Visit&& visit) {
   const Routing& routing = problem.routing;
   const auto slots = static_cast<unsigned>(routing.slots());
   const unsigned share = round_up(ceil_div(slots, kWarps), kLanes);
@@ -68,7 +68,7 @@ RL_DEVICE void scan_own_slots(const RouteParams& problem, Visit&& visit) {
 // experts, so no block waits for another and no counter has to be cleared. One extra block, past the last
 // expert, writes the final offset.
 template <class Id>
-__global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ RouteParams problem) {
+__global__ void __launch_bounds__(kSortThreads) sort_slots(const __grid_constant__ SortParams problem) {
   __shared__ int earlier_by_warp[kWarps];
   __shared__ int own_by_warp[kWarps];
   ptx::wait_for_previous_kernel();
@@ -203,16 +203,16 @@ void launch_blocks(const Queue& queue, void (*kernel)(Problem), const Problem& p
          &problem);
 }
 
-void launch_route(const Queue& queue, const RouteProblem& problem, int sm_limit) {
+void launch_sort(const Queue& queue, const SortSlotsProblem& problem, int sm_limit) {
   const Routing& routing = problem.routing;
   const int64_t size = routing.ids.wide ? sizeof(int64_t) : sizeof(int32_t);
   const bool dense =
       routing.ids.row_step == routing.top_k * size && (routing.top_k == 1 || routing.ids.column_step == size);
   // Launch no more warps than can have one slot in each lane.
-  const auto threads = static_cast<int>(round_up(std::min<int64_t>(routing.slots(), kRouteThreads), kLanes));
-  launch_blocks(queue, routing.ids.wide ? &route<uint64_t> : &route<uint32_t>,
-                RouteParams{problem, FastDivisor(static_cast<int>(routing.top_k)), dense},
-                routing.experts + 1, sm_limit, threads);
+  const auto threads = static_cast<int>(round_up(std::min<int64_t>(routing.slots(), kSortThreads), kLanes));
+  launch_blocks(queue, routing.ids.wide ? &sort_slots<uint64_t> : &sort_slots<uint32_t>,
+                SortParams{problem, FastDivisor(static_cast<int>(routing.top_k)), dense}, routing.experts + 1,
+                sm_limit, threads);
 }
 
 void launch_combine(const Queue& queue, const CombineProblem& problem, int sm_limit) {
@@ -232,7 +232,7 @@ void launch_narrow(const Queue& queue, const NarrowProblem& problem, int sm_limi
   launch_blocks(queue, &narrow, problem, ceil_div(problem.count, kThreads), sm_limit);
 }
 
-const Registration kRouteKernel(simple_kernel<RouteProblem, launch_route>("moe"));
+const Registration kSortKernel(simple_kernel<SortSlotsProblem, launch_sort>("moe"));
 const Registration kCombineKernel(simple_kernel<CombineProblem, launch_combine>("moe"));
 const Registration kNarrowKernel(simple_kernel<NarrowProblem, launch_narrow>("moe"));
 

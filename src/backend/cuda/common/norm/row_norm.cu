@@ -165,9 +165,10 @@ __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kVectors <= 3 ? 2 : 
       VectorValues values;
 #pragma unroll
       for (int j = 0; j < kVectorValues; ++j)
-        values[j] =
-            fmaf(normalizer(row.vectors[i][j]),
-                 kPlain || problem.weight.present() ? weight.vectors[i][j] : 1.0F, bias.vectors[i][j]);
+        values[j] = fmaf(normalizer(row.vectors[i][j]),
+                         kPlain ? weight.vectors[i][j]
+                                : problem.with_offset(problem.weight.present() ? weight.vectors[i][j] : 1.0F),
+                         bias.vectors[i][j]);
       if (!kPlain && problem.out_scales.present()) {
 #pragma unroll
         for (float& value : values) value = i < held ? value : 0;
@@ -199,8 +200,10 @@ RL_DEVICE void write_share(const RowNormProblem& problem, const Place& place, in
     if (column >= problem.columns) continue;
     const float value = summed_value(problem, place, column);
     if (problem.sum.present()) problem.sum.store(batch, row, column, value);
-    values[i] = fmaf(normalizer(value), problem.weight.present() ? problem.weight.load({}, 0, column) : 1.0F,
-                     problem.bias.present() ? problem.bias.load({}, 0, column) : 0.0F);
+    values[i] =
+        fmaf(normalizer(value),
+             problem.with_offset(problem.weight.present() ? problem.weight.load({}, 0, column) : 1.0F),
+             problem.bias.present() ? problem.bias.load({}, 0, column) : 0.0F);
   }
   if (problem.out_scales.present()) {
     const BlockScale block = scale_block<32>(values);

@@ -1,7 +1,7 @@
 // The mixture of experts for a few tokens on Hopper, which takes two launches.
 #pragma once
 
-#include "backend/cuda/plan/gpu.h"
+#include "backend/cuda/plan/gemm/strips.h"
 #include "backend/plan.h"
 #include "problem/moe/problem.h"
 
@@ -10,9 +10,10 @@ namespace ridgeline {
 inline constexpr int kMostFewSlotsChoices = 16;
 
 struct GpuFewSlotsPlan {
-  size_t workspace_bytes = 0;  // For the hidden layer, in fp32.
-  // Whether the second layer's weights are few enough to wait in L2 while the first layer runs.
+  size_t workspace_bytes = 0;  // For the hidden layer.
+  // With FP8 weights: whether the second layer's are few enough to wait in L2 while the first layer runs.
   bool prefetches = false;
+  StripPlan layers[2] = {};  // With 16-bit weights.
 };
 
 bool gpu_fuses_few_slots(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options);

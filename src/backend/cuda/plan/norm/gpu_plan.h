@@ -21,7 +21,7 @@ inline constexpr int kHoldingThreads = 512;
 inline constexpr int kMostHeldBytes = 192 << 10;
 
 inline bool is_plain_norm(const RowNormProblem& problem) {
-  return size_of(problem.x.dtype) == 2 && problem.weight.present() &&
+  return size_of(problem.x.dtype) == 2 && problem.weight.present() && problem.weight_offset == 0 &&
          problem.weight.dtype == problem.x.dtype && !problem.residual.present() &&
          !problem.out_scales.present();
 }

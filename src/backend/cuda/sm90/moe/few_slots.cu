@@ -1,4 +1,4 @@
-// A mixture of experts for a few tokens, in two launches. Each slot is a GEMM of one row, so weights go
+// A mixture of FP8 experts for a few tokens, in two launches. Each slot is a GEMM of one row, so weights go
 // straight from memory to registers, and each warp quantises the inputs that it needs for itself.
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/global_memory.cuh"
@@ -9,6 +9,7 @@
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/plan/gemm/tile.h"
 #include "backend/cuda/plan/moe/gpu_plan.h"
+#include "backend/cuda/sm90/strips/launch.h"
 #include "core/scale_rule.h"
 
 namespace ridgeline::gpu {
@@ -203,6 +204,7 @@ __global__ void __launch_bounds__(kMostSecondWarps* kWarpSize, 1)
 
 void launch_few_slots(const Queue& queue, const FewSlotsProblem& problem, const GpuFewSlotsPlan& plan,
                       std::byte* workspace) {
+  if (!problem.quantizes) return launch_plain_experts(queue, problem, plan, workspace);
   const Routing& routing = problem.combine.routing;
   const auto top_k = static_cast<int>(routing.top_k);
   const int warps = plan.prefetches ? kMostSecondWarps : kLeastSecondWarps;

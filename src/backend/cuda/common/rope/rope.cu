@@ -1,0 +1,127 @@
+// The kernel for rotary position embedding. A team of lanes takes one head.
+#include <bit>
+
+#include "backend/cuda/common/norm/team.cuh"
+#include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/ptx/global_memory.cuh"
+#include "backend/cuda/common/quantize/vector.cuh"
+#include "backend/cuda/common/runtime/registry.h"
+#include "backend/cuda/common/sync/parameters.cuh"
+#include "backend/cuda/plan/gemm/tile.h"
+#include "problem/rope/problem.h"
+
+namespace ridgeline::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+// Moves whole, aligned quads. It upcasts a value only when that is used, so that all loads are in flight
+// together.
+template <Dtype kDtype>
+struct AlignedQuads {
+  static constexpr int kSize = size_of(kDtype);
+
+  struct Quad : Words<4 * kSize> {
+    RL_DEVICE float operator[](int i) const {
+      return upcast(this->words[i * kSize / 4] >> i * kSize % 4 * 8, kDtype);
+    }
+  };
+
+  RL_DEVICE static Quad load(const Matrix& row, int column, int length) {
+    return length > 0 ? read_at<Quad>(row.data + column * kSize) : Quad{};
+  }
+  RL_DEVICE static void store(const Matrix& row, int column, int length, const float* values) {
+    Quad quad{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) quad.words[i * kSize / 4] |= round_to(values[i], kDtype) << i * kSize % 4 * 8;
+    if (length > 0) write_at(row.data + column * kSize, quad);
+  }
+};
+
+struct RopeParams {
+  RopeProblem problem;
+  FastDivisor heads;
+  int team_shift;
+  int64_t first_token;
+  int head_count;  // Of this launch.
+};
+
+template <class Quads, class TableQuads>
+__global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ RopeParams params) {
+  using Unit = HeadUnit<Quads, TableQuads>;
+  const Rotation& rotation = params.problem.rotation;
+  const int team = 1 << params.team_shift;
+  const int member = static_cast<int>(threadIdx.x) & (team - 1);
+  const int teams = kThreads >> params.team_shift;
+  for (const HeadArray& array : params.problem.arrays) {
+    if (array.norm.present() && threadIdx.x == 0)
+      ptx::prefetch(array.norm.address({}, 0, blockIdx.x % 2 * (array.columns - 1)));
+  }
+  if (!touch_parameters(params)) return;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+#pragma unroll 1
+  for (int first = static_cast<int>(blockIdx.x) * teams; first < params.head_count;
+       first += static_cast<int>(gridDim.x) * teams) {
+    const int index = first + static_cast<int>(threadIdx.x >> params.team_shift);
+    const auto [token, own] = params.heads.divide(min(index, params.head_count - 1));
+    Head head = params.problem.head(params.first_token + token, own);
+    if (index >= params.head_count) head.columns = head.turned = 0;
+    const Unit held(head, rotation, member);
+    float squares[] = {held.sum_of_squares()};
+#pragma unroll 1
+    for (int unit = member + team; unit < head.units(); unit += team)
+      squares[0] += Unit(head, rotation, unit).sum_of_squares();
+    Team::add_among_lanes(squares, team);
+    if (!head.out.present()) continue;
+    held.write(head, rotation, squares[0]);
+#pragma unroll 1
+    for (int unit = member + team; unit < head.units(); unit += team)
+      Unit(head, rotation, unit).write(head, rotation, squares[0]);
+  }
+}
+
+bool has_quads(const Matrix& matrix, Dtype dtype) {
+  const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data) / size_of(dtype));
+  return !matrix.present() ||
+         (matrix.dtype == dtype && matrix.column_stride == 1 &&
+          (first | matrix.row_stride | matrix.batch_strides.outer | matrix.batch_strides.inner) % 4 == 0);
+}
+
+template <Dtype kDtype>
+auto kernel_for(const RopeProblem& problem) {
+  const auto tables_are = [&](Dtype dtype) {
+    return has_quads(problem.cos, dtype) && has_quads(problem.sin, dtype);
+  };
+  bool aligned = problem.rotation.turned % 8 == 0;
+  for (const HeadArray& array : problem.arrays)
+    aligned = aligned && array.columns % 4 == 0 && has_quads(array.x, kDtype) &&
+              has_quads(array.out, kDtype) && has_quads(array.norm, kDtype);
+  if (aligned && tables_are(kDtype)) return &rope<AlignedQuads<kDtype>, AlignedQuads<kDtype>>;
+  if (aligned && tables_are(Dtype::kFloat32))
+    return &rope<AlignedQuads<kDtype>, AlignedQuads<Dtype::kFloat32>>;
+  return &rope<StridedQuads, StridedQuads>;
+}
+
+void launch_rope(const Queue& queue, const RopeProblem& problem, int sm_limit) {
+  constexpr int kMostHeads = 1 << 30;  // In one launch, which counts them in 32 bits.
+  if (problem.heads() == 0) return;
+  auto kernel = kernel_for<Dtype::kFloat32>(problem);
+  if (problem.arrays[0].x.dtype == Dtype::kBfloat16) kernel = kernel_for<Dtype::kBfloat16>(problem);
+  if (problem.arrays[0].x.dtype == Dtype::kFloat16) kernel = kernel_for<Dtype::kFloat16>(problem);
+  const int units = std::clamp(ceil_div(problem.arrays[0].columns, 8), 1, kWarpSize);
+  const int team_shift = std::bit_width(static_cast<unsigned>(units - 1));
+  const int64_t most_tokens = kMostHeads / problem.heads();
+  for (int64_t token = 0; token < problem.tokens; token += most_tokens) {
+    const RopeParams params{problem, FastDivisor(problem.heads()), team_shift, token,
+                            static_cast<int>(smaller(most_tokens, problem.tokens - token)) * problem.heads()};
+    launch(queue, reinterpret_cast<const void*>(kernel),
+           {looping_grid(ceil_div(params.head_count, kThreads >> team_shift), queue.gpu, sm_limit), kThreads},
+           &params);
+  }
+}
+
+const Registration kRopeKernel(simple_kernel<RopeProblem, launch_rope>("rope"));
+
+}  // namespace
+}  // namespace ridgeline::gpu

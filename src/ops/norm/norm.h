@@ -1,0 +1,27 @@
+// What other operations share with the norms.
+#pragma once
+
+#include "dispatch/program.h"
+
+namespace ridgeline {
+
+// Throws unless it is finite and not negative.
+float checked_epsilon(double epsilon);
+
+inline Matrix optional_matrix(const Tensor* tensor) {
+  return tensor != nullptr ? matrix_of(*tensor) : Matrix{};
+}
+
+// The arrays of a norm over rows. All but x and out may be null.
+struct NormRows {
+  const Tensor* x;
+  const Tensor* out;
+  const Tensor* residual = nullptr;
+  const Tensor* sum = nullptr;
+  const Tensor* out_scales = nullptr;
+};
+
+// Fills in the problem's sizes and arrays, and adds it.
+void lower_rows(RowNormProblem problem, const NormRows& rows, Program& program);
+
+}  // namespace ridgeline

@@ -1,0 +1,169 @@
+"""rope and rope_and_cache against rotations in float64."""
+
+import numpy as np
+import pytest
+
+import ridgeline as rl
+from harness import reference
+from harness.placement import Placed
+
+pytestmark = pytest.mark.emulated
+
+
+def expected_rotation(x, cos, sin, interleaved=False, full_tables=False, norm=None, weight_offset=0.0):
+    if norm is not None:
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (norm + weight_offset)
+    turned = cos.shape[-1] * (1 if full_tables else 2)
+    low, high = (
+        (np.s_[..., 0:turned:2], np.s_[..., 1:turned:2])
+        if interleaved
+        else (np.s_[..., : turned // 2], np.s_[..., turned // 2 : turned])
+    )
+    entries = (low, high) if full_tables else (..., ...)
+    result = x.copy()
+    result[low] = x[low] * cos[entries[0]] - x[high] * sin[entries[0]]
+    result[high] = x[high] * cos[entries[1]] + x[low] * sin[entries[1]]
+    return reference.Bounded(result, 1e-5 * np.abs(x).max(-1, keepdims=True))
+
+
+def normal(backend, seed, shape, dtype, layout="dense"):
+    values = reference.rounded(np.random.default_rng(seed).normal(size=shape), dtype)
+    return values, Placed(backend, shape, dtype, layout, values)
+
+
+def indices(backend, values, dtype="int32"):
+    return backend.view(
+        backend.upload(np.array(values, dtype).view(np.uint8)), dtype, (len(values),), (1,), 0
+    )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "tables", "dtype", "table_dtype", "layout", "settings"),
+    [
+        ((2, 3, 9, 128), (9, 64), "bfloat16", "bfloat16", "dense", {}),
+        (
+            (2, 9, 3, 64),
+            (2, 9, 1, 64),
+            "float16",
+            "float32",
+            "batch-inside",
+            {"full_tables": True, "norm": True},
+        ),
+        ((5, 80), (5, 16), "bfloat16", "float32", "dense", {"norm": True, "weight_offset": 1.0}),
+        ((3, 2, 600), (3, 1, 288), "float32", "float32", "dense", {"norm": True}),
+        ((2, 3, 2, 4, 23), (3, 1, 4, 5), "bfloat16", "float16", "odd-pitch", {"norm": True}),
+        ((7, 14), (14,), "float32", "float32", "transposed", {"full_tables": True}),
+        ((6,), (0,), "float16", "float16", "dense", {}),
+    ],
+    ids=str,
+)
+def test_against_float64(backend, interleaved, shape, tables, dtype, table_dtype, layout, settings):
+    x, placed = normal(backend, 0, shape, dtype, layout)
+    (cos, placed_cos), (sin, placed_sin) = (normal(backend, seed, tables, table_dtype) for seed in (1, 2))
+    norm, placed_norm = normal(backend, 3, shape[-1:], dtype)
+    settings = {**settings, "interleaved": interleaved}
+    has_norm = settings.pop("norm", False)
+    expected = expected_rotation(x, cos, sin, norm=norm if has_norm else None, **settings)
+    for out in (Placed(backend, shape, dtype, layout), placed):
+        rl.rope(
+            placed.array,
+            placed_cos.array,
+            placed_sin.array,
+            norm=placed_norm.array if has_norm else None,
+            out=out.array,
+            **settings,
+        )
+        reference.assert_matches(out.values_after_writing(out.download()), expected, dtype)
+
+
+def cached(backend, positions, slots, head_dim=64, dtype="bfloat16", layout="dense", rows=(9,), norms=False):
+    """Returns q's result and both caches, and what each should be."""
+    tokens = len(slots)
+    shapes = [
+        (tokens, 4, head_dim),
+        (tokens, 2, head_dim),
+        (tokens, 2, 40),
+        (*rows, 8),
+        (*rows, 8),
+        (3, 4, 2, head_dim),
+        (3, 4, 2, 40),
+        (head_dim,),
+        (head_dim,),
+    ]
+    values, placed = zip(
+        *(
+            normal(backend, seed, shape, dtype, layout if len(shape) > 2 else "dense")
+            for seed, shape in enumerate(shapes)
+        ),
+        strict=True,
+    )
+    q, k, v, cos, sin, k_cache, v_cache, q_norm, k_norm = values
+    arrays = [each.array for each in placed]
+    out = Placed(backend, q.shape, dtype, "dense")
+    rl.rope_and_cache(
+        *arrays[:5],
+        None if positions is None else indices(backend, positions, "int64"),
+        *arrays[5:7],
+        indices(backend, slots),
+        out=out.array,
+        **({"q_norm": arrays[7], "k_norm": arrays[8]} if norms else {}),
+    )
+    at = np.clip(range(tokens) if positions is None else positions, 0, rows[0] - 1)
+    turned_q, turned_k = (
+        expected_rotation(x, cos[at, None], sin[at, None], norm=norm if norms else None)
+        for x, norm in ((q, q_norm), (k, k_norm))
+    )
+    for token, slot in enumerate(slots):
+        if 0 <= slot < 12:
+            k_cache[divmod(slot, 4)], v_cache[divmod(slot, 4)] = turned_k.value[token], v[token]
+    got = [each.values_after_writing(each.download()) for each in (out, *placed[5:7])]
+    return zip(got, (turned_q, reference.Bounded(k_cache, 1e-4), reference.Bounded(v_cache, 0)), strict=True)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "layout"),
+    [(64, "bfloat16", "dense"), (128, "float16", "batch-inside"), (18, "float32", "odd-pitch")],
+)
+@pytest.mark.parametrize("norms", [False, True])
+def test_writes_only_its_slots(backend, head_dim, dtype, layout, norms):
+    for positions, rows in (([8, 0, 3, 3, 5], (9,)), (None, (5,))):
+        for got, expected in cached(
+            backend, positions, [11, -1, 0, 6, 5], head_dim, dtype, layout, rows, norms
+        ):
+            reference.assert_matches(got, expected, dtype)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("positions", "slots", "name"), [([9, -(2**40)], [0, 1], "positions"), ([0, 1], [12, -7], "slots")]
+)
+def test_bad_indices_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, positions, slots, name):
+    if not backend.on_gpu:
+        with pytest.raises(ValueError, match=name):
+            cached(backend, positions, slots)
+        return
+    for got, expected in cached(backend, positions, slots):
+        reference.assert_matches(got, expected, "bfloat16")
+
+
+def test_with_no_tables_it_only_stores():
+    q, cache = np.arange(8, dtype=np.float32).reshape(1, 2, 4), np.zeros((2, 1, 2, 2, 4), np.float32)
+    assert np.array_equal(rl.rope_and_cache(q, 2 * q, 3 * q, None, None, None, *cache, np.array([1])), q)
+    assert np.array_equal(cache[:, 0], [[0 * q[0], 2 * q[0]], [0 * q[0], 3 * q[0]]])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(3, 8), (3, 5), (3, 5)], "cos has shape"),
+        ([(3, 8), (2, 4), (2, 4)], "must broadcast"),
+        ([(3, 8), (3, 4), (4,)], "sin has shape"),
+        ([(), (1,), (1,)], "x has shape"),
+    ],
+)
+def test_bad_shapes(shapes, message):
+    with pytest.raises(ValueError, match=message):
+        rl.rope(*(np.ones(shape, np.float32) for shape in shapes))
