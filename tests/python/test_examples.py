@@ -36,6 +36,22 @@ def test_a_checkpoint_that_is_not_quantised(tmp_path):
     assert "has no quantization_config" in finished.stderr
 
 
+def test_chat(device):
+    pytest.importorskip("transformers")
+    finished = python(
+        ROOT / "examples/chat.py",
+        "What is the capital of France?",
+        "And of Italy?",
+        "--device",
+        device,
+        "--tokens",
+        "12",
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert re.search("Paris.*Rome", finished.stdout, re.DOTALL)
+    assert "own loop" not in finished.stderr
+
+
 def test_monte_carlo(device):
     finished = python(ROOT / "examples/monte_carlo.py", "--device", device)
     assert finished.returncode == 0, finished.stdout + finished.stderr

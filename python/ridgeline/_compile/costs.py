@@ -71,7 +71,15 @@ def _flops(node: Node) -> int:
             * _elements(shape_of(node)[:-1])
             * (_elements(shape_of(given["w1"])) + _elements(shape_of(given["w2"])))
         )
-    left = given.get("a", given.get("x") if "weight" in given and "eps" not in given else None)
+    if calls(node, kernels.moe):
+        return (
+            2
+            * _elements(shape_of(given["ids"]))
+            * sum(_elements(shape_of(given[name])[1:]) for name in ("w_gate_up", "w_down"))
+        )
+    left = given.get(
+        "a", given.get("x") if "weight" in given and ("eps" not in given or "norm_weight" in given) else None
+    )
     return 0 if left is None else 2 * _elements(shape_of(node)) * hint(shape_of(left)[-1])
 
 

@@ -31,8 +31,8 @@ from ridgeline._compile.views import behind_views, keeps_rows, reshaped
 
 _WEIGHTS = {
     kernels.linear: (("weight",), "linear"),
-    kernels.mlp: (("w1", "w2"), "linear"),
     kernels.grouped_linear: (("weight",), "grouped_linear"),
+    kernels.moe: (("w_gate_up", "w_down"), "moe"),
     kernels.conv2d: (("weight",), "conv2d"),
 }
 
@@ -68,7 +68,16 @@ def _has_constant_weights(layer: Node) -> bool:
     return is_constant(layer.kwargs["weight"]) and is_constant(layer.kwargs["bias"])
 
 
-def _stacked_biases(weights: Sequence[Any], biases: Sequence[Any]) -> Any:
+def _are_alike(first: Node, second: Node) -> bool:
+    """Whether two layers share their input, and have weights that can be stacked.
+
+    An input of the graph that stands for a quantised weight has a `format`.
+    """
+    formats = [layer.kwargs["weight"].meta.get("format") for layer in (first, second)]
+    return first.kwargs["x"] is second.kwargs["x"] and formats[0] == formats[1]
+
+
+def stacked_biases(weights: Sequence[Any], biases: Sequence[Any]) -> Any:
     return torch.cat(
         [
             weight.new_zeros(len(weight)) if bias is None else bias
@@ -86,7 +95,7 @@ def _stacked(layers: Sequence[Node], before: Node) -> dict[str, Node]:
     return {
         "x": layers[0].kwargs["x"],
         "weight": derive(before, aten.cat.default, weights),
-        "bias": derive(before, _stacked_biases, weights, biases) if any(map(is_node, biases)) else None,
+        "bias": derive(before, stacked_biases, weights, biases) if any(map(is_node, biases)) else None,
     }
 
 
@@ -111,7 +120,7 @@ def merge_gate(node: Node) -> None:
         ):
             continue
         gate, up = (chain[0] for chain in chains)
-        if gate.kwargs["x"] is up.kwargs["x"]:
+        if _are_alike(gate, up):
             gated = insert(
                 node, kernels.linear, **_stacked((gate, up), node), activation=GATES[name], like=gate
             )
@@ -140,8 +149,7 @@ def merge_siblings(node: Node) -> None:
 
     if not can_merge(node):
         return
-    x = node.kwargs["x"]
-    layers = sorted(user for user in x.users if can_merge(user) and user.kwargs["x"] is x)
+    layers = sorted(user for user in node.kwargs["x"].users if can_merge(user) and _are_alike(user, node))
     if len(layers) < 2:
         return
     merged = derive(layers[0], kernels.linear, **_stacked(layers, layers[0]))

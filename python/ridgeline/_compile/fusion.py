@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ridgeline._compile import kernels
+from ridgeline._compile.idioms import base_of_power
 from ridgeline._compile.nodes import (
     Node,
     arguments,
@@ -28,7 +29,7 @@ from ridgeline._compile.nodes import (
 from ridgeline._compile.selection import is_fusible
 from ridgeline._compile.views import before_reshapes, behind_views, keeps_rows, readers_of, reshaped, undone
 
-GATES = {"silu": "swiglu", "gelu": "geglu"}
+GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 # With fewer multiply-adds than this, composing two weights would take longer than it saves.
 _LEAST_MULTIPLY_ADDS_TO_COMPOSE = 1 << 33
@@ -53,7 +54,8 @@ def fuse_activation(node: Node, beside_inductor: bool) -> None:
         return
     # Leave the activation if Inductor would fuse it into its readers' kernel at no cost.
     if beside_inductor and all(
-        is_fusible(reader) and not calls(reader, aten.add) for reader in readers_of(node)
+        is_fusible(reader) and not calls(reader, aten.add) and base_of_power(reader, 2) is None
+        for reader in readers_of(node)
     ):
         return
     layer = chain[0]
@@ -64,6 +66,19 @@ def fuse_activation(node: Node, beside_inductor: bool) -> None:
     else:
         return
     replace(node, chain[-1])
+
+
+def fuse_square(node: Node) -> None:
+    """Turns a linear layer's ReLU into a squared ReLU."""
+    chain = behind_views(base_of_power(node, 2), node)
+    if (
+        chain
+        and calls(chain[0], *_LAYERS)
+        and chain[0].kwargs.get("activation") == "relu"
+        and chain[0].kwargs.get("residual") is None
+    ):
+        chain[0].update_kwarg("activation", "squared_relu")
+        replace(node, chain[-1])
 
 
 def _half_of(node: Node) -> tuple[Node, int] | None:
@@ -158,7 +173,7 @@ def fuse_image_bias(node: Node) -> None:
 def fuse_residual(node: Node) -> None:
     """Fuses an addition as a residual. If both terms come from kernels, the later kernel takes it."""
     for chain, term in _terms(node):
-        if not calls(chain[0], *_WITH_RESIDUAL) or chain[0].kwargs.get("residual") is not None:
+        if not calls(chain[0], *_WITH_RESIDUAL, kernels.moe) or chain[0].kwargs.get("residual") is not None:
             continue
         is_row = keeps_rows(chain) and same_sizes(shape_of(term), shape_of(node)[-1:])
         if len(chain) == 1 or is_row:
@@ -208,6 +223,8 @@ def fuse_mlp(node: Node) -> None:
     if not chain or not calls(chain[0], kernels.linear) or not keeps_rows(chain):
         return
     first = dict(chain[0].kwargs)
+    if first.pop("constant", False) != second.get("constant", False):
+        return
     if first.pop("residual", None) is not None or sum(given is chain[-1] for given in second.values()) > 1:
         return
     x = first.pop("x")
@@ -215,6 +232,7 @@ def fuse_mlp(node: Node) -> None:
         **{
             "x": reshaped(node, x, (*shape_of(node)[:-1], shape_of(x)[-1])),
             "residual": second.get("residual"),
+            "constant": second.get("constant", False),
         },
         **{"w1": first.pop("weight"), "b1": first.pop("bias"), "w2": second["weight"], "b2": second["bias"]},
     }

@@ -60,6 +60,17 @@ def call_as_operator(node: Any) -> None:
         node.target, node.args, node.kwargs = OPERATORS[node.target], given.args, {}
 
 
+def call_as_function(node: Any) -> None:
+    """The reverse, so that the patterns see an operator that a model calls itself."""
+    for function, operator in OPERATORS.items():
+        if node.target is operator:
+            node.target, node.args, node.kwargs = (
+                function,
+                (),
+                inspect.signature(function).bind(*node.args, **node.kwargs).arguments,
+            )
+
+
 def _choice(name: str | None) -> Any:
     """Hides a string's type from mypy, since an operator's schema cannot have literal types."""
     return name
@@ -236,5 +247,108 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 
 
 @kernel
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
-    return ridgeline.rms_norm(x, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None, weight_offset: float = 0.0) -> Tensor:
+    return ridgeline.rms_norm(x, weight, eps, weight_offset=weight_offset)
+
+
+@kernel
+def rms_norm_linear(
+    x: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    weight_offset: float,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    gate_layout: str = "first",
+    residual: Tensor | None = None,
+    constant: bool = False,
+) -> Tensor:
+    return ridgeline.rms_norm_linear(
+        x,
+        norm_weight,
+        standing_for(weight) if constant else weight,
+        bias,
+        eps=eps,
+        weight_offset=weight_offset,
+        activation=_choice(activation),
+        gate_layout=_choice(gate_layout),
+        residual=residual,
+    )
+
+
+@kernel
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    full_tables: bool,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    return ridgeline.rope(
+        x,
+        cos,
+        sin,
+        interleaved=interleaved,
+        full_tables=full_tables,
+        norm=norm,
+        eps=eps,
+        weight_offset=weight_offset,
+    )
+
+
+@kernel
+def route(
+    logits: Tensor,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    return ridgeline.route(
+        logits,
+        top_k,
+        scoring=_choice(scoring),
+        renormalize=renormalize,
+        bias=bias,
+        groups=groups,
+        top_groups=top_groups,
+        scale=scale,
+    )
+
+
+@kernel
+def moe(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    b_gate_up: Tensor | None,
+    b_down: Tensor | None,
+    activation: str,
+    gate_layout: str,
+    swiglu: Sequence[float],
+    residual: Tensor | None = None,
+    constant: bool = False,
+) -> Tensor:
+    """`swiglu` has the parameters of a `SwiGLU`, or is empty."""
+    first, second = (standing_for(w_gate_up), standing_for(w_down)) if constant else (w_gate_up, w_down)
+    return ridgeline.moe(
+        x,
+        first,
+        second,
+        ids,
+        weights,
+        b_gate_up=b_gate_up,
+        b_down=b_down,
+        activation=ridgeline.SwiGLU(*swiglu) if swiglu else _choice(activation),
+        gate_layout=_choice(gate_layout),
+        residual=residual,
+    )

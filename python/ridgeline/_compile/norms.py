@@ -1,5 +1,6 @@
 """Patterns that turn norms into ours."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ridgeline._compile.nodes import (
     first_result,
     insert,
     is_last_axis,
+    is_static,
     is_tensor,
     only_user,
     operands,
@@ -24,7 +26,9 @@ from ridgeline._compile.nodes import (
     shape_of,
 )
 from ridgeline._compile.selection import is_fusible, leave, takes
-from ridgeline._compile.views import base_of, before_upcast, is_cast, readers_of
+from ridgeline._compile.views import base_of, before_upcast, behind_views, is_cast, keeps_rows, readers_of
+
+_FEW_ROWS = 8
 
 
 def _has_fusible_neighbour(x: Node, result: Node) -> bool:
@@ -114,6 +118,14 @@ def _endings(normalised: Node, x: Node) -> list[tuple[Node, Node | None]]:
     return endings
 
 
+def _weight_and_offset(weight: Node | None) -> dict[str, Any]:
+    """Matches Gemma's `1 + weight`, if that sum is in float32."""
+    for own, offset in operands(weight, aten.add):
+        if is_tensor(own) and is_number(offset) and dtype_of(own) == torch.float32:
+            return {"weight": before_upcast(own), "weight_offset": number_of(offset)}
+    return {"weight": before_upcast(weight)}
+
+
 def lower_row_norm(node: Node, beside_inductor: bool) -> None:
     if calls(node, aten.native_layer_norm, aten._fused_rms_norm):
         return _lower_fused_row_norm(node, beside_inductor)
@@ -126,7 +138,47 @@ def lower_row_norm(node: Node, beside_inductor: bool) -> None:
         if endings:
             result, weight = endings[-1]
             return _lower(
-                root, result, kernels.rms_norm, beside_inductor, x=x, weight=weight, eps=number_of(epsilon)
+                root,
+                result,
+                kernels.rms_norm,
+                beside_inductor,
+                x=x,
+                eps=number_of(epsilon),
+                **_weight_and_offset(weight),
             )
     leave(root, "its result has another dtype than its input")
     return None
+
+
+def fuse_norm_into_linear(node: Node) -> None:
+    """Only a few rows and a constant weight take one launch."""
+    if (
+        not calls(node, kernels.linear)
+        or not node.kwargs.get("constant")
+        or node.kwargs.get("activation") == "add_relu"
+    ):
+        return
+    rows, chain = shape_of(node)[:-1], behind_views(node.kwargs["x"], node)
+    if (
+        not is_static(rows)
+        or math.prod(rows) > _FEW_ROWS
+        or not chain
+        or not calls(chain[0], kernels.rms_norm)
+        or not keeps_rows(chain)
+    ):
+        return
+    norm = chain[0].kwargs
+    if (
+        norm["weight"] is None
+        or norm["eps"] is None
+        or sum(given is chain[-1] for given in node.kwargs.values()) > 1
+    ):
+        return
+    node.target = kernels.rms_norm_linear
+    node.kwargs = {
+        **node.kwargs,
+        "norm_weight": norm["weight"],
+        "eps": norm["eps"],
+        "weight_offset": norm.get("weight_offset", 0.0),
+    }
+    replace(chain[0], norm["x"])

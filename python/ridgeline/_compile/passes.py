@@ -3,11 +3,21 @@
 from functools import partial
 from typing import Any
 
-from ridgeline._compile import cleanup, concatenation, convolutions, freezing, fusion, layouts, norms
+from ridgeline._compile import (
+    cleanup,
+    concatenation,
+    convolutions,
+    freezing,
+    fusion,
+    layouts,
+    norms,
+    rotary,
+    routing,
+)
 from ridgeline._compile.attention import lower_fused_attention
 from ridgeline._compile.batch_norm import fold_batch_norm
 from ridgeline._compile.idioms import IDIOMS
-from ridgeline._compile.kernels import is_kernel
+from ridgeline._compile.kernels import call_as_function, is_kernel
 from ridgeline._compile.matmuls import MATMULS
 from ridgeline._compile.nodes import discard, rewrite
 from ridgeline._compile.unfused_attention import recognise_attention
@@ -20,13 +30,15 @@ def _sweep(graph: Any) -> None:
             discard(node)
 
 
-def lower(graph: Any) -> None:
-    """Calls our kernels wherever that is faster even if Inductor compiles the rest."""
+def lower(graph: Any, beside_inductor: bool = True) -> None:
+    """Calls our kernels wherever that is faster, by default even if Inductor compiles the rest."""
+    rewrite(graph, call_as_function)
     rewrite(graph, cleanup.compute_size_from_inputs)
     rewrite(graph, cleanup.relax_as_strided)
     layouts.remember_eager_layouts(graph)
     rewrite(graph, recognise_attention, lower_fused_attention)
     rewrite(graph, *MATMULS, convolutions.lower_convolution, norms.lower_group_norm)
+    rewrite(graph, routing.lower_router, partial(rotary.lower_rope, beside_inductor=beside_inductor))
     _sweep(graph)
     layouts.keep_observed_layouts(graph)
     rewrite(graph, cleanup.relax_view, cleanup.keep_constant_on_device)
@@ -38,20 +50,22 @@ def lower(graph: Any) -> None:
         rewrite(graph, fold_batch_norm, freezing.merge_gate, fusion.fuse_gate)
         rewrite(
             graph,
-            partial(fusion.fuse_activation, beside_inductor=True),
+            partial(fusion.fuse_activation, beside_inductor=beside_inductor),
+            fusion.fuse_square,
             fusion.fuse_image_bias,
             fusion.fuse_residual,
         )
-        rewrite(graph, fusion.compose_layers, fusion.fuse_mlp)
-    rewrite(graph, partial(norms.lower_row_norm, beside_inductor=True))
+        rewrite(graph, fusion.compose_layers)
+    rewrite(graph, partial(norms.lower_row_norm, beside_inductor=beside_inductor), rotary.fuse_head_norm)
     rewrite(graph, freezing.fold_constant_residual)
     rewrite(graph, freezing.merge_siblings)
     rewrite(graph, freezing.prepare_weights)
+    rewrite(graph, norms.fuse_norm_into_linear, fusion.fuse_mlp)
 
 
 def lower_remaining_layers(graph: Any) -> None:
     """Also lowers the operations that `lower` leaves for Inductor to fuse."""
-    rewrite(graph, partial(fusion.fuse_activation, beside_inductor=False))
+    rewrite(graph, partial(fusion.fuse_activation, beside_inductor=False), fusion.fuse_square)
     rewrite(graph, partial(norms.lower_row_norm, beside_inductor=False))
 
 

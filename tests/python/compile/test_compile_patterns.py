@@ -392,7 +392,7 @@ def test_gemms_scaled_in_blocks(weight_block_rows):
 def test_an_rms_norm_that_is_rounded_after_its_weight(device):
     x, weight = (array.bfloat16() for array in normal(device, ROWS, BIAS))
     calls = check(lambda x, w: rms_norm(x.float(), 1 + w.float()).type_as(x), x, weight)
-    assert calls == {"RMS_NORM": 1, "float": 1, "add": 1}
+    assert calls == {"RMS_NORM": 1}
 
 
 class Block(nn.Module):

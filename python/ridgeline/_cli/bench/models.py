@@ -92,9 +92,12 @@ class Model:
         return _model(self.network, next(iter(operands.values())).device, self.dtype)
 
     def _ours(self, torch: Any, operands: Operands) -> Any:
-        return torch.compile(
-            self.built(operands), backend="ridgeline", dynamic=False, options={"freeze": self.freeze}
-        )
+        model = self.built(operands)
+        if hasattr(model, "set_experts_implementation") and hasattr(model.config, "num_experts_per_tok"):
+            # As `accelerate` would, but on a copy of the modules, since the peers keep transformers' experts.
+            model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+            model.set_experts_implementation("ridgeline")
+        return torch.compile(model, backend="ridgeline", dynamic=False, options={"freeze": self.freeze})
 
     def _inductor(self, torch: Any, operands: Operands) -> Any:
         torch.backends.cudnn.benchmark = True

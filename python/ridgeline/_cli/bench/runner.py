@@ -38,6 +38,7 @@ _PACKAGES = (
     "cupy-cuda12x",
     "deep_gemm",
     "diffusers",
+    "transformers",
     "jax",
     "wgpu",
     "wgpudawn",
@@ -89,6 +90,8 @@ def _measure(case: Case, device: Device, library: Library, ceilings: floor.Ceili
         return first
     if case.measure == "eager":
         return timing.eager_microseconds(library, calls, case.repeats)
+    if case.measure == "step":
+        return timing.step_microseconds(calls)
     if case.measure == "host":
         return timing.host_microseconds(library, calls)
     if device.kind == "cpu":
@@ -141,7 +144,7 @@ def _run_case(
         "ratio": peers[against] / medians[OURS] if against else None,
         "flops": workload.cost.flops,
         "bytes": workload.cost.bytes_read + workload.cost.bytes_written,
-        "floor_us": ceilings.floor_us(workload.cost) if case.measure == "device" else None,
+        "floor_us": ceilings.floor_us(workload.cost) if case.measure in ("device", "step") else None,
     }
 
 

@@ -18,6 +18,7 @@ from ridgeline._cli.bench.conv import Conv
 from ridgeline._cli.bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._cli.bench.fill import Fill
+from ridgeline._cli.bench.generate import generate_cases
 from ridgeline._cli.bench.grouped import GroupedProduct, OneTokenContiguous
 from ridgeline._cli.bench.indexer import IndexerLogits, PagedIndexerLogits
 from ridgeline._cli.bench.linear import PLAIN, Linear
@@ -544,9 +545,13 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "norm": _norm,
     "mlp": _mlp,
     "models": _models,
+    "generate": generate_cases,
     "random": _random,
     "webgpu": _webgpu,
 }
 
 # The packages without which a suite cannot run.
-REQUIREMENTS = {"models": ("torch", "diffusers", "transformers", "timm")}
+REQUIREMENTS = {
+    "models": ("torch", "diffusers", "transformers", "timm"),
+    "generate": ("torch", "transformers"),
+}

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ridgeline._cli.bench.libraries import Call, Library
 from ridgeline._cli.bench.workload import OURS, Cost
@@ -17,6 +18,7 @@ _FEWEST_GPU_SAMPLES = 5
 _EAGER_SAMPLES = 17
 _EAGER_SECONDS = 2.0  # The time budget for all of ridgeline's samples, unless it leaves too few.
 _CPU_SAMPLES = 5
+_STEP_SAMPLES = 3
 _MOST_OPERAND_SETS = 1000
 # A sample is long enough to hide a graph's launch latency, and short enough that the GPU does not throttle.
 _GPU_SAMPLE_SECONDS = 1e-3
@@ -91,6 +93,20 @@ def eager_microseconds(library: Library, calls: Mapping[str, Call], repeats: int
     affordable = int(_EAGER_SECONDS / _finished_seconds(library, calls[OURS]) / repeats)
     rounds = min(_EAGER_SAMPLES, max(_FEWEST_GPU_SAMPLES, affordable))
     return _alternate({name: sampler(call) for name, call in calls.items()}, rounds)
+
+
+class Steps(NamedTuple):
+    """What a call returns if it runs a loop, and times that itself."""
+
+    value: Any
+    seconds_each: float
+
+
+def step_microseconds(calls: Mapping[str, Callable[[], Any]]) -> Samples:
+    def sampler(call: Callable[[], Steps]) -> Callable[[], float]:
+        return lambda: call().seconds_each
+
+    return _alternate({name: sampler(call) for name, call in calls.items()}, _STEP_SAMPLES)
 
 
 def queued_microseconds(library: Library, calls: Mapping[str, Call]) -> Samples:

@@ -45,7 +45,8 @@ class Case:
     group: str
     workload: Workload
     # "eager" times host and device together, with no CUDA graph. "first" does so for the first call alone.
-    measure: Literal["device", "host", "eager", "first"] = "device"
+    # With "step", the call times the steps of its own loop.
+    measure: Literal["device", "host", "eager", "first", "step"] = "device"
     repeats: int = 1  # The eager calls before each synchronisation, whose cost would outweigh one short call.
     against: str | None = None  # The contender that the ratio is taken to; by default the fastest peer.
     quick: bool = False  # Whether the case is also part of the run with no arguments.

@@ -54,7 +54,7 @@ def _refusal(module: Any, reason: str) -> ValueError:
     )
 
 
-def _check_keywords(module: Any, keywords: dict[str, Any], masked: bool) -> None:
+def check_keywords(module: Any, keywords: dict[str, Any], masked: bool) -> None:
     for name, value in keywords.items():
         if value is None or name in _HARMLESS:
             continue
@@ -106,7 +106,7 @@ def _forward(
     indices: Array | None = None,
     **keywords: Any,
 ) -> tuple[Array, None]:
-    _check_keywords(module, keywords, attention_mask is not None)
+    check_keywords(module, keywords, attention_mask is not None)
     if dropout and module.training:
         raise _refusal(module, f"it is in training mode with an attention dropout of {dropout}")
 

@@ -1,4 +1,4 @@
-"""Makes `attn_implementation="ridgeline"` known to transformers, whichever of the two is imported first."""
+"""Makes our attention and experts known to transformers, whichever of the two is imported first."""
 
 import importlib.util
 import sys
@@ -15,6 +15,10 @@ def _register(home: ModuleType) -> None:
         from ridgeline._integrations.transformers.attention import register
 
         register(home)
+        if hasattr(home.PreTrainedModel, "get_correct_experts_implementation"):
+            from ridgeline._integrations.transformers import experts
+
+            experts.register(home.PreTrainedModel)
 
 
 class _Finder:

@@ -1,0 +1,195 @@
+"""Patterns that recognise rotary position embedding, and the norm of each head before it."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from ridgeline._compile import kernels
+from ridgeline._compile.idioms import only_argument
+from ridgeline._compile.nodes import (
+    Node,
+    arguments,
+    aten,
+    calls,
+    dtype_of,
+    insert,
+    is_last_axis,
+    is_static,
+    is_tensor,
+    only_user,
+    operands,
+    replace,
+    same_sizes,
+    shape_of,
+)
+from ridgeline._compile.selection import is_fusible, takes
+from ridgeline._compile.views import (
+    before_reshapes,
+    before_upcast,
+    behind_views,
+    is_cast,
+    is_reshape,
+    permutation,
+    readers_of,
+)
+
+
+class _Columns(NamedTuple):
+    """A slice of an array's last axis."""
+
+    whole: Node
+    taken: range
+
+
+def _columns_of(node: Node) -> _Columns | None:
+    is_piece = calls(node, operator.getitem) and calls(node.args[0], aten.split, aten.split_with_sizes)
+    given = arguments(node.args[0], node.args[0].target) if is_piece else arguments(node, aten.slice)
+    if (
+        not given
+        or not is_last_axis(given["dim"], whole := given["self"])
+        or not is_static(shape_of(whole)[-1:])
+    ):
+        return None
+    if is_piece:
+        sizes = [piece.shape[-1] for piece in node.args[0].meta["val"][: node.args[1] + 1]]
+        bounds = (sum(sizes[:-1]), sum(sizes), 1)
+    else:
+        bounds = (given["start"], given["end"], given["step"])
+    if not all(bound is None or type(bound) is int for bound in bounds):
+        return None
+    return _Columns(whole, range(int(shape_of(whole)[-1]))[slice(*bounds)])
+
+
+def _source_of_pairs(first: Node, second: Node, interleaved: bool) -> Node | None:
+    """Returns the array whose pairs have these as their first and second values."""
+    low, high = _columns_of(first), _columns_of(second)
+    if low is None or high is None or low.whole is not high.whole:
+        return None
+    every = range(int(shape_of(low.whole)[-1]))
+    half = len(every) // 2
+    wanted = (every[::2], every[1::2]) if interleaved else (every[:half], every[half:])
+    return low.whole if (low.taken, high.taken) == wanted and len(every) == 2 * half else None
+
+
+def _joined_pairs(node: Node) -> tuple[Node, Node, bool] | None:
+    """Matches `cat` of two halves or a flattened `stack`. Returns them, and whether they are interleaved."""
+    if not is_tensor(node):
+        return None
+    joined = node if calls(node, aten.cat) else before_reshapes(node)
+    given = arguments(joined, aten.cat, aten.stack)
+    if not given or len(given["tensors"]) != 2 or not is_last_axis(given["dim"], joined):
+        return None
+    first, second = given["tensors"]
+    interleaved = calls(joined, aten.stack)
+    fits = same_sizes(shape_of(node), (*shape_of(first)[:-1], 2 * shape_of(first)[-1]))
+    return (first, second, interleaved) if fits and (interleaved or joined is node) else None
+
+
+def _with_full_tables(node: Node) -> dict[str, Any] | None:
+    """x * cos + join(-second, first) * sin"""
+    for direct, crossed in operands(node, aten.add):
+        for swapped, sin in operands(crossed, aten.mul):
+            if (joined := _joined_pairs(swapped)) is None:
+                continue
+            x = _source_of_pairs(joined[1], only_argument(joined[0], aten.neg), joined[2])
+            for own, cos in operands(direct, aten.mul):
+                if own is x:
+                    return {"x": x, "cos": cos, "sin": sin, "interleaved": joined[2], "full_tables": True}
+    return None
+
+
+def _with_half_tables(node: Node) -> dict[str, Any] | None:
+    """join(first * cos - second * sin, second * cos + first * sin)"""
+    if (
+        (joined := _joined_pairs(node)) is None
+        or not (difference := arguments(joined[0], aten.sub.Tensor))
+        or difference["alpha"] != 1
+    ):
+        return None
+    terms = [{*pair} for term, _ in operands(joined[1], aten.add) for pair in operands(term, aten.mul)[:1]]
+    for first, cos in operands(difference["self"], aten.mul):
+        for second, sin in operands(difference["other"], aten.mul):
+            if (
+                {second, cos} in terms
+                and {first, sin} in terms
+                and (x := _source_of_pairs(first, second, joined[2]))
+            ):
+                return {"x": x, "cos": cos, "sin": sin, "interleaved": joined[2], "full_tables": False}
+    return None
+
+
+def _with_rest_of_head(x: Node, result: Node) -> tuple[Node, Node]:
+    """Where only the start of each head turns, returns the whole heads before and after."""
+    user = only_user(result)
+    given = arguments(user, aten.cat)
+    if (
+        given
+        and len(given["tensors"]) == 2
+        and given["tensors"][0] is result
+        and is_last_axis(given["dim"], result)
+    ):
+        if same_sizes(shape_of(user), shape_of(result)):
+            return x, user
+        start, rest = _columns_of(x), _columns_of(given["tensors"][1])
+        if (
+            start
+            and rest
+            and start.whole is rest.whole
+            and [*start.taken, *rest.taken] == [*range(int(shape_of(start.whole)[-1]))]
+        ):
+            return start.whole, user
+    return x, result
+
+
+def lower_rope(node: Node, beside_inductor: bool) -> None:
+    if not calls(node, aten.add, aten.cat) and not is_reshape(node):
+        return
+    settings = _with_full_tables(node) or _with_half_tables(node)
+    if settings is None or not all(
+        is_tensor(settings[name]) and shape_of(settings[name]) for name in ("cos", "sin")
+    ):
+        return
+    x, result = settings["x"], node
+    turned = shape_of(settings["cos"])[-1] * (1 if settings["full_tables"] else 2)
+    if not same_sizes((turned, *shape_of(x)), (shape_of(x)[-1], *shape_of(node))) or not same_sizes(
+        shape_of(settings["cos"]), shape_of(settings["sin"])
+    ):
+        return
+    if (
+        dtype_of(node) == torch.float32
+        and is_cast(user := only_user(node))
+        and dtype_of(user) == dtype_of(before_upcast(x))
+    ):
+        x, result = before_upcast(x), user
+    settings["x"], result = _with_rest_of_head(x, result)
+    if beside_inductor and (any(map(is_fusible, readers_of(result))) or result.meta["val"].is_cpu):
+        return
+    if dtype_of(result) == dtype_of(x) and takes(node, kernels.rope, settings, x, multiplies=False):
+        replace(result, insert(result, kernels.rope, **settings, like=result))
+
+
+def _keeps_last_axis(view: Node) -> bool:
+    if not is_reshape(view) and (order := permutation(view)):
+        return order[-1] == len(order) - 1
+    return same_sizes(shape_of(view)[-1:], shape_of(view.args[0])[-1:])
+
+
+def fuse_head_norm(node: Node) -> None:
+    chain = behind_views(node.kwargs["x"], node) if calls(node, kernels.rope) else []
+    if (
+        not chain
+        or not calls(norm := chain[0], kernels.rms_norm)
+        or norm.kwargs["weight"] is None
+        or norm.kwargs["eps"] is None
+    ):
+        return
+    if all(map(_keeps_last_axis, chain[1:])):
+        given = norm.kwargs
+        node.kwargs = {
+            **node.kwargs,
+            "norm": given["weight"],
+            "eps": given["eps"],
+            "weight_offset": given.get("weight_offset", 0.0),
+        }
+        replace(norm, given["x"])

@@ -1,0 +1,1 @@
+"""The decoding loop that `accelerate` gives transformers' `generate`."""
