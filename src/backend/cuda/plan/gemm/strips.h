@@ -35,7 +35,9 @@ struct StripPlan {
   int k = 0;
   int inputs = 0;
   int inputs_at_once = 0;
-  int stages = 0;  // Of each warp. They are at the start of shared memory.
+  FastDivisor chunks;     // Of one strip.
+  bool fills_sm = false;  // Whether a block takes all of an SM's shared memory.
+  int stages = 0;         // Of each warp. They are at the start of shared memory.
   // Offsets in shared memory.
   int input_rows = 0;
   int partial_sums = 0;

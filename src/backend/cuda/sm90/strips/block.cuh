@@ -1,6 +1,6 @@
 // A block that multiplies strips of a weight, of eight rows each, by inputs that it holds in shared memory.
 //
-// The strips' chunks are dealt to the warps in equal runs. Each warp has a pipeline of its own, which it
+// The strips' chunks are dealt to the warps round robin. Each warp has a pipeline of its own, which it
 // fills by TMA and drains by mma.sync. Plain loads would not do: those in flight need room in L1, of which
 // there is little beside this much shared memory.
 #pragma once
@@ -32,18 +32,20 @@ template <Dtype kDtype, class StripAt>
 class StripBlock {
  public:
   RL_DEVICE StripBlock(const StripPlan& plan, int strips, StripAt strip_at)
-      : plan_(plan),
-        strip_at_(strip_at),
-        chunks_(ceil_div(plan.k, kStripChunkK)),
-        tasks_(strips * chunks_),
-        loading_(first_task()) {
+      : plan_(plan), strip_at_(strip_at), strips_(strips), loading_(plan.chunks.divide(warp_)) {
     if (lane_ < plan.stages) full(lane_).initialise(1);
-    publish_barriers(false);
+    fence_async_proxy();
+    __syncwarp();
   }
 
   RL_DEVICE void start_loads() {
 #pragma unroll 1
     for (int stage = 0; stage < plan_.stages; ++stage) load_next(stage);
+    // A short K leaves a warp with no chunk of some strips.
+#pragma unroll 1
+    for (int index = lane_; index < strips_ * plan_.inputs_at_once * kRowsInStrip; index += kWarpSize)
+      partial_sums(index)[warp_] = 0;
+    __syncwarp();
   }
 
   // Copies the inputs to shared memory, times `norm` if that is present. It comes after the PDL wait.
@@ -87,18 +89,19 @@ class StripBlock {
     int stage = 0;
     uint32_t parity = 0;
 #pragma unroll 1
-    for (Task task = first_task(); task.left > 0;) {
-      const Strip strip = strip_at_(task.strip);
+    for (Task task = plan_.chunks.divide(warp_); task.quotient < strips_;) {
+      const auto [index, chunk] = task;
+      const Strip strip = strip_at_(index);
       full(stage).wait(parity);
-      if (strip.matrix >= 0) multiply_chunk(stage, strip.first_input, task.chunk * kStripChunkK, acc);
-      if (loading_.left > 0) {
+      if (strip.matrix >= 0) multiply_chunk(stage, strip.first_input, chunk * kStripChunkK, acc);
+      if (loading_.quotient < strips_) {
         fence_async_proxy();
         __syncwarp();
         load_next(stage);
         allow_next_if_loaded();
       }
-      if (task.left == 1 || task.chunk + 1 == chunks_) put_aside(task.strip, acc);
-      advance(task);
+      task = after(task);
+      if (task.quotient != index) put_aside(index, acc);
       if (++stage == plan_.stages) {
         stage = 0;
         parity ^= 1;
@@ -109,13 +112,10 @@ class StripBlock {
 
   // `input` counts from the strip's first.
   RL_DEVICE float sum(int strip, int input, int row) const {
-    float total = 0;
-#pragma unroll
-    for (int warp = 0; warp < kStripWarps; ++warp) {
-      if (max(run_start(warp), strip * chunks_) < min(run_start(warp + 1), (strip + 1) * chunks_))
-        total += partial_sums(strip + warp, input)[row];
-    }
-    return total;
+    const auto* of_warps = reinterpret_cast<const float4*>(
+        partial_sums((strip * plan_.inputs_at_once + input) * kRowsInStrip + row));
+    const auto total = [](float4 four) { return (four.x + four.y) + (four.z + four.w); };
+    return total(of_warps[0]) + total(of_warps[1]);
   }
 
   RL_DEVICE float sum_of_squares(int input) const {
@@ -130,19 +130,11 @@ class StripBlock {
   using Packed = PackedVector<kDtype>;
   static constexpr int kChains = 4;  // Of mma.sync that do not wait for one another.
 
-  struct Task {
-    int strip;
-    int chunk;
-    int left;
-  };
+  using Task = decltype(FastDivisor().divide(0));  // A strip, and a chunk of it.
 
-  RL_DEVICE int run_start(int warp) const { return warp * tasks_ / kStripWarps; }
-  RL_DEVICE Task first_task() const {
-    return {run_start(warp_) / chunks_, run_start(warp_) % chunks_, run_start(warp_ + 1) - run_start(warp_)};
-  }
-  RL_DEVICE void advance(Task& task) const {
-    task = task.chunk + 1 == chunks_ ? Task{task.strip + 1, 0, task.left - 1}
-                                     : Task{task.strip, task.chunk + 1, task.left - 1};
+  RL_DEVICE Task after(Task task) const {
+    const auto [strips, chunk] = plan_.chunks.divide(task.remainder + kStripWarps);
+    return {task.quotient + strips, chunk};
   }
 
   // 2^row_shift warps share a row of input.
@@ -160,10 +152,9 @@ class StripBlock {
   RL_DEVICE float& squares_of(int warp) const {
     return reinterpret_cast<float*>(shared_ + plan_.squares)[warp];
   }
-  // A warp's place for a strip is their indices' sum, which no other pair has.
-  RL_DEVICE float* partial_sums(int place, int input) const {
-    return reinterpret_cast<float*>(shared_ + plan_.partial_sums) +
-           (place * plan_.inputs_at_once + input) * kRowsInStrip;
+  // One sum has a part for each warp.
+  RL_DEVICE float* partial_sums(int index) const {
+    return reinterpret_cast<float*>(shared_ + plan_.partial_sums) + index * kStripWarps;
   }
 
   RL_DEVICE static Packed weighted(const Packed& values, const Packed& factors, float offset,
@@ -178,48 +169,58 @@ class StripBlock {
   }
 
   RL_DEVICE void load_next(int stage) {
-    if (loading_.left == 0) return;
-    const Strip strip = strip_at_(loading_.strip);
+    if (loading_.quotient >= strips_) return;
+    const Strip strip = strip_at_(loading_.quotient);
     if (ptx::elect_one()) {
       full(stage).arrive_expecting(strip.matrix >= 0 ? kStripChunkBytes : 0);
       if (strip.matrix >= 0)
         ptx::tma_load(stage_row(stage, 0), *strip.map,
-                      {loading_.chunk * kStripChunkK, strip.first_row, strip.matrix, 0}, full(stage).word(),
-                      ptx::L2Policy::kEvictFirst);
+                      {loading_.remainder * kStripChunkK, strip.first_row, strip.matrix, 0},
+                      full(stage).word(), ptx::L2Policy::kEvictFirst);
     }
     __syncwarp();
-    advance(loading_);
+    loading_ = after(loading_);
   }
 
-  // If the next kernel started any sooner, its first loads would be over before the memory falls idle.
+  // If the next kernel started beside this one any sooner, its first loads would be over before the memory
+  // falls idle.
   RL_DEVICE void allow_next_if_loaded() const {
-    if (loading_.left == 0) ptx::allow_next_kernel();
+    if (loading_.quotient >= strips_ || plan_.fills_sm) ptx::allow_next_kernel();
   }
 
   // The inputs are the mma's A, and the strip is its B. A GEMM may take its K in any order, so a lane reads
-  // whole vectors of both.
+  // whole vectors of both. A strip's odd rows read each pair of vectors in reverse, to be in other banks than
+  // the even ones. A's last eight rows have the inputs in that order.
   RL_DEVICE void multiply_chunk(int stage, int first_input, int k, float (&acc)[kChains][4]) const {
     using Vector = Words<Packed::kBytes>;
+    constexpr int kVectors = kStripChunkK / (4 * kVectorValues);
     const int g = lane_ / 4;
+    const auto own = [&](int i) { return (4 * i + lane_ % 4) * kVectorValues; };
+    Vector a[kVectors] = {};
+    Vector b[kVectors];
 #pragma unroll
-    for (int i = 0; i < kStripChunkK / (4 * kVectorValues); ++i) {
-      const int own = (4 * i + lane_ % 4) * kVectorValues;
-      const auto b = read_at<Vector>(stage_row(stage, g) + 2 * own);
-      const Vector a = k + own < plan_.k && g < plan_.inputs_at_once
-                           ? read_at<Vector>(input_row(first_input + g) + 2 * (k + own))
-                           : Vector{};
+    for (int i = 0; i < kVectors; ++i) {
+      b[i] = read_at<Vector>(stage_row(stage, g) + 2 * own(i ^ (g % 2)));
+      if (k + own(i) < plan_.k && g < plan_.inputs_at_once)
+        a[i] = read_at<Vector>(input_row(first_input + g) + 2 * (k + own(i)));
+    }
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        ptx::warp_mma<kDtype>(acc[i % 2 * 2 + half], {a.words[2 * half], 0, a.words[2 * half + 1], 0},
-                              b.words[2 * half], b.words[2 * half + 1]);
+    for (int step = 0; step < 2 * kVectors; ++step) {
+      const int i = step / 2;
+      const int word = step % 2 * 2;
+      ptx::warp_mma<kDtype>(
+          acc[step % kChains],
+          {a[i].words[word], a[i ^ 1].words[word], a[i].words[word + 1], a[i ^ 1].words[word + 1]},
+          b[i].words[word], b[i].words[word + 1]);
     }
   }
 
   RL_DEVICE void put_aside(int strip, float (&acc)[kChains][4]) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int odd = 0; odd < 2; ++odd) {
+      const int i = 3 * odd;
       if (lane_ / 4 < plan_.inputs_at_once)
-        partial_sums(strip + warp_, lane_ / 4)[lane_ % 4 * 2 + i] =
+        partial_sums(strip * plan_.inputs_at_once * kRowsInStrip + 2 * lane_ + odd)[warp_] =
             (acc[0][i] + acc[1][i]) + (acc[2][i] + acc[3][i]);
 #pragma unroll
       for (auto& chain : acc) chain[i] = 0;
@@ -231,8 +232,7 @@ class StripBlock {
   std::byte* const shared_ = ptx::dynamic_shared_memory();
   const int warp_ = ptx::warp_index();
   const int lane_ = ptx::lane_index();
-  const int chunks_;
-  const int tasks_;
+  const int strips_;
   Task loading_;
 };
 

@@ -51,6 +51,7 @@ class Terms {
 
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kStripThreads, 2) few_rows(const __grid_constant__ FewRowsParams params) {
+  if (threadIdx.x == 0) ptx::prefetch_tensor_map(params.maps[0]);
   if (!touch_parameters<sizeof(params.maps)>(params)) return;
   const StripPlan& plan = params.plan;
   const BlockUnits units(plan);
@@ -73,6 +74,8 @@ __global__ void __launch_bounds__(kStripThreads, 2) few_rows(const __grid_consta
   const auto terms_of = [&](int own) {
     return Terms(params.epilogue, row, first_column + own, own < columns);
   };
+  const Matrix& out = params.out;
+  auto* address = const_cast<std::byte*>(ptx::opaque_copy(out.address({}, row, first_column + first)));
   ptx::wait_for_previous_kernel();
   Terms terms = terms_of(first);
   block.hold_inputs(params.x, params.norm, params.weight_offset);
@@ -81,12 +84,15 @@ __global__ void __launch_bounds__(kStripThreads, 2) few_rows(const __grid_consta
                            : 1;
   block.multiply();
 #pragma unroll 1
-  for (int own = first; own < columns; own += row_warps * kWarpSize) {
-    if (own > first) terms = terms_of(own);
+  for (int own = first; own < columns;) {
     const auto sum = [&](int half) {
       return factor * block.sum((own / kRowsInStrip << shift) + half, row, own % kRowsInStrip);
     };
-    params.out.store({}, row, first_column + own, terms.apply(params.epilogue, sum(0), sum(shift)));
+    store_bits(address, out.dtype, round_to(terms.apply(params.epilogue, sum(0), sum(shift)), out.dtype));
+    own += row_warps * kWarpSize;
+    if (own >= columns) return;
+    terms = terms_of(own);
+    address = out.address({}, row, first_column + own);
   }
 }
 
