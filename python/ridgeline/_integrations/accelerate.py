@@ -20,10 +20,18 @@ def _adapt_transformers(model: Any) -> None:
         quantization.adopt_checkpoint(model)
     if any(map(experts.is_experts, model.modules())):
         model.set_experts_implementation(models.NAME)
-    if model.can_generate():
-        from ridgeline._integrations.transformers.generation.entry import generate
+    # A checkpoint may have brought a `generate` of its own.
+    if model.can_generate() and "generate" not in vars(model):
+        from ridgeline._integrations.transformers.generation.entry import Generate
 
-        model.generate = functools.partial(generate, model)
+        model.generate = Generate(model)
+
+
+def _transformers_models(module: Any) -> list[Any]:
+    """Finds the outermost ones, as inside a PEFT model."""
+    if isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
+        return [module]
+    return [found for child in module.children() for found in _transformers_models(child)]
 
 
 def accelerate(model: Model, *, freeze: bool = False, quantize: Format | None = None) -> Model:
@@ -49,8 +57,8 @@ def accelerate(model: Model, *, freeze: bool = False, quantize: Format | None = 
     from ridgeline._integrations.transformers.quantization import quantize_layers
 
     module: Any = model
-    if isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
-        _adapt_transformers(module)
+    for part in _transformers_models(module):
+        _adapt_transformers(part)
     if quantize is not None:
         quantize_layers(module, quantize)
     settings = {"backend": compile_graph, "options": {"freeze": freeze}}

@@ -89,6 +89,16 @@ class QuantizedLinear(QuantizedLayer):
         super().__init__([weight], [bias], dtype)
         self.out_features, self.in_features = weight.shape
 
+    @property
+    def weight(self) -> Array:
+        """A dequantised copy, for code that reads its layers' weights."""
+        (held,) = self.weights
+        return held if torch.is_tensor(held) else ridgeline.dequantize(held.weight).to(held.dtype)
+
+    @property
+    def bias(self) -> Array | None:
+        return self.bias_0
+
     def forward(self, x: Array) -> Array:
         (held,) = self.weights
         if torch.is_tensor(held):

@@ -114,6 +114,16 @@ GRADIENTS = {
         lambda x, w, b: gate(x @ w.T + b, jax.nn.silu),
         LAYER,
     ),
+    "Gemma's gate": (
+        lambda *layer: rl.linear(*layer, activation="geglu_tanh", gate_layout="second"),
+        lambda x, w, b: gate(x @ w.T + b, jax.nn.gelu),
+        LAYER,
+    ),
+    "squared relu": (
+        lambda *layer: rl.linear(*layer, activation="squared_relu"),
+        lambda x, w, b: jax.nn.relu(x @ w.T + b) ** 2,
+        LAYER,
+    ),
     "clamped gate": (
         lambda *layer: rl.linear(*layer, activation=rl.SwiGLU(limit=1), gate_layout="interleaved"),
         lambda x, w, b: clamped_gate(x @ w.T + b),

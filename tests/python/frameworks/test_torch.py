@@ -10,6 +10,8 @@ from harness.trial import Trial
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
 
+GATES = (*cases.GATES, "geglu_tanh")
+
 
 @pytest.fixture(autouse=True)
 def fresh_state():
@@ -29,6 +31,7 @@ def torch_linear(x, weight, bias, residual, activation, gate_layout):
     sums = functional.linear(x, weight, bias)
     plain = {None: lambda y: y, "relu": torch.relu, "gelu": functional.gelu, "silu": functional.silu}
     plain["gelu_tanh"] = lambda y: functional.gelu(y, approximate="tanh")
+    plain["squared_relu"] = lambda y: torch.relu(y).square()
     if activation in plain:
         return plain[activation](sums) + residual
     if activation == "add_relu":
@@ -42,7 +45,8 @@ def torch_linear(x, weight, bias, residual, activation, gate_layout):
     if isinstance(activation, rl.SwiGLU):
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
         return gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset) + residual
-    return (functional.silu if activation == "swiglu" else functional.gelu)(gate) * up + residual
+    gates = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+    return plain[gates[activation]](gate) * up + residual
 
 
 def assert_same_gradients(ours, theirs, inputs):
@@ -63,9 +67,11 @@ def test_cases_on_cpu_tensors(case):
 
 
 @pytest.mark.parametrize("gate_layout", cases.GATE_LAYOUTS)
-@pytest.mark.parametrize("activation", [None, *cases.PLAIN_ACTIVATIONS, "add_relu", *cases.GATES], ids=str)
+@pytest.mark.parametrize(
+    "activation", [None, *cases.PLAIN_ACTIVATIONS, "squared_relu", "add_relu", *GATES], ids=str
+)
 def test_linear_gradients(device, activation, gate_layout):
-    columns = 6 if activation in cases.GATES else 12
+    columns = 6 if activation in GATES else 12
     inputs = normal(device, (2, 5, 4), (12, 4), (12,), (5, columns), requires_grad=True)
     assert_same_gradients(
         lambda x, w, b, r: rl.linear(x, w, b, residual=r, activation=activation, gate_layout=gate_layout),

@@ -58,17 +58,19 @@ def check_group_norm(backend, shape, groups, dtype, layout, out_layout=None, act
     judge(out, reference.activate(expected, activation, None), x, weight, bias)
 
 
-def check_rms_norm(backend, shape, dtype, residual_dtype, layout="dense"):
+def check_rms_norm(backend, shape, dtype, residual_dtype, layout="dense", weight_offset=0.0):
     x, values = placed(backend, shape, dtype, layout, mean=0.5)
     weight, weights = placed(backend, shape[-1:], dtype, mean=1)
     if residual_dtype is None:
-        rl.rms_norm(x.array, weight.array, EPS, out=x.array)
+        rl.rms_norm(x.array, weight.array, EPS, weight_offset=weight_offset, out=x.array)
     else:
         residual, terms = placed(backend, shape, residual_dtype, "padded", spread=3)
-        _, total = rl.rms_norm(x.array, weight.array, EPS, residual=residual.array, out=x.array)
+        _, total = rl.rms_norm(
+            x.array, weight.array, EPS, weight_offset=weight_offset, residual=residual.array, out=x.array
+        )
         values = reference.rounded(values + terms, residual_dtype)
         assert (rl.to_numpy(total) == rl.to_numpy(placed_like(backend, values, residual_dtype))).all()
-    judge(x, affine(normalized(values, centred=False), weights, 0), weight)
+    judge(x, affine(normalized(values, centred=False), weights + weight_offset, 0), weight)
 
 
 def placed_like(backend, values, dtype):

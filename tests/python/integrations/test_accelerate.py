@@ -116,6 +116,14 @@ def test_quantize(device, kind, format):
         ours.state_dict()
 
 
+@torch.no_grad()
+def test_code_that_reads_a_quantised_layer_s_weight():
+    usual, x = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 3, 32)
+    ours = rl.accelerate(copy.deepcopy(usual), quantize="int8")
+    assert type(ours.linear1) is QuantizedLinear
+    assert_close(ours.forward(x), with_dequantised_weights(usual, ours)(x))
+
+
 def test_a_quantised_model_moves_and_casts(device):
     usual, _ = model_pair("llama")
     ours = rl.accelerate(copy.deepcopy(usual), quantize="fp8_e4m3")

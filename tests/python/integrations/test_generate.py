@@ -18,7 +18,7 @@ from scipy import stats  # noqa: E402
 from harness.compiled import calls_in  # noqa: E402
 from harness.generation import assert_greedy_like, model_pair, reasons, request  # noqa: E402
 from harness.tiny_transformers import build, language_model_config  # noqa: E402
-from ridgeline._integrations.transformers.generation import decoder, entry  # noqa: E402
+from ridgeline._integrations.transformers.generation import decoder  # noqa: E402
 
 FAMILIES = """llama mistral qwen2 qwen3 gemma2 gemma3_text phi phi3 gpt2 gpt_neox olmo2 cohere glm4
     nemotron smollm3 qwen3_moe mixtral gpt_oss glm4_moe"""
@@ -276,7 +276,7 @@ def test_weights_are_held_once_and_can_be_saved(device, tmp_path):
         each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in ours.parameters()
     }
     assert sum(storages.values()) == sum(each.nbytes for each in usual.parameters())
-    for step in (rows.step for rows in entry._servers[ours].decoder._rows.values()):
+    for step in (rows.step for rows in ours.generate.server.decoder._rows.values()):
         assert all(each.untyped_storage().data_ptr() in storages for each in step._weights if each.ndim == 2)
     ours.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -304,6 +304,14 @@ def test_a_request_that_fails_and_requests_from_several_threads(device):
                 lambda length: assert_greedy_like(usual, ours, request(device, length=length)), range(12, 18)
             )
         )
+
+
+def test_a_model_inside_a_wrapper_and_one_with_a_generate_of_its_own(our_loop):
+    usual, _ = model_pair()
+    inner = rl.accelerate(torch.nn.ModuleList([copy.deepcopy(usual)]))[0]
+    assert "ATTENTION_PAGED" in calls_in(rl.compile_report(inner.generate, **request()))
+    usual.generate = own = mock.Mock()
+    assert rl.accelerate(usual).generate is own
 
 
 def test_a_token_outside_the_vocabulary_raises():

@@ -16,7 +16,9 @@ DTYPES = ("float16", "bfloat16", "float32")
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "activation", [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", rl.SwiGLU()], ids=str
+    "activation",
+    [None, "relu", "gelu", "gelu_tanh", "silu", "squared_relu", "swiglu", "geglu", "geglu_tanh", rl.SwiGLU()],
+    ids=str,
 )
 def test_activations(backend, dtype, activation):
     Trial(backend, (3, 11), 40, 72, 24, dtype, activation, residual="whole").run_each_kernel()

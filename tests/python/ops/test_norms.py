@@ -146,6 +146,12 @@ def test_rms_norm(backend, shape, dtype, residual_dtype):
     check_rms_norm(backend, shape, dtype, residual_dtype)
 
 
+@pytest.mark.parametrize("residual_dtype", [None, "float32"])
+@pytest.mark.parametrize("shape", [(33, 77), (5, 1280), (2, 20488)], ids=str)
+def test_rms_norm_with_an_offset_weight(backend, shape, residual_dtype):
+    check_rms_norm(backend, shape, "bfloat16", residual_dtype, weight_offset=1.0)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("columns", "format"),

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import logging
 import threading
-import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -34,7 +33,7 @@ _FOR_OTHER_LOOPS = ("custom_generate", "assistant_model", "synced_gpus", "tokeni
 
 @dataclass
 class _Server:
-    """What is kept for one model. It has no reference to the model."""
+    """What is kept for one model."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     fingerprint: list[Any] | None = None
@@ -64,19 +63,16 @@ class _Server:
             raise UnsupportedError(self.refusal) from None
 
 
-_servers: weakref.WeakKeyDictionary[Any, _Server] = weakref.WeakKeyDictionary()
-
-
-def _uncompiled(model: Any, reason: str) -> Any:
+def _uncompiled(model: Any, server: _Server, reason: str) -> Any:
     """Says why transformers' loop runs, and returns the model as it was before `accelerate` compiled it."""
     message = f"generate runs transformers' own loop, since {reason}"
-    if reason not in (told := _servers.setdefault(model, _Server()).told):
-        told.add(reason)
+    if reason not in server.told:
+        server.told.add(reason)
         _log.warning("ridgeline: %s", message)
     if report := in_progress():
         report.add_graph(message, "")
     plain = copy.copy(model)
-    del plain.generate
+    vars(plain).pop("generate", None)
     return plain
 
 
@@ -133,6 +129,7 @@ def _decode(decoder: Decoder, request: Request, streamer: Any) -> Array:
 
 
 def _loop(
+    server: _Server,
     streamer: Any,
     model: Any,
     input_ids: Array,
@@ -142,7 +139,6 @@ def _loop(
     **inputs: Any,
 ) -> Any:
     """transformers calls this in place of its own loop."""
-    server = _servers.setdefault(model, _Server())
     with contextlib.ExitStack() as held:
         try:
             request = read_request(
@@ -161,7 +157,7 @@ def _loop(
         else:
             return _decode(decoder, request, streamer)
     return type(model)._sample(
-        _uncompiled(model, reason),
+        _uncompiled(model, server, reason),
         input_ids,
         logits_processor,
         stopping_criteria,
@@ -186,9 +182,19 @@ def _why_not_our_loop(model: Any, arguments: tuple[Any, ...], keywords: dict[str
     return ""
 
 
-def generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
-    if reason := _why_not_our_loop(model, arguments, keywords):
-        return _uncompiled(model, reason).generate(*arguments, **keywords)
-    return type(model).generate(
-        model, *arguments, **keywords | {"custom_generate": partial(_loop, keywords.get("streamer"))}
-    )
+class Generate:
+    """Stands in a model's attribute `generate`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.server = model, _Server()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model keeps nothing of this one's."""
+        return Generate, (self.model,)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        model = self.model
+        if reason := _why_not_our_loop(model, arguments, keywords):
+            return _uncompiled(model, self.server, reason).generate(*arguments, **keywords)
+        loop = partial(_loop, self.server, keywords.get("streamer"))
+        return type(model).generate(model, *arguments, **keywords | {"custom_generate": loop})

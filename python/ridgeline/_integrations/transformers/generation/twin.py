@@ -47,7 +47,8 @@ def _summary(value: Any) -> Any:
         return [_summary(each) for each in value]
     if isinstance(value, dict):
         return [(key, _summary(each)) for key, each in value.items()]
-    return id(value)
+    # A method is bound anew each time that it is looked up.
+    return value if inspect.ismethod(value) else id(value)
 
 
 def fingerprint(model: Any) -> list[Any]:
