@@ -96,6 +96,15 @@ def test_a_cache_that_grows_under_a_long_answer_to_a_chunked_prompt(device, our_
         assert_greedy_like(usual, ours, request(device, (30, 2, 49), 50, max_new_tokens=90))
 
 
+def test_a_stop_at_the_last_learned_position(device, our_loop):
+    _, ours = model_pair("gpt2", device)
+    inputs = request(device, (0,), ours.config.n_positions, max_new_tokens=1)
+    expected = ours.generate(**inputs)
+    with mock.patch.object(decoder.Decoder, "_run_and_record", side_effect=AssertionError):
+        found = ours.generate(**inputs | {"max_new_tokens": 9, "eos_token_id": expected[0, -1].item()})
+    assert torch.equal(found, expected)
+
+
 def test_a_new_length_is_neither_traced_nor_recorded(device):
     _, ours = model_pair(device=device)
     ours.generate(**request(device))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -76,7 +77,8 @@ def _uncompiled(model: Any, server: _Server, reason: str) -> Any:
     return plain
 
 
-def _on_host(steps: Iterable[Array], device: Any, rows: int) -> Iterator[list[int]]:
+def _on_host(steps: Iterable[Array], device: Any, rows: int, safe_steps: float) -> Iterator[list[int]]:
+    """A step after the first `safe_steps` is queued only when all earlier tokens have been read."""
     if device.type != "cuda":
         yield from (tokens.tolist() for tokens in steps)
         return
@@ -96,18 +98,24 @@ def _on_host(steps: Iterable[Array], device: Any, rows: int) -> Iterator[list[in
                 torch.cuda.current_stream().record_event(),
             )
         )
-        if len(queued) > _STEPS_AHEAD:
+        while len(queued) > (_STEPS_AHEAD if index + 1 < safe_steps else 0):
             yield oldest()
     while queued:
         yield oldest()
 
 
-def _decode(decoder: Decoder, request: Request, streamer: Any) -> Array:
+def _safe_steps(model: Any, request: Request) -> float:
+    """Counts the steps that fit a table of learned positions. A step past a stop could leave it."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    return float(positions + 1 - (request.prompts.shape[1] - min(request.padding)))
+
+
+def _decode(decoder: Decoder, request: Request, streamer: Any, safe_steps: float) -> Array:
     """A row that has stopped goes on, on the device, and the host pads it."""
     prompts = request.prompts
     made, stopped = [], [False] * len(prompts)
     try:
-        for chosen in _on_host(decoder.tokens(request), prompts.device, len(prompts)):
+        for chosen in _on_host(decoder.tokens(request), prompts.device, len(prompts), safe_steps):
             made.append(
                 [request.pad_token if done else token for token, done in zip(chosen, stopped, strict=True)]
             )
@@ -155,7 +163,7 @@ def _loop(
         except UnsupportedError as error:
             reason = str(error)
         else:
-            return _decode(decoder, request, streamer)
+            return _decode(decoder, request, streamer, _safe_steps(model, request))
     return type(model)._sample(
         _uncompiled(model, server, reason),
         input_ids,

@@ -14,7 +14,7 @@ bool suits_strips(const Matrix& matrix, Dtype dtype, int64_t rows, int64_t k) {
 std::optional<StripPlan> plan_strips(const StripWork& work, const Gpu& gpu, const Options& options) {
   // With more, a launch is so long that its start does not matter, and the tiles stream a little faster.
   constexpr int kMostBlockStrips = 64;
-  constexpr int kMostBytesSharingSm = 300 << 10;
+  constexpr int kMostBytesSharingSm = 200 << 10;
   constexpr int kStageBytes = kStripWarps * kStripChunkBytes;
   // It adds in another order than the tiles, and its grid covers the whole chip.
   if (!gpu.hopper || options.batch_invariant || usable_sms(gpu, options.num_sms) < gpu.sm_count)

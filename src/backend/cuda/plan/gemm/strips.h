@@ -1,7 +1,8 @@
 // The plan of a kernel that streams strips of a weight against a few rows of input, as in decoding.
 //
-// Its grid has at most one block for each SM, and a block takes half of the SM's shared memory. So the next
-// such kernel fits beside it, and loads its first weights while this one ends.
+// Its grid has at most one block for each SM. A block with few weights takes half of the SM's shared memory,
+// so the next such kernel fits beside it, and loads its first weights while this one ends. A block with many
+// takes all of it, and keeps more loads in flight.
 #pragma once
 
 #include <optional>
