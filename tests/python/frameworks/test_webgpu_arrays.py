@@ -24,6 +24,9 @@ UNSUPPORTED = (
     "merge_attention",
     "indexer_logits",
     "indexer_logits_paged",
+    "rope",
+    "route",
+    "sample",
 )
 
 
