@@ -15,7 +15,8 @@
 namespace ridgeline {
 
 inline constexpr int kSegmentLogits = 256;
-inline constexpr int kSelectionBits = 10;  // A round of radix selection decides this many.
+// A round of radix selection decides this many, so that three passes over a row settle a float32.
+inline constexpr int kSelectionBits = 11;
 // Selection adds up probabilities as integers, so that their order does not matter.
 inline constexpr float kWholeMass = 0x1p31F;
 

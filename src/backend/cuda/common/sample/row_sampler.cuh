@@ -6,12 +6,12 @@
 
 namespace ridgeline::gpu {
 
-inline constexpr int kSamplerThreads = 1 << kSelectionBits;  // Each thread has one bin.
+inline constexpr int kSamplerThreads = 1 << (kSelectionBits - 1);  // Each thread has two bins.
 inline constexpr int kSamplerWarps = kSamplerThreads / kWarpSize;
 static_assert(kSamplerWarps == kWarpSize);
 
 struct SamplerScratch {
-  uint32_t bins[kSamplerThreads];
+  alignas(8) uint32_t bins[2 * kSamplerThreads];
   uint32_t by_warp[kSamplerWarps];
 };
 
@@ -154,7 +154,8 @@ class RowSampler {
 
   // Returns the part of the range that holds the bin in which the wanted amount is reached.
   RL_DEVICE Selection narrowed(Selection range) const {
-    const uint32_t own = scratch_.bins[threadIdx.x];
+    const uint32_t first = scratch_.bins[2 * threadIdx.x];
+    const uint32_t own = first + scratch_.bins[2 * threadIdx.x + 1];
     uint32_t through = own;
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -165,8 +166,9 @@ class RowSampler {
     through += __reduce_add_sync(~0U, ptx::lane_index() < warp_ ? of_warp : 0);
     if (__reduce_add_sync(~0U, of_warp) < range.wanted) return range.exhausted();
     if (through >= range.wanted && through - own < range.wanted) {
-      scratch_.bins[0] = threadIdx.x;
-      scratch_.bins[1] = through - own;
+      const bool is_second = through - own + first < range.wanted;
+      scratch_.bins[0] = 2 * threadIdx.x + (is_second ? 1 : 0);
+      scratch_.bins[1] = through - own + (is_second ? first : 0);
     }
     __syncthreads();
     return range.within(scratch_.bins[0], scratch_.bins[1]);
@@ -186,7 +188,7 @@ class RowSampler {
             atomicAdd(&scratch_.bins[range.bin_of(key)], amount_of(logit));
         };
         __syncthreads();
-        scratch_.bins[threadIdx.x] = 0;
+        scratch_.bins[2 * threadIdx.x] = scratch_.bins[2 * threadIdx.x + 1] = 0;
         __syncthreads();
         if (pass == 0) {
           for_own_summaries([&](int /*segment*/, SegmentSummary summary) { add(summary.most); });
