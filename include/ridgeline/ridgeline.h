@@ -240,6 +240,29 @@ typedef struct {
   double weight_offset;
 } rl_rope_and_cache_options;
 
+typedef struct {
+  size_t struct_size;
+  /* These are as in rl_rope_and_cache, with a row of cos and sin for each sequence. */
+  const DLTensor* cos;
+  const DLTensor* sin;
+  int32_t interleaved;
+  int32_t full_tables;
+  const DLTensor* q_norm;
+  const DLTensor* k_norm;
+  double eps;
+  double weight_offset;
+  /* These are as in rl_attention_options. `window` is its window_left. */
+  const DLTensor* sinks;
+  int32_t has_scale;
+  int32_t has_window;
+  double scale;
+  int64_t window;
+  double softcap;
+  /* Nonzero promises that the kernel just before this call writes neither the caches, the page table nor the
+   * lengths. A GPU then loads them while that kernel runs. */
+  int64_t load_early;
+} rl_attention_decode_options;
+
 typedef enum { RL_SCORING_SOFTMAX = 0, RL_SCORING_SIGMOID = 1 } rl_scoring;
 
 typedef struct {
@@ -252,6 +275,30 @@ typedef struct {
   int32_t top_groups;
   double scale;
 } rl_route_options;
+
+typedef struct {
+  size_t struct_size;
+  /* As in rl_route_options. */
+  int32_t scoring;
+  int32_t renormalize;
+  const DLTensor* bias;
+  int32_t groups;
+  int32_t top_groups;
+  double scale;
+  /* As in rl_moe_options. */
+  const DLTensor* b_gate_up;
+  const DLTensor* b_down;
+  const DLTensor* residual;
+  int32_t activation;
+  int32_t gate_layout;
+  double swiglu_alpha;
+  double swiglu_limit;
+  double swiglu_up_offset;
+  const rl_quantization* w_gate_up_quantization;
+  const rl_quantization* w_down_quantization;
+  int64_t quantize_input;
+  int64_t constant_weights;
+} rl_routed_moe_options;
 
 typedef struct {
   size_t struct_size;
@@ -429,6 +476,27 @@ RL_API rl_status rl_rope_and_cache(const rl_context* context, const DLTensor* ou
                                    const DLTensor* sin, const DLTensor* positions, const DLTensor* k_cache,
                                    const DLTensor* v_cache, const DLTensor* slots,
                                    const rl_rope_and_cache_options* options);
+
+/* rl_rope_and_cache and then rl_attention_paged, for one new token of each sequence. kv_lengths count that
+ * token. */
+RL_API rl_status rl_attention_decode(const rl_context* context, const DLTensor* out, const DLTensor* q,
+                                     const DLTensor* k, const DLTensor* v, const DLTensor* k_cache,
+                                     const DLTensor* v_cache, const DLTensor* page_table,
+                                     const DLTensor* kv_lengths, const rl_attention_decode_options* options);
+RL_API rl_status rl_attention_decode_workspace_size(const rl_context* context, const DLTensor* out,
+                                                    const DLTensor* q, const DLTensor* k, const DLTensor* v,
+                                                    const DLTensor* k_cache, const DLTensor* v_cache,
+                                                    const DLTensor* page_table, const DLTensor* kv_lengths,
+                                                    const rl_attention_decode_options* options, size_t* size);
+
+/* rl_moe on the experts that rl_route chooses. */
+RL_API rl_status rl_routed_moe(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                               const DLTensor* w_gate_up, const DLTensor* w_down, const DLTensor* logits,
+                               int32_t top_k, const rl_routed_moe_options* options);
+RL_API rl_status rl_routed_moe_workspace_size(const rl_context* context, const DLTensor* out,
+                                              const DLTensor* x, const DLTensor* w_gate_up,
+                                              const DLTensor* w_down, const DLTensor* logits, int32_t top_k,
+                                              const rl_routed_moe_options* options, size_t* size);
 
 /* Chooses each token's top_k experts from logits of [tokens, experts]. ids is int32, and weights is float32.
  * Needs no workspace. */

@@ -51,6 +51,16 @@ struct RopeAndCacheOptions : rl_rope_and_cache_options {
   RopeAndCacheOptions() : rl_rope_and_cache_options{} { struct_size = sizeof(rl_rope_and_cache_options); }
 };
 
+struct AttentionDecodeOptions : rl_attention_decode_options {
+  AttentionDecodeOptions() : rl_attention_decode_options{} {
+    struct_size = sizeof(rl_attention_decode_options);
+  }
+};
+
+struct RoutedMoeOptions : rl_routed_moe_options {
+  RoutedMoeOptions() : rl_routed_moe_options{} { struct_size = sizeof(rl_routed_moe_options); }
+};
+
 struct RouteOptions : rl_route_options {
   RouteOptions() : rl_route_options{} { struct_size = sizeof(rl_route_options); }
 };
@@ -254,6 +264,41 @@ inline void rope_and_cache(const Context& context, const DLTensor& out, const DL
                            const DLTensor& slots, const RopeAndCacheOptions& options = {}) {
   detail::throw_unless_ok(rl_rope_and_cache(&context, &out, &q, &k, &v, &cos, &sin, &positions, &k_cache,
                                             &v_cache, &slots, &options));
+}
+
+inline void attention_decode(const Context& context, const DLTensor& out, const DLTensor& q,
+                             const DLTensor& k, const DLTensor& v, const DLTensor& k_cache,
+                             const DLTensor& v_cache, const DLTensor& page_table, const DLTensor& kv_lengths,
+                             const AttentionDecodeOptions& options = {}) {
+  detail::throw_unless_ok(rl_attention_decode(&context, &out, &q, &k, &v, &k_cache, &v_cache, &page_table,
+                                              &kv_lengths, &options));
+}
+
+inline size_t attention_decode_workspace_size(const Context& context, const DLTensor& out, const DLTensor& q,
+                                              const DLTensor& k, const DLTensor& v, const DLTensor& k_cache,
+                                              const DLTensor& v_cache, const DLTensor& page_table,
+                                              const DLTensor& kv_lengths,
+                                              const AttentionDecodeOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_attention_decode_workspace_size(&context, &out, &q, &k, &v, &k_cache, &v_cache,
+                                                             &page_table, &kv_lengths, &options, &size));
+  return size;
+}
+
+inline void routed_moe(const Context& context, const DLTensor& out, const DLTensor& x,
+                       const DLTensor& w_gate_up, const DLTensor& w_down, const DLTensor& logits,
+                       int32_t top_k, const RoutedMoeOptions& options = {}) {
+  detail::throw_unless_ok(rl_routed_moe(&context, &out, &x, &w_gate_up, &w_down, &logits, top_k, &options));
+}
+
+inline size_t routed_moe_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                        const DLTensor& w_gate_up, const DLTensor& w_down,
+                                        const DLTensor& logits, int32_t top_k,
+                                        const RoutedMoeOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(
+      rl_routed_moe_workspace_size(&context, &out, &x, &w_gate_up, &w_down, &logits, top_k, &options, &size));
+  return size;
 }
 
 inline void route(const Context& context, const DLTensor& ids, const DLTensor& weights,

@@ -101,6 +101,11 @@ class Backend {
     return false;
   }
 
+  // Whether it should rotate, cache and attend in one problem. Otherwise it is given the two parts.
+  virtual bool fuses(const DecodeProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
+    return false;
+  }
+
   // Whether it should multiply this attention's q and k in FP8. Otherwise they are dequantised first.
   virtual bool fuses(const AttentionProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
     return false;

@@ -15,7 +15,7 @@ struct Operation;
 inline constexpr int kMaxInputs = 12;
 inline constexpr int kMaxResults = 4;
 inline constexpr int kMaxQuantized = 3;  // Among one call's inputs and results.
-inline constexpr int kMaxAttributes = 12;
+inline constexpr int kMaxAttributes = 13;
 inline constexpr int kMaxListLength = 6;
 
 using Integers = SmallVector<int64_t, kMaxListLength>;

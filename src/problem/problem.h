@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "problem/attention/decode_problem.h"
 #include "problem/attention/merge_problem.h"
 #include "problem/attention/problem.h"
 #include "problem/conv/problem.h"
@@ -28,7 +29,7 @@ using Problem =
                  CombineProblem, NarrowProblem, FewSlotsProblem, AttentionProblem, BoundsProblem, ConvProblem,
                  TransformProblem, RowNormProblem, GroupNormProblem, MlpProblem, RandomProblem,
                  RandomSumProblem, SumProblem, PointwiseProblem, SoftmaxProblem, MergeProblem, IndexerProblem,
-                 NormalizedGemmProblem, RopeProblem, RouteProblem, SampleProblem>;
+                 NormalizedGemmProblem, RopeProblem, RouteProblem, SampleProblem, DecodeProblem>;
 
 // Calls visit(address) with a reference to every address that the problem holds, null ones included. Each
 // kind of problem has an overload beside its struct. Those name every field in a structured binding, which

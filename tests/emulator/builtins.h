@@ -49,6 +49,7 @@ const LaneValues& among_all_lanes(const char* instruction, unsigned mask, T valu
 
 inline float __saturatef(float x) { return std::fmin(std::fmax(x, 0.0F), 1.0F); }
 inline void __syncthreads() { ridgeline::emulator::block_barrier(0, 0, true); }
+inline void __threadfence() {}
 inline void __syncwarp() { ridgeline::emulator::exchange("__syncwarp", 0); }
 
 template <class T>

@@ -352,3 +352,45 @@ def moe(
         gate_layout=_choice(gate_layout),
         residual=residual,
     )
+
+
+@kernel
+def routed_moe(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    b_gate_up: Tensor | None,
+    b_down: Tensor | None,
+    activation: str,
+    gate_layout: str,
+    swiglu: Sequence[float],
+    logits: Tensor,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    residual: Tensor | None = None,
+    constant: bool = False,
+) -> Tensor:
+    first, second = (standing_for(w_gate_up), standing_for(w_down)) if constant else (w_gate_up, w_down)
+    return ridgeline.routed_moe(
+        x,
+        first,
+        second,
+        logits,
+        top_k,
+        scoring=_choice(scoring),
+        renormalize=renormalize,
+        bias=bias,
+        groups=groups,
+        top_groups=top_groups,
+        scale=scale,
+        b_gate_up=b_gate_up,
+        b_down=b_down,
+        activation=ridgeline.SwiGLU(*swiglu) if swiglu else _choice(activation),
+        gate_layout=_choice(gate_layout),
+        residual=residual,
+    )

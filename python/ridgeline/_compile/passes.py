@@ -60,7 +60,7 @@ def lower(graph: Any, beside_inductor: bool = True) -> None:
     rewrite(graph, freezing.fold_constant_residual)
     rewrite(graph, freezing.merge_siblings)
     rewrite(graph, freezing.prepare_weights)
-    rewrite(graph, norms.fuse_norm_into_linear, fusion.fuse_mlp)
+    rewrite(graph, norms.fuse_norm_into_linear, routing.fuse_router, fusion.fuse_mlp)
 
 
 def lower_remaining_layers(graph: Any) -> None:

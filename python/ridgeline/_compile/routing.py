@@ -24,6 +24,8 @@ from ridgeline._compile.nodes import (
 from ridgeline._compile.selection import takes
 from ridgeline._compile.views import before_reshapes, before_upcast, is_cast
 
+_FEW_SLOTS = 32
+
 Settings = dict[str, Any]
 
 
@@ -155,3 +157,23 @@ def lower_router(node: Node) -> None:
             node.update_kwarg(name, derive(node, operator.getitem, routed, index))
         discard(weights)
         discard(ids)
+
+
+def fuse_router(node: Node) -> None:
+    """A few tokens are routed inside their experts' first launch."""
+    if (
+        not calls(node, kernels.moe)
+        or not is_static(slots := shape_of(node.kwargs["ids"]))
+        or math.prod(slots) > _FEW_SLOTS
+    ):
+        return
+    given = dict(node.kwargs)
+    parts = [given.pop("ids"), given.pop("weights")]
+    if not calls(parts[0], operator.getitem) or not calls(routed := parts[0].args[0], kernels.route):
+        return
+    if [part.args for part in parts] == [(routed, 0), (routed, 1)] and same_sizes(
+        shape_of(routed.kwargs["logits"])[1:], shape_of(given["w_down"])[:1]
+    ):
+        node.target, node.kwargs = kernels.routed_moe, {**given, **routed.kwargs}
+        for part in parts:
+            discard(part)

@@ -7,12 +7,13 @@ from ridgeline._ops.dispatch import call
 from ridgeline._ops.schema import INDEX_OF, SCHEMAS, Array, Attributes, Inputs, dtype_choice
 from ridgeline._quantized import Format, Quantized
 
-__all__ = ["attention", "attention_paged", "attention_varlen", "merge_attention"]
+__all__ = ["attention", "attention_decode", "attention_paged", "attention_varlen", "merge_attention"]
 
 Window: TypeAlias = tuple[int | None, int | None]
 
 _DENSE, _VARLEN, _PAGED = (INDEX_OF[f"attention{form}"] for form in ("", "_varlen", "_paged"))
 _MERGE = INDEX_OF["merge_attention"]
+_DECODE = INDEX_OF["attention_decode"]
 _USUAL_SCALE = math.inf
 
 
@@ -184,6 +185,52 @@ def attention_paged(
         kv_lengths,
     )
     return _attend(_PAGED, inputs, out, is_causal, scale, window, softcap, return_lse, out_dtype)
+
+
+def attention_decode(
+    q: Array,
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array,
+    kv_lengths: Array,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    *,
+    interleaved: bool = False,
+    full_tables: bool = False,
+    q_norm: Array | None = None,
+    k_norm: Array | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    load_early: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """`rope_and_cache` and then `attention_paged`, for one new token of each sequence.
+
+    Args:
+        q, k, v: `[batch, heads, head_dim]`.
+        kv_lengths: they count the new token, which is stored as its sequence's last key. A length of 0 stores
+            nothing, and gives zeros.
+        cos, sin: a row for each sequence, or None.
+        window: how many keys before the new one it sees.
+        load_early: promises that the kernel just before this call writes neither the caches, the page table
+            nor the lengths. A GPU then loads them while that kernel runs.
+    """
+    _, scale_value, _, cap, *_ = attention_attributes(_DECODE, scale=scale, softcap=softcap)
+    left = -1 if window is None else window
+    inputs = (q, k, v, k_cache, v_cache, page_table, kv_lengths, cos, sin, q_norm, k_norm, sinks)
+    return call(
+        _DECODE,
+        inputs,
+        out,
+        (interleaved, full_tables, eps, weight_offset, scale_value, left, cap, load_early),
+    )
 
 
 def merge_attention(

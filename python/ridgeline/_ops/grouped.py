@@ -1,6 +1,6 @@
 """The public operations whose rows choose among several weights."""
 
-from typing import Any
+from typing import Any, Literal
 
 from ridgeline._operations import Activation, GateLayout
 from ridgeline._ops.dispatch import call
@@ -9,8 +9,9 @@ from ridgeline._ops.quantize import quantized_input
 from ridgeline._ops.schema import INDEX_OF, Array, Attributes
 from ridgeline._quantized import Block, FloatFormat, Quantized, checked_block, wrapped
 
-__all__ = ["grouped_linear", "moe"]
+__all__ = ["grouped_linear", "moe", "routed_moe"]
 
+_ROUTED_MOE = INDEX_OF["routed_moe"]
 _GROUPED_LINEAR, _MOE = INDEX_OF["grouped_linear"], INDEX_OF["moe"]
 
 
@@ -126,3 +127,31 @@ def moe(
     )
     attributes = moe_attributes(activation, gate_layout, out_dtype, quantize_input, input_block=block)
     return call(_MOE, inputs, out, attributes)
+
+
+def routed_moe(
+    x: Array,
+    w_gate_up: Array,
+    w_down: Array,
+    logits: Array,
+    top_k: int,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    renormalize: bool = True,
+    bias: Array | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    b_gate_up: Array | None = None,
+    b_down: Array | None = None,
+    activation: Activation | None = "swiglu",
+    gate_layout: GateLayout = "first",
+    quantize_input: FloatFormat | None = None,
+    residual: Array | None = None,
+    out: Array | None = None,
+    out_dtype: Any = None,
+) -> Array:
+    """`moe` on the experts that `route` chooses. For a few tokens, the choice needs no launch of its own."""
+    *of_layer, _out_format = linear_attributes(activation, gate_layout, out_dtype, quantize_input)
+    inputs = (x, w_gate_up, w_down, logits, bias, b_gate_up, b_down, residual)
+    return call(_ROUTED_MOE, inputs, out, (*of_layer, top_k, scoring, renormalize, groups, top_groups, scale))

@@ -9,6 +9,17 @@ namespace {
 
 constexpr int64_t kHeadsPerTask = 256;
 
+void check_pages(const Paging& paging, int64_t sequence, int capacity) {
+  const int64_t length = paging.lengths[sequence];
+  if (length < 0 || length > capacity)
+    fail(Failure::kInvalidValue, "kv_lengths[", sequence, "] is ", length, ", but must be 0 to ", capacity);
+  if (length == 0) return;
+  const int64_t entry = (length - 1) >> paging.page_shift;
+  if (const int64_t page = paging.table.at(sequence, entry); page < 0 || page >= paging.page_count)
+    fail(Failure::kInvalidValue, "page_table[", sequence, ", ", entry, "] is ", page, ", but the cache has ",
+         paging.page_count, " pages");
+}
+
 void check_indices(const RopeProblem& problem) {
   for (int64_t token = 0; token < problem.tokens; ++token) {
     if (const Indices& at = problem.positions;
@@ -19,6 +30,7 @@ void check_indices(const RopeProblem& problem) {
         at.present() && (at[token] < -1 || at[token] >= problem.slot_count))
       fail(Failure::kInvalidValue, "slots[", token, "] is ", at[token],
            ", but must be -1 or one of the cache's ", problem.slot_count);
+    if (problem.paging.present()) check_pages(problem.paging, token, problem.capacity);
   }
 }
 

@@ -52,7 +52,7 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   params.streams_keys =
       2.0 * problem.sequences * problem.kv_heads * problem.keys * (problem.head_dim + problem.head_dim_v) >
           static_cast<double>(queue.gpu.l2_bytes) &&
-      problem.paging.present() && problem.queries <= plan.tiling.queries();
+      problem.paging.present() && problem.queries * (problem.heads / problem.kv_heads) <= plan.tiling.rows;
   params.merges_in_cluster = plan.merge == Merge::kInCluster;
   if (plan.merge == Merge::kByKernel)
     params.partial = {reinterpret_cast<float4*>(workspace), plan.tiling.splits, tile.part_quads()};

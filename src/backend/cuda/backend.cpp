@@ -2,6 +2,7 @@
 
 #include "backend/cuda/common/runtime/device.h"
 #include "backend/cuda/common/runtime/registry.h"
+#include "backend/cuda/plan/attention/decode.h"
 #include "backend/cuda/plan/attention/gpu_plan.h"
 #include "backend/cuda/plan/conv/hopper_winograd.h"
 #include "backend/cuda/plan/gemm/few_rows.h"
@@ -57,6 +58,10 @@ class CudaBackend final : public Backend {
 
   bool fuses(const NormalizedGemmProblem& problem, int device, const Options& options) const override {
     return few_rows_plan(problem, properties(device), options).has_value();
+  }
+
+  bool fuses(const DecodeProblem& problem, int device, const Options& options) const override {
+    return gpu_fuses_decode(problem, properties(device), options);
   }
 
   bool fuses(const AttentionProblem& problem, int device, const Options& options) const override {

@@ -90,6 +90,13 @@ Paging paging_of(const Tensor& cache, const Tensor& table) {
           .in_use = true};
 }
 
+void add_paging(AttentionProblem& problem, const Tensor& cache, const Tensor& table, const Tensor& lengths) {
+  problem.aligns_ends = true;
+  problem.keys = capacity_of(cache, table);
+  problem.paging = paging_of(cache, table);
+  problem.paging.lengths = indices_of(lengths);
+}
+
 void check_heads(const Arguments& arguments, Layouts layouts, const Dims& rows) {
   const Tensor& q = *arguments.inputs[kQ];
   const Tensor& k = *arguments.inputs[kK];
@@ -143,13 +150,17 @@ ResultTypes infer_from_queries(const Arguments& arguments) {
   return result_types(arguments, sizes_of(*arguments.inputs[kQ], 1));
 }
 
-void adapt_c_fields(CFields& fields) {
+void adapt_c_scale(CFields& fields) {
   auto& scale = fields.at<double>("scale");
   if (fields.take<int64_t>("has_scale") == 0) {
     scale = INFINITY;
   } else if (std::isinf(scale)) {
     fail(Failure::kInvalidValue, "scale is ", scale, ", but must be finite in float32");
   }
+}
+
+void adapt_c_fields(CFields& fields) {
+  adapt_c_scale(fields);
   const Integers window{fields.take<int64_t>("window_left"), fields.take<int64_t>("window_right")};
   fields.add("window", fields.take<int64_t>("has_window") != 0 ? window : Integers{-1, -1});
   fields.add("return_lse", fields.at<const DLTensor*>("lse") != nullptr);

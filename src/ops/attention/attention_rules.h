@@ -1,4 +1,4 @@
-// What the three attention operations share: their attributes, their checks and the start of their problem.
+// What the attention operations share: their attributes, their checks and the start of their problem.
 #pragma once
 
 #include "dispatch/program.h"
@@ -31,6 +31,7 @@ struct Layout {
 };
 inline constexpr Layout kHeadsFirst{.batch = 3, .head = 2, .row = 1};
 inline constexpr Layout kRowsFirst{.batch = 3, .head = 1, .row = 2};
+inline constexpr Layout kOneToken{.batch = 2, .head = 1, .row = 3};
 
 struct Layouts {
   Layout queries;  // The results have this layout too.
@@ -50,6 +51,7 @@ ResultTypes result_types(const Arguments& arguments, const Sizes& rows);
 // The shape rule of the varlen and paged forms, whose result has q's shape apart from head_dim.
 ResultTypes infer_from_queries(const Arguments& arguments);
 
+void adapt_c_scale(CFields& fields);
 void adapt_c_fields(CFields& fields);
 
 // The tensor may lack the last `missing_axes` of the layout, as the log-sum-exp does.
@@ -73,11 +75,12 @@ void check_count(std::string_view what, double count);
 // `axes` names the axes that the tensor must have.
 void check_rank(std::string_view name, const Tensor& tensor, int rank, std::string_view axes);
 
-// In these three, the cache's first axes are [pages, page_size].
+// In these four, the cache's first axes are [pages, page_size].
 void check_paging(const Tensor& k_cache, const Tensor& table, int64_t sequences);
 // The most keys that a sequence can have.
 int capacity_of(const Tensor& cache, const Tensor& table);
 // The lengths are left absent.
 Paging paging_of(const Tensor& cache, const Tensor& table);
+void add_paging(AttentionProblem& problem, const Tensor& cache, const Tensor& table, const Tensor& lengths);
 
 }  // namespace ridgeline::attention

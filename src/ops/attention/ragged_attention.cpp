@@ -81,9 +81,8 @@ void lower_varlen(const Arguments& arguments, Program& program) {
 }
 
 attention::Layouts paged_layouts(const Arguments& arguments) {
-  constexpr attention::Layout kOneToken{.batch = 2, .head = 1, .row = 3};
   if (arguments.inputs[kQueryStarts] != nullptr) return {kRowsFirst, kRowsFirst};
-  return {arguments.inputs[kQ]->rank() == 3 ? kOneToken : attention::kHeadsFirst, kRowsFirst};
+  return {arguments.inputs[kQ]->rank() == 3 ? attention::kOneToken : attention::kHeadsFirst, kRowsFirst};
 }
 
 void check_paged(const Arguments& arguments) {
@@ -112,14 +111,10 @@ void check_paged(const Arguments& arguments) {
 }
 
 void lower_paged(const Arguments& arguments, Program& program) {
-  const Tensor& cache = *arguments.inputs[kK];
-  const Tensor& table = *arguments.inputs[kTable];
   const attention::Operands operands(arguments, paged_layouts(arguments), true, program);
   AttentionProblem problem = attention::problem_of(operands.arguments(), paged_layouts(arguments));
-  problem.aligns_ends = true;
-  problem.keys = attention::capacity_of(cache, table);
-  problem.paging = attention::paging_of(cache, table);
-  problem.paging.lengths = indices_of(*arguments.inputs[kLengths]);
+  attention::add_paging(problem, *arguments.inputs[kK], *arguments.inputs[kTable],
+                        *arguments.inputs[kLengths]);
   if (const Tensor* starts = arguments.inputs[kQueryStarts]) add_bounds(*starts, nullptr, problem, program);
   program.add(problem);
 }

@@ -1,4 +1,6 @@
 // moe: runs each token through its experts' two layers, and takes the weighted sum of their outputs.
+#include "ops/moe/moe.h"
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -280,21 +282,7 @@ std::optional<FewSlotsProblem> as_one_problem(const Arguments& arguments, const 
                          first.b_up, second.b, first.epilogue,   second.epilogue.bias};
 }
 
-void lower(const Arguments& arguments, Program& program) {
-  const Tensor& out = *arguments.out();
-  const Tensor* residual = arguments.inputs[kResidual];
-  CombineProblem combine{.routing = routing_of(arguments),
-                         .columns = out.shape[1],
-                         .weights = matrix_of(*arguments.inputs[kWeights]),
-                         .residual = residual != nullptr ? matrix_of(*residual) : Matrix{},
-                         .out = matrix_of(out)};
-  if (const auto problem = as_one_problem(arguments, combine); problem && program.fuses(*problem))
-    return program.add(*problem);
-  const Tensor rows = program.temporary({combine.routing.slots(), out.shape[1]}, out.dtype);
-  if (!rows.empty()) add_gemms(arguments, combine.routing, rows, program);
-  combine.rows = matrix_of(rows);
-  program.add(combine);
-}
+void lower(const Arguments& arguments, Program& program) { lower_moe(arguments, {}, program); }
 
 const Registered kMoe({.name = "moe",
                        .inputs = kInputs,
@@ -305,4 +293,27 @@ const Registered kMoe({.name = "moe",
                        .weight = {WeightSpec::kRowsOfK, "[experts, N, K]", 3, 3}});
 
 }  // namespace
+
+void lower_moe(const Arguments& arguments, const RouteProblem& route, Program& program) {
+  const Tensor& out = *arguments.out();
+  const Tensor* residual = arguments.inputs[kResidual];
+  CombineProblem combine{.routing = routing_of(arguments),
+                         .columns = out.shape[1],
+                         .weights = matrix_of(*arguments.inputs[kWeights]),
+                         .residual = residual != nullptr ? matrix_of(*residual) : Matrix{},
+                         .out = matrix_of(out)};
+  const auto problem = as_one_problem(arguments, combine);
+  if (route.tokens > 0 && route.top_k > 0) {
+    FewSlotsProblem routed = problem.value_or(FewSlotsProblem{});
+    routed.route = route;
+    if (problem && program.fuses(routed)) return program.add(routed);
+    program.add(route);
+  }
+  if (problem && program.fuses(*problem)) return program.add(*problem);
+  const Tensor rows = program.temporary({combine.routing.slots(), out.shape[1]}, out.dtype);
+  if (!rows.empty()) add_gemms(arguments, combine.routing, rows, program);
+  combine.rows = matrix_of(rows);
+  program.add(combine);
+}
+
 }  // namespace ridgeline

@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "dispatch/c_fields.h"
 #include "ops/gemm/grouped_lowering.h"
+#include "ops/moe/moe.h"
 #include "ops/norm/norm.h"
 
 namespace ridgeline {
@@ -10,12 +11,7 @@ namespace {
 enum Input : uint8_t { kLogits, kBias };
 constexpr InputSpec kInputs[] = {{.name = "logits"}, {.name = "bias", .optional = true}};
 
-constexpr std::array<std::string_view, 2> kScorings = {"softmax", "sigmoid"};
 enum Attribute : uint8_t { kTopK, kScoring, kRenormalize, kGroups, kTopGroups, kScale };
-constexpr AttributeSpec kAttributes[] = {
-    AttributeSpec::integer("top_k"),      AttributeSpec::choice("scoring", kScorings),
-    AttributeSpec::flag("renormalize"),   AttributeSpec::integer("groups"),
-    AttributeSpec::integer("top_groups"), AttributeSpec::real("scale")};
 
 constexpr ResultSpec kResults[] = {{.name = "ids", .kind = ArrayKind::kIndices},
                                    {.name = "weights", .kind = ArrayKind::kPlain}};
@@ -45,38 +41,41 @@ ResultTypes infer(const Arguments& arguments) {
   return {{shape, Dtype::kInt32}, {shape, Dtype::kFloat32}};
 }
 
-void lower(const Arguments& arguments, Program& program) {
+void lower(const Arguments& arguments, Program& program) { program.add(route_problem(arguments)); }
+
+const Registered kRoute({.name = "route",
+                         .inputs = kInputs,
+                         .attributes = kRouteAttributes,
+                         .results = kResults,
+                         .check = check,
+                         .infer = infer,
+                         .lower = lower,
+                         .adapt_c_fields = adapt_c_route});
+
+}  // namespace
+
+RouteProblem route_problem(const Arguments& arguments) {
   const Tensor& logits = *arguments.inputs[kLogits];
-  program.add(RouteProblem{.tokens = logits.shape[0],
-                           .experts = static_cast<int>(logits.shape[1]),
-                           .top_k = arguments.choice(kTopK),
-                           .groups = arguments.choice(kGroups),
-                           .top_groups = arguments.choice(kTopGroups),
-                           .is_sigmoid = arguments.choice(kScoring) == 1,
-                           .renormalizes = arguments.flag(kRenormalize),
-                           .scale = static_cast<float>(arguments.real(kScale)),
-                           .logits = matrix_of(logits),
-                           .bias = optional_matrix(arguments.inputs[kBias]),
-                           .ids = matrix_of(*arguments.results[0]),
-                           .weights = matrix_of(*arguments.results[1])});
+  return {.tokens = logits.shape[0],
+          .experts = static_cast<int>(logits.shape[1]),
+          .top_k = arguments.choice(kTopK),
+          .groups = arguments.choice(kGroups),
+          .top_groups = arguments.choice(kTopGroups),
+          .is_sigmoid = arguments.choice(kScoring) == 1,
+          .renormalizes = arguments.flag(kRenormalize),
+          .scale = static_cast<float>(arguments.real(kScale)),
+          .logits = matrix_of(logits),
+          .bias = optional_matrix(arguments.inputs[kBias]),
+          .ids = matrix_of(*arguments.results[0]),
+          .weights = matrix_of(*arguments.results[1])};
 }
 
 // In C, an option of zero has its default.
-void adapt_c_fields(CFields& fields) {
+void adapt_c_route(CFields& fields) {
   for (const std::string_view name : {"groups", "top_groups"}) {
     if (auto& count = fields.at<int64_t>(name); count == 0) count = 1;
   }
   if (auto& scale = fields.at<double>("scale"); scale == 0) scale = 1;
 }
 
-const Registered kRoute({.name = "route",
-                         .inputs = kInputs,
-                         .attributes = kAttributes,
-                         .results = kResults,
-                         .check = check,
-                         .infer = infer,
-                         .lower = lower,
-                         .adapt_c_fields = adapt_c_fields});
-
-}  // namespace
 }  // namespace ridgeline

@@ -1,4 +1,6 @@
 // rope and rope_and_cache: rotary position embedding, alone or with the write to a paged KV cache.
+#include "ops/rope/rope.h"
+
 #include "core/error.h"
 #include "ops/attention/attention_rules.h"
 #include "ops/axes.h"
@@ -181,7 +183,7 @@ Matrix heads_of(const Tensor& tensor) {
   return matrix;
 }
 
-void lower(const Arguments& arguments, Program& program) {
+RopeProblem problem_of(const Arguments& arguments) {
   const auto& inputs = arguments.inputs;
   const Tensor& cache = *inputs[kKeyCache];
   RopeProblem problem{.tokens = inputs[kQ]->shape[0],
@@ -209,7 +211,11 @@ void lower(const Arguments& arguments, Program& program) {
     problem.table_length = inputs[kCos]->shape[0];
     if (inputs[kPositions] != nullptr) problem.positions = indices_of(*inputs[kPositions]);
   }
-  if (problem.tokens > 0) program.add(problem);
+  return problem;
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  if (const RopeProblem problem = problem_of(arguments); problem.tokens > 0) program.add(problem);
 }
 
 const Registered kRopeAndCache({.name = "rope_and_cache",
@@ -221,4 +227,7 @@ const Registered kRopeAndCache({.name = "rope_and_cache",
 
 }  // namespace cached
 }  // namespace
+
+RopeProblem rope_and_cache_problem(const Arguments& arguments) { return cached::problem_of(arguments); }
+
 }  // namespace ridgeline

@@ -4,6 +4,7 @@
 #include "core/epilogue.h"
 #include "core/indices.h"
 #include "core/operand.h"
+#include "problem/moe/route_problem.h"
 
 namespace ridgeline {
 
@@ -87,11 +88,13 @@ struct FewSlotsProblem {
   Operand down;
   Epilogue epilogue;  // Of the gate and up projections.
   Matrix down_bias;
+  RouteProblem route = {};  // If it has tokens, it comes first, and writes the ids and weights of `combine`.
 };
 
 template <class Visit>
 void for_each_address(FewSlotsProblem& problem, Visit&& visit) {
-  auto& [combine, hidden, quantizes, x, gate, up, down, epilogue, down_bias] = problem;
+  auto& [combine, hidden, quantizes, x, gate, up, down, epilogue, down_bias, route] = problem;
+  for_each_address(route, visit);
   for_each_address(combine, visit);
   for_each_address(epilogue, visit);
   for (Operand* weight : {&gate, &up, &down}) for_each_address(*weight, visit);

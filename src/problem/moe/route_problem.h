@@ -47,6 +47,15 @@ class Router {
         group_keys_(scores_ + problem.experts) {}
 
   RL_HOST_DEVICE void route(int64_t token) const {
+    route(token, [&](int choice, int32_t expert, float weight) {
+      write_at(problem_.ids.address({}, token, choice), expert);
+      problem_.weights.store({}, token, choice, weight);
+    });
+  }
+
+  // One of the lanes calls take(choice, expert, weight) for each choice.
+  template <class Take>
+  RL_HOST_DEVICE void route(int64_t token, Take&& take) const {
     score(token);
     if (problem_.top_groups < problem_.groups) drop_groups();
     float sum = 0;
@@ -61,8 +70,7 @@ class Router {
     const float factor = problem_.renormalizes ? problem_.scale / (sum + kLeastSum) : problem_.scale;
     for_own(problem_.experts, [&](int expert) {
       if (keys_[expert] == 0 || keys_[expert] > RouteProblem::kMostExperts) return;
-      write_at(problem_.ids.address({}, token, keys_[expert] - 1), int32_t{expert});
-      problem_.weights.store({}, token, keys_[expert] - 1, score_of(expert) * factor);
+      take(static_cast<int>(keys_[expert]) - 1, expert, score_of(expert) * factor);
     });
     Lanes::synchronise();
   }

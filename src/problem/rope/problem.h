@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/indices.h"
+#include "problem/attention/paging.h"
 #include "problem/rope/head.h"
 
 namespace ridgeline {
@@ -29,6 +30,17 @@ struct RopeProblem {
   Indices slots;
   int64_t page_size = 1;
   int64_t slot_count = 0;
+  // In place of `slots`: each token is the last of a sequence, which has room for `capacity` keys.
+  Paging paging;
+  int capacity = 0;
+
+  RL_HOST_DEVICE int64_t slot_of(int64_t token) const {
+    if (!paging.present()) return slots[token];
+    const int length = clamped_index(paging.lengths[token], capacity);
+    if (length == 0) return -1;
+    const auto [page, row] = paging.place_of(static_cast<int>(token), length - 1);
+    return page * page_size + row;
+  }
 
   RL_HOST_DEVICE int heads() const { return arrays[0].heads + arrays[1].heads + arrays[2].heads; }
 
@@ -48,7 +60,7 @@ struct RopeProblem {
       head.cos = row_of(cos, {position});
       head.sin = row_of(sin, {position});
     }
-    const int64_t slot = array.is_cached ? slots[token] : 0;
+    const int64_t slot = array.is_cached ? slot_of(token) : 0;
     if (!array.is_cached) {
       head.out = row_of(array.out, {token});
     } else if (slot >= 0 && slot < slot_count) {
@@ -60,11 +72,14 @@ struct RopeProblem {
 
 template <class Visit>
 void for_each_address(RopeProblem& problem, Visit&& visit) {
-  auto& [tokens, rotation, arrays, cos, sin, positions, table_length, slots, page_size, slot_count] = problem;
+  auto& [tokens, rotation, arrays, cos, sin, positions, table_length, slots, page_size, slot_count, paging,
+         capacity] = problem;
   for (auto& [heads, columns, turns, is_cached, x, out, norm] : arrays) {
     for (Matrix* matrix : {&x, &out, &norm}) visit(matrix->data);
   }
-  for (std::byte** address : {&cos.data, &sin.data, &positions.data, &slots.data}) visit(*address);
+  for (std::byte** address :
+       {&cos.data, &sin.data, &positions.data, &slots.data, &paging.table.data, &paging.lengths.data})
+    visit(*address);
 }
 
 }  // namespace ridgeline

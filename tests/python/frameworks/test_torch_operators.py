@@ -41,6 +41,9 @@ def call_everything(device):
     rl.rope_and_cache(
         heads, heads, heads, x[:, :32], x[:, :32], slots, *(x.new_zeros(1, 2, 2, 64) for _ in range(2)), slots
     )
+    rl.attention_decode(
+        heads, heads, heads, *(x.new_zeros(2, 2, 2, 64) for _ in range(2)), slots[:, None], slots
+    )
     counts = torch.tensor([128], device=device, dtype=torch.int32)
     deep_gemm.m_grouped_bf16_gemm_nt_masked(x[None], x[None], torch.empty_like(x[None]), counts, 128)
     key = rl.random.key(1, like=x)

@@ -19,6 +19,7 @@ UNSUPPORTED = (
     "quantised linear",
     "grouped_linear",
     "moe",
+    "routed_moe",
     "FP8 attention",
     "FP8 cache",
     "merge_attention",

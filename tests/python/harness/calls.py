@@ -22,6 +22,10 @@ CALLS = {
         [ROWS, WEIGHT],
     ),
     "grouped_linear": (rl.grouped_linear, [ROWS, (2, *WEIGHT), BOUNDS]),
+    "routed_moe": (
+        lambda *arrays, **settings: rl.routed_moe(*arrays, 1, **settings),
+        [ROWS, (2, 256, 128), (2, *WEIGHT), (ROWS[0], 2)],
+    ),
     "moe": (rl.moe, [ROWS, (2, 256, 128), (2, *WEIGHT), IDS, IDS.astype(np.float32)]),
     "attention": (lambda *qkv: rl.attention(*qkv, return_lse=True)[0], [HEADS] * 3),
     "attention_varlen": (rl.attention_varlen, [PACKED] * 3 + [BOUNDS] * 2),

@@ -6,35 +6,9 @@ import pytest
 import ridgeline as rl
 from harness import reference
 from harness.placement import Placed
+from harness.rotation import expected_rotation, indices, normal
 
 pytestmark = pytest.mark.emulated
-
-
-def expected_rotation(x, cos, sin, interleaved=False, full_tables=False, norm=None, weight_offset=0.0):
-    if norm is not None:
-        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (norm + weight_offset)
-    turned = cos.shape[-1] * (1 if full_tables else 2)
-    low, high = (
-        (np.s_[..., 0:turned:2], np.s_[..., 1:turned:2])
-        if interleaved
-        else (np.s_[..., : turned // 2], np.s_[..., turned // 2 : turned])
-    )
-    entries = (low, high) if full_tables else (..., ...)
-    result = x.copy()
-    result[low] = x[low] * cos[entries[0]] - x[high] * sin[entries[0]]
-    result[high] = x[high] * cos[entries[1]] + x[low] * sin[entries[1]]
-    return reference.Bounded(result, 1e-5 * np.abs(x).max(-1, keepdims=True))
-
-
-def normal(backend, seed, shape, dtype, layout="dense"):
-    values = reference.rounded(np.random.default_rng(seed).normal(size=shape), dtype)
-    return values, Placed(backend, shape, dtype, layout, values)
-
-
-def indices(backend, values, dtype="int32"):
-    return backend.view(
-        backend.upload(np.array(values, dtype).view(np.uint8)), dtype, (len(values),), (1,), 0
-    )
 
 
 @pytest.mark.sanitize

@@ -61,8 +61,8 @@ class Batch:
 
     pool: Pool
     table: Array
-    slots: Array  # Of the new tokens, row after row.
     lengths: Array  # With the new tokens.
+    slots: Array = None  # Of the new tokens, row after row. One token a row needs none.
 
     def attend(
         self,
@@ -89,14 +89,33 @@ class Batch:
         if cos is not None and sin is not None:
             cos, sin = (table.reshape(-1, table.shape[-1]).expand(rows, -1) for table in (cos, sin))
         q, k, v = (heads.transpose(1, 2).flatten(0, 1) for heads in (q, k, v))
-        q = ridgeline.rope_and_cache(q, k, v, cos, sin, None, caches[0], caches[1], self.slots, **rotation)
+        if tokens == 1:
+            # Only this layer writes its cache, and PyTorch's kernels write the table and the lengths.
+            return ridgeline.attention_decode(
+                q,
+                k,
+                v,
+                caches[0],
+                caches[1],
+                self.table,
+                self.lengths,
+                cos,
+                sin,
+                scale=scale,
+                window=window - 1 if window else None,
+                softcap=softcap,
+                sinks=sinks,
+                load_early=True,
+                **rotation,
+            )[:, None]
+        q = ridgeline.rope_and_cache(q, k, v, None, None, None, caches[0], caches[1], self.slots)
         result = ridgeline.attention_paged(
             q.unflatten(0, (rows, tokens)).transpose(1, 2),
             caches[0],
             caches[1],
             self.table,
             self.lengths,
-            is_causal=tokens > 1,
+            is_causal=True,
             window=(window - 1, None) if window else None,
             scale=scale,
             softcap=softcap,

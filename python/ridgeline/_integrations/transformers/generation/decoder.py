@@ -105,7 +105,7 @@ class Decoder:
                     self._reserve(rows, min(last, keys * 3 // 2), keeps=True)
                 width = _table_width(keys)
                 most_keys = min(width, self._pool.pages // rows) * PAGE_SIZE
-                own.counters.place(self._pool, request, length + made - 1)
+                own.counters.place(request, length + made - 1)
                 advance = partial(own.advance, own.counters.batch(self._pool, rows, width))
                 variant = (own, width, own.sampler.penalises, own.sampler.holds_back, state.values)
             if variant in self._graphs and not report:
@@ -157,7 +157,7 @@ class Decoder:
         for start in range(min(request.padding), length, chunk):
             places = torch.arange(start, min(start + chunk, length), device=self._device) - padding
             slots = torch.where(places < 0, -1, PAGE_SIZE * first_slots + places)
-            batch = Batch(self._pool, table, slots.flatten(), (places[:, -1] + 1).clamp(min=0))
+            batch = Batch(self._pool, table, (places[:, -1] + 1).clamp(min=0), slots.flatten())
             logits = self._twin.logits(
                 Call(batch.attend, start), request.prompts[:, start : start + chunk], places.clamp(min=0)
             )

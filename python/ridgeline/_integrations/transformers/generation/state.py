@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import ridgeline
-from ridgeline._integrations.transformers.generation.cache import PAGE_SIZE, Batch, Pool
+from ridgeline._integrations.transformers.generation.cache import Batch, Pool
 from ridgeline._integrations.transformers.generation.request import Request
 from ridgeline._ops.schema import Array
 
@@ -67,41 +67,33 @@ class Counters:
 
     def __init__(self, rows: int, device: Any) -> None:
         self._rows = rows
-        self._values, self._steps = torch.zeros(2, 3 * rows + 2, dtype=torch.long, device=device)
-        self.positions, self._slots, self._lengths, self.past_length, key = self._values.split(
-            [rows] * 3 + [1, 1]
-        )
+        self._values, self._steps = torch.zeros(2, 2 * rows + 2, dtype=torch.long, device=device)
+        self.positions, self._lengths, self.past_length, key = self._values.split([rows] * 2 + [1, 1])
         self.key = key.view(torch.int32)
         self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=device)
         self._tables: dict[int, Array] = {}
 
-    def place(self, pool: Pool, request: Request, past_length: int) -> None:
+    def place(self, request: Request, past_length: int) -> None:
         """Sets them for the step that follows `past_length` tokens, padding included."""
         rows = len(request.padding)
         spare = self._rows - rows
         positions = [past_length - padding for padding in request.padding]
-        slots = [
-            PAGE_SIZE * page + position
-            for page, position in zip(pool.first_pages(rows), positions, strict=True)
-        ]
         values = [
             *positions,
             *[0] * spare,
-            *slots,
-            *[-1] * spare,
             *[position + 1 for position in positions],
             *[0] * spare,
             past_length,
         ]
         self._values[:-1] = torch.tensor(values, device="cpu")
-        self._steps.copy_(torch.tensor(([1] * rows + [0] * spare) * 3 + [1, 1], device="cpu"))
+        self._steps.copy_(torch.tensor(([1] * rows + [0] * spare) * 2 + [1, 1], device="cpu"))
 
     def batch(self, pool: Pool, rows: int, width: int) -> Batch:
         """Returns the batch for sequences of up to `width` pages."""
         if width not in self._tables:
             self._tables[width] = self.tokens.new_zeros((self._rows, width), dtype=torch.int32)
         self._tables[width][:rows] = page_table(pool, rows, width)
-        return Batch(pool, self._tables[width], self._slots, self._lengths)
+        return Batch(pool, self._tables[width], self._lengths)
 
     def seed(self) -> None:
         """Takes the key from PyTorch's generator, so that `torch.manual_seed` repeats a result."""

@@ -4,39 +4,16 @@
 #include "backend/cuda/common/norm/team.cuh"
 #include "backend/cuda/common/ptx/execution.cuh"
 #include "backend/cuda/common/ptx/global_memory.cuh"
-#include "backend/cuda/common/quantize/vector.cuh"
+#include "backend/cuda/common/rope/aligned_quads.cuh"
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/common/sync/parameters.cuh"
 #include "backend/cuda/plan/gemm/tile.h"
-#include "problem/rope/problem.h"
+#include "backend/cuda/plan/rope/quads.h"
 
 namespace ridgeline::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-
-// Moves whole, aligned quads. It upcasts a value only when that is used, so that all loads are in flight
-// together.
-template <Dtype kDtype>
-struct AlignedQuads {
-  static constexpr int kSize = size_of(kDtype);
-
-  struct Quad : Words<4 * kSize> {
-    RL_DEVICE float operator[](int i) const {
-      return upcast(this->words[i * kSize / 4] >> i * kSize % 4 * 8, kDtype);
-    }
-  };
-
-  RL_DEVICE static Quad load(const Matrix& row, int column, int length) {
-    return length > 0 ? read_at<Quad>(row.data + column * kSize) : Quad{};
-  }
-  RL_DEVICE static void store(const Matrix& row, int column, int length, const float* values) {
-    Quad quad{};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) quad.words[i * kSize / 4] |= round_to(values[i], kDtype) << i * kSize % 4 * 8;
-    if (length > 0) write_at(row.data + column * kSize, quad);
-  }
-};
 
 struct RopeParams {
   RopeProblem problem;
@@ -81,24 +58,10 @@ __global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ RopePar
   }
 }
 
-bool has_quads(const Matrix& matrix, Dtype dtype) {
-  const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data) / size_of(dtype));
-  return !matrix.present() ||
-         (matrix.dtype == dtype && matrix.column_stride == 1 &&
-          (first | matrix.row_stride | matrix.batch_strides.outer | matrix.batch_strides.inner) % 4 == 0);
-}
-
 template <Dtype kDtype>
 auto kernel_for(const RopeProblem& problem) {
-  const auto tables_are = [&](Dtype dtype) {
-    return has_quads(problem.cos, dtype) && has_quads(problem.sin, dtype);
-  };
-  bool aligned = problem.rotation.turned % 8 == 0;
-  for (const HeadArray& array : problem.arrays)
-    aligned = aligned && array.columns % 4 == 0 && has_quads(array.x, kDtype) &&
-              has_quads(array.out, kDtype) && has_quads(array.norm, kDtype);
-  if (aligned && tables_are(kDtype)) return &rope<AlignedQuads<kDtype>, AlignedQuads<kDtype>>;
-  if (aligned && tables_are(Dtype::kFloat32))
+  if (has_aligned_quads(problem, kDtype, kDtype)) return &rope<AlignedQuads<kDtype>, AlignedQuads<kDtype>>;
+  if (has_aligned_quads(problem, kDtype, Dtype::kFloat32))
     return &rope<AlignedQuads<kDtype>, AlignedQuads<Dtype::kFloat32>>;
   return &rope<StridedQuads, StridedQuads>;
 }

@@ -19,6 +19,8 @@ std::optional<GpuFewSlotsPlan> plan_as_strips(const FewSlotsProblem& problem, co
       (gated && !suits(problem.up.values, problem.hidden, width)) ||
       !suits(problem.down.values, width, problem.hidden))
     return std::nullopt;
+  // A warp routes in a stage of its pipeline.
+  if (problem.route.scratch_words() * sizeof(uint32_t) > kStripChunkBytes) return std::nullopt;
   // TMA cannot step through experts that are broadcast.
   if (routing.experts > 1 &&
       (problem.gate.values.batch_strides.inner == 0 || problem.down.values.batch_strides.inner == 0))
@@ -47,7 +49,7 @@ bool gpu_fuses_few_slots(const FewSlotsProblem& problem, const Gpu& gpu, const O
            k <= kLongestAxis && tma_addressable(weight.values, rows, k);
   };
   // It adds in another order than the grouped GEMMs, and its grids cover the whole chip.
-  return gpu.hopper && options.kernel.empty() && !options.batch_invariant &&
+  return gpu.hopper && problem.route.tokens == 0 && options.kernel.empty() && !options.batch_invariant &&
          usable_sms(gpu, options.num_sms) == gpu.sm_count &&
          problem.combine.routing.top_k <= kMostFewSlotsChoices && problem.epilogue.activation.gated() &&
          suits(problem.gate, problem.hidden, width) && suits(problem.up, problem.hidden, width) &&

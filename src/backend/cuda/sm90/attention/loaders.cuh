@@ -90,8 +90,9 @@ class KeyLoader {
         params_.maps[kInput], columns, from, [&](int atom, const CUtensorMap& map, ptx::BoxCorner corner) {
           ptx::tma_load(pipeline_.data() + atom * Traits::kKeyAtomBytes + row * kStageKBytes, map, corner,
                         pipeline_.full(pipeline_.stage()).word(),
-                        Traits::kConsumers == 1 && params_.streams_keys ? ptx::L2Policy::kEvictFirst
-                                                                        : ptx::L2Policy::kNone);
+                        (Traits::kConsumers == 1 || Traits::kWide) && params_.streams_keys
+                            ? ptx::L2Policy::kEvictFirst
+                            : ptx::L2Policy::kNone);
         });
   }
 

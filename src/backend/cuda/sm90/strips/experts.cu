@@ -1,5 +1,6 @@
 // A mixture of 16-bit experts for a few tokens, in two launches. The second also takes the weighted sum. Lane
 // l of every warp holds the expert of slot l.
+#include "backend/cuda/common/moe/warp_lanes.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
 #include "backend/cuda/sm90/strips/block.cuh"
 #include "backend/cuda/sm90/strips/launch.h"
@@ -22,6 +23,30 @@ RL_DEVICE int expert_of(const ExpertsParams& params, int slot) {
   return static_cast<int>(token < routing.tokens ? routing.expert_of(token, choice) : Routing::kElsewhere);
 }
 
+// Every block routes all the tokens for itself, in the stages that it has yet to load. The first block also
+// stores the choices, which must be visible before it lets the second launch begin.
+RL_DEVICE int route_own_slot(const ExpertsParams& params) {
+  const RouteProblem& problem = params.problem.route;
+  std::byte* const stages = ptx::dynamic_shared_memory();
+  auto* const experts = reinterpret_cast<int32_t*>(stages + kStripWarps * kStripChunkBytes);
+  const Router<WarpLanes> router(problem,
+                                 reinterpret_cast<uint32_t*>(stages + ptx::warp_index() * kStripChunkBytes));
+#pragma unroll 1
+  for (int token = ptx::warp_index(); token < problem.tokens; token += kStripWarps) {
+    router.route(token, [&](int choice, int32_t expert, float weight) {
+      experts[token * problem.top_k + choice] = expert;
+      if (blockIdx.x != 0) return;
+      write_at(problem.ids.address({}, token, choice), expert);
+      problem.weights.store({}, token, choice, weight);
+    });
+  }
+  __syncthreads();
+  const int own = ptx::lane_index() < problem.tokens * problem.top_k ? experts[ptx::lane_index()] : -1;
+  fence_async_proxy();
+  __syncthreads();
+  return own;
+}
+
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kStripThreads, 2)
     first_layer(const __grid_constant__ ExpertsParams params) {
@@ -38,8 +63,13 @@ __global__ void __launch_bounds__(kStripThreads, 2)
   StripBlock<kDtype, decltype(strip_at)> block(params.plan, units.count << shift, strip_at);
   if (static_cast<int>(threadIdx.x) <= shift) ptx::prefetch_tensor_map(params.maps[threadIdx.x]);
   ptx::wait_for_previous_kernel();
-  own_expert = expert_of(params, ptx::lane_index());
+  const bool routes = problem.route.tokens > 0;
+  own_expert = routes ? route_own_slot(params) : expert_of(params, ptx::lane_index());
   block.start_loads();
+  if (routes && blockIdx.x == 0) {
+    __threadfence();
+    __syncthreads();
+  }
   block.hold_inputs(problem.x);
   block.multiply();
 #pragma unroll 1
