@@ -86,6 +86,7 @@ format: $(VENV)/.lint
 sanitize:
 	for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    $$(test $$tool != synccheck || echo --num-cuda-barriers 64) \
 	    --kernel-name kns=ridgeline pytest -q -m 'gpu and sanitize' -k 'not cupy' || exit; done
 
 wheel: $(VENV)/.build

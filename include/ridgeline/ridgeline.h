@@ -114,6 +114,8 @@ typedef struct {
   /* Nonzero promises that the previous kernel in the stream writes neither the weight nor its scales. They
    * may then be loaded before that kernel has ended (programmatic dependent launch). */
   int64_t constant_weight;
+  /* Multiplies the result before the residual is added. rl_grouped_linear refuses one. */
+  const DLTensor* scale;
 } rl_linear_options;
 
 typedef struct {
@@ -200,7 +202,24 @@ typedef struct {
   int32_t activation;      /* An rl_activation that is not gated. */
   int32_t algorithm;       /* An rl_conv_algorithm. */
   int64_t constant_weight; /* As in rl_linear_options. */
+  const DLTensor* gain;    /* [filters]. It multiplies the convolution before the bias is added. */
 } rl_conv2d_options;
+
+/* As rl_conv2d_options, for T, H and W. */
+typedef struct {
+  size_t struct_size;
+  const DLTensor* bias;
+  const DLTensor* residual;
+  int64_t stride[3];
+  int64_t padding[3];     /* Before the first position. */
+  int64_t end_padding[3]; /* After the last. */
+  int64_t dilation[3];
+  int64_t same_padding;
+  int64_t groups;
+  int32_t activation;
+  int32_t algorithm;
+  int64_t constant_weight;
+} rl_conv3d_options;
 
 typedef struct {
   size_t struct_size;
@@ -218,6 +237,9 @@ typedef struct {
   const DLTensor* sum;
   const rl_quantization* out_quantization; /* As in rl_linear_options. */
   double weight_offset;                    /* Is added to the weight. */
+  const DLTensor* bias;
+  int32_t activation;   /* An rl_activation that is not gated. */
+  int32_t eps_is_floor; /* Nonzero: the mean square is raised to eps, not added to it. */
 } rl_rms_norm_options;
 
 typedef struct {
@@ -434,6 +456,13 @@ RL_API rl_status rl_conv2d(const rl_context* context, const DLTensor* out, const
                            const DLTensor* weight, const rl_conv2d_options* options);
 RL_API rl_status rl_conv2d_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
                                           const DLTensor* weight, const rl_conv2d_options* options,
+                                          size_t* size);
+
+/* The same for x of [N, C, T, H, W], and a weight of [filters, C / groups, frames, height, width]. */
+RL_API rl_status rl_conv3d(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                           const DLTensor* weight, const rl_conv3d_options* options);
+RL_API rl_status rl_conv3d_workspace_size(const rl_context* context, const DLTensor* out, const DLTensor* x,
+                                          const DLTensor* weight, const rl_conv3d_options* options,
                                           size_t* size);
 
 /* out = activation((x - mean) / sqrt(variance + eps) * weight + bias), over each group of the channels of x,

@@ -77,6 +77,10 @@ struct Conv2dOptions : rl_conv2d_options {
   Conv2dOptions() : rl_conv2d_options{} { struct_size = sizeof(rl_conv2d_options); }
 };
 
+struct Conv3dOptions : rl_conv3d_options {
+  Conv3dOptions() : rl_conv3d_options{} { struct_size = sizeof(rl_conv3d_options); }
+};
+
 struct GroupNormOptions : rl_group_norm_options {
   GroupNormOptions() : rl_group_norm_options{} { struct_size = sizeof(rl_group_norm_options); }
 };
@@ -343,6 +347,18 @@ inline size_t conv2d_workspace_size(const Context& context, const DLTensor& out,
                                     const DLTensor& weight, const Conv2dOptions& options = {}) {
   size_t size = 0;
   detail::throw_unless_ok(rl_conv2d_workspace_size(&context, &out, &x, &weight, &options, &size));
+  return size;
+}
+
+inline void conv3d(const Context& context, const DLTensor& out, const DLTensor& x, const DLTensor& weight,
+                   const Conv3dOptions& options = {}) {
+  detail::throw_unless_ok(rl_conv3d(&context, &out, &x, &weight, &options));
+}
+
+inline size_t conv3d_workspace_size(const Context& context, const DLTensor& out, const DLTensor& x,
+                                    const DLTensor& weight, const Conv3dOptions& options = {}) {
+  size_t size = 0;
+  detail::throw_unless_ok(rl_conv3d_workspace_size(&context, &out, &x, &weight, &options, &size));
   return size;
 }
 

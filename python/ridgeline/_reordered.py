@@ -73,8 +73,8 @@ def call_reordered(
         return out
     if name == "mlp":
         linear, rest = INDEX_OF["linear"], ("auto", "none", "none")
-        hidden = call(linear, (*inputs[:3], None), None, (*attributes, *rest))
-        return call(linear, (hidden, *inputs[3:]), out, ("none", *attributes[1:], *rest))
+        hidden = call(linear, (*inputs[:3], None, None), None, (*attributes, *rest))
+        return call(linear, (hidden, *inputs[3:], None), out, ("none", *attributes[1:], *rest))
     if name not in ("linear", "grouped_linear") or not isinstance(unprepared(inputs[1]), Reordered):
         raise TypeError(
             f"{name}: only the weights of linear, mlp and grouped_linear may be in activation order"

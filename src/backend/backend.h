@@ -85,29 +85,17 @@ class Backend {
     return false;
   }
 
-  // Whether the back end should run this MLP as one problem. Otherwise it is given two GEMMs.
-  virtual bool fuses(const MlpProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
-    return false;
-  }
-
-  // Whether it should run this mixture of experts as one problem. Otherwise it is given grouped GEMMs.
-  virtual bool fuses(const FewSlotsProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
-    return false;
-  }
-
-  // Whether it should normalise inside this GEMM. Otherwise it is given a norm and a GEMM.
-  virtual bool fuses(const NormalizedGemmProblem& /*problem*/, int /*device*/,
-                     const Options& /*options*/) const {
-    return false;
-  }
-
-  // Whether it should rotate, cache and attend in one problem. Otherwise it is given the two parts.
-  virtual bool fuses(const DecodeProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
-    return false;
-  }
-
-  // Whether it should multiply this attention's q and k in FP8. Otherwise they are dequantised first.
-  virtual bool fuses(const AttentionProblem& /*problem*/, int /*device*/, const Options& /*options*/) const {
+  // Whether the back end should run a problem that the operation could also give it in parts:
+  //
+  //   MlpProblem             two GEMMs
+  //   FewSlotsProblem        any routing, grouped GEMMs, and their weighted sum
+  //   NormalizedGemmProblem  a norm and a GEMM
+  //   DecodeProblem          a rotation and attention
+  //   AttentionProblem       with q and k in FP8: their dequantising, and attention
+  //   GemmProblem            with a scale: a GEMM into fp32, and a pass over its rows
+  //   ConvProblem            with a scale: a pass over the filters, and a convolution
+  //   RowNormProblem         with one FP8 scale a row: a norm into fp32, and its quantising
+  virtual bool fuses(const Problem& /*problem*/, int /*device*/, const Options& /*options*/) const {
     return false;
   }
 

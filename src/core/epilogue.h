@@ -1,6 +1,6 @@
 // The GEMM epilogue: what happens to the fp32 accumulators before they are rounded, once, into the result.
 //
-//   activation(alpha * acc + bias_scale * bias) + residual_scale * residual
+//   activation(alpha * acc + bias_scale * bias) * scale + residual_scale * residual
 //
 // A ReLU may follow the residual, as in a ResNet's blocks. Each multiplication and addition is rounded on its
 // own (no fused multiply-add), so a term gives the same bits whether it arrives as a bias or as a residual.
@@ -17,11 +17,13 @@ struct Epilogue {
   float residual_scale = 1.0F;
   Activation activation;
   bool relu_after_residual = false;  // Set only if there is a residual.
+  bool scale_comes_first = false;    // It then multiplies acc instead, as a batch norm's factor does.
   Matrix bias;     // Constant along its rows or along its columns: one of those strides is 0.
   Matrix bias_up;  // The bias of the up projection of a gated GEMM.
   Matrix residual;
+  Matrix scale;  // A back end is given one only if its `fuses` has accepted the problem.
 
-  // Applies the epilogue to one element, for kernels that do not keep a tile in registers.
+  // Applies an epilogue with no scale to one element, for kernels that do not keep a tile in registers.
   template <class Math = LibraryMath>
   RL_HOST_DEVICE float apply(BatchIndex batch, int64_t row, int64_t column, float acc, float up_acc) const {
     float value = alpha * acc;
@@ -39,9 +41,9 @@ struct Epilogue {
 
 template <class Visit>
 void for_each_address(Epilogue& epilogue, Visit&& visit) {
-  auto& [alpha, bias_scale, residual_scale, activation, relu_after_residual, bias, bias_up, residual] =
-      epilogue;
-  for (Matrix* matrix : {&bias, &bias_up, &residual}) visit(matrix->data);
+  auto& [alpha, bias_scale, residual_scale, activation, relu_after_residual, scale_comes_first, bias, bias_up,
+         residual, scale] = epilogue;
+  for (Matrix* matrix : {&bias, &bias_up, &residual, &scale}) visit(matrix->data);
 }
 
 }  // namespace ridgeline

@@ -35,9 +35,11 @@ class CFields {
     fields_.push_back({name, static_cast<int64_t>(number)});
   }
   void add(std::string_view name, const Integers& numbers) { fields_.push_back({name, numbers}); }
-  template <std::integral Number>
-  void add(std::string_view name, const Number (&pair)[2]) {
-    add(name, Integers{pair[0], pair[1]});
+  template <std::integral Number, size_t kCount>
+  void add(std::string_view name, const Number (&list)[kCount]) {
+    Integers numbers;
+    for (const Number number : list) numbers.push_back(number);
+    add(name, numbers);
   }
 
   // Removes the field whose name is the two parts joined. If there is none, the value is zero.

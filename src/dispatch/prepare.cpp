@@ -45,7 +45,9 @@ Preparation for_filters(const Tensor& weight, const Backend& backend) {
   if (weight.parts != nullptr)
     fail(Failure::kInvalidType, "weight is a Quantized, but filters must be a plain array");
   const auto [filters, channels] = std::pair(weight.shape[0], weight.shape[1]);
-  const ResultType channels_last{.shape = as_sizes(weight.shape), .order = {0, 2, 3, 1}};
+  const ResultType channels_last{
+      .shape = as_sizes(weight.shape),
+      .order = weight.rank() == 4 ? AxisOrder{0, 2, 3, 1} : AxisOrder{0, 2, 3, 4, 1}};
   const Dims strides = strides_of(channels_last);
   Preparation preparation{.parts = {{{.pitch = channels}}}};
   for (int axis = 0; axis < weight.rank(); ++axis) {
@@ -53,7 +55,7 @@ Preparation for_filters(const Tensor& weight, const Backend& backend) {
       preparation.parts[0].order = channels_last.order;
   }
   preparation.transforms_filters =
-      weight.shape[2] == 3 && weight.shape[3] == 3 &&
+      weight.rank() == 4 && weight.shape[2] == 3 && weight.shape[3] == 3 &&
       std::min(filters, channels) >= backend.prepared_layout().least_winograd_channels &&
       backend.transformed_filters(filters, channels, weight.dtype).has_value();
   return preparation;

@@ -111,7 +111,7 @@ def test_diffusers_pipeline(device, tmp_path):
     save_small_pipeline(tmp_path)
     picture = tmp_path / "picture.png"
     finished = python(
-        ROOT / "examples/stable_diffusion.py",
+        ROOT / "examples/diffusion.py",
         *("--model", tmp_path, "--device", device, "--steps", "3", "--output", picture),
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr

@@ -21,7 +21,7 @@ def linear_kernels(
     """Lists the kernels that can run `linear` on dense arrays under the current options, best first."""
     m, n, k = shape
     place = (dtype, device.kind, device.index)
-    inputs = (describe((m, k), *place), describe((n, k), *place), describe((n,), *place), None)
+    inputs = (describe((m, k), *place), describe((n, k), *place), describe((n,), *place), None, None)
     attributes = linear_attributes(activation, "first", None)
     ((result_shape, *_),) = _native.check(INDEX_OF["linear"], inputs, None, attributes)
     return list(

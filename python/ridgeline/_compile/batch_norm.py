@@ -1,6 +1,5 @@
-"""The pattern that folds a batch norm into the weights of the convolution before it."""
+"""The pattern that folds a batch norm into the convolution before it."""
 
-import math
 from typing import Any
 
 from ridgeline._compile import kernels
@@ -13,11 +12,9 @@ from ridgeline._compile.nodes import (
     derive,
     dtype_of,
     first_result,
-    hint,
     insert,
     is_used_only_by,
     replace,
-    shape_of,
 )
 
 
@@ -34,15 +31,8 @@ def _shifted_bias(bias: Any, mean: Any, variance: Any, gain: Any, shift: Any, ep
     return centred * _factors(variance, gain, epsilon) + (0 if shift is None else shift)
 
 
-def _size(node: Node) -> int:
-    return math.prod(map(hint, shape_of(node)))
-
-
 def fold_batch_norm(node: Node) -> None:
-    """Weights that are not frozen are rescaled in each call.
-
-    That pays only if they are smaller than the result.
-    """
+    """Frozen weights are rescaled once. Otherwise the convolution's epilogue applies the factors."""
     given = arguments(node, aten._native_batch_norm_legit_no_training)
     if not given or (result := first_result(node)) is None:
         return
@@ -51,15 +41,14 @@ def fold_batch_norm(node: Node) -> None:
         result
     ):
         return
-    weight, bias = conv.kwargs["weight"], conv.kwargs["bias"]
-    if not all(map(is_constant, (weight, bias, gain, shift, mean, variance))) and 2 * _size(weight) > _size(
-        conv
-    ):
+    if "gain" in conv.kwargs:
         return
-    bias = derive(node, _shifted_bias, bias, mean, variance, gain, shift, epsilon)
-    weight = derive(node, _scaled_filters, weight, variance, gain, epsilon)
-    for derived in (bias, weight):
-        derived.meta["name"] = "scaling of weights by batch_norm"
-    replace(
-        result, insert(node, kernels.conv2d, **{**conv.kwargs, "weight": weight, "bias": bias}, like=result)
-    )
+    weight, bias = conv.kwargs["weight"], conv.kwargs["bias"]
+    settings = {"bias": derive(node, _shifted_bias, bias, mean, variance, gain, shift, epsilon)}
+    if all(map(is_constant, (weight, gain, variance))):
+        settings["weight"] = derive(node, _scaled_filters, weight, variance, gain, epsilon)
+    else:
+        settings["gain"] = derive(node, _factors, variance, gain, epsilon)
+    for derived in settings.values():
+        derived.meta["name"] = "factors of batch_norm"
+    replace(result, insert(node, kernels.conv2d, **{**conv.kwargs, **settings}, like=result))

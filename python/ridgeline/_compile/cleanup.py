@@ -97,6 +97,25 @@ def drop_identity(node: Node) -> None:
         replace(node, source)
 
 
+def rejoin_slices(node: Node) -> None:
+    """Removes a concatenation that only puts an array's slices back together."""
+    given = arguments(node, aten.cat)
+    slices = [arguments(part, aten.slice) for part in given.get("tensors", ())]
+    if not slices or not all(slices) or is_observed(node):
+        return
+    whole, rank, start = slices[0]["self"], value_of(node).ndim, 0
+    for part, each in zip(given["tensors"], slices, strict=True):
+        if (each["self"], each["dim"] % rank, each["step"]) != (
+            whole,
+            given["dim"] % rank,
+            1,
+        ) or not same_sizes([0 if each["start"] is None else value_of(each["start"])], [start]):
+            return
+        start = start + shape_of(part)[given["dim"]]
+    if same_sizes(shape_of(whole), shape_of(node)):
+        replace(node, whole)
+
+
 def share_repeated(node: Node, seen: dict[Any, Node]) -> None:
     """Eliminates common subexpressions among activations and reshapes.
 

@@ -29,6 +29,8 @@ class Options:
     freeze: bool = False
     cuda_graphs: bool = True
     inductor: bool = True
+    channels_last: bool = False
+    fp8_attention: bool = False
     device: str | None = None
 
 
@@ -180,7 +182,9 @@ class InferenceGraph:
             node for node in weights - written if is_static((*value_of(node).shape, *value_of(node).stride()))
         ]
         freezing.mark_frozen(graph, frozen if freeze else [])
-        passes.lower(graph)
+        passes.lower(graph, channels_last=options.channels_last)
+        if options.fp8_attention:
+            passes.quantize_long_attention(graph)
         if freeze:
             self._derived = derived.DerivedWeights(graph)
             weights.update(list(graph.find_nodes(op="placeholder"))[len(inputs) :])
@@ -214,6 +218,7 @@ class InferenceGraph:
 
     def _finished(self, module: Any, replays: bool, fused: bool) -> Callable[..., Any]:
         if fused:
+            passes.join_in_place(module.graph)
             costs.update_values(module.graph)
         if replays:
             rewrite(module.graph, run_siblings_together)

@@ -1,4 +1,4 @@
-"""The pattern by which layers write straight into the array that concatenates their results.
+"""The pattern by which layers that are far apart write into the array that concatenates their results.
 
 It makes the graph write in place, so it comes last, and never in a graph for Inductor.
 """

@@ -79,7 +79,11 @@ def linear_side_by_side(
 
 
 def _is_small(layer: Node) -> bool:
-    if not calls(layer, kernels.linear) or layer.kwargs.get("activation") or "into" in layer.kwargs:
+    if (
+        not calls(layer, kernels.linear)
+        or layer.kwargs.get("activation")
+        or {"into", "scale"} & set(layer.kwargs)
+    ):
         return False
     x, weight, result = value_of(layer.kwargs["x"]), value_of(layer.kwargs["weight"]), value_of(layer)
     return bool(

@@ -1,11 +1,12 @@
-"""Patterns that turn PyTorch's convolutions into ours, with the upsampling before them."""
+"""Patterns that turn PyTorch's convolutions into ours, with the upsampling or padding before them."""
 
 import math
+from typing import Any
 
 import torch
 
 from ridgeline._compile import kernels
-from ridgeline._compile.constants import evaluated
+from ridgeline._compile.constants import evaluated, is_about
 from ridgeline._compile.layouts import channels_last
 from ridgeline._compile.nodes import (
     Node,
@@ -28,6 +29,7 @@ from ridgeline._compile.views import before_upcast, is_cast, is_copy
 
 # With an im2col matrix under this size, a convolution is launch-bound, and ours has the fewest launches.
 _FEW_WINDOW_BYTES = 4 << 20
+_LEAST_VIDEO_MULTIPLY_ADDS = 1 << 34
 
 
 def _why_cudnn_is_faster(node: Node, weight: Node, stride: list[int], groups: int) -> str:
@@ -45,12 +47,59 @@ def _why_cudnn_is_faster(node: Node, weight: Node, stride: list[int], groups: in
     return f"cuDNN is faster with under {least} channels in a group" if channels < least else ""
 
 
+def _without_padding(x: Node, padding: list[int]) -> tuple[Node, list[int], list[int]]:
+    """Looks through a padding with zeros. Returns its input, and all the padding before and after it."""
+    before = after = list(padding) * (3 // len(padding))
+    given = arguments(x, aten.constant_pad_nd)
+    if not given or not is_about(given["value"], 0) or len(given["pad"]) > 6:
+        return x, before, after
+    if not all(type(size) is int and size >= 0 for size in (*given["pad"], *padding)):
+        return x, before, after
+    sizes = [*given["pad"], *[0] * 6]
+    before, after = ([own + sizes[4 - 2 * axis + side] for axis, own in enumerate(before)] for side in (0, 1))
+    return given["self"], before, after
+
+
+def _why_cudnn_is_faster_on_videos(node: Node, weight: Node, groups: int) -> str:
+    """We launch once or more for each video, unless the filters are single pixels."""
+    videos, _, *pixels = map(hint, shape_of(node))
+    filter_values = math.prod(map(hint, shape_of(weight)[1:]))
+    if groups > 1:
+        return "cuDNN is faster on videos with groups of channels"
+    is_small = math.prod(pixels) * hint(shape_of(weight)[0]) * filter_values < _LEAST_VIDEO_MULTIPLY_ADDS
+    return (
+        "cuDNN is faster on a batch of small videos"
+        if videos > 2 and is_small and filter_values > hint(shape_of(weight)[1])
+        else ""
+    )
+
+
+def _lower_video_convolution(node: Node, given: dict[str, Any]) -> None:
+    x, before, after = _without_padding(given["input"], given["padding"])
+    settings = {name: given[name] for name in ("weight", "bias", "stride", "dilation", "groups")}
+    settings |= {"padding": before, "end_padding": after}
+    if not takes(node, kernels.conv3d, {"x": x, **settings}, x, given["weight"], given["bias"]):
+        return
+    if value_of(x).is_cuda and (
+        reason := _why_cudnn_is_faster_on_videos(node, given["weight"], given["groups"])
+    ):
+        leave(node, reason)
+    elif value_of(x).is_cpu and given["groups"] > 1:
+        leave(node, "PyTorch is faster on videos with groups of channels")
+    else:
+        x = insert(node, channels_last, x, like=x)
+        replace(node, insert(node, kernels.conv3d, x=x, **settings, like=node))
+
+
 def lower_convolution(node: Node) -> None:
     if not (given := arguments(node, aten.convolution)):
         return
     x, weight, bias = given["input"], given["weight"], given["bias"]
-    if given["transposed"] or value_of(x).ndim != 4:
-        leave(node, "ridgeline's convolution has two dimensions, and is not transposed")
+    if given["transposed"] or value_of(x).ndim not in (4, 5):
+        leave(node, "ridgeline's convolutions have two or three dimensions, and are not transposed")
+        return
+    if value_of(x).ndim == 5:
+        _lower_video_convolution(node, given)
         return
     settings = {name: given[name] for name in ("weight", "bias", "stride", "padding", "dilation", "groups")}
     if not takes(node, kernels.conv2d, {"x": x, **settings}, x, weight, bias):

@@ -63,7 +63,7 @@ def _flops(node: Node) -> int:
     given = node.kwargs
     if calls(node, kernels.attention):
         return 4 * _elements(shape_of(node)) * hint(shape_of(given["k"])[-2])
-    if calls(node, kernels.conv2d):
+    if calls(node, kernels.conv2d, kernels.conv3d):
         return 2 * _elements(shape_of(node)) * _elements(shape_of(given["weight"])[1:])
     if calls(node, kernels.mlp):
         return (

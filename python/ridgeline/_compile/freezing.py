@@ -34,6 +34,7 @@ _WEIGHTS = {
     kernels.grouped_linear: (("weight",), "grouped_linear"),
     kernels.moe: (("w_gate_up", "w_down"), "moe"),
     kernels.conv2d: (("weight",), "conv2d"),
+    kernels.conv3d: (("weight",), "conv3d"),
 }
 
 
@@ -130,7 +131,12 @@ def merge_gate(node: Node) -> None:
 
 def fold_constant_residual(node: Node) -> None:
     """Adds a constant residual of shape [N] to the bias."""
-    if not calls(node, kernels.linear) or node.kwargs.get("activation") or not _has_constant_weights(node):
+    if (
+        not calls(node, kernels.linear)
+        or node.kwargs.get("activation")
+        or "scale" in node.kwargs
+        or not _has_constant_weights(node)
+    ):
         return
     row, bias = node.kwargs.get("residual"), node.kwargs["bias"]
     if row is not None and is_constant(row) and same_sizes(shape_of(row), shape_of(node)[-1:]):

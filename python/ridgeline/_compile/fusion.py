@@ -26,7 +26,7 @@ from ridgeline._compile.nodes import (
     shape_of,
     value_of,
 )
-from ridgeline._compile.selection import is_fusible
+from ridgeline._compile.selection import is_fusible_work
 from ridgeline._compile.views import before_reshapes, behind_views, keeps_rows, readers_of, reshaped, undone
 
 GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
@@ -34,7 +34,7 @@ GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 # With fewer multiply-adds than this, composing two weights would take longer than it saves.
 _LEAST_MULTIPLY_ADDS_TO_COMPOSE = 1 << 33
 _LAYERS = (kernels.linear, kernels.scaled_linear, kernels.grouped_linear)
-_WITH_RESIDUAL = (kernels.linear, kernels.scaled_linear, kernels.conv2d)
+_WITH_RESIDUAL = (kernels.linear, kernels.scaled_linear, kernels.conv2d, kernels.conv3d)
 
 
 def activation_of(node: Node) -> str | None:
@@ -45,8 +45,10 @@ def activation_of(node: Node) -> str | None:
 
 
 def is_bare(node: Node, *functions: Any) -> bool:
-    """Whether the node calls one of the functions, with no activation or residual fused into it yet."""
-    return calls(node, *functions) and node.kwargs.get("activation") is node.kwargs.get("residual") is None
+    """Whether the node calls one of the functions, with no activation, scale or residual yet."""
+    return calls(node, *functions) and all(
+        node.kwargs.get(name) is None for name in ("activation", "scale", "residual")
+    )
 
 
 def fuse_activation(node: Node, beside_inductor: bool) -> None:
@@ -54,14 +56,18 @@ def fuse_activation(node: Node, beside_inductor: bool) -> None:
         return
     # Leave the activation if Inductor would fuse it into its readers' kernel at no cost.
     if beside_inductor and all(
-        is_fusible(reader) and not calls(reader, aten.add) and base_of_power(reader, 2) is None
+        is_fusible_work(reader) and not calls(reader, aten.add) and base_of_power(reader, 2) is None
         for reader in readers_of(node)
     ):
         return
     layer = chain[0]
-    if is_bare(layer, *_LAYERS, kernels.conv2d, kernels.group_norm):
+    if is_bare(layer, *_LAYERS, kernels.conv2d, kernels.conv3d, kernels.group_norm):
         layer.update_kwarg("activation", name)
-    elif name == "relu" and calls(layer, *_WITH_RESIDUAL) and layer.kwargs.get("activation") is None:
+    elif (
+        name == "relu"
+        and calls(layer, *_WITH_RESIDUAL)
+        and layer.kwargs.get("activation") is layer.kwargs.get("scale") is None
+    ):
         layer.update_kwarg("activation", "add_relu")
     else:
         return
@@ -217,7 +223,7 @@ def compose_layers(node: Node) -> None:
 
 def fuse_mlp(node: Node) -> None:
     """Fuses two linear layers that have only an activation between them."""
-    if not calls(node, kernels.linear) or node.kwargs.get("activation") is not None:
+    if not calls(node, kernels.linear) or node.kwargs.get("activation") is not None or "scale" in node.kwargs:
         return
     chain, second = behind_views(node.kwargs["x"], node), node.kwargs
     if not chain or not calls(chain[0], kernels.linear) or not keeps_rows(chain):
@@ -225,7 +231,11 @@ def fuse_mlp(node: Node) -> None:
     first = dict(chain[0].kwargs)
     if first.pop("constant", False) != second.get("constant", False):
         return
-    if first.pop("residual", None) is not None or sum(given is chain[-1] for given in second.values()) > 1:
+    if (
+        first.pop("residual", None) is not None
+        or "scale" in first
+        or sum(given is chain[-1] for given in second.values()) > 1
+    ):
         return
     x = first.pop("x")
     settings = {

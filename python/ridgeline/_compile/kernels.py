@@ -24,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 library = torch.library.Library("ridgeline_compiled", "DEF")
 OPERATORS: dict[Any, Any] = {}
 
-_FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+_FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.uint8: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
 
 
 def define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -85,6 +85,7 @@ def linear(
     gate_layout: str = "first",
     residual: Tensor | None = None,
     constant: bool = False,
+    scale: Tensor | None = None,
     into: Tensor | None = None,
 ) -> Tensor:
     return ridgeline.linear(
@@ -93,6 +94,7 @@ def linear(
         bias,
         activation=_choice(activation),
         gate_layout=_choice(gate_layout),
+        scale=scale,
         residual=residual,
         out=into,
     )
@@ -166,6 +168,8 @@ def scaled_linear(
     activation: str | None = None,
     gate_layout: str = "first",
     residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    into: Tensor | None = None,
 ) -> Tensor:
     def quantized(data: Tensor, scales: Tensor, block: Sequence[int]) -> ridgeline.Quantized:
         return ridgeline.Quantized(data, scales, _choice(_FP8_FORMATS[data.dtype]), (block[0], block[1]))
@@ -176,7 +180,9 @@ def scaled_linear(
         bias,
         activation=_choice(activation),
         gate_layout=_choice(gate_layout),
+        scale=scale,
         residual=residual,
+        out=into,
         out_dtype=dtype,
     )
 
@@ -195,6 +201,7 @@ def conv2d(
     upsample: int = 1,
     constant: bool = False,
     transformed: Tensor | None = None,
+    gain: Tensor | None = None,
     into: Tensor | None = None,
 ) -> Tensor:
     return ridgeline.conv2d(
@@ -207,7 +214,37 @@ def conv2d(
         groups,
         activation=_choice(activation),
         residual=residual,
+        gain=gain,
         upsample=upsample,
+        out=into,
+    )
+
+
+@kernel
+def conv3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    end_padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    constant: bool = False,
+    into: Tensor | None = None,
+) -> Tensor:
+    return ridgeline.conv3d(
+        x,
+        standing_for(weight) if constant else weight,
+        bias,
+        stride,
+        list(zip(padding, end_padding, strict=True)),
+        dilation,
+        groups,
+        activation=_choice(activation),
+        residual=residual,
         out=into,
     )
 
@@ -221,11 +258,19 @@ def attention(
     is_causal: bool,
     scale: float | None,
     masked_rows_are_nan: bool = False,
+    quantize_input: str | None = None,
+    into: Tensor | None = None,
 ) -> Tensor:
     """A fully masked row gives zeros in fused attention, ours included, but NaN in an explicit softmax."""
+    settings: dict[str, Any] = {
+        "is_causal": is_causal,
+        "scale": scale,
+        "quantize_input": quantize_input,
+        "out": into,
+    }
     if not masked_rows_are_nan:
-        return ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale)
-    result, lse = ridgeline.attention(q, k, v, mask, is_causal=is_causal, scale=scale, return_lse=True)
+        return ridgeline.attention(q, k, v, mask, **settings)
+    result, lse = ridgeline.attention(q, k, v, mask, return_lse=True, **settings)
     return result.masked_fill_(lse.isneginf().unsqueeze(-1), math.nan)
 
 
@@ -242,13 +287,98 @@ def group_norm(
 
 
 @kernel
-def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return ridgeline.layer_norm(x, weight, bias, eps)
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float = 0.0,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    return ridgeline.layer_norm(
+        x, weight, bias, eps, weight_offset=weight_offset, activation=_choice(activation), out_dtype=dtype
+    )
 
 
 @kernel
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None, weight_offset: float = 0.0) -> Tensor:
-    return ridgeline.rms_norm(x, weight, eps, weight_offset=weight_offset)
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    weight_offset: float = 0.0,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+    into: Tensor | None = None,
+) -> Tensor:
+    return ridgeline.rms_norm(
+        x,
+        weight,
+        eps,
+        weight_offset=weight_offset,
+        bias=bias,
+        activation=_choice(activation),
+        out=into,
+        out_dtype=dtype,
+    )
+
+
+@kernel
+def channel_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    weight_offset: float = 0.0,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+    into: Tensor | None = None,
+) -> Tensor:
+    """An RMS norm over axis 1, whose `eps` is a floor."""
+    return ridgeline.rms_norm(
+        x.movedim(1, -1),
+        weight,
+        eps,
+        weight_offset=weight_offset,
+        bias=bias,
+        activation=_choice(activation),
+        eps_is_floor=True,
+        out=None if into is None else into.movedim(1, -1),
+        out_dtype=dtype,
+    ).movedim(-1, 1)
+
+
+@kernel
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns E4M3 codes, and a scale for each row."""
+    quantized = ridgeline.quantize(x, "fp8_e4m3", block=(1, -1))
+    return quantized.data, quantized.scales
+
+
+@kernel
+def quantized_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    is_rms: bool,
+    weight_offset: float = 0.0,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`quantize_rows` of a norm."""
+    norm: Any = ridgeline.rms_norm if is_rms else ridgeline.layer_norm
+    quantized = norm(
+        x,
+        weight,
+        bias=bias,
+        eps=eps,
+        weight_offset=weight_offset,
+        activation=activation,
+        out_format="fp8_e4m3",
+        out_block=(1, -1),
+    )
+    return quantized.data, quantized.scales
 
 
 @kernel
@@ -287,6 +417,7 @@ def rope(
     norm: Tensor | None = None,
     eps: float = 0.0,
     weight_offset: float = 0.0,
+    into: Tensor | None = None,
 ) -> Tensor:
     return ridgeline.rope(
         x,
@@ -297,6 +428,7 @@ def rope(
         norm=norm,
         eps=eps,
         weight_offset=weight_offset,
+        out=into,
     )
 
 

@@ -70,14 +70,13 @@ def with_strides(array: Any, strides: Sequence[int]) -> Any:
 
 
 def channels_last(images: Any) -> Any:
-    """Makes the images channels-last.
+    """Makes images or videos channels-last.
 
     It also copies a slice of channels if that would align its pixels, as the fast kernels need.
     """
-    aligned = images.stride(3) % 8 == 0 or images.shape[1] % 8 != 0
-    return (
-        images if images.stride(1) == 1 and aligned else images.contiguous(memory_format=torch.channels_last)
-    )
+    aligned = images.stride(-1) % 8 == 0 or images.shape[1] % 8 != 0
+    layout = torch.channels_last if images.ndim == 4 else torch.channels_last_3d
+    return images if images.stride(1) == 1 and aligned else images.contiguous(memory_format=layout)
 
 
 def remember_eager_layouts(graph: Any) -> None:
@@ -90,6 +89,15 @@ def remember_eager_layouts(graph: Any) -> None:
             producer = node.args[0] if calls(node, operator.getitem) else node
             if is_aten(producer) and not producer.target._schema.is_mutable:
                 node.meta["eager"] = node.meta["val"]
+
+
+def make_results_channels_last(graph: Any) -> None:
+    """Changes the remembered layout of each new image or video that the graph returns."""
+    for node in graph.output_node().all_input_nodes:
+        eager = node.meta.get("eager")
+        if eager is not None and eager.ndim in (4, 5) and len(node.users) == 1:
+            layout = torch.channels_last if eager.ndim == 4 else torch.channels_last_3d
+            node.meta["eager"] = torch.empty_like(eager, memory_format=layout)
 
 
 def _reads_only_values(node: Node) -> bool:

@@ -35,6 +35,7 @@ _ALSO_OURS = (
     "linear",
     "matmul",
     "conv2d",
+    "conv3d",
     "scaled_dot_product_attention",
     "group_norm",
     "layer_norm",

@@ -12,18 +12,23 @@ from ridgeline._compile.nodes import (
     arguments,
     aten,
     calls,
+    derive,
     dtype_of,
     insert,
     is_last_axis,
     is_static,
     is_tensor,
+    is_used_only_by,
     only_user,
     operands,
     replace,
     same_sizes,
     shape_of,
+    size_arguments,
+    value_of,
 )
-from ridgeline._compile.selection import is_fusible, takes
+from ridgeline._compile.norms import plain_rms_norm
+from ridgeline._compile.selection import is_fusible, is_fusible_work, takes
 from ridgeline._compile.views import (
     before_reshapes,
     before_upcast,
@@ -42,7 +47,22 @@ class _Columns(NamedTuple):
     taken: range
 
 
+def _one_of_each_pair(node: Node) -> _Columns | None:
+    """Matches `x.unflatten(-1, (-1, 2))[..., i]`, or the same by `unbind`."""
+    is_piece = calls(node, operator.getitem) and calls(node.args[0], aten.unbind)
+    given = arguments(node.args[0], aten.unbind) if is_piece else arguments(node, aten.select)
+    if not given or not is_last_axis(given["dim"], pairs := given["self"]) or not is_reshape(pairs):
+        return None
+    whole, index = pairs.args[0], node.args[1] if is_piece else given["index"]
+    if index not in (0, 1) or not shape_of(whole) or not is_static(shape_of(whole)[-1:]):
+        return None
+    fits = same_sizes(shape_of(pairs), (*shape_of(whole)[:-1], shape_of(whole)[-1] // 2, 2))
+    return _Columns(whole, range(index, int(shape_of(whole)[-1]), 2)) if fits else None
+
+
 def _columns_of(node: Node) -> _Columns | None:
+    if columns := _one_of_each_pair(node):
+        return columns
     is_piece = calls(node, operator.getitem) and calls(node.args[0], aten.split, aten.split_with_sizes)
     given = arguments(node.args[0], node.args[0].target) if is_piece else arguments(node, aten.slice)
     if (
@@ -72,10 +92,32 @@ def _source_of_pairs(first: Node, second: Node, interleaved: bool) -> Node | Non
     return low.whole if (low.taken, high.taken) == wanted and len(every) == 2 * half else None
 
 
+def _written_to_every_other(node: Node, start: int) -> tuple[Node, Node] | None:
+    """Matches `array[..., start::2] = values`, and returns the array before that, and the values."""
+    given = arguments(node, aten.slice_scatter)
+    if (
+        not given
+        or not is_last_axis(given["dim"], node)
+        or (given["start"] or 0, given["step"]) != (start, 2)
+    ):
+        return None
+    copy = arguments(given["src"], aten.copy)
+    values = copy.get("src")
+    fits = is_tensor(values) and same_sizes(
+        shape_of(node), (*shape_of(values)[:-1], 2 * shape_of(values)[-1])
+    )
+    return (given["self"], values) if fits and same_sizes(shape_of(given["src"]), shape_of(values)) else None
+
+
 def _joined_pairs(node: Node) -> tuple[Node, Node, bool] | None:
-    """Matches `cat` of two halves or a flattened `stack`. Returns them, and whether they are interleaved."""
+    """Matches `cat` of two halves, a flattened `stack`, or writes to the even and the odd columns.
+
+    Returns the two, and whether they are interleaved.
+    """
     if not is_tensor(node):
         return None
+    if (odd := _written_to_every_other(node, 1)) and (even := _written_to_every_other(odd[0], 0)):
+        return even[1], odd[1], True
     joined = node if calls(node, aten.cat) else before_reshapes(node)
     given = arguments(joined, aten.cat, aten.stack)
     if not given or len(given["tensors"]) != 2 or not is_last_axis(given["dim"], joined):
@@ -119,6 +161,47 @@ def _with_half_tables(node: Node) -> dict[str, Any] | None:
     return None
 
 
+def _cos_and_sin(turns: Any) -> Any:
+    return torch.view_as_real(turns.resolve_conj()).movedim(-1, 0).contiguous()
+
+
+def _with_complex_numbers(node: Node) -> dict[str, Any] | None:
+    """view_as_real(view_as_complex(pairs) * turns), flattened"""
+    if not is_reshape(node) or not is_tensor(node):
+        return None
+    for numbers, turns in operands(only_argument(node.args[0], aten.view_as_real), aten.mul):
+        pairs = only_argument(numbers, aten.view_as_complex)
+        if not is_reshape(pairs) or not is_tensor(turns) or dtype_of(turns) != torch.complex64:
+            continue
+        x = pairs.args[0]
+        if same_sizes(shape_of(pairs)[:-2], shape_of(x)[:-1]) and same_sizes(
+            shape_of(pairs), shape_of(node.args[0])
+        ):
+            tables = derive(node, _cos_and_sin, turns)
+            cos, sin = (derive(node, aten.select.int, tables, 0, index) for index in (0, 1))
+            return {"x": x, "cos": cos, "sin": sin, "interleaved": True, "full_tables": False}
+    return None
+
+
+def _with_dense_rows(table: Any) -> Any:
+    return table if table.stride(-1) == 1 else table.contiguous()
+
+
+def _dense_table(table: Node, before: Node) -> Node:
+    """The rotations of q and k each slice one table in the same way, and share the copy."""
+    if value_of(table).stride(-1) == 1:
+        return table
+    twins = (
+        [user for user in table.args[0].users if (user.target, user.args) == (table.target, table.args)]
+        if calls(table, aten.slice)
+        else [table]
+    )
+    copies = [
+        user for twin in twins for user in twin.users if calls(user, _with_dense_rows) and user < before
+    ]
+    return copies[0] if copies else derive(before, _with_dense_rows, table)
+
+
 def _with_rest_of_head(x: Node, result: Node) -> tuple[Node, Node]:
     """Where only the start of each head turns, returns the whole heads before and after."""
     user = only_user(result)
@@ -143,9 +226,9 @@ def _with_rest_of_head(x: Node, result: Node) -> tuple[Node, Node]:
 
 
 def lower_rope(node: Node, beside_inductor: bool) -> None:
-    if not calls(node, aten.add, aten.cat) and not is_reshape(node):
+    if not calls(node, aten.add, aten.cat, aten.slice_scatter) and not is_reshape(node):
         return
-    settings = _with_full_tables(node) or _with_half_tables(node)
+    settings = _with_full_tables(node) or _with_half_tables(node) or _with_complex_numbers(node)
     if settings is None or not all(
         is_tensor(settings[name]) and shape_of(settings[name]) for name in ("cos", "sin")
     ):
@@ -163,10 +246,41 @@ def lower_rope(node: Node, beside_inductor: bool) -> None:
     ):
         x, result = before_upcast(x), user
     settings["x"], result = _with_rest_of_head(x, result)
-    if beside_inductor and (any(map(is_fusible, readers_of(result))) or result.meta["val"].is_cpu):
+    if beside_inductor and (any(map(is_fusible_work, readers_of(result))) or result.meta["val"].is_cpu):
         return
     if dtype_of(result) == dtype_of(x) and takes(node, kernels.rope, settings, x, multiplies=False):
+        for name in ("cos", "sin"):
+            settings[name] = _dense_table(settings[name], result)
         replace(result, insert(result, kernels.rope, **settings, like=result))
+
+
+def rotate_parts(node: Node) -> None:
+    """Rotates the text's heads and the image's before they are concatenated, where each has its own norm."""
+    given = arguments(joined := node.kwargs["x"], aten.cat) if calls(node, kernels.rope) else {}
+    if (
+        not given
+        or not is_used_only_by(joined, node)
+        or is_last_axis(given["dim"], joined)
+        or not is_fusible(joined)
+        or is_fusible_work(joined)
+    ):
+        return
+    axis = given["dim"] % value_of(joined).ndim - value_of(joined).ndim
+    if any(dtype_of(part) != dtype_of(joined) for part in given["tensors"]):
+        return
+    parts, start = [], 0
+    for part in given["tensors"]:
+        end = start + shape_of(part)[axis]
+        settings = {**node.kwargs, "x": part}
+        for name in ("cos", "sin"):
+            table = settings[name]
+            if value_of(table).ndim >= -axis and not same_sizes([shape_of(table)[axis]], [1]):
+                settings[name] = derive(
+                    node, aten.slice.Tensor, table, axis, *size_arguments(node, [start, end])
+                )
+        parts.append(insert(node, kernels.rope, **settings, like=part))
+        start = end
+    replace(node, insert(node, aten.cat.default, parts, axis, like=node))
 
 
 def _keeps_last_axis(view: Node) -> bool:
@@ -177,19 +291,11 @@ def _keeps_last_axis(view: Node) -> bool:
 
 def fuse_head_norm(node: Node) -> None:
     chain = behind_views(node.kwargs["x"], node) if calls(node, kernels.rope) else []
-    if (
-        not chain
-        or not calls(norm := chain[0], kernels.rms_norm)
-        or norm.kwargs["weight"] is None
-        or norm.kwargs["eps"] is None
-    ):
-        return
-    if all(map(_keeps_last_axis, chain[1:])):
-        given = norm.kwargs
+    if chain and (norm := plain_rms_norm(chain[0])) and all(map(_keeps_last_axis, chain[1:])):
         node.kwargs = {
             **node.kwargs,
-            "norm": given["weight"],
-            "eps": given["eps"],
-            "weight_offset": given.get("weight_offset", 0.0),
+            "norm": norm["weight"],
+            "eps": norm["eps"],
+            "weight_offset": norm["weight_offset"],
         }
-        replace(norm, given["x"])
+        replace(chain[0], norm["x"])

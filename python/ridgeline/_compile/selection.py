@@ -17,7 +17,7 @@ from ridgeline._compile.nodes import (
     tensors_of,
     value_of,
 )
-from ridgeline._compile.views import is_view
+from ridgeline._compile.views import base_of, is_view
 from ridgeline._ops.devices import devices
 from ridgeline._ops.schema import DTYPES, dtype_name
 
@@ -72,6 +72,14 @@ def is_fusible(node: Node) -> bool:
         and tensors_of(node)
         and not (is_view(node) or is_random(node) or calls(node, *_LIBRARY_CALLS, aten.sort, aten.topk))
     )
+
+
+def is_fusible_work(node: Node) -> bool:
+    """Leaves out a concatenation of new results, since our kernels can write straight into that."""
+    is_joining = calls(node, aten.cat) and all(
+        base_of(part).op == "call_function" and hint(value_of(part).numel()) > 0 for part in node.args[0]
+    )
+    return is_fusible(node) and not is_joining
 
 
 def _refusal(function: Any, settings: dict[str, Any]) -> str:

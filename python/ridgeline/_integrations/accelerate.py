@@ -1,6 +1,5 @@
 """`accelerate`: the one line that makes a PyTorch model faster."""
 
-import functools
 import sys
 from typing import Any, TypeVar
 
@@ -9,8 +8,9 @@ from ridgeline._quantized import Format, checked_format
 Model = TypeVar("Model")
 
 
-def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    return function(*arguments, **keywords)
+def _loaded(module: str, name: str) -> Any:
+    """Returns a class for `isinstance`, which nothing matches if its library has not been imported."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def _adapt_transformers(model: Any) -> None:
@@ -29,7 +29,7 @@ def _adapt_transformers(model: Any) -> None:
 
 def _transformers_models(module: Any) -> list[Any]:
     """Finds the outermost ones, as inside a PEFT model."""
-    if isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
+    if isinstance(module, _loaded("transformers.modeling_utils", "PreTrainedModel")):
         return [module]
     return [found for child in module.children() for found in _transformers_models(child)]
 
@@ -42,29 +42,36 @@ def accelerate(model: Model, *, freeze: bool = False, quantize: Format | None = 
     cannot be made faster runs as before, and `compile_report` says why.
 
     Args:
-        model: any `torch.nn.Module`.
+        model: any `torch.nn.Module`, or a pipeline of diffusers.
         freeze: the back end's option, which trades memory for speed. `generate` does not need it.
         quantize: a format for the weights of linear layers and experts, which trades accuracy for speed.
     """
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(model, torch.nn.Module):
-        raise TypeError(f"accelerate: model is of type {type(model).__name__}, but must be a torch.nn.Module")
+    is_pipeline = isinstance(model, _loaded("diffusers.pipelines.pipeline_utils", "DiffusionPipeline"))
+    if torch is None or not (is_pipeline or isinstance(model, torch.nn.Module)):
+        raise TypeError(
+            f"accelerate: model is of type {type(model).__name__}, "
+            "but must be a torch.nn.Module or a pipeline of diffusers"
+        )
     if not isinstance(freeze, bool):
         raise TypeError(f"accelerate: freeze is {freeze!r}, but must be True or False")
     if quantize is not None:
         checked_format("accelerate", quantize)
-    from ridgeline._compile.compiler import compile_graph
+    from ridgeline._integrations import diffusers
+    from ridgeline._integrations.compiled_modules import compile_module
     from ridgeline._integrations.transformers.quantization import quantize_layers
 
-    module: Any = model
-    for part in _transformers_models(module):
+    given: Any = model
+    of_diffusers = _loaded("diffusers.models.modeling_utils", "ModelMixin")
+    if is_pipeline or isinstance(model, of_diffusers):
+        # A text encoder runs once for a picture, which would not repay compiling it.
+        for part in given.components.values() if is_pipeline else [model]:
+            if isinstance(part, of_diffusers):
+                diffusers.accelerate_model(part, freeze, quantize)
+        return model
+    for part in _transformers_models(model):
         _adapt_transformers(part)
     if quantize is not None:
-        quantize_layers(module, quantize)
-    settings = {"backend": compile_graph, "options": {"freeze": freeze}}
-    if type(module).forward.__module__.startswith("torch."):
-        # Some releases of Dynamo start no graph in PyTorch's own modules, so this one starts a frame earlier.
-        module._compiled_call_impl = functools.partial(torch.compile(_call, **settings), module._call_impl)
-    else:
-        module.compile(**settings)
+        quantize_layers(model, quantize)
+    compile_module(model, freeze=freeze)
     return model

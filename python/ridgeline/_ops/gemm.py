@@ -48,6 +48,7 @@ def linear(
     *,
     activation: Activation | Literal["add_relu"] | None = None,
     gate_layout: GateLayout = "first",
+    scale: Array | None = None,
     residual: Array | None = None,
     quantize_input: FloatFormat | None = None,
     input_block: Block | None = None,
@@ -56,7 +57,7 @@ def linear(
     out_dtype: Any = None,
     out_format: FloatFormat | None = None,
 ) -> Array:
-    """`activation(x @ weight.T + bias) + residual`, accumulated in fp32 and rounded once.
+    """`activation(x @ weight.T + bias) * scale + residual`, accumulated in fp32 and rounded once.
 
     Args:
         x: `[..., K]`, in float16, bfloat16 or float32, or a `Quantized`.
@@ -66,7 +67,7 @@ def linear(
             `"geglu"`, `"geglu_tanh"`, `SwiGLU`. `"add_relu"` is a ReLU that follows the residual.
         gate_layout: whether the gate's rows come `"first"` (Llama), `"second"` (diffusers) or `"interleaved"`
             at the even indices (gpt-oss).
-        residual: broadcasts to the result, in any of the three dtypes.
+        scale, residual: broadcast to the result, in any of the three dtypes.
         quantize_input: a format that a plain x is first quantised to, as `quantize` would.
         input_block, input_scale: `quantize`'s `block` and `scale` for that. `(1, -1)` is a scale a token.
         out: where to write. It may be exactly `residual`, and must not overlap any other input.
@@ -80,9 +81,9 @@ def linear(
         plain, x = x, quantized_input("linear", x, quantize_input, input_block, input_scale)
         quantize_input, out_dtype = None, plain.dtype if out_dtype is out is out_format is None else out_dtype
     if activation is out_dtype is quantize_input is out_format is None and gate_layout == "first":
-        return call(_LINEAR, (x, weight, bias, residual), out, _PLAIN)
+        return call(_LINEAR, (x, weight, bias, residual, scale), out, _PLAIN)
     attributes = linear_attributes(activation, gate_layout, out_dtype, quantize_input, out_format)
-    return wrapped(call(_LINEAR, (x, weight, bias, residual), out, attributes))
+    return wrapped(call(_LINEAR, (x, weight, bias, residual, scale), out, attributes))
 
 
 def mlp_attributes(activation: Any, gate_layout: str = "first") -> Attributes:
@@ -129,7 +130,7 @@ def rms_norm_linear(
     On Hopper it is one launch for up to 8 rows of bfloat16 and a prepared weight.
     """
     attributes = (*linear_attributes(activation, gate_layout, out_dtype, quantize_input), eps, weight_offset)
-    return call(_RMS_NORM_LINEAR, (x, weight, bias, residual, norm_weight), out, attributes)
+    return call(_RMS_NORM_LINEAR, (x, weight, bias, residual, None, norm_weight), out, attributes)
 
 
 def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: Any = None) -> Array:

@@ -23,7 +23,7 @@ def prepare(weight: Array, op: Any) -> Prepared:
 
     Args:
         weight: an array or a `Quantized`, as `op` takes it. For `mlp` and `moe`, either of its two.
-        op: `linear`, `mlp`, `matmul`, `addmm`, `grouped_linear`, `moe` or `conv2d`, or the name of one.
+        op: `linear`, `mlp`, `matmul`, `addmm`, `grouped_linear`, `moe`, `conv2d` or `conv3d`, or its name.
     """
     name = op.__name__ if getattr(op, "__module__", "").startswith("ridgeline") else op
     if name not in _PREPARABLE:

@@ -110,6 +110,11 @@ class CpuBackend final : public Backend {
                               Dtype::kFloat32};
   }
 
+  bool fuses(const Problem& problem, int /*device*/, const Options& /*options*/) const override {
+    const auto* gemm = std::get_if<GemmProblem>(&problem);
+    return gemm != nullptr && !gemm->epilogue.scale_comes_first;
+  }
+
   bool checks_indices() const override { return true; }
 
   void launch(const Problem& problem, const Plan& plan, int /*device*/, void* /*stream*/,

@@ -26,6 +26,11 @@ void apply_epilogue(const Epilogue& epilogue, const Matrix& out, const Block& ro
     add_scaled(epilogue.bias_up, epilogue.bias_scale, row, up);
     for (int i = 0; i < row.columns; ++i) values[i] *= gate_factor<LibraryMath>(up[i], epilogue.activation);
   }
+  if (epilogue.scale.present()) {
+    std::array<float, kMaxEpilogueColumns> factors;
+    pack_rows(epilogue.scale, row, factors.data(), 0);
+    for (int i = 0; i < row.columns; ++i) values[i] *= factors[i];
+  }
   add_scaled(epilogue.residual, epilogue.residual_scale, row, values);
   if (epilogue.relu_after_residual) activate({ActivationKind::kRelu}, values, row.columns);
   store_row(out, row, values);

@@ -4,11 +4,13 @@
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/plan/attention/decode.h"
 #include "backend/cuda/plan/attention/gpu_plan.h"
+#include "backend/cuda/plan/conv/gpu_plan.h"
 #include "backend/cuda/plan/conv/hopper_winograd.h"
 #include "backend/cuda/plan/gemm/few_rows.h"
 #include "backend/cuda/plan/gemm/gpu_plan.h"
 #include "backend/cuda/plan/mlp/gpu_plan.h"
 #include "backend/cuda/plan/moe/gpu_plan.h"
+#include "backend/cuda/plan/norm/gpu_plan.h"
 #include "core/error.h"
 
 namespace ridgeline::gpu {
@@ -17,6 +19,12 @@ namespace {
 template <class Kind>
 const Implementation<Kind>& implementation(const Kind& /*problem*/) {
   return implementation_of<Kind>;
+}
+
+// Each kind that can be fused has an overload beside its plan.
+template <class Kind>
+bool gpu_fuses(const Kind& /*problem*/, const Gpu& /*gpu*/, const Options& /*options*/) {
+  return false;
 }
 
 class CudaBackend final : public Backend {
@@ -48,24 +56,9 @@ class CudaBackend final : public Backend {
     return gpu_gemm_quantizes_result(problem, properties(device), options);
   }
 
-  bool fuses(const MlpProblem& problem, int device, const Options& options) const override {
-    return gpu_fuses_mlp(problem, properties(device), options);
-  }
-
-  bool fuses(const FewSlotsProblem& problem, int device, const Options& options) const override {
-    return gpu_fuses_few_slots(problem, properties(device), options);
-  }
-
-  bool fuses(const NormalizedGemmProblem& problem, int device, const Options& options) const override {
-    return few_rows_plan(problem, properties(device), options).has_value();
-  }
-
-  bool fuses(const DecodeProblem& problem, int device, const Options& options) const override {
-    return gpu_fuses_decode(problem, properties(device), options);
-  }
-
-  bool fuses(const AttentionProblem& problem, int device, const Options& options) const override {
-    return gpu_multiplies_in_fp8(problem, properties(device), options);
+  bool fuses(const Problem& problem, int device, const Options& options) const override {
+    return std::visit([&](const auto& kind) { return gpu_fuses(kind, properties(device), options); },
+                      problem);
   }
 
   // TMA takes about three times as long to load a row that starts inside a cache line.

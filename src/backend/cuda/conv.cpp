@@ -13,6 +13,7 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
                  std::byte* workspace) {
   const int sm_limit = plan.gemm.shape.sm_limit;
   if (plan.route == ConvRoute::kFallback) return launch_conv_fallback(queue, problem, sm_limit);
+  if (plan.route == ConvRoute::kWideDepthwise) return launch_depthwise_wide(queue, problem, sm_limit);
   if (plan.route == ConvRoute::kDepthwise)
     return (has_channel_vectors(problem) ? launch_depthwise_vectorized : launch_depthwise)(queue, problem,
                                                                                            sm_limit);
@@ -21,9 +22,10 @@ void launch_conv(const Queue& queue, const ConvProblem& problem, const GpuConvPl
     const paired::Staged staged = paired::stage(problem, workspace);
     launch_unfold(queue, {staged.images.copy}, sm_limit);
     if (staged.transforms) {
-      launch_filter_transform(
-          queue, {problem.filters, problem.windows.channels, problem.weight, staged.transformed.data},
-          sm_limit);
+      launch_filter_transform(queue,
+                              {problem.filters, problem.windows.channels, problem.weight,
+                               staged.transformed.data, problem.windows.along_t.filter_size},
+                              sm_limit);
     }
     return launch_winograd(queue, problem, staged, plan.winograd);
   }

@@ -1,28 +1,23 @@
-// conv2d: activation(convolution(x, weight) + bias) + residual; and the transform that `prepare` applies.
+// conv2d: activation(convolution(x, weight) * gain + bias) + residual; and the transform that `prepare`
+// applies.
 #include "core/error.h"
 #include "dispatch/c_fields.h"
 #include "ops/conv/images.h"
+#include "ops/gemm/grouped_lowering.h"
+#include "ops/norm/norm.h"
 
 namespace ridgeline {
 namespace {
 
-enum Input : uint8_t { kX, kWeight, kBias, kResidual, kTransformed };
+using namespace images;
+
+enum Input : uint8_t { kX, kWeight, kBias, kResidual, kTransformed, kGain };
 constexpr InputSpec kInputs[] = {{.name = "x", .autocast = true},
                                  {.name = "weight", .autocast = true, .is_weight = true},
                                  {.name = "bias", .optional = true},
                                  {.name = "residual", .optional = true, .may_be_out = true},
-                                 {.name = "transformed", .optional = true, .derived_from = "weight"}};
-
-// In the order of ConvAlgorithm.
-constexpr std::array<std::string_view, 3> kAlgorithms = {"auto", "direct", "winograd"};
-
-// These are linear's activations, at the same indices, with the gated ones blanked out.
-constexpr auto kActivations = [] {
-  std::array<std::string_view, layer::kAddRelu + 1> names;
-  std::copy_n(layer::kLinearActivations.begin(), names.size(), names.begin());
-  for (size_t gated = images::kActivations.size(); gated < layer::kAddRelu; ++gated) names[gated] = "";
-  return names;
-}();
+                                 {.name = "transformed", .optional = true, .derived_from = "weight"},
+                                 {.name = "gain", .optional = true}};
 
 // The first three are pairs, for H and then W.
 enum Attribute : uint8_t {
@@ -41,19 +36,8 @@ constexpr AttributeSpec kAttributes[] = {AttributeSpec::integers("stride"),
                                          AttributeSpec::flag("same_padding"),
                                          AttributeSpec::integer("groups"),
                                          AttributeSpec::integer("upsample"),
-                                         AttributeSpec::choice("activation", kActivations),
+                                         AttributeSpec::choice("activation", kConvActivations),
                                          AttributeSpec::choice("algorithm", kAlgorithms)};
-
-enum FromEnd : uint8_t { kW, kH, kChannel, kImage };
-
-Matrix images_of(const Tensor* tensor) {
-  if (tensor == nullptr) return {};
-  return {tensor->data,
-          tensor->dtype,
-          tensor->stride_from_end(kW),
-          tensor->stride_from_end(kChannel),
-          {tensor->stride_from_end(kImage), tensor->stride_from_end(kH)}};
-}
 
 int64_t checked_setting(const Arguments& arguments, Attribute pair, FromEnd axis) {
   return checked_count(kAttributes[pair].name, arguments.pair(pair)[axis == kW ? 1 : 0],
@@ -126,13 +110,6 @@ Windows checked_windows(const Arguments& arguments) {
       axis_of(arguments, kW),  images_of(&x)};
 }
 
-void check_bias(const Tensor& bias, int64_t images, int64_t filters) {
-  if (bias.shape == Dims{filters} || bias.shape == Dims{1, filters} || bias.shape == Dims{images, filters})
-    return;
-  fail(Failure::kInvalidValue, "bias has shape ", bias.shape, ", but must be [", filters, "], or [", images,
-       ", ", filters, "] for one in each image");
-}
-
 // Each back end has a Winograd convolution of its own, and so its own layout of the transformed filters.
 std::optional<TransformedFilters> transformed_filters(const Tensor& weight) {
   return required_backend(weight.device)
@@ -170,6 +147,8 @@ void check(const Arguments& arguments) {
     check_bias(*bias, windows.images, arguments.inputs[kWeight]->shape[0]);
   if (const Tensor* residual = arguments.inputs[kResidual])
     check_broadcasts_to("residual", *residual, as_dims(infer(arguments)[0].shape));
+  if (const Tensor* gain = arguments.inputs[kGain])
+    check_shape("gain", *gain, {arguments.inputs[kWeight]->shape[0]});
   if (algorithm_of(arguments) == ConvAlgorithm::kWinograd && !windows.suit_winograd())
     fail(Failure::kInvalidValue,
          "algorithm is 'winograd', but that needs 3x3 filters, and a stride and dilation of 1");
@@ -183,28 +162,9 @@ void adapt_c_fields(CFields& fields) {
   for (const std::string_view name : {"groups", "upsample"}) make_one(fields.at<int64_t>(name));
 }
 
-// The same array with its axes as [..., H, W, C].
-Tensor as_pixels(Tensor tensor) {
-  while (tensor.rank() < 3) tensor.insert_unit_axis(0);
-  for (Dims* dims : {&tensor.shape, &tensor.strides}) dims->push_back(dims->remove(dims->size() - 3));
-  return tensor;
-}
-
-// A 1x1 convolution is a linear layer on each pixel, which can read every layout in place.
-void lower_pointwise(const Arguments& arguments, const Epilogue& epilogue, Program& program) {
-  const Tensor x = as_pixels(*arguments.inputs[kX]);
-  Tensor weight = *arguments.inputs[kWeight];
-  weight.shape = {weight.shape[0], weight.shape[1]};
-  weight.strides = {weight.strides[0], weight.strides[1]};
-  Gemm gemm({x}, {weight}, as_pixels(*arguments.out()), nullptr);
-  if (const Tensor* residual = arguments.inputs[kResidual]) gemm.residual = as_pixels(*residual);
-  gemm.epilogue = epilogue;
-  lower_gemm(gemm, program);
-}
-
 // A patch embedding has wide windows that do not overlap, over a few channels. Where each row of a window is
-// contiguous in x and in the weight, it counts as one pixel of many channels, which is copied in whole
-// vectors.
+// contiguous in x and in the weight, it counts as one pixel of many channels, which is copied with little
+// arithmetic.
 void merge_rows_of_patches(ConvProblem& problem) {
   constexpr int kVector = 8;
   Windows& windows = problem.windows;
@@ -215,51 +175,53 @@ void merge_rows_of_patches(ConvProblem& problem) {
   const int64_t merged = windows.channels * along_w.filter_size;
   if (along_w.filter_size < kVector || along_w.stride != along_w.filter_size || along_w.dilation != 1 ||
       along_w.padding != 0 || windows.groups != 1 || windows.upsample != 1 ||
-      windows.channels % kVector == 0 || merged % kVector != 0 || !has_dense_rows(windows.x) ||
-      !has_dense_rows(problem.weight))
+      windows.channels % kVector == 0 || (merged % kVector != 0 && merged < 4 * kVector) ||
+      !has_dense_rows(windows.x) || !has_dense_rows(problem.weight))
     return;
   windows.channels = windows.x.row_stride = problem.weight.row_stride = merged;
   windows.along_w = {.input = along_w.output, .output = along_w.output};
 }
 
-Epilogue epilogue_of(const Arguments& arguments) {
-  const Tensor* residual = arguments.inputs[kResidual];
-  const int choice = arguments.choice(kActivation);
-  if (choice != layer::kAddRelu)
-    return {.activation = {static_cast<ActivationKind>(choice)}, .residual = images_of(residual)};
-  if (residual == nullptr) return {.activation = {ActivationKind::kRelu}};
-  return {.relu_after_residual = true, .residual = images_of(residual)};
-}
-
-void lower(const Arguments& arguments, Program& program) {
-  const Tensor& weight = *arguments.inputs[kWeight];
+// Adds the convolution and returns true, unless the back end cannot apply its gain.
+bool try_lower(const Arguments& arguments, Program& program) {
+  const auto& inputs = arguments.inputs;
+  const Tensor& weight = *inputs[kWeight];
   const Windows windows = checked_windows(arguments);
-  ConvProblem problem{.windows = windows,
-                      .filters = weight.shape[0] / windows.groups,
-                      .weight = images_of(&weight),
-                      .weight_pdl_safe = weight.constant,
-                      .algorithm = algorithm_of(arguments),
-                      .out = images_of(arguments.out()),
-                      .epilogue = epilogue_of(arguments)};
-  Matrix& bias = problem.epilogue.bias;
-  if (const Tensor* given = arguments.inputs[kBias])
-    bias = {given->data, given->dtype, 0, given->stride_from_end(0), {given->stride_from_end(1), 0}};
-  const auto stays = [](const WindowAxis& axis) {
-    return axis.filter_size == 1 && axis.stride == 1 && axis.padding == 0;
-  };
-  if (stays(windows.along_h) && stays(windows.along_w) && windows.groups == 1 && windows.upsample == 1 &&
-      bias.batch_strides.outer == 0)
-    return lower_pointwise(arguments, problem.epilogue, program);
+  ConvProblem problem{
+      .windows = windows,
+      .filters = weight.shape[0] / windows.groups,
+      .weight = images_of(&weight),
+      .weight_pdl_safe = weight.constant,
+      .algorithm = algorithm_of(arguments),
+      .out = images_of(arguments.out()),
+      .epilogue = epilogue_of(arguments.choice(kActivation), inputs[kBias], inputs[kResidual])};
+  Epilogue& epilogue = problem.epilogue;
+  epilogue.scale = optional_matrix(inputs[kGain]);
+  epilogue.scale_comes_first = inputs[kGain] != nullptr;
+  if (is_pointwise(problem))
+    return lower_pointwise({*inputs[kX], weight, *arguments.out(), inputs[kResidual], inputs[kGain]},
+                           epilogue, program);
 
   // The transformed filters only save time, so an array that does not fit this back end is ignored.
-  const Tensor* transformed = arguments.inputs[kTransformed];
+  const Tensor* transformed = inputs[kTransformed];
   if (transformed != nullptr && windows.groups == 1 && is_dense_and_aligned(*transformed)) {
     const auto needed = transformed_filters(weight);
     if (needed && transformed->shape == as_dims(needed->shape) && transformed->dtype == needed->dtype)
       problem.transformed = transformed->data;
   }
   merge_rows_of_patches(problem);
+  if (inputs[kGain] != nullptr && !program.fuses(problem)) return false;
   program.add(problem);
+  return true;
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  if (try_lower(arguments, program)) return;
+  const Tensor scaled = channels_last_copy(*arguments.inputs[kWeight], arguments.inputs[kGain], program);
+  Arguments without_gain = arguments;
+  without_gain.inputs[kWeight] = &scaled;
+  without_gain.inputs[kGain] = without_gain.inputs[kTransformed] = nullptr;
+  try_lower(without_gain, program);
 }
 
 constexpr InputSpec kTransformInputs[] = {{.name = "weight"}};

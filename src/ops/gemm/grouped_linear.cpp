@@ -1,5 +1,6 @@
 // grouped_linear: linear, with a separate weight and bias for each group of consecutive rows of x.
 #include "core/error.h"
+#include "dispatch/c_fields.h"
 #include "ops/gemm/grouped_lowering.h"
 #include "ops/gemm/layer.h"
 
@@ -49,6 +50,12 @@ void lower(const Arguments& arguments, Program& program) {
   layer::lower(arguments, *arguments.inputs[kX], multiply, program);
 }
 
+// It shares linear's options.
+void adapt_c_fields(CFields& fields) {
+  if (fields.take<const DLTensor*>("scale") != nullptr)
+    fail(Failure::kInvalidValue, "scale is given, but only linear takes one");
+}
+
 const Registered kGroupedLinear({.name = "grouped_linear",
                                  .inputs = kInputs,
                                  .attributes = layer::kAttributes,
@@ -56,6 +63,7 @@ const Registered kGroupedLinear({.name = "grouped_linear",
                                  .check = check,
                                  .infer = infer,
                                  .lower = lower,
+                                 .adapt_c_fields = adapt_c_fields,
                                  .weight = {WeightSpec::kRowsOfK, "[groups, N, K]", 3, 3}});
 
 }  // namespace

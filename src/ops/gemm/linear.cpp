@@ -1,4 +1,6 @@
-// linear: activation(x @ weight.T + bias) + residual. rms_norm_linear normalises x first.
+// linear: activation(x @ weight.T + bias) * scale + residual. rms_norm_linear normalises x first.
+#include <utility>
+
 #include "core/error.h"
 #include "ops/gemm/grouped_lowering.h"
 #include "ops/gemm/layer.h"
@@ -7,12 +9,13 @@
 namespace ridgeline {
 namespace {
 
-enum Input : uint8_t { kX, kWeight, kBias, kResidual };
+enum Input : uint8_t { kX, kWeight, kBias, kResidual, kScale };
 constexpr InputSpec kInputs[] = {
     {.name = "x", .kind = ArrayKind::kOperand, .autocast = true},
     {.name = "weight", .kind = ArrayKind::kOperand, .autocast = true, .is_weight = true},
     {.name = "bias", .optional = true},
-    {.name = "residual", .optional = true, .may_be_out = true}};
+    {.name = "residual", .optional = true, .may_be_out = true},
+    {.name = "scale", .optional = true}};
 
 constexpr auto kAttributes = [] {
   auto specs = std::to_array(layer::kAttributes);
@@ -44,8 +47,10 @@ void check(const Arguments& arguments) {
            "] for weight of shape ", weight.shape);
     }
   }
-  if (const Tensor* residual = arguments.inputs[kResidual])
-    check_broadcasts_to("residual", *residual, as_dims(result_shape(arguments)));
+  for (const int which : {kResidual, kScale}) {
+    if (const Tensor* term = arguments.inputs[which])
+      check_broadcasts_to(kInputs[which].name, *term, as_dims(result_shape(arguments)));
+  }
   layer::check_formats(arguments);
 }
 
@@ -60,12 +65,24 @@ Gemm gemm_of(const Arguments& arguments, const Tensor& x, const Tensor& out) {
       arguments.choice(layer::kActivation) == layer::kAddRelu && arguments.inputs[kResidual] != nullptr;
   if (!gemm.epilogue.relu_after_residual) gemm.epilogue.activation = layer::activation_of(arguments);
   gemm.gate_rows = layer::gate_rows(arguments, out.size_from_end(0));
+  if (const Tensor* scale = arguments.inputs[kScale]) gemm.scale = *scale;
   if (const Tensor* bias = arguments.inputs[kBias]) gemm.epilogue.bias = matrix_of(*bias);
   return gemm;
 }
 
 void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program) {
-  lower_gemm(gemm_of(arguments, x, out), program);
+  Gemm gemm = gemm_of(arguments, x, out);
+  if (arguments.inputs[kScale] == nullptr) return lower_gemm(gemm, program);
+  if (lower_with_fused_scale(gemm, program)) return;
+  const Tensor unscaled = gemm.out = program.temporary(out.shape, Dtype::kFloat32);
+  const bool has_relu = std::exchange(gemm.epilogue.relu_after_residual, false);
+  gemm.residual = gemm.scale = {};
+  lower_gemm(gemm, program);
+  lower_rows(
+      {.statistic = RowStatistic::kNone,
+       .activation = {has_relu ? ActivationKind::kRelu : ActivationKind::kNone}},
+      {.x = &unscaled, .out = &out, .weight = arguments.inputs[kScale], .bias = arguments.inputs[kResidual]},
+      program);
 }
 
 void lower(const Arguments& arguments, Program& program) {
@@ -83,12 +100,10 @@ const Registered kLinear({.name = "linear",
 
 namespace normalized {
 
-constexpr int kNormWeight = kResidual + 1;
-constexpr InputSpec kAllInputs[] = {{.name = "x", .autocast = true},
-                                    kInputs[kWeight],
-                                    kInputs[kBias],
-                                    kInputs[kResidual],
-                                    {.name = "norm_weight"}};
+constexpr int kNormWeight = kScale + 1;
+constexpr InputSpec kAllInputs[] = {
+    {.name = "x", .autocast = true}, kInputs[kWeight], kInputs[kBias], kInputs[kResidual], kInputs[kScale],
+    {.name = "norm_weight"}};
 
 enum Attribute : uint8_t { kEpsilon = kAttributes.size(), kWeightOffset };
 constexpr auto kAllAttributes = [] {
@@ -121,7 +136,7 @@ void lower_with_norm(const Arguments& arguments, Program& program) {
       return program.add(fused);
   }
   const Tensor normalized = program.temporary(x.shape, x.dtype);
-  if (!x.empty()) lower_rows(norm, {&x, &normalized}, program);
+  if (!x.empty()) lower_rows(norm, {&x, &normalized, arguments.inputs[kNormWeight]}, program);
   layer::lower(arguments, normalized, multiply, program);
 }
 

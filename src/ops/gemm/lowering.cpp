@@ -11,12 +11,12 @@ namespace ridgeline {
 namespace {
 
 // The arrays that have a stride along each axis of the result other than N.
-enum Array : uint8_t { kA, kB = kA + 3, kOut = kB + 3, kResidual, kArrays };
+enum Array : uint8_t { kA, kB = kA + 3, kOut = kB + 3, kResidual, kScale, kArrays };
 using GemmAxis = Axis<kArrays>;
 
 // A vector operand counts as a matrix of one row, so the result needs an axis of size 1 for that row.
 void restore_vector_axes(Gemm& gemm) {
-  for (Tensor* result : {&gemm.out, &gemm.residual}) {
+  for (Tensor* result : {&gemm.out, &gemm.residual, &gemm.scale}) {
     if (gemm.b.tensor.rank() == 1) result->insert_unit_axis(result->rank());
     if (gemm.a.tensor.rank() == 1 && result->rank() > 0) result->insert_unit_axis(result->rank() - 1);
   }
@@ -28,6 +28,7 @@ GemmAxis axis_at(const Gemm& gemm, int from_end) {
   if (from_end > 1) axis.set_operand_strides(kB, gemm.b.tensor, from_end);
   axis.strides[kOut] = gemm.out.stride_from_end(from_end);
   axis.strides[kResidual] = gemm.residual.stride_from_end(from_end);
+  axis.strides[kScale] = gemm.scale.stride_from_end(from_end);
   return axis;
 }
 
@@ -48,9 +49,10 @@ bool has_even_rows(const Operand& a) {
 
 // Scores an axis as the GEMM's M. Any axis along which b is broadcast can be M, so [batch, length, K] against
 // one weight becomes one tall matrix. The contiguous axis of a or out is best. Otherwise the longest axis is,
-// since it fills the most tiles.
+// since it fills the most tiles. The scale is cheapest if it does not change along M.
 int64_t merit_as_rows(const GemmAxis& axis) {
   if (axis.strides[kB] != 0 || axis.strides[kB + 1] != 0 || axis.strides[kB + 2] != 0) return 0;
+  if (axis.strides[kScale] != 0) return 1;
   return axis.strides[kA] == 1 || axis.strides[kOut] == 1 ? std::numeric_limits<int64_t>::max() : axis.size;
 }
 
@@ -59,7 +61,9 @@ int64_t merit_as_rows(const GemmAxis& axis) {
 void fold_broadcast_residual_into_bias(Epilogue& epilogue) {
   const Matrix& residual = epilogue.residual;
   const bool broadcast = residual.present() && (residual.row_stride == 0 || residual.column_stride == 0);
-  if (!broadcast || epilogue.bias.present() || epilogue.activation.kind != ActivationKind::kNone) return;
+  if (!broadcast || epilogue.bias.present() || epilogue.scale.present() ||
+      epilogue.activation.kind != ActivationKind::kNone)
+    return;
   epilogue.bias = std::exchange(epilogue.residual, {});
   epilogue.bias_scale = epilogue.residual_scale;
   if (std::exchange(epilogue.relu_after_residual, false)) epilogue.activation.kind = ActivationKind::kRelu;
@@ -74,7 +78,8 @@ void orient(GemmProblem& problem) {
   if (problem.gated() || !(a_bits == b_bits ? column_major : a_bits < b_bits)) return;
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
-  for (Matrix* matrix : {&problem.out, &problem.epilogue.bias, &problem.epilogue.residual}) {
+  for (Matrix* matrix :
+       {&problem.out, &problem.epilogue.bias, &problem.epilogue.residual, &problem.epilogue.scale}) {
     *matrix = matrix->transposed();
   }
 }
@@ -100,6 +105,9 @@ GemmProblem make_problem(const Gemm& gemm, const Operand& a, const GemmAxis& row
   batch.place(kB, problem.b);
   batch.place(kOut, problem.out);
   batch.place(kResidual, problem.epilogue.residual);
+  problem.epilogue.scale = matrix_of(gemm.scale);
+  problem.epilogue.scale.row_stride = rows.strides[kScale];
+  batch.place(kScale, problem.epilogue.scale);
   if (problem.gated()) split_gate(problem, gemm.gate_rows);
   fold_broadcast_residual_into_bias(problem.epilogue);
   orient(problem);
@@ -161,6 +169,14 @@ std::vector<GemmProblem> problems_of(Gemm gemm) {
   axes.for_each_batch(
       [&](const Batch<kArrays>& batch) { problems.push_back(make_problem(gemm, a, rows, batch)); });
   return problems;
+}
+
+bool lower_with_fused_scale(const Gemm& gemm, Program& program) {
+  const std::vector<GemmProblem> problems = problems_of(gemm);
+  if (!std::ranges::all_of(problems, [&](const GemmProblem& problem) { return program.fuses(problem); }))
+    return false;
+  for (const GemmProblem& problem : problems) program.add(problem);
+  return true;
 }
 
 void lower_gemm(const Gemm& gemm, Program& program) {

@@ -50,15 +50,19 @@ struct Gemm {
   Factor b;         // If it is a vector, out has no N.
   Tensor out;       // [..., M, N], and plain.
   Tensor residual;  // Broadcasts to out. Absent if its address is null.
+  Tensor scale;     // Likewise.
   GateRows gate_rows;
   // Set if an earlier launch of this call, which does not write b, precedes the GEMM. Then b is safe to load
   // before the PDL wait.
   bool follows_own_launch = false;
-  Epilogue epilogue;  // Its residual is filled in from the one above.
+  Epilogue epilogue;  // Its residual and scale are filled in from those above.
 };
 
 // There is more than one only if the batch axes cannot be merged into two.
 std::vector<GemmProblem> problems_of(Gemm gemm);
+
+// Adds the problems if the back end applies their scale, and returns whether it did.
+bool lower_with_fused_scale(const Gemm& gemm, Program& program);
 
 void lower_gemm(const Gemm& gemm, Program& program);
 

@@ -1,6 +1,7 @@
 // layer_norm, rms_norm and group_norm.
 #include "ops/norm/norm.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/error.h"
@@ -10,91 +11,103 @@
 namespace ridgeline {
 namespace {
 
-enum Input : uint8_t { kX, kWeight, kBias, kResidual = kBias };
+enum Input : uint8_t { kX, kWeight, kBias, kResidual };
 constexpr InputSpec kAffineInputs[] = {{.name = "x", .may_be_out = true},
                                        {.name = "weight", .optional = true},
                                        {.name = "bias", .optional = true}};
-constexpr InputSpec kRmsInputs[] = {{.name = "x", .may_be_out = true},
-                                    {.name = "weight", .optional = true},
+constexpr InputSpec kRmsInputs[] = {kAffineInputs[kX],
+                                    kAffineInputs[kWeight],
+                                    kAffineInputs[kBias],
                                     {.name = "residual", .optional = true, .may_be_out = true}};
 
-enum Attribute : uint8_t { kEpsilon, kOutFormat, kGroups = kOutFormat, kActivation };
-constexpr AttributeSpec kLayerAttributes[] = {AttributeSpec::real("eps"),
-                                              AttributeSpec::real("weight_offset")};
-constexpr AttributeSpec kRmsAttributes[] = {AttributeSpec::real("eps"),
+// `out_block` is empty for the format's own block.
+enum Attribute : uint8_t {
+  kEpsilon,
+  kWeightOffset,
+  kGroups = kWeightOffset,
+  kActivation,
+  kOutDtype,
+  kOutFormat,
+  kOutBlock,
+  kEpsilonIsFloor
+};
+constexpr AttributeSpec kRowAttributes[] = {AttributeSpec::real("eps"),
+                                            AttributeSpec::real("weight_offset"),
+                                            AttributeSpec::choice("activation", images::kActivations),
+                                            AttributeSpec::choice("out_dtype", kOutDtypeChoices),
                                             AttributeSpec::choice("out_format", kOptionalFormats),
-                                            AttributeSpec::real("weight_offset")};
+                                            AttributeSpec::integers("out_block"),
+                                            AttributeSpec::flag("eps_is_floor")};
 constexpr AttributeSpec kGroupAttributes[] = {AttributeSpec::real("eps"),
                                               AttributeSpec::integer("num_groups"),
                                               AttributeSpec::choice("activation", images::kActivations)};
 
-constexpr ResultSpec kRmsResults[] = {{.format_attribute = "out_format"},
-                                      {.name = "sum", .kind = ArrayKind::kPlain}};
+constexpr ResultSpec kLayerResults[] = {{.format_attribute = "out_format", .block_attribute = "out_block"}};
+constexpr ResultSpec kRmsResults[] = {kLayerResults[0], {.name = "sum", .kind = ArrayKind::kPlain}};
 
 float epsilon_of(const Arguments& arguments) { return checked_epsilon(arguments.real(kEpsilon)); }
 
-// It is the last attribute of a layer norm and of an RMS norm.
-float weight_offset_of(const Arguments& arguments) {
-  return static_cast<float>(arguments.attributes.back().real);
+std::optional<QuantizedSpec> out_spec(const Arguments& arguments) {
+  auto spec = optional_spec(arguments.choice(kOutFormat));
+  if (spec && !arguments.integers(kOutBlock).empty()) {
+    const auto [rows, columns] = arguments.pair(kOutBlock);
+    spec->scheme = {spec->scheme.format, rows, columns};
+  }
+  return spec;
 }
 
-// Checks that the weight, and the bias if `factors` is 2, have one value for each index along that axis of x.
-void check_factors(const Arguments& arguments, int axis, int factors) {
+void check_rows(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
-  if (axis < 0) fail(Failure::kInvalidValue, "x has shape [], but needs at least one axis");
+  if (x.rank() == 0) fail(Failure::kInvalidValue, "x has shape [], but needs at least one axis");
   epsilon_of(arguments);
-  for (int which = kWeight; which < kWeight + factors; ++which) {
-    const Tensor* factor = arguments.inputs[which];
-    if (factor == nullptr || factor->shape == Dims{x.shape[axis]}) continue;
-    fail(Failure::kInvalidValue, kAffineInputs[which].name, " has shape ", factor->shape, ", but must be [",
-         x.shape[axis], "] for x of shape ", x.shape);
+  for (const int which : {kWeight, kBias, kResidual}) {
+    if (const Tensor* term = arguments.inputs[which])
+      check_broadcasts_to(kRmsInputs[which].name, *term, x.shape);
+  }
+  if (const auto spec = out_spec(arguments)) {
+    if (arguments.choice(kOutDtype) != 0)
+      fail(Failure::kInvalidValue, "out_dtype and out_format are both given, but only one may be");
+    check_quantizable("the result", x.shape, spec->scheme);
+  } else if (!arguments.integers(kOutBlock).empty()) {
+    fail(Failure::kInvalidValue, "out_block is given, but out_format is not");
   }
 }
 
-void check_layer(const Arguments& arguments) {
-  check_factors(arguments, arguments.inputs[kX]->rank() - 1, 2);
-}
-
-ResultTypes infer_layer(const Arguments& arguments) {
+ResultTypes infer_rows(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
-  return {{sizes_of(x), x.dtype}};
-}
-
-void lower_layer(const Arguments& arguments, Program& program) {
-  lower_rows({.epsilon = epsilon_of(arguments),
-              .weight_offset = weight_offset_of(arguments),
-              .weight = optional_matrix(arguments.inputs[kWeight]),
-              .bias = optional_matrix(arguments.inputs[kBias])},
-             {arguments.inputs[kX], arguments.out()}, program);
-}
-
-void check_rms(const Arguments& arguments) {
-  const Tensor& x = *arguments.inputs[kX];
-  check_factors(arguments, x.rank() - 1, 1);
-  if (const Tensor* residual = arguments.inputs[kResidual])
-    check_broadcasts_to("residual", *residual, x.shape);
-}
-
-ResultTypes infer_rms(const Arguments& arguments) {
-  const Tensor& x = *arguments.inputs[kX];
-  ResultTypes types{{sizes_of(x), x.dtype, optional_spec(arguments.choice(kOutFormat))}};
+  ResultTypes types{
+      {sizes_of(x), result_dtype(arguments, arguments.choice(kOutDtype), x.dtype), out_spec(arguments)}};
   if (const Tensor* residual = arguments.inputs[kResidual])
     types.push_back({sizes_of(x), residual->dtype == x.dtype ? x.dtype : Dtype::kFloat32});
   return types;
 }
 
-void lower_rms(const Arguments& arguments, Program& program) {
+// Adds the problems if they can quantise their own result, and returns whether it did.
+bool lower_quantizing(RowNormProblem problem, NormRows rows, Program& program) {
+  const Scheme& scheme = rows.out->parts->scheme;
+  if (rows.out->dtype != Dtype::kFloat8E4m3 || scheme.block_rows != 1 || rows.out->empty()) return false;
+  rows.out_scales = &rows.out->parts->scales;
+  problem.scales_whole_rows = scheme.block_columns != RowNormProblem::kScaleColumns;
+  const std::vector<RowNormProblem> problems = problems_of(problem, rows);
+  const auto fuses = [&](const RowNormProblem& each) {
+    return rows.out_scales->size_from_end(0) == 1 && program.fuses(each);
+  };
+  if (problem.scales_whole_rows && !std::ranges::all_of(problems, fuses)) return false;
+  for (const RowNormProblem& each : problems) program.add(each);
+  return true;
+}
+
+template <RowStatistic kStatistic>
+void lower_norm(const Arguments& arguments, Program& program) {
+  const auto& inputs = arguments.inputs;
   const Tensor& out = *arguments.out();
-  const RowNormProblem problem{.statistic = RowStatistic::kMeanSquare,
-                               .epsilon = epsilon_of(arguments),
-                               .weight_offset = weight_offset_of(arguments),
-                               .weight = optional_matrix(arguments.inputs[kWeight])};
-  NormRows rows{arguments.inputs[kX], &out, arguments.inputs[kResidual], arguments.results[1]};
+  RowNormProblem problem{.statistic = kStatistic,
+                         .weight_offset = static_cast<float>(arguments.real(kWeightOffset)),
+                         .activation = {arguments.choice<ActivationKind>(kActivation)}};
+  (arguments.flag(kEpsilonIsFloor) ? problem.least_variance : problem.epsilon) = epsilon_of(arguments);
+  NormRows rows{inputs[kX], &out, inputs[kWeight], inputs[kBias], inputs[kResidual], arguments.results[1]};
   if (out.parts == nullptr) return lower_rows(problem, rows, program);
-  if (out.dtype == Dtype::kFloat8E4m3 && !out.empty()) {
-    rows.out_scales = &out.parts->scales;
-    return lower_rows(problem, rows, program);
-  }
+  if (lower_quantizing(problem, rows, program)) return;
   const Tensor unrounded = program.temporary(out.shape, Dtype::kFloat32);
   rows.out = &unrounded;
   if (!out.empty()) lower_rows(problem, rows, program);
@@ -108,7 +121,13 @@ void check_group(const Arguments& arguments) {
       x.shape[1] % groups != 0)
     fail(Failure::kInvalidValue, "num_groups is ", groups, ", but must divide the channels of x, of shape ",
          x.shape);
-  check_factors(arguments, 1, 2);
+  epsilon_of(arguments);
+  for (const int which : {kWeight, kBias}) {
+    const Tensor* factor = arguments.inputs[which];
+    if (factor == nullptr || factor->shape == Dims{x.shape[1]}) continue;
+    fail(Failure::kInvalidValue, kAffineInputs[which].name, " has shape ", factor->shape, ", but must be [",
+         x.shape[1], "] for x of shape ", x.shape);
+  }
 }
 
 ResultTypes infer_group(const Arguments& arguments) {
@@ -168,18 +187,19 @@ void lower_group(const Arguments& arguments, Program& program) {
 
 const Registered kLayerNorm({.name = "layer_norm",
                              .inputs = kAffineInputs,
-                             .attributes = kLayerAttributes,
-                             .check = check_layer,
-                             .infer = infer_layer,
-                             .lower = lower_layer});
+                             .attributes = kRowAttributes,
+                             .results = kLayerResults,
+                             .check = check_rows,
+                             .infer = infer_rows,
+                             .lower = lower_norm<RowStatistic::kVariance>});
 
 const Registered kRmsNorm({.name = "rms_norm",
                            .inputs = kRmsInputs,
-                           .attributes = kRmsAttributes,
+                           .attributes = kRowAttributes,
                            .results = kRmsResults,
-                           .check = check_rms,
-                           .infer = infer_rms,
-                           .lower = lower_rms});
+                           .check = check_rows,
+                           .infer = infer_rows,
+                           .lower = lower_norm<RowStatistic::kMeanSquare>});
 
 const Registered kGroupNorm({.name = "group_norm",
                              .inputs = kAffineInputs,
@@ -195,12 +215,12 @@ float checked_epsilon(double epsilon) {
   fail(Failure::kInvalidValue, "eps is ", epsilon, ", but must be finite and not negative");
 }
 
-void lower_rows(RowNormProblem problem, const NormRows& rows, Program& program) {
-  constexpr int kArrays = 5;
-  const std::array<const Tensor*, kArrays> tensors = {rows.x, rows.out, rows.residual, rows.sum,
-                                                      rows.out_scales};
-  const std::array matrices = {&problem.x, &problem.out, &problem.residual, &problem.sum,
-                               &problem.out_scales};
+std::vector<RowNormProblem> problems_of(RowNormProblem problem, const NormRows& rows) {
+  constexpr int kArrays = 7;
+  const std::array<const Tensor*, kArrays> tensors = {rows.x,        rows.out, rows.weight,    rows.bias,
+                                                      rows.residual, rows.sum, rows.out_scales};
+  const std::array matrices = {&problem.x,        &problem.out, &problem.weight,    &problem.bias,
+                               &problem.residual, &problem.sum, &problem.out_scales};
   Axes<kArrays> axes;
   for (int from_end = 1; from_end < rows.x->rank(); ++from_end) {
     Axis<kArrays> axis{rows.x->size_from_end(from_end), {}};
@@ -211,6 +231,7 @@ void lower_rows(RowNormProblem problem, const NormRows& rows, Program& program) 
   const Axis<kArrays> longest = axes.take_best([](const Axis<kArrays>& axis) { return axis.size; });
   problem.rows = longest.size;
   problem.columns = rows.x->size_from_end(0);
+  std::vector<RowNormProblem> problems;
   axes.for_each_batch([&](const Batch<kArrays>& batch) {
     problem.batch_sizes = batch.sizes();
     for (int i = 0; i < kArrays; ++i) {
@@ -218,8 +239,13 @@ void lower_rows(RowNormProblem problem, const NormRows& rows, Program& program) 
       matrices[i]->row_stride = longest.strides[i];
       batch.place(i, *matrices[i]);
     }
-    program.add(problem);
+    problems.push_back(problem);
   });
+  return problems;
+}
+
+void lower_rows(const RowNormProblem& problem, const NormRows& rows, Program& program) {
+  for (const RowNormProblem& each : problems_of(problem, rows)) program.add(each);
 }
 
 }  // namespace ridgeline

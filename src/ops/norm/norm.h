@@ -16,12 +16,15 @@ inline Matrix optional_matrix(const Tensor* tensor) {
 struct NormRows {
   const Tensor* x;
   const Tensor* out;
+  const Tensor* weight = nullptr;
+  const Tensor* bias = nullptr;
   const Tensor* residual = nullptr;
   const Tensor* sum = nullptr;
   const Tensor* out_scales = nullptr;
 };
 
-// Fills in the problem's sizes and arrays, and adds it.
-void lower_rows(RowNormProblem problem, const NormRows& rows, Program& program);
+// Fills in the problem's sizes and arrays, for each launch that the arrays need.
+std::vector<RowNormProblem> problems_of(RowNormProblem problem, const NormRows& rows);
+void lower_rows(const RowNormProblem& problem, const NormRows& rows, Program& program);
 
 }  // namespace ridgeline

@@ -22,6 +22,18 @@ struct WindowAxis {
   int64_t last_from_end() const { return position(output - 1, 0) - (input - 1); }
 };
 
+// How a 3-D convolution's windows slide through time, with the frames of one video as the images. There is no
+// padding: frames that would read some are problems of their own, with fewer filter frames.
+struct FrameAxis {
+  int64_t filter_size = 1;
+  int64_t stride = 1;  // It is 1 if filter_size is.
+  int64_t dilation = 1;
+
+  RL_HOST_DEVICE int64_t image(int64_t window, int64_t filter_index) const {
+    return window * stride + filter_index * dilation;
+  }
+};
+
 // A convolution's input, as its sliding windows (the rows of an implicit GEMM). Throughout this file, images
 // are matrices whose batch index is (image, y), whose rows are x and whose columns are channels.
 struct Windows {
@@ -32,8 +44,14 @@ struct Windows {
   WindowAxis along_h;
   WindowAxis along_w;
   Matrix x;
+  FrameAxis along_t = {};
 
-  RL_HOST_DEVICE int64_t filter_area() const { return along_h.filter_size * along_w.filter_size; }
+  bool span_frames() const { return along_t.filter_size > 1; }
+  // `images` counts those of the result, and this those of x.
+  int64_t input_images() const { return along_t.image(images - 1, along_t.filter_size - 1) + 1; }
+  // A filter's rows are numbered through all its frames.
+  RL_HOST_DEVICE int64_t filter_rows() const { return along_t.filter_size * along_h.filter_size; }
+  RL_HOST_DEVICE int64_t filter_area() const { return filter_rows() * along_w.filter_size; }
   // The K of the implicit GEMM, which is under 2^31.
   RL_HOST_DEVICE int64_t gemm_k() const { return filter_area() * channels; }
   RL_HOST_DEVICE int64_t per_image() const { return along_h.output * along_w.output; }
@@ -79,16 +97,17 @@ struct ConvProblem {
   bool weight_pdl_safe = false;  // Whether the weight is safe to load before the PDL wait.
   ConvAlgorithm algorithm = ConvAlgorithm::kAuto;
   Matrix out;
-  // The epilogue is never gated or scaled, and its bias is the same for all pixels of an image.
+  // The epilogue is never gated and has no alpha. Its bias is the same for all pixels of an image, and any
+  // scale comes first and is the same for all images.
   Epilogue epilogue;
 
-  bool depthwise() const { return windows.channels == 1 && windows.groups > 1; }
+  bool depthwise() const { return windows.channels == 1 && windows.groups > 1 && !windows.span_frames(); }
 };
 
 template <class Visit>
 void for_each_address(ConvProblem& problem, Visit&& visit) {
   auto& [windows, filters, weight, transformed, weight_pdl_safe, algorithm, out, epilogue] = problem;
-  auto& [images, groups, channels, upsample, along_h, along_w, x] = windows;
+  auto& [images, groups, channels, upsample, along_h, along_w, x, along_t] = windows;
   for (std::byte** address : {&x.data, &weight.data, &transformed, &out.data}) visit(*address);
   for_each_address(epilogue, visit);
 }
@@ -99,11 +118,12 @@ struct TransformProblem {
   int64_t channels = 0;
   Matrix weight;
   std::byte* transformed = nullptr;
+  int64_t frames = 1;
 };
 
 template <class Visit>
 void for_each_address(TransformProblem& problem, Visit&& visit) {
-  auto& [filters, channels, weight, transformed] = problem;
+  auto& [filters, channels, weight, transformed, frames] = problem;
   for (std::byte** address : {&weight.data, &transformed}) visit(*address);
 }
 

@@ -6,12 +6,12 @@
 
 namespace ridgeline {
 
-// kVariance is a layer norm and kMeanSquare an RMS norm. kNone only copies, which brings any layout into one
-// that a group norm can walk.
+// kVariance is a layer norm and kMeanSquare an RMS norm. kNone leaves the values as they are, for a copy or a
+// pass that only scales and adds.
 enum class RowStatistic : uint8_t { kVariance, kMeanSquare, kNone };
 
-// sum = x + residual, rounded to sum's type; then out = normalised(sum) * (weight + weight_offset) + bias,
-// row by row. All arrays but x and out are optional, and `sum` goes with `residual`.
+// sum = x + residual, rounded to sum's type; then out = activation(normalised(sum) * (weight + weight_offset)
+// + bias), row by row. All arrays but x and out are optional, and `sum` goes with `residual`.
 struct RowNormProblem {
   static constexpr int kScaleColumns = 128;
 
@@ -21,6 +21,9 @@ struct RowNormProblem {
   RowStatistic statistic = RowStatistic::kVariance;
   float epsilon = 0;
   float weight_offset = 0;
+  float least_variance = 0;  // Epsilon is added first.
+  Activation activation;
+  bool scales_whole_rows = false;  // Otherwise an FP8 scale covers kScaleColumns.
   Matrix x;
   Matrix residual;
   Matrix weight;
@@ -37,6 +40,10 @@ struct RowNormProblem {
   RL_HOST_DEVICE Place place_of(int64_t index) const {
     return index < rows ? Place{{}, index} : Place{batch_sizes.at(index / rows), index % rows};
   }
+  // A NaN stays NaN.
+  RL_HOST_DEVICE float with_epsilon(float variance) const {
+    return variance + epsilon < least_variance ? least_variance : variance + epsilon;
+  }
   // Adding -0 keeps the sign of a zero.
   RL_HOST_DEVICE float with_offset(float factor) const {
     return factor + (weight_offset == 0 ? -0.0F : weight_offset);
@@ -46,8 +53,8 @@ struct RowNormProblem {
 
 template <class Visit>
 void for_each_address(RowNormProblem& problem, Visit&& visit) {
-  auto& [rows, columns, batch_sizes, statistic, epsilon, weight_offset, x, residual, weight, bias, sum, out,
-         out_scales] = problem;
+  auto& [rows, columns, batch_sizes, statistic, epsilon, weight_offset, least_variance, activation,
+         scales_whole_rows, x, residual, weight, bias, sum, out, out_scales] = problem;
   for (Matrix* matrix : {&x, &residual, &weight, &bias, &sum, &out, &out_scales}) visit(matrix->data);
 }
 

@@ -110,3 +110,41 @@ def test_calls_repeat_their_bits(tensor_cores, layout):
     with forced_kernel(name):
         results = [trial.call(None) for _ in range(200)]
     assert all(result.equal(trial.out.array) for result in results)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(96, 96, (15, 9), taps=(7, 7), padding=(3, 3), groups=96, activation="silu", residual="whole"),
+        Case(40, 40, (7, 16), taps=(5, 5), padding=(2, 0), groups=40, dtype="bfloat16", bias="per image"),
+        Case(
+            136,
+            136,
+            (13, 17),
+            taps=(5, 5),
+            stride=(2, 2),
+            padding=(2, 2),
+            groups=136,
+            bias=None,
+            activation="add_relu",
+            residual="out",
+        ),
+    ],
+    ids=str,
+)
+def test_wide_depthwise_filters(tensor_cores, case):
+    trial = Trial(tensor_cores, case)
+    assert trial.kernels()[0] == "wide-depthwise"
+    trial.run()
+    with rl.options(num_sms=1):
+        trial.run()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("side", "stride", "padding"), [(7, 4, 3), (11, 4, 2), (14, 14, 0)])
+def test_three_channels_at_a_large_stride(tensor_cores, side, stride, padding):
+    Trial(
+        tensor_cores,
+        Case(3, 72, (70, 84), taps=(side, side), stride=(stride, stride), padding=(padding, padding)),
+    ).run()

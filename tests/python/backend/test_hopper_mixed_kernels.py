@@ -122,7 +122,7 @@ def test_plain_weights_with_an_epilogue_and_multicast(hopper):
 
 def run_on_mixed_tiles(operands, x, weight, shape):
     """The float32 results of two tall tiles."""
-    inputs, attributes = (x, weight, None, None), rl._ops.gemm.linear_attributes(None, "first", None)
+    inputs, attributes = (x, weight, None, None, None), rl._ops.gemm.linear_attributes(None, "first", None)
     for tile in (TALL, TALLEST):
         with forcing(operands.kernels_of(tile, "linear", inputs, shape, "float32", attributes)[0]):
             yield operands.result_of(lambda out: rl.linear(x, weight, out=out), shape, "float32")

@@ -20,6 +20,7 @@ UNSUPPORTED = (
     "grouped_linear",
     "moe",
     "routed_moe",
+    "conv3d",
     "FP8 attention",
     "FP8 cache",
     "merge_attention",

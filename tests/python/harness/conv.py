@@ -35,6 +35,7 @@ class Case:
     upsample: int = 1
     dtype: str = "float16"
     bias: str | None = "shared"  # Or "per image".
+    gain: bool = False
     activation: str | None = None
     residual: str | None = None  # "whole", "out" or "per image".
     algorithm: str = "direct"
@@ -128,6 +129,12 @@ class Trial:
             norms = np.sqrt((weight * weight).sum((1, 2, 3)))[:, None, None]
             error = error + WINOGRAD_GROWTH * float(ml_dtypes.finfo(NUMPY_DTYPES[case.dtype]).eps) * norms
         expected = reference.Bounded(value, error)
+        if case.gain:
+            gain = self._place("gain", shape[1:2])[:, None, None]
+            # The gain may be rounded into a copy of the weight.
+            norms = np.sqrt((weight * weight).sum((1, 2, 3)))[:, None, None]
+            rounding = 2 * float(ml_dtypes.finfo(NUMPY_DTYPES[case.dtype]).eps) * norms
+            expected = reference.Bounded(value * gain, (error + rounding) * np.abs(gain))
         if case.bias:
             bias = self._place("bias", shape[1:2] if case.bias == "shared" else shape[:2])
             expected = expected.plus(bias[..., None, None])
@@ -144,7 +151,7 @@ class Trial:
         )
 
     def _layout(self, name):
-        return self.case.layouts.get(name, "dense" if name == "bias" else self.case.layout)
+        return self.case.layouts.get(name, "dense" if name in ("bias", "gain") else self.case.layout)
 
     def _place(self, name, shape, spread=1.0):
         values = reference.rounded(spread * self._random.normal(size=shape), self.case.dtype)
@@ -166,7 +173,7 @@ class Trial:
     def kernels(self):
         """Every kernel that can run this under the current options, the planned one first."""
         arrays = {name: self.backend.export(array) for name, array in self._arrays().items()}
-        inputs = tuple(map(arrays.get, ("x", "weight", "bias", "residual", "transformed")))
+        inputs = tuple(map(arrays.get, ("x", "weight", "bias", "residual", "transformed", "gain")))
         out = self.backend.export(self.out.array)
         return [
             name

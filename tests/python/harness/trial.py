@@ -115,7 +115,7 @@ class Trial:
 
     def kernels(self):
         """Every kernel that can run this `linear` under the current options, the planned one first."""
-        inputs = tuple(map_arrays(self.backend.export, array) for array in self._arrays())
+        inputs = tuple(map_arrays(self.backend.export, array) for array in (*self._arrays(), None))
         attributes = linear_attributes(self.case.activation, self.case.gate_layout, None)
         out = self.backend.export(self.out.array)
         return [

@@ -155,7 +155,7 @@ class Conv:
         bias = describe((self.filters,), self.dtype, device.kind, device.index)
         return _native.kernels(
             INDEX_OF["conv2d"],
-            (x, weight, bias, None, None),
+            (x, weight, bias, None, None, None),
             out,
             conv_attributes(*self._settings, self.upsample, None, self.algorithm),
             state.values,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ridgeline
 from ridgeline._cli.bench.libraries import Call, Library, installed
 from ridgeline._cli.bench.networks import NETWORKS, build, inputs_of
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
@@ -14,6 +15,7 @@ from ridgeline._ops.schema import Array
 
 INDUCTOR = "inductor"
 INDUCTOR_IN_A_GRAPH = "inductor, graph"
+_FP8_ERROR_RATIO = 16  # E4M3 has four bits fewer than bfloat16.
 
 
 def step(network: str, model: Callable[..., Any], **inputs: Array) -> Array:
@@ -71,6 +73,7 @@ class Model:
     freeze: bool = False
     steps: int = 1
     dtype: str = "bfloat16"
+    fp8: bool = False  # Inductor stays in `dtype`.
 
     @property
     def name(self) -> str:
@@ -78,12 +81,13 @@ class Model:
             self.network
             + (f", {self.steps} steps" if self.steps > 1 else "")
             + (", frozen" if self.freeze else "")
+            + (", fp8" if self.fp8 else "")
         )
 
     @property
     def cost(self) -> Cost:
         network = NETWORKS[self.network]
-        return Cost(self.steps * network.flops, int(2 * self.steps * network.parameters), 0)
+        return Cost(self.steps * network.flops, int(2 * self.steps * network.parameters), 0, self.fp8)
 
     def operands(self, library: Library) -> Operands:
         return inputs_of(self.network, library, self.dtype)
@@ -93,6 +97,10 @@ class Model:
 
     def _ours(self, torch: Any, operands: Operands) -> Any:
         model = self.built(operands)
+        if self.fp8:
+            return ridgeline.accelerate(
+                copy.deepcopy(model, {id(each): each for each in model.parameters()}), quantize="fp8_e4m3"
+            )
         if hasattr(model, "set_experts_implementation") and hasattr(model.config, "num_experts_per_tok"):
             # As `accelerate` would, but on a copy of the modules, since the peers keep transformers' experts.
             model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
@@ -147,10 +155,9 @@ class Model:
         one_step = (
             result if self.steps == 1 else step(self.network, self._ours(library.xp, operands), **operands)
         )
-        return (
-            bool(result.isfinite().all())
-            and error_ratios(self.network, self.built(operands), operands, one_step)[0] <= 2
-        )
+        return bool(result.isfinite().all()) and error_ratios(
+            self.network, self.built(operands), operands, one_step
+        )[0] <= (_FP8_ERROR_RATIO if self.fp8 else 2)
 
     def kernel(self, device: Device) -> str:
         return "torch.compile"

@@ -15,6 +15,7 @@ from ridgeline._cli.bench.attention_forms import (
     MaskedAttention,
 )
 from ridgeline._cli.bench.conv import Conv
+from ridgeline._cli.bench.conv3d import conv3d_cases
 from ridgeline._cli.bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._cli.bench.fill import Fill
@@ -115,6 +116,11 @@ _OTHER_CONVS = [
     Conv(32, 224, 3, 64, 7, 2),
     Conv(32, 56, 144, 144, groups=144),
     Conv(32, 14, 384, 384, 7, groups=384),
+    Conv(32, 56, 96, 96, 7, groups=96),
+    Conv(32, 28, 240, 240, 5, groups=240),
+    Conv(32, 56, 144, 144, 5, 2, groups=144),
+    Conv(32, 224, 3, 64, 7, 4),
+    Conv(32, 224, 3, 64, 11, 4),
 ]
 # The channel counts at each image size, in Stable Diffusion 1.5.
 _GROUP_NORMS = {
@@ -431,6 +437,7 @@ def _models(device: Device, _seed: int) -> list[Case]:
             )
         ),
         *(step("step", Model(network)) for network in NETWORKS if network not in ("sd15", "sdxl", "tiny")),
+        *(step("fp8 step", Model(network, fp8=True)) for network in ("flux, 6 blocks", "wan, 2 blocks")),
     ]
     return [replace(case, needs_torch=True) for case in cases]
 
@@ -542,6 +549,7 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "attention": _attention,
     "indexer": _indexer,
     "conv": _conv,
+    "conv3d": conv3d_cases,
     "norm": _norm,
     "mlp": _mlp,
     "models": _models,
@@ -553,5 +561,6 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
 # The packages without which a suite cannot run.
 REQUIREMENTS = {
     "models": ("torch", "diffusers", "transformers", "timm"),
+    "conv3d": ("torch",),
     "generate": ("torch", "transformers"),
 }

@@ -94,11 +94,12 @@ def _added(values: Array, term: Array | None, factor: float = 1) -> Array:
 
 
 def _linear(inputs: Any, attributes: dict[str, Any], options: OptionValues) -> Array:
-    x, weight, bias, residual = inputs
+    x, weight, bias, residual, scale = inputs
     values = _added(_multiplied(x, jnp.atleast_2d(weight), True, options), bias)
     relu_is_last = attributes["activation"] == "add_relu"
     values = values if relu_is_last else _activated(values, attributes)
-    values = _added(values[..., 0] if weight.ndim == 1 else values, residual)
+    values = values[..., 0] if weight.ndim == 1 else values
+    values = _added(values if scale is None else values * scale.astype(jnp.float32), residual)
     return jax.nn.relu(values) if relu_is_last else values
 
 

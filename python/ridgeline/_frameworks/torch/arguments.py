@@ -67,7 +67,7 @@ def unflatten_results(specs: Sequence[ResultSpec], returned: Any, attributes: di
     for spec in specs:
         if spec.format_attribute and flat[1] is not None:
             format = attributes[spec.format_attribute]
-            block = attributes[spec.block_attribute] if spec.block_attribute else (1, BLOCK_COLUMNS[format])
+            block = attributes.get(spec.block_attribute) or (1, BLOCK_COLUMNS[format])
             results.append((*flat[:_ARRAYS], format, *block))
         elif flat[0] is not None:
             results.append(flat[0])

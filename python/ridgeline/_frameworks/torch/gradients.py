@@ -82,7 +82,9 @@ def _through_activation(gradient: Array, values: Array, attributes: dict[str, An
 
 
 def _linear(call: Backward, gradient: Array) -> tuple[Array, ...]:
-    x, weight, bias, residual = call.inputs
+    x, weight, bias, residual, _ = call.inputs
+    if call.shapes[4] is not None:
+        raise RuntimeError("linear: a call with a scale has no gradient")
     if call.attributes["activation"] == "add_relu":
         values = call.matmul(x, weight.mT if weight.dim() == 2 else weight, "float32")
         if bias is not None:

@@ -7,7 +7,7 @@ namespace ridgeline::cpu {
 namespace {
 
 bool takes_winograd(const ConvProblem& problem, bool batch_invariant) {
-  if (problem.algorithm == ConvAlgorithm::kDirect) return false;
+  if (problem.algorithm == ConvAlgorithm::kDirect || problem.windows.span_frames()) return false;
   return problem.algorithm == ConvAlgorithm::kWinograd || winograd_is_faster(problem, batch_invariant);
 }
 

@@ -76,7 +76,7 @@ void pack_filter_rows(const Windows& windows, std::span<const Line> lines, int64
   float* inputs = scratch.acc.data();
   float* rows = scratch.windows.data();
   for (const Line& line : lines) {
-    for (int64_t filter_y = 0; filter_y < windows.along_h.filter_size; ++filter_y) {
+    for (int64_t filter_y = 0; filter_y < windows.filter_rows(); ++filter_y) {
       const Line first = inputs_at(windows, line, filter_y, 0);
       const auto span = static_cast<int>((line.pixels - 1) * along_w.stride + along_w.filter_size);
       pack_line(windows, {first.image, first.y, first.x, span}, channels, inputs, channels.count);

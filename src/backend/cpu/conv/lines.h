@@ -24,7 +24,9 @@ struct Channels {
 
 // Returns the input pixels that a line of windows reads at one filter position.
 inline Line inputs_at(const Windows& windows, const Line& line, int64_t filter_y, int64_t filter_x) {
-  return {line.image, windows.along_h.position(line.y, filter_y), windows.along_w.position(line.x, filter_x),
+  const int64_t height = windows.along_h.filter_size;
+  return {windows.along_t.image(line.image, filter_y / height),
+          windows.along_h.position(line.y, filter_y % height), windows.along_w.position(line.x, filter_x),
           line.pixels, windows.along_w.stride};
 }
 

@@ -125,8 +125,7 @@ void store_quantized(const RowNormProblem& problem, const Block& row, const Chun
   }
 }
 
-void normalize(const RowNormProblem& problem, const Region& region, const Activation& activation,
-               Factors& weight, Factors& bias) {
+void normalize(const RowNormProblem& problem, const Region& region, Factors& weight, Factors& bias) {
   Chunk values;
   float mean = 0;
   float factor = 1;
@@ -142,6 +141,7 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
     });
     mean = static_cast<float>(moments.mean);
     factor = moments.inverse_deviation(problem.epsilon);
+    if (problem.least_variance > 0) factor = std::min(factor, 1 / std::sqrt(problem.least_variance));
   }
   const bool loaded = problem.statistic != RowStatistic::kNone && region.rows * region.columns <= kChunk;
   region.for_each_chunk([&](const Block& block) {
@@ -154,7 +154,7 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
       for (int i = 0; i < count; ++i)
         values[i] = (values[i] - mean) * factor * (weights[i] + offset) + biases[i];
     });
-    activate(activation, values.data(), count);
+    activate(problem.activation, values.data(), count);
     if (problem.out_scales.present()) return store_quantized(problem, block, values);
     store_rows(problem.out, block, values.data(), block.columns);
   });
@@ -162,19 +162,18 @@ void normalize(const RowNormProblem& problem, const Region& region, const Activa
 
 // Normalises region_at(0) to region_at(regions - 1). The sizes in `problem` are not used.
 template <class RegionAt>
-void normalize_all(const RowNormProblem& problem, const Activation& activation, int64_t regions, int threads,
-                   RegionAt&& region_at) {
+void normalize_all(const RowNormProblem& problem, int64_t regions, int threads, RegionAt&& region_at) {
   const int64_t per_task = ceil_div(kValuesPerTask, region_at(0).rows * region_at(0).columns);
   parallel_for(ceil_div(regions, per_task), threads, [&](int64_t task) {
     Factors weight(problem.weight, 1);
     Factors bias(problem.bias, -0.0F);  // Adding -0 keeps the sign of a zero.
     for (int64_t index = task * per_task; index < std::min(regions, (task + 1) * per_task); ++index)
-      normalize(problem, region_at(index), activation, weight, bias);
+      normalize(problem, region_at(index), weight, bias);
   });
 }
 
 void row_norm(const RowNormProblem& problem, const Context& context) {
-  normalize_all(problem, {}, problem.all_rows(), context.threads, [&](int64_t index) {
+  normalize_all(problem, problem.all_rows(), context.threads, [&](int64_t index) {
     const auto [batch, row] = problem.place_of(index);
     return Region{batch, row, 0, 1, problem.columns};
   });
@@ -185,17 +184,17 @@ void group_norm(const GroupNormProblem& problem, const Context& context) {
   if (!planes && problem.channels < kWideGroup) return group_norm_in_strips(problem, context.threads);
   const auto oriented = [&](const Matrix& matrix) { return planes ? matrix.transposed() : matrix; };
   const RowNormProblem arrays{.epsilon = problem.epsilon,
+                              .activation = problem.activation,
                               .x = oriented(problem.x),
                               .weight = oriented(problem.weight),
                               .bias = oriented(problem.bias),
                               .out = oriented(problem.out)};
-  normalize_all(arrays, problem.activation, problem.images * problem.groups, context.threads,
-                [&](int64_t index) {
-                  const BatchIndex image{index / problem.groups, 0};
-                  const int64_t channel = index % problem.groups * problem.channels;
-                  return planes ? Region{image, channel, 0, problem.channels, problem.pixels}
-                                : Region{image, 0, channel, problem.pixels, problem.channels};
-                });
+  normalize_all(arrays, problem.images * problem.groups, context.threads, [&](int64_t index) {
+    const BatchIndex image{index / problem.groups, 0};
+    const int64_t channel = index % problem.groups * problem.channels;
+    return planes ? Region{image, channel, 0, problem.channels, problem.pixels}
+                  : Region{image, 0, channel, problem.pixels, problem.channels};
+  });
 }
 
 const Registration<RowNormProblem> kRowNorm({row_norm});

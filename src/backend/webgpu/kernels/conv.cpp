@@ -112,7 +112,7 @@ ConvProblem band_of(ConvProblem problem, int64_t first_image, int64_t images, in
 void run(Recorder& recorder, const ConvProblem& given) {
   const Route route = route_of(recorder, given);
   const ConvProblem problem = route == Route::kWinograd ? with_transformed_filters(recorder, given) : given;
-  const auto& [images, groups, channels, upsample, along_h, along_w, x] = problem.windows;
+  const auto& [images, groups, channels, upsample, along_h, along_w, x, along_t] = problem.windows;
 
   // How many rows of results, in one image or over several, keep every array within a binding.
   const int64_t x_row_bytes = along_w.input / upsample * groups * channels * size_of(x.dtype);
@@ -151,7 +151,9 @@ std::vector<KernelEstimate> kernels(Recorder& recorder, const ConvProblem& probl
   return found;
 }
 
-const Registration<ConvProblem> kConv({run, kernels});
+bool supports(const ConvProblem& problem) { return !problem.windows.span_frames(); }
+
+const Registration<ConvProblem> kConv({.run = run, .kernels = kernels, .supports = supports});
 
 }  // namespace
 }  // namespace ridgeline::webgpu

@@ -11,7 +11,7 @@ enum ConvView : uint8_t { kX, kWeight, kBias, kResidual, kOut };
 
 // They can be split by images, and by filters if there is one group.
 inline Views views_of(const ConvProblem& problem) {
-  const auto& [images, groups, channels, upsample, along_h, along_w, x] = problem.windows;
+  const auto& [images, groups, channels, upsample, along_h, along_w, x, along_t] = problem.windows;
   const int64_t filters = groups * problem.filters;
   const int by_filters = groups == 1 ? 1 : -1;
   const Extents result{images, along_h.output, along_w.output, filters};

@@ -1,4 +1,5 @@
 // Layer norm, RMS norm and softmax.
+#include "backend/webgpu/kernels/epilogue.h"
 #include "backend/webgpu/kernels/registry.h"
 #include "backend/webgpu/kernels/rows.h"
 #include "backend/webgpu/launch/parts.h"
@@ -15,17 +16,20 @@ void run_norm(Recorder& recorder, const RowNormProblem& problem) {
   const Extents sizes{problem.batch_sizes.outer, problem.batch_sizes.inner, problem.rows, problem.columns};
   const View x = rows_of("x", problem.x, sizes);
   const View out = rows_of("out", problem.out, sizes).writing();
-  if (problem.statistic == RowStatistic::kNone) return copy(recorder, x, out);
+  if (problem.statistic == RowStatistic::kNone && !problem.weight.present()) return copy(recorder, x, out);
   const Views views{x,
                     out,
                     rows_of("residual", problem.residual, sizes),
                     rows_of("sum", problem.sum, sizes).writing(),
-                    View::of("weight", problem.weight, {1, 1, 1, problem.columns}).along(3),
-                    View::of("bias", problem.bias, {1, 1, 1, problem.columns}).along(3)};
+                    rows_of("weight", problem.weight, sizes),
+                    rows_of("bias", problem.bias, sizes)};
   for_each_part(recorder, views, [&](const Part& part) {
-    Dispatch dispatch(recorder, {"row_norm", "rows"});
+    Dispatch dispatch(recorder, {"row_norm", "rows", "activation"});
     for (const View& view : part.views) dispatch.array(view);
-    dispatch.constant("CENTRED", problem.statistic == RowStatistic::kVariance ? 1 : 0)
+    add_activation(dispatch, problem.activation)
+        .constant("CENTRED", problem.statistic == RowStatistic::kVariance ? 1 : 0)
+        .integer("normalises", problem.statistic == RowStatistic::kNone ? 0 : 1)
+        .real("least_variance", problem.least_variance)
         .real("epsilon", problem.epsilon)
         .real("weight_offset", problem.weight_offset);
     run_rows(dispatch, part.views[0].sizes);

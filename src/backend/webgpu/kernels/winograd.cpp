@@ -22,7 +22,7 @@ View filters_at(std::byte* data, Dtype weight_dtype, int64_t filters, int64_t ch
 }
 
 void transform_filters(Recorder& recorder, const TransformProblem& problem) {
-  const auto& [filters, channels, weight, transformed] = problem;
+  const auto& [filters, channels, weight, transformed, frames] = problem;
   const Views views{
       View::of("weight", weight, {filters, 3, 3, channels}).along(3).split({0, -1, -1, -1}),
       filters_at(transformed, weight.dtype, filters, channels).along(3).writing().split({-1, -1, 0, -1})};

@@ -27,17 +27,18 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) local
     let centred = select(vec4f(), input(member, column) - mean, first_of_four(p.columns - column));
     squares = fma(centred, centred, squares);
   }
-  let factor = inverseSqrt(over_team(thread, sum_of(squares), false) / f32(p.columns) + p.epsilon);
+  let variance = over_team(thread, sum_of(squares), false) / f32(p.columns) + p.epsilon;
+  let factor = select(1.0, inverseSqrt(select(variance, p.least_variance, variance < p.least_variance)), p.normalises != 0);
 
   let i = member.row;
   for (var column = member.lane * 4; column < member.columns; column += p.team * 4) {
     let values = input(member, column);
     var result = (values - mean) * factor;
     var weight = vec4f(1.0);
-    if (weight_present) { weight = weight_load4(weight_row(0, 0, 0, column, p.columns)); }
+    if (weight_present) { weight = weight_load4(weight_row(i.x, i.y, i.z, column, p.columns)); }
     result *= select(weight + p.weight_offset, weight, p.weight_offset == 0.0);
-    if (bias_present) { result += bias_load4(bias_row(0, 0, 0, column, p.columns)); }
+    if (bias_present) { result += bias_load4(bias_row(i.x, i.y, i.z, column, p.columns)); }
     if (sum_present) { sum_store4(sum_row(i.x, i.y, i.z, column, p.columns), values); }
-    out_store4(out_row(i.x, i.y, i.z, column, p.columns), result);
+    out_store4(out_row(i.x, i.y, i.z, column, p.columns), activated(result));
   }
 }

@@ -12,6 +12,7 @@ struct FallbackParams {
   ConvProblem problem;
   FastDivisor channels;
   FastDivisor filter_size_w;
+  FastDivisor filter_size_h;
   int64_t row_tiles;
   int64_t column_tiles;
 };
@@ -59,7 +60,9 @@ RL_DEVICE void compute_tile(const FallbackParams& params, int64_t group, int64_t
   for (int64_t first_k = 0;; first_k += kDepth) {
     fetch(params, a_share, first_k, rows, a_bits, [&](int row, int along_h, int along_w, int channel) {
       const Windows::Place& place = places[row];
-      return windows.address(place.image, windows.along_h.position(place.y, along_h),
+      const auto [frame, in_frame] = params.filter_size_h.divide(along_h);
+      return windows.address(windows.along_t.image(place.image, frame),
+                             windows.along_h.position(place.y, in_frame),
                              windows.along_w.position(place.x, along_w), group * windows.channels + channel);
     });
     fetch(params, b_share, first_k, columns, b_bits, [&](int row, int along_h, int along_w, int channel) {
@@ -99,9 +102,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 void launch_conv_fallback(const Queue& queue, const ConvProblem& problem, int sm_limit) {
   const Windows& windows = problem.windows;
-  const FallbackParams params{problem, FastDivisor(static_cast<int>(windows.channels)),
+  const FallbackParams params{problem,
+                              FastDivisor(static_cast<int>(windows.channels)),
                               FastDivisor(static_cast<int>(windows.along_w.filter_size)),
-                              ceil_div(windows.count(), kSide), ceil_div(problem.filters, kSide)};
+                              FastDivisor(static_cast<int>(windows.along_h.filter_size)),
+                              ceil_div(windows.count(), kSide),
+                              ceil_div(problem.filters, kSide)};
   launch(
       queue, reinterpret_cast<const void*>(&fallback_conv),
       {looping_grid(params.row_tiles * params.column_tiles * windows.groups, queue.gpu, sm_limit), kThreads},

@@ -17,6 +17,7 @@ struct TransformParams {
   TransformProblem problem;
   int64_t row_vectors;  // The number of vectors in one Winograd point of one filter.
   int64_t vectors;
+  FastDivisor frame_atoms;
   bool whole_vectors;
 };
 
@@ -33,7 +34,8 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t stage = index % params.row_vectors / kAtomVectors;
     const auto in_group = static_cast<int>(row % kInterleavedFilters);
     const int64_t filter = row - in_group + interleaved_filter(in_group);
-    const int64_t channel = stage / kTaps * kAtomChannels + index % kAtomVectors * kVectorValues;
+    const auto [frame, atom] = params.frame_atoms.divide(static_cast<int>(stage / kTaps));
+    const int64_t channel = int64_t{atom} * kAtomChannels + index % kAtomVectors * kVectorValues;
     const int length = filter < problem.filters
                            ? static_cast<int>(smaller<int64_t>(kVectorValues, problem.channels - channel))
                            : 0;
@@ -43,12 +45,13 @@ __global__ void __launch_bounds__(kThreads)
     if (params.whole_vectors) {
 #pragma unroll
       for (int along_h = 0; along_h < kTaps; ++along_h)
-        lines[along_h] = Packed::at(weight.address({filter, along_h}, stage % kTaps, channel), length > 0);
+        lines[along_h] =
+            Packed::at(weight.address({filter, frame * kTaps + along_h}, stage % kTaps, channel), length > 0);
     } else {
 #pragma unroll
       for (int along_h = 0; along_h < kTaps; ++along_h) {
         VectorValues values;
-        load_vector(weight, {{filter, along_h}, stage % kTaps, channel, length}, values);
+        load_vector(weight, {{filter, frame * kTaps + along_h}, stage % kTaps, channel, length}, values);
         lines[along_h] = Packed::rounded(values);
       }
     }
@@ -76,10 +79,11 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_filter_transform(const Queue& queue, const TransformProblem& problem, int sm_limit) {
   const Dtype dtype = problem.weight.dtype;
-  const Dims shape = transformed_shape(problem.filters, problem.channels);
+  const Dims shape = transformed_shape(problem.filters, problem.channels, problem.frames);
   const int64_t row_vectors = shape[1] / (int64_t{kPhases} * kPhasePoints * kVectorValues);
   const TransformParams params{
       problem, row_vectors, shape[0] * row_vectors,
+      FastDivisor(static_cast<int>(ceil_div(std::max<int64_t>(problem.channels, 1), kAtomChannels))),
       problem.channels % kVectorValues == 0 && has_whole_vectors(problem.weight, dtype)};
   const auto kernel =
       dtype == Dtype::kFloat16 ? &transform_filters<Dtype::kFloat16> : &transform_filters<Dtype::kBfloat16>;

@@ -15,6 +15,7 @@ void launch_filter_transform(const Queue& queue, const TransformProblem& problem
 void launch_conv_fallback(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_depthwise(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_depthwise_vectorized(const Queue& queue, const ConvProblem& problem, int sm_limit);
+void launch_depthwise_wide(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_few_channels(const Queue& queue, const ConvProblem& problem, int sm_limit);
 void launch_unfold(const Queue& queue, const std::array<Unfolding, 2>& copies, int sm_limit);
 

@@ -25,6 +25,7 @@ struct Job {
   FastDivisor units_per_group;
   FastDivisor channel_pitch;
   FastDivisor filter_size_w;
+  FastDivisor filter_size_h;
   FastDivisor outputs_w;
   FastDivisor outputs_h;
 };
@@ -46,11 +47,12 @@ RL_DEVICE void copy_unit(const Job& job, int index) {
   const FastDivisor::Result image = job.outputs_h.divide(line.quotient);
   const auto address_of = [&](int element) -> const std::byte* {
     const auto [filter_pos, channel] = job.channel_pitch.divide(group.remainder * kElements + element);
-    const auto [along_h, along_w] = job.filter_size_w.divide(filter_pos);
-    if (along_h >= source.along_h.filter_size || channel >= source.channels) return nullptr;
-    return source.address(image.quotient, source.along_h.position(image.remainder, along_h),
-                          source.along_w.position(line.remainder, along_w),
-                          group.quotient * source.channels + channel);
+    const auto [filter_row, along_w] = job.filter_size_w.divide(filter_pos);
+    const auto [frame, along_h] = job.filter_size_h.divide(filter_row);
+    if (frame >= source.along_t.filter_size || channel >= source.channels) return nullptr;
+    return source.address(
+        source.along_t.image(image.quotient, frame), source.along_h.position(image.remainder, along_h),
+        source.along_w.position(line.remainder, along_w), group.quotient * source.channels + channel);
   };
 
   Unit unit{};
@@ -114,6 +116,7 @@ Job job_of(const Unfolding& copy) {
           divisor(units),
           divisor(copy.channel_pitch),
           divisor(source.along_w.filter_size),
+          divisor(source.along_h.filter_size),
           divisor(source.along_w.output),
           divisor(source.along_h.output)};
 }

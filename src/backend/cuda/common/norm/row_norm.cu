@@ -52,7 +52,7 @@ RL_DEVICE Normalizer measure(const RowParams& params, const Team& team, ForEach&
   }
   const float shift = sums[0] * params.inverse_columns;
   const float variance = ptx::FastMath::at_least(fmaf(-shift, shift, sums[1] * params.inverse_columns), 0);
-  return {mean + shift, 1.0F / sqrtf(variance + params.problem.epsilon)};
+  return {mean + shift, 1.0F / sqrtf(params.problem.with_epsilon(variance))};
 }
 
 // Chooses the FP8 scale of the scale block that `kLanes` neighbouring lanes hold, and scales `values` ready
@@ -79,6 +79,39 @@ RL_DEVICE void store_quantized(const RowNormProblem& problem, const Place& place
            Words<kVectorValues>{{round_four<E4m3>(values), round_four<E4m3>(values + 4)}});
   if (column % kScaleColumns == 0)
     write_at(problem.out_scales.address(place.batch, place.row, column / kScaleColumns), block.scale);
+}
+
+// Stores a row in any type. `for_each_result(visit)` computes it, and calls visit(column, inside, values).
+template <class ForEachResult>
+RL_DEVICE void store_results(const RowNormProblem& problem, const Place& place, const Team& team,
+                             std::byte* out, ForEachResult&& for_each_result) {
+  BlockScale whole{};
+  if (problem.scales_whole_rows) {
+    uint32_t amax = 0;
+    for_each_result([&](int /*column*/, bool inside, const VectorValues& values) {
+#pragma unroll
+      for (const float value : values) amax = max(amax, inside ? magnitude_bits(value) : 0);
+    });
+    whole = RowNormProblem::scale_rule().choose(team.maximum(amax), 1.0F);
+  }
+  for_each_result([&](int column, bool inside, VectorValues& values) {
+    if (problem.scales_whole_rows) {
+#pragma unroll
+      for (float& value : values) value = whole.valid() ? value * whole.multiplier : 0.0F;
+      if (inside)
+        write_at(out + column,
+                 Words<kVectorValues>{{round_four<E4m3>(values), round_four<E4m3>(values + 4)}});
+      if (inside && column == 0) write_at(problem.out_scales.address(place.batch, place.row, 0), whole.scale);
+    } else if (problem.out_scales.present()) {
+#pragma unroll
+      for (float& value : values) value = inside ? value : 0;
+      store_quantized(problem, place, column, inside, values);
+    } else if (inside) {
+      visit_dtype(problem.out.dtype, [&](auto dtype) {
+        PackedVector<dtype.kValue>::rounded(values).store(out + column * size_of(dtype.kValue));
+      });
+    }
+  });
 }
 
 // The vectors of one row that a thread holds in registers.
@@ -113,8 +146,8 @@ RL_DEVICE void add_residual(const RowNormProblem& problem, const Place& place, c
   }
 }
 
-// The kernel that holds rows in registers. With kPlain (see is_plain_norm) it has code and registers only for
-// the vectors that a thread holds.
+// The kernel that holds rows in registers. With kPlain (is_plain_norm, and no activation) it has code and
+// registers only for the vectors that a thread holds.
 template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kVectors = kHeldVectors>
 __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kVectors <= 3 ? 2 : 1)
     norm_held_rows(const __grid_constant__ RowParams params) {
@@ -139,8 +172,8 @@ __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kVectors <= 3 ? 2 : 
       if (problem.residual.present()) add_residual(problem, place, team, held, row);
     }
     if constexpr (kFetchesEarly) {
-      weight.load(problem.weight, {}, team, held);
-      bias.load(problem.bias, {}, team, held);
+      weight.load(problem.weight, place, team, held);
+      bias.load(problem.bias, place, team, held);
     }
     const Normalizer normalizer = measure(params, team, [&](auto&& visit) {
 #pragma unroll
@@ -151,31 +184,37 @@ __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kVectors <= 3 ? 2 : 
       }
     });
 
+    const std::byte* weights = problem.weight.address(place.batch, place.row, 0);
+    const std::byte* biases = problem.bias.address(place.batch, place.row, 0);
+    const auto for_each_result = [&](auto&& visit) __attribute__((always_inline)) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (i * team.size() * kVectorValues >= problem.columns) break;
+        const int column = (i * team.size() + team.member()) * kVectorValues;
+        if constexpr (!kFetchesEarly) {
+          weight.vectors[i] = PackedVector<kFactors>::at(weights + column * size_of(kFactors),
+                                                         i < held && problem.weight.present());
+          bias.vectors[i] = PackedVector<kFactors>::at(biases + column * size_of(kFactors),
+                                                       i < held && problem.bias.present());
+        }
+        VectorValues values;
+#pragma unroll
+        for (int j = 0; j < kVectorValues; ++j)
+          values[j] =
+              fmaf(normalizer(row.vectors[i][j]),
+                   problem.with_offset(kPlain || problem.weight.present() ? weight.vectors[i][j] : 1.0F),
+                   bias.vectors[i][j]);
+        if constexpr (!kPlain) activate(problem.activation, values);
+        visit(column, i < held, values);
+      }
+    };
     std::byte* out = problem.out.address(place.batch, place.row, 0);
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      if (i * team.size() * kVectorValues >= problem.columns) break;
-      const int column = (i * team.size() + team.member()) * kVectorValues;
-      if constexpr (!kFetchesEarly) {
-        weight.vectors[i] = PackedVector<kFactors>::at(problem.weight.data + column * size_of(kFactors),
-                                                       i < held && problem.weight.present());
-        bias.vectors[i] = PackedVector<kFactors>::at(problem.bias.data + column * size_of(kFactors),
-                                                     i < held && problem.bias.present());
-      }
-      VectorValues values;
-#pragma unroll
-      for (int j = 0; j < kVectorValues; ++j)
-        values[j] = fmaf(normalizer(row.vectors[i][j]),
-                         kPlain ? weight.vectors[i][j]
-                                : problem.with_offset(problem.weight.present() ? weight.vectors[i][j] : 1.0F),
-                         bias.vectors[i][j]);
-      if (!kPlain && problem.out_scales.present()) {
-#pragma unroll
-        for (float& value : values) value = i < held ? value : 0;
-        store_quantized(problem, place, column, i < held, values);
-      } else if (i < held) {
-        PackedVector<kDtype>::rounded(values).store(out + column * size_of(kDtype));
-      }
+    if constexpr (kPlain) {
+      for_each_result([&](int column, bool inside, const VectorValues& values) {
+        if (inside) PackedVector<kDtype>::rounded(values).store(out + column * size_of(kDtype));
+      });
+    } else {
+      store_results(problem, place, team, out, for_each_result);
     }
   }
 }
@@ -202,8 +241,10 @@ RL_DEVICE void write_share(const RowNormProblem& problem, const Place& place, in
     if (problem.sum.present()) problem.sum.store(batch, row, column, value);
     values[i] =
         fmaf(normalizer(value),
-             problem.with_offset(problem.weight.present() ? problem.weight.load({}, 0, column) : 1.0F),
-             problem.bias.present() ? problem.bias.load({}, 0, column) : 0.0F);
+             problem.with_offset(problem.weight.present() ? problem.weight.load(batch, row, column) : 1.0F),
+             problem.bias.present() ? problem.bias.load(batch, row, column) : 0.0F);
+    visit_activation<ptx::FastMath>(problem.activation,
+                                    [&](auto function) { values[i] = function(values[i]); });
   }
   if (problem.out_scales.present()) {
     const BlockScale block = scale_block<32>(values);
@@ -247,10 +288,13 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_any_rows(const __grid_co
 
 template <Dtype kDtype>
 auto held_kernel(const RowNormProblem& problem, int team) {
-  if (problem.weight.present() && problem.weight.dtype != kDtype)
-    return &norm_held_rows<kDtype, Dtype::kFloat32>;
+  const Dtype factors = dtype_of_factors(problem);
+  if (factors == Dtype::kFloat32) return &norm_held_rows<kDtype, Dtype::kFloat32>;
+  if constexpr (kDtype == Dtype::kFloat32)
+    return factors == Dtype::kFloat16 ? &norm_held_rows<kDtype, Dtype::kFloat16>
+                                      : &norm_held_rows<kDtype, Dtype::kBfloat16>;
   if constexpr (size_of(kDtype) == 2) {
-    if (is_plain_norm(problem)) {
+    if (is_plain_norm(problem) && problem.activation.kind == ActivationKind::kNone) {
       const int64_t vectors = ceil_div(problem.columns, team * kVectorValues);
       if (vectors <= 2) return &norm_held_rows<kDtype, kDtype, true, 2>;
       return vectors == 3 ? &norm_held_rows<kDtype, kDtype, true, 3> : &norm_held_rows<kDtype, kDtype, true>;

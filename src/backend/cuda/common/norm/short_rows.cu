@@ -20,7 +20,7 @@ struct ShortRowParams {
   float inverse_columns;
 };
 
-template <Dtype kDtype, int kTeam, int kVectors>
+template <Dtype kDtype, int kTeam, int kVectors, bool kActivates>
 __global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constant__ ShortRowParams params) {
   using Packed = PackedVector<kDtype>;
   constexpr int kStep = kTeam * Packed::kBytes;
@@ -38,6 +38,8 @@ __global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constan
     };
     const std::byte* x = own_in(problem.x);
     std::byte* out = own_in(problem.out);
+    const std::byte* weight = own_in(problem.weight);
+    const std::byte* bias = own_in(problem.bias);
     const int bytes = index < params.rows ? 2 * static_cast<int>(problem.columns) - own_byte : 0;
     ptx::wait_for_previous_kernel();
 
@@ -48,9 +50,8 @@ __global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constan
     for (int i = 0; i < kVectors; ++i) vectors[i] = Packed::at(x + i * kStep, i * kStep < bytes);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      weights[i] = Packed::at(problem.weight.data + own_byte + i * kStep, i * kStep < bytes);
-      biases[i] =
-          Packed::at(problem.bias.data + own_byte + i * kStep, i * kStep < bytes && problem.bias.present());
+      weights[i] = Packed::at(weight + i * kStep, i * kStep < bytes);
+      biases[i] = Packed::at(bias + i * kStep, i * kStep < bytes && problem.bias.present());
     }
     VectorValues values[kVectors];
     float sum[1] = {};
@@ -81,28 +82,33 @@ __global__ void __launch_bounds__(kThreads) norm_short_rows(const __grid_constan
     Team::add_among_lanes(squares, kTeam);
     // If the next kernel were triggered any sooner, its first instructions would delay this one's.
     ptx::allow_next_kernel();
-    const float factor = rsqrtf(fmaf(squares[0], params.inverse_columns, problem.epsilon));
+    const float factor = rsqrtf(problem.with_epsilon(squares[0] * params.inverse_columns));
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
 #pragma unroll
       for (int j = 0; j < kVectorValues; ++j)
-        values[i][j] = fmaf(values[i][j] * factor, weights[i][j], biases[i][j]);
+        values[i][j] = fmaf(values[i][j] * factor, problem.with_offset(weights[i][j]), biases[i][j]);
+      if constexpr (kActivates) activate(problem.activation, values[i]);
       if (i * kStep < bytes) Packed::rounded(values[i]).store(out + i * kStep);
     }
   }
 }
 
 template <Dtype kDtype, int kTeam>
-auto kernel_for(int64_t columns) {
-  return columns <= 3 * kTeam * kVectorValues ? &norm_short_rows<kDtype, kTeam, 3>
-                                              : &norm_short_rows<kDtype, kTeam, kHeldVectors>;
+auto kernel_for(const RowNormProblem& problem) {
+  const bool is_short = problem.columns <= 3 * kTeam * kVectorValues;
+  if (problem.activation.kind != ActivationKind::kNone)
+    return is_short ? &norm_short_rows<kDtype, kTeam, 3, true>
+                    : &norm_short_rows<kDtype, kTeam, kHeldVectors, true>;
+  return is_short ? &norm_short_rows<kDtype, kTeam, 3, false>
+                  : &norm_short_rows<kDtype, kTeam, kHeldVectors, false>;
 }
 
 template <Dtype kDtype>
-auto kernel_for(int64_t columns, int team) {
-  if (team == 4) return kernel_for<kDtype, 4>(columns);
-  if (team == 8) return kernel_for<kDtype, 8>(columns);
-  return team == 16 ? kernel_for<kDtype, 16>(columns) : kernel_for<kDtype, 32>(columns);
+auto kernel_for(const RowNormProblem& problem, int team) {
+  if (team == 4) return kernel_for<kDtype, 4>(problem);
+  if (team == 8) return kernel_for<kDtype, 8>(problem);
+  return team == 16 ? kernel_for<kDtype, 16>(problem) : kernel_for<kDtype, 32>(problem);
 }
 
 }  // namespace
@@ -110,9 +116,8 @@ auto kernel_for(int64_t columns, int team) {
 void launch_short_rows(const Queue& queue, const RowNormProblem& problem, const GpuRowNormPlan& plan) {
   const auto columns = static_cast<float>(problem.columns);
   const ShortRowParams params{problem, problem.all_rows(), columns, 1 / columns};
-  const auto kernel = problem.x.dtype == Dtype::kFloat16
-                          ? kernel_for<Dtype::kFloat16>(problem.columns, plan.team)
-                          : kernel_for<Dtype::kBfloat16>(problem.columns, plan.team);
+  const auto kernel = problem.x.dtype == Dtype::kFloat16 ? kernel_for<Dtype::kFloat16>(problem, plan.team)
+                                                         : kernel_for<Dtype::kBfloat16>(problem, plan.team);
   launch(queue, reinterpret_cast<const void*>(kernel),
          {looping_grid(ceil_div(params.rows, kThreads / plan.team), queue.gpu, plan.sm_limit), kThreads},
          &params);

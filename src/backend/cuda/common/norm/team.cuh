@@ -42,6 +42,23 @@ class Team {
     return values[0];
   }
 
+  // The whole block must call this too.
+  RL_DEVICE uint32_t maximum(uint32_t value) const {
+    const auto among = [&](int lanes) {
+      for (int distance = 1; distance < min(lanes, 32); distance *= 2)
+        value = max(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    };
+    among(size_);
+    if (size_ <= 32) return value;
+    const int warps = size_ / 32;
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) by_warp_[0][threadIdx.x / 32] = same_bits<float>(value);
+    __syncthreads();
+    value = same_bits<uint32_t>(by_warp_[0][index() * warps + (member() & (warps - 1))]);
+    among(warps);
+    return value;
+  }
+
   template <int kCount>
   RL_DEVICE static void add_among_lanes(float (&values)[kCount], int lanes) {
     const auto add_up_to = [&](int limit) {

@@ -5,10 +5,19 @@
 #include "backend/cuda/common/ptx/math.cuh"
 #include "backend/cuda/common/quantize/vector.cuh"
 #include "backend/cuda/plan/vectors.h"
+#include "core/activation.h"
 
 namespace ridgeline::gpu {
 
 using VectorValues = float[kVectorValues];
+
+RL_DEVICE void activate(const Activation& activation, VectorValues& values) {
+  if (activation.kind == ActivationKind::kNone) return;
+  visit_activation<ptx::FastMath>(activation, [&](auto function) {
+#pragma unroll
+    for (float& value : values) value = function(value);
+  });
+}
 
 template <Dtype kDtype>
 struct PackedVector {

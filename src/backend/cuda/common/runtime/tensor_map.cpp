@@ -137,7 +137,7 @@ void encode_patch_map(CUtensorMap& map, const Windows& images, int side) {
          {{images.channels, 1, kWidestSwizzle / size_of(x.dtype)},
           {images.along_w.input, x.row_stride, side},
           {images.along_h.input, x.batch_strides.inner, side},
-          {images.images, x.batch_strides.outer}});
+          {images.input_images(), x.batch_strides.outer}});
 }
 
 void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows) {
@@ -148,7 +148,7 @@ void encode_window_map(CUtensorMap& map, const Windows& windows, int box_windows
   const MapAxis axes[] = {{windows.groups * windows.channels, 1},
                           {along_w.input, x.row_stride, along_w.stride},
                           {along_h.input, x.batch_strides.inner, along_h.stride},
-                          {windows.images, x.batch_strides.outer}};
+                          {windows.input_images(), x.batch_strides.outer}};
   std::array<cuuint64_t, 4> sizes;
   std::array<cuuint64_t, 4> strides;
   std::array<cuuint32_t, 4> steps;

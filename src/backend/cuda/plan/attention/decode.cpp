@@ -15,7 +15,7 @@ DecodePlan plan_gpu_decode(const DecodeProblem& problem, const Gpu& gpu, const O
   return plan;
 }
 
-bool gpu_fuses_decode(const DecodeProblem& problem, const Gpu& gpu, const Options& options) {
+bool gpu_fuses(const DecodeProblem& problem, const Gpu& gpu, const Options& options) {
   // Fewer blocks cannot draw the memory's whole rate, which matters once each has many keys.
   constexpr int kFewestStreamingBlocks = 64;
   constexpr int kFewKeys = 1024;

@@ -18,6 +18,6 @@ struct DecodePlan {
 };
 
 DecodePlan plan_gpu_decode(const DecodeProblem& problem, const Gpu& gpu, const Options& options);
-bool gpu_fuses_decode(const DecodeProblem& problem, const Gpu& gpu, const Options& options);
+bool gpu_fuses(const DecodeProblem& problem, const Gpu& gpu, const Options& options);
 
 }  // namespace ridgeline

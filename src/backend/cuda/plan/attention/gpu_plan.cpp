@@ -211,7 +211,7 @@ GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const Gpu& 
   return {.sm_limit = usable_sms(gpu, options.num_sms)};
 }
 
-bool gpu_multiplies_in_fp8(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
+bool gpu_fuses(const AttentionProblem& problem, const Gpu& gpu, const Options& options) {
   return gpu.hopper && suits_tensor_cores(problem) && !serving_tiles(problem, gpu, false).empty() &&
          (options.kernel.empty() || options.kernel.starts_with("fp8"));
 }

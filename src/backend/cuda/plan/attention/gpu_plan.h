@@ -87,7 +87,7 @@ inline int64_t part_count(const AttentionProblem& problem, int splits) {
 GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const Gpu& gpu, const Options& options);
 
 // For a problem whose q and k are in FP8.
-bool gpu_multiplies_in_fp8(const AttentionProblem& problem, const Gpu& gpu, const Options& options);
+bool gpu_fuses(const AttentionProblem& problem, const Gpu& gpu, const Options& options);
 
 std::vector<KernelEstimate> gpu_attention_kernels(const AttentionProblem& problem, const Gpu& gpu,
                                                   const Options& options);

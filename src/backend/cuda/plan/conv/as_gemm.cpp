@@ -26,9 +26,11 @@ bool images_make_one_matrix(const ConvProblem& problem) {
   const auto continues = [&](const Matrix& results) {
     return results.batch_strides.outer == windows.per_image() * pixel_stride(results, windows).value_or(0);
   };
+  // TMA's windows run on into the very next image.
   return windows.images == 1 ||
-         std::ranges::all_of(std::array{problem.out, problem.epilogue.bias, problem.epilogue.residual},
-                             continues);
+         (windows.along_t.stride == 1 &&
+          std::ranges::all_of(std::array{problem.out, problem.epilogue.bias, problem.epilogue.residual},
+                              continues));
 }
 
 // Views the filters as images, each of which is covered by one window.
@@ -36,7 +38,7 @@ Windows filters_of(const ConvProblem& problem) {
   const Windows& windows = problem.windows;
   return {.images = windows.groups * problem.filters,
           .channels = windows.channels,
-          .along_h = {.input = windows.along_h.filter_size, .filter_size = windows.along_h.filter_size},
+          .along_h = {.input = windows.filter_rows(), .filter_size = windows.filter_rows()},
           .along_w = {.input = windows.along_w.filter_size, .filter_size = windows.along_w.filter_size},
           .x = problem.weight};
 }
@@ -49,7 +51,7 @@ Matrix weight_in_place(const ConvProblem& problem, int64_t channel_pitch) {
   const bool dense =
       channel_pitch == windows.channels && (windows.channels == 1 || weight.column_stride == 1) &&
       (windows.filter_area() == 1 ||
-       pixel_stride(weight, windows.along_h.filter_size, windows.along_w.filter_size) == channel_pitch);
+       pixel_stride(weight, windows.filter_rows(), windows.along_w.filter_size) == channel_pitch);
   return dense && tma_addressable(rows, windows.groups * problem.filters, windows.gemm_k()) ? rows : Matrix{};
 }
 
@@ -75,8 +77,8 @@ ConvAsGemm with_results_in_place(const ConvProblem& problem, bool implicit, std:
   if (implicit) {
     gemm.a.values = {placeholder_address(), dtype, gemm.k, 1};
     gemm.a_has_windows = true;
-    gemm.a_repeats =
-        static_cast<int>(ceil_div(windows.filter_area(), windows.along_h.stride * windows.along_w.stride));
+    gemm.a_repeats = static_cast<int>(ceil_div(
+        windows.filter_area(), windows.along_t.stride * windows.along_h.stride * windows.along_w.stride));
     const ReadableImages readable = readable_images(windows, workspace);
     lowered.windows = readable.windows;
     x_copy = readable.copy;
@@ -97,7 +99,7 @@ ConvAsGemm with_results_in_place(const ConvProblem& problem, bool implicit, std:
   }
   b.batch_strides = by_batch(problem.filters * b.row_stride, 0);
 
-  for (Matrix* results : {&gemm.out, &gemm.epilogue.bias, &gemm.epilogue.residual}) {
+  for (Matrix* results : {&gemm.out, &gemm.epilogue.bias, &gemm.epilogue.residual, &gemm.epilogue.scale}) {
     results->row_stride = pixel_stride(*results, windows).value_or(0);
     results->batch_strides = by_batch(problem.filters * results->column_stride, results->batch_strides.outer);
   }

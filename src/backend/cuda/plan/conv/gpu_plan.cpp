@@ -12,11 +12,10 @@
 namespace ridgeline {
 namespace {
 
-constexpr std::array<std::string_view, 6> kRouteNames = {"fallback", "depthwise", "few-channels",
-                                                         "winograd", "implicit",  "unfolded"};
+constexpr std::array<std::string_view, 7> kRouteNames = {
+    "fallback", "depthwise", "wide-depthwise", "few-channels", "winograd", "implicit", "unfolded"};
 constexpr int kUnitBytes = 16;
 constexpr int64_t kMostIn32Bits = (int64_t{1} << 31) - (1 << 20);
-constexpr int kSharedBytesWithoutAsking = 48 << 10;
 
 std::string_view name_of(ConvRoute route) { return kRouteNames[static_cast<size_t>(route)]; }
 
@@ -41,23 +40,42 @@ bool suits_squares(const ConvProblem& problem) {
          Squares(windows).count() * ceil_div(problem.filters, paired::kInterleavedFilters) < kMostIn32Bits;
 }
 
-bool suits_few_channels(const ConvProblem& problem) {
+bool suits_wide_depthwise(const ConvProblem& problem) {
+  constexpr int kOverhang = 8;
+  constexpr int kFewestChannels = 32;
   const Windows& windows = problem.windows;
-  return suits_squares(problem) && windows.channels <= FewChannelsLayout::kChannels &&
-         CompactWindows::suit(problem, kSquareSide) &&
-         std::max(patch_side(windows.along_h), patch_side(windows.along_w)) < kSharedBytesWithoutAsking &&
-         FewChannelsLayout(windows).total <= kSharedBytesWithoutAsking;
+  const auto& [along_h, along_w] = std::pair(windows.along_h, windows.along_w);
+  const auto is_whole = [&](const Matrix& results) {
+    return has_whole_vectors(results, windows.x.dtype) &&
+           CompactImages::suit(results, along_h.output, along_w.output, windows.groups);
+  };
+  return size_of(windows.x.dtype) == 2 && windows.groups >= kFewestChannels && has_channel_vectors(problem) &&
+         CompactWindows::suit(problem, kOverhang) && is_whole(problem.out) &&
+         is_whole(problem.epilogue.residual) && along_h.filter_size == along_w.filter_size &&
+         along_h.stride == along_w.stride && along_h.dilation == 1 && along_w.dilation == 1 &&
+         ((along_h.filter_size == 7 && along_h.stride == 1) ||
+          (along_h.filter_size == 5 && along_h.stride <= 2));
+}
+
+bool suits_few_channels(const ConvProblem& problem, const Gpu& gpu) {
+  const int room = gpu.hopper ? kHalfSharedBytes : kPortableSharedBytes;
+  const Windows& windows = problem.windows;
+  return suits_squares(problem) && !windows.span_frames() &&
+         windows.channels <= FewChannelsLayout::kChannels && CompactWindows::suit(problem, kSquareSide) &&
+         std::max(patch_side(windows.along_h), patch_side(windows.along_w)) < room &&
+         FewChannelsLayout(windows).total <= room;
 }
 
 bool suits(ConvRoute route, const ConvProblem& problem, const Gpu& gpu, const Options& options) {
   const Windows& windows = problem.windows;
   if (route == ConvRoute::kFallback) return true;
-  if (route == ConvRoute::kDepthwise)
-    return problem.depthwise() && windows.count() < kMostIn32Bits / (windows.groups * problem.filters);
+  if (route == ConvRoute::kDepthwise || route == ConvRoute::kWideDepthwise)
+    return problem.depthwise() && (route == ConvRoute::kDepthwise || suits_wide_depthwise(problem)) &&
+           windows.count() < kMostIn32Bits / (windows.groups * problem.filters);
   if (windows.channels == 0 || windows.along_h.input == 0 || windows.along_w.input == 0 ||
       windows.count() > kMostIn32Bits)
     return false;
-  if (route == ConvRoute::kFewChannels) return suits_few_channels(problem);
+  if (route == ConvRoute::kFewChannels) return suits_few_channels(problem, gpu);
   if (route == ConvRoute::kWinograd) {
     return gpu.hopper && problem.algorithm != ConvAlgorithm::kDirect && windows.suit_winograd() &&
            suits_squares(problem) && can_copy(paired::stage(problem, placeholder_address()).workspace_bytes);
@@ -83,11 +101,11 @@ bool prefers_winograd(const ConvProblem& problem, ConvRoute other, const Gpu& gp
 
 // Returns the routes that can run the problem, the best first.
 std::vector<ConvRoute> routes_for(const ConvProblem& problem, const Gpu& gpu, const Options& options) {
-  std::vector routes = {ConvRoute::kDepthwise, ConvRoute::kFewChannels, ConvRoute::kImplicit,
-                        ConvRoute::kUnfolded, ConvRoute::kFallback};
+  std::vector routes = {ConvRoute::kWideDepthwise, ConvRoute::kDepthwise, ConvRoute::kFewChannels,
+                        ConvRoute::kImplicit,      ConvRoute::kUnfolded,  ConvRoute::kFallback};
   // An implicit GEMM gives every filter position whole stages of K, which a few channels would leave mostly
   // empty.
-  if (2 * problem.windows.channels < stage_channels(problem.windows)) std::swap(routes[2], routes[3]);
+  if (2 * problem.windows.channels < stage_channels(problem.windows)) std::swap(routes[3], routes[4]);
   std::erase_if(routes, [&](ConvRoute route) { return !suits(route, problem, gpu, options); });
   if (suits(ConvRoute::kWinograd, problem, gpu, options))
     routes.insert(routes.begin() + (prefers_winograd(problem, routes[0], gpu, options) ? 0 : 1),
@@ -126,6 +144,12 @@ GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Opti
     if (plan.gemm.tensor_cores) return plan;
   }
   fail(Failure::kInvalidValue, "kernel '", options.kernel, "' cannot run this convolution");
+}
+
+bool gpu_fuses(const ConvProblem& problem, const Gpu& gpu, const Options& options) {
+  if (options.batch_invariant) return false;
+  const GpuConvPlan plan = plan_gpu_conv(problem, gpu, options);
+  return is_gemm(plan.route) && applies_scale(plan.gemm, planned_gemm(problem, plan.route).gemm.epilogue);
 }
 
 std::vector<KernelEstimate> gpu_conv_kernels(const ConvProblem& problem, const Gpu& gpu,

@@ -9,6 +9,7 @@ namespace ridgeline {
 enum class ConvRoute : uint8_t {
   kFallback,
   kDepthwise,
+  kWideDepthwise,  // For 5x5 and 7x7 filters.
   kFewChannels,
   kWinograd,
   kImplicit,  // An implicit GEMM on tensor cores, whose loader uses TMA's im2col mode.
@@ -26,6 +27,9 @@ struct GpuConvPlan {
 bool has_channel_vectors(const ConvProblem& problem);
 
 GpuConvPlan plan_gpu_conv(const ConvProblem& problem, const Gpu& gpu, const Options& options);
+
+// Whether the planned route applies the epilogue's scale.
+bool gpu_fuses(const ConvProblem& problem, const Gpu& gpu, const Options& options);
 
 std::vector<KernelEstimate> gpu_conv_kernels(const ConvProblem& problem, const Gpu& gpu,
                                              const Options& options);

@@ -29,7 +29,9 @@ inline constexpr int kPatchSide = kSquareSide + kTaps - 1;
 inline constexpr int kHalvedPatchSide = kPatchSide / 2 + 1;
 inline constexpr int kPatchBytes = round_up(kPatchSide * kPatchSide * kStageKBytes, 1024);
 inline constexpr int kPatchStages = 2;
-inline constexpr std::array kWidths = {128, 160};  // A tile has one of these numbers of filters.
+inline constexpr std::array kWidths = {32, 96, 128, 160};  // A tile has one of these numbers of filters.
+// Tiles up to this width have the registers to skip the empty half of a frame's last atom.
+inline constexpr int kWidestSkipping = 96;
 inline constexpr int kInterleavedFilters = 32;
 
 // Returns the GEMM column for a filter. A thread's accumulators are two neighbouring columns in every eight,
@@ -40,16 +42,17 @@ RL_HOST_DEVICE constexpr int interleaved_filter(int filter) {
 }
 
 // Transformed filters are dense, in the weight's type. Their rows are interleaved filters, and their columns
-// are ordered as [phase][swizzle atom of channels][filter x][point][channel]. The padding after the last
-// filter or channel is zero.
-inline Dims transformed_shape(int64_t filters, int64_t channels) {
+// are ordered as [phase][frame][swizzle atom of channels][filter x][point][channel]. The padding after the
+// last filter or channel is zero.
+inline Dims transformed_shape(int64_t filters, int64_t channels, int64_t frames = 1) {
   return {round_up(filters, kInterleavedFilters),
-          round_up(channels, kAtomChannels) * kPhases * kTaps * kPhasePoints};
+          round_up(channels, kAtomChannels) * frames * kPhases * kTaps * kPhasePoints};
 }
 
 // Byte offsets into a block's shared memory, which starts with the stages of the patch pipeline.
 struct Layout {
   static constexpr int kBarrierBytes = 256;
+  static constexpr int kMostStages = 12;
   static constexpr int kFilters = kPatchStages * kPatchBytes;
 
   int stage_bytes;  // A filter stage holds one phase's points for one filter column.
@@ -59,7 +62,7 @@ struct Layout {
 
   RL_HOST_DEVICE explicit constexpr Layout(int width)
       : stage_bytes(kPhasePoints * width * kStageKBytes),
-        stages((kHopperSharedBytes - kFilters - kBarrierBytes) / stage_bytes),
+        stages(smaller((kHopperSharedBytes - kFilters - kBarrierBytes) / stage_bytes, kMostStages)),
         barriers(kFilters + stages * stage_bytes),
         total(barriers + kBarrierBytes) {}
 };
@@ -82,6 +85,10 @@ struct Staged {
   size_t workspace_bytes;
 };
 Staged stage(const ConvProblem& problem, std::byte* workspace);
+
+inline bool ends_in_half_atom(const Windows& windows) {
+  return (windows.channels - 1) % kAtomChannels < kAtomChannels / 2;
+}
 
 // Whether upsampling makes d1 equal to d2, so that one of the four GEMMs is zero.
 inline bool repeats_lines(const Windows& windows) {

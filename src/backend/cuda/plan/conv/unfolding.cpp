@@ -8,7 +8,7 @@ namespace {
 
 bool tma_can_read(const Windows& windows) {
   const Matrix& x = windows.x;
-  const bool broadcast = (windows.images > 1 && x.batch_strides.outer == 0) ||
+  const bool broadcast = (windows.input_images() > 1 && x.batch_strides.outer == 0) ||
                          (windows.along_h.input > 1 && x.batch_strides.inner == 0);
   // Past a group's last channel, a stage must read zeros and not the next group.
   return windows.upsample == 1 && !broadcast &&
@@ -19,6 +19,8 @@ bool tma_can_read(const Windows& windows) {
 }  // namespace
 
 Windows pixels_of(Windows windows) {
+  windows.images = windows.input_images();
+  windows.along_t = {};
   for (WindowAxis* axis : {&windows.along_h, &windows.along_w})
     *axis = {.input = axis->input, .output = axis->input};
   return windows;

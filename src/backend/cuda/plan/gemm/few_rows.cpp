@@ -10,8 +10,9 @@ std::optional<StripPlan> few_rows_plan(const NormalizedGemmProblem& problem, con
     return suits_strips(matrix, dtype, rows, gemm.k);
   };
   if (gemm.m > kMostStripInputs || gemm.batch_count() > 1 || gemm.groups.present() || gemm.a_has_windows ||
-      !gemm.b.pdl_safe || gemm.epilogue.relu_after_residual || !suits(gemm.a.values, gemm.m) ||
-      !suits(gemm.b.values, gemm.n) || (gemm.gated() && !suits(gemm.b_up.values, gemm.n)))
+      !gemm.b.pdl_safe || gemm.epilogue.relu_after_residual || gemm.epilogue.scale.present() ||
+      !suits(gemm.a.values, gemm.m) || !suits(gemm.b.values, gemm.n) ||
+      (gemm.gated() && !suits(gemm.b_up.values, gemm.n)))
     return std::nullopt;
   // The norm's weight is applied before its factor, which could overflow in float16.
   if (problem.norm.present() && (dtype != Dtype::kBfloat16 || !suits(problem.norm, 1))) return std::nullopt;

@@ -15,4 +15,8 @@ inline constexpr std::string_view kFewRowsName = "few rows";
 std::optional<StripPlan> few_rows_plan(const NormalizedGemmProblem& problem, const Gpu& gpu,
                                        const Options& options);
 
+inline bool gpu_fuses(const NormalizedGemmProblem& problem, const Gpu& gpu, const Options& options) {
+  return few_rows_plan(problem, gpu, options).has_value();
+}
+
 }  // namespace ridgeline

@@ -5,7 +5,8 @@ namespace ridgeline {
 bool suits_fitted_tile(const GemmProblem& problem, const GemmShape& dense) {
   return dense.family == Family::kDense && size_of(dense.dtype) == 2 && !dense.grouped() && !dense.gated &&
          !dense.batch_invariant && !problem.a_has_windows && dense.a_major == Major::kK &&
-         dense.b_major == Major::kK && problem.epilogue.bias.row_stride == 0;
+         dense.b_major == Major::kK && problem.epilogue.bias.row_stride == 0 &&
+         !problem.epilogue.scale.present();
 }
 
 int fitted_rows(const GemmShape& shape) {

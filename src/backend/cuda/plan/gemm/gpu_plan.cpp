@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "backend/cuda/plan/gemm/cost_model.h"
+#include "backend/cuda/plan/gemm/few_rows.h"
 #include "backend/cuda/plan/gemm/fitted_route.h"
 #include "backend/cuda/plan/gemm/grouped_route.h"
 #include "backend/cuda/plan/gemm/mixed_route.h"
@@ -351,6 +352,18 @@ bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const
   const double pass =
       fitted_constants({.family = Family::kScaled}).launch + 1e6 * bytes / gpu.bytes_per_second;
   return time_of(problem) <= time_of(unrounded) + pass;
+}
+
+bool applies_scale(const GpuGemmPlan& plan, const Epilogue& epilogue) {
+  return plan.tensor_cores && !plan.portable && !plan.shape.swapped() && !plan.shape.grouped() &&
+         epilogue.scale.row_stride == 0 && epilogue.bias.row_stride == 0 &&
+         (epilogue.scale_comes_first || epilogue.activation.kind == ActivationKind::kNone);
+}
+
+bool gpu_fuses(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
+  // The two ways round differently, and the family of tiles depends on the number of rows.
+  if (options.batch_invariant || options.kernel == kFewRowsName) return false;
+  return applies_scale(plan_gpu_gemm(problem, gpu, options), problem.epilogue);
 }
 
 std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,

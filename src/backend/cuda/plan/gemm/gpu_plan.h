@@ -48,6 +48,10 @@ std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& g
 // pass.
 bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const Options& options);
 
+// Whether the planned kernel applies the epilogue's scale.
+bool applies_scale(const GpuGemmPlan& plan, const Epilogue& epilogue);
+bool gpu_fuses(const GemmProblem& problem, const Gpu& gpu, const Options& options);
+
 std::vector<KernelEstimate> gpu_gemm_kernels(const GemmProblem& problem, const Gpu& gpu,
                                              const Options& options);
 

@@ -85,7 +85,7 @@ double unfused_microseconds(const MlpProblem& problem, const Gpu& gpu, const Opt
 
 }  // namespace
 
-bool gpu_fuses_mlp(const MlpProblem& problem, const Gpu& gpu, const Options& options) {
+bool gpu_fuses(const MlpProblem& problem, const Gpu& gpu, const Options& options) {
   if (!suits(problem, gpu)) return false;
   if (!options.kernel.empty()) return options.kernel.starts_with(kFamily);
   return options.batch_invariant || fused_microseconds(problem, plans_for(problem, gpu, options)[0]) <

@@ -47,7 +47,7 @@ struct GpuMlpPlan {
   int clusters = 0;
 };
 
-bool gpu_fuses_mlp(const MlpProblem& problem, const Gpu& gpu, const Options& options);
+bool gpu_fuses(const MlpProblem& problem, const Gpu& gpu, const Options& options);
 GpuMlpPlan plan_gpu_mlp(const MlpProblem& problem, const Gpu& gpu, const Options& options);
 std::vector<KernelEstimate> gpu_mlp_kernels(const MlpProblem& problem, const Gpu& gpu,
                                             const Options& options);

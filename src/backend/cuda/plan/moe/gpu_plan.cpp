@@ -38,7 +38,7 @@ std::optional<GpuFewSlotsPlan> plan_as_strips(const FewSlotsProblem& problem, co
 
 }  // namespace
 
-bool gpu_fuses_few_slots(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options) {
+bool gpu_fuses(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options) {
   if (!problem.quantizes) return plan_as_strips(problem, gpu, options).has_value();
   constexpr int64_t kLongestAxis = 1 << 24;
   const int64_t width = problem.combine.columns;

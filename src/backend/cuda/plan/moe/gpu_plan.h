@@ -16,7 +16,7 @@ struct GpuFewSlotsPlan {
   StripPlan layers[2] = {};  // With 16-bit weights.
 };
 
-bool gpu_fuses_few_slots(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options);
+bool gpu_fuses(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options);
 GpuFewSlotsPlan plan_gpu_few_slots(const FewSlotsProblem& problem, const Gpu& gpu, const Options& options);
 
 }  // namespace ridgeline

@@ -80,14 +80,14 @@ std::optional<GpuGroupNormPlan> holding_plan(const GroupNormProblem& problem, in
 
 GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, const Options& options) {
   const Dtype dtype = problem.x.dtype;
-  const Dtype factors = problem.weight.present() && problem.weight.dtype != dtype ? Dtype::kFloat32 : dtype;
+  const Dtype factors = dtype_of_factors(problem);
   const bool quantizes = problem.out_scales.present();
   const bool suits = problem.statistic != RowStatistic::kNone && problem.columns % kVectorValues == 0 &&
                      problem.columns <= int64_t{kLargestRowTeam} * kHeldVectors * kVectorValues &&
                      has_whole_vectors(problem.x, dtype) && has_whole_vectors(problem.residual, dtype) &&
                      has_whole_vectors(problem.sum, dtype) && has_whole_vectors(problem.weight, factors) &&
                      has_whole_vectors(problem.bias, factors) &&
-                     has_whole_vectors(problem.out, quantizes ? Dtype::kFloat8E4m3 : dtype);
+                     has_whole_vectors(problem.out, problem.out.dtype);
   GpuRowNormPlan plan{.sm_limit = usable_sms(gpu, options.num_sms)};
   if (!suits) return plan;
   // With an FP8 result, a team must span the neighbouring lanes that share a scale.

@@ -20,10 +20,17 @@ inline constexpr int kMostStripGroups = 32;
 inline constexpr int kHoldingThreads = 512;
 inline constexpr int kMostHeldBytes = 192 << 10;
 
+// The type that a kernel which holds rows loads the weight and the bias in.
+inline Dtype dtype_of_factors(const RowNormProblem& problem) {
+  if (!problem.weight.present()) return problem.x.dtype;
+  return problem.x.dtype == Dtype::kFloat32 || problem.weight.dtype == problem.x.dtype ? problem.weight.dtype
+                                                                                       : Dtype::kFloat32;
+}
+
 inline bool is_plain_norm(const RowNormProblem& problem) {
-  return size_of(problem.x.dtype) == 2 && problem.weight.present() && problem.weight_offset == 0 &&
-         problem.weight.dtype == problem.x.dtype && !problem.residual.present() &&
-         !problem.out_scales.present();
+  return size_of(problem.x.dtype) == 2 && problem.weight.present() &&
+         problem.weight.dtype == problem.x.dtype && problem.out.dtype == problem.x.dtype &&
+         !problem.residual.present();
 }
 
 struct GpuRowNormPlan {
@@ -58,6 +65,10 @@ struct GpuGroupNormPlan {
 
 GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, const Options& options);
 GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options);
+
+inline bool gpu_fuses(const RowNormProblem& problem, const Gpu& gpu, const Options& options) {
+  return plan_gpu_norm(problem, gpu, options).team > 0;
+}
 
 // A norm has no choice of kernels, so this lists only the planned one.
 template <class NormProblem>

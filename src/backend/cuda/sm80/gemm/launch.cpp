@@ -51,8 +51,11 @@ void launch_gemm(const Queue& queue, const GemmProblem& problem, const Windows* 
     blocks = int64_t{params.dense.step_count()} * config.splits;
   }
   if (windows != nullptr) {
-    params.windows = {*windows, divisor_of(windows->along_h.output), divisor_of(windows->along_w.output),
+    params.windows = {*windows,
+                      divisor_of(windows->along_h.output),
+                      divisor_of(windows->along_w.output),
                       divisor_of(windows->along_w.filter_size),
+                      divisor_of(windows->along_h.filter_size),
                       divisor_of(problem.k / windows->filter_area() * size_of(shape.dtype))};
   }
   if (tile.scaled()) {

@@ -121,8 +121,8 @@ class WindowLoader {
       const auto [image, y] = params_.outputs_h.divide(line);
       tops_[i] = static_cast<int>(windows.along_h.position(y, 0));
       lefts_[i] = static_cast<int>(windows.along_w.position(x, 0));
-      corners_[i] = ptx::opaque_copy(
-          windows.x.address({image, tops_[i]}, lefts_[i], work.batch_outer * windows.channels));
+      corners_[i] = ptx::opaque_copy(windows.x.address({image * windows.along_t.stride, tops_[i]}, lefts_[i],
+                                                       work.batch_outer * windows.channels));
     }
   }
 
@@ -130,12 +130,14 @@ class WindowLoader {
     constexpr int kValueBytes = size_of(Traits::kDtype);
     const Windows& windows = params_.windows;
     const auto [filter_pos, in_position] = params_.position_bytes.divide(next_);
-    const auto [filter_pos_h, filter_pos_w] = params_.filter_size_w.divide(filter_pos);
+    const auto [filter_row, filter_pos_w] = params_.filter_size_w.divide(filter_pos);
+    const auto [frame, filter_pos_h] = params_.filter_size_h.divide(filter_row);
     const int along_h = filter_pos_h * static_cast<int>(windows.along_h.dilation);
     const int along_w = filter_pos_w * static_cast<int>(windows.along_w.dilation);
-    const int64_t offset =
-        (along_h * windows.x.batch_strides.inner + along_w * windows.x.row_stride) * kValueBytes +
-        in_position;
+    const int64_t offset = (frame * windows.along_t.dilation * windows.x.batch_strides.outer +
+                            along_h * windows.x.batch_strides.inner + along_w * windows.x.row_stride) *
+                               kValueBytes +
+                           in_position;
     const int bytes =
         next_ < end_ ? bytes_of_unit(static_cast<int>(windows.channels) * kValueBytes - in_position) : 0;
 #pragma unroll

@@ -12,6 +12,7 @@ struct WindowParams {
   FastDivisor outputs_h;
   FastDivisor outputs_w;
   FastDivisor filter_size_w;
+  FastDivisor filter_size_h;
   FastDivisor position_bytes;  // The bytes of K for one filter position: its channels and their padding.
 };
 

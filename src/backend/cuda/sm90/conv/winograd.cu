@@ -28,13 +28,13 @@ RL_DEVICE void load_patches(const WinogradParams& params) {
     const int y = (tile.corner.y - params.padding_h) >> params.pixel_shift;
 #pragma unroll 1
     for (int i = 0; i < kPhases * params.atoms; ++i, pipeline.advance()) {
-      const int atom = i < params.atoms ? i : i - params.atoms;
+      const auto [frame, atom] = params.frame_atoms.divide(i < params.atoms ? i : i - params.atoms);
+      const int image = tile.corner.image * params.frame_stride + frame * params.frame_dilation;
       pipeline.producer_acquire();
       fence_async_proxy();  // The consumers read a patch with ldmatrix.
       Barrier& full = pipeline.full(pipeline.stage());
       full.arrive_expecting(params.patch_side * params.patch_side * kStageKBytes);
-      ptx::tma_load(pipeline.data(), params.patch_map, {atom * kAtomChannels, x, y, tile.corner.image},
-                    full.word());
+      ptx::tma_load(pipeline.data(), params.patch_map, {atom * kAtomChannels, x, y, image}, full.word());
     }
   });
 }
@@ -84,11 +84,12 @@ __global__ void __launch_bounds__(kThreads, 1) winograd(const __grid_constant__ 
   roles.run(false, consume, produce);
 }
 
-template <Dtype kDtype>
+template <Dtype kDtype, size_t kIndex = 0>
 const void* kernel_for(int width) {
-  static_assert(kWidths.size() == 2);
-  return reinterpret_cast<const void*>(width == kWidths[0] ? &winograd<kDtype, kWidths[0]>
-                                                           : &winograd<kDtype, kWidths[1]>);
+  if constexpr (kIndex + 1 < kWidths.size()) {
+    if (width != kWidths[kIndex]) return kernel_for<kDtype, kIndex + 1>(width);
+  }
+  return reinterpret_cast<const void*>(&winograd<kDtype, kWidths[kIndex]>);
 }
 
 }  // namespace
@@ -98,18 +99,23 @@ void launch_winograd(const Queue& queue, const ConvProblem& problem, const Stage
   const Windows& windows = problem.windows;
   const Squares squares(windows);
   const auto filter_blocks = static_cast<int>(ceil_div(problem.filters, config.width));
+  const auto atoms = static_cast<int>(ceil_div(windows.channels, kAtomChannels));
   WinogradParams params{.results = VectorEpilogue(problem),
                         .padding_h = static_cast<int>(windows.along_h.padding),
                         .padding_w = static_cast<int>(windows.along_w.padding),
                         .squares = squares,
                         .filter_blocks = FastDivisor(filter_blocks),
                         .steps = filter_blocks * squares.count(),
-                        .atoms = static_cast<int>(ceil_div(windows.channels, kAtomChannels)),
+                        .atoms = atoms * static_cast<int>(windows.along_t.filter_size),
+                        .frame_atoms = FastDivisor(atoms),
+                        .half_atom = ends_in_half_atom(windows) ? atoms - 1 : -1,
+                        .frame_stride = static_cast<int>(windows.along_t.stride),
+                        .frame_dilation = static_cast<int>(windows.along_t.dilation),
                         .patch_side = staged.doubles_pixels ? kHalvedPatchSide : kPatchSide,
                         .pixel_shift = staged.doubles_pixels ? 1 : 0,
                         .repeats_lines = repeats_lines(windows)};
   encode_patch_map(params.patch_map, staged.images.windows, params.patch_side);
-  const Dims shape = transformed_shape(problem.filters, windows.channels);
+  const Dims shape = transformed_shape(problem.filters, windows.channels, windows.along_t.filter_size);
   encode_tensor_map(params.filter_map, staged.transformed, {shape[0], shape[1]}, {1, 1},
                     {config.width, kAtomChannels});
   launch(queue,

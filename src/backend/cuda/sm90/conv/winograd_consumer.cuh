@@ -109,6 +109,8 @@ class WinogradConsumer {
     for (auto& point : acc) ptx::pin_registers(point);
 #pragma unroll 1
     for (int atom = 0; atom < params_.atoms; ++atom, patches_.advance()) {
+      const bool is_half = kWidth <= paired::kWidestSkipping &&
+                           params_.frame_atoms.divide(atom).remainder == params_.half_atom;
       patches_.consumer_wait();
 #pragma unroll 1
       for (int along_w = 0; along_w < paired::kTaps; ++along_w, filters_.advance()) {
@@ -117,6 +119,7 @@ class WinogradConsumer {
         const uint32_t origin = ptx::advanced(first_filters_, filters_.offset());
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
+          if (step == kSteps / 2 && is_half) break;
           Points& own = points[step % 2];
           read_points<kPhase>(lines, step, own);
           if (step == 0) filters_.consumer_wait();
@@ -159,10 +162,12 @@ class WinogradConsumer {
     PixelVectors vectors;
     take_subtile<0>(acc, 0, vectors);
     finish(0, vectors);
+    if constexpr (kSubtiles > 1) {
 #pragma unroll 1
-    for (int subtile = 1; subtile < kSubtiles; ++subtile) {
-      take_subtile<1>(acc, subtile, vectors);
-      finish(subtile, vectors);
+      for (int subtile = 1; subtile < kSubtiles; ++subtile) {
+        take_subtile<1>(acc, subtile, vectors);
+        finish(subtile, vectors);
+      }
     }
   }
 

@@ -18,7 +18,11 @@ struct WinogradParams {
   Squares squares;
   FastDivisor filter_blocks;
   int steps;
-  int atoms;
+  int atoms;  // Of all the filter's frames.
+  FastDivisor frame_atoms;
+  int half_atom;  // The one in each frame whose second half has no channels, or -1.
+  int frame_stride;
+  int frame_dilation;
   int patch_side;
   int pixel_shift;  // This is 1 if each pixel of the patch is upsampled to two by two, and otherwise 0.
   bool repeats_lines;

@@ -168,7 +168,7 @@ class GroupedWork {
 
   // The scheduler's warp and the consumers meet here once, and all learn whether the guess was wrong.
   RL_DEVICE static bool share_verdict(bool wrong) {
-    return ptx::named_barrier_any(kVerdictBarrier, (Traits::kConsumerWarps + 1) * kWarpSize, wrong);
+    return ptx::named_barrier_any_unaligned(kVerdictBarrier, (Traits::kConsumerWarps + 1) * kWarpSize, wrong);
   }
 
   RL_DEVICE bool is_first_item(const WorkItem& work) const {

@@ -39,7 +39,8 @@ void launch_with(GemmParams& params, const Queue& queue, const GemmProblem& prob
   params.plain_store =
       plan.tma_store && problem.epilogue.activation.kind == ActivationKind::kNone && !shape.residual;
   params.only_rounds = params.plain_store && !problem.epilogue.bias.present() &&
-                       problem.epilogue.alpha == 1 && cluster.splits == 1;
+                       !problem.epilogue.scale.present() && problem.epilogue.alpha == 1 &&
+                       cluster.splits == 1;
   // The boxes of a wide store lie kWarpRows rows apart in shared memory, so they must be that tall.
   params.wide_stores = params.plain_store && tile.wide_store_columns() > 0 && problem.m >= kWarpRows &&
                        shape.n % tile.store_box_columns() == 0;

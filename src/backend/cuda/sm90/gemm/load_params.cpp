@@ -101,6 +101,9 @@ TmaLoadParams im2col_a_load_params(DenseGemmParams& params, const Windows& windo
                     axis_of(windows.along_w),
                     FastDivisor(plan.shape.k_stages() / static_cast<int>(windows.filter_area())),
                     FastDivisor(static_cast<int>(windows.along_w.filter_size)),
+                    FastDivisor(plan.shape.k_stages() / static_cast<int>(windows.along_t.filter_size)),
+                    static_cast<int>(windows.along_t.stride),
+                    static_cast<int>(windows.along_t.dilation),
                     rows,
                     static_cast<int>(windows.channels)};
   const TmaLoadParams load_params{.box_rows = box_rows,

@@ -73,6 +73,9 @@ struct Im2colParams {
   Axis along_w;
   FastDivisor stages_per_position;
   FastDivisor filter_size_w;
+  FastDivisor frame_stages;
+  int frame_stride;
+  int frame_dilation;
   int per_matrix;
   int channels;  // The channels of one convolution group.
 };

@@ -86,7 +86,7 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
         return;
       }
       // The ping-pong barrier keeps the tensor cores on one tile. It also keeps a consumer from running a lap
-      // ahead of the pipeline, where a barrier's parity would mislead it.
+      // ahead of the operands' pipeline or the bias's, where a barrier's parity would mislead it.
       if (tile > 0) ptx::named_barrier_sync(kFirstPingPongBarrier + consumer, 2 * kWarpgroupSize);
     }
     // A full stage shows that a producer has passed the PDL wait. To touch global memory before that, a
@@ -96,9 +96,9 @@ RL_DEVICE void consume(const typename Kernel::Params& params, int warp_index, Cl
         work, acc, epilogue.deferred_store_count(),
         [&](int deferred_store) { epilogue.run_deferred_store(items.recalled(work), deferred_store); },
         [&] {
+          epilogue.during_last_stage();
           if (Traits::kPingPong && !last)
             ptx::named_barrier_arrive(kFirstPingPongBarrier + (consumer ^ 1), 2 * kWarpgroupSize);
-          epilogue.during_last_stage();
         });
     epilogue.after_mainloop(items.recalled(work), acc);
   });

@@ -1,5 +1,7 @@
 // The epilogue's bias. A bias along the columns comes through a pipeline of its own, as scaled fp32, from a
 // producer warp, so its address arithmetic and its latency never stop the tensor cores.
+//
+// With a scale, a tile takes both stages under the first one's barriers, and the second holds the scale.
 #pragma once
 
 #include "backend/cuda/common/ptx/execution.cuh"
@@ -11,6 +13,17 @@ namespace ridgeline::gpu {
 
 RL_DEVICE bool has_column_bias(const Epilogue& epilogue) {
   return epilogue.bias.present() && epilogue.bias.row_stride == 0;
+}
+
+template <class Traits>
+RL_DEVICE bool has_scale(const Epilogue& epilogue) {
+  static_assert(kBiasStages == 2);
+  return !Traits::kGrouped && epilogue.scale.present();
+}
+
+template <class Traits>
+RL_DEVICE bool uses_bias_pipeline(const Epilogue& epilogue) {
+  return has_column_bias(epilogue) || has_scale<Traits>(epilogue);
 }
 
 template <class Traits>
@@ -26,7 +39,9 @@ class BiasLoader {
   RL_DEVICE BiasLoader(const GemmParams& params, std::byte* shared)
       : epilogue_(params.epilogue), pipeline_(bias_pipeline<Traits>(params, shared)) {}
 
-  RL_DEVICE static bool needed(const GemmParams& params) { return has_column_bias(params.epilogue); }
+  RL_DEVICE static bool needed(const GemmParams& params) {
+    return uses_bias_pipeline<Traits>(params.epilogue);
+  }
 
   // Called by one thread.
   RL_DEVICE void initialise_barriers() {
@@ -40,6 +55,7 @@ class BiasLoader {
   }
 
   RL_DEVICE void load(const WorkItem& work) {
+    if (has_scale<Traits>(epilogue_)) return load_with_scale(work);
     const Matrix& bias = epilogue_.bias;
     const int lane = ptx::lane_index();
     const bool gated = Traits::kAllowsGate && epilogue_.activation.gated();
@@ -73,6 +89,29 @@ class BiasLoader {
  private:
   static constexpr int kPerLane = ceil_div(Traits::kColumns, kWarpSize);
 
+  // Consumers compute acc * scale + bias, so a bias that is to be scaled is scaled here.
+  RL_DEVICE void load_with_scale(const WorkItem& work) {
+    ptx::wait_for_previous_kernel();
+    pipeline_.producer_acquire();
+    auto* const terms = reinterpret_cast<float*>(pipeline_.data());
+#pragma unroll 1
+    for (int column = ptx::lane_index(); column < Traits::kColumns; column += kWarpSize) {
+      const int own = work.column + min(column, work.valid_columns - 1);
+      float scale = 0;
+      float bias = 0;
+      if (work.valid_columns > 0 && work.valid_rows > 0) {
+        scale = epilogue_.scale.load(work.batch(), 0, own);
+        if (epilogue_.bias.present())
+          bias = epilogue_.bias.load(work.batch(), 0, own) * (epilogue_.scale_comes_first ? 1 : scale);
+      }
+      terms[column] = bias;
+      terms[Traits::kColumns + column] = scale;
+    }
+    pipeline_.full(0).arrive();
+    pipeline_.advance();
+    pipeline_.advance();
+  }
+
   const Epilogue& epilogue_;
   Pipeline pipeline_;
 };
@@ -86,29 +125,38 @@ class TileBias {
 
   // Every warp calls these for each of its tiles, whether or not it has rows there.
   RL_DEVICE void acquire() const {
-    if (has_column_bias(epilogue_)) pipeline_.consumer_wait();
+    if (uses_bias_pipeline<Traits>(epilogue_)) pipeline_.consumer_wait();
   }
   RL_DEVICE void release() {
-    if (has_column_bias(epilogue_)) pipeline_.empty(pipeline_.stage()).arrive();
-    pipeline_.advance();
+    if (uses_bias_pipeline<Traits>(epilogue_)) pipeline_.empty(pipeline_.stage()).arrive();
+    skip();
   }
   RL_DEVICE void sit_out() {
     acquire();
     release();
   }
   // Steps over a tile that the other ping-pong consumer takes.
-  RL_DEVICE void skip() { pipeline_.advance(); }
+  RL_DEVICE void skip() {
+    pipeline_.advance();
+    if (has_scale<Traits>(epilogue_)) pipeline_.advance();
+  }
 
   RL_DEVICE void add_to_columns(typename Traits::Accumulators& acc) const {
-    if (!has_column_bias(epilogue_)) return;
-    const auto* pairs = reinterpret_cast<const float2*>(pipeline_.data()) + warp_.lane % 4;
+    if (!uses_bias_pipeline<Traits>(epilogue_)) return;
+    const auto* pairs = stage_terms() + warp_.lane % 4;
     update(acc, [&](float sum, int, int i) {
       return sum + (i % 2 == 0 ? pairs[i / 4 * 4].x : pairs[i / 4 * 4].y);
     });
   }
 
-  // Computes alpha * acc + bias in place.
+  // Computes alpha * acc + bias in place, with any scale.
   RL_DEVICE void apply(const WorkItem& work, typename Traits::Accumulators& acc) const {
+    if (has_scale<Traits>(epilogue_)) [[unlikely]] {
+      const float2* pairs = stage_terms() + Traits::kColumns / 2 + warp_.lane % 4;
+      update(acc, [&](float sum, int, int i) {
+        return sum * (i % 2 == 0 ? pairs[i / 4 * 4].x : pairs[i / 4 * 4].y);
+      });
+    }
     if (epilogue_.alpha != 1.0F) [[unlikely]] {
       update(acc, [&](float sum, int, int) { return sum * epilogue_.alpha; });
     }
@@ -134,6 +182,8 @@ class TileBias {
         acc[block][i] = function(acc[block][i], block, i);
     }
   }
+
+  RL_DEVICE const float2* stage_terms() const { return reinterpret_cast<const float2*>(pipeline_.data()); }
 
   RL_DEVICE bool has_row_bias() const { return epilogue_.bias.present() && !has_column_bias(epilogue_); }
 

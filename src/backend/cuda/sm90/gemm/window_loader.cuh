@@ -14,9 +14,12 @@ class WindowLoader : public TmaLoader<Traits> {
                          Pipeline pipeline)
       : TmaLoader<Traits>(params, loads_b, position, pipeline), windows_(params.windows) {}
 
-  RL_DEVICE void load(const WorkItem& work) {
-    if (!this->load_params().has_windows) [[likely]]
-      return TmaLoader<Traits>::load(work);
+  // Windows have a role of their own. In one loop with the other loads, ptxas runs out of uniform registers,
+  // and the consumers spill.
+  static constexpr bool kCanTakeWarp = true;
+  RL_DEVICE static bool takes_warp_for_a(const GemmParams& params) { return params.loads[0].has_windows; }
+
+  RL_DEVICE void load_a_by_warp(const WorkItem& work) {
     // Each block that shares A has one box of it.
     const auto box = this->box_at(work, this->first_box());
     const int bytes = this->stage_bytes(work);
@@ -28,21 +31,25 @@ class WindowLoader : public TmaLoader<Traits> {
     Pipeline& pipeline = this->pipeline();
 #pragma unroll 1
     for (int k = work.k_begin; k < work.k_end; ++k, pipeline.advance()) {
-      const auto [filter_pos, stage] = windows_.stages_per_position.divide(k);
+      const auto [frame, in_frame] = windows_.frame_stages.divide(k);
+      const auto [filter_pos, stage] = windows_.stages_per_position.divide(in_frame);
       const auto [along_h, along_w] = windows_.filter_size_w.divide(filter_pos);
       corner.x = first_channel + stage * Traits::kStageK;
+      corner.w = image * windows_.frame_stride + frame * windows_.frame_dilation;
       const ptx::Im2colOffset offsets{static_cast<uint16_t>(along_w * windows_.along_w.dilation),
                                       static_cast<uint16_t>(along_h * windows_.along_h.dilation)};
       pipeline.producer_acquire();
-      Barrier& full = pipeline.full(pipeline.stage());
-      full.arrive_expecting(bytes);
-      if (!box.inside) continue;
-      if (this->load_params().boxes > 1) {
-        ptx::tma_multicast_windows(pipeline.data() + box.offset, *box.map, corner, offsets, full.word(),
-                                   this->sharer_mask());
-      } else {
-        ptx::tma_load_windows(pipeline.data() + box.offset, *box.map, corner, offsets, full.word());
+      if (ptx::elect_one()) {
+        Barrier& full = pipeline.full(pipeline.stage());
+        full.arrive_expecting(bytes);
+        if (box.inside && this->load_params().boxes > 1) {
+          ptx::tma_multicast_windows(pipeline.data() + box.offset, *box.map, corner, offsets, full.word(),
+                                     this->sharer_mask());
+        } else if (box.inside) {
+          ptx::tma_load_windows(pipeline.data() + box.offset, *box.map, corner, offsets, full.word());
+        }
       }
+      __syncwarp();
     }
   }
 

@@ -1,4 +1,4 @@
-"""Draws one picture with a diffusers pipeline as it is, and again with its UNet and decoder in ridgeline.
+"""Draws one picture or video with any pipeline of diffusers as it is, and again after `rl.accelerate`.
 
 Needs torch, transformers and diffusers. Prints both times, how far the pictures differ, and where a
 picture of one step spends its time.
@@ -15,18 +15,14 @@ import torch
 import ridgeline as rl
 
 
-def accelerate(pipeline: Any, freeze: bool) -> None:
-    for network in (pipeline.unet, pipeline.vae.decoder):
-        network.to(memory_format=torch.channels_last)
-        network.compile(backend="ridgeline", options={"freeze": freeze})
-
-
 def generate(pipeline: Any, prompt: str, steps: int) -> tuple[Any, float]:
+    """Returns the frames, of which a picture has one, and the seconds that they took."""
     start = time.perf_counter()
-    picture = pipeline(prompt, num_inference_steps=steps, generator=torch.Generator().manual_seed(0)).images[
-        0
-    ]
-    return picture, time.perf_counter() - start
+    generator = torch.Generator().manual_seed(0)
+    result = pipeline(
+        prompt=prompt, num_inference_steps=steps, generator=generator, output_type="np", return_dict=False
+    )[0]
+    return result.reshape(-1, *result.shape[-3:]), time.perf_counter() - start
 
 
 def main() -> None:
@@ -38,10 +34,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--freeze", action="store_true", help="promise that the weights will not change")
-    parser.add_argument("--output", default="ridgeline.png")
+    parser.add_argument("--fp8", action="store_true", help="trade accuracy for speed")
+    parser.add_argument("--output", default="ridgeline.png", help="a video becomes an animation")
     arguments = parser.parse_args()
 
-    dtype = torch.float32 if arguments.device == "cpu" else torch.float16
+    dtype = torch.float32 if arguments.device == "cpu" else torch.bfloat16
     pipeline = diffusers.DiffusionPipeline.from_pretrained(arguments.model, torch_dtype=dtype)
     pipeline.to(arguments.device).set_progress_bar_config(disable=True)
 
@@ -54,10 +51,11 @@ def main() -> None:
         return pictures[-1]
 
     theirs = generate_thrice("PyTorch")
-    accelerate(pipeline, arguments.freeze)
+    rl.accelerate(pipeline, freeze=arguments.freeze, quantize="fp8_e4m3" if arguments.fp8 else None)
     ours = generate_thrice("ridgeline")
-    ours.save(arguments.output)
-    difference = np.abs(np.asarray(ours, float) - np.asarray(theirs, float)).mean()
+    first, *rest = pipeline.numpy_to_pil(ours)
+    first.save(arguments.output, save_all=bool(rest), append_images=rest, duration=60)
+    difference = 255 * np.abs(ours - theirs).mean()
     print(f"mean difference: {difference:.2f} of 255\n")
     print(rl.compile_report(generate, pipeline, arguments.prompt, 1))
 

@@ -1,0 +1,52 @@
+"""A linear layer that multiplies in FP8, and that adapters and offloading still take for PyTorch's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import ridgeline
+from ridgeline._compile import kernels  # noqa: F401 - it defines the operators.
+from ridgeline._ops.schema import Array
+
+_BY_ROWS = (1, -1)
+
+
+class Fp8Linear(torch.nn.Linear):  # type: ignore[misc]
+    """The weight and the input each have a scale for each row.
+
+    `weight` holds the codes as bytes, so that no cast of the model changes them, and no adapter takes their
+    type.
+    """
+
+    @classmethod
+    def convert(cls, layer: Any) -> None:
+        """Changes the layer itself, so whatever holds it or has hooked it keeps working."""
+        quantized = ridgeline.quantize(layer.weight.detach(), "fp8_e4m3", block=_BY_ROWS)
+        layer.weight = torch.nn.Parameter(quantized.data.view(torch.uint8), requires_grad=False)
+        layer.register_buffer("weight_scale", quantized.scales)
+        layer.__class__ = cls
+
+    def _apply(self, function: Callable[[Array], Array], recurse: bool = True) -> Any:
+        scales = self._buffers["weight_scale"]
+        super()._apply(function, recurse)
+        self.weight_scale = scales.to(self.weight.device)
+        return self
+
+    def forward(self, x: Array) -> Array:
+        codes, scales = torch.ops.ridgeline_compiled.quantize_rows(x)
+        return torch.ops.ridgeline_compiled.scaled_linear(
+            codes,
+            scales,
+            _BY_ROWS,
+            self.weight,
+            self.weight_scale,
+            _BY_ROWS,
+            self.bias,
+            x.dtype,
+            None,
+            "first",
+            None,
+            None,
+            None,
+        )

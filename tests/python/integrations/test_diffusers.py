@@ -1,0 +1,124 @@
+"""Tiny pipelines of diffusers draw the same pictures after `accelerate`."""
+
+import pytest
+import torch
+
+import ridgeline as rl
+from harness.compiled import calls_in
+from harness.pipelines import PIPELINES, build
+from ridgeline._compile import costs
+from ridgeline._integrations.fp8_linear import Fp8Linear
+
+
+@pytest.fixture(autouse=True)
+def without_inductor(request, monkeypatch):
+    """Inductor takes seconds for each graph, so only the slow tests use it."""
+    torch.compiler.reset()
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(costs, "is_worth_fusing", lambda graph: False)
+
+
+def error(got, expected):
+    return float((got - expected).norm() / (expected - expected.mean()).norm())
+
+
+def assert_compiled(draw, *names):
+    report = rl.compile_report(draw)
+    assert set(names) <= set(calls_in(report))
+    assert not any("could not" in operation.reason for operation in report.operations)
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_draws_the_same_picture(name):
+    pipeline, draw = build(name)
+    expected = draw()
+    assert rl.accelerate(pipeline) is pipeline
+    assert error(draw(), expected) < 1e-4
+    assert_compiled(draw, "CONV3D" if name in ("wan", "qwen-image") else "CONV2D", "LAYER_NORM")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantize", [None, "fp8_e4m3"])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_on_a_gpu(name, quantize):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    pipeline, draw = build(name, "cuda", torch.float16)
+    expected = draw()
+    rl.accelerate(pipeline, quantize=quantize)
+    for _ in range(3):
+        assert error(draw(), expected) < (0.1 if quantize else 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_changing_resolution(name):
+    pipeline, draw = build(name)
+    sizes = [(32, 32), (48, 32), (64, 48)]
+    expected = [draw(*size) for size in sizes]
+    rl.accelerate(pipeline)
+    for size, picture in zip(sizes, expected, strict=True):
+        assert error(draw(*size), picture) < 1e-4
+    assert_compiled(lambda: draw(64, 48), "CONCATENATION")
+
+
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_fp8_takes_the_blocks_and_leaves_the_first_and_last_layers(name):
+    pipeline, draw = build(name)
+    expected = draw()
+    rl.accelerate(pipeline, quantize="fp8_e4m3")
+    taken = [name for name, layer in pipeline.transformer.named_modules() if isinstance(layer, Fp8Linear)]
+    assert taken
+    assert all("blocks." in name and "norm" not in name for name in taken)
+    assert 1e-4 < error(draw(), expected) < 0.1
+    assert_compiled(draw, "SCALED_LINEAR", "QUANTIZED_NORM")
+    with pytest.raises(RuntimeError, match="cannot be fused into FP8"):
+        pipeline.transformer.fuse_lora()
+
+
+def test_a_cast_leaves_fp8_weights_as_they_are():
+    layer = torch.nn.Linear(32, 16)
+    Fp8Linear.convert(layer)
+    before = [layer.weight.clone(), layer.weight_scale.clone()]
+    layer.half()
+    assert all(map(torch.equal, before, (layer.weight, layer.weight_scale)))
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8_e4m3"])
+def test_a_lora_can_be_added_scaled_and_removed(quantize):
+    peft = pytest.importorskip("peft")
+    pictures = []
+    for accelerates in (False, True):
+        pipeline, draw = build("flux")
+        if accelerates:
+            rl.accelerate(pipeline, quantize=quantize)
+        own = [draw()]
+        torch.manual_seed(2)
+        pipeline.transformer.add_adapter(
+            peft.LoraConfig(r=4, lora_alpha=16, target_modules=["to_v", "proj_mlp"], init_lora_weights=False)
+        )
+        own.append(draw())
+        pipeline.transformer.set_adapters("default", -1.0)
+        own.append(draw())
+        pipeline.unload_lora_weights()
+        pictures.append([*own, draw()])
+    change = error(pictures[0][1], pictures[0][0])
+    for expected, got in zip(*pictures, strict=True):
+        assert error(got, expected) < (change / 3 if quantize else 1e-4)
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("kind", ["model", "sequential"])
+def test_offloading_before_or_after(kind, first):
+    pipeline, draw = build("flux")
+    expected = draw()
+    steps = [
+        lambda: rl.accelerate(pipeline),
+        lambda: getattr(pipeline, f"enable_{kind}_cpu_offload")(
+            device="cuda" if torch.cuda.is_available() else "cpu"
+        ),
+    ]
+    for step in reversed(steps) if first else steps:
+        step()
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert error(draw().cpu(), expected) < 1e-4
