@@ -42,7 +42,7 @@ def _why_cudnn_is_faster(node: Node, weight: Node, stride: list[int], groups: in
     if window_bytes <= _FEW_WINDOW_BYTES or is_depthwise or (groups == 1 and not windows_overlap):
         return ""
     if groups == 1 and channels <= 4:
-        return "cuDNN is faster on few channels at a stride above 2" if max(stride) > 2 else ""
+        return ""
     least = 32 if groups == 1 else 64
     return f"cuDNN is faster with under {least} channels in a group" if channels < least else ""
 

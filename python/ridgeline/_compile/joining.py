@@ -110,7 +110,11 @@ class _Recipe:
 
     def add(self, part: Node, chain: list[Node]) -> None:
         """With no chain, the part is copied."""
-        given = dict(chain[0].kwargs) if chain else {"x": part}
+        given = (
+            {name: value for name, value in chain[0].kwargs.items() if name != "into"}
+            if chain
+            else {"x": part}
+        )
         entry: dict[str, Any] = {
             "length": self._size_indices([shape_of(part)[self.whole["axis"]]])[0],
             "tensors": {},

@@ -76,6 +76,13 @@ class HeadUnit {
     }
   }
 
+  // The same unit of another head, which has this one's tables and norm.
+  RL_HOST_DEVICE HeadUnit of(const Head& other) const {
+    HeadUnit unit = *this;
+    for (int half = 0; half < 2; ++half) unit.x_[half] = Quads::load(other.x, columns_[half], lengths_[half]);
+    return unit;
+  }
+
   RL_HOST_DEVICE float sum_of_squares() const {
     float sum = 0;
     for (int i = 0; i < 8; ++i) sum = fmaf(x_[i / 4][i % 4], x_[i / 4][i % 4], sum);
@@ -84,7 +91,10 @@ class HeadUnit {
 
   // `squares` is the sum over the whole head.
   RL_HOST_DEVICE void write(const Head& head, const Rotation& rotation, float squares) const {
-    const float factor = 1 / sqrtf(squares / static_cast<float>(head.columns) + rotation.epsilon);
+    const float factor =
+        head.norm.present()
+            ? inverse_root(squares * (1 / static_cast<float>(head.columns)) + rotation.epsilon)
+            : 1;
     float values[8];
     for (int i = 0; i < 8; ++i) {
       values[i] = x_[i / 4][i % 4];
@@ -97,6 +107,14 @@ class HeadUnit {
   }
 
  private:
+  RL_HOST_DEVICE static float inverse_root(float value) {
+#ifdef __CUDA_ARCH__
+    return rsqrtf(value);
+#else
+    return 1 / sqrtf(value);
+#endif
+  }
+
   // A pair's two values are kDistance apart in `values`.
   template <int kDistance>
   RL_HOST_DEVICE void turn(const Rotation& rotation, float (&values)[8]) const {

@@ -43,7 +43,7 @@ def both_algorithms(backend, x, weight, dtype="float16", **settings):
 def test_every_configuration_gives_the_same_bits(hopper, case):
     trial = Trial(hopper, replace(case, algorithm="winograd"))
     first = trial.run()
-    assert len(winograd_kernels(trial)) == 2
+    assert len(winograd_kernels(trial)) == 4
     with rl.options(num_sms=2):
         for name in winograd_kernels(trial):
             assert np.array_equal(trial.run(name), first)

@@ -136,15 +136,16 @@ def weights_of_other_scores(logits):
         (weights_of_other_scores, False),
     ],
 )
-def test_routers(device, router, is_ours):
+@pytest.mark.parametrize(("tokens", "name"), [(5, "ROUTED_MOE"), (40, "ROUTE")])
+def test_routers(device, router, is_ours, tokens, name):
     def layer(x, up, down):
         ids, weights = router(x[:, :8])
         return x + kernels.OPERATORS[kernels.moe](
             x, up, down, ids, weights, None, None, "swiglu", "first", (), None, False
         )
 
-    calls = check(layer, *normal(device, (5, 16), (8, 32, 16), (8, 16, 16)))
-    assert ("ROUTE" in calls, "topk" in calls, "add" in calls) == (is_ours, not is_ours, False)
+    calls = check(layer, *normal(device, (tokens, 16), (8, 32, 16), (8, 16, 16)))
+    assert (name in calls, "topk" in calls, "add" in calls) == (is_ours, not is_ours, False)
 
 
 @pytest.mark.parametrize(

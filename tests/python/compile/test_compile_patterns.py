@@ -416,7 +416,7 @@ FROZEN = {
     "batch norm": (
         lambda: nn.Sequential(nn.Conv2d(16, 16, 3), trained_batch_norm(), nn.ReLU(inplace=True)),
         IMAGES,
-        {"CONV2D": 1, "batch_norm": 1, "relu": 1},
+        {"CONV2D": 1, "factors of batch_norm": 2},
         {"CONV2D": 1},
     ),
     "siblings": (
@@ -427,7 +427,7 @@ FROZEN = {
             v=nn.Linear(16, 8),
         ),
         ROWS,
-        {"LINEAR": 3, "cat": 1},
+        {"LINEAR": 3},
         {"LINEAR": 1, "cat": 1},
     ),
     "separate gate": (
@@ -446,7 +446,7 @@ FROZEN = {
             lambda x, a, b: torch.cat([a(x) + b.bias, b(x)]), a=nn.Linear(16, 8), b=nn.Linear(16, 8)
         ),
         ROWS,
-        {"LINEAR": 2, "cat": 1},
+        {"LINEAR": 2},
         {"LINEAR": 1, "cat": 1},
     ),
 }

@@ -35,11 +35,11 @@ class Case:
     upsample: int = 1
     dtype: str = "float16"
     bias: str | None = "shared"  # Or "per image".
-    gain: bool = False
     activation: str | None = None
     residual: str | None = None  # "whole", "out" or "per image".
     algorithm: str = "direct"
     layout: str = "channels-last"
+    gain: bool = False
     layouts: dict = field(default_factory=dict)  # The layouts of the arrays that differ from `layout`.
 
     def __str__(self):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ridgeline as rl
-from harness.compiled import calls_in
+from harness.compiled import calls_in, dtype_on
 from harness.pipelines import PIPELINES, build
 from ridgeline._compile import costs
 from ridgeline._integrations.fp8_linear import Fp8Linear
@@ -59,7 +59,7 @@ def test_changing_resolution(name):
     rl.accelerate(pipeline)
     for size, picture in zip(sizes, expected, strict=True):
         assert error(draw(*size), picture) < 1e-4
-    assert_compiled(lambda: draw(64, 48), "CONCATENATION")
+    assert_compiled(lambda: draw(64, 48), "ATTENTION")
 
 
 @pytest.mark.parametrize("name", ["flux", "wan"])
@@ -71,7 +71,7 @@ def test_fp8_takes_the_blocks_and_leaves_the_first_and_last_layers(name):
     assert taken
     assert all("blocks." in name and "norm" not in name for name in taken)
     assert 1e-4 < error(draw(), expected) < 0.1
-    assert_compiled(draw, "SCALED_LINEAR", "QUANTIZED_NORM")
+    assert_compiled(draw, "QUANTIZE", "LAYER_NORM", "LINEAR")
     with pytest.raises(RuntimeError, match="cannot be fused into FP8"):
         pipeline.transformer.fuse_lora()
 
@@ -107,18 +107,22 @@ def test_a_lora_can_be_added_scaled_and_removed(quantize):
         assert error(got, expected) < (change / 3 if quantize else 1e-4)
 
 
-@pytest.mark.parametrize("first", [False, True])
-@pytest.mark.parametrize("kind", ["model", "sequential"])
-def test_offloading_before_or_after(kind, first):
-    pipeline, draw = build("flux")
+@pytest.mark.parametrize("offloads_first", [False, True])
+@pytest.mark.parametrize("kind", ["model", "sequential", "group"])
+def test_offloading_before_or_after(device, kind, offloads_first):
+    if (kind, device) == ("sequential", "cpu"):
+        pytest.skip("diffusers cannot offload layer by layer to the device that it runs on")
+    pipeline, draw = build("flux", device, dtype_on(device))
     expected = draw()
-    steps = [
-        lambda: rl.accelerate(pipeline),
-        lambda: getattr(pipeline, f"enable_{kind}_cpu_offload")(
-            device="cuda" if torch.cuda.is_available() else "cpu"
-        ),
-    ]
-    for step in reversed(steps) if first else steps:
+
+    def offload():
+        if kind == "group":
+            pipeline.transformer.enable_group_offload(torch.device(device), num_blocks_per_group=1)
+        else:
+            getattr(pipeline, f"enable_{kind}_cpu_offload")(device=device)
+
+    steps = [lambda: rl.accelerate(pipeline), offload]
+    for step in reversed(steps) if offloads_first else steps:
         step()
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        assert error(draw().cpu(), expected) < 1e-4
+    for _ in range(3):
+        assert error(draw(), expected) < (1e-4 if device == "cpu" else 0.01)

@@ -6,6 +6,7 @@ import torch
 
 import ridgeline as rl
 from harness import conv, reference
+from harness.backends import NumpyBackend
 from harness.placement import Placed
 from harness.rotation import normal
 from ridgeline import _native
@@ -198,3 +199,20 @@ def test_the_gradient_of_a_scaled_layer_is_refused():
     x = torch.ones(2, 4, requires_grad=True)
     with pytest.raises(RuntimeError, match="a call with a scale has no gradient"):
         rl.linear(x, torch.ones(3, 4), scale=torch.ones(3)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 9, 264), "bfloat16"), ((5, 8960), "float16"), ((4, 20480), "bfloat16")], ids=str
+)
+def test_long_rows_are_quantised_as_on_the_cpu(backend, shape, dtype):
+    values = reference.rounded(np.random.default_rng(0).normal(size=shape), dtype)
+    values[..., 0, :], values[..., 1, -1], values[..., 2, 5], values[..., 3, 2] = 0, -300, np.nan, np.inf
+    results = []
+    for each in (backend, NumpyBackend()):
+        out = Placed(each, shape, "float32")
+        rl.dequantize(
+            rl.quantize(Placed(each, shape, dtype, values=values).array, "fp8_e4m3", block=(1, -1)),
+            out=out.array,
+        )
+        results.append(out.inside(out.download()))
+    np.testing.assert_array_equal(*results)

@@ -196,7 +196,7 @@ X = np.ones((2, 6, 4), np.float32)
         (lambda: rl.group_norm(X, 0), "group_norm: num_groups is 0"),
         (lambda: rl.group_norm(X[0, 0], 1), r"group_norm: .*must be \[N, C, ...\]"),
         (lambda: rl.group_norm(X, 2, X[0, 0]), r"group_norm: weight has shape \[4\], but must be \[6\]"),
-        (lambda: rl.layer_norm(X, None, X[0]), r"layer_norm: bias has shape \[6, 4\]"),
+        (lambda: rl.layer_norm(X, None, X[0].T), r"layer_norm: bias has shape \[4, 6\]"),
         (lambda: rl.layer_norm(X, eps=-1), "layer_norm: eps is -1"),
         (lambda: rl.layer_norm(X[0, 0, 0]), "layer_norm: .*at least one axis"),
         (lambda: rl.layer_norm(X, out=X[::-1]), "layer_norm: out overlaps x"),

@@ -29,6 +29,8 @@ pytestmark = pytest.mark.emulated
         ((3, 2, 600), (3, 1, 288), "float32", "float32", "dense", {"norm": True}),
         ((2, 3, 2, 4, 23), (3, 1, 4, 5), "bfloat16", "float16", "odd-pitch", {"norm": True}),
         ((7, 14), (14,), "float32", "float32", "transposed", {"full_tables": True}),
+        ((1400, 6, 40), (1400, 1, 32), "bfloat16", "float32", "dense", {"full_tables": True, "norm": True}),
+        ((4, 2050, 16), (2050, 8), "float16", "float16", "dense", {}),
         ((6,), (0,), "float16", "float16", "dense", {}),
     ],
     ids=str,

@@ -81,28 +81,39 @@ RL_DEVICE void store_quantized(const RowNormProblem& problem, const Place& place
     write_at(problem.out_scales.address(place.batch, place.row, column / kScaleColumns), block.scale);
 }
 
-// Stores a row in any type. `for_each_result(visit)` computes it, and calls visit(column, inside, values).
-template <class ForEachResult>
-RL_DEVICE void store_results(const RowNormProblem& problem, const Place& place, const Team& team,
-                             std::byte* out, ForEachResult&& for_each_result) {
-  BlockScale whole{};
-  if (problem.scales_whole_rows) {
-    uint32_t amax = 0;
-    for_each_result([&](int /*column*/, bool inside, const VectorValues& values) {
+// In these two, `for_each_result(visit)` computes a row, and calls visit(index, column, inside, values) for
+// each of the thread's vectors.
+template <int kVectors, class ForEachResult>
+RL_DEVICE void store_with_one_scale(const RowNormProblem& problem, const Place& place, const Team& team,
+                                    int held, ForEachResult&& for_each_result) {
+  VectorValues results[kVectors] = {};
+  uint32_t amax = 0;
+  for_each_result([&](int index, int /*column*/, bool inside, const VectorValues& values) {
 #pragma unroll
-      for (const float value : values) amax = max(amax, inside ? magnitude_bits(value) : 0);
-    });
-    whole = RowNormProblem::scale_rule().choose(team.maximum(amax), 1.0F);
+    for (int i = 0; i < kVectorValues; ++i) {
+      results[index][i] = values[i];
+      if (inside) amax = max(amax, magnitude_bits(values[i]));
+    }
+  });
+  const BlockScale whole = RowNormProblem::scale_rule().choose(team.maximum(amax), 1.0F);
+  if (held > 0 && team.member() == 0)
+    write_at(problem.out_scales.address(place.batch, place.row, 0), whole.scale);
+  std::byte* out = problem.out.address(place.batch, place.row, team.member() * kVectorValues);
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+#pragma unroll
+    for (float& value : results[i]) value *= whole.multiplier;
+    const Words<kVectorValues> codes{{round_four<E4m3>(results[i]), round_four<E4m3>(results[i] + 4)}};
+    if (i < held)
+      write_at(out + i * team.size() * kVectorValues, whole.valid() ? codes : Words<kVectorValues>{});
   }
-  for_each_result([&](int column, bool inside, VectorValues& values) {
-    if (problem.scales_whole_rows) {
-#pragma unroll
-      for (float& value : values) value = whole.valid() ? value * whole.multiplier : 0.0F;
-      if (inside)
-        write_at(out + column,
-                 Words<kVectorValues>{{round_four<E4m3>(values), round_four<E4m3>(values + 4)}});
-      if (inside && column == 0) write_at(problem.out_scales.address(place.batch, place.row, 0), whole.scale);
-    } else if (problem.out_scales.present()) {
+}
+
+template <class ForEachResult>
+RL_DEVICE void store_in_any_type(const RowNormProblem& problem, const Place& place, std::byte* out,
+                                 ForEachResult&& for_each_result) {
+  for_each_result([&](int /*index*/, int column, bool inside, VectorValues& values) {
+    if (problem.out_scales.present()) {
 #pragma unroll
       for (float& value : values) value = inside ? value : 0;
       store_quantized(problem, place, column, inside, values);
@@ -146,9 +157,10 @@ RL_DEVICE void add_residual(const RowNormProblem& problem, const Place& place, c
   }
 }
 
-// The kernel that holds rows in registers. With kPlain (is_plain_norm, and no activation) it has code and
+// The kernel that holds rows in registers. With kPlain (see is_modulation) it has code and
 // registers only for the vectors that a thread holds.
-template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kVectors = kHeldVectors>
+template <Dtype kDtype, Dtype kFactors, bool kPlain = false, int kVectors = kHeldVectors,
+          bool kQuantizes = false>
 __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kVectors <= 3 ? 2 : 1)
     norm_held_rows(const __grid_constant__ RowParams params) {
   // Where registers allow, the weight and bias are loaded along with the row.
@@ -205,16 +217,18 @@ __global__ void __launch_bounds__(kLargestRowTeam, kPlain&& kVectors <= 3 ? 2 : 
                    problem.with_offset(kPlain || problem.weight.present() ? weight.vectors[i][j] : 1.0F),
                    bias.vectors[i][j]);
         if constexpr (!kPlain) activate(problem.activation, values);
-        visit(column, i < held, values);
+        visit(i, column, i < held, values);
       }
     };
     std::byte* out = problem.out.address(place.batch, place.row, 0);
-    if constexpr (kPlain) {
-      for_each_result([&](int column, bool inside, const VectorValues& values) {
+    if constexpr (kQuantizes) {
+      store_with_one_scale<kVectors>(problem, place, team, held, for_each_result);
+    } else if constexpr (kPlain) {
+      for_each_result([&](int /*index*/, int column, bool inside, const VectorValues& values) {
         if (inside) PackedVector<kDtype>::rounded(values).store(out + column * size_of(kDtype));
       });
     } else {
-      store_results(problem, place, team, out, for_each_result);
+      store_in_any_type(problem, place, out, for_each_result);
     }
   }
 }
@@ -286,21 +300,32 @@ __global__ void __launch_bounds__(kLargestRowTeam) norm_any_rows(const __grid_co
   }
 }
 
+template <Dtype kDtype, Dtype kFactors>
+auto held_kernel_with(const RowNormProblem& problem, int team) {
+  if constexpr (size_of(kDtype) == 2) {
+    const int64_t vectors = ceil_div(problem.columns, team * kVectorValues);
+    if (problem.scales_whole_rows)
+      return vectors <= 3 ? &norm_held_rows<kDtype, kFactors, true, 3, true>
+                          : &norm_held_rows<kDtype, kFactors, true, kHeldVectors, true>;
+    if (is_modulation(problem)) {
+      if (vectors <= 2) return &norm_held_rows<kDtype, kFactors, true, 2>;
+      return vectors == 3 ? &norm_held_rows<kDtype, kFactors, true, 3>
+                          : &norm_held_rows<kDtype, kFactors, true>;
+    }
+  }
+  return &norm_held_rows<kDtype, kFactors>;
+}
+
 template <Dtype kDtype>
 auto held_kernel(const RowNormProblem& problem, int team) {
   const Dtype factors = dtype_of_factors(problem);
-  if (factors == Dtype::kFloat32) return &norm_held_rows<kDtype, Dtype::kFloat32>;
-  if constexpr (kDtype == Dtype::kFloat32)
-    return factors == Dtype::kFloat16 ? &norm_held_rows<kDtype, Dtype::kFloat16>
-                                      : &norm_held_rows<kDtype, Dtype::kBfloat16>;
-  if constexpr (size_of(kDtype) == 2) {
-    if (is_plain_norm(problem) && problem.activation.kind == ActivationKind::kNone) {
-      const int64_t vectors = ceil_div(problem.columns, team * kVectorValues);
-      if (vectors <= 2) return &norm_held_rows<kDtype, kDtype, true, 2>;
-      return vectors == 3 ? &norm_held_rows<kDtype, kDtype, true, 3> : &norm_held_rows<kDtype, kDtype, true>;
-    }
+  if (factors == Dtype::kFloat32) return held_kernel_with<kDtype, Dtype::kFloat32>(problem, team);
+  if constexpr (kDtype == Dtype::kFloat32) {
+    return factors == Dtype::kFloat16 ? held_kernel_with<kDtype, Dtype::kFloat16>(problem, team)
+                                      : held_kernel_with<kDtype, Dtype::kBfloat16>(problem, team);
+  } else {
+    return held_kernel_with<kDtype, kDtype>(problem, team);
   }
-  return &norm_held_rows<kDtype, kDtype>;
 }
 
 auto held_kernel(const RowNormProblem& problem, int team) {

@@ -4,6 +4,7 @@
 #include "backend/cuda/common/ptx/global_memory.cuh"
 #include "backend/cuda/common/quantize/narrow.cuh"
 #include "backend/cuda/common/quantize/vector.cuh"
+#include "backend/cuda/common/quantize/whole_rows.h"
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/plan/quantize/gpu_plan.h"
 
@@ -127,11 +128,19 @@ class Slice {
     const Operand& target = problem_.quantized;
     const int64_t first_column = block_column_ * target.block_columns;
     const int64_t vectors_per_row = ceil_div(end_column() - first_column, kVectorLength);
-    const int64_t vectors = vectors_per_row * min(problem_.rows - first_row(), target.block_rows);
-    for (int64_t i = int64_t{part_} * kThreads + threadIdx.x; i < vectors; i += int64_t{slices_} * kThreads) {
-      const int64_t column = first_column + i % vectors_per_row * kVectorLength;
-      const VectorSpan span{batch_, first_row() + i / vectors_per_row, column,
-                            span_length(column, end_column())};
+    if (vectors_per_row <= 0) return;
+    // Stepping with a carry saves a 64-bit division for each vector.
+    const int64_t end_row = first_row() + min(problem_.rows - first_row(), target.block_rows);
+    const int64_t first = int64_t{part_} * kThreads + threadIdx.x;
+    const int64_t row_step = int64_t{slices_} * kThreads / vectors_per_row;
+    const int64_t vector_step = int64_t{slices_} * kThreads % vectors_per_row;
+    for (int64_t row = first_row() + first / vectors_per_row, vector = first % vectors_per_row;
+         row < end_row;) {
+      const int64_t column = first_column + vector * kVectorLength;
+      const VectorSpan span{batch_, row, column, span_length(column, end_column())};
+      vector += vector_step;
+      row += row_step + (vector >= vectors_per_row ? 1 : 0);
+      if (vector >= vectors_per_row) vector -= vectors_per_row;
       Values values;
       load_vector(problem_.plain, span, values);
       use(span, values);
@@ -197,6 +206,7 @@ __global__ void __launch_bounds__(kThreads) quantize_in_slices(const __grid_cons
 
 void launch_quantize(const Queue& queue, const QuantizeProblem& problem, const GpuQuantizePlan& plan,
                      std::byte* workspace) {
+  if (plan.row_team != 0) return launch_quantize_rows(queue, problem, plan);
   if (plan.lanes_per_block != 0) {
     const auto divisor = [](int64_t size) { return FastDivisor(static_cast<int>(size)); };
     const int vectors = static_cast<int>(problem.block_count()) * plan.lanes_per_block;

@@ -14,6 +14,7 @@ namespace ridgeline::gpu {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBundleHeads = 4;
 
 struct RopeParams {
   RopeProblem problem;
@@ -58,12 +59,78 @@ __global__ void __launch_bounds__(kThreads) rope(const __grid_constant__ RopePar
   }
 }
 
+// For long sequences, where the kernel above is bound by its instructions. A team takes several heads of one
+// token, and loads their tables once. `params.heads` counts such bundles.
+template <class Quads, class TableQuads>
+__global__ void __launch_bounds__(kThreads) rope_bundles(const __grid_constant__ RopeParams params) {
+  using Unit = HeadUnit<Quads, TableQuads>;
+  const RopeProblem& problem = params.problem;
+  const HeadArray& array = problem.arrays[0];
+  const int team = 1 << params.team_shift;
+  const int teams = kThreads >> params.team_shift;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+#pragma unroll 1
+  for (int first = static_cast<int>(blockIdx.x) * teams; first < params.head_count;
+       first += static_cast<int>(gridDim.x) * teams) {
+    const int index = first + static_cast<int>(threadIdx.x >> params.team_shift);
+    const auto [own_token, bundle] = params.heads.divide(min(index, params.head_count - 1));
+    const int64_t token = params.first_token + own_token;
+    const int count = index < params.head_count ? array.heads - bundle * kBundleHeads : 0;
+    const auto head_at = [&](int i) {
+      const auto row_of = [&](const Matrix& matrix) {
+        const int64_t row = min(bundle * kBundleHeads + i, array.heads - 1);
+        return Matrix{matrix.data +
+                      (token * matrix.batch_strides.outer + row * matrix.row_stride) * Quads::kSize};
+      };
+      const auto table = [&](const Matrix& matrix) {
+        return Matrix{matrix.data + token * matrix.batch_strides.outer * TableQuads::kSize};
+      };
+      return Head{row_of(array.x), row_of(array.out), table(problem.cos),     table(problem.sin),
+                  array.norm,      array.columns,     problem.rotation.turned};
+    };
+    const Unit leader(head_at(0), problem.rotation, static_cast<int>(threadIdx.x) & (team - 1));
+    const Unit units[kBundleHeads] = {leader, leader.of(head_at(1)), leader.of(head_at(2)),
+                                      leader.of(head_at(3))};
+    float squares[kBundleHeads] = {};
+    if (array.norm.present()) {
+#pragma unroll
+      for (int i = 0; i < kBundleHeads; ++i) squares[i] = units[i].sum_of_squares();
+      Team::add_among_lanes(squares, team);
+    }
+#pragma unroll
+    for (int i = 0; i < kBundleHeads; ++i) {
+      if (i < count) units[i].write(head_at(i), problem.rotation, squares[i]);
+    }
+  }
+}
+
+bool suits_bundles(const RopeProblem& problem) {
+  constexpr int kFewestHeads = 1 << 13;
+  const HeadArray& array = problem.arrays[0];
+  return !array.is_cached && array.turns && problem.heads() == array.heads && array.heads >= kBundleHeads &&
+         array.columns <= 8 * kWarpSize && !problem.positions.present() && problem.cos.row_stride == 0 &&
+         problem.sin.row_stride == 0 && problem.tokens * array.heads >= kFewestHeads;
+}
+
+struct RopeKernel {
+  void (*function)(RopeParams);
+  int heads_at_once = 1;
+};
+
+template <Dtype kDtype, Dtype kTableDtype>
+RopeKernel aligned_kernel(const RopeProblem& problem) {
+  if (suits_bundles(problem))
+    return {&rope_bundles<AlignedQuads<kDtype>, AlignedQuads<kTableDtype>>, kBundleHeads};
+  return {&rope<AlignedQuads<kDtype>, AlignedQuads<kTableDtype>>};
+}
+
 template <Dtype kDtype>
-auto kernel_for(const RopeProblem& problem) {
-  if (has_aligned_quads(problem, kDtype, kDtype)) return &rope<AlignedQuads<kDtype>, AlignedQuads<kDtype>>;
+RopeKernel kernel_for(const RopeProblem& problem) {
+  if (has_aligned_quads(problem, kDtype, kDtype)) return aligned_kernel<kDtype, kDtype>(problem);
   if (has_aligned_quads(problem, kDtype, Dtype::kFloat32))
-    return &rope<AlignedQuads<kDtype>, AlignedQuads<Dtype::kFloat32>>;
-  return &rope<StridedQuads, StridedQuads>;
+    return aligned_kernel<kDtype, Dtype::kFloat32>(problem);
+  return {&rope<StridedQuads, StridedQuads>};
 }
 
 void launch_rope(const Queue& queue, const RopeProblem& problem, int sm_limit) {
@@ -74,11 +141,12 @@ void launch_rope(const Queue& queue, const RopeProblem& problem, int sm_limit) {
   if (problem.arrays[0].x.dtype == Dtype::kFloat16) kernel = kernel_for<Dtype::kFloat16>(problem);
   const int units = std::clamp(ceil_div(problem.arrays[0].columns, 8), 1, kWarpSize);
   const int team_shift = std::bit_width(static_cast<unsigned>(units - 1));
-  const int64_t most_tokens = kMostHeads / problem.heads();
+  const int heads = ceil_div(problem.heads(), kernel.heads_at_once);
+  const int64_t most_tokens = kMostHeads / heads;
   for (int64_t token = 0; token < problem.tokens; token += most_tokens) {
-    const RopeParams params{problem, FastDivisor(problem.heads()), team_shift, token,
-                            static_cast<int>(smaller(most_tokens, problem.tokens - token)) * problem.heads()};
-    launch(queue, reinterpret_cast<const void*>(kernel),
+    const RopeParams params{problem, FastDivisor(heads), team_shift, token,
+                            static_cast<int>(smaller(most_tokens, problem.tokens - token)) * heads};
+    launch(queue, reinterpret_cast<const void*>(kernel.function),
            {looping_grid(ceil_div(params.head_count, kThreads >> team_shift), queue.gpu, sm_limit), kThreads},
            &params);
   }

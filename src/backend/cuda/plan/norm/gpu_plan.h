@@ -33,6 +33,13 @@ inline bool is_plain_norm(const RowNormProblem& problem) {
          !problem.residual.present();
 }
 
+// Whether it is a modulation, whose kernel has no code for any other feature.
+inline bool is_modulation(const RowNormProblem& problem) {
+  return size_of(problem.x.dtype) == 2 && problem.weight.present() && !problem.residual.present() &&
+         problem.activation.kind == ActivationKind::kNone &&
+         (problem.out.dtype == problem.x.dtype || problem.scales_whole_rows);
+}
+
 struct GpuRowNormPlan {
   // This many threads hold a row in their registers. It is 0 for the kernel that takes any row and reads it
   // again.
@@ -67,7 +74,7 @@ GpuRowNormPlan plan_gpu_norm(const RowNormProblem& problem, const Gpu& gpu, cons
 GpuGroupNormPlan plan_gpu_norm(const GroupNormProblem& problem, const Gpu& gpu, const Options& options);
 
 inline bool gpu_fuses(const RowNormProblem& problem, const Gpu& gpu, const Options& options) {
-  return plan_gpu_norm(problem, gpu, options).team > 0;
+  return is_modulation(problem) && plan_gpu_norm(problem, gpu, options).team > 0;
 }
 
 // A norm has no choice of kernels, so this lists only the planned one.

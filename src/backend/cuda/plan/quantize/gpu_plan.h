@@ -14,6 +14,7 @@ struct GpuQuantizePlan {
   int sm_limit = 0;
   // If not 0, this many lanes of a warp hold a whole scale block in their registers.
   int lanes_per_block = 0;
+  int row_team = 0;  // If that is 0 and this is not, so many threads hold a scale block that is a whole row.
   // Otherwise each of this many thread blocks reads a slice of the scale block twice. They agree on its
   // largest magnitude through the workspace, between two launches.
   int slices = 1;
