@@ -39,9 +39,6 @@ inline bool named_barrier_any(int id, int threads, bool flag) {
   named_barrier_sync(id, threads);
   return result;
 }
-inline bool named_barrier_any_unaligned(int id, int threads, bool flag) {
-  return named_barrier_any(id, threads, flag);
-}
 inline void named_barrier_arrive(int id, int threads) { emulator::block_barrier(id, threads, false); }
 template <int kRegisters>
 void shrink_registers() {}

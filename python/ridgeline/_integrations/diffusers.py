@@ -77,7 +77,7 @@ def _refuse_to_fuse(*_arguments: Any, **_keywords: Any) -> None:
     )
 
 
-def _quantize_to_fp8(model: Any) -> None:
+def quantize_to_fp8(model: Any) -> None:
     """Takes the layers inside lists of blocks, and so leaves the embedders and the output layer."""
     layers = {
         layer
@@ -105,7 +105,7 @@ def accelerate_model(model: Any, freeze: bool, quantize: str | None) -> None:
                 module.weight.data = module.weight.data.contiguous(memory_format=layout)
     quantize = None if _is_autoencoder(model) else quantize
     if quantize == "fp8_e4m3":
-        _quantize_to_fp8(model)
+        quantize_to_fp8(model)
     elif quantize is not None:
         for blocks in model.children():
             if isinstance(blocks, torch.nn.ModuleList):

@@ -187,6 +187,35 @@ TEST_F(Api, RotatesAndCaches) {
   EXPECT_EQ(caches, (Values{-2, 1, 3, 4}));
 }
 
+TEST_F(Api, DecodesRoutesIntoExpertsAndConvolvesVideos) {
+  std::vector<std::byte> workspace(1 << 12);
+  context.workspace = workspace.data();
+  context.workspace_size = workspace.size();
+  constexpr DLDataType kIndex{kDLInt, 32, 1};
+  std::vector<int32_t> indices{0, 1};
+  Values caches(4);
+  const Array head{left.data(), {1, 1, 2}};
+  ridgeline::attention_decode(context, Array{result.data(), {1, 1, 2}}, head, head,
+                              Array{right.data(), {1, 1, 2}}, Array{caches.data(), {1, 1, 1, 2}},
+                              Array{&caches[2], {1, 1, 1, 2}}, Array{indices.data(), {1, 1}, kIndex},
+                              Array{&indices[1], {1}, kIndex});
+  EXPECT_EQ(caches, (Values{1, 2, 5, 6}));
+  EXPECT_FLOAT_EQ(result[1], 6);
+
+  const Array experts{right.data(), {2, 1, 1}};
+  ridgeline::RoutedMoeOptions routing;
+  routing.renormalize = 1;
+  ridgeline::routed_moe(context, Array{result.data(), {1, 1}}, Array{&left[1], {1, 1}}, experts, experts,
+                        Array{left.data(), {1, 2}}, 1, routing);
+  EXPECT_FLOAT_EQ(result[0], 2 * 6 * 6);
+
+  ridgeline::Conv3dOptions causal;
+  causal.padding[0] = 1;
+  ridgeline::conv3d(context, Array{result.data(), {1, 4, 1, 1}}, Array{left.data(), {1, 4, 1, 1}},
+                    Array{right.data(), {1, 1, 2, 1, 1}}, causal);
+  EXPECT_EQ(result, (Values{6, 17, 28, 39}));
+}
+
 TEST_F(Api, RoutesAndSamples) {
   constexpr DLDataType kIndex{kDLInt, 32, 1};
   std::vector<int32_t> ids(4);

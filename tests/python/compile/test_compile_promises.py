@@ -231,13 +231,13 @@ def test_bad_options(options, message):
 @torch.no_grad()
 def test_inductor_gets_a_norm_beside_other_work_and_the_report_says_so(device):
     def function(x, weight, scale):
-        modulated = F.layer_norm(F.linear(x, weight), (64,)) * (1 + scale)
+        modulated = F.layer_norm(F.linear(x, weight), (64,)).sin() + scale
         return F.linear(F.layer_norm(F.linear(modulated, weight), (64,)), weight)
 
     ours, inputs = compiled(function, inductor=True), normal(device, (256, 64), (64, 64), (64,))
     assert_close(ours(*inputs), function(*inputs))
     report = rl.compile_report(ours, *inputs)
-    assert calls_in(report) == {"LINEAR": 3, "LAYER_NORM": 1, "layer_norm": 1, "add": 1, "mul": 1}
+    assert calls_in(report) == {"LINEAR": 3, "LAYER_NORM": 1, "layer_norm": 1, "add": 1, "sin": 1}
     assert {each.name: each.reason for each in report.operations if each.reason} == {
         "layer_norm": "Inductor fuses it with the work beside it"
     }
@@ -257,7 +257,10 @@ def test_options_are_read_in_each_call(inductor):
 @torch.no_grad()
 def test_each_operation_that_we_also_have_gets_a_reason(device):
     def function(x, w, q):
-        images = F.conv_transpose2d(x, w) + F.conv3d(x[:, :, None], w[:, :, None], padding=(0, 2, 2))[:, :, 0]
+        images = (
+            F.conv_transpose2d(x, w)
+            + F.conv3d(x[:, :, None], w[:, :4, None], padding=(0, 2, 2), groups=2)[:, :, 0]
+        )
         rows = F.layer_norm(F.scaled_dot_product_attention(q, q, q, dropout_p=0.5), (5, 16))
         return images, F.linear(rows.double(), q[0, 0].double()), q.flatten() @ q.flatten()
 

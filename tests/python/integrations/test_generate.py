@@ -57,7 +57,7 @@ def test_a_pretrained_model_gives_the_same_text(our_loop):
     ("kind", "expected"),
     [
         ("qwen3", {"RMS_NORM_LINEAR": 5, "LINEAR": 4}),
-        ("qwen3_moe", {"RMS_NORM_LINEAR": 3, "LINEAR": 4, "RMS_NORM": 2, "ROUTE": 2, "MOE": 2}),
+        ("qwen3_moe", {"RMS_NORM_LINEAR": 3, "LINEAR": 4, "RMS_NORM": 2, "ROUTED_MOE": 2}),
     ],
 )
 def test_a_layer_s_calls(device, kind, expected):
@@ -66,8 +66,7 @@ def test_a_layer_s_calls(device, kind, expected):
     calls.pop("MATMUL", None)  # Some releases of transformers make the rotary angles with one.
     assert {name: count for name, count in calls.items() if name.isupper()} == {
         **expected,
-        "ROPE_AND_CACHE": 2,
-        "ATTENTION_PAGED": 2,
+        "ATTENTION_DECODE": 2,
     }
     assert not {"add", "silu", "rsqrt", "topk", "neg"} & calls.keys()
 

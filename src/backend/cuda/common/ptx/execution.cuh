@@ -56,16 +56,6 @@ RL_DEVICE bool named_barrier_any(int id, int threads, bool flag) {
                : "memory");
   return any != 0;
 }
-// The same, for warps that arrive from different places in the code, which the aligned form forbids.
-RL_DEVICE bool named_barrier_any_unaligned(int id, int threads, bool flag) {
-  uint32_t any = 0;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
-      : "=r"(any)
-      : "r"(id), "r"(threads), "r"(int{flag})
-      : "memory");
-  return any != 0;
-}
 RL_DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -258,7 +258,7 @@ SharedLayout shared_layout(const GemmShape& shape, const HopperConfig& config) {
   layout.warp_barriers = layout.scale_barriers + 2 * scales.chunks * kBarrierBytes;
   layout.work_barriers =
       layout.warp_barriers + tile.consumer_warps() * (tile.store_slots + 1) * kBarrierBytes;
-  layout.work_entries = round_up(layout.work_barriers + 2 * kWorkStages * kBarrierBytes, kVectorBytes);
+  layout.work_entries = round_up(layout.work_barriers + (2 * kWorkStages + 1) * kBarrierBytes, kVectorBytes);
   const int end = tile.grouped() ? layout.work_entries + kWorkStages * work_entry_bytes(shape, tile)
                                  : layout.work_barriers;
   const int end_of_last_a = layout.store_slots - layout.stage_bytes + tile.rows * kStageKBytes;

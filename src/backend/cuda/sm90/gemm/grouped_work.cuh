@@ -40,7 +40,7 @@ class GroupedWork {
     const auto pass_on = [&](const WorkItem& work) {
       if (phase == kChecking) {
         phase = kPublishing;
-        if (!share_verdict(!is_first_item(work))) return true;
+        if (!send_verdict(!is_first_item(work))) return true;
       }
       publish(work, params_.has_sources);
       return phase == kPublishing;
@@ -60,9 +60,9 @@ class GroupedWork {
                                           static_cast<int>(gridDim.y), position_, pass_on);
       if (phase != kGuessing) break;
       phase = pipeline_.stage() > 0 ? kChecking : kPublishing;
-      if (phase == kPublishing) share_verdict(false);
+      if (phase == kPublishing) send_verdict(false);
     }
-    if (phase == kChecking) share_verdict(true);
+    if (phase == kChecking) send_verdict(true);
     publish({.batch_inner = kEnd, .row = rows.first, .valid_rows = rows.end - rows.first}, false);
     // Even with no work, this kernel must not end before the previous one, so one cluster always does the PDL
     // wait.
@@ -73,7 +73,7 @@ class GroupedWork {
   // already being filled, and sit_out(work) must drain them.
   template <class SitOut>
   RL_DEVICE void drop_wrong_guess(SitOut&& sit_out) {
-    if (!guesses() || !share_verdict(false)) return;
+    if (!guesses() || !receive_verdict()) return;
     pipeline_.consumer_wait();
     sit_out(WorkItem{.k_begin = first_stage_of(position_.split), .k_end = end_stage()});
     pipeline_.empty(pipeline_.stage()).arrive();
@@ -145,6 +145,7 @@ class GroupedWork {
  private:
   static_assert(sizeof(WorkItem) == kWorkEntryBytes);
   static constexpr int kVerdictBarrier = 1;  // Barrier 0 is __syncthreads.
+  static constexpr int kVerdictThreads = (Traits::kConsumerWarps + 1) * kWarpSize;
   static constexpr FastDivisor kStages{kWorkStages};
   static constexpr int kEnd = SegmentOf<int>::kNoGroup;
 
@@ -166,9 +167,18 @@ class GroupedWork {
            params_.scheduler.cluster().tiles() == 1 && load_params_.scheduler.segments() <= kWarpSize;
   }
 
-  // The scheduler's warp and the consumers meet here once, and all learn whether the guess was wrong.
-  RL_DEVICE static bool share_verdict(bool wrong) {
-    return ptx::named_barrier_any_unaligned(kVerdictBarrier, (Traits::kConsumerWarps + 1) * kWarpSize, wrong);
+  // The scheduler's warp tells the consumers, once, whether the guess was wrong. The word follows the
+  // barriers.
+  RL_DEVICE int& verdict() const { return *reinterpret_cast<int*>(&pipeline_.full(kWorkStages)); }
+  RL_DEVICE bool send_verdict(bool wrong) const {
+    if (ptx::lane_index() == 0) verdict() = wrong ? 1 : 0;
+    __syncwarp();
+    ptx::named_barrier_arrive(kVerdictBarrier, kVerdictThreads);
+    return wrong;
+  }
+  RL_DEVICE bool receive_verdict() const {
+    ptx::named_barrier_sync(kVerdictBarrier, kVerdictThreads);
+    return ptx::keep_uniform(verdict()) != 0;
   }
 
   RL_DEVICE bool is_first_item(const WorkItem& work) const {
