@@ -13,8 +13,8 @@ import transformers
 from ridgeline._integrations.diffusers import quantize_to_fp8
 
 
-@torch.no_grad()
 def main(name: str, picture: str) -> None:
+    torch.set_grad_enabled(False)
     image = transformers.image_utils.load_image(picture)
     pixels = transformers.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt").pixel_values
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)

@@ -3,7 +3,6 @@
 // another.
 #include "backend/cuda/common/conv/launch.h"
 #include "backend/cuda/common/ptx/execution.cuh"
-#include "backend/cuda/common/ptx/global_memory.cuh"
 #include "backend/cuda/common/ptx/math.cuh"
 #include "backend/cuda/common/ptx/pairs.cuh"
 #include "backend/cuda/plan/conv/compact.h"
@@ -89,20 +88,6 @@ RL_DEVICE void accumulate(const CompactWindows& windows, PixelPlace corner, int 
   }
 }
 
-// A tile's own loads are too few to hide the memory's latency. Each lane takes one cache line at a time.
-template <int kSide, int kStride>
-RL_DEVICE void prefetch(const CompactWindows& windows, PixelPlace corner, int first_channel) {
-  constexpr int kColumns = (kWidth - 1) * kStride + kSide;
-  constexpr int kPixels = ((kHeight - 1) * kStride + kSide) * kColumns;
-#pragma unroll 1
-  for (int pixel = ptx::lane_index(); pixel < kPixels; pixel += kWarpSize) {
-    const int y = corner.y * kStride - windows.along_h.padding + pixel / kColumns;
-    const int x = corner.x * kStride - windows.along_w.padding + pixel % kColumns;
-    if (windows.along_h.holds(y) && windows.along_w.holds(x))
-      ptx::prefetch(windows.x.image(corner.image) + windows.x.offset(y, x, first_channel));
-  }
-}
-
 template <Dtype kDtype>
 RL_DEVICE void finish(const WideParams& params, PixelPlace corner, int channel, Accumulators& acc) {
   const Epilogue& epilogue = params.epilogue;
@@ -150,14 +135,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll 1
   for (int item = begin; item < end; ++item) {
     const auto [of_channels, batch] = params.batches.divide(item);
+    if (item == begin || batch == 0) load_filters<kDtype, kSide>(params, of_channels * kChannels, filters);
     const int tile = batch * kWarps + ptx::warp_index();
-    const bool is_first = item == begin || batch == 0;
-#pragma unroll 1
-    for (int ahead = is_first ? 0 : 1; ahead < min(2, end - item); ++ahead) {
-      if (const int later = tile + ahead * kWarps; later < params.tiles.count())
-        prefetch<kSide, kStride>(params.windows, params.tiles.at(later), of_channels * kChannels);
-    }
-    if (is_first) load_filters<kDtype, kSide>(params, of_channels * kChannels, filters);
     const int channel = of_channels * kChannels + 2 * ptx::lane_index();
     if (tile >= params.tiles.count() || channel >= params.channels) continue;
     const PixelPlace corner = params.tiles.at(tile);
