@@ -72,9 +72,7 @@ def _compile(part: Any, **options: bool) -> None:
 
 
 def _refuse_to_fuse(*_arguments: Any, **_keywords: Any) -> None:
-    raise RuntimeError(
-        "ridgeline: a LoRA cannot be fused into FP8 weights; fuse it before accelerate, or leave it unfused"
-    )
+    raise RuntimeError("ridgeline: a quantised model cannot fuse or unfuse a LoRA; do that before accelerate")
 
 
 def quantize_to_fp8(model: Any) -> None:
@@ -95,7 +93,6 @@ def quantize_to_fp8(model: Any) -> None:
             size % _FP8_ALIGNMENT for size in layer.weight.shape
         ):
             Fp8Linear.convert(layer)
-    model.fuse_lora = _refuse_to_fuse
 
 
 def accelerate_model(model: Any, freeze: bool, quantize: str | None) -> None:
@@ -110,6 +107,9 @@ def accelerate_model(model: Any, freeze: bool, quantize: str | None) -> None:
         for blocks in model.children():
             if isinstance(blocks, torch.nn.ModuleList):
                 quantize_layers(blocks, quantize)
+    if quantize is not None:
+        # PEFT would stop at the first quantised layer, with the layers before it already changed.
+        model.fuse_lora = model.unfuse_lora = _refuse_to_fuse
     for part in _parts_to_compile(model):
         _compile(
             part, freeze=freeze, channels_last=_is_autoencoder(model), fp8_attention=quantize == "fp8_e4m3"

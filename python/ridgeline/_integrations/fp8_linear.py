@@ -7,6 +7,7 @@ import torch
 
 import ridgeline
 from ridgeline._compile import kernels  # noqa: F401 - it defines the operators.
+from ridgeline._integrations.read_only import read_only
 from ridgeline._ops.schema import Array
 
 _BY_ROWS = (1, -1)
@@ -15,22 +16,30 @@ _BY_ROWS = (1, -1)
 class Fp8Linear(torch.nn.Linear):  # type: ignore[misc]
     """The weight and the input each have a scale for each row.
 
-    `weight` holds the codes as bytes, so that no cast of the model changes them, and no adapter takes their
-    type.
+    `codes` holds bytes, so that no cast of the model changes them.
     """
 
     @classmethod
     def convert(cls, layer: Any) -> None:
         """Changes the layer itself, so whatever holds it or has hooked it keeps working."""
         quantized = ridgeline.quantize(layer.weight.detach(), "fp8_e4m3", block=_BY_ROWS)
-        layer.weight = torch.nn.Parameter(quantized.data.view(torch.uint8), requires_grad=False)
+        layer.weight_dtype = layer.weight.dtype
+        del layer.weight
+        layer.codes = torch.nn.Parameter(quantized.data.view(torch.uint8), requires_grad=False)
         layer.register_buffer("weight_scale", quantized.scales)
         layer.__class__ = cls
+
+    @property
+    def weight(self) -> Array:
+        """A dequantised copy, for code that reads its layers' weights."""
+        values = self.codes.view(torch.float8_e4m3fn).float() * self.weight_scale
+        return read_only(values.to(self.weight_dtype))
 
     def _apply(self, function: Callable[[Array], Array], recurse: bool = True) -> Any:
         scales = self._buffers["weight_scale"]
         super()._apply(function, recurse)
-        self.weight_scale = scales.to(self.weight.device)
+        self.weight_scale = scales.to(self.codes.device)
+        self.weight_dtype = function(scales.new_empty(0, dtype=self.weight_dtype)).dtype
         return self
 
     def forward(self, x: Array) -> Array:
@@ -39,7 +48,7 @@ class Fp8Linear(torch.nn.Linear):  # type: ignore[misc]
             codes,
             scales,
             _BY_ROWS,
-            self.weight,
+            self.codes,
             self.weight_scale,
             _BY_ROWS,
             self.bias,

@@ -7,6 +7,7 @@ import torch
 
 import ridgeline
 from ridgeline._compile import kernels
+from ridgeline._integrations.read_only import read_only
 from ridgeline._integrations.transformers.experts import Gate
 from ridgeline._ops.schema import Array
 from ridgeline._prepared import standing_for, unprepared
@@ -93,7 +94,7 @@ class QuantizedLinear(QuantizedLayer):
     def weight(self) -> Array:
         """A dequantised copy, for code that reads its layers' weights."""
         (held,) = self.weights
-        return held if torch.is_tensor(held) else ridgeline.dequantize(held.weight).to(held.dtype)
+        return held if torch.is_tensor(held) else read_only(ridgeline.dequantize(held.weight).to(held.dtype))
 
     @property
     def bias(self) -> Array | None:

@@ -8,6 +8,7 @@ from harness.compiled import calls_in, dtype_on
 from harness.pipelines import PIPELINES, build
 from ridgeline._compile import costs
 from ridgeline._integrations.fp8_linear import Fp8Linear
+from ridgeline._integrations.quantized_layers import QuantizedLinear
 
 
 @pytest.fixture(autouse=True)
@@ -72,16 +73,69 @@ def test_fp8_takes_the_blocks_and_leaves_the_first_and_last_layers(name):
     assert all("blocks." in name and "norm" not in name for name in taken)
     assert 1e-4 < error(draw(), expected) < 0.1
     assert_compiled(draw, "QUANTIZE", "LAYER_NORM", "LINEAR")
-    with pytest.raises(RuntimeError, match="cannot be fused into FP8"):
-        pipeline.transformer.fuse_lora()
+    for change in (pipeline.transformer.fuse_lora, pipeline.transformer.unfuse_lora):
+        with pytest.raises(RuntimeError, match="cannot fuse or unfuse"):
+            change()
 
 
 def test_a_cast_leaves_fp8_weights_as_they_are():
     layer = torch.nn.Linear(32, 16)
     Fp8Linear.convert(layer)
-    before = [layer.weight.clone(), layer.weight_scale.clone()]
+    before = [layer.codes.clone(), layer.weight_scale.clone()]
     layer.half()
-    assert all(map(torch.equal, before, (layer.weight, layer.weight_scale)))
+    assert all(map(torch.equal, before, (layer.codes, layer.weight_scale)))
+    assert layer.weight.dtype == torch.float16
+
+
+def adapted(**settings):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False, **settings)
+    return peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(128, 32)))[0]
+
+
+def quantize_base(layer, kind):
+    if kind == "fp8":
+        Fp8Linear.convert(layer.base_layer)
+    else:
+        weight = rl.quantize(layer.base_layer.weight.detach(), "int8")
+        layer.base_layer = QuantizedLinear(weight, layer.base_layer.bias, torch.float32)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_merging_an_adapter_into_quantised_weights_raises_and_changes_nothing(kind, safe_merge):
+    layer, x = adapted(), torch.randn(4, 128)
+    quantize_base(layer, kind)
+    before = layer(x)
+    with pytest.raises(RuntimeError, match="weight cannot be changed"):
+        layer.merge(safe_merge=safe_merge)
+    assert torch.equal(layer(x), before)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.T[0].zero_(),
+        lambda weight: weight.__setitem__(0, 1),
+        lambda weight: setattr(weight, "data", weight * 2),
+        lambda weight: torch.mul(weight, 2, out=weight),
+        torch.nn.init.normal_,
+    ],
+)
+def test_a_write_to_a_quantised_weight_raises(write):
+    layer = torch.nn.Linear(32, 16)
+    Fp8Linear.convert(layer)
+    with pytest.raises(RuntimeError, match="weight cannot be changed"):
+        write(layer.weight)
+
+
+def test_dora_reads_the_values_of_fp8_weights():
+    layer, x = adapted(use_dora=True), torch.randn(4, 128)
+    expected = layer(x)
+    quantize_base(layer, "fp8")
+    for call in (layer, torch.compile(layer, backend="ridgeline")):
+        assert error(call(x).detach(), expected.detach()) < 0.06
 
 
 @pytest.mark.parametrize("quantize", [None, "fp8_e4m3"])
