@@ -19,6 +19,8 @@ class Fp8Linear(torch.nn.Linear):  # type: ignore[misc]
     `codes` holds bytes, so that no cast of the model changes them.
     """
 
+    weight_dtype: Any
+
     @classmethod
     def convert(cls, layer: Any) -> None:
         """Changes the layer itself, so whatever holds it or has hooked it keeps working."""
