@@ -21,11 +21,7 @@ def test_a_pretrained_resnet(freeze):
     ours, images = compiled(model, freeze=freeze), torch.randn(1, 3, 96, 96)
     torch.testing.assert_close(ours(images).logits, model(images).logits, rtol=1e-3, atol=1e-3)
     calls = calls_in(rl.compile_report(ours, images))
-    # Weights that are not frozen are scaled only where they are smaller than the images.
-    assert (calls["CONV2D"], calls.get("batch_norm", 0) in (range(1) if freeze else range(1, 53))) == (
-        53,
-        True,
-    )
+    assert (calls["CONV2D"], calls.get("batch_norm", 0)) == (53, 0)
 
 
 @torch.no_grad()

@@ -317,7 +317,7 @@ def test_a_request_that_fails_and_requests_from_several_threads(device):
 def test_a_model_inside_a_wrapper_and_one_with_a_generate_of_its_own(our_loop):
     usual, _ = model_pair()
     inner = rl.accelerate(torch.nn.ModuleList([copy.deepcopy(usual)]))[0]
-    assert "ATTENTION_PAGED" in calls_in(rl.compile_report(inner.generate, **request()))
+    assert "ATTENTION_DECODE" in calls_in(rl.compile_report(inner.generate, **request()))
     usual.generate = own = mock.Mock()
     assert rl.accelerate(usual).generate is own
 
