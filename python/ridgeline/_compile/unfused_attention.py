@@ -128,6 +128,10 @@ def _fuse(node: Node, softmax: Node, masking: _Masking, user: Node) -> None:
     scale = math.prod((number_of(factor) ** power for factor, power in factors), start=1.0)
     ours = attend(node, q, k, v, mask, False, scale=scale, masked_rows_are_nan=calls(softmax, aten._softmax))
     if ours is not None:
+        # Our result is laid out like q, so passing through the flat shape of `bmm` would copy it.
+        restored = only_user(result)
+        if is_reshape(restored) and same_sizes(shape_of(restored), shape_of(ours)):
+            result = restored
         replace(result, reshaped(result, ours, shape_of(result)))
 
 

@@ -458,3 +458,18 @@ def test_frozen_pattern(device, name):
     model = build().to(device, dtype_on(device)).eval()
     assert check(model, *normal(device, shape)) == live
     assert check(model, *normal(device, shape), freeze=True) == frozen
+
+
+@pytest.mark.parametrize("windows", [(), (3,)])
+@torch.no_grad()
+def test_spelt_out_attention_merges_its_heads_without_a_copy(device, windows):
+    def attend(x):
+        q, k, v = (each.transpose(1, -2) for each in x.unbind(-3))
+        return (((q * 0.25) @ k.mT).softmax(-1) @ v).transpose(1, -2).flatten(-2)
+
+    (x,) = normal(device, (2, 5, *windows, 3, 2, 16))
+    ours = compiled(attend)
+    assert_close(ours(x), attend(x))
+    names = [operation.name for operation in rl.compile_report(ours, x).operations]
+    assert "attention" in names
+    assert not any(name.startswith("copy") for name in names)
