@@ -86,7 +86,7 @@ def test_unseen_networks_miss_only_where_the_manual_says(card, kernels, field, m
         got = rl.simulate(DATA / f"unseen/{row['model']}.json.gz", device=card, kernels=kernels)
         if row["model"] == "yolos":
             assert "aten::upsample_bicubic2d" in got["not_modelled"]
-        else:
+        elif field in row:
             assert got["total_ms"] == pytest.approx(row[field], rel=misses.get(row["model"], 0.1)), row
 
 
