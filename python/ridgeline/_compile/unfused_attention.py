@@ -23,6 +23,7 @@ from ridgeline._compile.nodes import (
     replace,
     same_sizes,
     shape_of,
+    value_of,
 )
 from ridgeline._compile.selection import is_fusible, leave
 from ridgeline._compile.views import (
@@ -129,9 +130,10 @@ def _fuse(node: Node, softmax: Node, masking: _Masking, user: Node) -> None:
     ours = attend(node, q, k, v, mask, False, scale=scale, masked_rows_are_nan=calls(softmax, aten._softmax))
     if ours is not None:
         # Our result is laid out like q, so passing through the flat shape of `bmm` would copy it.
-        restored = only_user(result)
+        restored: Node = only_user(result)
         if is_reshape(restored) and same_sizes(shape_of(restored), shape_of(ours)):
             result = restored
+            result.meta["eager"] = value_of(result)  # A view has none of its own. See layouts.py.
         replace(result, reshaped(result, ours, shape_of(result)))
 
 
