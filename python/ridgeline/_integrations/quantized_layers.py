@@ -17,6 +17,13 @@ from ridgeline._quantized import Quantized
 _MOST_ROWS_WITH_PLAIN_INPUT = 64
 
 
+def fp8_input_settings(weight: Quantized, x: Array) -> dict[str, Any]:
+    """The keywords with which `linear` or `moe` quantises x to suit the weight, where that is faster."""
+    if weight.format != "fp8_e4m3" or x.numel() <= _MOST_ROWS_WITH_PLAIN_INPUT * x.shape[-1]:
+        return {}
+    return {"quantize_input": "fp8_e4m3", "input_block": (1, -1) if weight.block[1] == -1 else None}
+
+
 class QuantizedWeight:
     """Holds a prepared weight. To `traced_with_weights`, it is a plain weight of `dtype`."""
 
@@ -50,13 +57,7 @@ class QuantizedWeight:
         return self._stacked
 
     def input_settings(self, x: Array) -> dict[str, Any]:
-        if (
-            self.weight.format != "fp8_e4m3"
-            or not x.is_cuda
-            or x.numel() <= _MOST_ROWS_WITH_PLAIN_INPUT * x.shape[-1]
-        ):
-            return {}
-        return {"quantize_input": "fp8_e4m3", "input_block": (1, -1) if self.weight.block[1] == -1 else None}
+        return fp8_input_settings(self.weight, x) if x.is_cuda else {}
 
 
 class QuantizedLayer(torch.nn.Module):  # type: ignore[misc]

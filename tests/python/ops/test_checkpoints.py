@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import ridgeline as rl
+from harness.checkpoints import COLUMNS, ROWS, awq, compressed, gptq
 
 torch = pytest.importorskip("torch")
-
-ROWS, COLUMNS = 256, 384
 
 
 @pytest.fixture(autouse=True)
@@ -23,35 +22,6 @@ def assert_reads_as(tensors, config, expected, rtol=0.0):
     weight = rl.Quantized.from_checkpoint(tensors, config)
     torch.testing.assert_close(rl.dequantize(weight), expected.float(), rtol=rtol, atol=0)
     return weight
-
-
-def compressed(preset, **changes):
-    """The tensors and the configuration that compressed-tensors saves, and the weight that it reads back."""
-    compressors = pytest.importorskip("compressed_tensors.compressors")
-    quantization = pytest.importorskip("compressed_tensors.quantization")
-    utils = pytest.importorskip("compressed_tensors.quantization.utils")
-    layer = torch.nn.Linear(COLUMNS, ROWS, bias=False)
-    original = layer.weight.normal_(mean=0.3).clone()
-    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    scheme.weights = scheme.weights.model_copy(update=changes)
-    quantization.initialize_module_for_quantization(layer, scheme)
-
-    # Calibration is left to the tool's user. This one takes the range of each block.
-    rows, columns = (*layer.weight_scale.shape, 1)[:2]
-    blocks = layer.weight.reshape(rows, ROWS // rows, columns, -1)
-    low, high, global_scale = blocks.amin((1, 3)), blocks.amax((1, 3)), None
-    if hasattr(layer, "weight_global_scale"):
-        global_scale = layer.weight_global_scale.data = utils.generate_gparam(low.min(), high.max())
-    scales, zeros = utils.calculate_qparams(low, high, scheme.weights, global_scale)
-    layer.weight_scale.data = scales.reshape(layer.weight_scale.shape)
-    layer.weight_zero_point.data = zeros.reshape(layer.weight_scale.shape)
-
-    compressors.compress_module(layer)
-    stored = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
-    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, format="mixed-precision")
-    compressors.decompress_module(layer)
-    assert (layer.weight - original).norm() < original.norm() / 4
-    return stored, config.model_dump(mode="json"), layer.weight
 
 
 @pytest.mark.parametrize(
@@ -95,39 +65,6 @@ def test_compressed_tensors_in_activation_order():
     config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
     codes = (tensors["weight_packed"][..., None] >> 4 * torch.arange(8) & 15).flatten(1) - 8
     assert_reads_as(tensors | {"weight_g_idx": groups}, config, codes * tensors["weight_scale"][:, groups])
-
-
-def rounded_layer(bits, group, symmetric):
-    """A layer, its scales and zero points as `[N, groups]`, and its weight, which they hold exactly."""
-    groups, length = (1, COLUMNS) if group == -1 else (COLUMNS // group, group)
-    scales = 2.0 ** torch.randint(-9, -5, (ROWS, groups))
-    zeros = (
-        torch.full((ROWS, groups), 2.0 ** (bits - 1))
-        if symmetric
-        else torch.randint(1, 2**bits, (ROWS, groups)).float()
-    )
-    codes = torch.randint(2**bits, (ROWS, COLUMNS))
-    layer = torch.nn.Linear(COLUMNS, ROWS, bias=False)
-    layer.weight.copy_((codes - zeros.repeat_interleave(length, 1)) * scales.repeat_interleave(length, 1))
-    return layer, scales, zeros
-
-
-def gptq(bits=4, group=128, symmetric=False, version="gptq"):
-    """Packed by AutoRound, which has a module for each version."""
-    name = "qlinear_torch_zp" if version == "gptq" else "qlinear_torch"
-    packer = pytest.importorskip(f"auto_round_extension.torch.{name}")
-    layer, scales, zeros = rounded_layer(bits, group, symmetric)
-    packed = packer.QuantLinear(bits, group, COLUMNS, ROWS, bias=False, g_idx=True)
-    packed.device = "cpu"
-    packed.pack(layer, scales, zeros, device="cpu")
-    config = {
-        "quant_method": "gptq",
-        "bits": bits,
-        "group_size": group,
-        "sym": symmetric,
-        "checkpoint_format": version,
-    }
-    return dict(packed.state_dict()), config, layer.weight
 
 
 @pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
@@ -201,14 +138,6 @@ def test_activation_order_is_never_ignored():
         rl.Quantized.concatenate([weight, other])
     with pytest.raises(ValueError, match=r"x must be an array of shape \[..., 384\]"):
         rl.linear(torch.ones(2, 400), weight)
-
-
-def awq(group=128):
-    packer = pytest.importorskip("auto_round.export.export_to_awq.utils").WQLinear_GEMM
-    layer, scales, zeros = rounded_layer(4, group, symmetric=False)
-    packed = packer.from_linear(layer, 4, group, scales=scales.T, zeros=zeros.T, device="cpu")
-    config = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM", "zero_point": True}
-    return dict(packed.state_dict()), config, layer.weight
 
 
 @pytest.mark.parametrize("group", [32, 128, -1])

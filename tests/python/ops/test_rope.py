@@ -125,6 +125,26 @@ def test_bad_indices_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, posit
         reference.assert_matches(got, expected, "bfloat16")
 
 
+@pytest.mark.sanitize
+def test_with_no_heads_of_q_it_fills_a_cache_that_keeps_each_key_beside_its_value(backend):
+    """The plug-in for vLLM writes and reads its cache so."""
+    (k, keys), (v, values), (_, cache) = (
+        normal(backend, seed, shape, "bfloat16", "dense")
+        for seed, shape in enumerate([(3, 2, 64)] * 2 + [(2, 16, 2, 128)])
+    )
+    halves = cache.array[..., :64], cache.array[..., 64:]
+    rl.rope_and_cache(
+        keys.array[:, :0], keys.array, values.array, None, None, None, *halves, indices(backend, [16, -1, 0])
+    )
+    stored = cache.values_after_writing(cache.download())
+    np.testing.assert_array_equal(stored[::-1, 0], np.concatenate([k, v], -1)[::2])
+    out = Placed(backend, (3, 2, 64), "bfloat16", "dense")
+    rl.attention_paged(
+        keys.array, *halves, indices(backend, [[1], [1], [0]]), indices(backend, [1, 0, 1]), out=out.array
+    )
+    np.testing.assert_array_equal(out.values_after_writing(out.download()), v * [[[1]], [[0]], [[1]]])
+
+
 def test_with_no_tables_it_only_stores():
     q, cache = np.arange(8, dtype=np.float32).reshape(1, 2, 4), np.zeros((2, 1, 2, 2, 4), np.float32)
     assert np.array_equal(rl.rope_and_cache(q, 2 * q, 3 * q, None, None, None, *cache, np.array([1])), q)
