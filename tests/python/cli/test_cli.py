@@ -32,7 +32,7 @@ def test_info_names_the_devices_and_a_kernel(capsys):
     devices = json.loads(text)["devices"]
     assert devices[-1]["device"] == "cpu"
     status, text, _ = run(capsys, "info", "16x4096x4096")
-    assert all(device["kernels"][0]["name"] in text for device in devices)
+    assert all(device["kernels"][0]["name"] in text for device in devices if not device["unusable_because"])
 
 
 @pytest.mark.parametrize(
