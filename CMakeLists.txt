@@ -163,7 +163,7 @@ set_target_properties(ridgeline_plan ridgeline_ops PROPERTIES INTERPROCEDURAL_OP
 
 if(RIDGELINE_PYTHON)
   find_package_headers(XLA_INCLUDE_DIR jaxlib xla/ffi/api/ffi.h)
-  find_sources(binding_sources bindings/*.cpp)
+  find_sources(binding_sources bindings/python/*.cpp bindings/xla/*.cpp)
   Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI ${binding_sources})
   target_include_directories(_native PRIVATE bindings)
   target_include_directories(_native SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")

@@ -4,7 +4,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test slow webgpu cuda harden neon macos emulate lint format sanitize wheel clean
+.PHONY: run test slow webgpu vllm mlx cuda harden neon macos emulate lint format sanitize wheel clean
 
 # The GPU kernels take minutes to compile, so `run` and `test` leave them out on a machine with no GPU.
 CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),AUTO,OFF)
@@ -24,7 +24,7 @@ test: $(VENV)/.test
 	$(call install,test,-DRIDGELINE_CUDA=$(CUDA) $(CHECKED))
 	cmake --build build/test
 	ctest --test-dir build/test --output-on-failure
-	$(PYTEST) -m 'not slow and not webgpu' $(TESTS)
+	$(PYTEST) -m 'not (slow or webgpu or vllm or mlx_extension)' $(TESTS)
 	if ridgeline info | grep -q 'hopper path'; then \
 	  RIDGELINE_CUDA_PATH=portable $(PYTEST) -m 'gpu and not slow' $(TESTS); fi
 
@@ -38,6 +38,18 @@ webgpu:
 	$(PYTEST) -m webgpu $(TESTS)
 	RIDGELINE_WEBGPU_LIBRARY=$(WGPU) $(PYTEST) -m webgpu $(TESTS)
 	RIDGELINE_WEBGPU_LIBRARY=$(WGPU) ctest --test-dir build/test --output-on-failure -R api
+
+# After `make test`: the plug-in, in a real vLLM engine on the CPU.
+vllm: $(VENV)/.vllm
+	$(PIP) install --quiet --no-compile --no-deps --upgrade --target build/vllm/site 'vllm==0.36.*' xgrammar
+	PYTHONPATH=build/vllm/site:tests/python $(PYTEST) tests/python/integrations/test_vllm.py $(TESTS)
+
+# After `make test`: builds the extension for MLX beside the environment, and tests and lints it.
+mlx: $(VENV)/.mlx $(VENV)/.lint
+	$(PIP) install --quiet --no-build-isolation --no-deps --upgrade --target build/mlx/site \
+	  -Cbuild-dir=$(abspath build/mlx/objects) ./bindings/mlx
+	PYTHONPATH=build/mlx/site pytest -q tests/python/frameworks/test_mlx.py $(TESTS)
+	clang-tidy --quiet -p build/mlx/objects bindings/mlx/primitive.cpp
 
 # Compiles the GPU kernels into a wheel, which needs nvcc but no GPU, and runs the C++ tests on that build.
 cuda: $(VENV)/.build
@@ -121,6 +133,6 @@ $(VENV)/.build: pyproject.toml
 	$(PIP) install --quiet --group build
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.macos: $(VENV)/.%: $(VENV)/.build
+$(VENV)/.test $(VENV)/.lint $(VENV)/.macos $(VENV)/.mlx $(VENV)/.vllm: $(VENV)/.%: $(VENV)/.build
 	$(PIP) install --quiet --no-compile --group $*
 	touch $@

@@ -45,19 +45,6 @@ int read_dtype_and_device(const ArrayName& name, PyObject* description, Tensor& 
   return static_cast<int>(rank);
 }
 
-void read_description(const ArrayName& name, PyObject* description, Tensor& tensor) {
-  const int rank = read_dtype_and_device(name, description, tensor);
-  for (int axis = 0; axis < rank; ++axis)
-    tensor.shape.push_back(integer_of(item(item(description, 0), axis)));
-  tensor.strides = contiguous_strides(tensor.shape);
-  for (int axis = 0; axis < rank && PyTuple_Size(description) > 4; ++axis)
-    tensor.strides[axis] = integer_of(item(item(description, 4), axis));
-}
-
-void read_either(const ArrayName& name, PyObject* array, Tensor& tensor) {
-  (PyCapsule_CheckExact(item(array, 0)) ? read_capsule : read_description)(name, array, tensor);
-}
-
 Object describe_results(const ResultTypes& types, const PythonSymbols& symbols) {
   const auto describe = [&](const ResultType& part) {
     const Object shape = tuple_of(part.shape, [&](Size size) { return symbols.object_of(size); });
@@ -71,6 +58,15 @@ Object describe_results(const ResultTypes& types, const PythonSymbols& symbols) 
 }
 
 }  // namespace
+
+void read_description(const ArrayName& name, PyObject* description, Tensor& tensor) {
+  const int rank = read_dtype_and_device(name, description, tensor);
+  for (int axis = 0; axis < rank; ++axis)
+    tensor.shape.push_back(integer_of(item(item(description, 0), axis)));
+  tensor.strides = contiguous_strides(tensor.shape);
+  for (int axis = 0; axis < rank && PyTuple_Size(description) > 4; ++axis)
+    tensor.strides[axis] = integer_of(item(item(description, 4), axis));
+}
 
 Object check_described(PyObject* const* slots) {
   const Call call(slots, read_attributes(slots), read_description);
@@ -111,6 +107,9 @@ Object infer_described(PyObject* const* slots) {
 }
 
 Object list_kernels(PyObject* const* slots) {
+  const auto read_either = [](const ArrayName& name, PyObject* array, Tensor& tensor) {
+    (PyCapsule_CheckExact(item(array, 0)) ? read_capsule : read_description)(name, array, tensor);
+  };
   const Call call(slots, read_attributes(slots), read_either);
   require_results(call.arguments(), check_shapes(call.arguments()));
   const Program program(call.arguments(), read_options(slots[kOptionsSlot]));

@@ -5,9 +5,13 @@
 // and so is each part of a result, as (shape, dtype name, order of its axes in memory).
 #pragma once
 
+#include "core/tensor.h"
+#include "dispatch/array_name.h"
 #include "python/object.h"
 
 namespace ridgeline::python {
+
+void read_description(const ArrayName& name, PyObject* description, Tensor& tensor);
 
 // Checks the call, and returns a tuple of its results' descriptions.
 Object check_described(PyObject* const* slots);

@@ -3,6 +3,7 @@
 #include "backend/cuda/plan/gemm/portable_tiles.h"
 #include "backend/cuda/plan/gemm/tiles.h"
 #include "python/call.h"
+#include "python/deferred.h"
 #include "python/described.h"
 #include "python/device_memory.h"
 #include "python/gil.h"
@@ -105,8 +106,8 @@ Object built_with_cuda() { return own(PyBool_FromLong(backend_for(DeviceKind::kC
 Object version() { return make_string(RIDGELINE_VERSION); }
 
 Object xla_handlers() {
-  return tuple_of(std::array{DeviceKind::kCpu, DeviceKind::kCuda},
-                  [](DeviceKind kind) { return own(PyCapsule_New(xla_handler(kind), nullptr, nullptr)); });
+  return tuple_of(ridgeline::xla_handlers(),
+                  [](void* handler) { return own(PyCapsule_New(handler, nullptr, nullptr)); });
 }
 
 template <Object (*kBody)()>
@@ -155,6 +156,8 @@ PyMethodDef methods[] = {query<schemas>("schemas"),
                          with_arguments<call_entry<check_described, kOptionsSlot>>("check"),
                          with_arguments<call_entry<infer_described, kCallSlots>>("infer"),
                          with_arguments<call_entry<list_kernels, kCallSlots>>("kernels"),
+                         with_arguments<call_entry<defer, kCallSlots>>("defer"),
+                         with_arguments<call_entry<dense_workspace, kCallSlots>>("dense_workspace"),
                          {"plan_prepared", plan_prepared, METH_VARARGS, nullptr},
                          with_arguments<call_entry<try_direct, kCallSlots>>("try_direct"),
                          with_arguments<call_entry<run_torch, kCallSlots>>("run_torch"),

@@ -144,6 +144,19 @@ ffi::Error on_gpu(void* stream, int32_t device, ffi::ScratchAllocator scratch, f
   });
 }
 
+// A command buffer replays what it recorded, so the workspace must be one of XLA's buffers: the last result.
+ffi::Error on_gpu_recordable(void* stream, int32_t device, ffi::RemainingArgs buffers,
+                             ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return handle(buffers, results, attributes, {DeviceKind::kCuda, device}, [&](const Program& program) {
+    const ffi::AnyBuffer workspace = *value_of(results.get<ffi::AnyBuffer>(results.size() - 1));
+    if (program.workspace_bytes() > workspace.size_bytes()) {
+      fail(Failure::kDevice, "it needs a workspace of ", program.workspace_bytes(),
+           " bytes on this GPU, but was traced with ", workspace.size_bytes());
+    }
+    program.launch(stream, workspace.untyped_data());
+  });
+}
+
 XLA_FFI_Error* cpu_entry(XLA_FFI_CallFrame* frame) {
   static const auto* handler = ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(on_cpu).release();
   return handler->Call(frame);
@@ -162,10 +175,23 @@ XLA_FFI_Error* gpu_entry(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+XLA_FFI_Error* recordable_entry(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::PlatformStream<void*>>()
+                                   .Ctx<ffi::DeviceOrdinal>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(on_gpu_recordable, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
 }  // namespace
 
-void* xla_handler(DeviceKind kind) {
-  return reinterpret_cast<void*>(kind == DeviceKind::kCpu ? &cpu_entry : &gpu_entry);
+std::array<void*, 3> xla_handlers() {
+  return {reinterpret_cast<void*>(&cpu_entry), reinterpret_cast<void*>(&gpu_entry),
+          reinterpret_cast<void*>(&recordable_entry)};
 }
 
 }  // namespace ridgeline

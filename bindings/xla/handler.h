@@ -2,10 +2,11 @@
 // the layout of each argument's buffers, the schema's attributes and the options, all by name.
 #pragma once
 
-#include "core/tensor.h"
+#include <array>
 
 namespace ridgeline {
 
-void* xla_handler(DeviceKind kind);
+// For the CPU, for a GPU, and for a GPU with a workspace as the last result, which XLA may record and replay.
+std::array<void*, 3> xla_handlers();
 
 }  // namespace ridgeline

@@ -5,17 +5,29 @@ import sys
 
 from ridgeline._frameworks.arrays import checked_framework, framework_of
 from ridgeline._frameworks.compiling import is_compiling, torch_is_imported
+from ridgeline._frameworks.jax import eager
 from ridgeline._native import try_direct
 from ridgeline._ops.options import OptionValues, state
-from ridgeline._ops.schema import SCHEMAS, Array, Attributes, Inputs
+from ridgeline._ops.schema import INDEX_OF, SCHEMAS, Array, Attributes, Inputs
 from ridgeline._prepared import unprepared
+from ridgeline._quantized import wrapped
 from ridgeline._reordered import Reordered, call_reordered
+
+# Its result depends on the device, which a traced array does not show.
+_TRANSFORM_FILTERS = INDEX_OF["transform_filters"]
 
 
 def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
     """Returns None, the one result, or a list of several. A new quantised one is the tuple of its parts."""
     # Dynamo cannot trace into the extension, so it is shown the registered operator.
     if not is_compiling():
+        if (
+            type(inputs[0]) in eager.concrete_types
+            and out is None
+            and operation != _TRANSFORM_FILTERS
+            and eager.are_concrete(inputs)
+        ):
+            return eager.run(_traced_by_jax, inputs, operation, attributes, state.values)
         result = try_direct(operation, inputs, out, attributes, state.values)
         if result is not NotImplemented:
             return result
@@ -25,6 +37,11 @@ def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attribut
         if isinstance(unprepared(argument), Reordered):
             return call_reordered(call, operation, inputs, out, attributes)
     return call_through_framework(operation, inputs, out, attributes, state.values)
+
+
+def _traced_by_jax(inputs: Inputs, operation: int, attributes: Attributes, options: OptionValues) -> Array:
+    results = call_through_framework(operation, inputs, None, attributes, options)
+    return list(map(wrapped, results)) if type(results) is list else wrapped(results)
 
 
 def call_through_framework(
@@ -50,9 +67,11 @@ def call_through_framework(
 
         return gradients.call(operation, inputs, out, attributes, options)
     if framework == "mlx":
-        from ridgeline._frameworks import mlx
+        from ridgeline._frameworks.mlx import copying, primitives
 
-        return mlx.call(operation, inputs, out, attributes, options)
+        return (primitives if primitives.extension() else copying).call(
+            operation, inputs, out, attributes, options
+        )
     from ridgeline._frameworks import ndarray
 
     return ndarray.call(operation, inputs, out, attributes, options)

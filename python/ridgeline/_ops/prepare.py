@@ -62,7 +62,9 @@ def _described(array: Array, framework: str) -> tuple[Any, ...]:
 
         return describe(shape, dtype, likely_device([array]))
     if framework == "mlx":
-        return describe(shape, dtype)
+        from ridgeline._frameworks.mlx import primitives
+
+        return describe(shape, dtype, *(primitives.current_place()[1:] if primitives.extension() else ()))
     if framework == "torch":
         place = ("cuda", array.device.index) if array.is_cuda else ()
         return (*describe(shape, dtype, *place), array.stride())

@@ -6,7 +6,8 @@ from numbers import Integral
 from typing import Any
 
 from ridgeline._frameworks.arrays import checked_framework, empty_beside, framework_of
-from ridgeline._keys import words_and_impl
+from ridgeline._frameworks.jax import eager
+from ridgeline._keys import Key, words_and_impl
 from ridgeline._ops.dispatch import call
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import INDEX_OF, Array, Attributes, dtype_name
@@ -72,9 +73,17 @@ def words_beside(words: Any, neighbour: Array, framework: str) -> Array:
 
 def _lies_beside(array: Array, neighbour: Array, framework: str) -> bool:
     """So that the kernel can read it."""
-    if framework == "mlx" or framework_of(array) != framework:
+    if framework_of(array) != framework:
         return False
+    if framework == "mlx":
+        return _mlx_is_lazy()
     return framework == "jax" or bool(array.device == neighbour.device)
+
+
+def _mlx_is_lazy() -> bool:
+    from ridgeline._frameworks.mlx import primitives
+
+    return primitives.extension() is not None
 
 
 def key_beside(data: Array, neighbour: Array, framework: str) -> tuple[Array | None, tuple[int, int]]:
@@ -85,6 +94,21 @@ def key_beside(data: Array, neighbour: Array, framework: str) -> tuple[Array | N
     words = first & _WORD, second & _WORD
     # As attributes, JAX would compile each key anew.
     return (words_beside(words, neighbour, framework), (0, 0)) if framework == "jax" else (None, words)
+
+
+def _traced_by_jax(
+    arrays: tuple[Any, ...],
+    function: str,
+    form: Any,
+    own_attributes: Any,
+    start: int | None,
+    total: int | None,
+    _options: Any,
+) -> Array:
+    """The options are those in effect, and only keep their compiled functions apart."""
+    return _sample(
+        function, arrays[0], form, own_attributes, arrays[1] if start is None else start, total, None, None
+    )
 
 
 def sample(
@@ -98,6 +122,30 @@ def sample(
     out: Array | None = None,
 ) -> Array:
     """For `fold_in`, `start` is its data."""
+    if (
+        like is out is None
+        and type(start) is int
+        and type(key._data if type(key) is Key else key) in eager.concrete_types
+    ):
+        if function == "fold_in":  # As a setting, every step would be compiled anew.
+            arrays: tuple[Any, ...]
+            arrays, start = (key, sys.modules["numpy"].uint32(start & _WORD)), None
+        else:
+            arrays = (key,)
+        return eager.run(_traced_by_jax, arrays, function, form, own_attributes, start, total, state.values)
+    return _sample(function, key, form, own_attributes, start, total, like, out)
+
+
+def _sample(
+    function: str,
+    key: Any,
+    form: tuple[tuple[int, ...], str],
+    own_attributes: tuple[float, ...],
+    start: Any,
+    total: int | None,
+    like: Array | None,
+    out: Array | None,
+) -> Array:
     data, impl = words_and_impl(function, key)
     is_number = isinstance(start, int | Integral)
     neighbour = like if out is None else out
@@ -122,17 +170,24 @@ def sample(
     if framework == "jax":
         from ridgeline._frameworks.jax import calls
 
+        eager.remember_type(key)
         # As an attribute, every step would be compiled anew.
         if folds and start_array is None:
             start, start_array = 0, words_beside(start, neighbour, framework)
         attributes = (impl, (0, 0), start, *after_start)
         return calls.call(INDEX_OF[function], (key_array, start_array), None, attributes, state.values, form)
+    if framework == "mlx" and _mlx_is_lazy():
+        from ridgeline._frameworks.mlx import primitives
+
+        attributes = (impl, words, start, *after_start)
+        return primitives.call(
+            INDEX_OF[function], (key_array, start_array), None, attributes, state.values, form
+        )
     if out is None:
         out = empty_beside(neighbour, "numpy" if framework == "mlx" else framework, *form)
     call(INDEX_OF[function], (key_array, start_array), out, (impl, words, start, *after_start))
     if framework == "mlx":
-        from ridgeline._frameworks import mlx
+        from ridgeline._frameworks.mlx import copying
 
-        mlx.check_device(function)
-        return mlx.from_numpy(out)
+        return copying.from_numpy(out)
     return out

@@ -48,7 +48,7 @@ def to_numpy(x: Array) -> Array:
             )
         return tensor.numpy()
     if framework == "mlx":
-        from ridgeline._frameworks import mlx
+        from ridgeline._frameworks.mlx import copying
 
-        return mlx.to_numpy(x)
+        return copying.to_numpy(x)
     return x.get() if framework == "cupy" else np.asarray(x)

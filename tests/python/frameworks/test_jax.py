@@ -69,6 +69,27 @@ def test_every_operation_under_jit_and_vmap(name, jax_device):
     assert_close(mapped[1], expected)
 
 
+def test_a_workspace_as_the_last_result(monkeypatch):
+    """That is the form that XLA can record on a GPU. The CPU's handler takes it too."""
+    from ridgeline._frameworks.jax import calls
+
+    function, operands = CALLS["moe"][0], operands_of("moe")
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(calls, "likely_device", lambda _: "cuda")
+        monkeypatch.setattr(calls, "_workspace_bytes", lambda *_: 1000)
+    compiled = jax.jit(lambda *arrays: function(*arrays))
+    assert "ridgeline_recordable" in compiled.lower(*operands).as_text()
+    assert_close(compiled(*operands), function(*operands))
+
+
+def test_eager_calls_follow_their_attributes_and_dtypes():
+    x = jnp.ones((1, 4))
+    assert [rl.addmm(x, x, jnp.eye(4), alpha=alpha)[0, 0] for alpha in (2, 3, jnp.float32(4))] == [3, 4, 5]
+    assert rl.linear(*[x.astype(jnp.bfloat16)] * 2).dtype == jnp.bfloat16
+    with pytest.raises(ValueError, match="linear: "):
+        rl.linear(x, x.T)
+
+
 def test_calls_keep_their_order_among_xla_s_own_kernels():
     @jax.jit
     def rotate(x):

@@ -10,14 +10,21 @@ import numpy as np
 
 from ridgeline import _native
 from ridgeline._frameworks.arrays import refuse_writes
+from ridgeline._frameworks.described import ResultForm, assembled, is_quantized, parts
+from ridgeline._frameworks.jax.batching import has_batch_axis, in_one_call
+from ridgeline._frameworks.jax.eager import remember_type
 from ridgeline._frameworks.jax.sharding import call_on_mesh
 from ridgeline._ops.options import OPTION_TYPES, OptionValues
 from ridgeline._ops.schema import BLOCK_COLUMNS, SCHEMAS, Array, Attributes, Inputs, describe
-from ridgeline._quantized import map_arrays
+from ridgeline._quantized import map_arrays, wrapped
 
-_TARGET = "ridgeline"
-for _platform, _handler in zip(("cpu", "CUDA"), _native.xla_handlers(), strict=True):
-    jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
+# XLA may record the second into a command buffer. Its last result is its workspace.
+_TARGET, _RECORDABLE_TARGET = "ridgeline", "ridgeline_recordable"
+_on_cpu, _on_gpu, _recordable_on_gpu = _native.xla_handlers()
+jax.ffi.register_ffi_target(_TARGET, _on_cpu, platform="cpu")
+jax.ffi.register_ffi_target(_TARGET, _on_gpu, platform="CUDA")
+jax.ffi.register_ffi_target(_RECORDABLE_TARGET, _on_cpu, platform="cpu")
+jax.ffi.register_ffi_target(_RECORDABLE_TARGET, _recordable_on_gpu, platform="CUDA")
 
 
 def _is_concrete(array: Array) -> bool:
@@ -37,20 +44,12 @@ def put_beside(array: Array, neighbour: Array) -> Array:
     return jax.numpy.asarray(array)
 
 
-def _is_quantized(described: Any) -> bool:
-    return not isinstance(described[1], str)
-
-
-def _parts(described: Any) -> list[Any]:
-    return [part for part in described[:3] if part is not None] if _is_quantized(described) else [described]
-
-
 def _layout(described: Any) -> Array:
     """Tells the handler how many buffers make up an array, and the format and block of a quantised one."""
     if described is None:
         return np.array([], np.int64)
-    scheme = [list(BLOCK_COLUMNS).index(described[3]), *described[4:]] if _is_quantized(described) else []
-    return np.array([len(_parts(described)), *scheme], np.int64)
+    scheme = [list(BLOCK_COLUMNS).index(described[3]), *described[4:]] if is_quantized(described) else []
+    return np.array([len(parts(described)), *scheme], np.int64)
 
 
 _ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
@@ -62,27 +61,51 @@ _ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def _workspace_bytes(
+    operation: int, inputs: Inputs, result_form: ResultForm | None, *settings: Any
+) -> int | None:
+    """The most that the call needs on any of this process's GPUs, or None in a build without CUDA."""
+    if not _native.built_with_cuda():
+        return None
+    indices = {gpu.device_kind: gpu.local_hardware_id for gpu in jax.local_devices(backend="gpu")}.values()
+    return max(
+        _native.dense_workspace(operation, *_described(inputs, result_form, "cuda", index), *settings)
+        for index in indices
+    )
+
+
+def _described(
+    inputs: Inputs, result_form: ResultForm | None, device: str, index: int = 0
+) -> tuple[Any, Any]:
+    return (
+        tuple(
+            map_arrays(lambda array: describe(array.shape, array.dtype.name, device, index), each)
+            for each in inputs
+        ),
+        result_form and describe(*result_form, device, index),
+    )
+
+
 def call(
     operation: int,
     inputs: Inputs,
     out: Array | None,
     attributes: Attributes,
     options: OptionValues,
-    result_form: tuple[tuple[int, ...], str] | None = None,
+    result_form: ResultForm | None = None,
 ) -> Array:
-    """`result_form` is the shape and dtype, for an operation that takes them from `out`."""
     schema = SCHEMAS[operation]
     refuse_writes(schema, inputs, out, "JAX")
     given = [array for _, array in schema.arrays(inputs, None)]
+    for array in given:
+        remember_type(array)
     device = likely_device(given)
 
     # Shapes are known while tracing, so a bad call raises here and not from inside XLA.
-    described = tuple(
-        map_arrays(lambda array: describe(array.shape, array.dtype.name, device), array) for array in inputs
-    )
-    results = _native.check(operation, described, result_form and describe(*result_form, device), attributes)
-    parts = [jax.ShapeDtypeStruct(*part[:2]) for result in results for part in _parts(result)]
-    for dtype in (part.dtype for part in parts):
+    described, result = _described(inputs, result_form, device)
+    results = _native.check(operation, described, result, attributes)
+    forms = [jax.ShapeDtypeStruct(*part[:2]) for result in results for part in parts(result)]
+    for dtype in (part.dtype for part in forms):
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise TypeError(f"{schema.name}: the result would be {dtype}, but jax_enable_x64 is off")
 
@@ -94,14 +117,35 @@ def call(
     # The last option, a kernel's name, is only for tests.
     named |= dict(zip(OPTION_TYPES, map(np.int64, options[:-1]), strict=False))
 
+    # XLA refuses to record a call that launches nothing.
+    is_recordable = device == "cuda" and any(form.size for form in forms)
+    workspace = (
+        _workspace_bytes(operation, inputs, result_form, attributes, options) if is_recordable else None
+    )
+
     def launch(types: Sequence[Any], *buffers: Array) -> Any:
-        return jax.ffi.ffi_call(_TARGET, types, vmap_method="sequential")(*buffers, **named)
+        if workspace is None:
+            return jax.ffi.ffi_call(_TARGET, types, vmap_method="sequential")(*buffers, **named)
+        types = [*types, types[0].update(shape=(workspace // 256 + 1, 256), dtype=np.uint8)]
+        return jax.ffi.ffi_call(_RECORDABLE_TARGET, types, vmap_method="sequential")(*buffers, **named)[:-1]
 
-    arrays = iter(call_on_mesh(schema.name, launch, parts, given))
+    def launch_batch(size: int, is_batched: Sequence[bool], arrays: Sequence[Array]) -> list[Array] | None:
+        remaining = iter(arrays)
+        whole = tuple(wrapped(map_arrays(lambda _: next(remaining), each)) for each in inputs)
+        names = [name.partition(".")[0] for name, _ in schema.arrays(inputs, None)]
+        batched = {name for name, flag in zip(names, is_batched, strict=True) if flag}
+        return in_one_call(
+            lambda arrays, changed: call(operation, arrays, None, changed, options),
+            schema,
+            attributes,
+            size,
+            whole,
+            batched,
+        )
 
-    def assembled(result: Any) -> Any:
-        if not _is_quantized(result):
-            return next(arrays)
-        return (*[None if part is None else next(arrays) for part in result[:3]], *result[3:])
-
-    return assembled(results[0]) if len(results) == 1 else [assembled(result) for result in results]
+    return assembled(
+        results,
+        call_on_mesh(
+            schema.name, launch, launch_batch if has_batch_axis(schema, attributes) else None, forms, given
+        ),
+    )

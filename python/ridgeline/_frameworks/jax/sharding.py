@@ -50,32 +50,44 @@ def aligned(function: str, arrays: Sequence[Array]) -> list[Array]:
 
 
 def call_on_mesh(
-    function: str, launch: Callable[..., Sequence[Array]], results: Sequence[Any], arrays: Sequence[Array]
+    function: str,
+    launch: Callable[..., Sequence[Array]],
+    launch_batch: Callable[..., Sequence[Array] | None] | None,
+    results: Sequence[Any],
+    arrays: Sequence[Array],
 ) -> Sequence[Array]:
-    """Calls `launch(results, *arrays)`, with results that vary over the mesh axes that any array does."""
-    if (mesh := _mesh_of(arrays)) is None:
-        return launch(results, *arrays)
-    arrays = aligned(function, arrays)
-    sharding, kind = jax.NamedSharding(mesh, jax.P()), jax.typeof(arrays[0]).manual_axis_type
-    typed = [
-        jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding, manual_axis_type=kind)
-        for result in results
-    ]
-    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+    """Calls `launch(results, *arrays)`, with results that vary over the mesh axes that any array does.
+
+    Under `vmap` it first tries `launch_batch(size, is_batched, arrays)`, and else loops over the samples.
+    """
+    typed = results
+    if (mesh := _mesh_of(arrays)) is not None:
+        arrays = aligned(function, arrays)
+        sharding, kind = jax.NamedSharding(mesh, jax.P()), jax.typeof(arrays[0]).manual_axis_type
+        typed = [
+            jax.ShapeDtypeStruct(result.shape, result.dtype, sharding=sharding, manual_axis_type=kind)
+            for result in results
+        ]
+    if (mesh is None and launch_batch is None) or not any(
+        isinstance(array, jax.core.Tracer) for array in arrays
+    ):
         return launch(typed, *arrays)
 
-    def sample_by_sample(_size: int, is_batched: Sequence[bool], *arrays: Array) -> tuple[Any, list[bool]]:
+    def whole_batch(size: int, is_batched: Sequence[bool], *arrays: Array) -> tuple[Any, list[bool]]:
         """`vmap` hides how its axis lies on the mesh, so the types are worked out again once that shows."""
         batch_axes = jax.typeof(arrays[is_batched.index(True)]).sharding.spec.partitions[0]
         whole = aligned(function, arrays)
 
         def one_sample(samples: dict[int, Array]) -> Sequence[Array]:
-            return call_on_mesh(function, launch, results, [samples.get(*pair) for pair in enumerate(whole)])
+            sample = [samples.get(*pair) for pair in enumerate(whole)]
+            return call_on_mesh(function, launch, launch_batch, results, sample)
 
-        stacked = jax.lax.map(one_sample, {i: array for i, array in enumerate(whole) if is_batched[i]})
+        stacked = None if launch_batch is None else launch_batch(size, is_batched, whole)
+        if stacked is None:
+            stacked = jax.lax.map(one_sample, {i: array for i, array in enumerate(whole) if is_batched[i]})
         return [_resharded(array, batch_axes) for array in stacked], [True] * len(results)
 
     mappable = jax.custom_batching.custom_vmap(partial(launch, typed))
-    mappable.def_vmap(sample_by_sample)
+    mappable.def_vmap(whole_batch)
     outputs: Sequence[Array] = mappable(*arrays)
     return outputs

@@ -1,4 +1,4 @@
-"""MLX arrays on the CPU, which go in as NumPy's views of them. Results are copied back."""
+"""Calls with no extension, on the CPU. Arrays go in as NumPy's views of them, and results are copied back."""
 
 from typing import Any
 
@@ -10,11 +10,6 @@ from ridgeline._frameworks.arrays import refuse_writes
 from ridgeline._ops.options import OptionValues
 from ridgeline._ops.schema import SCHEMAS, Array, Attributes, Inputs
 from ridgeline._quantized import Quantized, check_scales_as_bytes, from_parts, wrapped
-
-
-def check_device(function: str) -> None:
-    if mx.cuda.is_available():
-        raise ValueError(f"{function}: MLX is built for CUDA, where it cannot share an array's memory")
 
 
 def from_numpy(array: Array) -> Array:
@@ -40,17 +35,29 @@ def _converted(argument: Any, convert: Any) -> Any:
     return None if argument is None else convert(argument)
 
 
+def _made_from(function: str, inputs: list[Array], result: Array) -> Array:
+    """MLX would otherwise take the result for a constant, and silently leave it out of a gradient."""
+
+    def refuse(*_: Any) -> None:
+        raise ValueError(f"{function}: a call on MLX arrays has no gradient")
+
+    dependent = mx.custom_function(lambda *_: result)
+    dependent.vjp(refuse)
+    dependent.jvp(refuse)
+    return dependent(*inputs)
+
+
 def call(
     operation: int, inputs: Inputs, out: Array | None, attributes: Attributes, options: OptionValues
 ) -> Array:
     schema = SCHEMAS[operation]
     refuse_writes(schema, inputs, out, "MLX")
-    check_device(schema.name)
+    given = [array for _, array in schema.arrays(inputs, None)]
 
     def from_numpy_result(result: Any) -> Any:
         if isinstance(result := wrapped(result), Quantized):
             check_scales_as_bytes(schema.name, "MLX", result.format, result.scales.dtype.name)
-        return _converted(result, from_numpy)
+        return _converted(result, lambda array: _made_from(schema.name, given, from_numpy(array)))
 
     views = tuple(_converted(argument, to_numpy) for argument in inputs)
     results = ndarray.call(operation, views, None, attributes, options)

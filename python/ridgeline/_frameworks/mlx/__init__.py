@@ -1,0 +1,1 @@
+"""MLX arrays: as primitives where the extension is installed, and otherwise by way of NumPy."""
