@@ -12,6 +12,8 @@
 /* A change to these structs changes the number. */
 #define RL_DEFERRED_CAPSULE "ridgeline.deferred_call.1"
 
+/* NOLINTBEGIN(readability-identifier-naming): these are names of C. */
+
 /* The inputs come first, and then the results. A quantised array counts as its parts. */
 typedef struct rl_deferred_array {
   void* data;
@@ -29,5 +31,7 @@ typedef struct rl_deferred_call {
   struct rl_deferred_call* (*copy)(const struct rl_deferred_call* call);
   void (*release)(struct rl_deferred_call* call);
 } rl_deferred_call;
+
+/* NOLINTEND(readability-identifier-naming) */
 
 #endif /* RIDGELINE_DEFERRED_H_ */

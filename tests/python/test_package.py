@@ -34,6 +34,7 @@ LAYERS = {
         *BELOW_KERNELS,
         "backend/webgpu/backend.h",
         "backend/cpu/checksum.h",
+        "ridgeline/deferred.h",
         "dispatch",
         "sim",
         "python",
