@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+from ridgeline._frameworks import profiling
 from ridgeline._frameworks.arrays import checked_framework, framework_of
 from ridgeline._frameworks.compiling import is_compiling, torch_is_imported
 from ridgeline._frameworks.jax import eager
@@ -21,6 +22,14 @@ def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attribut
     """Returns None, the one result, or a list of several. A new quantised one is the tuple of its parts."""
     # Dynamo cannot trace into the extension, so it is shown the registered operator.
     if not is_compiling():
+        if profiling.torch_profiler._is_profiler_enabled:
+            with profiling.recording(operation, inputs, attributes):
+                result = try_direct(operation, inputs, out, attributes, state.values)
+                return (
+                    _call_indirectly(operation, inputs, out, attributes)
+                    if result is NotImplemented
+                    else result
+                )
         if (
             type(inputs[0]) in eager.concrete_types
             and out is None
@@ -31,6 +40,10 @@ def call(operation: int, inputs: Inputs, out: Array | None, attributes: Attribut
         result = try_direct(operation, inputs, out, attributes, state.values)
         if result is not NotImplemented:
             return result
+    return _call_indirectly(operation, inputs, out, attributes)
+
+
+def _call_indirectly(operation: int, inputs: Inputs, out: Array | None, attributes: Attributes) -> Array:
     if isinstance(out, Reordered):
         raise TypeError(f"{SCHEMAS[operation].name}: out must not be in activation order")
     for argument in inputs:

@@ -4,11 +4,13 @@ import torch
 from torch.autograd import forward_ad
 
 from ridgeline import _native
+from ridgeline._frameworks import profiling
 from ridgeline._ops.schema import ALL_DTYPES
 
 if torch.__version__ < "2.10":
     raise ImportError(f"ridgeline needs PyTorch 2.10 or later, but found {torch.__version__}")
 
+profiling.torch_profiler = torch.autograd.profiler
 _native.bind_torch(
     (torch.Tensor, torch.nn.Parameter),
     tuple(getattr(torch, name) for name in ALL_DTYPES),

@@ -7,6 +7,7 @@ from torch.compiler import is_dynamo_compiling
 
 # Lets the extension take PyTorch's tensors directly from the first call on.
 import ridgeline._frameworks.torch.operators  # noqa: F401
+from ridgeline._frameworks import profiling
 from ridgeline._native import try_direct
 from ridgeline._ops.dispatch import call_through_framework
 from ridgeline._ops.options import state
@@ -29,7 +30,14 @@ def launch(function: str, operation: int, inputs: tuple[Any, ...], d: Array, att
         return
     _, allow_tf32, num_sms, num_threads, kernel = state.values
     options = (settings.batch_invariant, allow_tf32, settings.num_sms or num_sms, num_threads, kernel)
-    if is_dynamo_compiling() or try_direct(operation, inputs, d, attributes, options) is NotImplemented:
+    if is_dynamo_compiling():
+        result = NotImplemented
+    elif profiling.torch_profiler._is_profiler_enabled:
+        with profiling.recording(operation, inputs, attributes):
+            result = try_direct(operation, inputs, d, attributes, options)
+    else:
+        result = try_direct(operation, inputs, d, attributes, options)
+    if result is NotImplemented:
         call_through_framework(operation, tuple(map(wrapped, inputs)), d, attributes, options)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch.compiler import is_dynamo_compiling
 
+from ridgeline._frameworks import profiling
 from ridgeline._native import try_torch_guessing
 from ridgeline._ops.options import state
 from ridgeline._ops.schema import Array
@@ -88,7 +89,8 @@ def _scaled_gemm(family: str, layout: str) -> Callable[..., None]:
                 (a_data, a_scales), (b_data, b_scales) = a, b
         except ValueError:
             usual = False
-        if usual and not settings.compile_only and not is_dynamo_compiling():
+        is_watched = is_dynamo_compiling() or profiling.torch_profiler._is_profiler_enabled
+        if usual and not settings.compile_only and not is_watched:
             guessed = (
                 (a_data, a_scales, None, "fp8_e4m3", a_rows, a_columns),
                 (b_data, b_scales, None, "fp8_e4m3", 128, 128),
