@@ -32,6 +32,7 @@ constexpr Field<int64_t> kSizes[] = {{"value_bytes", &Work::value_bytes},
                                      {"width", &Work::width},
                                      {"out_height", &Work::out_height},
                                      {"out_width", &Work::out_width},
+                                     {"filter_size_d", &Work::filter_size_d},
                                      {"filter_size_h", &Work::filter_size_h},
                                      {"filter_size_w", &Work::filter_size_w},
                                      {"stride", &Work::stride},
@@ -143,7 +144,10 @@ Object build_architecture(PyObject* const* slots) {
   const int64_t batch = integer_of(slots[1]);
   const int64_t tokens = integer_of(slots[3]);
   if (name == "llama") return tuple_of(sim::llama(batch, tokens), make_work);
-  const auto build = name == "sdxl" ? sim::stable_diffusion_xl : sim::stable_diffusion_15;
+  if (name == "llama-decode") return tuple_of(sim::llama_decode(batch, tokens), make_work);
+  if (name == "wan") return tuple_of(sim::wan(batch, tokens), make_work);
+  const auto unet = name == "sdxl" ? sim::stable_diffusion_xl : sim::stable_diffusion_15;
+  const auto build = name == "flux" ? sim::flux : unet;
   return tuple_of(build(batch, integer_of(slots[2]), tokens), make_work);
 }
 

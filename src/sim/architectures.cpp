@@ -3,41 +3,10 @@
 
 #include <span>
 
+#include "sim/sequence.h"
+
 namespace ridgeline::sim {
 namespace {
-
-class Sequence {
- public:
-  std::vector<Work> take() { return std::move(works_); }
-
- protected:
-  void add(const Work& work) { works_.push_back(work); }
-
-  void linear(int64_t rows, int64_t columns, int64_t k) {
-    add({.kind = Kind::kLinear, .rows = rows, .columns = columns, .k = k});
-  }
-  void pass(Kind kind, int64_t rows, int64_t columns, int64_t bytes_each = 4,
-            Access access = Access::kDense) {
-    add({.kind = kind,
-         .access = access,
-         .rows = rows,
-         .columns = columns,
-         .moved_bytes = rows * columns * bytes_each});
-  }
-  void elementwise(Role role, int64_t count, int64_t bytes_each = 4, Access access = Access::kDense) {
-    pass(Kind::kElementwise, 1, count, bytes_each, access);
-    works_.back().role = role;
-  }
-  void concatenate(int64_t count) {
-    add({.kind = Kind::kCopy, .role = Role::kIdentity, .columns = count, .moved_bytes = 4 * count});
-  }
-  void residual(int64_t count, Access access = Access::kDense) {
-    elementwise(Role::kResidual, count, 6, access);
-  }
-
- private:
-  std::vector<Work> works_;
-};
 
 struct Level {
   int64_t channels;
@@ -214,9 +183,9 @@ class UNet : public Sequence {
 
 class Llama : public Sequence {
  public:
-  Llama(int64_t batch, int64_t tokens) : rows_(batch * tokens) {
+  Llama(int64_t batch, int64_t queries, int64_t keys) : rows_(batch * queries) {
     for (int layer = 0; layer < kLayers; ++layer) {
-      attention(batch, tokens);
+      attention(batch, queries, keys);
       feed_forward();
     }
     pass(Kind::kRowNorm, rows_, kWidth);
@@ -240,18 +209,20 @@ class Llama : public Sequence {
     elementwise(Role::kNone, count, 6, Access::kStrided);
   }
 
-  void attention(int64_t batch, int64_t tokens) {
+  void attention(int64_t batch, int64_t queries, int64_t keys) {
     pass(Kind::kRowNorm, rows_, kWidth);
     for (const int64_t heads : {kHeads, kKvHeads, kKvHeads}) linear(rows_, heads * kHeadDim, kWidth);
     for (const int64_t heads : {kHeads, kKvHeads}) rotate(heads);
+    // transformers' usual cache grows by a copy.
+    for (int i = 0; keys > queries && i < 2; ++i) concatenate(batch * keys * kKvHeads * kHeadDim);
     add({.kind = Kind::kAttention,
          .batch = batch,
-         .rows = tokens,
-         .columns = tokens,
+         .rows = queries,
+         .columns = keys,
          .k = kHeadDim,
          .heads = kHeads,
          .kv_heads = kKvHeads,
-         .causal = true});
+         .causal = queries == keys});
     linear(rows_, kWidth, kWidth);
     residual(rows_ * kWidth);
   }
@@ -281,6 +252,8 @@ std::vector<Work> stable_diffusion_xl(int64_t batch, int64_t side, int64_t token
   return UNet({kLevels, kLevels[2], 2048, true, 2816}, batch, side, tokens).take();
 }
 
-std::vector<Work> llama(int64_t batch, int64_t tokens) { return Llama(batch, tokens).take(); }
+std::vector<Work> llama(int64_t batch, int64_t tokens) { return Llama(batch, tokens, tokens).take(); }
+
+std::vector<Work> llama_decode(int64_t batch, int64_t tokens) { return Llama(batch, 1, tokens).take(); }
 
 }  // namespace ridgeline::sim

@@ -15,14 +15,15 @@ enum class Cause : uint8_t {
   kLayoutCopy,
   kUnfusedAttention,
   kSlowKernel,
+  kTransfer,
   kLaunchBound,  // This cause and those below explain idle time.
   kHostSync,
   kCrossStream,
   kDeviceLatency  // The next kernel was already queued, so there is nothing to fix.
 };
-inline constexpr std::array<std::string_view, 9> kCauseNames = {
-    "unfused_epilogue", "misaligned", "layout_copy",  "unfused_attention", "slow_kernel",
-    "launch_bound",     "host_sync",  "cross_stream", "device_latency"};
+inline constexpr std::array<std::string_view, 10> kCauseNames = {
+    "unfused_epilogue", "misaligned",   "layout_copy", "unfused_attention", "slow_kernel",
+    "transfer",         "launch_bound", "host_sync",   "cross_stream",      "device_latency"};
 
 struct Loss {
   Cause cause;

@@ -23,7 +23,7 @@ std::optional<size_t> attention_end(std::span<const Work> works, size_t first) {
     const Work& next = works[i];
     if (next.kind == Kind::kSoftmax && next.columns == scores.columns && next.results() == scores.results())
       has_softmax = true;
-    if (next.is_pass() || next.kind == Kind::kUnknown) continue;
+    if (next.is_pass() || !next.is_modelled()) continue;
     const bool weighs = next.kind == Kind::kLinear && next.batch == scores.batch &&
                         next.rows == scores.rows && next.k == scores.columns;
     return has_softmax && weighs ? std::optional(i) : std::nullopt;

@@ -16,12 +16,13 @@ enum class Fate : uint8_t {
   kLayoutCopy,     // A copy that a kernel which takes any strides does not need.
   kAttentionPart,  // Part of an attention that is written as two matmuls and a softmax.
   kNormPart,       // Part of an RMS norm that is written as separate operations.
+  kGenerated,      // Part of a run of passes for which Inductor generates one kernel.
 };
 
 struct Fusion {
   Fate fate = Fate::kKept;
   Class work_class = Class::kElementwise;
-  // Set on one part of an attention or a norm: the fused operation that replaces all the parts.
+  // Set on one part of an attention, a norm or a run: the fused operation that replaces all the parts.
   std::optional<Work> whole;
   // What has been fused into this operation's epilogue.
   bool activates = false;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "backend/cuda/plan/attention/gpu_plan.h"
 #include "backend/cuda/plan/conv/as_gemm.h"
@@ -178,9 +179,11 @@ double depthwise_microseconds(const Work& work, const Fusion& fusion, const Prof
          (fusion.transcendental ? kDepthwiseTranscendental * work.results() / device.processors : 0);
 }
 
-double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& device) {
-  const double filter_area = 1.0 * work.filter_size_h * work.filter_size_w;
-  if (work.is_depthwise()) return depthwise_microseconds(work, fusion, device, filter_area);
+double conv_microseconds(Work work, const Fusion& fusion, const Profile& device) {
+  if (work.is_depthwise()) return depthwise_microseconds(work, fusion, device, work.filter_volume());
+  // The frames of a filter lengthen K, as more channels would.
+  work.k *= std::exchange(work.filter_size_d, 1);
+  const double filter_area = work.filter_volume();
   const double windows = work.results() / work.columns;
   const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work), gpu_of(device), {});
   const std::optional<double> gemm =
@@ -204,7 +207,7 @@ double conv_microseconds(const Work& work, const Fusion& fusion, const Profile& 
 // Planning counts in 32 bits, and no array that fits a card's memory comes near this.
 bool can_plan(const Work& work) {
   constexpr double kMaxBytes = 0x1p38;
-  return work.bytes() < kMaxBytes &&
+  return work.bytes() < kMaxBytes && work.k < kLongestAttentionAxis / work.filter_size_d &&
          std::max({work.batch * work.heads, work.rows, work.columns, work.k}) < kLongestAttentionAxis;
 }
 

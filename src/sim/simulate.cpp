@@ -1,6 +1,9 @@
 // Applies the chosen performance model to each operation of a workload.
 #include "sim/simulate.h"
 
+#include <utility>
+
+#include "sim/compilers.h"
 #include "sim/fusion.h"
 #include "sim/own_kernels.h"
 
@@ -29,15 +32,30 @@ Estimate calibrated(const Work& work, Estimate ideal, const Profile& device, con
   return {ideal.work_class, slowed(own, ideal.work_class) + softmax, softmax};
 }
 
-double in_ridgeline(const Work& work, const Fusion& fusion, const Profile& device, const Kernels& kernels) {
+// Inductor's kernels read their arrays densely, and it pads GEMMs and keeps images channels-last.
+double by_inductor(Work work, const Profile& device, const VendorConstants& vendor) {
+  work.misaligned = work.planes = false;
+  if (!work.is_pass() || work.access == Access::kWindowed) return vendor_microseconds(work, device, vendor);
+  // A group norm's statistics take a trip of their own.
+  const double trips = work.kind == Kind::kGroupNorm ? 2 : 1;
+  work.kind = Kind::kElementwise;
+  work.access = Access::kDense;
+  work.rows *= std::exchange(work.batch, 1);
+  return trips * vendor_microseconds(work, device, vendor);
+}
+
+double compiled(const Work& work, const Fusion& fusion, const Profile& device, const Kernels& kernels) {
   if (fusion.fate != Fate::kKept && !fusion.whole) return 0;
   const Work& launched = fusion.whole ? *fusion.whole : work;
-  const std::optional<double> own = own_microseconds(launched, fusion, device);
-  return own ? *own : vendor_microseconds(launched, device, kernels.vendor);
+  if (kernels.model != Model::kInductor) {
+    if (const std::optional<double> own = own_microseconds(launched, fusion, device)) return *own;
+  }
+  return kernels.model == Model::kRidgelineAlone ? vendor_microseconds(launched, device, kernels.vendor)
+                                                 : by_inductor(launched, device, kernels.vendor);
 }
 
 Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device, const Kernels& kernels) {
-  if (work.kind == Kind::kUnknown) return {};
+  if (!work.is_modelled()) return {fusion.work_class, vendor_microseconds(work, device, kernels.vendor)};
   Estimate ideal = at_peak(work, fusion.work_class, device);
   switch (kernels.model) {
     case Model::kTheoretical: break;
@@ -47,7 +65,9 @@ Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device,
       break;
     case Model::kRoofline: return {fusion.work_class, device.floor_us(work)};
     case Model::kVendor: return {fusion.work_class, vendor_microseconds(work, device, kernels.vendor)};
-    case Model::kRidgeline: return {fusion.work_class, in_ridgeline(work, fusion, device, kernels)};
+    case Model::kInductor:
+    case Model::kRidgeline:
+    case Model::kRidgelineAlone: return {fusion.work_class, compiled(work, fusion, device, kernels)};
     case Model::kCalibrated: return calibrated(work, ideal, device, kernels);
   }
   return ideal;
@@ -56,7 +76,10 @@ Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device,
 }  // namespace
 
 std::vector<Estimate> simulate(std::span<const Work> works, const Profile& device, const Kernels& kernels) {
-  const std::vector<Fusion> fusions = find_fusions(works);
+  std::vector<Fusion> fusions = find_fusions(works);
+  if (kernels.model == Model::kInductor) drop_epilogues(fusions);
+  if (kernels.model == Model::kRidgeline) fold_into_convolutions(works, fusions);
+  if (kernels.model == Model::kInductor || kernels.model == Model::kRidgeline) join_passes(works, fusions);
   std::vector<Estimate> estimates;
   estimates.reserve(works.size());
   for (size_t i = 0; i < works.size(); ++i)

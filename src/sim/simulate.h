@@ -9,9 +9,19 @@
 
 namespace ridgeline::sim {
 
-enum class Model : uint8_t { kTheoretical, kWinograd, kRoofline, kVendor, kRidgeline, kCalibrated };
-inline constexpr std::array<std::string_view, 6> kModelNames = {
-    "theoretical", "theoretical-winograd", "roofline", "vendor", "ridgeline", "calibrated"};
+enum class Model : uint8_t {
+  kTheoretical,
+  kWinograd,
+  kRoofline,
+  kVendor,
+  kInductor,
+  kRidgeline,
+  kRidgelineAlone,
+  kCalibrated
+};
+inline constexpr std::array<std::string_view, 8> kModelNames = {
+    "theoretical", "theoretical-winograd",  "roofline",  "vendor", "inductor",
+    "ridgeline",   "ridgeline-no-inductor", "calibrated"};
 
 struct Kernels {
   Model model = Model::kTheoretical;

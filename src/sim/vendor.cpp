@@ -69,7 +69,7 @@ Gemm as_gemm(const Work& work) {
   const auto size = [](int64_t count) { return static_cast<double>(count); };
   if (work.kind == Kind::kLinear)
     return {size(work.batch), size(work.rows), size(work.columns), steps(work.k)};
-  const double filter_area = size(work.filter_size_h) * size(work.filter_size_w);
+  const double filter_area = work.filter_volume();
   const double channels = std::max(size(work.k) / size(work.groups), kMinChannels);
   return {size(work.groups), work.results() / size(work.columns), size(work.columns) / size(work.groups),
           channels < kStepK ? steps(filter_area * channels) : filter_area * steps(channels)};
@@ -165,7 +165,6 @@ double conv_microseconds(const Work& work, const Profile& device, const VendorCo
 
 double vendor_microseconds(const Work& work, const Profile& device, const VendorConstants& constants) {
   switch (work.kind) {
-    case Kind::kUnknown: return 0;
     case Kind::kLinear:
       return gemm_microseconds(work, as_gemm(work), device,
                                work.on_tensor_cores() ? constants.linear : constants.linear_fp32);

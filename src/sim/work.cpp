@@ -13,6 +13,8 @@ double product(Sizes... sizes) {
 
 }  // namespace
 
+double Work::filter_volume() const { return product(filter_size_d, filter_size_h, filter_size_w); }
+
 double Work::results() const {
   if (kind == Kind::kConv) return product(batch, out_height, out_width, columns);
   return kind == Kind::kAttention ? product(batch, heads, rows, k) : product(batch, rows, columns);
@@ -26,13 +28,10 @@ double Work::scores() const {
 double Work::flops() const {
   switch (kind) {
     case Kind::kLinear: return 2 * results() * product(k);
-    case Kind::kConv: return 2 * results() * product(k / groups, filter_size_h, filter_size_w);
+    case Kind::kConv: return 2 * results() * product(k / groups) * filter_volume();
     case Kind::kAttention: return 4 * scores() * product(k);
     case Kind::kSoftmax: return kFlopsPerScore * results();
-    default:
-      return kind != Kind::kUnknown && class_of(*this) == Class::kNormalization
-                 ? kFlopsPerNormalised * results()
-                 : 0;
+    default: return class_of(*this) == Class::kNormalization ? kFlopsPerNormalised * results() : 0;
   }
 }
 
@@ -40,14 +39,12 @@ double Work::bytes() const {
   // FP8 GEMMs write 16-bit results.
   const double written = results() * product(std::max<int64_t>(value_bytes, 2));
   switch (kind) {
-    case Kind::kUnknown: return 0;
     case Kind::kLinear: return written + product(value_bytes, batch, rows + columns, k);
     case Kind::kConv: {
       const double pixels =
           std::min(product(height, width), product(out_height, out_width, filter_size_h, filter_size_w));
-      return written +
-             product(value_bytes, k) *
-                 (product(batch) * pixels + product(columns, filter_size_h, filter_size_w) / product(groups));
+      return written + product(value_bytes, k) *
+                           (product(batch) * pixels + product(columns) * filter_volume() / product(groups));
     }
     case Kind::kAttention: return 2 * (written + product(value_bytes, batch, kv_heads, columns, k));
     default: return product(moved_bytes);
@@ -57,13 +54,15 @@ double Work::bytes() const {
 Class class_of(const Work& work) {
   switch (work.kind) {
     case Kind::kLinear: return Class::kOtherGemm;
-    case Kind::kConv: return work.filter_size_h * work.filter_size_w == 1 ? Class::kConv1x1 : Class::kConv3x3;
+    case Kind::kConv: return work.filter_volume() == 1 ? Class::kConv1x1 : Class::kConv3x3;
     case Kind::kAttention: return work.cross ? Class::kCrossAttention : Class::kSelfAttention;
     case Kind::kSoftmax: return Class::kSoftmax;
     case Kind::kRowNorm:
     case Kind::kGroupNorm:
     case Kind::kBatchNorm: return Class::kNormalization;
     case Kind::kCopy: return Class::kTranspose;
+    case Kind::kTransfer: return Class::kTransfer;
+    case Kind::kUnknown: return Class::kUnknown;
     default: return Class::kElementwise;
   }
 }

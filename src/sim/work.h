@@ -9,7 +9,8 @@ namespace ridgeline::sim {
 
 // The kinds from kSoftmax on are called passes: they are memory-bound, and do little arithmetic.
 enum class Kind : uint8_t {
-  kUnknown,
+  kUnknown,   // An operation with no rule, of which only the sizes of its arrays are known.
+  kTransfer,  // A copy between the host and the device, whose time comes from a trace.
   kLinear,
   kConv,
   kAttention,
@@ -21,15 +22,16 @@ enum class Kind : uint8_t {
   kElementwise,
   kCopy  // Changes only the layout.
 };
-inline constexpr std::array<std::string_view, 11> kKindNames = {
-    "unknown",    "linear",     "conv",      "attention",   "softmax", "row_norm",
-    "group_norm", "batch_norm", "reduction", "elementwise", "copy"};
+inline constexpr std::array<std::string_view, 12> kKindNames = {
+    "unknown",  "transfer",   "linear",     "conv",      "attention",   "softmax",
+    "row_norm", "group_norm", "batch_norm", "reduction", "elementwise", "copy"};
 
 // What an elementwise pass could be in the epilogue of the operation before it. A copy is
-// kIdentity if other strides would make it needless.
-enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdentity };
-inline constexpr std::array<std::string_view, 6> kRoleNames = {"none",       "bias", "residual",
-                                                               "activation", "gate", "identity"};
+// kIdentity if other strides would make it needless, and kPadding if it only surrounds an array with a
+// constant.
+enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdentity, kPadding };
+inline constexpr std::array<std::string_view, 7> kRoleNames = {"none", "bias",     "residual", "activation",
+                                                               "gate", "identity", "padding"};
 
 // How an elementwise pass accesses memory. PyTorch has a kernel for each, and their speeds differ
 // severalfold. An indexed pass works out each value's address by division, and a windowed one reads several
@@ -57,6 +59,7 @@ struct Work {
   int64_t width = 1;
   int64_t out_height = 1;
   int64_t out_width = 1;
+  int64_t filter_size_d = 1;  // Over frames, each of which counts as an image of the batch.
   int64_t filter_size_h = 1;
   int64_t filter_size_w = 1;
   int64_t stride = 1;
@@ -70,12 +73,14 @@ struct Work {
   bool masked = false;
   bool planes = false;  // The images are NCHW, not channels-last.
 
+  bool is_modelled() const { return kind > Kind::kTransfer; }
   bool is_pass() const { return kind >= Kind::kSoftmax; }
   bool on_tensor_cores() const { return !is_pass() && (value_bytes < 4 || tf32); }
 
   bool is_depthwise() const { return groups > 1 && groups == k; }
   bool has_few_channels() const { return k < 8; }
 
+  double filter_volume() const;
   double results() const;
   double scores() const;  // The attention scores that are not masked out.
   double flops() const;   // For attention, only those of its two matmuls.
@@ -91,12 +96,21 @@ enum class Class : uint8_t {
   kSoftmax,
   kNormalization,
   kElementwise,
-  kTranspose
+  kTranspose,
+  kTransfer,
+  kUnknown
 };
-inline constexpr std::array<std::string_view, 9> kClassNames = {
-    "conv_3x3",   "conv_1x1", "self_attention_gemm", "cross_attention_gemm",
-    "other_gemm", "softmax",  "normalization",       "elementwise",
-    "transpose"};
+inline constexpr std::array<std::string_view, 11> kClassNames = {"conv_3x3",
+                                                                 "conv_1x1",
+                                                                 "self_attention_gemm",
+                                                                 "cross_attention_gemm",
+                                                                 "other_gemm",
+                                                                 "softmax",
+                                                                 "normalization",
+                                                                 "elementwise",
+                                                                 "transpose",
+                                                                 "transfer",
+                                                                 "unknown"};
 
 Class class_of(const Work& work);
 

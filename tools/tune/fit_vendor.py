@@ -16,8 +16,8 @@ from scipy.optimize import least_squares
 
 from ridgeline import _native
 from ridgeline._cli.tools import files, profiles
-from ridgeline._cli.tools.operators import Work
 from ridgeline._cli.tools.traces import read_trace
+from ridgeline._cli.tools.work import Work
 from ridgeline._cli.tools.workloads import operations_of_row
 
 ROOT = Path(__file__).parents[2]

@@ -1,6 +1,7 @@
 """The `ridgeline` command."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -61,7 +62,7 @@ def _add_bench(commands: Any) -> None:
 
 
 def _add_tools(commands: Any) -> None:
-    compare = commands.add_parser("compare", help="compare two runs of `bench --json`")
+    compare = commands.add_parser("compare", help="compare two runs of `bench --json`, or two traces")
     compare.add_argument("first", type=Path, metavar="A.json")
     compare.add_argument("second", type=Path, metavar="B.json")
     compare.add_argument(
@@ -76,6 +77,7 @@ def _add_tools(commands: Any) -> None:
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     simulate.add_argument("--device", **several, help="names or files of profiles; default: h100")
     simulate.add_argument("--kernels", **several, help="such as vendor, ridgeline, roofline or theoretical")
+    simulate.add_argument("--from-measured", action="store_true", help="scale a trace's measured times")
     simulate.add_argument("--steps", type=int, default=1, metavar="N", help="multiplies the totals")
     for name, unit in (("batch", "N"), ("size", "PIXELS"), ("tokens", "N")):
         simulate.add_argument(f"--{name}", type=int, metavar=unit, help="of a built-in workload")
@@ -202,7 +204,7 @@ def _simulate(arguments: argparse.Namespace) -> int:
     )
     _present(
         arguments,
-        simulation.simulate(workload, devices or ["h100"], kernels, arguments.steps),
+        simulation.simulate(workload, devices or ["h100"], kernels, arguments.steps, arguments.from_measured),
         simulation.display,
     )
     return 0
@@ -238,6 +240,8 @@ def _show_info(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name from a file need not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
         return int(arguments.run(arguments))

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from harness.tools import trace_path
+from harness.process import python
+from harness.tools import Program, trace_path
 
 STEADY, NOISY = [10, 10.1, 9.9, 10, 10.05], [7, 13, 10, 8, 12]
 
@@ -60,7 +61,41 @@ def test_host_and_device_time_stay_apart(command, tmp_path):
 def test_bad_input(command, tmp_path):
     a, b = (run_file(tmp_path / name, [(name, "device", STEADY)]) for name in "ab")
     assert "no case in common" in command.error("compare", a, b)
-    assert "is not the output of" in command.error("compare", a, trace_path("misaligned"))
+    assert "only one is a trace" in command.error("compare", a, trace_path("misaligned"))
     assert "percentage" in command.error("compare", a, a, "--threshold", "nan")
     b.write_text(a.read_text().replace('"format_version": 1', '"format_version": 99'))
     assert "format version 99" in command.error("compare", a, b)
+
+
+def test_two_traces(command, tmp_path):
+    before, after = Program(), Program(card="A card with no profile")
+    for _ in range(4):
+        before.gemm(microseconds=200)
+        before.call("aten::relu", [[4096, 4096]], 25)
+        after.gemm(microseconds=250)
+    paths = before.save(tmp_path / "a"), after.save(tmp_path / "b")
+    got = command.json("compare", *paths, status=1)
+    assert [(case["group"], case["verdict"]) for case in got["cases"]] == [
+        ("aten::mm", "slower"),
+        ("aten::relu", "only in A"),
+    ]
+    assert (got["a"]["classes"], got["b"]["classes"]) == (
+        {"other GEMM": 0.8, "elementwise": 0.1},
+        {"other GEMM": 1},
+    )
+    assert (
+        "0.900 ms in A, and 1.000 ms in B"
+        in command("compare", *paths, "--html", tmp_path / "page", status=1).out
+    )
+
+
+def test_a_card_s_name_in_an_ascii_locale(tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}.items():
+        monkeypatch.setenv(name, value)
+    paths = [
+        run_file(tmp_path / side, [("x", "device", STEADY)], card)
+        for side, card in (("a", "Carte \xe9"), ("b", "b"))
+    ]
+    finished = python("-m", "ridgeline", "compare", *paths, "--html", tmp_path / "page")
+    assert (finished.returncode, "1 same" in finished.stdout) == (0, True), finished.stderr
+    assert "Carte \xe9" in (tmp_path / "page").read_text("utf-8")

@@ -185,3 +185,50 @@ def test_bad_files(command, tmp_path):
         (DATA / "apple_stable_diffusion.json", "is not a PyTorch profiler trace"),
     ]:
         assert message in command.error("explain", path)
+
+
+def copy_in(program, memory, microseconds=900):
+    program.call("aten::copy_", [[4096, 4096]] * 2, microseconds, kernel=f"Memcpy HtoD ({memory} -> Device)")
+
+
+@pytest.mark.parametrize("memory", ["Pageable", "Pinned"])
+def test_a_copy_from_the_host_is_a_transfer(command, tmp_path, memory):
+    program = Program()
+    copy_in(program, memory)
+    program.gemm()
+    got = command.json("explain", program.save(tmp_path / "trace"))
+    (finding,) = got["findings"]
+    assert (got["classes"]["transfer"], got["classes"]["transpose"]) == (0.9, 0)
+    assert (finding["cause"], finding["saving_ms"]) == ("transfer", 0.9)
+    assert ("pin it" in finding["fix"]) == (memory == "Pageable")
+
+
+def test_a_transfer_beside_a_kernel_costs_nothing(command, tmp_path):
+    program = Program()
+    copy_in(program, "Pinned", 170)
+    program.gemm(stream=8)
+    copy, kernel = (event for event in program.events if event["cat"] == "kernel")
+    kernel["ts"] = copy["ts"] + 1
+    assert causes(command, program.save(tmp_path / "trace")) == []
+
+
+def test_a_launch_belongs_to_the_operator_around_it_whatever_its_id(command, tmp_path):
+    program = Program(card="NVIDIA A100-PG509-200")
+    copy_in(program, "Pageable")
+    program.call("aten::view", [[4]], 1)
+    del program.events[-2:]
+    for event in program.events[1:3]:
+        event["args"]["External id"] = program.events[-1]["args"]["External id"]
+    got = command.json("explain", program.save(tmp_path / "trace"))
+    assert ([row["name"] for row in got["shapes"]], got["device"]["name"]) == (["aten::copy_"], "a100")
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "values", "advised"),
+    [("aten::mm", 2, (), True), ("aten::_softmax", 1, (-1, False), False), ("aten::sigmoid", 1, (), False)],
+)
+def test_only_kernels_that_exist_are_advised(command, tmp_path, name, count, values, advised):
+    program = Program()
+    program.call(name, [[4096, 4096]] * count, 5000, values)
+    (finding,) = command.json("explain", program.save(tmp_path / "trace"))["findings"]
+    assert (finding["cause"], "ridgeline" in finding["fix"]) == ("slow_kernel", advised)

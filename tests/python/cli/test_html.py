@@ -1,3 +1,4 @@
+import re
 from html.parser import HTMLParser
 
 from harness.tools import Program, trace_path
@@ -56,3 +57,16 @@ def test_a_page_that_cannot_be_written(command, tmp_path):
     assert "cannot write" in command.error("bench", "--html", tmp_path / "absent/page")
     trace = Program().save(tmp_path / "trace")
     assert "would overwrite the input" in command.error("explain", trace, "--html", trace)
+
+
+def test_findings_come_first_points_have_names_and_a_class_keeps_its_colour(command, tmp_path):
+    colours = []
+    for arguments in (("explain", trace_path("bias_as_matrix")), ("simulate", "sd15")):
+        command(*arguments, "--html", tmp_path / "page")
+        page = (tmp_path / "page").read_text("utf-8")
+        legend = page[: page.index(">other GEMM</text>")]
+        colours.append(re.findall("fill: (#[0-9a-f]{6})", legend)[-1])
+        if arguments[0] == "explain":
+            assert page.index("unfused_epilogue") < page.index("<svg")
+            assert "aten::addmm" in page[page.rindex("<svg") : page.rindex("</svg>")]
+    assert colours[0] == colours[1]

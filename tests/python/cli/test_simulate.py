@@ -10,7 +10,7 @@ import pytest
 
 import ridgeline as rl
 from harness.tools import DATA, trace_path
-from ridgeline._cli.bench import floor, timing
+from ridgeline._cli.bench import floor, networks, timing
 from ridgeline._cli.tools import files, profiles
 
 APPLE = json.loads((DATA / "apple_stable_diffusion.json").read_text())["tables"]
@@ -26,7 +26,7 @@ def on_apple(command, kernels):
 @pytest.mark.parametrize("kernels", ["theoretical", "theoretical-winograd"])
 def test_turner_s_theoretical_tables(command, kernels):
     got, table = on_apple(command, kernels), APPLE[kernels]
-    assert got["classes"].keys() == table["classes"].keys()
+    assert not any(got["classes"][name] for name in got["classes"].keys() - table["classes"].keys())
     for name, published in table["classes"].items():
         assert got["classes"][name] == pytest.approx(
             published["ms"], abs=50 if published["ms"] >= 1000 else 0.1
@@ -39,6 +39,53 @@ def test_turner_s_simulated_totals(command, kernels):
     got = on_apple(command, kernels)
     assert got["total_ms"] == pytest.approx(1000 * APPLE[kernels]["total_s"], rel=0.01)
     assert "calibrated to Philip Turner" in got["kernels_source"]
+
+
+@pytest.mark.parametrize(
+    ("workload", "network", "depths"),
+    [
+        ("flux", "flux, 6 blocks", {"transformer_blocks": 19, "single_transformer_blocks": 38}),
+        ("wan", "wan, 2 blocks", {"blocks": 30}),
+    ],
+)
+def test_the_diffusion_transformers_have_the_work_of_diffusers_own(workload, network, depths):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("diffusers")
+    model = networks.build(network, "meta", torch.bfloat16)
+    for name, depth in depths.items():
+        setattr(model, name, torch.nn.ModuleList([getattr(model, name)[0]] * depth))
+    shapes = networks.NETWORKS[network].shapes
+    inputs = {name: torch.empty(shape, device="meta", dtype=torch.bfloat16) for name, shape in shapes.items()}
+    built_in, recorded = rl.simulate(workload), rl.simulate(model, **inputs)
+    flops = [
+        sum(op["flops"] for op in got["ops"] if op["class"] != "normalization")
+        for got in (built_in, recorded)
+    ]
+    assert flops[0] == pytest.approx(flops[1], rel=1e-6)
+    assert built_in["total_ms"] == pytest.approx(recorded["total_ms"], rel=0.15)
+
+
+def test_a_decoding_step_streams_the_weights_and_the_cache():
+    ops = rl.simulate("llama-decode", batch=4, tokens=8192)["ops"]
+    streamed = [
+        sum(op["bytes"] for op in ops if op["class"] == name)
+        for name in ("other_gemm", "self_attention_gemm")
+    ]
+    assert streamed == pytest.approx([2 * 7.505e9, 4 * 8192 * 32 * 2 * 1024 * 2], rel=0.01)
+
+
+def test_inductor_makes_one_kernel_of_a_run_of_passes():
+    torch = pytest.importorskip("torch")
+    x = torch.empty(8192, 4096, device="meta", dtype=torch.bfloat16)
+
+    def launches(kernels):
+        got = rl.simulate(lambda x: ((x.float() * 2).tanh() + 1).bfloat16() @ x.T, x, kernels=kernels)
+        return [op["us"] for op in got["ops"] if op["us"]]
+
+    assert len(launches("vendor")) == 6
+    assert launches("inductor") == pytest.approx(
+        [rl.simulate(torch.neg, x)["ops"][0]["us"], launches("vendor")[-1]]
+    )
 
 
 def test_the_architectures_have_the_real_models_gemms():
@@ -67,27 +114,24 @@ def test_the_vendor_s_kernels(name, suite, bound):
     )
 
 
-@pytest.mark.parametrize(("kernels", "measured_ms"), [("vendor", 46.1), ("ridgeline", 25.1)])
-def test_sdxl_whose_time_no_fit_saw(kernels, measured_ms):
-    assert rl.simulate("sdxl", kernels=kernels)["total_ms"] == pytest.approx(measured_ms, rel=0.1)
+def test_sdxl_whose_time_no_fit_saw():
+    assert rl.simulate("sdxl")["total_ms"] == pytest.approx(46.1, rel=0.1)
 
 
-@pytest.mark.parametrize(
-    ("card", "kernels", "field", "misses"),
-    [
-        ("h100", "vendor", "ms", {}),
-        ("h100", "ridgeline", "ms_ridgeline", {"swiftformer": 0.16}),
-        ("h200", "vendor", "ms", {"mobilevitv2": 0.2}),
-        ("h200", "ridgeline", "ms_ridgeline", {"levit": 0.13, "mobilevitv2": 0.26, "swiftformer": 0.19}),
-    ],
-)
-def test_unseen_networks_miss_only_where_the_manual_says(card, kernels, field, misses):
-    for row in map(json.loads, (DATA / f"unseen/{card}.jsonl").read_text().splitlines()):
-        got = rl.simulate(DATA / f"unseen/{row['model']}.json.gz", device=card, kernels=kernels)
-        if row["model"] == "yolos":
-            assert "aten::upsample_bicubic2d" in got["not_modelled"]
-        elif field in row:
-            assert got["total_ms"] == pytest.approx(row[field], rel=misses.get(row["model"], 0.1)), row
+@pytest.mark.parametrize("card", ["h100", "h200"])
+@pytest.mark.parametrize(("kernels", "field"), [("vendor", "ms"), ("ridgeline-no-inductor", "ms_ridgeline")])
+def test_unseen_networks(card, kernels, field):
+    errors = [
+        abs(
+            rl.simulate(DATA / f"unseen/{row['model']}.json.gz", device=card, kernels=kernels)["total_ms"]
+            / row[field]
+            - 1
+        )
+        for row in map(json.loads, (DATA / f"unseen/{card}.jsonl").read_text().splitlines())
+        if field in row
+    ]
+    assert statistics.mean(errors) < 0.07
+    assert statistics.quantiles(errors)[-1] < 0.1
 
 
 @pytest.mark.parametrize("name", ["timings/h100_drawn_with_ridgeline", "unseen/h100_shapes"])

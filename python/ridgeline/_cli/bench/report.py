@@ -89,6 +89,9 @@ def display(results: Result) -> Display:
             "A ratio is the other's time over ours, so above 1 ridgeline is faster. Means are geometric.",
         ],
         _stacks(timed),
-        [Point(case["suite"], case["flops"], case["bytes"], case["median_us"][OURS]) for case in timed],
+        [
+            Point(case["suite"], case["flops"], case["bytes"], case["median_us"][OURS], case["name"])
+            for case in timed
+        ],
         [Roof(card, ceilings["flops_per_second"], ceilings["read_bytes_per_second"])],
     )

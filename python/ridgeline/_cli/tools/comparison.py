@@ -11,9 +11,10 @@ from rich.text import Text
 
 from ridgeline._cli.bench import runner
 from ridgeline._cli.bench.workload import OURS
-from ridgeline._cli.tools import files
-from ridgeline._cli.tools.display import Display, Point, Roof, table
-from ridgeline._cli.tools.simulation import Document
+from ridgeline._cli.tools import files, profiles
+from ridgeline._cli.tools.display import Display, Point, Roof, duration, label_of, table
+from ridgeline._cli.tools.simulation import Document, estimates
+from ridgeline._cli.tools.traces import Trace, is_trace, read_trace
 
 FORMAT_VERSION = 1
 
@@ -62,8 +63,37 @@ class _Run(msgspec.Struct):
         return keyed
 
 
+class _TracedRun(_Run):
+    classes: dict[str, float] = msgspec.field(default_factory=dict)  # In ms.
+
+
+def _of_trace(trace: Trace) -> _Run:
+    """Each operation and shape is a case whose samples are its calls."""
+    name = profiles.name_for_card(trace.card)
+    profile = profiles.shipped("h100") if name is None else profiles.find(name)
+    cases: dict[Any, _Case] = {}
+    totals: Any = Counter()
+    found = estimates(trace.operations, profile, "roofline")
+    for operation, time, (index, *_, flops, moved) in zip(
+        trace.operations, trace.microseconds, found, strict=True
+    ):
+        key = (label_of(profiles.CLASSES[index]), operation.name, operation.shapes)
+        totals[key[0]] += time
+        if time > 0:
+            cases.setdefault(key, _Case(*key, "device", True, {OURS: []}, flops, moved)).samples_us[
+                OURS
+            ].append(time)
+    rates = (None, None) if name is None else (profile.flops_per_second, profile.bytes_per_second)
+    slowest_first = sorted(cases.values(), key=lambda case: -sum(case.samples_us[OURS]))
+    run = _TracedRun(_Device(trace.card or "no GPU"), _Ceilings(*rates), slowest_first)
+    run.classes = {label: time / 1e3 for label, time in totals.most_common()}
+    return run
+
+
 def _read(path: Path) -> _Run:
-    content, what = files.read_bytes(path), "the output of `ridgeline bench --json`"
+    content, what = files.read_bytes(path), "a trace, or the output of `ridgeline bench --json`"
+    if is_trace(content):
+        return _of_trace(read_trace(content, path))
     files.check_format(content, path, what, "ridgeline-bench", runner.FORMAT_VERSION)
     run: _Run = files.decoded(content, _Run, path, what)
     return run
@@ -98,7 +128,10 @@ def compare(first: Path, second: Path, threshold: float) -> Document:
         raise ValueError(f"the threshold is {threshold}, but must be a percentage from 0 up")
     runs = _read(first), _read(second)
     a, b = (run.by_key() for run in runs)
-    if not a.keys() & b.keys():
+    traced = [run for run in runs if isinstance(run, _TracedRun)]
+    if len(traced) == 1:
+        raise ValueError(f"of {first} and {second}, only one is a trace")
+    if not traced and not a.keys() & b.keys():
         raise ValueError(f"{first} and {second} have no case in common")
     cases = [
         {field: getattr(case, field) for field in ("suite", "group", "name", "measure", "flops", "bytes")}
@@ -111,6 +144,7 @@ def compare(first: Path, second: Path, threshold: float) -> Document:
         "format_version": FORMAT_VERSION,
         **{
             side: {"file": path.name, "card": run.device.name, **msgspec.structs.asdict(run.ceilings)}
+            | ({"classes": run.classes} if isinstance(run, _TracedRun) else {})
             for side, path, run in zip("ab", (first, second), runs, strict=True)
         },
         "warnings": [f"The cards differ: {' and '.join(cards)}."] if cards[0] != cards[1] else [],
@@ -124,6 +158,16 @@ def _row(case: Document) -> list[Any]:
     figures = ("" if case[field] is None else format(case[field], form) for field, form in formats.items())
     verdict = Text("" if case["verdict"] == "same" else case["verdict"], _STYLES.get(case["verdict"], ""))
     return [f"{case['suite']} {case['group']}", case["name"], *figures, verdict]
+
+
+def _class_table(a: dict[str, float], b: dict[str, float]) -> Any:
+    """Unlike the cases, the classes also match between traces of different libraries."""
+    pairs = {name: (a.get(name, 0), b.get(name, 0)) for name in a | b}
+    rows = (
+        [name, duration(before), duration(after), f"{after - before:+.3f}"]
+        for name, (before, after) in pairs.items()
+    )
+    return table(["operation class", ">A", ">B", ">change ms"], rows)
 
 
 def display(document: Document) -> Display:
@@ -142,20 +186,34 @@ def display(document: Document) -> Display:
     for case in (case for case in cases if case["measure"] == "device" and case["change_us"] is not None):
         for side in stacks:
             stacks[side][case["suite"]] += case[f"{side.lower()}_us"] / 1e3
-            points.append(Point(side, case["flops"], case["bytes"], case[f"{side.lower()}_us"]))
+            points.append(
+                Point(
+                    side,
+                    case["flops"],
+                    case["bytes"],
+                    case[f"{side.lower()}_us"],
+                    f"{side}: {case['group']} {case['name']}",
+                )
+            )
     sides = [document[side] for side in "ab"]
     roofs = {
         side["card"]: Roof(side["card"], side["flops_per_second"], side["read_bytes_per_second"])
         for side in sides
+        if side["flops_per_second"]
     }
+    findings = [
+        ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + ".",
+    ]
+    if "classes" in sides[0]:
+        stacks = {"A": sides[0]["classes"], "B": sides[1]["classes"]}
+        blocks.append(_class_table(*stacks.values()))
+        before, after = (sum(stack.values()) for stack in stacks.values())
+        findings.insert(0, f"The operations take {duration(before)} in A, and {duration(after)} in B.")
     return Display(
         f"A is {sides[0]['file']}, and B is {sides[1]['file']}",
-        [
-            *document["warnings"],
-            *blocks,
-            ", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + ".",
-        ],
+        [*document["warnings"], *blocks],
         stacks,
         points,
         list(roofs.values()),
+        findings,
     )

@@ -18,6 +18,7 @@ CLASS_LABELS = {
     "self_attention_gemm": "self-attention GEMM",
     "cross_attention_gemm": "cross-attention GEMM",
     "other_gemm": "other GEMM",
+    "unknown": "not modelled",
 }
 
 
@@ -26,6 +27,8 @@ class Point(NamedTuple):
     flops: float
     bytes: float
     microseconds: float
+    label: str
+    calls: int = 1
 
 
 class Roof(NamedTuple):
@@ -41,6 +44,9 @@ class Display:
     stacks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # For each bar, its parts in ms.
     points: list[Point] = field(default_factory=list)
     roofs: list[Roof] = field(default_factory=list)
+    findings: list[str] = field(
+        default_factory=list
+    )  # A page starts with these, and a terminal ends with them.
 
 
 def label_of(work_class: str) -> str:
@@ -71,6 +77,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]] = ()) ->
 
 def show(display: Display, console: Console) -> None:
     console.print(Text(printable(display.title)))
-    for block in display.blocks:
+    for block in (*display.blocks, *display.findings):
         console.print()
         console.print(Text(printable(block)) if isinstance(block, str) else block)

@@ -41,7 +41,8 @@ def read_bytes(path: Path) -> bytearray:
 
 def decoded(content: Any, kind: Any, where: object, what: str) -> Any:
     try:
-        return msgspec.json.decode(content, type=kind)
+        # Many programs write every number as a float, so 4608.0 may stand for 4608.
+        return msgspec.json.decode(content, type=kind, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{where} is not {what}: {error}") from None
 

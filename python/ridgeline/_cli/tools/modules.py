@@ -1,6 +1,7 @@
 """Records the operations of a PyTorch module, if possible without computing them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from ridgeline._cli.tools.operators import Operation, Tensor, operations_of
+from ridgeline._cli.tools.operations import operations_of
+from ridgeline._cli.tools.work import Operation, Tensor
 
 _COPIES = ("aten::clone", "aten::_to_copy")
-_FREE = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::scalar_tensor", "prim::")
+_FREE = (
+    "aten::empty",
+    "aten::new_empty",
+    "aten::_unsafe_view",
+    "aten::scalar_tensor",
+    "aten::promote_types",
+    "aten::result_type",
+    "aten::lift_fresh",
+    "aten::_local_scalar_dense",
+    "prim::",
+)
 
 
 def _described(value: Any) -> Any:
@@ -41,7 +53,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if name in _COPIES:
             name, args = "aten::copy_", (result, args[0])
         if not function.is_view and not name.startswith(_FREE):
-            self.operations += operations_of(name, _described(args))
+            self.operations += operations_of(
+                name, _described(args), _described(result if isinstance(result, tuple | list) else [result])
+            )
         return result
 
 
@@ -67,19 +81,20 @@ class _WholeAttention(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-def _run(module: Callable[..., Any], inputs: tuple[Any, ...], fake_mode: Any = None) -> list[Operation]:
+def _run(call: Callable[[], Any], fake_mode: Any = None) -> list[Operation]:
     with torch.no_grad(), _Recorder(fake_mode) as recorder, _WholeAttention(recorder):
-        module(*inputs)
+        call()
     return list(recorder.operations)
 
 
-def record(module: Any, inputs: tuple[Any, ...]) -> list[Operation]:
+def record(module: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> list[Operation]:
     if not callable(module):
         raise TypeError(
             f"workload is of type {type(module).__name__}, but must be a name, a path or a module"
         )
+    call = partial(module, *inputs, **keywords)
     try:
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as fake_mode:
-            return _run(module, inputs, fake_mode)
+            return _run(call, fake_mode)
     except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
-        return _run(module, inputs)
+        return _run(call)

@@ -2,57 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-# The fields of `Work` in C++ that differ from its defaults.
-Work: TypeAlias = dict[str, Any]
+from ridgeline._cli.tools.work import Arguments, Tensor, Work, read_bytes, tensors_in
 
-UNKNOWN: Work = {"kind": "unknown"}
-_MOST_SIZE = 1 << 60
 _TENSOR_CORE_BYTES = 16
-
-
-class Tensor(NamedTuple):
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: str
-    value_bytes: int
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def distinct(self) -> int:
-        return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
-
-    @property
-    def order(self) -> list[int]:
-        """Its axes, counted from the end, in order of increasing stride."""
-        axes = [axis for axis in range(-len(self.shape), 0) if self.shape[axis] > 1 and self.strides[axis]]
-        return sorted(axes, key=lambda axis: self.strides[axis])
-
-    @property
-    def is_dense(self) -> bool:
-        return (
-            sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-            == self.elements - 1
-        )
-
-
-# Each argument is a Tensor, a list of them, or a Python value.
-Arguments: TypeAlias = Sequence[Any]
-
-
-def _tensors(arguments: Arguments) -> list[Tensor]:
-    flat = (
-        part for argument in arguments for part in (argument if isinstance(argument, list) else [argument])
-    )
-    return [part for part in flat if isinstance(part, Tensor) and part.shape]
-
-
-def _read_bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.distinct * tensor.value_bytes for tensor in tensors)
 
 
 def _is_misaligned(matrix: Tensor) -> bool:
@@ -82,27 +36,45 @@ def _is_nchw(images: Tensor) -> bool:
     return images.shape[1] > 1 and images.strides[1] > 1
 
 
-def _conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Work:
-    """A 1D convolution is treated as a 2D one with a height of 1."""
-    sides = [(1, 1, 1), (1, 1, 1)]
+def conv(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Work:
+    """A 1D convolution has a height of 1. A 3D one has an image for each frame."""
+    sides = [(1, 1, 1)] * 3
     for axis, (size, filter_size) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
         step, pad, dilated_by = (values[axis % len(values)] for values in (stride, padding, dilation))
         sides.append((size, (size + 2 * pad - dilated_by * (filter_size - 1) - 1) // step + 1, filter_size))
-    if len(sides) > 4 or x.shape[1] != groups * weight.shape[1] or weight.shape[0] % groups:
-        return UNKNOWN
+    if len(sides) > 6 or x.shape[1] != groups * weight.shape[1] or weight.shape[0] % groups:
+        raise ValueError("the filters do not fit the images")
+    (_, frames, filter_frames), (height, out_height, filter_height) = sides[-3:-1]
     return {
         "kind": "conv",
         "value_bytes": x.value_bytes,
         "tf32": x.value_bytes == 4,  # cuDNN's default.
-        "batch": x.shape[0],
+        "batch": x.shape[0] * frames,
         "columns": weight.shape[0],
         "depth": x.shape[1],
         "planes": _is_nchw(x),
         "stride": stride[-1],
         "groups": groups,
-        **dict(zip(("height", "out_height", "filter_size_h"), sides[-2], strict=True)),
+        "height": height,
+        "out_height": out_height,
+        "filter_size_d": filter_frames,
+        "filter_size_h": filter_height,
         **dict(zip(("width", "out_width", "filter_size_w"), sides[-1], strict=True)),
     }
+
+
+def spread_over_experts(tokens: int, top_k: int, experts: int, columns: int, k: int) -> Work:
+    """The GEMMs of the experts that tokens reach if each chooses evenly."""
+    reached = max(1, round(experts * (1 - (1 - min(1, top_k / experts)) ** tokens)))
+    rows = -(-tokens * top_k // reached)
+    return {"kind": "linear", "batch": reached, "rows": rows, "columns": columns, "depth": k}
+
+
+def _grouped_gemm(a: Tensor, b: Tensor) -> Work:
+    if len(a.shape) == 3:
+        return _gemm(a, b)
+    experts, k, columns = b.shape
+    return spread_over_experts(a.shape[0], 1, experts, columns, k) | {"value_bytes": a.value_bytes}
 
 
 def bias_pass(conv: Work) -> Work:
@@ -137,6 +109,28 @@ def attention(
     }
 
 
+def _convolution(arguments: Arguments) -> Work:
+    x, weight, _, stride, padding, dilation, is_transposed, _, groups = arguments
+    if is_transposed:
+        return _transposed_conv(x, weight, stride, padding, dilation, groups)
+    return conv(x, weight, stride, padding, dilation, groups)
+
+
+def _transposed_conv(
+    x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Work:
+    """It has the arithmetic and the arrays of the convolution that would turn its result into x."""
+    sides = [
+        (size - 1) * stride[axis % len(stride)]
+        - 2 * padding[axis % len(padding)]
+        + dilation[axis % len(dilation)] * (filter_size - 1)
+        + 1
+        for axis, (size, filter_size) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True))
+    ]
+    result = x._replace(shape=(x.shape[0], groups * weight.shape[1], *sides))
+    return conv(result, weight, stride, padding, dilation, groups)
+
+
 def _attention(causal_at: int, flash2: bool = False, heads_at: int = -3) -> Callable[[Arguments], Work]:
     def work(arguments: Arguments) -> Work:
         q, k = ((1, *tensor.shape) for tensor in arguments[:2])
@@ -151,7 +145,7 @@ def _attention(causal_at: int, flash2: bool = False, heads_at: int = -3) -> Call
     return work
 
 
-def _pass(kind: str, x: Tensor, columns: int, written: bool = True) -> Work:
+def row_pass(kind: str, x: Tensor, columns: int, written: bool = True) -> Work:
     moved = (x.elements + (x.elements if written else x.elements // columns)) * x.value_bytes
     return {"kind": kind, "rows": x.elements // columns, "columns": columns, "moved_bytes": moved}
 
@@ -159,8 +153,8 @@ def _pass(kind: str, x: Tensor, columns: int, written: bool = True) -> Work:
 def _batch_norm(arguments: Arguments) -> Work:
     x = arguments[0]
     if not _is_nchw(x):
-        return _pass("batch_norm", x, x.elements)
-    return _pass("batch_norm", x, math.prod(x.shape[2:])) | {"planes": True}
+        return row_pass("batch_norm", x, x.elements)
+    return row_pass("batch_norm", x, math.prod(x.shape[2:])) | {"planes": True}
 
 
 def _reduction(arguments: Arguments) -> Work:
@@ -174,7 +168,7 @@ def _reduction(arguments: Arguments) -> Work:
         least_of_a_thread = 16
         columns = min(max(columns, least_of_a_thread), x.elements)
     most_of_a_block = 1 << 14  # A longer row is split among thread blocks.
-    return _pass("reduction", x, min(columns, most_of_a_block), written=False)
+    return row_pass("reduction", x, min(columns, most_of_a_block), written=False)
 
 
 def _access(tensors: Sequence[Tensor], count: int) -> str:
@@ -196,13 +190,13 @@ def _role(name: str, tensors: Sequence[Tensor], count: int) -> str:
 
 
 def _elementwise(name: str, arguments: Arguments) -> Work:
-    tensors = _tensors(arguments) or [Tensor((1,), (1,), "", 4)]
+    tensors = tensors_in(arguments) or [Tensor((1,), (1,), "", 4)]
     rank = max(len(tensor.shape) for tensor in tensors)
     count = math.prod(
         max(t.shape[-axis] for t in tensors if len(t.shape) >= axis) for axis in range(1, rank + 1)
     )
     access = _access(tensors, count)
-    read = 0 if name in _WRITERS else _read_bytes(tensors)
+    read = 0 if name in _WRITERS else read_bytes(tensors)
     return {
         "kind": "elementwise",
         "role": _role(name, tensors, count),
@@ -214,7 +208,7 @@ def _elementwise(name: str, arguments: Arguments) -> Work:
 
 def _copy(arguments: Arguments) -> Work:
     target, source = arguments[:2]
-    work = {"columns": target.elements, "moved_bytes": _read_bytes((target, source))}
+    work = {"columns": target.elements, "moved_bytes": read_bytes((target, source))}
     if target.dtype != source.dtype:
         return work | {"kind": "elementwise", "access": "cast"}
     if target.order == source.order or source.distinct < source.elements:
@@ -224,14 +218,14 @@ def _copy(arguments: Arguments) -> Work:
 
 
 def _concatenation(arguments: Arguments) -> Work:
-    parts = _tensors(arguments[:1])
+    parts = tensors_in(arguments[:1])
     of_channels = all(len(part.shape) == 4 for part in parts) and list(arguments[1:]) == [1]
     return {
         "kind": "copy",
         "role": "identity" if of_channels else "none",
         "access": "dense" if all(part.is_dense for part in parts) else "indexed",
         "columns": sum(part.elements for part in parts),
-        "moved_bytes": 2 * _read_bytes(parts),
+        "moved_bytes": 2 * read_bytes(parts),
     }
 
 
@@ -288,11 +282,11 @@ def _gather(table: Tensor, count: int) -> Work:
 
 def _generated(arguments: Arguments) -> Work:
     """Describes a kernel that Inductor generated, whose arguments include its results."""
-    tensors = _tensors(arguments)
+    tensors = tensors_in(arguments)
     return {
         "kind": "elementwise",
         "columns": max(t.elements for t in tensors),
-        "moved_bytes": _read_bytes(tensors),
+        "moved_bytes": read_bytes(tensors),
     }
 
 
@@ -357,18 +351,20 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     **_for_names("mm bmm mv _scaled_mm _int_mm", lambda a: _gemm(a[0], a[1])),
     **_for_names("addmm baddbmm addmv _addmm_activation", lambda a: _gemm(a[1], a[2])),
     # This operator takes the padding before the stride.
-    "cudnn_convolution": lambda a: _conv(a[0], a[1], a[3], a[2], a[4], a[5]),
-    "_conv_depthwise2d": lambda a: _conv(a[0], a[1], a[4], a[5], a[6], a[0].shape[1]),
-    "convolution": lambda a: UNKNOWN if a[6] else _conv(a[0], a[1], a[3], a[4], a[5], a[8]),
+    "cudnn_convolution": lambda a: conv(a[0], a[1], a[3], a[2], a[4], a[5]),
+    "cudnn_convolution_transpose": lambda a: _transposed_conv(a[0], a[1], a[4], a[2], a[5], a[6]),
+    **_for_names("_grouped_mm _scaled_grouped_mm", lambda a: _grouped_gemm(a[0], a[1])),
+    "_conv_depthwise2d": lambda a: conv(a[0], a[1], a[4], a[5], a[6], a[0].shape[1]),
+    "convolution": _convolution,
     "scaled_dot_product_attention": _attention(5),
     "_scaled_dot_product_cudnn_attention": _attention(6),
     "_scaled_dot_product_efficient_attention": _attention(6, flash2=True),
     "_scaled_dot_product_flash_attention": _attention(4, flash2=True),
     "_scaled_dot_product_flash_attention_for_cpu": _attention(4),
     "_flash_attention_forward": _attention(8, flash2=True, heads_at=-2),
-    **_for_names("_softmax _log_softmax", lambda a: _pass("softmax", a[0], a[0].shape[a[1]])),
-    **_for_names("native_layer_norm _fused_rms_norm", lambda a: _pass("row_norm", a[0], math.prod(a[1]))),
-    "native_group_norm": lambda a: _pass("group_norm", a[0], a[0].elements // a[0].shape[0] // a[6]),
+    **_for_names("_softmax _log_softmax", lambda a: row_pass("softmax", a[0], a[0].shape[a[1]])),
+    **_for_names("native_layer_norm _fused_rms_norm", lambda a: row_pass("row_norm", a[0], math.prod(a[1]))),
+    "native_group_norm": lambda a: row_pass("group_norm", a[0], a[0].elements // a[0].shape[0] // a[6]),
     **_for_names(
         "native_batch_norm cudnn_batch_norm _native_batch_norm_legit_no_training",
         _batch_norm,
@@ -376,11 +372,12 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     **_for_names("sum mean amax amin max min argmax all any var", _reduction),
     "linalg_vector_norm": lambda a: _reduction([a[0], *a[2:3]]),
     "copy": _copy,
-    "cat": _concatenation,
-    **_for_names("upsample_nearest2d upsample_bilinear2d", _upsampling),
+    **_for_names("cat stack", _concatenation),
+    **_for_names("upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d", _upsampling),
     **_for_names("max_pool2d_with_indices avg_pool2d", _pooling),
     **_for_names("_adaptive_avg_pool2d adaptive_max_pool2d", _adaptive_pooling),
     **_for_names("reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d", _padding),
+    "constant_pad_nd": lambda a: _padding(a) | {"role": "padding"},
     "im2col": _unfolding,
     "col2im": _folding,
     "glu": lambda a: _resampling(a[0], a[0].elements // 2),
@@ -392,7 +389,7 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
 }
 
 # On a GPU these operators call others, whose names say which kernel runs.
-WRAPPERS = {"aten::convolution", "aten::scaled_dot_product_attention"}
+WRAPPERS = {"aten::constant_pad_nd", "aten::stack", "aten::convolution", "aten::scaled_dot_product_attention"}
 
 
 def _short(name: str) -> str:
@@ -407,36 +404,13 @@ def is_known(name: str) -> bool:
     )
 
 
-def is_sound(work: Work) -> bool:
-    """Whether every size is a positive integer in the range that the C++ simulator needs."""
-    sizes = [value for value in work.values() if not isinstance(value, bool | str)]
-    return all(type(size) is int and 0 < size < _MOST_SIZE for size in sizes)
-
-
 def works_of(name: str, arguments: Arguments) -> list[Work]:
-    """Returns [UNKNOWN] for an operator that has no rule, or for arguments that its rule does not expect."""
+    """For an operator that `is_known`. It raises on arguments that its rule does not expect."""
     short = _short(name)
-    try:
-        if short in _ELEMENTWISE:
-            work = (
-                _elementwise(short, arguments) if any(isinstance(a, Tensor) for a in arguments) else UNKNOWN
-            )
-        else:
-            work = _RULES.get(short, _generated)(arguments) if is_known(name) else UNKNOWN
-        has_bias = short == "convolution" and work is not UNKNOWN and isinstance(arguments[2], Tensor)
-        works = [work, bias_pass(work)] if has_bias else [work]
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        return [UNKNOWN]
-    return works if all(map(is_sound, works)) else [UNKNOWN]
-
-
-class Operation(NamedTuple):
-    name: str
-    shapes: str
-    work: Work
-
-
-def operations_of(name: str, arguments: Arguments) -> list[Operation]:
-    shapes = " ".join("x".join(map(str, tensor.shape)) for tensor in _tensors(arguments)[:3])
-    first, *bias = works_of(name, arguments)
-    return [Operation(name, shapes, first), *(Operation("bias", shapes, work) for work in bias)]
+    if short in _ELEMENTWISE:
+        if not any(isinstance(argument, Tensor) for argument in arguments):
+            raise ValueError("the shapes were not recorded")
+        return [_elementwise(short, arguments)]
+    work = _RULES.get(short, _generated)(arguments)
+    has_bias = short == "convolution" and isinstance(arguments[2], Tensor)
+    return [work, bias_pass(work)] if has_bias else [work]

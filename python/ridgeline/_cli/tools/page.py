@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections import Counter
 from html import escape
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from rich.table import Table
 
-from ridgeline._cli.tools.display import Display, shortened
+from ridgeline._cli.tools.display import Display, Point, label_of, shortened
 from ridgeline._cli.tools.files import printable
+from ridgeline._cli.tools.profiles import CLASSES
 
+_LABELLED_POINTS = 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -65,14 +68,30 @@ def _stacks(display: Display, colours: dict[str, Any]) -> str:
     return _svg(axes.figure)  # type: ignore[arg-type]
 
 
+def _label(axes: Any, points: list[Point]) -> None:
+    """Numbers the points that take the most time, and names them in the corner that stays empty."""
+    totals: Any = Counter()
+    for point in points:
+        if min(point[1:4]) > 0:
+            totals[point] += point.calls * point.microseconds
+    key = []
+    for number, (point, _) in enumerate(totals.most_common(_LABELLED_POINTS), 1):
+        place = (point.flops / point.bytes, point.flops / point.microseconds / 1e6)
+        offset = (0, 5 if number % 2 else -11)
+        axes.annotate(str(number), place, offset, textcoords="offset points", ha="center", fontsize=8)
+        key.append(f"{number}  {shortened(point.label)}")
+    axes.text(0.99, 0.02, "\n".join(key), transform=axes.transAxes, ha="right", ma="left", fontsize=8)
+
+
 def _roofline(display: Display, colours: dict[str, Any]) -> str:
-    points = [point for point in dict.fromkeys(display.points) if min(point[1:]) > 0]
+    points = [point for point in dict.fromkeys(display.points) if min(point[1:4]) > 0]
     axes = Figure((10, 5), layout="constrained").subplots()
     for series in dict.fromkeys(point.series for point in points):
-        flops, moved, microseconds = np.array([point[1:] for point in points if point.series == series]).T
+        flops, moved, microseconds = np.array([point[1:4] for point in points if point.series == series]).T
         axes.scatter(
             flops / moved, flops / microseconds / 1e6, 22, label=shortened(series), color=colours[series]
         )
+    _label(axes, display.points)
     intensities = [point.flops / point.bytes for point in points]
     for roof, dashes in zip(display.roofs, ["-", "--", ":", "-."] * len(display.roofs), strict=False):
         ridge = roof.flops_per_second / roof.bytes_per_second
@@ -87,7 +106,10 @@ def _roofline(display: Display, colours: dict[str, Any]) -> str:
 
 
 def page(display: Display) -> str:
+    # The classes come first and in one order, so each has the same colour on every page.
     names = [
+        *map(label_of, CLASSES),
+        "idle",
         *(part for stack in display.stacks.values() for part in stack),
         *(point.series for point in display.points),
     ]
@@ -111,6 +133,7 @@ def page(display: Display) -> str:
             '<meta name="viewport" content="width=device-width">',
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
+            *(f"<p>{escape(printable(finding))}</p>" for finding in display.findings),
             *charts,
             *blocks,
             "</html>\n",

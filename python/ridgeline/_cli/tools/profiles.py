@@ -1,6 +1,7 @@
 """Device profiles: those that ship, and the user's own."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -64,19 +65,36 @@ def shipped(name: str) -> Profile:
     return _read(_SHIPPED / f"{name}.json")
 
 
+def canonical(name: str) -> str:
+    """A profile's name may be typed in any case."""
+    paths = _paths()
+    if name in paths or Path(name).exists():
+        return name
+    return next((known for known in paths if known.casefold() == name.strip().casefold()), name)
+
+
 def find(name: str) -> Profile:
     """Loads a profile by its name, or from the file at that path."""
-    paths = _paths()
+    paths, name = _paths(), canonical(name)
     if name not in paths and not Path(name).exists():
         raise ValueError(f"there is no device '{name}'; give a file, or choose from {', '.join(paths)}")
     return _read(paths.get(name, Path(name)))
 
 
 def name_for_card(card: str) -> str | None:
-    for name, path in reversed(_paths().items()):
+    """The profile of that very card, or else one whose name is a word of the card's, as a100 is."""
+    paths = _paths()
+    for name, path in reversed(paths.items()):
         if _read(path).card == card:
             return name
-    return None
+    words = re.findall("[a-z0-9]+", card.casefold().replace("rtx ", "rtx"))
+    return next((name for name in paths if name.casefold() in words), None)
+
+
+def card_warning(card: str, profile: Profile) -> list[str]:
+    if profile.card == card:
+        return []
+    return [f"The trace is from '{card}', but the profile is of '{profile.card}', whose rates may differ."]
 
 
 def vendor_constants() -> tuple[float, ...]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ridgeline._cli.tools import files
-from ridgeline._cli.tools.operators import Arguments, Tensor
+from ridgeline._cli.tools.work import Arguments, Tensor
 
 _NOTHING = msgspec.Raw(b"[]")
 _VALUE_BYTES = {
@@ -24,6 +24,7 @@ class _Details(msgspec.Struct, gc=False):
     correlation: int | None = None
     device: int = 0
     stream: int = 0
+    bytes: int = 0
     dims: msgspec.Raw = msgspec.field(default=_NOTHING, name="Input Dims")
     strides: msgspec.Raw = msgspec.field(default=_NOTHING, name="Input Strides")
     types: msgspec.Raw = msgspec.field(default=_NOTHING, name="Input type")
@@ -78,6 +79,7 @@ class DeviceEvent(NamedTuple):
     stream: int
     external_id: int | None
     correlation: int | None
+    copied_bytes: int
 
 
 @dataclass
@@ -109,7 +111,7 @@ def read_events(content: bytearray, where: object) -> Events:
         times = (event.ts, event.ts + max(event.dur, 0), sys.intern(event.name))
         ids = (details.external_id, details.correlation)
         if category in ("kernel", "gpu_memcpy", "gpu_memset"):
-            events.activities.append(DeviceEvent(*times, details.device, details.stream, *ids))
+            events.activities.append(DeviceEvent(*times, details.device, details.stream, *ids, details.bytes))
             continue
         thread = threads.setdefault((event.pid, event.tid), len(threads))
         if category in ("cuda_runtime", "cuda_driver"):

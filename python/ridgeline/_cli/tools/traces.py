@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ridgeline._cli.tools.operators import UNKNOWN, WRAPPERS, Operation, is_known, operations_of
+from ridgeline._cli.tools.operations import is_own, operations_of
+from ridgeline._cli.tools.operators import WRAPPERS, is_known
 from ridgeline._cli.tools.trace_events import (
     DeviceEvent,
     Events,
@@ -17,7 +18,15 @@ from ridgeline._cli.tools.trace_events import (
     arguments_of,
     read_events,
 )
+from ridgeline._cli.tools.work import Operation, estimated
 
+_TRANSFER = re.compile("Memcpy (HtoD|DtoH)")
+# Operators that only describe or allocate an array, or call others.
+_NO_WORK = re.compile(
+    r"aten::_?(.*view(_as)?|reshape.*|as_strided|t|transpose|permute|expand(_as)?|slice|select|narrow|(un)?squeeze|"
+    r"(un)?flatten|.*split.*|chunk|unbind|.*empty.*|resize|set|alias|detach|lift_fresh|resolve_.*|result_type|to|"
+    r"type_as|contiguous|dropout|item|local_scalar_dense|is_nonzero|mT|numpy_T|movedim|broadcast_.*|unfold)_?"
+)
 _HOST_WAITS = re.compile(r"(cuda|cu)(Stream|Device|Ctx|Event)Synchronize|cudaMemcpy$")
 _PURPOSES = {
     "layout": re.compile(r"nchwToNhwc|nhwcToNchw", re.IGNORECASE),
@@ -46,27 +55,32 @@ class _Nesting:
     def __init__(self, operators: list[HostEvent], on_gpu: bool) -> None:
         self.operators = operators
         self.owners: list[int] = []
-        self._parents: list[int | None] = []
+        self.parents: list[int | None] = []
         self._by_id = {event.external_id: index for index, event in enumerate(operators)}
         self._by_id.pop(None, None)
         self._by_thread: dict[int, list[int]] = defaultdict(list)
-        self.counts = functools.cache(lambda name: is_known(name) and not (on_gpu and name in WRAPPERS))
+        self.counts = functools.cache(
+            lambda name: is_own(name) or (is_known(name) and not (on_gpu and name in WRAPPERS))
+        )
         for index, event in enumerate(operators):
             earlier = self._by_thread[event.thread]
             parent = self._open_at(earlier[-1] if earlier else None, event.begin)
             inside = parent is not None and self.counts(operators[self.owners[parent]].name)
             self.owners.append(self.owners[parent] if inside and parent is not None else index)
-            self._parents.append(parent)
+            self.parents.append(parent)
             earlier.append(index)
 
     def _open_at(self, index: int | None, time: float) -> int | None:
         while index is not None and self.operators[index].end <= time:
-            index = self._parents[index]
+            index = self.parents[index]
         return index
 
     def owner_of(self, activity: DeviceEvent, launch: HostEvent | None) -> int | None:
         index = self._by_id.get((activity if launch is None else launch).external_id)
-        if index is None and launch is not None:
+        # Older profilers give a launch its own number as the id, which then names some unrelated operator.
+        if launch is not None and (
+            index is None or not self.operators[index].begin <= launch.begin <= self.operators[index].end
+        ):
             earlier = self._by_thread[launch.thread]
             position = bisect.bisect_right(
                 earlier, launch.begin, key=lambda index: self.operators[index].begin
@@ -98,15 +112,45 @@ def _with_kernel(operation: Operation, kernel: str) -> Operation:
 
 def _add_host_only(trace: Trace, events: Events) -> None:
     nesting = _Nesting(events.operators, on_gpu=False)
+    own_times = [event.end - event.begin for event in events.operators]
+    for event, parent in zip(events.operators, nesting.parents, strict=True):
+        if parent is not None:
+            own_times[parent] -= event.end - event.begin
     for index, event in enumerate(events.operators):
-        if nesting.owners[index] == index and nesting.counts(event.name):
-            operations = _operations(event.name, event.inputs)
-            trace.operations += operations
-            trace.microseconds += [event.end - event.begin, 0][: len(operations)]
+        if nesting.owners[index] != index:
+            continue
+        time = event.end - event.begin
+        if not nesting.counts(event.name):
+            # An operator that spends most of its time in others only calls them.
+            if (
+                own_times[index] < time / 2
+                or not event.name.startswith("aten::")
+                or _NO_WORK.fullmatch(event.name)
+            ):
+                continue
+            time = own_times[index]
+        operations = _operations(event.name, event.inputs)
+        trace.operations += operations
+        trace.microseconds += [time, 0][: len(operations)]
     trace.missing.append(
-        "The trace has no GPU activity, so it has only the host's times of the operators that are modelled. "
-        "Profile with ProfilerActivity.CUDA."
+        "The trace has no GPU activity, so it has only the host's times. Profile with ProfilerActivity.CUDA."
     )
+
+
+def _operation_behind(activity: DeviceEvent, operator: HostEvent | None) -> Operation:
+    operation = (
+        Operation(activity.name, "", estimated())
+        if operator is None
+        else _operations(operator.name, operator.inputs)[0]
+    )
+    if not _TRANSFER.match(activity.name):
+        return operation
+    work = {
+        "kind": "transfer",
+        "moved_bytes": min(max(activity.copied_bytes, 1), 2**59),
+        "pageable": "Pageable" in activity.name,
+    }
+    return operation._replace(work=work)
 
 
 def _add_activities(trace: Trace, events: Events, activities: list[DeviceEvent]) -> None:
@@ -121,14 +165,14 @@ def _add_activities(trace: Trace, events: Events, activities: list[DeviceEvent])
         replayed += in_graph
         owner = None if in_graph else nesting.owner_of(activity, launch)
         operator = None if owner is None else events.operators[owner]
-        if operator is None or owner not in indices:
-            indices[owner] = len(trace.operations)
-            named = Operation(activity.name, "", UNKNOWN)
-            trace.operations.append(
-                named if operator is None else _operations(operator.name, operator.inputs)[0]
-            )
+        # Each transfer stands apart from its operator's kernels.
+        index = None if operator is None or _TRANSFER.match(activity.name) else indices.get(owner)
+        if index is None:
+            index = len(trace.operations)
+            trace.operations.append(_operation_behind(activity, operator))
             trace.microseconds.append(0)
-        index = indices[owner]
+            if not _TRANSFER.match(activity.name):
+                indices[owner] = index
         trace.operations[index] = _with_kernel(trace.operations[index], activity.name)
         trace.microseconds[index] += activity.end - activity.begin
         launched = (-math.inf, -math.inf) if launch is None else launch[:2]
@@ -167,3 +211,7 @@ def read_trace(content: bytearray, where: object) -> Trace:
     if events.unreadable:
         trace.missing.append(f"{events.unreadable} events could not be read.")
     return trace
+
+
+def is_trace(content: bytearray) -> bool:
+    return re.search(rb'"(traceEvents|schemaVersion)"\s*:', content) is not None

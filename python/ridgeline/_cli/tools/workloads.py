@@ -1,7 +1,6 @@
 """What can be simulated: a built-in architecture, a file of operations or a trace."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,13 +9,20 @@ import msgspec
 
 from ridgeline import _native
 from ridgeline._cli.tools import files, operators
-from ridgeline._cli.tools.operators import UNKNOWN, Operation, Work
-from ridgeline._cli.tools.traces import read_trace
+from ridgeline._cli.tools.traces import Trace, is_trace, read_trace
+from ridgeline._cli.tools.work import Operation, Work, estimated, is_sound
 
 FORMAT, FORMAT_VERSION = "ridgeline-workload", 1
 
 # The default batch, size and tokens of each built-in architecture.
-ARCHITECTURES = {"sd15": (2, 512, 77), "sdxl": (2, 1024, 77), "llama": (1, None, 2048)}
+ARCHITECTURES = {
+    "sd15": (2, 512, 77),
+    "sdxl": (2, 1024, 77),
+    "flux": (1, 1024, 512),
+    "wan": (1, None, 32760),
+    "llama": (1, None, 2048),
+    "llama-decode": (1, None, 1024),
+}
 _PIXELS_PER_LATENT = 8
 _SIZE_MULTIPLE = 64
 _MOST_SETTING = {"batch": 1 << 16, "size": 1 << 14, "tokens": 1 << 24}
@@ -30,6 +36,7 @@ class Workload:
     name: str
     operations: list[Operation]
     missing: list[str] = field(default_factory=list)
+    trace: Trace | None = None  # Only if it has the times of a GPU.
 
 
 class _Linear(msgspec.Struct):
@@ -121,11 +128,11 @@ _SUITES: dict[str, Any] = {
 def operations_of_row(line: bytes | bytearray, where: str) -> list[Operation]:
     row = files.decoded(line, _Row, where, "an operation")
     if row.suite not in _SUITES:
-        return [Operation(row.suite, str(row.case or ""), UNKNOWN)]
+        return [Operation(row.suite, str(row.case or ""), estimated())]
     fields = files.decoded(line, _SUITES[row.suite], where, f"an operation of the suite '{row.suite}'")
     try:
         first, *bias = works = fields.works()
-        if not all(map(operators.is_sound, works)):
+        if not all(map(is_sound, works)):
             raise ValueError("its arrays are too large")
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
@@ -182,10 +189,17 @@ def _architecture(name: str, **given: int | None) -> Workload:
     )
 
 
-def load(workload: Any, inputs: tuple[Any, ...] = (), **settings: int | None) -> Workload:
+def load(
+    workload: Any,
+    inputs: tuple[Any, ...] = (),
+    keywords: dict[str, Any] | None = None,
+    **settings: int | None,
+) -> Workload:
     is_named = isinstance(workload, str | os.PathLike)
-    if is_named and inputs:
-        raise ValueError("only a module takes inputs")
+    if is_named and (inputs or keywords):
+        raise ValueError(
+            "only a module takes inputs" + "".join(f", such as {name}" for name in list(keywords or ())[:1])
+        )
     if is_named and workload in ARCHITECTURES:
         return _architecture(workload, **settings)
     for setting, value in settings.items():
@@ -194,12 +208,21 @@ def load(workload: Any, inputs: tuple[Any, ...] = (), **settings: int | None) ->
     if not is_named:
         from ridgeline._cli.tools import modules
 
-        return Workload(type(workload).__name__, modules.record(workload, inputs))
+        return Workload(type(workload).__name__, modules.record(workload, inputs, keywords or {}))
     path = Path(workload)
     if not path.exists():
         raise ValueError(f"there is no file {path}; built-in workloads are {', '.join(ARCHITECTURES)}")
     content = files.read_bytes(path)
-    if re.search(rb'"(traceEvents|schemaVersion)"\s*:', content):
+    if is_trace(content):
         trace = read_trace(content, path)
-        return Workload(path.name, trace.operations, trace.missing)
-    return Workload(path.name, _read_rows(content, path))
+        return Workload(path.name, trace.operations, trace.missing, trace if trace.activities else None)
+    operations = _read_rows(content, path)
+    unknown = dict.fromkeys(operation.name for operation in operations if not operation.has_rule)
+    return Workload(
+        path.name,
+        operations,
+        [
+            f"The suite '{name}' is unknown, so each of its operations counts as only one launch."
+            for name in unknown
+        ],
+    )

@@ -1,0 +1,110 @@
+#include "sim/compilers.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace ridgeline::sim {
+namespace {
+
+// Halves of a head and gated halves of a row join the kernel of the whole. Much smaller passes, such as those
+// over a norm's statistics, cost nothing beside it.
+constexpr double kSimilarSizes = 2;
+constexpr double kNegligibleSize = 32;
+
+bool reduces(const Work& work) { return work.is_pass() && work.kind <= Kind::kGroupNorm; }
+
+// Shapes do not say where data flows, so neighbouring passes of similar sizes are taken to feed one another.
+class Run {
+ public:
+  explicit Run(std::vector<size_t> members = {}) : members_(std::move(members)) {}
+
+  bool empty() const { return members_.empty(); }
+
+  bool takes(const Work& pass) const {
+    if (empty() || pass.results() * kNegligibleSize <= largest_ ||
+        largest_ * kNegligibleSize <= pass.results())
+      return true;
+    const bool is_similar =
+        std::max(pass.results(), largest_) <= kSimilarSizes * std::min(pass.results(), largest_);
+    return is_similar && !(reduces(pass) && reduces(kernel_));
+  }
+
+  void add(size_t index, const Work& pass) {
+    members_.push_back(index);
+    if (pass.results() * kNegligibleSize <= largest_) return;
+    if (largest_ * kNegligibleSize <= pass.results()) *this = Run(std::move(members_));
+    largest_ = std::max(largest_, pass.results());
+    // Casts to fp32 and back stay in registers.
+    const double value_bytes = pass.access == Access::kCast ? 2 : pass.bytes() / pass.results() / 2;
+    value_bytes_ = std::clamp(value_bytes, 2.0, value_bytes_);
+    adds_array_ |= pass.role == Role::kResidual || pass.role == Role::kGate;
+    // A residual stream is stored as well as its norm.
+    stores_twice_ |= adds_array_ && reduces(pass);
+    if (reduces(pass) || (!reduces(kernel_) && pass.results() == largest_)) {
+      kernel_ = pass;
+      leader_ = index;
+    }
+  }
+
+  void finish(std::span<Fusion> fusions) {
+    if (empty()) return;
+    const double arrays = 2 + (adds_array_ ? 1 : 0) + (stores_twice_ ? 1 : 0);
+    const double bytes = members_.size() == 1 ? kernel_.bytes() : arrays * value_bytes_ * largest_;
+    kernel_.moved_bytes = static_cast<int64_t>(std::min(bytes, 0x1p60));
+    for (const size_t member : members_) {
+      fusions[member].fate = Fate::kGenerated;
+      fusions[member].whole.reset();
+    }
+    fusions[leader_].whole = kernel_;
+    *this = Run();
+  }
+
+ private:
+  std::vector<size_t> members_;
+  size_t leader_ = 0;
+  Work kernel_;
+  double largest_ = 0;
+  double value_bytes_ = 4;
+  bool adds_array_ = false;
+  bool stores_twice_ = false;
+};
+
+}  // namespace
+
+void join_passes(std::span<const Work> works, std::span<Fusion> fusions) {
+  Run run;
+  for (size_t i = 0; i < works.size(); ++i) {
+    const Work work = fusions[i].whole.value_or(works[i]);
+    if (fusions[i].fate != Fate::kKept && !fusions[i].whole) continue;
+    // A window's values come from memory, and not from the registers of the pass before.
+    const bool may_join = work.is_pass() && work.access != Access::kWindowed && !fusions[i].activates;
+    if (!may_join || !run.takes(work)) run.finish(fusions);
+    if (may_join) run.add(i, work);
+  }
+  run.finish(fusions);
+}
+
+void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusions) {
+  for (size_t conv = 0; conv < works.size(); ++conv) {
+    if (works[conv].kind != Kind::kConv) continue;
+    if (conv > 0 && works[conv - 1].role == Role::kPadding) fusions[conv - 1].fate = Fate::kLayoutCopy;
+    for (size_t i = conv + 1; i < works.size() && works[i].results() == works[conv].results(); ++i) {
+      const Work& pass = works[i];
+      const bool adds_residual = pass.role == Role::kResidual && !fusions[conv].adds_residual;
+      const bool is_relu = pass.role == Role::kActivation && pass.access != Access::kTranscendental;
+      if (fusions[i].fate == Fate::kKept && pass.kind != Kind::kBatchNorm && !adds_residual && !is_relu)
+        break;
+      if (fusions[i].fate == Fate::kKept) fusions[i].fate = Fate::kEpilogue;
+      fusions[conv].adds_residual |= adds_residual;
+    }
+  }
+}
+
+void drop_epilogues(std::span<Fusion> fusions) {
+  for (Fusion& fusion : fusions) {
+    if (fusion.fate == Fate::kEpilogue) fusion.fate = Fate::kKept;
+    fusion.activates = fusion.transcendental = fusion.adds_residual = false;
+  }
+}
+
+}  // namespace ridgeline::sim

@@ -1,0 +1,138 @@
+"""Nothing is free, and a trace's own times stand beside the predictions."""
+
+import pytest
+
+import ridgeline as rl
+from harness.tools import Program
+
+torch = pytest.importorskip("torch")
+
+
+def meta(*shape):
+    return torch.empty(shape, device="meta", dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "products"),
+    [
+        (torch.nn.Conv3d(96, 96, 3), (1, 96, 6, 482, 834), 96 * 4 * 480 * 832 * 96 * 27),
+        (torch.nn.Conv3d(16, 64, (1, 2, 2), (1, 2, 2)), (2, 16, 5, 8, 8), 2 * 64 * 5 * 4 * 4 * 16 * 4),
+        (torch.nn.ConvTranspose2d(32, 16, 4, 2, 1), (2, 32, 10, 10), 2 * 32 * 100 * 16 * 16),
+    ],
+)
+@pytest.mark.parametrize("kernels", ["vendor", "inductor", "ridgeline"])
+def test_every_convolution_has_its_arithmetic(layer, shape, products, kernels):
+    got = rl.simulate(layer.to("meta", torch.bfloat16), meta(*shape), kernels=kernels)
+    assert (got["ops"][0]["flops"], got["not_modelled"]) == (2 * products, [])
+    assert got["ops"][0]["us"] > 2 * products / 809e6 / 1.5
+
+
+@pytest.mark.parametrize("kernels", ["vendor", "ridgeline", "theoretical"])
+def test_an_operation_with_no_rule_moves_its_arrays(kernels):
+    x = meta(8192, 8192)
+    got = rl.simulate(lambda x: x.cumsum(0) @ x, x, kernels=kernels)
+    scan, product = got["ops"]
+    assert (scan["class"], scan["source"], scan["bytes"], product["source"]) == (
+        None,
+        "shapes",
+        2 * x.nbytes,
+        "model",
+    )
+    assert scan["us"] > 2 * x.nbytes / 3.19e6
+    assert got["estimated_share"] == pytest.approx(scan["us"] / 1000 / got["total_ms"])
+
+
+def test_indexing_moves_only_what_it_reaches():
+    table, rows = meta(10**6, 512), torch.zeros(8, dtype=torch.long, device="meta")
+    for function in (lambda: table[rows], lambda: table.index_copy_(0, rows, meta(8, 512))):
+        assert 2 * 8 * 1024 <= rl.simulate(function)["ops"][-1]["bytes"] < 4 * 8 * 1024
+
+
+@pytest.fixture
+def slow_trace(tmp_path):
+    program = Program()
+    program.gemm(microseconds=600)
+    program.call("custom::scan", [[4096, 4096]], 200)
+    return program.save(tmp_path / "trace")
+
+
+def test_a_trace_lends_its_time_to_what_has_no_rule(command, slow_trace):
+    got = rl.simulate(slow_trace, steps=2)
+    assert (got["ops"][1]["us"], got["ops"][1]["source"]) == (pytest.approx(200), "measured")
+    assert got["estimated_share"] == pytest.approx(0.4 / got["total_ms"])
+    assert (got["measured"]["device"], got["measured"]["total_ms"]) == ("h100", pytest.approx(1.6))
+    assert 400 < rl.simulate(slow_trace, device="a100")["ops"][1]["us"] < 800
+    text = command("simulate", slow_trace).out
+    for phrase in (
+        "measured on h100",
+        "of the total rests on estimates",
+        "custom::scan",
+        "add --from-measured",
+    ):
+        assert phrase in " ".join(text.split())
+
+
+def test_a_what_if_from_the_measured_times(command, slow_trace):
+    assert rl.simulate(slow_trace, from_measured=True)["total_ms"] == pytest.approx(0.8)
+    here, there = (rl.simulate(slow_trace, device=device)["ops"][0]["us"] for device in ("h100", "a100"))
+    scaled = command.json("simulate", slow_trace, "--device", "a100", "--from-measured")
+    assert scaled["ops"][0]["us"] == pytest.approx(600 * there / here)
+    assert "needs a trace" in command.error("simulate", "sd15", "--from-measured")
+
+
+def test_a_trace_of_the_cpu_keeps_what_has_no_rule(tmp_path):
+    x = torch.ones(1024, 1024)
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        torch.nn.functional.linear(x.cumsum(0).view(4, 256, -1).transpose(0, 0), x)
+    profiler.export_chrome_trace(str(tmp_path / "trace"))
+    assert [op["name"] for op in rl.simulate(tmp_path / "trace")["ops"]] == ["aten::cumsum", "aten::mm"]
+
+
+def own_calls(x, weight, images, filters, heads, experts, ids):
+    rl.linear(x, rl.prepare(weight, "linear") if x.is_cpu else weight, activation="swiglu")
+    rl.matmul(x, weight.T)
+    rl.mlp(x, weight, None, weight.T, None)
+    rl.conv2d(images, filters, padding=1, stride=2)
+    rl.conv3d(images[:, :, None], filters[:, :, None], padding=(0, (2, 0), 1))
+    rl.attention(heads, heads, heads)
+    rl.moe(x, experts, experts[:, :, :32], ids, ids.float())
+
+
+OWN_PRODUCTS = {
+    "linear": 6 * 128 * 64,
+    "matmul": 6 * 128 * 64,
+    "mlp": 2 * 6 * 128 * 64,
+    "conv2d": 16 * 25 * 8 * 9,
+    "conv3d": 16 * 100 * 8 * 9,
+    "attention": 2 * 2 * 9 * 9 * 64,
+    "moe": 6 * 2 * 3 * 32 * 64,
+}
+
+
+@pytest.mark.parametrize("source", ["module", "profile"])
+def test_ridgeline_s_own_calls(tmp_path, source):
+    shapes = [(6, 64), (128, 64), (1, 8, 10, 10), (16, 8, 3, 3), (2, 9, 64), (2, 64, 64)]
+    inputs = [*map(torch.ones, shapes), torch.tensor([[0, 1]] * 6)]
+    if source == "module":
+        got = rl.simulate(own_calls, *(each.to("meta") for each in inputs))
+    else:
+        own_calls(*inputs)
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            own_calls(*inputs)
+        profiler.export_chrome_trace(str(tmp_path / "trace"))
+        got = rl.simulate(tmp_path / "trace")
+    products = {op["name"].removeprefix("ridgeline::"): op["flops"] / 2 for op in got["ops"] if op["flops"]}
+    assert products == OWN_PRODUCTS
+
+
+def test_numbers_and_names_as_people_write_them(command, tmp_path):
+    for name, size in (("whole", "4608"), ("float", "4608.0"), ("half", "4608.5")):
+        (tmp_path / name).write_text(f'{{"suite": "linear", "m": {size}, "n": 64, "k": 64}}')
+    usual, typed = (
+        command.json("simulate", tmp_path / "whole"),
+        command.json("simulate", tmp_path / "float", "--device", "H100"),
+    )
+    assert (typed["ops"], typed["device"]) == (usual["ops"], usual["device"])
+    assert "$.m" in command.error("simulate", tmp_path / "half")
+    with pytest.raises(ValueError, match="only a module takes inputs, such as kernel"):
+        rl.simulate("sd15", kernel="vendor")
