@@ -29,8 +29,7 @@ class Kernel:
 
     config: Any
     format_name: str
-    # The kernel of vLLM's that runs the layer after all, if its model reads the weight in that one's layout.
-    usual: Any = None
+    usual: Any = None  # The kernel of vLLM's that runs the layer after all.
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
@@ -56,22 +55,41 @@ class Kernel:
         return operators.quantized_linear(x, *self.parts_of(layer), bias, self.input_scale_of(layer))
 
 
-def _can_implement_fp8(config: Any) -> Verdict:
-    if config.input_dtype not in operators.HALF_DTYPES or config.out_dtype not in (None, config.input_dtype):
-        return False, "needs a 16-bit input, and a result of the same dtype"
-    if config.weight_quant_key.dtype != torch.float8_e4m3fn or config.weight_shape[1] % 16 != 0:
-        return False, "needs E4M3 weights whose rows are a multiple of 16 long"
-    return True, None
+class _Fp8Kernel(Kernel):
+    # vLLM's own `apply_weights` quantises the input and then calls one of these. Ours does both at once.
+    apply_scaled_mm = apply_block_scaled_mm = None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> Verdict:
+        if config.input_dtype not in operators.HALF_DTYPES or config.out_dtype not in (
+            None,
+            config.input_dtype,
+        ):
+            return False, "needs a 16-bit input, and a result of the same dtype"
+        if config.weight_quant_key.dtype != torch.float8_e4m3fn or config.weight_shape[1] % 16 != 0:
+            return False, "needs E4M3 weights whose rows are a multiple of 16 long"
+        if getattr(config, "activation_scale_ue8m0", False):
+            return False, "does not round the input's scales to powers of two"
+        return True, None
+
+    def leave_to_vllm(self, layer: Any, kernels: Any, *arguments: Any) -> None:
+        """For what only the layer shows, which vLLM does not pass to `can_implement`."""
+        for kernel in kernels[current_platform._enum][1:]:
+            if kernel.is_supported()[0] and kernel.can_implement(self.config)[0]:
+                self.usual = kernel(self.config, *arguments)
+                self.usual.process_weights_after_loading(layer)
+                return
+        raise ValueError(f"neither ridgeline nor vLLM has a kernel for {layer.prefix}")
 
 
-class RidgelineFp8Kernel(Kernel, _Fp8Base):  # type: ignore[misc]
+class RidgelineFp8Kernel(_Fp8Kernel, _Fp8Base):  # type: ignore[misc]
     """One scale for the weight, or one for each output."""
 
     format_name = "FP8"
 
-    @classmethod
-    def can_implement(cls, config: Any) -> Verdict:
-        return _can_implement_fp8(config)
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self._get_layer_params(layer)[3] is not None:  # FBGEMM's checkpoints bound the input's scale.
+            self.leave_to_vllm(layer, registry._POSSIBLE_FP8_KERNELS, self.layer_param_names)
 
     def parts_of(self, layer: Any) -> tuple[Any, ...]:
         transposed, scales, _, _ = self._get_layer_params(layer)
@@ -80,23 +98,8 @@ class RidgelineFp8Kernel(Kernel, _Fp8Base):  # type: ignore[misc]
     def input_scale_of(self, layer: Any) -> Array | None:
         return self._get_layer_params(layer)[2] if self.config.activation_quant_key.scale.static else None
 
-    def apply_weights(self, layer: Any, x: Array, bias: Array | None = None, **keywords: Any) -> Array:
-        _, _, _, scale_bound = self._get_layer_params(layer)
-        if scale_bound is not None:  # FBGEMM's checkpoints clip the input, which vLLM's quantising does.
-            return _Fp8Base.apply_weights(self, layer, x, bias)
-        return super().apply_weights(layer, x, bias)
 
-    def apply_scaled_mm(self, **named: Any) -> Array:
-        x, weight = (
-            Quantized(data, scales.reshape(-1, 1), "fp8_e4m3", (1 if scales.numel() > 1 else -1, -1))
-            for data, scales in ((named["A"], named["As"]), (named["B"].t(), named["Bs"]))
-        )
-        return ridgeline.linear(x, weight, named["bias"], out_dtype=named["out_dtype"]).view(
-            named["output_shape"]
-        )
-
-
-class RidgelineFp8BlockKernel(Kernel, _Fp8BlockBase):  # type: ignore[misc]
+class RidgelineFp8BlockKernel(_Fp8Kernel, _Fp8BlockBase):  # type: ignore[misc]
     format_name = "FP8 block"
 
     @classmethod
@@ -106,25 +109,15 @@ class RidgelineFp8BlockKernel(Kernel, _Fp8BlockBase):  # type: ignore[misc]
         ]
         if blocks != [(128, 128), (1, 128)] or config.activation_quant_key.scale.static:
             return False, "needs weight blocks of 128x128, and dynamic input blocks of 1x128"
-        return _can_implement_fp8(config)
+        return super().can_implement(config)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if getattr(layer, "is_bmm", False):
-            kernels = registry._POSSIBLE_FP8_BLOCK_KERNELS[current_platform._enum][1:]
-            fitting = (
-                each for each in kernels if each.is_supported()[0] and each.can_implement(self.config)[0]
-            )
-            self.usual = next(fitting)(self.config)
-            self.usual.process_weights_after_loading(layer)
+        if getattr(layer, "is_bmm", False):  # Its model reads the weight itself, in vLLM's layout.
+            self.leave_to_vllm(layer, registry._POSSIBLE_FP8_BLOCK_KERNELS)
 
     def parts_of(self, layer: Any) -> tuple[Any, ...]:
         scales = getattr(layer, "weight_scale_inv", None)
         return layer.weight, layer.weight_scale if scales is None else scales, None, "fp8_e4m3", (128, 128)
-
-    def apply_block_scaled_mm(self, **named: Any) -> Array:
-        x = Quantized(named["A"], named["As"], "fp8_e4m3", (1, 128))
-        weight = Quantized(named["B"], named["Bs"], "fp8_e4m3", (128, 128))
-        return ridgeline.linear(x, weight, out_dtype=self.config.out_dtype)
 
 
 def _store_prepared(layer: Any, weight: Quantized, names: tuple[str | None, ...]) -> None:
