@@ -69,14 +69,18 @@ def test_every_operation_under_jit_and_vmap(name, jax_device):
     assert_close(mapped[1], expected)
 
 
-def test_a_workspace_as_the_last_result(monkeypatch):
+@pytest.mark.parametrize("name", ["moe", "quantize", "attention", "sample"])
+def test_a_workspace_as_the_last_result(monkeypatch, name, device):
     """That is the form that XLA can record on a GPU. The CPU's handler takes it too."""
     from ridgeline._frameworks.jax import calls
 
-    function, operands = CALLS["moe"][0], operands_of("moe")
-    if jax.default_backend() == "cpu":
+    def planned_for_the_cpu(operation, inputs, result_form, *settings):
+        return rl._native.dense_workspace(operation, *calls._described(inputs, result_form, "cpu"), *settings)
+
+    function, operands = CALLS[name][0], operands_of(name)
+    if device == "cpu":
         monkeypatch.setattr(calls, "likely_device", lambda _: "cuda")
-        monkeypatch.setattr(calls, "_workspace_bytes", lambda *_: 1000)
+        monkeypatch.setattr(calls, "_workspace_bytes", planned_for_the_cpu)
     compiled = jax.jit(lambda *arrays: function(*arrays))
     assert "ridgeline_recordable" in compiled.lower(*operands).as_text()
     assert_close(compiled(*operands), function(*operands))

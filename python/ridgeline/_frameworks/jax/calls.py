@@ -64,14 +64,17 @@ _ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
 def _workspace_bytes(
     operation: int, inputs: Inputs, result_form: ResultForm | None, *settings: Any
 ) -> int | None:
-    """The most that the call needs on any of this process's GPUs, or None in a build without CUDA."""
-    if not _native.built_with_cuda():
+    """The most that the call needs on any of this process's GPUs, or None if ridgeline cannot use them."""
+    try:
+        indices = {
+            gpu.device_kind: gpu.local_hardware_id for gpu in jax.local_devices(backend="gpu")
+        }.values()
+        return max(
+            _native.dense_workspace(operation, *_described(inputs, result_form, "cuda", index), *settings)
+            for index in indices
+        )
+    except RuntimeError:  # The call may yet run on the CPU. If not, the handler raises the same error.
         return None
-    indices = {gpu.device_kind: gpu.local_hardware_id for gpu in jax.local_devices(backend="gpu")}.values()
-    return max(
-        _native.dense_workspace(operation, *_described(inputs, result_form, "cuda", index), *settings)
-        for index in indices
-    )
 
 
 def _described(

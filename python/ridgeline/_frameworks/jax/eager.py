@@ -19,7 +19,10 @@ def are_concrete(arguments: tuple[Any, ...]) -> bool:
     for argument in arguments:
         if argument is None or type(argument) in concrete_types:
             continue
-        weight = argument._weight if type(argument) is Prepared else argument
+        # Transformed filters suit one kind of device, which a traced array does not show.
+        weight = (
+            argument._weight if type(argument) is Prepared and argument._transformed is None else argument
+        )
         if type(weight) not in concrete_types and not (
             type(weight) is Quantized and are_concrete(weight._parts[:3])
         ):
