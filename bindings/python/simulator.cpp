@@ -41,7 +41,7 @@ constexpr Field<int64_t> kSizes[] = {{"value_bytes", &Work::value_bytes},
 constexpr Field<bool> kFlags[] = {{"causal", &Work::causal},         {"cross", &Work::cross},
                                   {"flash2", &Work::flash2},         {"tf32", &Work::tf32},
                                   {"misaligned", &Work::misaligned}, {"masked", &Work::masked},
-                                  {"planes", &Work::planes}};
+                                  {"planes", &Work::planes},         {"float16", &Work::float16}};
 
 double number_of(PyObject* object) {
   const double value = PyFloat_AsDouble(object);

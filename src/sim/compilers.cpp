@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "sim/own_kernels.h"
+
 namespace ridgeline::sim {
 namespace {
 
@@ -69,6 +71,30 @@ class Run {
   bool stores_twice_ = false;
 };
 
+// Layers that share an input, as attention's projections do, have the same K, so they never count.
+bool feeds(const Work& first, const Work& second) {
+  return first.kind == Kind::kLinear && second.kind == Kind::kLinear && first.batch == 1 &&
+         second.batch == 1 && first.value_bytes == second.value_bytes && first.rows == second.rows &&
+         first.columns == second.k && first.k != second.k;
+}
+
+// Composes the layers if `compose_layers` in python/ridgeline/_compile/fusion.py would.
+bool compose(const Work& first, const Work& second, Fusion& of_first, Fusion& of_second) {
+  constexpr double kLeastFlops = 0x1p34;
+  Work weights = first;
+  weights.rows = second.columns;
+  std::swap(weights.columns, weights.k);
+  Work layer = second;
+  layer.k = first.k;
+  const bool pays =
+      first.flops() + second.flops() >= std::max(kLeastFlops, 2 * (weights.flops() + layer.flops()));
+  if (!pays || of_first.activates || first.float16 || first.value_bytes == 1 || !first.on_tensor_cores())
+    return false;
+  of_first.whole = weights;
+  of_second.whole = layer;
+  return true;
+}
+
 }  // namespace
 
 void join_passes(std::span<const Work> works, std::span<Fusion> fusions) {
@@ -96,6 +122,23 @@ void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusio
         break;
       if (fusions[i].fate == Fate::kKept) fusions[i].fate = Fate::kEpilogue;
       fusions[conv].adds_residual |= adds_residual;
+    }
+  }
+}
+
+void join_linear_layers(std::span<const Work> works, std::span<Fusion> fusions, const Profile& device) {
+  for (size_t first = 0; first < works.size(); ++first) {
+    if (fusions[first].fate != Fate::kKept || fusions[first].whole || fusions[first].adds_residual) continue;
+    size_t second = first + 1;
+    while (second < works.size() && fusions[second].fate == Fate::kEpilogue) ++second;
+    if (second == works.size() || fusions[second].fate != Fate::kKept ||
+        !feeds(works[first], works[second]) ||
+        compose(works[first], works[second], fusions[first], fusions[second]))
+      continue;
+    if (!fusions[second].activates && fuses_mlp(works[first], works[second].columns, device)) {
+      fusions[first].mlp_outputs = works[second].columns;
+      fusions[first].adds_residual = fusions[second].adds_residual;
+      fusions[second].fate = Fate::kEpilogue;
     }
   }
 }

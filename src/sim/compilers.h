@@ -5,6 +5,7 @@
 #include <span>
 
 #include "sim/fusion.h"
+#include "sim/profile.h"
 
 namespace ridgeline::sim {
 
@@ -14,6 +15,10 @@ void join_passes(std::span<const Work> works, std::span<Fusion> fusions);
 // Adds what ridgeline's back end does around a convolution by default: it pads as it loads, and its epilogue
 // takes a batch norm, and a ReLU after a residual.
 void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusions);
+
+// Adds what ridgeline's back end does to a linear layer that feeds another. It composes their weights if
+// nothing is between them, and otherwise runs them as a fused MLP where that is faster.
+void join_linear_layers(std::span<const Work> works, std::span<Fusion> fusions, const Profile& device);
 
 // Takes back the fusions that only ridgeline's kernels can do, which are those into an epilogue.
 void drop_epilogues(std::span<Fusion> fusions);

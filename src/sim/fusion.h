@@ -28,6 +28,8 @@ struct Fusion {
   bool activates = false;
   bool transcendental = false;  // Whether the fused activation is transcendental.
   bool adds_residual = false;
+  // Set on the first layer of a fused MLP, whose kernel also does the second: that layer's columns.
+  int64_t mlp_outputs = 0;
 };
 
 std::vector<Fusion> find_fusions(std::span<const Work> works);

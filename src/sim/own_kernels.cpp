@@ -8,6 +8,7 @@
 #include "backend/cuda/plan/attention/gpu_plan.h"
 #include "backend/cuda/plan/conv/as_gemm.h"
 #include "backend/cuda/plan/conv/gpu_plan.h"
+#include "backend/cuda/plan/mlp/gpu_plan.h"
 
 namespace ridgeline::sim {
 namespace {
@@ -126,6 +127,17 @@ GemmProblem gemm_of(const Work& work, const Fusion& fusion) {
                        .residual = fusion.adds_residual ? out : Matrix{}}};
 }
 
+MlpProblem mlp_of(const Work& layer, int64_t outputs) {
+  return {.rows = layer.rows,
+          .inputs = layer.k,
+          .hidden = layer.columns,
+          .outputs = outputs,
+          .x = dense(layer.rows, layer.k),
+          .w1 = dense(layer.columns, layer.k),
+          .w2 = dense(outputs, layer.columns),
+          .out = dense(layer.rows, outputs)};
+}
+
 ConvProblem conv_of(const Work& work) {
   const auto axis = [&](int64_t input, int64_t output, int64_t filter_size) {
     const int64_t padded = (output - 1) * work.stride + filter_size;
@@ -218,6 +230,9 @@ std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, c
   if (work.kind == Kind::kGroupNorm) return kGroupNorm.at(work, device);
   if (!work.on_tensor_cores() || !can_plan(work)) return std::nullopt;
   const Gpu gpu = gpu_of(device);
+  if (fusion.mlp_outputs > 0)
+    return of_the_best(gpu_mlp_kernels(mlp_of(work, fusion.mlp_outputs), gpu, {}),
+                       [&](double time) { return time + epilogue_microseconds(work, fusion); });
   if (work.kind == Kind::kLinear)
     return of_the_best(gpu_gemm_kernels(gemm_of(work, fusion), gpu, {.allow_tf32 = true}), [&](double time) {
       return with_own_memory(kGemm.of(time), work, device) + epilogue_microseconds(work, fusion);
@@ -229,6 +244,10 @@ std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, c
     });
   if (work.kind != Kind::kConv) return std::nullopt;
   return conv_microseconds(work, fusion, device);
+}
+
+bool fuses_mlp(const Work& layer, int64_t outputs, const Profile& device) {
+  return layer.value_bytes == 2 && can_plan(layer) && gpu_fuses(mlp_of(layer, outputs), gpu_of(device), {});
 }
 
 }  // namespace ridgeline::sim

@@ -11,4 +11,7 @@ namespace ridgeline::sim {
 // Returns nothing for an operation that the torch.compile back end leaves to PyTorch.
 std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, const Profile& device);
 
+// Whether `mlp` runs that layer and a next one with so many outputs in one kernel.
+bool fuses_mlp(const Work& layer, int64_t outputs, const Profile& device);
+
 }  // namespace ridgeline::sim

@@ -78,6 +78,8 @@ Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device,
 std::vector<Estimate> simulate(std::span<const Work> works, const Profile& device, const Kernels& kernels) {
   std::vector<Fusion> fusions = find_fusions(works);
   if (kernels.model == Model::kInductor) drop_epilogues(fusions);
+  if (kernels.model == Model::kRidgeline || kernels.model == Model::kRidgelineAlone)
+    join_linear_layers(works, fusions, device);
   if (kernels.model == Model::kRidgeline) fold_into_convolutions(works, fusions);
   if (kernels.model == Model::kInductor || kernels.model == Model::kRidgeline) join_passes(works, fusions);
   std::vector<Estimate> estimates;

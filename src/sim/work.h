@@ -69,6 +69,7 @@ struct Work {
   bool cross = false;   // The keys come from another sequence.
   bool flash2 = false;  // The vendor's kernel is FlashAttention-2, and not cuDNN's.
   bool tf32 = false;
+  bool float16 = false;
   bool misaligned = false;  // For attention, this says that the mask is misaligned.
   bool masked = false;
   bool planes = false;  // The images are NCHW, not channels-last.

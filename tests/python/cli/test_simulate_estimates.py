@@ -136,3 +136,33 @@ def test_numbers_and_names_as_people_write_them(command, tmp_path):
     assert "$.m" in command.error("simulate", tmp_path / "half")
     with pytest.raises(ValueError, match="only a module takes inputs, such as kernel"):
         rl.simulate("sd15", kernel="vendor")
+
+
+def two_layers(inputs, hidden, outputs, between=(), dtype=torch.bfloat16):
+    layers = torch.nn.Linear(inputs, hidden), *between, torch.nn.Linear(hidden, outputs)
+    x = meta(1 << 20, inputs).to(dtype)
+    return [
+        op["us"]
+        for op in rl.simulate(torch.nn.Sequential(*layers).to("meta", dtype), x, kernels="ridgeline")["ops"]
+    ]
+
+
+def test_two_bare_layers_cost_as_much_as_one():
+    weights, layer = two_layers(512, 2048, 512)
+    alone = torch.nn.Linear(512, 512).to("meta", torch.bfloat16)
+    assert layer == rl.simulate(alone, meta(1 << 20, 512), kernels="ridgeline")["ops"][0]["us"]
+    assert 0 < weights < layer / 50
+    assert min(two_layers(512, 2048, 512, dtype=torch.float16)) > 2 * layer
+
+
+def test_only_a_narrow_mlp_is_one_kernel():
+    assert [time > 0 for time in two_layers(256, 768, 256, [torch.nn.ReLU()])] == [True, False, False]
+    assert [time > 0 for time in two_layers(512, 768, 512, [torch.nn.ReLU()])] == [True, False, True]
+
+
+def test_layers_that_share_an_input_stay_apart():
+    x, q, k = meta(1 << 16, 256), meta(256, 256), meta(64, 256)
+    both = rl.simulate(lambda: (x @ q.T, x @ k.T), kernels="ridgeline")["total_ms"]
+    assert both == pytest.approx(
+        sum(rl.simulate(torch.mm, x, w.T, kernels="ridgeline")["total_ms"] for w in (q, k))
+    )

@@ -28,6 +28,7 @@ def _gemm(a: Tensor, b: Tensor) -> Work:
         "rows": rows,
         "columns": columns,
         "depth": k,
+        "float16": a.dtype in ("float16", "c10::Half"),
         "misaligned": columns > 1 and any(map(_is_misaligned, (a, b, result))),
     }
 
@@ -280,6 +281,14 @@ def _gather(table: Tensor, count: int) -> Work:
     return {"kind": "elementwise", "columns": count, "moved_bytes": 2 * count * table.value_bytes}
 
 
+def _rows_by_index(arguments: Arguments) -> Work:
+    """It raises for a mask or for several indices, which have no rule."""
+    table, (rows,) = arguments
+    if rows.dtype == "bool":
+        raise ValueError("the result's size depends on the mask")
+    return _gather(table, table.elements // table.shape[0] * rows.elements)
+
+
 def _generated(arguments: Arguments) -> Work:
     """Describes a kernel that Inductor generated, whose arguments include its results."""
     tensors = tensors_in(arguments)
@@ -384,6 +393,7 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     "flip": lambda a: _resampling(a[0], a[0].elements),
     "embedding": lambda a: _gather(a[0], a[1].elements * a[0].shape[1]),
     "index_select": lambda a: _gather(a[0], a[0].elements // a[0].shape[a[1]] * a[2].elements),
+    "index": _rows_by_index,
     "roll": lambda a: _resampling(a[0], len(a[1]) * a[0].elements, "indexed"),
     "gather": lambda a: _gather(a[0], a[2].elements),
 }
