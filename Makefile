@@ -48,7 +48,7 @@ vllm: $(VENV)/.vllm
 mlx: $(VENV)/.mlx $(VENV)/.lint
 	$(PIP) install --quiet --no-build-isolation --no-deps --upgrade --target build/mlx/site \
 	  -Cbuild-dir=$(abspath build/mlx/objects) ./bindings/mlx
-	PYTHONPATH=build/mlx/site pytest -q tests/python/frameworks/test_mlx.py $(TESTS)
+	PYTHONPATH=build/mlx/site pytest -q tests/python/frameworks/test_mlx.py tests/python/cli/test_bench_frameworks.py $(TESTS)
 	clang-tidy --quiet -p build/mlx/objects bindings/mlx/primitive.cpp
 
 # Compiles the GPU kernels into a wheel, which needs nvcc but no GPU, and runs the C++ tests on that build.

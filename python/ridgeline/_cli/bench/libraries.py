@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from ridgeline import _native
 from ridgeline._compile.collector import collector_paused
 from ridgeline._frameworks.ndarray import NUMPY_DTYPES
 from ridgeline._frameworks.webgpu import array as webgpu
+from ridgeline._ops.devices import Device
 from ridgeline._ops.schema import Array
 
 Call = Callable[[], object]
@@ -23,6 +25,13 @@ def installed(module: str) -> Any:
         return importlib.import_module(module)
     except (ImportError, OSError):
         return None
+
+
+def jax_on(device: Device) -> Any:
+    """Returns JAX, or None if it is absent or cannot use the device."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = installed("jax")
+    return None if jax is None or (device.kind == "cuda" and jax.default_backend() != "gpu") else jax
 
 
 class Library(Protocol):

@@ -1,13 +1,12 @@
 """The workloads of the `random` suite."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import ridgeline
-from ridgeline._cli.bench.libraries import Call, Library, installed
+from ridgeline._cli.bench.libraries import Call, Library, jax_on
 from ridgeline._cli.bench.workload import OURS, Cost, Operands
 from ridgeline._keys import Impl
 from ridgeline._ops.devices import Device
@@ -19,9 +18,8 @@ _COMPARED = 4096
 
 def _jax_peer(device: Device, impl: Impl, function: Callable[[Any, Array], Array]) -> dict[str, Call]:
     """Returns a peer that runs `function(jax, key)` under `jit`, if JAX can run here."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = installed("jax") if impl != "philox" else None
-    if jax is None or (device.kind == "cuda" and jax.default_backend() != "gpu"):
+    jax = jax_on(device) if impl != "philox" else None
+    if jax is None:
         return {}
     key = jax.device_put(jax.random.key(SEED), jax.devices(device.kind)[device.index]).block_until_ready()
 

@@ -40,6 +40,7 @@ _PACKAGES = (
     "diffusers",
     "transformers",
     "jax",
+    "mlx",
     "wgpu",
     "wgpudawn",
     "onnxruntime",
@@ -162,7 +163,7 @@ def _select(
         for case in SUITES[suite](device, seed)
         if (suites or match or case.quick) and (match in case.group or match in case.workload.name)
         if library.name == "torch" or not case.needs_torch
-        if all(map(importlib.util.find_spec, case.needs))
+        if all(map(importlib.util.find_spec, case.needs)) and case.runs_on(device)
     ]
     if not cases:
         raise ValueError(f"no case on {device.label} matches '{match}'")

@@ -19,6 +19,7 @@ from ridgeline._cli.bench.conv3d import conv3d_cases
 from ridgeline._cli.bench.deep_gemm_calls import SKIP_HEAD_MID, DeepGemmCall, ForwardPass
 from ridgeline._cli.bench.deep_gemm_peer import DEEP_GEMM
 from ridgeline._cli.bench.fill import Fill
+from ridgeline._cli.bench.frameworks import frameworks_cases
 from ridgeline._cli.bench.generate import generate_cases
 from ridgeline._cli.bench.grouped import GroupedProduct, OneTokenContiguous
 from ridgeline._cli.bench.indexer import IndexerLogits, PagedIndexerLogits
@@ -555,6 +556,7 @@ SUITES: dict[str, Callable[[Device, int], list[Case]]] = {
     "models": _models,
     "generate": generate_cases,
     "random": _random,
+    "frameworks": frameworks_cases,
     "webgpu": _webgpu,
 }
 

@@ -1,6 +1,6 @@
 """What a benchmark case is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -52,3 +52,5 @@ class Case:
     quick: bool = False  # Whether the case is also part of the run with no arguments.
     needs_torch: bool = False  # For its arrays.
     needs: tuple[str, ...] = ()  # The packages without which the case is left out.
+    # It is asked only once the case is chosen, so it may import a framework.
+    runs_on: Callable[[Device], bool] = lambda device: True
