@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from record_models import trace_of
 from torch.nn import functional
+from tracing import trace_of
 
 Programs = dict[str, Callable[[], object]]
 

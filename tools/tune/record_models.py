@@ -7,13 +7,12 @@ of those that no fit sees.
 import gzip
 import json
 import sys
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from tracing import busy_ms, trace_of
 from turns import Measurement, measure_in_turns
 
 DEVICE = "cuda"
@@ -126,26 +125,6 @@ def build(network: Network) -> tuple[Any, dict[str, Any]]:
         layout = torch.channels_last if network.channels_last else torch.contiguous_format
         images = torch.randn(network.shape, dtype=dtype).to(memory_format=layout)
         return model.to(memory_format=layout), {"pixel_values": images}
-
-
-def trace_of(step: Callable[[], object]) -> dict[str, Any]:
-    with torch.profiler.profile(record_shapes=True) as profiler:
-        step()
-        torch.cuda.synchronize()
-    with tempfile.NamedTemporaryFile() as file:
-        profiler.export_chrome_trace(file.name)
-        trace = json.loads(Path(file.name).read_text())
-    return {name: trace[name] for name in ("schemaVersion", "deviceProperties", "traceEvents")}
-
-
-def busy_ms(trace: dict[str, Any]) -> float:
-    """Our kernels start before the previous one has ended, and the overlapping time must count only once."""
-    total = covered = 0.0
-    kinds = ("kernel", "gpu_memcpy", "gpu_memset")
-    for begin, length in sorted((e["ts"], e["dur"]) for e in trace["traceEvents"] if e.get("cat") in kinds):
-        total += max(0.0, begin + length - max(begin, covered))
-        covered = max(covered, begin + length)
-    return round(total / 1e3, 4)
 
 
 def prepare(job: tuple[str, Path]) -> Measurement:

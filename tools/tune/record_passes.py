@@ -1,0 +1,109 @@
+"""Profiles PyTorch's operators on sampled shapes for which it has slower kernels than networks usually meet.
+
+    python tools/tune/record_passes.py SEED COUNT TRACE.json.gz
+
+The trace has COUNT shapes of each kind. It prints the ratio of the measured time to `vendor`'s for each.
+"""
+
+import gzip
+import json
+import math
+import random
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+from tracing import trace_of
+
+import ridgeline
+from ridgeline._cli.tools import files
+from ridgeline._cli.tools.traces import read_trace
+
+DEVICE, MOST_VALUES = ("cuda", 3e8) if torch.cuda.is_available() else ("cpu", 1e6)
+
+Call = Callable[[], object]
+
+
+def between(rng: random.Random, least: float, most: float) -> int:
+    return max(1, round(math.exp(rng.uniform(math.log(least), math.log(most)))))
+
+
+def length(rng: random.Random, least: int, most: int) -> int:
+    """Half of the lengths fill whole vectors, and most of the others are odd."""
+    return between(rng, least, most) // 8 * 8 + rng.choice((0, 0, 0, 0, 1, 1, 2, 4))
+
+
+def count_of(rng: random.Random, values_each: int) -> int:
+    return max(1, between(rng, MOST_VALUES / 300, MOST_VALUES) // values_each)
+
+
+def normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def softmax(rng: random.Random) -> Call:
+    """A warp takes each short row, and a block each long one. Only aligned rows are loaded as vectors."""
+    columns = length(rng, 500, 40000)
+    x = normal(count_of(rng, columns), columns, dtype=rng.choice((torch.bfloat16,) * 3 + (torch.float32,)))
+    return lambda: x.softmax(-1)
+
+
+def layer_norm(rng: random.Random) -> Call:
+    columns = length(rng, 64, 8192)
+    x, weight = normal(count_of(rng, columns), columns), normal(columns)
+    return lambda: functional.layer_norm(x, (columns,), weight, weight)
+
+
+def attention_products(rng: random.Random) -> Call:
+    """Scores with rows of an odd length are the result of the first, and an operand of the second."""
+    tokens, size = length(rng, 8, min(8000, int(MOST_VALUES**0.5))), rng.choice((32, 64, 80, 128))
+    q = normal(min(count_of(rng, tokens * max(tokens, size)), 50000), tokens, size)
+    return lambda: torch.bmm(torch.bmm(q, q.mT), q)
+
+
+def concatenation(rng: random.Random) -> Call:
+    """A class token goes before the others, which may be a slice."""
+    images, columns = between(rng, 1, 32), length(rng, 64, 2048)
+    x = normal(images, 1 + count_of(rng, 4 * images * columns), columns)
+    parts = [normal(images, 1, columns), rng.choice((x, x[:, 1:]))]
+    return lambda: torch.cat(parts, 1)
+
+
+def transposition(rng: random.Random) -> Call:
+    rows, columns = between(rng, 4, 1000), between(rng, 4, 1000)
+    x = normal(count_of(rng, 4 * rows * columns), rows, columns)
+    return lambda: x.mT.contiguous()
+
+
+def strided_product(rng: random.Random) -> Call:
+    """Every other value times a table that all heads share, as in a rotary embedding."""
+    heads, size = between(rng, 4, 40), rng.choice((64, 128))
+    x = normal(count_of(rng, 4 * heads * size), heads, size)
+    part, table = rng.choice((x[..., ::2], x[..., : size // 2])), normal(len(x), 1, size // 2)
+    return lambda: part * table
+
+
+KINDS = (softmax, layer_norm, attention_products, concatenation, transposition, strided_product)
+
+
+def main() -> None:
+    rng, count, path = random.Random(int(sys.argv[1])), int(sys.argv[2]), Path(sys.argv[3])
+    calls = [kind(rng) for kind in KINDS for _ in range(count)]
+
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    trace_of(run_all)
+    path.write_bytes(gzip.compress(json.dumps(trace_of(run_all)).encode()))
+    measured = read_trace(files.read_bytes(path), path).microseconds
+    for operation, microseconds in zip(ridgeline.simulate(path)["ops"], measured, strict=True):
+        ratio = microseconds / operation["us"]
+        print(f"{ratio:6.2f} {microseconds:9.1f} us ", operation["name"], operation["shapes"])
+
+
+if __name__ == "__main__":
+    main()
