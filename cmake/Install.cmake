@@ -5,7 +5,8 @@ include(GNUInstallDirs)
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/ridgeline")
 set(dlpack_folder "${CMAKE_INSTALL_INCLUDEDIR}/ridgeline/third_party")
-write_basic_package_version_file(ridgelineConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+# Source that was written for an earlier minor version still compiles.
+write_basic_package_version_file(ridgelineConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 
 install(TARGETS ridgeline EXPORT ridgeline COMPONENT library
   INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}" "${dlpack_folder}")
