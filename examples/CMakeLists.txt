@@ -2,7 +2,7 @@
 #   cmake -S examples -B build/examples -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build/examples
 cmake_minimum_required(VERSION 3.20)
 project(ridgeline_examples LANGUAGES C CXX)
-find_package(ridgeline 0.1 REQUIRED)
+find_package(ridgeline 0.2 REQUIRED)
 
 add_executable(linear linear.c)
 target_link_libraries(linear PRIVATE ridgeline::ridgeline)

@@ -50,7 +50,7 @@ OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFL
 
 
 def configuration_of(model: str, layers: int | None, fp8: bool) -> dict[str, Any]:
-    settings = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
+    settings: dict[str, Any] = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
     settings |= {
         "architectures": [ARCHITECTURES[settings["model_type"]]],
         "max_position_embeddings": 2 * PROMPT,
