@@ -108,7 +108,7 @@ void run(const Operation& operation, const ffi::RemainingArgs& buffers, const ff
     store.attributes().push_back(read_attribute(spec, attributes));
 
   require_results(store.arguments(), check_shapes(store.arguments()));
-  launch(Program(store.arguments(), options_of(attributes)));
+  launch(Program(store.arguments(), options_of(attributes)), next);
 }
 
 template <class Launch>
@@ -126,7 +126,7 @@ ffi::Error handle(const ffi::RemainingArgs& buffers, const ffi::RemainingRets& r
 
 // The CPU back end has no stream, and is done when it returns.
 ffi::Error on_cpu(ffi::RemainingArgs buffers, ffi::RemainingRets results, ffi::Dictionary attributes) {
-  return handle(buffers, results, attributes, {}, [](const Program& program) {
+  return handle(buffers, results, attributes, {}, [](const Program& program, size_t /*results*/) {
     std::vector<std::byte> workspace(program.workspace_bytes());
     program.launch(nullptr, workspace.data());
   });
@@ -135,26 +135,29 @@ ffi::Error on_cpu(ffi::RemainingArgs buffers, ffi::RemainingRets results, ffi::D
 // XLA takes its scratch memory back at once, but gives it out again only in the stream's order.
 ffi::Error on_gpu(void* stream, int32_t device, ffi::ScratchAllocator scratch, ffi::RemainingArgs buffers,
                   ffi::RemainingRets results, ffi::Dictionary attributes) {
-  return handle(buffers, results, attributes, {DeviceKind::kCuda, device}, [&](const Program& program) {
-    const size_t bytes = program.workspace_bytes();
-    void* workspace = bytes == 0 ? nullptr : scratch.Allocate(bytes).value_or(nullptr);
-    if (bytes > 0 && workspace == nullptr)
-      fail(Failure::kDevice, "XLA has no room for a workspace of ", bytes, " bytes");
-    program.launch(stream, workspace);
-  });
+  return handle(buffers, results, attributes, {DeviceKind::kCuda, device},
+                [&](const Program& program, size_t /*results*/) {
+                  const size_t bytes = program.workspace_bytes();
+                  void* workspace = bytes == 0 ? nullptr : scratch.Allocate(bytes).value_or(nullptr);
+                  if (bytes > 0 && workspace == nullptr)
+                    fail(Failure::kDevice, "XLA has no room for a workspace of ", bytes, " bytes");
+                  program.launch(stream, workspace);
+                });
 }
 
-// A command buffer replays what it recorded, so the workspace must be one of XLA's buffers: the last result.
+// A command buffer replays what it recorded, so the workspace must be one of XLA's buffers: an extra result.
 ffi::Error on_gpu_recordable(void* stream, int32_t device, ffi::RemainingArgs buffers,
                              ffi::RemainingRets results, ffi::Dictionary attributes) {
-  return handle(buffers, results, attributes, {DeviceKind::kCuda, device}, [&](const Program& program) {
-    const ffi::AnyBuffer workspace = *value_of(results.get<ffi::AnyBuffer>(results.size() - 1));
-    if (program.workspace_bytes() > workspace.size_bytes()) {
-      fail(Failure::kDevice, "it needs a workspace of ", program.workspace_bytes(),
-           " bytes on this GPU, but was traced with ", workspace.size_bytes());
-    }
-    program.launch(stream, workspace.untyped_data());
-  });
+  return handle(buffers, results, attributes, {DeviceKind::kCuda, device},
+                [&](const Program& program, size_t own_results) {
+                  const ffi::AnyBuffer last = *value_of(results.get<ffi::AnyBuffer>(results.size() - 1));
+                  const size_t bytes = results.size() > own_results ? last.size_bytes() : 0;
+                  if (program.workspace_bytes() > bytes) {
+                    fail(Failure::kDevice, "it needs a workspace of ", program.workspace_bytes(),
+                         " bytes on this GPU, but was traced with ", bytes);
+                  }
+                  program.launch(stream, bytes > 0 ? last.untyped_data() : nullptr);
+                });
 }
 
 XLA_FFI_Error* cpu_entry(XLA_FFI_CallFrame* frame) {

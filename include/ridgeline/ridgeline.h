@@ -246,7 +246,7 @@ typedef struct {
   size_t struct_size;
   int32_t interleaved;  /* Nonzero: a pair is two neighbours. Otherwise its values are d / 2 apart. */
   int32_t full_tables;  /* Nonzero: cos and sin have d columns, one for each value. */
-  const DLTensor* norm; /* The weight of an RMS norm of each head, which comes before the rotation. */
+  const DLTensor* norm; /* The weight of an RMS norm of each head, or of all heads, before the rotation. */
   double eps;
   double weight_offset;
 } rl_rope_options;

@@ -95,6 +95,7 @@ class Backend {
   //   GemmProblem            with a scale: a GEMM into fp32, and a pass over its rows
   //   ConvProblem            with a scale: a pass over the filters, and a convolution
   //   RowNormProblem         with one FP8 scale a row: a norm into fp32, and its quantising
+  //   RopeProblem            with a norm over each token: that norm in fp32, and the rotation
   virtual bool fuses(const Problem& /*problem*/, int /*device*/, const Options& /*options*/) const {
     return false;
   }

@@ -39,6 +39,8 @@ from ridgeline._compile.views import (
     readers_of,
 )
 
+_WIDEST_TOKEN = 8192  # One thread block holds the values that a norm spans.
+
 
 class _Columns(NamedTuple):
     """A slice of an array's last axis."""
@@ -289,9 +291,28 @@ def _keeps_last_axis(view: Node) -> bool:
     return same_sizes(shape_of(view)[-1:], shape_of(view.args[0])[-1:])
 
 
+def _is_norm_of_all_heads(chain: list[Node], rope: Node) -> bool:
+    """Whether the views only split the norm's rows into heads, in a way that one kernel takes."""
+    given = rope.kwargs
+    split, tables = shape_of(given["x"])[-2:], (1, *shape_of(given["cos"]))
+    if len(split) < 2 or not is_static((*split, *tables[-2:])) or not all(map(is_reshape, chain[1:])):
+        return False
+    heads, width = map(int, split)
+    return (
+        same_sizes(shape_of(chain[0])[-1:], [heads * width])
+        and tables[-2] == 1
+        and width in (32, 64, 128, 256)
+        and heads * width <= _WIDEST_TOKEN
+        and tables[-1] % 8 == 0
+        and dtype_of(chain[0].kwargs["weight"]) == dtype_of(chain[0].kwargs["x"])
+    )
+
+
 def fuse_head_norm(node: Node) -> None:
     chain = behind_views(node.kwargs["x"], node) if calls(node, kernels.rope) else []
-    if chain and (norm := plain_rms_norm(chain[0])) and all(map(_keeps_last_axis, chain[1:])):
+    if not chain or not (norm := plain_rms_norm(chain[0])):
+        return
+    if all(map(_keeps_last_axis, chain[1:])) or _is_norm_of_all_heads(chain, node):
         node.kwargs = {
             **node.kwargs,
             "norm": norm["weight"],

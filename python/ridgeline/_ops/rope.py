@@ -28,7 +28,7 @@ def rope(
         interleaved: pair i is values `2i` and `2i + 1`, as in GPT-J. Otherwise it is `i` and `i + d / 2`.
         full_tables: `cos` and `sin` are `[..., d]`, with an entry for each value, as in transformers.
         norm: `[head_dim]`. Each head first gets an RMS norm with `eps`, whose weight is
-            `norm + weight_offset`.
+            `norm + weight_offset`. With `[heads * head_dim]`, one norm spans x's last two axes, as in Wan.
         out: where to write. It may be exactly x.
 
     Returns:

@@ -11,6 +11,7 @@
 #include "backend/cuda/plan/mlp/gpu_plan.h"
 #include "backend/cuda/plan/moe/gpu_plan.h"
 #include "backend/cuda/plan/norm/gpu_plan.h"
+#include "backend/cuda/plan/rope/gpu_plan.h"
 #include "core/error.h"
 
 namespace ridgeline::gpu {

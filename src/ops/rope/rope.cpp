@@ -44,6 +44,12 @@ enum Array : uint8_t { kX, kCos, kSin, kNorm, kOut = kNorm, kArrays };
 constexpr InputSpec kInputs[] = {
     {.name = "x", .may_be_out = true}, {.name = "cos"}, {.name = "sin"}, {.name = "norm", .optional = true}};
 
+// Whether the weight is that of one norm over all the heads of a token.
+bool spans_heads(const Tensor* norm, const Tensor& x) {
+  const int64_t heads = x.size_from_end(1);
+  return norm != nullptr && heads > 1 && heads <= kLongestAxis && norm->shape == Dims{heads * x.shape.back()};
+}
+
 void check(const Arguments& arguments) {
   const Tensor& x = *arguments.inputs[kX];
   if (x.rank() == 0 || x.shape.back() > kLongestAxis)
@@ -55,7 +61,7 @@ void check(const Arguments& arguments) {
   tables.back() = cos.shape.back();
   if (!broadcasts_to(cos, tables))
     fail(Failure::kInvalidValue, "cos has shape ", cos.shape, ", but must broadcast to ", tables);
-  check_norm("norm", arguments.inputs[kNorm], x.shape.back());
+  if (!spans_heads(arguments.inputs[kNorm], x)) check_norm("norm", arguments.inputs[kNorm], x.shape.back());
   checked_epsilon(arguments.real(kEpsilon));
 }
 
@@ -64,37 +70,69 @@ ResultTypes infer(const Arguments& arguments) {
   return {{.shape = sizes_of(x), .dtype = x.dtype, .order = attention::order_following(x, x.rank())}};
 }
 
-// The problem's tokens are the longest axis, and its heads the next.
-void lower(const Arguments& arguments, Program& program) {
-  const auto tensor = [&](int array) { return array == kOut ? arguments.out() : arguments.inputs[array]; };
-  Axes<kArrays> axes;
-  for (int from_end = 1; from_end < tensor(kX)->rank(); ++from_end) {
-    Axis<kArrays> axis{tensor(kX)->size_from_end(from_end), {}};
+// The problem's tokens are the longest axis. Its heads are the next, or x's own under a norm over tokens.
+std::vector<RopeProblem> problems_of(const Arguments& arguments, const Tensor& x, const Tensor* norm) {
+  const Tensor* tensors[kArrays] = {&x, arguments.inputs[kCos], arguments.inputs[kSin], arguments.out()};
+  const auto axis_at = [&](int from_end) {
+    Axis<kArrays> axis{x.size_from_end(from_end), {}};
     for (int array = 0; array < kArrays; ++array)
-      axis.strides[array] = tensor(array)->stride_from_end(from_end);
-    axes.add(axis);
-  }
+      axis.strides[array] = tensors[array]->stride_from_end(from_end);
+    return axis;
+  };
+  const bool norms_tokens = spans_heads(norm, x);
+  Axes<kArrays> axes;
+  for (int from_end = norms_tokens ? 2 : 1; from_end < x.rank(); ++from_end) axes.add(axis_at(from_end));
   const Axis<kArrays> tokens = axes.take_longest();
-  const Axis<kArrays> heads =
-      axes.take_best([](const auto& axis) { return axis.size <= kLongestAxis ? axis.size : 0; });
+  const Axis<kArrays> heads = norms_tokens ? axis_at(1) : axes.take_best([](const auto& axis) {
+    return axis.size <= kLongestAxis ? axis.size : 0;
+  });
+  Matrix weight = optional_matrix(norm);
+  if (norms_tokens) weight.row_stride = x.shape.back() * weight.column_stride;
+  std::vector<RopeProblem> problems;
   axes.for_each_index([&](const auto& offsets) {
     const auto matrix = [&](int array) {
-      const Tensor& of = *tensor(array);
+      const Tensor& of = *tensors[array];
       return Matrix{of.data + offsets[array] * size_of(of.dtype),
                     of.dtype,
                     heads.strides[array],
                     of.stride_from_end(0),
                     {tokens.strides[array]}};
     };
-    const bool turns = !tensor(kCos)->empty();
-    program.add(RopeProblem{
-        .tokens = tokens.size,
-        .rotation = rotation_of(arguments, tensor(kCos)),
-        .arrays = {{static_cast<int>(heads.size), static_cast<int>(tensor(kX)->shape.back()), turns, false,
-                    matrix(kX), matrix(kOut), optional_matrix(arguments.inputs[kNorm])}},
-        .cos = turns ? matrix(kCos) : Matrix{},
-        .sin = turns ? matrix(kSin) : Matrix{}});
+    const bool turns = !tensors[kCos]->empty();
+    problems.push_back({.tokens = tokens.size,
+                        .rotation = rotation_of(arguments, tensors[kCos]),
+                        .arrays = {{static_cast<int>(heads.size), static_cast<int>(x.shape.back()), turns,
+                                    false, matrix(kX), matrix(kOut), weight}},
+                        .cos = turns ? matrix(kCos) : Matrix{},
+                        .sin = turns ? matrix(kSin) : Matrix{},
+                        .norms_tokens = norms_tokens});
   });
+  return problems;
+}
+
+// Returns x in fp32, after the norm over each token.
+Tensor normalised_tokens(const Arguments& arguments, Program& program) {
+  const Tensor& x = *arguments.inputs[kX];
+  const Tensor heads = program.temporary(x.shape, Dtype::kFloat32);
+  lower_rows({.statistic = RowStatistic::kNone}, {&x, &heads}, program);
+  Tensor tokens = heads;
+  tokens.shape.remove(x.rank() - 2);
+  tokens.shape.back() = arguments.inputs[kNorm]->shape[0];
+  tokens.strides = contiguous_strides(tokens.shape);
+  const Rotation rotation = rotation_of(arguments, nullptr);
+  lower_rows({.statistic = RowStatistic::kMeanSquare,
+              .epsilon = rotation.epsilon,
+              .weight_offset = rotation.weight_offset},
+             {&tokens, &tokens, arguments.inputs[kNorm]}, program);
+  return heads;
+}
+
+void lower(const Arguments& arguments, Program& program) {
+  std::vector<RopeProblem> problems = problems_of(arguments, *arguments.inputs[kX], arguments.inputs[kNorm]);
+  if (std::ranges::any_of(problems,
+                          [&](const RopeProblem& each) { return each.norms_tokens && !program.fuses(each); }))
+    problems = problems_of(arguments, normalised_tokens(arguments, program), nullptr);
+  for (const RopeProblem& problem : problems) program.add(problem);
 }
 
 const Registered kRope({.name = "rope",

@@ -83,6 +83,11 @@ class HeadUnit {
     return unit;
   }
 
+  RL_HOST_DEVICE void load_norm(const Head& head) {
+    for (int half = 0; half < 2; ++half)
+      weights_[half] = Quads::load(head.norm, columns_[half], lengths_[half]);
+  }
+
   RL_HOST_DEVICE float sum_of_squares() const {
     float sum = 0;
     for (int i = 0; i < 8; ++i) sum = fmaf(x_[i / 4][i % 4], x_[i / 4][i % 4], sum);

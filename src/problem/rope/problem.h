@@ -33,6 +33,8 @@ struct RopeProblem {
   // In place of `slots`: each token is the last of a sequence, which has room for `capacity` keys.
   Paging paging;
   int capacity = 0;
+  // Whether one norm spans all the heads of a token. Its weight then has a row for each head.
+  bool norms_tokens = false;
 
   RL_HOST_DEVICE int64_t slot_of(int64_t token) const {
     if (!paging.present()) return slots[token];
@@ -73,7 +75,7 @@ struct RopeProblem {
 template <class Visit>
 void for_each_address(RopeProblem& problem, Visit&& visit) {
   auto& [tokens, rotation, arrays, cos, sin, positions, table_length, slots, page_size, slot_count, paging,
-         capacity] = problem;
+         capacity, norms_tokens] = problem;
   for (auto& [heads, columns, turns, is_cached, x, out, norm] : arrays) {
     for (Matrix* matrix : {&x, &out, &norm}) visit(matrix->data);
   }

@@ -88,6 +88,19 @@ def test_rotations(device, name):
     assert_close(module(*inputs), function(*inputs))
 
 
+@pytest.mark.parametrize(("table_heads", "expected"), [(1, ["rope"]), (3, ["rms_norm", "rope"])])
+def test_a_norm_over_all_heads_joins_the_rotation_if_they_share_its_tables(device, table_heads, expected):
+    def function(x, c, s, w):
+        x = normalised(x, w).unflatten(-1, (3, 32))
+        return x * c + swap_neighbours(x) * s
+
+    inputs = normal(device, (2, 5, 96), (5, table_heads, 32), (5, table_heads, 32), (96,))
+    module, _ = traced_with_weights(function, inputs, [])
+    module.recompile()
+    assert [node.target.__name__ for node in module.graph.nodes if kernels.is_kernel(node)] == expected
+    assert_close(module(*inputs), function(*inputs))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_prompt_s_rotation_before_attention(dynamic):

@@ -8,7 +8,9 @@ from harness.placement import Placed
 
 def expected_rotation(x, cos, sin, interleaved=False, full_tables=False, norm=None, weight_offset=0.0):
     if norm is not None:
-        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (norm + weight_offset)
+        rows = x.reshape(-1, len(norm))
+        rows = rows / np.sqrt((rows * rows).mean(-1, keepdims=True) + 1e-6) * (norm + weight_offset)
+        x = rows.reshape(x.shape)
     turned = cos.shape[-1] * (1 if full_tables else 2)
     low, high = (
         (np.s_[..., 0:turned:2], np.s_[..., 1:turned:2])

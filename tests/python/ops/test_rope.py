@@ -31,6 +31,11 @@ pytestmark = pytest.mark.emulated
         ((7, 14), (14,), "float32", "float32", "transposed", {"full_tables": True}),
         ((1400, 6, 40), (1400, 1, 32), "bfloat16", "float32", "dense", {"full_tables": True, "norm": True}),
         ((4, 2050, 16), (2050, 8), "float16", "float16", "dense", {}),
+        ((2, 9, 12, 128), (9, 1, 64), "bfloat16", "float32", "dense", {"norm": "tokens"}),
+        ((11, 5, 24), (11, 1, 16), "float16", "float16", "dense", {"norm": "tokens", "full_tables": True}),
+        ((3, 40, 128), (64,), "float32", "float32", "dense", {"norm": "tokens", "weight_offset": 1.0}),
+        ((3, 70, 128), (3, 1, 64), "bfloat16", "bfloat16", "dense", {"norm": "tokens"}),
+        ((2, 3, 4, 18), (3, 4, 9), "bfloat16", "float32", "odd-pitch", {"norm": "tokens"}),
         ((6,), (0,), "float16", "float16", "dense", {}),
     ],
     ids=str,
@@ -38,9 +43,9 @@ pytestmark = pytest.mark.emulated
 def test_against_float64(backend, interleaved, shape, tables, dtype, table_dtype, layout, settings):
     x, placed = normal(backend, 0, shape, dtype, layout)
     (cos, placed_cos), (sin, placed_sin) = (normal(backend, seed, tables, table_dtype) for seed in (1, 2))
-    norm, placed_norm = normal(backend, 3, shape[-1:], dtype)
     settings = {**settings, "interleaved": interleaved}
     has_norm = settings.pop("norm", False)
+    norm, placed_norm = normal(backend, 3, (shape[-1] * (shape[-2] if has_norm == "tokens" else 1),), dtype)
     expected = expected_rotation(x, cos, sin, norm=norm if has_norm else None, **settings)
     for out in (Placed(backend, shape, dtype, layout), placed):
         rl.rope(

@@ -119,7 +119,7 @@ def _mlx_runs_on(device: Device) -> bool:
 def frameworks_cases(device: Device, seed: int) -> list[Case]:
     rows, dtype = (1 << 12, "float32") if device.kind == "cpu" else (1 << 20, "bfloat16")
     return [
-        Case("jax", JaxDrawAndSum(50_000, 252), "eager", runs_on=_jax_runs_on),
+        Case("jax", JaxDrawAndSum(50_000, 252), "eager", repeats=100, runs_on=_jax_runs_on),
         Case("jax", JaxMatmul(8), "host", runs_on=_jax_runs_on),
         Case("mlx", MlxMlp(rows, 256, 768, dtype), "eager", needs=("ridgeline_mlx",), runs_on=_mlx_runs_on),
     ]

@@ -18,7 +18,7 @@ from ridgeline._ops.options import OPTION_TYPES, OptionValues
 from ridgeline._ops.schema import BLOCK_COLUMNS, SCHEMAS, Array, Attributes, Inputs, describe
 from ridgeline._quantized import map_arrays, wrapped
 
-# XLA may record the second into a command buffer. Its last result is its workspace.
+# XLA may record the second into a command buffer. If it needs a workspace, that is its last result.
 _TARGET, _RECORDABLE_TARGET = "ridgeline", "ridgeline_recordable"
 _on_cpu, _on_gpu, _recordable_on_gpu = _native.xla_handlers()
 jax.ffi.register_ffi_target(_TARGET, _on_cpu, platform="cpu")
@@ -129,8 +129,9 @@ def call(
     def launch(types: Sequence[Any], *buffers: Array) -> Any:
         if workspace is None:
             return jax.ffi.ffi_call(_TARGET, types, vmap_method="sequential")(*buffers, **named)
-        types = [*types, types[0].update(shape=(workspace // 256 + 1, 256), dtype=np.uint8)]
-        return jax.ffi.ffi_call(_RECORDABLE_TARGET, types, vmap_method="sequential")(*buffers, **named)[:-1]
+        scratch = [types[0].update(shape=(workspace // 256 + 1, 256), dtype=np.uint8)] if workspace else []
+        recordable = jax.ffi.ffi_call(_RECORDABLE_TARGET, [*types, *scratch], vmap_method="sequential")
+        return recordable(*buffers, **named)[: len(types)]
 
     def launch_batch(size: int, is_batched: Sequence[bool], arrays: Sequence[Array]) -> list[Array] | None:
         remaining = iter(arrays)

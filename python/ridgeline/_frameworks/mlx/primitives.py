@@ -37,10 +37,13 @@ def extension() -> Any:
     return importlib.import_module("ridgeline_mlx._cpu")
 
 
-def current_place() -> tuple[Any, str, int]:
-    """The stream that a call goes to, with the kind and index of its device."""
+def current_place(in_float64: bool = False) -> tuple[Any, str, int]:
+    """The stream that a call goes to, with the kind and index of its device.
+
+    MLX allows float64 only on the CPU.
+    """
     device = mx.default_device()
-    if device.type == mx.gpu and extension().__name__.endswith("_cuda"):
+    if device.type == mx.gpu and not in_float64 and extension().__name__.endswith("_cuda"):
         return (
             mx.default_stream(device),
             "cuda",
@@ -70,7 +73,9 @@ def call(
 ) -> Array:
     schema = SCHEMAS[operation]
     refuse_writes(schema, inputs, out, "MLX")
-    stream, kind, index = current_place()
+    given = [array for _, array in schema.arrays(inputs, None)]
+    dtypes = [*(dtype_name(array.dtype) for array in given), *attributes, result_form and result_form[1]]
+    stream, kind, index = current_place("float64" in dtypes)
     arguments = (
         tuple(
             map_arrays(lambda array: describe(array.shape, dtype_name(array.dtype), kind, index), each)
@@ -86,7 +91,7 @@ def call(
     arrays = extension().make_results(
         f"ridgeline.{schema.name}",
         _native.defer(operation, *arguments, options),
-        [array for _, array in schema.arrays(inputs, None)],
+        given,
         [part[0] for part in parts],
         [_dtype_named(part[1]) for part in parts],
         stream,

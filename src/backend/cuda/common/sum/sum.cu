@@ -19,6 +19,7 @@ constexpr int kBlocksPerSm = 4;     // This occupancy leaves registers for all o
 struct Params {
   SumProblem problem;
   int64_t results;
+  int64_t last_tile;  // The first result of the last block's worth.
   FastDivisor team;
   FastDivisor teams;  // The number of teams in a block.
 };
@@ -55,8 +56,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_terms(const __grid
   const int member = problem.across ? slow : fast;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  for (int64_t first = int64_t{blockIdx.x} * teams; first < params.results;
-       first += int64_t{gridDim.x} * teams) {
+  // The last results go first, since what the previous kernel wrote last is still in L2.
+  for (int64_t first = params.last_tile - int64_t{blockIdx.x} * teams; first >= 0;
+       first -= int64_t{gridDim.x} * teams) {
     const int64_t result = first + (problem.across ? fast : slow);
     const SumProblem::Terms terms = result < params.results ? problem.terms_of(result) : SumProblem::Terms{};
     const int count = params.team.divide(static_cast<int>(terms.count) + size - 1 - member).quotient;
@@ -69,10 +71,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_terms(const __grid
 void launch_sum(const Queue& queue, const SumProblem& problem, int sm_limit) {
   const auto useful = std::bit_ceil<unsigned>(ceil_div(problem.chunk_length, kLoadsInFlight));
   const int team = std::min<int>(useful, problem.across ? kThreads / 32 : kThreads);
-  const Params params{problem, problem.results(), FastDivisor(team), FastDivisor(kThreads / team)};
+  const int teams = kThreads / team;
+  const int64_t tiles = ceil_div(problem.results(), teams);
+  const Params params{problem, problem.results(), (tiles - 1) * teams, FastDivisor(team), FastDivisor(teams)};
   visit_summed_dtype(problem.dtype, [&](auto type) {
     launch(queue, reinterpret_cast<const void*>(&sum_terms<decltype(type)::kValue>),
-           {looping_grid(ceil_div(params.results, kThreads / team), queue.gpu, sm_limit), kThreads}, &params);
+           {looping_grid(tiles, queue.gpu, sm_limit), kThreads}, &params);
   });
 }
 

@@ -1,7 +1,7 @@
 #include "backend/cuda/plan/attention/decode.h"
 
 #include "backend/cuda/plan/gemm/tma_layout.h"
-#include "backend/cuda/plan/rope/quads.h"
+#include "backend/cuda/plan/rope/gpu_plan.h"
 
 namespace ridgeline {
 

@@ -25,7 +25,7 @@ struct GpuRandomPlan {
 
 inline GpuRandomPlan plan_gpu_random(int64_t groups, bool summed, const Gpu& gpu, const Options& options) {
   const int sm_limit = usable_sms(gpu, options.num_sms);
-  const int most = sm_limit < gpu.sm_count ? sm_limit : (summed ? 8 : 64) * gpu.sm_count;
+  const int most = sm_limit < gpu.sm_count ? sm_limit : (summed ? 8 : 16) * gpu.sm_count;
   const auto blocks = static_cast<int>(std::min<int64_t>(ceil_div(groups, kRandomThreads), most));
   return {blocks, summed ? blocks * sizeof(FixedSum) : 0};
 }

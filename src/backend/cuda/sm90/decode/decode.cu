@@ -5,7 +5,7 @@
 #include "backend/cuda/common/rope/aligned_quads.cuh"
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/common/sync/parameters.cuh"
-#include "backend/cuda/plan/rope/quads.h"
+#include "backend/cuda/plan/rope/gpu_plan.h"
 #include "backend/cuda/sm90/decode/warp.cuh"
 
 namespace ridgeline::gpu {
