@@ -81,8 +81,8 @@ Object devices(PyObject* const* arguments) {
 
 Object tiles() {
   return tuple_of(kTiles, [](const Tile& tile) {
-    return own(Py_BuildValue("(NiiO)", make_string(name_of(tile.family, tile.role)).release(), tile.rows,
-                             tile.columns, tile.ping_pong ? Py_True : Py_False));
+    return own(Py_BuildValue("(NiiO)", make_string(kind_of(tile)).release(), tile.rows, tile.columns,
+                             tile.ping_pong ? Py_True : Py_False));
   });
 }
 

@@ -116,6 +116,8 @@ typedef struct {
   int64_t constant_weight;
   /* Multiplies the result before the residual is added. rl_grouped_linear refuses one. */
   const DLTensor* scale;
+  /* Nonzero lets FP8 tensor cores keep a whole sum in their accumulators, which have about 14 bits. */
+  int64_t fast_accum;
 } rl_linear_options;
 
 typedef struct {

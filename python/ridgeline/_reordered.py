@@ -72,7 +72,7 @@ def call_reordered(
         out[...] = values
         return out
     if name == "mlp":
-        linear, rest = INDEX_OF["linear"], ("auto", "none", "none")
+        linear, rest = INDEX_OF["linear"], ("auto", "none", "none", False)
         hidden = call(linear, (*inputs[:3], None, None), None, (*attributes, *rest))
         return call(linear, (hidden, *inputs[3:], None), out, ("none", *attributes[1:], *rest))
     if name not in ("linear", "grouped_linear") or not isinstance(unprepared(inputs[1]), Reordered):

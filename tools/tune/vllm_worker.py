@@ -1,5 +1,6 @@
 """What `time_vllm.py` runs inside vLLM's worker, which imports this module before it loads the model."""
 
+import re
 import zlib
 from collections import Counter
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from tracing import busy_ms, exported, synchronize
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+_NAMESPACES = re.compile(r"void |(\w+|\(anonymous namespace\))::")
 _DEVIATION = 0.02
 _FP8_SCALE = 2.0**-10  # vLLM may round a scale to a power of two.
 
@@ -39,7 +41,11 @@ class Extension:
         synchronize()
         self.tracer.stop()
         trace, kernels = exported(self.tracer), Counter[str]()
-        for event in trace["traceEvents"]:
-            if event.get("cat") == "kernel":
-                kernels[event["name"][:80]] += event["dur"]
-        return busy_ms(trace), {name: round(time) for name, time in kernels.most_common(12)}
+        events, covered = [each for each in trace["traceEvents"] if each.get("cat") == "kernel"], 0.0
+        # A kernel that starts early, and waits for the one before, counts only from that one's end.
+        for begin, end, name in sorted(
+            ((e["ts"], e["ts"] + e["dur"], e["name"]) for e in events), key=lambda each: each[1]
+        ):
+            kernels[_NAMESPACES.sub("", name)[:80]] += end - max(begin, covered)
+            covered = end
+        return busy_ms(trace), {name: round(time) for name, time in kernels.most_common(16)}

@@ -4,10 +4,12 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.exc import OperatorIssue
 
 from ridgeline._compile import kernels
 from ridgeline._compile.nodes import aten, is_aten, is_random, is_tensor, rewrite, value_of
@@ -108,9 +110,12 @@ def compiled(module: Any, inputs: Sequence[Any], may_be_random: bool = True) -> 
 
     if may_be_random:
         _random_operators()
-    function: Callable[..., Any] = compile_fx(
-        module, list(inputs), config_patches=_SETTINGS | (_RANDOM_SETTINGS if may_be_random else {})
-    )
+    # To log or raise, Inductor prints a call's arguments as trees of all that they depend on. Behind a few
+    # blocks with residuals, that never ends.
+    with patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: f"target: {target}")):
+        function: Callable[..., Any] = compile_fx(
+            module, list(inputs), config_patches=_SETTINGS | (_RANDOM_SETTINGS if may_be_random else {})
+        )
     return function
 
 

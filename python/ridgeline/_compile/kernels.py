@@ -24,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 library = torch.library.Library("ridgeline_compiled", "DEF")
 OPERATORS: dict[Any, Any] = {}
 
+FP8_BLOCK = (1, 128)
 _FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.uint8: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
 
 
@@ -155,6 +156,10 @@ def grouped_linear(
     )
 
 
+def _in_fp8(data: Tensor, scales: Tensor, block: Sequence[int]) -> ridgeline.Quantized:
+    return ridgeline.Quantized(data, scales, _choice(_FP8_FORMATS[data.dtype]), (block[0], block[1]))
+
+
 @kernel
 def scaled_linear(
     x: Tensor,
@@ -165,18 +170,16 @@ def scaled_linear(
     weight_block: Sequence[int],
     bias: Tensor | None,
     dtype: torch.dtype,
+    fast_accum: bool = False,
     activation: str | None = None,
     gate_layout: str = "first",
     residual: Tensor | None = None,
     scale: Tensor | None = None,
     into: Tensor | None = None,
 ) -> Tensor:
-    def quantized(data: Tensor, scales: Tensor, block: Sequence[int]) -> ridgeline.Quantized:
-        return ridgeline.Quantized(data, scales, _choice(_FP8_FORMATS[data.dtype]), (block[0], block[1]))
-
     return ridgeline.linear(
-        quantized(x, x_scales, x_block),
-        quantized(weight, weight_scales, weight_block),
+        _in_fp8(x, x_scales, x_block),
+        _in_fp8(weight, weight_scales, weight_block),
         bias,
         activation=_choice(activation),
         gate_layout=_choice(gate_layout),
@@ -184,7 +187,51 @@ def scaled_linear(
         residual=residual,
         out=into,
         out_dtype=dtype,
+        fast_accum=fast_accum,
     )
+
+
+def _empty_blocks(x: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    return (
+        x.new_empty((*x.shape[:-1], columns), dtype=torch.float8_e4m3fn),
+        x.new_empty((*x.shape[:-1], columns // FP8_BLOCK[1]), dtype=torch.float32),
+    )
+
+
+@kernel_with_fake(lambda x, columns, *_, **__: _empty_blocks(x, columns))
+def quantizing_linear(
+    x: Tensor,
+    columns: int,
+    prefix: Tensor | None,
+    x_scales: Tensor,
+    x_block: Sequence[int],
+    weight: Tensor,
+    weight_scales: Tensor,
+    weight_block: Sequence[int],
+    bias: Tensor | None,
+    fast_accum: bool = False,
+    activation: str | None = None,
+    gate_layout: str = "first",
+) -> tuple[Tensor, Tensor]:
+    """Returns `scaled_linear`'s result in E4M3 blocks. Its `columns` start with those of `prefix`."""
+    codes, scales = _empty_blocks(x, columns)
+    start = 0 if prefix is None else prefix.shape[-1]
+    blocks = start // FP8_BLOCK[1]
+    if prefix is not None:
+        ridgeline.quantize(
+            prefix, "fp8_e4m3", out=_in_fp8(codes[..., :start], scales[..., :blocks], FP8_BLOCK)
+        )
+    ridgeline.linear(
+        _in_fp8(x, x_scales, x_block),
+        _in_fp8(weight, weight_scales, weight_block),
+        bias,
+        activation=_choice(activation),
+        gate_layout=_choice(gate_layout),
+        out=_in_fp8(codes[..., start:], scales[..., blocks:], FP8_BLOCK),
+        out_format="fp8_e4m3",
+        fast_accum=fast_accum,
+    )
+    return codes, scales
 
 
 @kernel

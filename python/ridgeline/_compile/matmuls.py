@@ -141,7 +141,7 @@ def lower_scaled_mm(node: Node) -> None:
     settings = {
         **{"x": x, "x_scales": x_scales, "x_block": x_block},
         **{"weight": weight, "weight_scales": weight_scales, "weight_block": weight_block},
-        **{"bias": given["bias"], "dtype": dtype_of(node)},
+        **{"bias": given["bias"], "dtype": dtype_of(node), "fast_accum": given["use_fast_accum"]},
     }
     if takes(node, kernels.scaled_linear, settings):
         replace(node, insert(node, kernels.scaled_linear, **settings, like=node))

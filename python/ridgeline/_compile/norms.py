@@ -179,21 +179,6 @@ def plain_rms_norm(node: Node) -> dict[str, Any]:
     return dict(given) if given["bias"] is given["activation"] is given["dtype"] is None else {}
 
 
-def fuse_quantizing(node: Node) -> None:
-    """Lets a norm write FP8, and makes the layers that quantise one array share the result."""
-    if not calls(node, kernels.quantize_rows):
-        return
-    x = node.kwargs["x"]
-    for other in [user for user in x.users if user > node and calls(user, kernels.quantize_rows)]:
-        replace(other, node)
-    if len(x.users) == 1 and calls(x, kernels.layer_norm, kernels.rms_norm) and x.kwargs["eps"] is not None:
-        settings = {name: value for name, value in x.kwargs.items() if name != "dtype"}
-        replace(
-            node,
-            insert(node, kernels.quantized_norm, **settings, is_rms=calls(x, kernels.rms_norm), like=node),
-        )
-
-
 def fuse_norm_into_linear(node: Node) -> None:
     """Only a few rows and a constant weight take one launch."""
     if (

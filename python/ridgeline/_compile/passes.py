@@ -13,6 +13,7 @@ from ridgeline._compile import (
     joining,
     layouts,
     norms,
+    quantizing,
     rotary,
     routing,
 )
@@ -69,7 +70,8 @@ def lower(graph: Any, beside_inductor: bool = True, channels_last: bool = False)
         graph,
         partial(norms.lower_row_norm, beside_inductor=beside_inductor),
         rotary.fuse_head_norm,
-        norms.fuse_quantizing,
+        quantizing.fuse_into_norm,
+        quantizing.fuse_into_linear,
     )
     rewrite(graph, freezing.fold_constant_residual)
     rewrite(graph, freezing.merge_siblings)

@@ -104,17 +104,27 @@ def _has_unknown_effects(node: Node) -> bool:
 
 
 def gains_from_replay(
-    host_seconds: float, device_seconds: float, kernels: int, copies: Sequence[int]
+    host_seconds: float, device_seconds: float, kernels: int, copies: Sequence[int], stall: float = 0
 ) -> bool:
     """Whether a replay beats a direct call with these times.
 
-    `copies` has the bytes of each copy that it needs.
+    `copies` has the bytes of each copy that it needs. `stall` is how long the GPU waits in a direct call.
     """
     replayed = max(
         _REPLAY_SECONDS + _COPY_SECONDS * len(copies),
         device_seconds - _GAP_SECONDS * kernels + 2 * sum(copies) / costs.GPU.bytes_per_second,
     )
-    return replayed < (1 - _LEAST_GAIN) * max(host_seconds, device_seconds)
+    return replayed < (1 - _LEAST_GAIN) * max(host_seconds, device_seconds + stall)
+
+
+def stall_seconds(host_seconds: float, device_seconds: float, kernel_costs: Sequence[float]) -> float:
+    """How long an idle GPU waits for the host, which falls behind on short kernels that come first."""
+    scale, ahead, stall = device_seconds / (sum(kernel_costs) or 1), 0.0, 0.0
+    for cost in kernel_costs:
+        ahead -= host_seconds / len(kernel_costs)
+        stall = max(stall, -ahead)
+        ahead += scale * cost
+    return stall
 
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
@@ -176,7 +186,8 @@ class Replayer:
         ]
         self._numbers = [index for index, node in inputs if not is_tensor(node)]
         self._device = value_of(on_gpu[0][1]).device
-        self._kernels = sum(map(costs.does_work, graph.nodes))
+        self._kernel_costs = [costs.seconds(node) for node in graph.nodes if costs.does_work(node)]
+        self._kernels = len(self._kernel_costs)
         self._run = run
         self._sizes: OrderedDict[Any, _Sizes] = OrderedDict()
         self._refusal = ""
@@ -233,7 +244,10 @@ class Replayer:
         device = begin.elapsed_time(end) / 1e3
         copies = bytes_copied(inputs, self._copied, results)
         is_first, sizes.host_seconds = sizes.host_seconds == math.inf, min(sizes.host_seconds, host)
-        gains = gains_from_replay(sizes.host_seconds, device, self._kernels, copies)
+        # One of several repeated blocks starts while the GPU is still busy with the block before.
+        is_alone = len(sizes.recordings) == 1
+        stall = stall_seconds(sizes.host_seconds, device, self._kernel_costs) if is_alone else 0
+        gains = gains_from_replay(sizes.host_seconds, device, self._kernels, copies, stall)
         # A new allocation can stall the host once, so with large copies the gain must show in a second timing
         # too.
         if not (gains and is_first and sum(copies) > _LARGE_COPY_BYTES):

@@ -11,6 +11,8 @@ from ridgeline._integrations.read_only import read_only
 from ridgeline._ops.schema import Array
 
 _BY_ROWS = (1, -1)
+# Up to this length, the tensor cores' own accumulators add little to the error of rounding to FP8.
+_LONGEST_FAST_SUM = 8192
 
 
 class Fp8Linear(torch.nn.Linear):  # type: ignore[misc]
@@ -55,6 +57,7 @@ class Fp8Linear(torch.nn.Linear):  # type: ignore[misc]
             _BY_ROWS,
             self.bias,
             x.dtype,
+            self.in_features <= _LONGEST_FAST_SUM,
             None,
             "first",
             None,

@@ -20,6 +20,7 @@ def linear_attributes(
     out_dtype: Any,
     quantize_input: str | None = None,
     out_format: str | None = None,
+    fast_accum: bool = False,
 ) -> Attributes:
     swiglu: Any = SwiGLU
     if activation is None:
@@ -35,6 +36,7 @@ def linear_attributes(
         dtype_choice(out_dtype),
         "none" if quantize_input is None else quantize_input,
         "none" if out_format is None else out_format,
+        fast_accum,
     )
 
 
@@ -56,6 +58,7 @@ def linear(
     out: Array | None = None,
     out_dtype: Any = None,
     out_format: FloatFormat | None = None,
+    fast_accum: bool = False,
 ) -> Array:
     """`activation(x @ weight.T + bias) * scale + residual`, accumulated in fp32 and rounded once.
 
@@ -73,6 +76,7 @@ def linear(
         out: where to write. It may be exactly `residual`, and must not overlap any other input.
         out_dtype: the result's dtype; by default `out`'s, or else a plain x's, or else bfloat16.
         out_format: makes the result a `Quantized`, as `quantize` would from its fp32 values.
+        fast_accum: lets FP8 tensor cores keep a whole sum in their accumulators, which have about 14 bits.
 
     Returns:
         `[..., N]`: `out`, or a new array of x's kind on x's device.
@@ -80,9 +84,13 @@ def linear(
     if input_block is not None or input_scale is not None:
         plain, x = x, quantized_input("linear", x, quantize_input, input_block, input_scale)
         quantize_input, out_dtype = None, plain.dtype if out_dtype is out is out_format is None else out_dtype
-    if activation is out_dtype is quantize_input is out_format is None and gate_layout == "first":
+    if (
+        activation is out_dtype is quantize_input is out_format is None
+        and gate_layout == "first"
+        and not fast_accum
+    ):
         return call(_LINEAR, (x, weight, bias, residual, scale), out, _PLAIN)
-    attributes = linear_attributes(activation, gate_layout, out_dtype, quantize_input, out_format)
+    attributes = linear_attributes(activation, gate_layout, out_dtype, quantize_input, out_format, fast_accum)
     return wrapped(call(_LINEAR, (x, weight, bias, residual, scale), out, attributes))
 
 

@@ -61,7 +61,9 @@ def moe_attributes(
     all_experts: int = 0,
     input_block: tuple[int, ...] = (),
 ) -> Attributes:
-    *of_layer, _out_format = linear_attributes(activation, gate_layout, out_dtype, quantize_input)
+    *of_layer, _out_format, _fast_accum = linear_attributes(
+        activation, gate_layout, out_dtype, quantize_input
+    )
     return (*of_layer, first_expert, all_experts, input_block)
 
 
@@ -152,6 +154,8 @@ def routed_moe(
     out_dtype: Any = None,
 ) -> Array:
     """`moe` on the experts that `route` chooses. For a few tokens, the choice needs no launch of its own."""
-    *of_layer, _out_format = linear_attributes(activation, gate_layout, out_dtype, quantize_input)
+    *of_layer, _out_format, _fast_accum = linear_attributes(
+        activation, gate_layout, out_dtype, quantize_input
+    )
     inputs = (x, w_gate_up, w_down, logits, bias, b_gate_up, b_down, residual)
     return call(_ROUTED_MOE, inputs, out, (*of_layer, top_k, scoring, renormalize, groups, top_groups, scale))

@@ -9,14 +9,6 @@ namespace {
 
 enum class GateLayout : uint8_t { kFirst, kSecond, kInterleaved };
 
-void multiply_into_result(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program) {
-  const Tensor& out = *arguments.out();
-  if (out.parts == nullptr) return multiply(arguments, x, out, program);
-  const Tensor unrounded = program.temporary(out.shape, Dtype::kFloat32);
-  if (!out.empty()) multiply(arguments, x, unrounded, program);
-  lower_quantize(unrounded, out, {}, program);
-}
-
 }  // namespace
 
 Activation activation_of(const Arguments& arguments) {
@@ -81,11 +73,20 @@ Tensor quantized_copy(const Tensor& source, const QuantizedSpec& spec, Quantized
   return copy;
 }
 
-void lower(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program) {
+void lower(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program,
+           MultiplyAndQuantize fused) {
+  const auto multiply_into_result = [&](const Tensor& input) {
+    const Tensor& out = *arguments.out();
+    if (out.parts == nullptr) return multiply(arguments, input, out, program);
+    if (fused != nullptr && !out.empty() && fused(arguments, input, program)) return;
+    const Tensor unrounded = program.temporary(out.shape, Dtype::kFloat32);
+    if (!out.empty()) multiply(arguments, input, unrounded, program);
+    lower_quantize(unrounded, out, {}, program);
+  };
   const auto spec = optional_spec(arguments.choice(kQuantizeInput));
-  if (!spec) return multiply_into_result(arguments, x, multiply, program);
+  if (!spec) return multiply_into_result(x);
   Quantized parts;
-  multiply_into_result(arguments, quantized_copy(x, *spec, parts, program), multiply, program);
+  multiply_into_result(quantized_copy(x, *spec, parts, program));
 }
 
 }  // namespace ridgeline::layer

@@ -26,7 +26,8 @@ enum Attribute : uint8_t {
   kGateLayout,
   kOutDtype,
   kQuantizeInput,
-  kOutFormat
+  kOutFormat,
+  kFastAccum
 };
 inline constexpr AttributeSpec kAttributes[] = {AttributeSpec::choice("activation", kActivations),
                                                 AttributeSpec::real("swiglu_alpha"),
@@ -35,7 +36,8 @@ inline constexpr AttributeSpec kAttributes[] = {AttributeSpec::choice("activatio
                                                 AttributeSpec::choice("gate_layout", kGateLayouts),
                                                 AttributeSpec::choice("out_dtype", kOutDtypeChoices),
                                                 AttributeSpec::choice("quantize_input", kOptionalFormats),
-                                                AttributeSpec::choice("out_format", kOptionalFormats)};
+                                                AttributeSpec::choice("out_format", kOptionalFormats),
+                                                AttributeSpec::flag("fast_accum")};
 
 inline constexpr ResultSpec kResults[] = {{.format_attribute = "out_format"}};
 
@@ -63,7 +65,11 @@ Tensor quantized_copy(const Tensor& source, const QuantizedSpec& spec, Quantized
 // Adds the problems that write `out`, which is plain and not empty.
 using Multiply = void (*)(const Arguments& arguments, const Tensor& x, const Tensor& out, Program& program);
 
+// Adds a GEMM that quantises its own result, if there is one, and returns whether it did.
+using MultiplyAndQuantize = bool (*)(const Arguments& arguments, const Tensor& x, Program& program);
+
 // Adds the GEMM, and any launches that quantize_input and out_format ask for.
-void lower(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program);
+void lower(const Arguments& arguments, const Tensor& x, Multiply multiply, Program& program,
+           MultiplyAndQuantize fused = nullptr);
 
 }  // namespace ridgeline::layer

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "ops/axes.h"
 #include "ops/gemm/grouped_lowering.h"
 #include "ops/gemm/layer.h"
 #include "ops/norm/norm.h"
@@ -64,6 +65,7 @@ Gemm gemm_of(const Arguments& arguments, const Tensor& x, const Tensor& out) {
   gemm.epilogue.relu_after_residual =
       arguments.choice(layer::kActivation) == layer::kAddRelu && arguments.inputs[kResidual] != nullptr;
   if (!gemm.epilogue.relu_after_residual) gemm.epilogue.activation = layer::activation_of(arguments);
+  gemm.fast_accum = arguments.flag(layer::kFastAccum);
   gemm.gate_rows = layer::gate_rows(arguments, out.size_from_end(0));
   if (const Tensor* scale = arguments.inputs[kScale]) gemm.scale = *scale;
   if (const Tensor* bias = arguments.inputs[kBias]) gemm.epilogue.bias = matrix_of(*bias);
@@ -85,8 +87,32 @@ void multiply(const Arguments& arguments, const Tensor& x, const Tensor& out, Pr
       program);
 }
 
+// The distance between neighbouring rows, over all leading axes, or 0 if they are not evenly spaced.
+int64_t even_row_stride(const Tensor& tensor) {
+  Axes<1> axes;
+  for (int from_end = 1; from_end < tensor.rank(); ++from_end)
+    axes.add({tensor.size_from_end(from_end), {tensor.stride_from_end(from_end)}});
+  const int64_t stride = axes.take_longest().strides[0];
+  return axes.take_longest().size == 1 ? stride : 0;
+}
+
+bool multiply_and_quantize(const Arguments& arguments, const Tensor& x, Program& program) {
+  const Tensor& out = *arguments.out();
+  const Tensor& scales = out.parts->scales;
+  if (out.parts->scheme != default_spec(Format::kFp8E4m3).scheme || arguments.inputs[kScale] != nullptr ||
+      arguments.inputs[kWeight]->rank() != 2 || out.stride_from_end(0) != 1 || even_row_stride(out) <= 1 ||
+      even_row_stride(scales) == 0)
+    return false;
+  std::vector<GemmProblem> problems = problems_of(gemm_of(arguments, x, out));
+  problems[0].out_scales = {scales.data, scales.dtype, even_row_stride(scales), scales.stride_from_end(0)};
+  if (problems.size() > 1 || problems[0].out.column_stride != 1 || !program.quantizes_result(problems[0]))
+    return false;
+  program.add(problems[0]);
+  return true;
+}
+
 void lower(const Arguments& arguments, Program& program) {
-  layer::lower(arguments, *arguments.inputs[kX], multiply, program);
+  layer::lower(arguments, *arguments.inputs[kX], multiply, program, multiply_and_quantize);
 }
 
 const Registered kLinear({.name = "linear",

@@ -93,7 +93,8 @@ GemmProblem make_problem(const Gemm& gemm, const Operand& a, const GemmAxis& row
                       .a = a,
                       .b = operand_of(gemm.b),
                       .out = matrix_of(gemm.out),
-                      .epilogue = gemm.epilogue};
+                      .epilogue = gemm.epilogue,
+                      .fast_accum = gemm.fast_accum};
   problem.epilogue.residual = matrix_of(gemm.residual);
   problem.b.pdl_safe |= gemm.follows_own_launch;
   problem.a.values.row_stride = rows.strides[kA];

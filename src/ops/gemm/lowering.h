@@ -55,6 +55,7 @@ struct Gemm {
   // Set if an earlier launch of this call, which does not write b, precedes the GEMM. Then b is safe to load
   // before the PDL wait.
   bool follows_own_launch = false;
+  bool fast_accum = false;
   Epilogue epilogue;  // Its residual and scale are filled in from those above.
 };
 

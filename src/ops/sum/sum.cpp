@@ -25,7 +25,6 @@ constexpr ResultSpec kResults[] = {{.kind = ArrayKind::kReal}};
 // sums cause little memory traffic. The first length is for a reduction along the axis with the smallest
 // stride, and the second for one across it.
 constexpr int64_t kChunkAlong = 16384;
-constexpr int64_t kFinerChunkAlong = 4096;
 constexpr int64_t kChunkAcross = 512;
 
 bool takes_every_axis(const Arguments& arguments) { return arguments.integers(kAxis).empty(); }
@@ -73,12 +72,7 @@ bool goes_across(const Tensor& x, int axis) {
 }
 
 int64_t chunk_length(const Tensor& x, int axis) {
-  const int64_t length = x.shape[axis];
-  // A long array whose chunks would fill a GPU only once or twice is cut finer, so that no SM waits for
-  // another.
-  const bool is_finer = length > kChunkAlong && length <= kChunkAlong * kFinerChunkAlong / 4;
-  return std::clamp<int64_t>(
-      length, 1, goes_across(x, axis) ? kChunkAcross : (is_finer ? kFinerChunkAlong : kChunkAlong));
+  return std::clamp<int64_t>(x.shape[axis], 1, goes_across(x, axis) ? kChunkAcross : kChunkAlong);
 }
 
 // `out` has x's axes, and one element along `axis` for each chunk.

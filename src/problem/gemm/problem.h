@@ -30,6 +30,7 @@ struct GemmProblem {
   // If a's rows are overlapping convolution windows, the number of rows that share each value in memory.
   int a_repeats = 1;
   bool a_has_windows = false;  // Whether this is an implicit GEMM.
+  bool fast_accum = false;     // Whether FP8 tensor cores may keep the whole sum in their short accumulators.
 
   RL_HOST_DEVICE bool gated() const { return epilogue.activation.gated(); }
   RL_HOST_DEVICE bool quantized() const { return !is_plain(a.values.dtype) || !is_plain(b.values.dtype); }
@@ -39,8 +40,8 @@ struct GemmProblem {
 
 template <class Visit>
 void for_each_address(GemmProblem& problem, Visit&& visit) {
-  auto& [m, n, k, batch_sizes, a, b, b_up, out, out_scales, epilogue, groups, a_repeats, a_has_windows] =
-      problem;
+  auto& [m, n, k, batch_sizes, a, b, b_up, out, out_scales, epilogue, groups, a_repeats, a_has_windows,
+         fast_accum] = problem;
   for (Operand* operand : {&a, &b, &b_up}) for_each_address(*operand, visit);
   for (Matrix* matrix : {&out, &out_scales}) visit(matrix->data);
   for_each_address(epilogue, visit);

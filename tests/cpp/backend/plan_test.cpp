@@ -127,7 +127,8 @@ void give_groups(GemmShape& shape, std::mt19937& random) {
   if (shape.dtype == Dtype::kFloat32 || shape.weight_form == WeightForm::kFp8Transposed || shape.fitted())
     return;
   const bool can_quantize = shape.scaled() && shape.gated && shape.dtype == Dtype::kFloat8E4m3;
-  shape.role = can_quantize && random() % 2 == 0 ? Role::kQuantizing : Role::kGrouped;
+  shape.role = Role::kGrouped;
+  shape.quantizes = can_quantize && random() % 2 == 0;
   shape.a_major = Major::kK;
   shape.rows = static_cast<RowSource>(random() % 3);
 }
@@ -297,8 +298,10 @@ GemmProblem sample_problem_for(const Tile& tile, std::mt19937& random) {
     problem.batch_sizes.inner = problem.groups.count;
     problem.m *= problem.groups.count;
   }
-  if (tile.role == Role::kQuantizing) {
-    problem.epilogue.activation.kind = ActivationKind::kSwiglu;
+  if (tile.fast_accum) problem.a = problem.b = quantized(Dtype::kFloat8E4m3, Dtype::kFloat32, 1, k);
+  problem.fast_accum = tile.fast_accum;
+  if (tile.quantizes) {
+    problem.epilogue.activation.kind = tile.allows_gate() ? ActivationKind::kSwiglu : ActivationKind::kGelu;
     problem.b_up = problem.b;
     problem.out.dtype = Dtype::kFloat8E4m3;
     problem.out_scales = {memory.data(), Dtype::kFloat32, n / 128, 1};

@@ -164,7 +164,7 @@ def test_many_rows_are_copied_into_order(hopper, x, weights, width):
     ids=str,
 )
 @pytest.mark.parametrize("suffix", ["", " multicast 2x1"])
-@pytest.mark.parametrize("tile", tiles_of("quantizing scaled"), ids=str)
+@pytest.mark.parametrize("tile", tiles_of("quantizing grouped scaled"), ids=str)
 def test_quantising_in_the_epilogue_changes_no_bit(hopper, tile, suffix, changes):
     case = layer(tile, ROWS, BLOCKS, **changes)
     with rl.options(num_sms=2):

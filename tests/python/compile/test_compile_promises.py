@@ -269,3 +269,20 @@ def test_each_operation_that_we_also_have_gets_a_reason(device):
     assert {each.name for each in report.operations if each.reason} == {
         *("conv_transpose2d", "conv3d", "scaled_dot_product_attention", "layer_norm", "linear", "matmul")
     }
+
+
+@torch.no_grad()
+def test_a_new_operator_behind_many_residual_layers_compiles(device):
+    """PyTorch 2.11 and older describe its arguments in a text that doubles with each layer."""
+    halve = torch.library.custom_op(
+        f"tests::halve_on_{device}", lambda x: x / 2, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    halve.register_fake(torch.empty_like)
+
+    def function(x, weight):
+        for _ in range(40):
+            x = x + F.linear(x, weight)
+        return halve(x).flip(0).sin() + 1
+
+    x, weight = normal(device, (16, 16), (16, 16))
+    assert check(function, x, weight / 512, inductor=True)["LINEAR"] == 40

@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from ridgeline._compile.replay import _with_python_warnings, gains_from_replay  # noqa: E402
+from ridgeline._compile.replay import _with_python_warnings, gains_from_replay, stall_seconds  # noqa: E402
 
 MEGABYTE = 1 << 20
 
@@ -21,6 +21,13 @@ MEGABYTE = 1 << 20
 )
 def test_policy(host_seconds, device_seconds, kernels, copies, gains):
     assert gains_from_replay(host_seconds, device_seconds, kernels, copies) == gains
+
+
+def test_short_kernels_stall_the_gpu_only_where_they_come_first():
+    short, long = [0.0] * 48, [1.0] * 2
+    assert stall_seconds(1e-3, 20e-3, short + long) == pytest.approx(49 * 20e-6)
+    assert stall_seconds(1e-3, 20e-3, long + short) == pytest.approx(20e-6)
+    assert [gains_from_replay(1e-3, 20e-3, 50, [], stall) for stall in (20e-6, 980e-6)] == [False, True]
 
 
 def test_an_operator_s_warnings_can_be_caught():

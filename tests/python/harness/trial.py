@@ -36,6 +36,7 @@ class Gemm:
     integers: bool = True  # Small integers, which accumulate exactly. Otherwise the values are normals.
     a_scheme: quantized.Scheme | None = None
     b_scheme: quantized.Scheme | None = None
+    fast_accum: bool = False
     layouts: dict = field(default_factory=dict)
 
     def __str__(self):
@@ -110,13 +111,16 @@ class Trial:
             "activation": case.activation,
             "gate_layout": case.gate_layout,
             "out_dtype": case.out_dtype,
+            "fast_accum": case.fast_accum,
         }
         return rl.linear(a, b, bias, residual=addend, out=out, **settings)
 
     def kernels(self):
         """Every kernel that can run this `linear` under the current options, the planned one first."""
         inputs = tuple(map_arrays(self.backend.export, array) for array in (*self._arrays(), None))
-        attributes = linear_attributes(self.case.activation, self.case.gate_layout, None)
+        attributes = linear_attributes(
+            self.case.activation, self.case.gate_layout, None, fast_accum=self.case.fast_accum
+        )
         out = self.backend.export(self.out.array)
         return [
             name for name, _ in _native.kernels(INDEX_OF["linear"], inputs, out, attributes, state.values)

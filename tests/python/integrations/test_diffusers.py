@@ -78,6 +78,35 @@ def test_fp8_takes_the_blocks_and_leaves_the_first_and_last_layers(name):
             change()
 
 
+@pytest.mark.parametrize("joins", [False, True])
+@torch.no_grad()
+def test_an_fp8_layer_quantises_the_input_of_the_next(device, joins, monkeypatch):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    first, second = (
+        torch.nn.Linear(*sizes, device=device, dtype=dtype)
+        for sizes in ((128, 256), (384 if joins else 256, 64))
+    )
+
+    def function(x):
+        hidden = torch.nn.functional.gelu(first(x), approximate="tanh")
+        return second(torch.cat([x.sin(), hidden], -1) if joins else hidden)
+
+    x = torch.randn(2, 300, 128, device=device, dtype=dtype)
+    expected = function(x)
+    for layer in (first, second):
+        Fp8Linear.convert(layer)
+    ours = torch.compile(function, backend="ridgeline", fullgraph=True)
+    assert error(ours(x), expected) < 1.1 * error(function(x), expected) < 0.08
+    formats, linear = [], rl.linear
+    monkeypatch.setattr(
+        rl,
+        "linear",
+        lambda *given, **named: (formats.append(named.get("out_format")), linear(*given, **named))[1],
+    )
+    rl.compile_report(ours, x)
+    assert formats[-2:] == ["fp8_e4m3", None]
+
+
 def test_a_cast_leaves_fp8_weights_as_they_are():
     layer = torch.nn.Linear(32, 16)
     Fp8Linear.convert(layer)

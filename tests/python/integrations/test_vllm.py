@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import ridgeline as rl
+
 pytestmark = pytest.mark.vllm
 
 # The first is longer than a step's budget, so it comes in chunks, beside the others' decoding.
@@ -157,8 +159,6 @@ def fp8(block, static=False):
     def quantize(weight):
         import torch
 
-        import ridgeline as rl
-
         # vLLM quantises a fused layer's parts again unless their scales agree.
         scale = None if block else torch.tensor(2.0**-10)
         quantized = rl.quantize(weight, "fp8_e4m3", block=block or (-1, -1), scale=scale)
@@ -237,6 +237,38 @@ def test_two_ranks_with_the_experts_split_between_them(tmp_path):
 def test_a_compiled_model(tmp_path):
     _, left = assert_serves_like(quantized_model(tmp_path, SCHEMES["awq"][0]), tmp_path, enforce_eager=False)
     assert not left
+
+
+@pytest.mark.parametrize(
+    ("ending", "gate"),
+    [
+        (None, "swiglu"),
+        (lambda y, f: f.gelu(y[..., :8], approximate="tanh") * y[..., 8:], "geglu_tanh"),
+        (lambda y, f: f.silu(y[..., 8:]) * y[..., :8], None),
+        (lambda y, f: f.silu(y[..., :8]) + y[..., 8:], None),
+        (lambda y, f: f.silu(y[..., :8]) * y[..., 8:] + y.sum(), None),
+    ],
+)
+def test_only_a_whole_gate_joins_its_layer(torch, ending, gate):
+    from vllm.model_executor.layers.activation import SiluAndMul
+
+    from ridgeline._integrations.vllm import gates, operators
+
+    def backend(module, _inputs):
+        gates.fuse_gates(module)
+        found.extend(node.args[2] for node in module.graph.nodes if node.target is operators.linear)
+        return module.forward
+
+    def function(x, weight):
+        y = operators.linear(x, weight, None, None)
+        return ending(y, torch.nn.functional) if ending else SiluAndMul.forward_native(y)
+
+    found, inputs = [], (torch.randn(3, 32), torch.randn(16, 32))
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        torch.compile(function, backend=backend)(*inputs), function(*inputs), atol=1e-4, rtol=1e-4
+    )
+    assert found == [gate]
 
 
 def test_compiled_models_are_keyed_on_the_setting():

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from ridgeline._integrations.vllm import operators, quantized_kernels
+from ridgeline._integrations.vllm import gates, operators, quantized_kernels
 from ridgeline._ops.schema import Array
 
 PLAIN_METHODS = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
@@ -23,7 +23,7 @@ def _take_over(method_class: Any) -> None:
     @functools.wraps(usual)
     def apply(method: Any, layer: Any, x: Array, bias: Array | None = None) -> Array:
         if takes_plain_weight(layer) and x.dtype == layer.weight.dtype:
-            return operators.linear(x, layer.weight, bias)
+            return operators.linear(x, layer.weight, None, bias)
         return usual(method, layer, x, bias)
 
     method_class.apply = apply
@@ -33,3 +33,4 @@ def install() -> None:
     for method_class in PLAIN_METHODS:
         _take_over(method_class)
     quantized_kernels.install()
+    gates.install()

@@ -32,23 +32,24 @@ def _operator(signature: str, fake: Callable[..., Any]) -> Callable[[Callable[..
     return define
 
 
-def _fake_product(x: Array, weight: Array, *_: Any) -> Array:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+def _fake_product(x: Array, weight: Array, gate: str | None, *_: Any) -> Array:
+    return x.new_empty((*x.shape[:-1], weight.shape[0] // (2 if gate else 1)))
 
 
-@_operator("(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _fake_product)
-def linear(x: Array, weight: Array, bias: Array | None) -> Array:
-    return ridgeline.linear(x, standing_for(plain(weight)), plain(bias))
+@_operator("(Tensor x, Tensor weight, str? gate, Tensor? bias) -> Tensor", _fake_product)
+def linear(x: Array, weight: Array, gate: Any, bias: Array | None) -> Array:
+    return ridgeline.linear(x, standing_for(plain(weight)), plain(bias), activation=gate)
 
 
 @_operator(
-    "(Tensor x, Tensor data, Tensor scales, Tensor? zeros_or_global_scale, str format, int[2] block, "
-    "Tensor? bias, Tensor? input_scale) -> Tensor",
+    "(Tensor x, Tensor data, str? gate, Tensor scales, Tensor? zeros_or_global_scale, str format, "
+    "int[2] block, Tensor? bias, Tensor? input_scale) -> Tensor",
     _fake_product,
 )
 def quantized_linear(
     x: Array,
     data: Array,
+    gate: Any,
     scales: Array,
     zeros_or_global_scale: Array | None,
     format: str,
@@ -60,7 +61,7 @@ def quantized_linear(
     settings = fp8_input_settings(weight, x)
     if settings and input_scale is not None:
         settings |= {"input_block": (-1, -1), "input_scale": plain(input_scale)}
-    return ridgeline.linear(x, standing_for(weight), plain(bias), **settings)
+    return ridgeline.linear(x, standing_for(weight), plain(bias), activation=gate, **settings)
 
 
 @_operator("(Tensor x, Tensor? weight, float eps) -> Tensor", lambda x, *_: x.new_empty(x.shape))

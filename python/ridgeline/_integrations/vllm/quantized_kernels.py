@@ -52,7 +52,8 @@ class Kernel:
     def apply_weights(self, layer: Any, x: Array, bias: Array | None = None, **keywords: Any) -> Array:
         if self.usual is not None:
             return self.usual.apply_weights(layer, x, bias, **keywords)
-        return operators.quantized_linear(x, *self.parts_of(layer), bias, self.input_scale_of(layer))
+        data, *others = self.parts_of(layer)
+        return operators.quantized_linear(x, data, None, *others, bias, self.input_scale_of(layer))
 
 
 class _Fp8Kernel(Kernel):

@@ -139,14 +139,24 @@ struct RopeKernel {
   int heads_at_once = 1;
 };
 
+template <class Quads, class TableQuads>
+RopeKernel bundles_kernel(const RopeProblem& problem) {
+  return {
+      problem.norms_tokens ? &rope_bundles<Quads, TableQuads, true> : &rope_bundles<Quads, TableQuads, false>,
+      kBundleHeads};
+}
+
 template <Dtype kDtype, Dtype kTableDtype>
 RopeKernel aligned_kernel(const RopeProblem& problem) {
   constexpr int kFewestHeads = 1 << 13;
-  if (problem.norms_tokens)
-    return {&rope_bundles<AlignedQuads<kDtype>, AlignedQuads<kTableDtype>, true>, kBundleHeads};
-  if (has_bundles(problem) && problem.heads() >= kBundleHeads &&
-      problem.tokens * problem.heads() >= kFewestHeads)
-    return {&rope_bundles<AlignedQuads<kDtype>, AlignedQuads<kTableDtype>, false>, kBundleHeads};
+  const bool is_long = problem.heads() >= kBundleHeads && problem.tokens * problem.heads() >= kFewestHeads;
+  if (problem.norms_tokens || (is_long && has_bundles(problem))) {
+    if constexpr (size_of(kDtype) == 2) {
+      if (has_neighbouring_quads(problem))
+        return bundles_kernel<NeighbouringQuads<kDtype>, AlignedQuads<kTableDtype>>(problem);
+    }
+    return bundles_kernel<AlignedQuads<kDtype>, AlignedQuads<kTableDtype>>(problem);
+  }
   return {&rope<AlignedQuads<kDtype>, AlignedQuads<kTableDtype>>};
 }
 

@@ -291,10 +291,25 @@ class Model {
   double stages_;       // The stages that one block multiplies for one tile.
 };
 
+// Without promotion, a stage of FP8 has the bytes and the cycles of a stage of 16-bit values.
+double as_dense_microseconds(GemmShape shape, HopperConfig config, const Gpu& gpu) {
+  const Tile& own = kTiles[config.tile];
+  const auto is_alike = [&](const Tile& tile) {
+    return tile.family == Family::kDense && !tile.grouped() && tile.rows == own.rows &&
+           tile.columns == own.columns && tile.ping_pong == own.ping_pong;
+  };
+  config.tile = static_cast<int>(std::ranges::find_if(kTiles, is_alike) - kTiles.begin());
+  shape.family = Family::kDense;
+  shape.dtype = Dtype::kBfloat16;
+  shape.k = ceil_div(shape.k, 2);
+  return Model(shape, config, gpu, fitted_constants(shape)).total();
+}
+
 }  // namespace
 
 double estimate_microseconds(const GemmShape& shape, const HopperConfig& config, const Gpu& gpu,
                              const CostConstants& constants) {
+  if (kTiles[config.tile].fast_accum) return as_dense_microseconds(shape, config, gpu);
   const bool idles =
       shape.grouped() && shape.scaled() && shape.m <= kWarpRows && kTiles[config.tile].rows > kMmaRows;
   return Model(shape, config, gpu, constants).total() * (idles ? kIdleConsumer : 1) *

@@ -51,6 +51,8 @@ void plan_scales(const GemmProblem& problem, const Gpu& gpu, const Options& opti
   const bool gains = !shape.grouped() || shape.b_rows_per_scale < kMaxRowsPerScale;
   shape.column_scales_at_end = gpu.hopper && gains && !keeps_to_stages && has_one_scale_along_k(b, problem.k);
   shape.row_scales_at_end = shape.column_scales_at_end && has_one_scale_along_k(a, problem.k);
+  shape.fast_accum =
+      problem.fast_accum && shape.row_scales_at_end && is_float8(shape.dtype) && !options.batch_invariant;
   if (shape.column_scales_at_end) shape.b_rows_per_scale = kMaxRowsPerScale;
   if (is_float8(shape.dtype))
     shape.store_type = problem.out.dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBfloat16;
@@ -205,6 +207,7 @@ GpuGemmPlan plan_layouts(const GemmProblem& problem, const Gpu& gpu, const Optio
       (!epilogue.residual.present() || suits_tma_store(problem, epilogue.residual, shape.store_type));
   shape.out_alignment = alignment_of(problem.out);
   shape.gated = problem.gated();
+  shape.quantizes = problem.out_scales.present();
   shape.heavy_epilogue = !plan.tma_store || epilogue.activation.kind > ActivationKind::kRelu;
   shape.residual = epilogue.residual.present();
   shape.batch_invariant = options.batch_invariant;
@@ -292,8 +295,13 @@ Routes routes_for(const GemmProblem& problem, const Gpu& gpu, const Options& opt
   return routes;
 }
 
-bool forces_quantizing(const Options& options) {
-  return options.kernel.starts_with(name_of(Family::kScaled, Role::kQuantizing));
+bool forces_quantizing(const Options& options) { return options.kernel.starts_with("quantizing"); }
+
+bool suits_quantizing_tile(const GemmProblem& problem, const Arithmetic& arithmetic) {
+  const bool is_one_result =
+      problem.groups.present() ? !problem.groups.fills_gaps && problem.gated() : problem.batch_count() == 1;
+  return is_one_result && !problem.epilogue.residual.present() && arithmetic.dtype == Dtype::kFloat8E4m3 &&
+         problem.n % kFp8StageK == 0 && tma_addressable(problem.out, problem.m, problem.n);
 }
 
 }  // namespace
@@ -332,9 +340,10 @@ std::vector<GpuGemmPlan> gpu_gemm_plans(const GemmProblem& problem, const Gpu& g
 
 bool gpu_gemm_quantizes_result(const GemmProblem& problem, const Gpu& gpu, const Options& options) {
   const Routes routes = routes_for(problem, gpu, options);
-  if (routes.empty() || routes[0].form != WeightForm::kNone ||
+  if (!gpu.hopper || routes.empty() || routes[0].form != WeightForm::kNone ||
       !suits_quantizing_tile(problem, routes[0].arithmetic))
     return false;
+  if (plan_layouts(problem, gpu, options, routes[0]).shape.family != Family::kScaled) return false;
   if (!options.kernel.empty()) return forces_quantizing(options);
   // With fewer rows in a group, this wide tile streams the weights 3% slower than the model expects.
   constexpr int kFewestRows = 32;

@@ -37,12 +37,6 @@ bool suits_groups(const GemmProblem& problem, const Arithmetic& arithmetic) {
   return major == Major::kK || (major == Major::kMn && !problem.quantized());
 }
 
-bool suits_quantizing_tile(const GemmProblem& problem, const Arithmetic& arithmetic) {
-  return problem.groups.present() && !problem.groups.fills_gaps && problem.gated() &&
-         !problem.epilogue.residual.present() && arithmetic.dtype == Dtype::kFloat8E4m3 &&
-         problem.n % kFp8StageK == 0 && tma_addressable(problem.out, problem.m, problem.n);
-}
-
 void assume_groups(const GemmProblem& problem, GemmShape& shape) {
   const Groups& groups = problem.groups;
   const int64_t rows =
@@ -61,7 +55,7 @@ void assume_groups(const GemmProblem& problem, GemmShape& shape) {
     shape.m = static_cast<int>(std::min<double>(std::round(mean + std::sqrt(mean - mean / touched)),
                                                 static_cast<double>(problem.m)));
   }
-  shape.role = problem.out_scales.present() ? Role::kQuantizing : Role::kGrouped;
+  shape.role = Role::kGrouped;
 }
 
 RowSource row_source(const GemmProblem& problem, const GemmShape& shape) {

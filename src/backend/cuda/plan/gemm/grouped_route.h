@@ -13,9 +13,6 @@ bool fits_grouped_scheduler(const GemmProblem& problem);
 // memory for every group, even one with no rows.
 bool suits_groups(const GemmProblem& problem, const Arithmetic& arithmetic);
 
-// Whether a problem with `out_scales` can use the tile that writes FP8.
-bool suits_quantizing_tile(const GemmProblem& problem, const Arithmetic& arithmetic);
-
 // Fills in the shape's guess at the groups. Their sizes are on the device, so the rows are taken to be spread
 // evenly.
 void assume_groups(const GemmProblem& problem, GemmShape& shape);

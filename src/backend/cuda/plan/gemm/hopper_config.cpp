@@ -27,7 +27,9 @@ enum class TileOrder : uint8_t {
 };
 
 bool tile_suits(const GemmShape& shape, const Tile& tile) {
-  if (shape.family != tile.family || shape.role != tile.role) return false;
+  if (shape.family != tile.family || shape.role != tile.role || shape.quantizes != tile.quantizes)
+    return false;
+  if (tile.fast_accum && !shape.fast_accum) return false;
   if (tile.swapped()) {
     // The number of consumers that share K decides the result's bits. With one consumer they equal a scaled
     // tile's.
@@ -290,7 +292,7 @@ std::vector<HopperConfig> legal_configs(const GemmShape& shape, const Gpu& gpu) 
 
 std::string name_of(const HopperConfig& config) {
   const Tile& tile = kTiles[config.tile];
-  std::string name = concatenate(name_of(tile.family, tile.role), ' ', tile.rows, 'x', tile.columns);
+  std::string name = concatenate(kind_of(tile), ' ', tile.rows, 'x', tile.columns);
   if (tile.ping_pong) name += " ping-pong";
   if (tile.ways() > 1) name += concatenate(' ', tile.ways(), "-way");
   if (config.cluster.tiles() > 1)

@@ -57,6 +57,8 @@ struct GemmShape {
   uint8_t a_alignment = kLineBytes;
   uint8_t b_alignment = kLineBytes;
   uint8_t out_alignment = kLineBytes;
+  bool fast_accum = false;  // The caller allows it, and both operands' scales are applied at the end.
+  bool quantizes = false;
   bool gated = false;
   bool heavy_epilogue = false;  // An activation with an exponential, or a result that TMA cannot store.
   bool residual = false;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
-#include <string_view>
+#include <string>
 
 #include "core/arithmetic.h"
 #include "core/dtype.h"
@@ -39,17 +39,8 @@ enum class Major : uint8_t { kK, kMn };
 // weights before they are multiplied. It needs no second set of accumulators, so it can have many more rows.
 enum class Family : uint8_t { kDense, kScaled, kSwapped, kMixed };
 
-// A grouped tile takes its rows from indices in device memory. A quantising one is also gated, and rounds its
-// result to FP8 under one scale for each row.
-enum class Role : uint8_t { kWhole, kGrouped, kQuantizing };
-
-constexpr std::string_view name_of(Family family, Role role) {
-  constexpr std::string_view kNames[][4] = {
-      {"wgmma", "scaled", "swapped", "mixed"},
-      {"grouped wgmma", "grouped scaled", "grouped swapped", "grouped mixed"},
-      {"", "quantizing scaled", "", ""}};
-  return kNames[static_cast<size_t>(role)][static_cast<size_t>(family)];
-}
+// A grouped tile takes its rows from indices in device memory.
+enum class Role : uint8_t { kWhole, kGrouped };
 
 // The format of B in a swapped tile. kFp4 has a scale for every 32 values or more, and kFp4By16 for every 16.
 // kFp8 is upcast to 16 bits, and kPlain has A's 16-bit type.
@@ -114,7 +105,13 @@ struct Tile {
   bool all_types = false;
   int stage_k = 0;  // In a mixed tile, the values along K in a stage of 4-bit weights and a 16-bit A.
 
+  // These two are for scaled tiles. The first rounds the result to FP8, under a scale for every 128 columns
+  // of a row. The second leaves the whole sum to the tensor cores, and applies all scales at the end.
+  bool quantizes = false;
+  bool fast_accum = false;
+
   constexpr bool scaled() const { return family == Family::kScaled; }
+  constexpr bool promotes() const { return scaled() && !fast_accum; }
   constexpr bool swapped() const { return family >= Family::kSwapped; }
   constexpr bool mixed() const { return family == Family::kMixed; }
   // A tall mixed tile writes its results straight from its accumulators, and so has one consumer for each row
@@ -135,14 +132,14 @@ struct Tile {
   // A scaled tile also needs registers for one stage's partial accumulators, so the widest takes two passes
   // over each stage. The narrow ones have room for two sets, and promote one while wgmma fills the other.
   constexpr int pass_columns() const { return columns > 192 ? columns / 2 : columns; }
-  constexpr bool overlaps_promotion() const { return scaled() && consumers < 3 && accumulators() <= 64; }
+  constexpr bool overlaps_promotion() const { return promotes() && consumers < 3 && accumulators() <= 64; }
   constexpr int partial_sums() const {
-    return scaled() ? pass_columns() / (overlaps_promotion() ? 1 : 2) : 0;
+    return promotes() ? pass_columns() / (overlaps_promotion() ? 1 : 2) : 0;
   }
   // Whether the tile copies four scales at a time, in 16 bytes. In a large tile the producers' instructions
   // and copies delay the consumers. A smaller one waits for L2 instead, and is slowed by scales that bypass
   // L1.
-  constexpr bool copies_scale_units() const { return scaled() && rows * columns > 128 * 128; }
+  constexpr bool copies_scale_units() const { return promotes() && rows * columns > 128 * 128; }
   // Aligned ranges of this many columns, in either half of a gate too, can share one of B's scales.
   constexpr int scale_group() const {
     return std::gcd(allows_gate() ? columns / 2 : columns, kMaxRowsPerScale);
@@ -176,7 +173,7 @@ struct Tile {
     return ceil_div(consumer_rows() / kMmaRows * ceil_div(columns, kSubtileColumns), store_slots);
   }
   constexpr bool holds_last_round() const {
-    return family == Family::kDense && !ping_pong && consumers < 3 && store_rounds() > 1;
+    return (family == Family::kDense || fast_accum) && !ping_pong && consumers < 3 && store_rounds() > 1;
   }
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.
@@ -194,16 +191,25 @@ struct Tile {
   // Split-K is for GEMMs with few tiles, and a grouped GEMM does better to take a smaller tile than to split
   // a large one.
   constexpr bool allows_split() const {
+    if (quantizes || fast_accum) return false;
     return grouped() ? !swapped() && rows * columns <= 128 * 128 : !ping_pong;
   }
   // Halves of 96 columns would double a scaled tile's groups.
-  constexpr bool allows_gate() const { return columns % 64 == 0 && !(scaled() && columns == 192); }
+  constexpr bool allows_gate() const {
+    return columns % (quantizes ? 2 * kFp8StageK : 64) == 0 && !(scaled() && columns == 192);
+  }
   // An MN-major operand is loaded in swizzle atoms of 64 rows.
   constexpr bool allows_mn_major_b(bool gated) const {
     if (swapped()) return columns % kStageKBytes == 0 && rows >= 16;
     return !scaled() && columns % (gated ? 128 : 64) == 0;
   }
 };
+
+inline std::string kind_of(const Tile& tile) {
+  constexpr const char* kFamilies[] = {"wgmma", "scaled", "swapped", "mixed"};
+  return std::string(tile.quantizes ? "quantizing " : "") + (tile.grouped() ? "grouped " : "") +
+         (tile.fast_accum ? "fast-accum" : kFamilies[static_cast<size_t>(tile.family)]);
+}
 
 // Whether a swapped tile upcasts FP4 through a lookup table. Only a tile of up to 16 rows has the shared
 // memory for it.

@@ -14,11 +14,12 @@ namespace ridgeline {
 inline constexpr int kBundleHeads = 4;  // A bundle is some heads of one token, which share their tables.
 inline constexpr int kMostRopeThreads = 256;
 
-inline bool has_aligned_quads(const Matrix& matrix, Dtype dtype) {
+inline bool has_aligned_quads(const Matrix& matrix, Dtype dtype, int alignment = 4) {
   const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data) / size_of(dtype));
   return !matrix.present() ||
          (matrix.dtype == dtype && matrix.column_stride == 1 &&
-          (first | matrix.row_stride | matrix.batch_strides.outer | matrix.batch_strides.inner) % 4 == 0);
+          (first | matrix.row_stride | matrix.batch_strides.outer | matrix.batch_strides.inner) % alignment ==
+              0);
 }
 
 inline bool has_aligned_quads(const RopeProblem& problem, Dtype dtype, Dtype table_dtype) {
@@ -28,6 +29,14 @@ inline bool has_aligned_quads(const RopeProblem& problem, Dtype dtype, Dtype tab
            return array.columns % 4 == 0 && has_aligned_quads(array.x, dtype) &&
                   has_aligned_quads(array.out, dtype) && has_aligned_quads(array.norm, dtype);
          });
+}
+
+// Whether the first array's units are each eight neighbouring, aligned values.
+inline bool has_neighbouring_quads(const RopeProblem& problem) {
+  const HeadArray& array = problem.arrays[0];
+  const auto is_aligned = [&](const Matrix& matrix) { return has_aligned_quads(matrix, array.x.dtype, 8); };
+  return problem.rotation.interleaved && array.columns % 8 == 0 && is_aligned(array.x) &&
+         is_aligned(array.out) && is_aligned(array.norm);
 }
 
 // The lanes that take one head, or one bundle.

@@ -109,7 +109,7 @@ class TileEpilogue {
     const SubtilePlace place = Parts::place(work, warp_, subtile);
     // Registers that may be left undefined stay alive through the mainloop, where a scaled tile needs them.
     typename Parts::Values values = {};
-    if constexpr (!Traits::kScaled) ptx::discard_registers(values);
+    if constexpr (!Traits::kPromotes) ptx::discard_registers(values);
     if (place.inside()) activate(subtile, acc, values);
     if constexpr (Traits::kGrouped && Traits::kScaled) {
       if (params_.stores_float_pairs)

@@ -93,6 +93,7 @@ void launch_family(const Queue& queue, const GemmProblem& problem, const GpuGemm
     params.stores_pairs = size_of(problem.out.dtype) == 2 && problem.n % 2 == 0 &&
                           tma_addressable(problem.out, problem.m, problem.n);
   }
+  if constexpr (std::is_same_v<Params, ScaledGemmParams>) params.out_scales = problem.out_scales;
   if constexpr (!std::is_same_v<Params, DenseGemmParams>) {
     if (!plan.shape.fitted()) describe_scales(params, problem, plan);
   }

@@ -76,7 +76,6 @@ TmaLoadParams grouped_a_load_params(GroupLoadParams& load_params, const GemmProb
   load_params.first_row = a.data;
   load_params.pitch = static_cast<uint32_t>(a.row_stride * size_of(a.dtype));
   load_params.row_bytes = plan.shape.k * size_of(a.dtype);
-  load_params.out_scales = problem.out_scales;
   for (int level = 0; level < load_params.boxes.levels() && plan.shape.rows != RowSource::kGathered;
        ++level) {
     encode_tensor_map(load_params.row_maps[level], a, {problem.m, problem.k}, problem.batch_sizes,

@@ -138,6 +138,7 @@ struct ScaledGemmParams : GemmParams {
   // As copies_scales, and a row's scales of A for a whole chunk are an aligned unit of 16 bytes.
   bool copies_scale_units;
   EndScales end_scales;
+  Matrix out_scales;
 };
 
 struct SwappedGemmParams : GemmParams {
@@ -190,7 +191,6 @@ struct GroupLoadParams {
   const std::byte* first_row;
   uint32_t pitch;
   int row_bytes;
-  Matrix out_scales;
 };
 
 template <class Base>

@@ -40,7 +40,9 @@ class ScaleLoader {
   // would not fit the registers.
   template <class Work>
   RL_DEVICE void serve(Work& items) {
-    if (Traits::kCopiesScaleUnits && params_.copies_scale_units) {
+    if constexpr (!Traits::kPromotes) {
+      serve(items, [&](const WorkItem& work) { load_end_scales(work); });
+    } else if (Traits::kCopiesScaleUnits && params_.copies_scale_units) {
       serve(items, [&](const WorkItem& work) { copy_in_units(work); });
     } else {
       serve(items, [&](const WorkItem& work) {

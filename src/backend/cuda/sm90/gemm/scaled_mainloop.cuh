@@ -5,6 +5,7 @@
 
 #include <type_traits>
 
+#include "backend/cuda/sm90/gemm/end_scales.cuh"
 #include "backend/cuda/sm90/gemm/scale_loader.cuh"
 #include "backend/cuda/sm90/gemm/stage_reader.cuh"
 
@@ -40,7 +41,7 @@ class ScaledMainloop : public StageReader<Traits> {
       multiply_then_promote<GroupFactors>(acc, stages, deferred_stores, run_deferred_store);
     }
     if (has_end_scales<Traits>(params_, 1)) [[unlikely]]
-      apply_end_scales(acc);
+      take_chunk([&](const float* chunk) { apply_end_scales<Traits>(params_, warp_, chunk, acc); });
     during_last_stage();
     __syncwarp();
   }
@@ -104,26 +105,6 @@ class ScaledMainloop : public StageReader<Traits> {
     use(reinterpret_cast<const float*>(chunks_.data()));
     chunks_.empty(chunks_.stage()).arrive();
     chunks_.advance();
-  }
-
-  RL_DEVICE void apply_end_scales(Accumulators& acc) {
-    take_chunk([&](const float* chunk) {
-      // Addresses that were worked out before the mainloop would have to be spilled during it.
-      const uint32_t lane = ptx::keep(ptx::lane_index());
-      const auto* columns = reinterpret_cast<const float2*>(chunk + Traits::kRows) + lane % 4;
-#pragma unroll
-      for (int block = 0; block < Traits::kRowBlocks; ++block) {
-        const float* rows = chunk + warp_.row + block * kMmaRows + lane / 4;
-        const bool has_rows = params_.end_scales.present[0];
-        const float by_row[] = {has_rows ? rows[0] : 1.0F, has_rows ? rows[8] : 1.0F};
-#pragma unroll
-        for (int i = 0; i < Traits::kColumns / 2; ++i) {
-          const float2 pair = columns[i / 4 * 4];
-          acc[block][i] =
-              ptx::opaque_copy(acc[block][i] * (i % 2 == 0 ? pair.x : pair.y) * by_row[i / 2 % 2]);
-        }
-      }
-    });
   }
 
   // Calls whole_chunk(scales) for each chunk but the last, and then last_chunk(scales, its stages). Each

@@ -46,6 +46,7 @@ struct GemmTraits : BlockTraits<TileTag> {
   static constexpr int kStoreBoxColumns = TileTag::kTile.store_box_columns();
   static constexpr int kWideStoreColumns = TileTag::kTile.wide_store_columns();
   static constexpr bool kScaled = TileTag::kTile.scaled();
+  static constexpr bool kPromotes = TileTag::kTile.promotes();
   static constexpr int kPassColumns = TileTag::kTile.pass_columns();
   static constexpr int kScaleGroup = TileTag::kTile.scale_group();
   static constexpr bool kCopiesScaleUnits = TileTag::kTile.copies_scale_units();
