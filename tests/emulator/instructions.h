@@ -56,6 +56,10 @@ uint16_t round_fp8_pair(float low, float high) {
 inline uint32_t upcast_e4m3_pair_to_float16(uint16_t pair) {
   return round_to_float16(E4m3::upcast(pair % 256)) | round_to_float16(E4m3::upcast(pair / 256)) << 16;
 }
+template <class Bits>
+Bits load_evict_first(const std::byte* address) {
+  return read_at<Bits>(address);
+}
 inline void prefetch(const void* /*address*/) {}
 inline void load_once(const std::byte* address, uint32_t (&words)[2]) {
   std::memcpy(words, address, sizeof(words));

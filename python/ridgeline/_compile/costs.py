@@ -80,7 +80,7 @@ def _flops(node: Node) -> int:
     left = given.get(
         "a", given.get("x") if "weight" in given and ("eps" not in given or "norm_weight" in given) else None
     )
-    return 0 if left is None else 2 * _elements(shape_of(node)) * hint(shape_of(left)[-1])
+    return 0 if left is None else 2 * _elements(tensors_of(node)[0].shape) * hint(shape_of(left)[-1])
 
 
 def seconds(node: Node) -> float:

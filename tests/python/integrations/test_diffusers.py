@@ -81,6 +81,7 @@ def test_fp8_takes_the_blocks_and_leaves_the_first_and_last_layers(name):
 @pytest.mark.parametrize("joins", [False, True])
 @torch.no_grad()
 def test_an_fp8_layer_quantises_the_input_of_the_next(device, joins, monkeypatch):
+    monkeypatch.undo()  # The estimates that decide on Inductor must know the fused operator too.
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     first, second = (
         torch.nn.Linear(*sizes, device=device, dtype=dtype)

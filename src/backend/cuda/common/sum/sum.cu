@@ -2,8 +2,10 @@
 // the strides.
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 
 #include "backend/cuda/common/ptx/execution.cuh"
+#include "backend/cuda/common/ptx/global_memory.cuh"
 #include "backend/cuda/common/runtime/launch.h"
 #include "backend/cuda/common/runtime/registry.h"
 #include "backend/cuda/common/sum/block_sum.cuh"
@@ -19,18 +21,28 @@ constexpr int kBlocksPerSm = 4;     // This occupancy leaves registers for all o
 struct Params {
   SumProblem problem;
   int64_t results;
-  int64_t last_tile;  // The first result of the last block's worth.
   FastDivisor team;
   FastDivisor teams;  // The number of teams in a block.
 };
 
+// Much of what the previous kernel wrote is then still in L2 when its turn comes.
+template <Dtype kDtype>
+RL_DEVICE auto stream_term(const std::byte* address) {
+  if constexpr (kDtype == Dtype::kFloat64) {
+    return ptx::load_evict_first<double>(address);
+  } else {
+    using Bits = std::conditional_t<size_of(kDtype) == 2, uint16_t, uint32_t>;
+    return upcast(ptx::load_evict_first<Bits>(address), kDtype);
+  }
+}
+
 template <Dtype kDtype>
 RL_DEVICE double add_up(const std::byte* address, int64_t step, int count) {
   double sum = 0;
-  decltype(load_term<kDtype>(address)) terms[kLoadsInFlight];
+  decltype(stream_term<kDtype>(address)) terms[kLoadsInFlight];
   for (; count >= kLoadsInFlight; count -= kLoadsInFlight) {
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i, address += step) terms[i] = load_term<kDtype>(address);
+    for (int i = 0; i < kLoadsInFlight; ++i, address += step) terms[i] = stream_term<kDtype>(address);
 #pragma unroll
     for (const auto term : terms) sum += term;
   }
@@ -39,7 +51,7 @@ RL_DEVICE double add_up(const std::byte* address, int64_t step, int count) {
   // once.
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight - 1; ++i)
-    terms[i] = load_term<kDtype>(address + smaller(i, count - 1) * step);
+    terms[i] = stream_term<kDtype>(address + smaller(i, count - 1) * step);
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight - 1; ++i) sum += i < count ? terms[i] : 0;
   return sum;
@@ -56,9 +68,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_terms(const __grid
   const int member = problem.across ? slow : fast;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  // The last results go first, since what the previous kernel wrote last is still in L2.
-  for (int64_t first = params.last_tile - int64_t{blockIdx.x} * teams; first >= 0;
-       first -= int64_t{gridDim.x} * teams) {
+  for (int64_t first = int64_t{blockIdx.x} * teams; first < params.results;
+       first += int64_t{gridDim.x} * teams) {
     const int64_t result = first + (problem.across ? fast : slow);
     const SumProblem::Terms terms = result < params.results ? problem.terms_of(result) : SumProblem::Terms{};
     const int count = params.team.divide(static_cast<int>(terms.count) + size - 1 - member).quotient;
@@ -71,12 +82,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_terms(const __grid
 void launch_sum(const Queue& queue, const SumProblem& problem, int sm_limit) {
   const auto useful = std::bit_ceil<unsigned>(ceil_div(problem.chunk_length, kLoadsInFlight));
   const int team = std::min<int>(useful, problem.across ? kThreads / 32 : kThreads);
-  const int teams = kThreads / team;
-  const int64_t tiles = ceil_div(problem.results(), teams);
-  const Params params{problem, problem.results(), (tiles - 1) * teams, FastDivisor(team), FastDivisor(teams)};
+  const Params params{problem, problem.results(), FastDivisor(team), FastDivisor(kThreads / team)};
   visit_summed_dtype(problem.dtype, [&](auto type) {
     launch(queue, reinterpret_cast<const void*>(&sum_terms<decltype(type)::kValue>),
-           {looping_grid(tiles, queue.gpu, sm_limit), kThreads}, &params);
+           {looping_grid(ceil_div(params.results, kThreads / team), queue.gpu, sm_limit), kThreads}, &params);
   });
 }
 
