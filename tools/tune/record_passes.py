@@ -46,7 +46,7 @@ def normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
 
 def softmax(rng: random.Random) -> Call:
     """A warp takes each short row, and a block each long one. Only aligned rows are loaded as vectors."""
-    columns = length(rng, 500, 40000)
+    columns = length(rng, 40, 40000)
     x = normal(count_of(rng, columns), columns, dtype=rng.choice((torch.bfloat16,) * 3 + (torch.float32,)))
     return lambda: x.softmax(-1)
 
@@ -86,7 +86,78 @@ def strided_product(rng: random.Random) -> Call:
     return lambda: part * table
 
 
-KINDS = (softmax, layer_norm, attention_products, concatenation, transposition, strided_product)
+def rms_norm(rng: random.Random) -> Call:
+    columns = between(rng, 8, 1024) * 8
+    x, weight = normal(count_of(rng, 2 * columns), columns), normal(columns)
+    return lambda: functional.rms_norm(x, (columns,), weight)
+
+
+def group_norm(rng: random.Random) -> Call:
+    """A block takes each group of each image, so a few large images leave most of the GPU idle."""
+    images, channels = between(rng, 1, 8), 32 * between(rng, 2, 40)
+    x, weight = normal(images, channels, 16 * count_of(rng, 48 * images * channels)), normal(channels)
+    return lambda: functional.group_norm(x, 32, weight, weight)
+
+
+def tall_linear(rng: random.Random) -> Call:
+    """Many rows and a small weight are bound by memory."""
+    columns, depth = (32 * between(rng, 2, 32) for _ in range(2))
+    x, weight = normal(count_of(rng, (columns + depth) // 2), depth), normal(columns, depth)
+    bias = normal(columns)
+    return lambda: functional.linear(x, weight, bias)
+
+
+def mixed_product(rng: random.Random) -> Call:
+    """A float32 table times 16-bit values, which is both a cast and a broadcast."""
+    heads, size = between(rng, 4, 40), rng.choice((64, 128))
+    x = normal(count_of(rng, 8 * heads * size), heads, size)
+    table = normal(len(x), 1, size, dtype=torch.float32)
+    return lambda: x * table
+
+
+def middle_sum(rng: random.Random) -> Call:
+    terms, columns = between(rng, 2, 200), 8 * between(rng, 8, 512)
+    x = normal(count_of(rng, 4 * terms * columns), terms, columns)
+    return lambda: x.sum(1)
+
+
+def video(rng: random.Random, channels: int, share: int) -> Any:
+    frames = between(rng, 3, 9)
+    side = max(4, round(count_of(rng, share * channels * frames) ** 0.5))
+    return normal(1, frames, side, side, channels).movedim(-1, 1)
+
+
+def conv3d(rng: random.Random) -> Call:
+    channels, filters = (32 * between(rng, 1, 16) for _ in range(2))
+    x, weight = video(rng, channels, 4), normal(filters, 3, 3, 3, channels).movedim(-1, 1)
+    return lambda: functional.conv3d(x, weight)
+
+
+def frame_concatenation(rng: random.Random) -> Call:
+    """Arrays of five axes are copied one by one."""
+    x = video(rng, 32 * between(rng, 1, 16), 4)
+    return lambda: torch.cat([x[:, :, -2:], x], 2)
+
+
+def upsampling(rng: random.Random) -> Call:
+    x = video(rng, 32 * between(rng, 1, 16), 16)[0].transpose(0, 1)
+    x = rng.choice((x, x.contiguous())).to(rng.choice((torch.bfloat16, torch.float32)))
+    return lambda: functional.interpolate(x, scale_factor=2)
+
+
+KINDS = (
+    *(
+        softmax,
+        layer_norm,
+        attention_products,
+        concatenation,
+        transposition,
+        strided_product,
+        rms_norm,
+        group_norm,
+    ),
+    *(tall_linear, mixed_product, middle_sum, conv3d, frame_concatenation, upsampling),
+)
 
 
 def main() -> None:

@@ -35,8 +35,6 @@ struct Head {
 
 // Moves up to four neighbouring values of any dtype and stride.
 struct StridedQuads {
-  static constexpr bool kAreNeighbours = false;
-
   struct Quad {
     float values[4] = {};
     RL_HOST_DEVICE float operator[](int i) const { return values[i]; }
@@ -61,7 +59,7 @@ class HeadUnit {
   RL_HOST_DEVICE HeadUnit(const Head& head, const Rotation& rotation, int index)
       : turns_(8 * index < head.turned) {
     const int pairs = head.turned / 2;
-    const bool apart = turns_ && !is_interleaved(rotation);
+    const bool apart = turns_ && !rotation.interleaved;
     const int first = turns_ ? 8 * index : head.turned + 8 * index - round_up(head.turned, 8);
     const int pairs_left = turns_ ? pairs - 4 * index : 0;
     for (int half = 0; half < 2; ++half) {
@@ -69,23 +67,21 @@ class HeadUnit {
       const int length = apart ? pairs_left : (turns_ ? head.turned : head.columns) - column;
       columns_[half] = column;
       lengths_[half] = length;
+      x_[half] = Quads::load(head.x, column, length);
+      weights_[half] = Quads::load(head.norm, column, head.norm.present() ? length : 0);
       const int entry = rotation.full_tables ? column : 4 * index;
       const int entries = turns_ && rotation.full_tables ? length : pairs_left;
       cos_[half] = TableQuads::load(head.cos, entry, entries);
       sin_[half] = TableQuads::load(head.sin, entry, entries);
     }
-    load(head.x, true, x_);
-    load_norm(head);
   }
 
   // The same unit of another head, which has this one's tables and norm.
   RL_HOST_DEVICE HeadUnit of(const Head& other) const {
     HeadUnit unit = *this;
-    load(other.x, true, unit.x_);
+    for (int half = 0; half < 2; ++half) unit.x_[half] = Quads::load(other.x, columns_[half], lengths_[half]);
     return unit;
   }
-
-  RL_HOST_DEVICE void load_norm(const Head& head) { load(head.norm, head.norm.present(), weights_); }
 
   RL_HOST_DEVICE float sum_of_squares() const {
     float sum = 0;
@@ -104,30 +100,13 @@ class HeadUnit {
       values[i] = x_[i / 4][i % 4];
       if (head.norm.present()) values[i] *= factor * (weights_[i / 4][i % 4] + rotation.weight_offset);
     }
-    if (turns_ && is_interleaved(rotation)) turn<1>(rotation, values);
-    if (turns_ && !is_interleaved(rotation)) turn<4>(rotation, values);
-    if constexpr (Quads::kAreNeighbours) {
-      Quads::store_both(head.out, columns_[0], lengths_[0], values);
-    } else {
-      for (int half = 0; half < 2; ++half)
-        Quads::store(head.out, columns_[half], lengths_[half], values + 4 * half);
-    }
+    if (turns_ && rotation.interleaved) turn<1>(rotation, values);
+    if (turns_ && !rotation.interleaved) turn<4>(rotation, values);
+    for (int half = 0; half < 2; ++half)
+      Quads::store(head.out, columns_[half], lengths_[half], values + 4 * half);
   }
 
  private:
-  RL_HOST_DEVICE void load(const Matrix& row, bool present, typename Quads::Quad (&quads)[2]) const {
-    if constexpr (Quads::kAreNeighbours) {
-      Quads::load_both(row, columns_[0], present ? lengths_[0] : 0, quads);
-    } else {
-      for (int half = 0; half < 2; ++half)
-        quads[half] = Quads::load(row, columns_[half], present ? lengths_[half] : 0);
-    }
-  }
-
-  RL_HOST_DEVICE static bool is_interleaved(const Rotation& rotation) {
-    return Quads::kAreNeighbours || rotation.interleaved;
-  }
-
   RL_HOST_DEVICE static float inverse_root(float value) {
 #ifdef __CUDA_ARCH__
     return rsqrtf(value);

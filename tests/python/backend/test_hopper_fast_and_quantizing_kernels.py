@@ -22,7 +22,7 @@ def test_fast_accumulation(hopper, tile):
         ((1, tile.columns - 8, 16), 0, {}),
         ((9 * tile.rows - 3, 2 * tile.columns, 144), 2, {}),
         ((3 * tile.rows + 20, 3 * tile.columns + 8, 400), 4, {"activation": "relu", "residual": True}),
-        ((300, 200, 272), 2, {"activation": "swiglu", "out_dtype": "float16"}),
+        ((300, 200, 272), 2, {"activation": "swiglu", "out_dtype": "float16", "integers": False}),
     ]:
         assert run_all(hopper, pair(BY_ROWS, *shape, fast_accum=True, **settings), tile, num_sms)
 

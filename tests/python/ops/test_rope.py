@@ -33,7 +33,7 @@ pytestmark = pytest.mark.emulated
         ((4, 2050, 16), (2050, 8), "float16", "float16", "dense", {}),
         ((2, 9, 12, 128), (9, 1, 64), "bfloat16", "float32", "dense", {"norm": "tokens"}),
         ((11, 5, 24), (11, 1, 16), "float16", "float16", "dense", {"norm": "tokens", "full_tables": True}),
-        ((3, 40, 128), (64,), "float32", "float32", "dense", {"norm": "tokens", "weight_offset": 1.0}),
+        ((3, 40, 128), (64,), "float16", "float32", "dense", {"norm": "tokens", "weight_offset": 1.0}),
         ((3, 70, 128), (3, 1, 64), "bfloat16", "bfloat16", "dense", {"norm": "tokens"}),
         ((2, 3, 4, 18), (3, 4, 9), "bfloat16", "float32", "odd-pitch", {"norm": "tokens"}),
         ((6,), (0,), "float16", "float16", "dense", {}),
@@ -57,6 +57,19 @@ def test_against_float64(backend, interleaved, shape, tables, dtype, table_dtype
             **settings,
         )
         reference.assert_matches(out.values_after_writing(out.download()), expected, dtype)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_token_s_bits_do_not_depend_on_the_length_of_its_sequence(backend, interleaved):
+    (_, x), (_, table), (_, norm) = (
+        normal(backend, 0, shape, "bfloat16") for shape in ((1400, 6, 32), (1400, 1, 16), (32,))
+    )
+    results = []
+    for tokens in (3, 1400):
+        out, cos = Placed(backend, (tokens, 6, 32), "bfloat16"), table.array[:tokens]
+        rl.rope(x.array[:tokens], cos, cos, norm=norm.array, interleaved=interleaved, out=out.array)
+        results.append(out.values_after_writing(out.download())[:3])
+    np.testing.assert_array_equal(*results)
 
 
 def cached(backend, positions, slots, head_dim=64, dtype="bfloat16", layout="dense", rows=(9,), norms=False):

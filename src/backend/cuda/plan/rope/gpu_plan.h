@@ -31,14 +31,6 @@ inline bool has_aligned_quads(const RopeProblem& problem, Dtype dtype, Dtype tab
          });
 }
 
-// Whether the first array's units are each eight neighbouring, aligned values.
-inline bool has_neighbouring_quads(const RopeProblem& problem) {
-  const HeadArray& array = problem.arrays[0];
-  const auto is_aligned = [&](const Matrix& matrix) { return has_aligned_quads(matrix, array.x.dtype, 8); };
-  return problem.rotation.interleaved && array.columns % 8 == 0 && is_aligned(array.x) &&
-         is_aligned(array.out) && is_aligned(array.norm);
-}
-
 // The lanes that take one head, or one bundle.
 inline int rope_team(const RopeProblem& problem) {
   return static_cast<int>(
@@ -47,17 +39,22 @@ inline int rope_team(const RopeProblem& problem) {
 
 inline bool has_bundles(const RopeProblem& problem) {
   const HeadArray& array = problem.arrays[0];
+  const Dtype dtype = array.x.dtype;
+  // Interleaved pairs are moved eight values at a time.
+  const auto is_aligned = [&](const Matrix& matrix) {
+    return has_aligned_quads(matrix, dtype, problem.rotation.interleaved ? 8 : 4);
+  };
   return !array.is_cached && array.turns && problem.heads() == array.heads &&
-         array.columns <= 8 * kWarpSize && !problem.positions.present() && problem.cos.row_stride == 0 &&
-         problem.sin.row_stride == 0;
+         array.columns <= 8 * kWarpSize && array.columns % 8 == 0 && !problem.positions.present() &&
+         problem.cos.row_stride == 0 && problem.sin.row_stride == 0 && size_of(dtype) == 2 &&
+         is_aligned(array.x) && is_aligned(array.out) && is_aligned(array.norm) &&
+         (has_aligned_quads(problem, dtype, dtype) || has_aligned_quads(problem, dtype, Dtype::kFloat32));
 }
 
 // A norm over a token's heads needs all their bundles in one block.
 inline bool gpu_fuses(const RopeProblem& problem, const Gpu& /*gpu*/, const Options& /*options*/) {
-  const Dtype dtype = problem.arrays[0].x.dtype;
   return has_bundles(problem) &&
-         ceil_div(problem.heads(), kBundleHeads) * rope_team(problem) <= kMostRopeThreads &&
-         (has_aligned_quads(problem, dtype, dtype) || has_aligned_quads(problem, dtype, Dtype::kFloat32));
+         ceil_div(problem.heads(), kBundleHeads) * rope_team(problem) <= kMostRopeThreads;
 }
 
 }  // namespace ridgeline
