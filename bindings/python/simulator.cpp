@@ -38,10 +38,16 @@ constexpr Field<int64_t> kSizes[] = {{"value_bytes", &Work::value_bytes},
                                      {"stride", &Work::stride},
                                      {"groups", &Work::groups},
                                      {"moved_bytes", &Work::moved_bytes}};
-constexpr Field<bool> kFlags[] = {{"causal", &Work::causal},         {"cross", &Work::cross},
-                                  {"flash2", &Work::flash2},         {"tf32", &Work::tf32},
-                                  {"misaligned", &Work::misaligned}, {"masked", &Work::masked},
-                                  {"planes", &Work::planes},         {"float16", &Work::float16}};
+constexpr Field<bool> kFlags[] = {{"causal", &Work::causal},
+                                  {"cross", &Work::cross},
+                                  {"flash2", &Work::flash2},
+                                  {"tf32", &Work::tf32},
+                                  {"misaligned", &Work::misaligned},
+                                  {"masked", &Work::masked},
+                                  {"planes", &Work::planes},
+                                  {"float16", &Work::float16},
+                                  {"odd", &Work::odd},
+                                  {"older_kernel", &Work::older_kernel}};
 
 double number_of(PyObject* object) {
   const double value = PyFloat_AsDouble(object);
@@ -83,7 +89,8 @@ Work read_work(PyObject* fields) {
   const auto field = [&](const char* name) { return PyDict_GetItemString(fields, name); };
   Work work{named<sim::Kind>(sim::kKindNames, field("kind")),
             named<sim::Role>(sim::kRoleNames, field("role")),
-            named<sim::Access>(sim::kAccessNames, field("access"))};
+            named<sim::Access>(sim::kAccessNames, field("access")),
+            named<sim::Variant>(sim::kVariantNames, field("variant"))};
   for (const auto& [name, member] : kSizes) {
     if (PyObject* size = field(name)) work.*member = integer_of(size);
   }
@@ -108,6 +115,7 @@ Object make_work(const Work& work) {
   set("kind", name_in(sim::kKindNames, work.kind));
   set("role", name_in(sim::kRoleNames, work.role));
   set("access", name_in(sim::kAccessNames, work.access));
+  set("variant", name_in(sim::kVariantNames, work.variant));
   for (const auto& [name, member] : kSizes) set(name, own(PyLong_FromLongLong(work.*member)));
   for (const auto& [name, member] : kFlags) set(name, share(work.*member ? Py_True : Py_False));
   return fields;

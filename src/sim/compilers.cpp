@@ -1,6 +1,7 @@
 #include "sim/compilers.h"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "sim/own_kernels.h"
@@ -95,6 +96,18 @@ bool compose(const Work& first, const Work& second, Fusion& of_first, Fusion& of
   return true;
 }
 
+// Our conv3d does not multiply the frames of zeros that a causal padding puts first.
+Work without_padded_frames(Work conv, const Work& padding) {
+  const auto frames = static_cast<double>(conv.batch);
+  const auto depth = static_cast<double>(conv.filter_size_d);
+  const double real_share = padding.bytes() / static_cast<double>(conv.value_bytes) / padding.results() - 1;
+  const double padded = std::clamp(std::round((1 - real_share) * (frames + depth - 1)), 0.0, depth - 1);
+  const double reached = std::min(frames, padded);
+  const double skipped = reached * (2 * padded - reached + 1) / 2;
+  conv.filter_size_d = std::llround(depth - skipped / frames);
+  return conv;
+}
+
 }  // namespace
 
 void join_passes(std::span<const Work> works, std::span<Fusion> fusions) {
@@ -113,7 +126,11 @@ void join_passes(std::span<const Work> works, std::span<Fusion> fusions) {
 void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusions) {
   for (size_t conv = 0; conv < works.size(); ++conv) {
     if (works[conv].kind != Kind::kConv) continue;
-    if (conv > 0 && works[conv - 1].role == Role::kPadding) fusions[conv - 1].fate = Fate::kLayoutCopy;
+    if (conv > 0 && works[conv - 1].role == Role::kPadding) {
+      fusions[conv - 1].fate = Fate::kLayoutCopy;
+      if (works[conv].filter_size_d > 1)
+        fusions[conv].whole = without_padded_frames(works[conv], works[conv - 1]);
+    }
     for (size_t i = conv + 1; i < works.size() && works[i].results() == works[conv].results(); ++i) {
       const Work& pass = works[i];
       const bool adds_residual = pass.role == Role::kResidual && !fusions[conv].adds_residual;

@@ -72,6 +72,7 @@ void mark_rms_norm(std::span<const Work> works, size_t mean, std::vector<Fusion>
     if (on_values(next)) fusions[next++].fate = Fate::kNormPart;
   }
   whole.kind = Kind::kRowNorm;
+  whole.variant = Variant::kUsual;
   whole.moved_bytes = works[mean - 1].moved_bytes / (casts ? 2 : 1);
   fusions[mean].whole = whole;
 }

@@ -216,6 +216,13 @@ double conv_microseconds(Work work, const Fusion& fusion, const Profile& device)
   return *gemm + kConvLaunch + (lines > 0 ? kWeightCopy + copy(lines) : 0);
 }
 
+// A residual's bytes add to the time as far as memory bounds the convolution.
+double residual_microseconds(const Work& work, double microseconds, const Profile& device) {
+  constexpr double kOverMemoryTime = 1.25;
+  const double bound = std::min(1.0, kOverMemoryTime * work.bytes() / device.bytes_per_us / microseconds);
+  return bound * kOverMemoryTime * work.results() * work.value_bytes / device.bytes_per_us;
+}
+
 // Planning counts in 32 bits, and no array that fits a card's memory comes near this.
 bool can_plan(const Work& work) {
   constexpr double kMaxBytes = 0x1p38;
@@ -243,7 +250,8 @@ std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, c
       return with_own_memory(kAttention.of(time) * (work.masked ? kMaskSlowdown : 1), work, device);
     });
   if (work.kind != Kind::kConv) return std::nullopt;
-  return conv_microseconds(work, fusion, device);
+  const double time = conv_microseconds(work, fusion, device);
+  return time + (fusion.adds_residual ? residual_microseconds(work, time, device) : 0);
 }
 
 bool fuses_mlp(const Work& layer, int64_t outputs, const Profile& device) {

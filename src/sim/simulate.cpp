@@ -1,6 +1,8 @@
 // Applies the chosen performance model to each operation of a workload.
 #include "sim/simulate.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "sim/compilers.h"
@@ -34,10 +36,12 @@ Estimate calibrated(const Work& work, Estimate ideal, const Profile& device, con
 
 // Inductor's kernels read their arrays densely, and it pads GEMMs and keeps images channels-last.
 double by_inductor(Work work, const Profile& device, const VendorConstants& vendor) {
-  work.misaligned = work.planes = false;
-  if (!work.is_pass() || work.access == Access::kWindowed) return vendor_microseconds(work, device, vendor);
+  work.misaligned = work.planes = work.older_kernel = false;
+  work.variant = Variant::kUsual;
+  if (!work.is_pass()) return vendor_microseconds(work, device, vendor);
   // A group norm's statistics take a trip of their own.
-  const double trips = work.kind == Kind::kGroupNorm ? 2 : 1;
+  // Windows overlap, and what is read again comes from the caches.
+  const double trips = work.kind == Kind::kGroupNorm ? 2 : (work.access == Access::kWindowed ? 1.4 : 1);
   work.kind = Kind::kElementwise;
   work.access = Access::kDense;
   work.rows *= std::exchange(work.batch, 1);
@@ -73,6 +77,23 @@ Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device,
   return ideal;
 }
 
+// Our kernels' cost models are fitted to short bursts. A step that keeps the tensor cores busy for longer
+// reaches the card's power limit, and its clock falls.
+void throttle(std::span<const Work> works, std::span<Estimate> estimates) {
+  constexpr double kBurstMicroseconds = 4e3;
+  constexpr double kSustainedMicroseconds = 16e3;
+  constexpr double kSlowdown = 1.1;
+  double busy = 0;
+  for (size_t i = 0; i < works.size(); ++i)
+    busy += works[i].is_modelled() && works[i].on_tensor_cores() ? estimates[i].microseconds : 0;
+  const double way =
+      std::clamp((busy - kBurstMicroseconds) / (kSustainedMicroseconds - kBurstMicroseconds), 0.0, 1.0);
+  for (size_t i = 0; i < works.size(); ++i) {
+    if (works[i].is_modelled() && works[i].on_tensor_cores())
+      estimates[i].microseconds *= std::lerp(1.0, kSlowdown, way);
+  }
+}
+
 }  // namespace
 
 std::vector<Estimate> simulate(std::span<const Work> works, const Profile& device, const Kernels& kernels) {
@@ -86,6 +107,8 @@ std::vector<Estimate> simulate(std::span<const Work> works, const Profile& devic
   estimates.reserve(works.size());
   for (size_t i = 0; i < works.size(); ++i)
     estimates.push_back(estimate(works[i], fusions[i], device, kernels));
+  if (kernels.model == Model::kRidgeline || kernels.model == Model::kRidgelineAlone)
+    throttle(works, estimates);
   return estimates;
 }
 

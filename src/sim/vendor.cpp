@@ -9,8 +9,6 @@ namespace {
 
 constexpr double kStepK = 64;
 constexpr double kBlockSide = 128;
-// The ratio of cuBLAS's time at M = N = K = 4095 to that at 4096, on an H100.
-constexpr double kMisalignedSlowdown = 869.0 / 176.0;
 // The fraction of the peak that fp32 attention reaches. It is not fitted.
 constexpr double kScalarShare = 0.75;
 constexpr double kMinChannels = 4;  // cuDNN pads fewer channels up to this many.
@@ -42,8 +40,7 @@ struct Gemm {
 // Returns the time with the best of the tile shapes that such libraries have.
 double gemm_microseconds(const Work& work, const Gemm& gemm, const Profile& device,
                          const GemmConstants& constants) {
-  const double rate = constants.tensor_share * device.peak_for(work) / device.processors /
-                      (work.misaligned ? kMisalignedSlowdown : 1);
+  const double rate = constants.tensor_share * device.peak_for(work) / device.processors;
   const double memory = work.bytes() / (constants.memory_share * device.bytes_per_us);
   double best = std::numeric_limits<double>::infinity();
   for (const Tile& either : kTiles) {
@@ -53,9 +50,10 @@ double gemm_microseconds(const Work& work, const Gemm& gemm, const Profile& devi
       const double step = std::max({2 * rows * columns * kStepK / rate,
                                     loaded * kStepK / constants.load_bytes, constants.shortest_step});
       for (const double splits : {1, 2, 4, 8}) {
-        const double tile = std::ceil(gemm.steps / splits) * step +
-                            constants.tile_end * rows * columns / (kBlockSide * kBlockSide);
-        const double arithmetic = waves_of(tiles * splits, device, constants.whole_waves) * tile;
+        const double end = constants.tile_end * rows * columns / (kBlockSide * kBlockSide);
+        const double waves = waves_of(tiles * splits, device, constants.whole_waves);
+        const double arithmetic =
+            waves * std::ceil(gemm.steps / splits) * step + end * (1 + (waves - 1) * constants.later_ends);
         best = std::min(best,
                         combined(arithmetic, memory, constants.overlap) + (splits > 1 ? constants.split : 0));
       }
@@ -131,26 +129,32 @@ double attention_microseconds(const Work& work, const Profile& device, const Att
   return constants.launch + best;
 }
 
+double uncached_share(const Work& work, const Profile& device) {
+  return std::min(1.0, work.bytes() / std::max(device.cache_bytes, 1.0));
+}
+
 double pass_microseconds(const Work& work, const Profile& device, const PassConstants& constants,
                          double for_rows = 0) {
   const double from_memory = work.bytes() / (constants.memory_share * device.bytes_per_us);
   const double from_cache = work.bytes() / (constants.cached_bytes * device.processors);
-  const double memory =
-      std::lerp(from_cache, from_memory, std::min(1.0, work.bytes() / std::max(device.cache_bytes, 1.0)));
+  const double memory = std::lerp(from_cache, from_memory, uncached_share(work, device));
   const double values = work.kind == Kind::kConv ? work.flops() / 2 : work.results();
   return constants.launch + combined(memory, values / (constants.values * device.processors) + for_rows, 4);
 }
 
 double pass_microseconds(const Work& work, const Profile& device, const RowConstants& constants) {
-  return pass_microseconds(
-      work, device, constants.pass,
-      work.columns / constants.row_values + work.rows * constants.row / device.processors);
+  return pass_microseconds(work, device, constants.pass,
+                           work.columns * std::lerp(1 / constants.cached_row_values, 1 / constants.row_values,
+                                                    uncached_share(work, device)) +
+                               work.rows * constants.row / device.processors);
 }
 
 double conv_microseconds(const Work& work, const Profile& device, const VendorConstants& constants) {
   if (work.is_depthwise()) return pass_microseconds(work, device, constants.depthwise);
   if (work.has_few_channels())
     return gemm_microseconds(work, as_gemm(work), device, constants.conv_few_channels);
+  if (work.filter_size_d > 1 && work.k % static_cast<int>(kStepK) != 0 && !work.planes)
+    return gemm_microseconds(work, as_gemm(work), device, constants.conv_3d_narrow);
   const bool pointwise = class_of(work) == Class::kConv1x1;
   const double gemm =
       gemm_microseconds(work, as_gemm(work), device, pointwise ? constants.conv_1x1 : constants.conv_3x3);
@@ -161,13 +165,26 @@ double conv_microseconds(const Work& work, const Profile& device, const VendorCo
   return gemm + pass_microseconds(copies, device, constants.conv_layout);
 }
 
+const GemmConstants& linear_constants(const Work& work, const VendorConstants& constants) {
+  if (!work.on_tensor_cores()) return constants.linear_fp32;
+  if (work.misaligned) return work.odd ? constants.linear_odd : constants.linear_misaligned;
+  if (work.older_kernel) return constants.linear_misaligned;
+  constexpr int kTall = 32;
+  if (work.value_bytes == 2 && work.batch == 1 && work.rows / kTall >= work.columns + work.k)
+    return constants.linear_tall;
+  return work.batch > 1 && work.value_bytes == 2 && std::min(work.k, work.columns) <= kBlockSide
+             ? constants.linear_batched
+             : constants.linear;
+}
+
 }  // namespace
 
 double vendor_microseconds(const Work& work, const Profile& device, const VendorConstants& constants) {
+  if (work.is_pass() && work.variant != Variant::kUsual)
+    return pass_microseconds(work, device, constants.variants[static_cast<size_t>(work.variant) - 1]);
   switch (work.kind) {
     case Kind::kLinear:
-      return gemm_microseconds(work, as_gemm(work), device,
-                               work.on_tensor_cores() ? constants.linear : constants.linear_fp32);
+      return gemm_microseconds(work, as_gemm(work), device, linear_constants(work, constants));
     case Kind::kConv: return conv_microseconds(work, device, constants);
     case Kind::kAttention:
       return attention_microseconds(work, device, work.flash2 ? constants.flash2 : constants.cudnn,

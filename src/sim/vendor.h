@@ -16,6 +16,7 @@ struct GemmConstants {
   double split;          // The time of a split-K reduction.
   double whole_waves;    // 1 if a partly full wave takes as long as a full one.
   double overlap;        // The exponent by which arithmetic and memory time combine.
+  double later_ends;     // The share of tile_end that the next tile does not hide.
   double strided;        // Added to the launch of a convolution with a stride.
 };
 
@@ -56,8 +57,9 @@ struct PassConstants {
 // The constants of a pass in which each row goes to one thread block.
 struct RowConstants {
   PassConstants pass;
-  double row_values;  // The values that one block processes in a microsecond.
-  double row;         // The fixed time of a row on one SM.
+  double row_values;         // The values that one block processes in a microsecond.
+  double cached_row_values;  // The same, for arrays that fit in L2.
+  double row;                // The fixed time of a row on one SM.
 };
 
 struct VendorConstants {
@@ -78,6 +80,14 @@ struct VendorConstants {
   RowConstants group_norm;
   PassConstants batch_norm;
   RowConstants batch_norm_planes;
+  GemmConstants linear_batched;  // For narrow matrices, as in attention.
+  GemmConstants linear_tall;     // For many rows and a small weight.
+  // cuBLAS falls back to kernels for older cards on rows that TMA cannot address, and to older ones still on
+  // odd rows.
+  GemmConstants linear_misaligned;
+  GemmConstants linear_odd;
+  GemmConstants conv_3d_narrow;  // cuDNN does the same where channels do not fill its steps.
+  std::array<RowConstants, kVariantNames.size() - 1> variants;
 };
 
 double vendor_microseconds(const Work& work, const Profile& device, const VendorConstants& constants);

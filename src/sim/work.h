@@ -40,11 +40,38 @@ enum class Access : uint8_t { kDense, kStrided, kCast, kTransposed, kIndexed, kW
 inline constexpr std::array<std::string_view, 7> kAccessNames = {
     "dense", "strided", "cast", "transposed", "indexed", "windowed", "transcendental"};
 
+// Where PyTorch has several kernels for a kind of pass, the one that runs, unless it is the usual one.
+enum class Variant : uint8_t {
+  kUsual,
+  kSoftmaxInRegisters,
+  kSoftmaxInMemory,
+  kScalarLayerNorm,
+  kRmsNorm,
+  kReductionAcrossRows,
+  kBroadcastCast,
+  kNarrowTranspose,
+  kScalarConcatenation,
+  kUpsampling,
+  kUpsamplingPlanes
+};
+inline constexpr std::array<std::string_view, 11> kVariantNames = {"usual",
+                                                                   "softmax_in_registers",
+                                                                   "softmax_in_memory",
+                                                                   "scalar_layer_norm",
+                                                                   "rms_norm",
+                                                                   "reduction_across_rows",
+                                                                   "broadcast_cast",
+                                                                   "narrow_transpose",
+                                                                   "scalar_concatenation",
+                                                                   "upsampling",
+                                                                   "upsampling_planes"};
+
 // Every size is positive.
 struct Work {
   Kind kind = Kind::kUnknown;
   Role role = Role::kNone;
   Access access = Access::kDense;
+  Variant variant = Variant::kUsual;
   int64_t value_bytes = 2;
   int64_t batch = 1;  // An elementwise pass launches a kernel for each.
   // For a GEMM these are M, N and K, and for attention the queries, the keys and head_dim. For a pass, `rows`
@@ -70,7 +97,9 @@ struct Work {
   bool flash2 = false;  // The vendor's kernel is FlashAttention-2, and not cuDNN's.
   bool tf32 = false;
   bool float16 = false;
-  bool misaligned = false;  // For attention, this says that the mask is misaligned.
+  bool misaligned = false;    // For attention, this says that the mask is misaligned.
+  bool odd = false;           // A misaligned GEMM's rows are not even aligned to two values.
+  bool older_kernel = false;  // An older cuBLAS ran the GEMM on Hopper with a kernel for Ampere.
   bool masked = false;
   bool planes = false;  // The images are NCHW, not channels-last.
 

@@ -27,11 +27,12 @@ FOLDS = 4
 STARTS = 12
 TRACES = [DATA / f"traces/{name}.json.gz" for name in ("sd15_unet", "resnet50", "llama_prefill")]
 TRACES += sorted(DATA.glob("models/*.json.gz"))
-# These are fitted to timed rows alone, and the other groups to traces too.
+SAMPLED = sorted(DATA.glob("passes/*.json.gz"))
+# These are fitted to timed rows and sampled shapes alone, and the other groups to traces too.
 MAIN_GROUPS = ("linear", "conv_1x1", "conv_3x3", "cudnn", "flash2")
 
 BOUNDS = {
-    **dict.fromkeys(("whole_waves", "causal_tail", "few_queries"), (0, 1.2)),
+    **dict.fromkeys(("whole_waves", "causal_tail", "few_queries", "later_ends"), (0, 1.2)),
     **dict.fromkeys(("lone_tile", "wide_heads", "padded_heads", "ragged_keys"), (1, 2)),
     **dict.fromkeys(("softmax", "causal_extra", "result_end", "wide_result_end", "strided"), (0, 4)),
     **dict.fromkeys(("aligned", "misaligned"), (0, 20)),
@@ -45,8 +46,8 @@ BOUNDS = {
     "overlap": (1, 12),
     "cached_bytes": (3e3, 1e5),
     "values": (5e2, 2e5),
-    "row_values": (1e2, 1e5),
-    "row": (0, 0.3),
+    **dict.fromkeys(("row_values", "cached_row_values"), (1e1, 1e9)),
+    "row": (0, 4),
 }
 
 Sample = tuple[Work, float]
@@ -64,17 +65,38 @@ def conv_group(work: Work) -> str:
         return "depthwise"
     if work["depth"] < 8:
         return "conv_few_channels"
+    if work.get("filter_size_d", 1) > 1 and work["depth"] % 64 and not work.get("planes"):
+        return "conv_3d_narrow"
     if work.get("planes") and not (pointwise and work["stride"] == 1):
         return "conv_layout"
     return "conv_1x1" if pointwise else "conv_3x3"
 
 
+def linear_group(work: Work) -> str:
+    if work["value_bytes"] == 4 and not work.get("tf32"):
+        return "linear_fp32"
+    if work.get("misaligned"):
+        return "linear_odd" if work.get("odd") else "linear_misaligned"
+    if work.get("older_kernel"):
+        return "linear_misaligned"
+    if (
+        work["value_bytes"] == 2
+        and work.get("batch", 1) == 1
+        and work["rows"] // 32 >= work["columns"] + work["depth"]
+    ):
+        return "linear_tall"
+    is_narrow = work["value_bytes"] == 2 and min(work["depth"], work["columns"]) <= 128
+    return "linear_batched" if work.get("batch", 1) > 1 and is_narrow else "linear"
+
+
 def group_of(work: Work) -> str:
     kind = str(work["kind"])
+    if work.get("variant", "usual") != "usual":
+        return str(work["variant"])
     if kind == "conv":
         return conv_group(work)
     if kind == "linear":
-        return "linear_fp32" if work["value_bytes"] == 4 and not work.get("tf32") else kind
+        return linear_group(work)
     if kind == "attention":
         return "mask" if work.get("masked") else "flash2" if work["flash2"] else "cudnn"
     if kind in ("elementwise", "copy"):
@@ -98,10 +120,10 @@ def timed_rows(card: str) -> list[Sample]:
 def traced_operations() -> list[Sample]:
     """Returns the median time of each shape in the models' traces."""
     times = defaultdict(list)
-    for path in TRACES:
+    for path in TRACES + SAMPLED:
         trace = read_trace(files.read_bytes(path), path)
         for operation, microseconds in zip(trace.operations, trace.microseconds, strict=True):
-            if group_of(operation.work) not in MAIN_GROUPS:
+            if path in SAMPLED or group_of(operation.work) not in MAIN_GROUPS:
                 times[tuple(operation.work.items())].append(microseconds)
     return [(dict(work), float(np.median(each))) for work, each in times.items()]
 
@@ -158,12 +180,13 @@ def report(title: str, errors: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help="the groups of constants to fit; by default, all")
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
     constants = json.loads(CONSTANTS.read_text())
     samples = timed_rows("h100") + traced_operations()
     held_out: dict[str, list[float]] = defaultdict(list)
-    for group in constants:
+    for group in arguments.groups or constants:
         own = [each for each in samples if group_of(each[0]) == group]
         constants[group] = fit(group, own, constants)
         report(f"{group}, fitted", log_errors(own, constants))

@@ -136,11 +136,15 @@ def test_unseen_networks(card, kernels, field):
 
 @pytest.mark.parametrize("name", ["timings/h100_drawn_with_ridgeline", "unseen/h100_shapes"])
 @pytest.mark.parametrize(("suite", "bound"), [("linear", 0.08), ("attention", 0.08), ("conv", 0.1)])
-def test_our_own_kernels(name, suite, bound):
-    path = DATA / f"{name}.jsonl"
-    rows = map(json.loads, path.read_text().splitlines())
-    pairs = zip(rl.simulate(path, kernels="ridgeline")["ops"], rows, strict=True)
-    errors = [abs(op["us"] / row["us_ridgeline"] - 1) for op, row in pairs if row["suite"] == suite]
+def test_our_own_kernels(name, suite, bound, tmp_path):
+    """Each row was timed by itself after a rest, so each is a workload of its own."""
+    errors, path = [], tmp_path / "row.jsonl"
+    for line in (DATA / f"{name}.jsonl").read_text().splitlines():
+        if (row := json.loads(line))["suite"] == suite:
+            path.write_text(line)
+            errors.append(
+                abs(1000 * rl.simulate(path, kernels="ridgeline")["total_ms"] / row["us_ridgeline"] - 1)
+            )
     assert statistics.median(errors) < bound
 
 

@@ -166,3 +166,40 @@ def test_layers_that_share_an_input_stay_apart():
     assert both == pytest.approx(
         sum(rl.simulate(torch.mm, x, w.T, kernels="ridgeline")["total_ms"] for w in (q, k))
     )
+
+
+def predicted(tmp_path, name, shapes, kernel, values=(), **card):
+    program = Program(**card)
+    program.call(name, shapes, 100, values, kernel)
+    return rl.simulate(program.save(tmp_path / "trace"), device="h100")["total_ms"]
+
+
+def test_a_softmax_over_long_rows_takes_the_kernel_that_its_trace_names(tmp_path):
+    """An older PyTorch took 5.77 ms for it, on an H100 of other people's."""
+    older, newer = (
+        predicted(tmp_path, "aten::_softmax", [[8, 12, 3137, 3137]], kernel, (-1, False))
+        for kernel in ("cunn_SoftMaxForward<8, c10::BFloat16>", "cunn_SoftMaxForwardReg<c10::BFloat16>")
+    )
+    assert older == pytest.approx(5.77, rel=0.15)
+    assert newer < older
+
+
+def test_a_gemm_kernel_for_ampere_is_slow_only_on_hopper(tmp_path):
+    shapes, kernel = [[800, 768], [768, 768]], "cutlass_80_tensorop_bf16_s16816gemm"
+    usual = predicted(tmp_path, "aten::mm", shapes, "nvjet")
+    assert predicted(tmp_path, "aten::mm", shapes, kernel) > 1.3 * usual
+    assert predicted(tmp_path, "aten::mm", shapes, kernel, card="NVIDIA A100-SXM4-80GB") == usual
+
+
+def test_frames_of_causal_padding_cost_us_nothing():
+    weight = meta(192, 192, 3, 3, 3)
+
+    def total(frames):
+        padding = (1, 1, 1, 1, 3 - frames, 0)
+        return rl.simulate(
+            lambda x: torch.conv3d(torch.nn.functional.pad(x, padding), weight),
+            meta(1, 192, frames, 240, 416),
+            kernels="ridgeline",
+        )["total_ms"]
+
+    assert total(1) < total(3) / 2

@@ -14,14 +14,7 @@ os.environ |= {
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # vLLM would otherwise report its use, and find its own address by way of a public one.
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "HF_HUB_OFFLINE": "1",
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
 }
 
@@ -88,15 +81,7 @@ class Worker(CPUWorker):
 
 ENGINE_SETTINGS = {
     "worker_cls": f"{__name__}.Worker",
-    "skip_tokenizer_init": True,
-    "dtype": "bfloat16",
     "enforce_eager": True,
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False} if hasattr(KernelConfig, "enable_jit_warmup") else {},
-    "max_model_len": 64,
-    "max_num_seqs": 4,
-    "max_num_batched_tokens": 32,
-    "block_size": 16,
-    "kv_cache_memory_bytes": 2**22,
-    "gpu_memory_utilization": 0.01,
 }

@@ -35,7 +35,7 @@ def torch():
     os.environ["VLLM_RIDGELINE"] = "1"
     import torch
 
-    import harness.vllm_on_cpu  # noqa: F401
+    import harness.vllm_engine  # noqa: F401
 
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -106,7 +106,7 @@ def assert_serves_like(model, folder, allowance=2, **settings):
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    from harness.vllm_on_cpu import ENGINE_SETTINGS
+    from harness.vllm_engine import ENGINE_SETTINGS
 
     engine = vllm.LLM(str(folder), **ENGINE_SETTINGS | settings)
     try:
@@ -228,7 +228,9 @@ def test_experts_and_long_prompts_in_fp8(tmp_path, scheme):
     assert not left
 
 
-def test_two_ranks_with_the_experts_split_between_them(tmp_path):
+def test_two_ranks_with_the_experts_split_between_them(tmp_path, torch):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs, or none")
     model = saved_model(tmp_path, "qwen3_moe", **EXPERTS)
     _, left = assert_serves_like(model, tmp_path, tensor_parallel_size=2, enable_expert_parallel=True)
     assert not left

@@ -1,5 +1,6 @@
 """Translates each of PyTorch's operators into the simulator's work, from the shapes of its arguments."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +10,11 @@ from ridgeline._cli.tools.work import Arguments, Tensor, Work, read_bytes, tenso
 _TENSOR_CORE_BYTES = 16
 
 
-def _is_misaligned(matrix: Tensor) -> bool:
+def _is_misaligned(matrix: Tensor, alignment: int = _TENSOR_CORE_BYTES) -> bool:
     return (
         matrix.value_bytes <= 2
         and min(matrix.shape[-2:]) > 1
-        and max(matrix.strides[-2:]) * matrix.value_bytes % _TENSOR_CORE_BYTES != 0
+        and max(matrix.strides[-2:]) * matrix.value_bytes % alignment != 0
     )
 
 
@@ -30,6 +31,7 @@ def _gemm(a: Tensor, b: Tensor) -> Work:
         "depth": k,
         "float16": a.dtype in ("float16", "c10::Half"),
         "misaligned": columns > 1 and any(map(_is_misaligned, (a, b, result))),
+        "odd": any(_is_misaligned(matrix, 2 * a.value_bytes) for matrix in (a, b, result)),
     }
 
 
@@ -151,6 +153,22 @@ def row_pass(kind: str, x: Tensor, columns: int, written: bool = True) -> Work:
     return {"kind": kind, "rows": x.elements // columns, "columns": columns, "moved_bytes": moved}
 
 
+def _softmax(arguments: Arguments) -> Work:
+    """A warp takes a short row. A block keeps a longer one in its registers, and reads the longest thrice."""
+    most_of_a_warp, most_in_registers = 2048, 9216
+    work = row_pass("softmax", arguments[0], arguments[0].shape[arguments[1]])
+    if work["columns"] <= most_of_a_warp:
+        return work
+    return work | {
+        "variant": "softmax_in_registers" if work["columns"] <= most_in_registers else "softmax_in_memory"
+    }
+
+
+def _layer_norm(arguments: Arguments) -> Work:
+    work = row_pass("row_norm", arguments[0], math.prod(arguments[1]))
+    return work | {"variant": "scalar_layer_norm"} if work["columns"] % 4 else work
+
+
 def _batch_norm(arguments: Arguments) -> Work:
     x = arguments[0]
     if not _is_nchw(x):
@@ -165,18 +183,19 @@ def _reduction(arguments: Arguments) -> Work:
     axes = [axes] if type(axes) is int else axes if isinstance(axes, list) else []
     columns = math.prod(x.shape[axis] for axis in axes) if axes else x.elements
     if axes and x.order and x.order[0] not in (axis % len(x.shape) - len(x.shape) for axis in axes):
-        # When the reduced axis is not the contiguous one, a thread takes several results.
-        least_of_a_thread = 16
-        columns = min(max(columns, least_of_a_thread), x.elements)
+        return row_pass("reduction", x, columns, written=False) | {"variant": "reduction_across_rows"}
     most_of_a_block = 1 << 14  # A longer row is split among thread blocks.
     return row_pass("reduction", x, min(columns, most_of_a_block), written=False)
+
+
+def _are_alike(tensors: Sequence[Tensor], count: int) -> bool:
+    return all(t.is_dense and t.elements == count and t.order == tensors[0].order for t in tensors)
 
 
 def _access(tensors: Sequence[Tensor], count: int) -> str:
     if any(tensor.dtype != tensors[0].dtype for tensor in tensors if tensor.dtype != "bool"):
         return "cast"
-    alike = all(t.is_dense and t.elements == count and t.order == tensors[0].order for t in tensors)
-    return "dense" if alike else "strided"
+    return "dense" if _are_alike(tensors, count) else "strided"
 
 
 def _role(name: str, tensors: Sequence[Tensor], count: int) -> str:
@@ -202,6 +221,7 @@ def _elementwise(name: str, arguments: Arguments) -> Work:
         "kind": "elementwise",
         "role": _role(name, tensors, count),
         "access": "transcendental" if access == "dense" and name in _TRANSCENDENTAL else access,
+        "variant": "broadcast_cast" if access == "cast" and not _are_alike(tensors, count) else "usual",
         "columns": count,
         "moved_bytes": read + count * max(tensor.value_bytes for tensor in tensors),
     }
@@ -214,17 +234,47 @@ def _copy(arguments: Arguments) -> Work:
         return work | {"kind": "elementwise", "access": "cast"}
     if target.order == source.order or source.distinct < source.elements:
         return work | {"kind": "copy", "access": _access((target, source), target.elements)}
-    access = "strided" if target.order[:1] == source.order[:1] else "transposed"
-    return work | {"kind": "copy", "role": "identity", "access": access}
+    work |= {"kind": "copy", "role": "identity"}
+    if target.order[:1] == source.order[:1]:
+        return work | {"access": "strided"}
+    # The threads of a block then use the rest of each sector that one of them reads.
+    inner = target.order[0]
+    is_narrow = target.shape[inner] < 128 or source.strides[inner] < 32
+    return work | {"access": "transposed", "variant": "narrow_transpose" if is_narrow else "usual"}
+
+
+def _has_strides_of(tensor: Tensor, axes: Sequence[int]) -> bool:
+    """Whether the strides grow in that order, even those of axes of size 1."""
+    return all(
+        tensor.strides[outer] >= tensor.strides[inner] * tensor.shape[inner]
+        for inner, outer in itertools.pairwise(axes)
+    )
+
+
+def _share_a_layout(parts: Sequence[Tensor]) -> bool:
+    rank = len(parts[0].shape)
+    is_row_major = all(part.order == sorted(part.order, reverse=True) for part in parts)
+    channels_last = (1, *range(rank - 1, 1, -1), 0)
+    return is_row_major or (rank >= 4 and all(_has_strides_of(part, channels_last) for part in parts))
 
 
 def _concatenation(arguments: Arguments) -> Work:
-    parts = tensors_in(arguments[:1])
+    parts = [part for part in tensors_in(arguments[:1]) if part.elements]
+    is_dense = all(part.is_dense for part in parts) and _share_a_layout(parts)
+    # Parts that disagree on being channels-last make a row-major result.
+    turns = not _share_a_layout(parts) and any(
+        len(part.shape) >= 4 and part.order[:1] == [1 - len(part.shape)] for part in parts
+    )
+    axis = arguments[1] if len(arguments) > 1 and type(arguments[1]) is int else 0
+    runs = (
+        part.strides[axis] * part.shape[axis] * part.value_bytes for part in parts if axis < len(part.shape)
+    )
     of_channels = all(len(part.shape) == 4 for part in parts) and list(arguments[1:]) == [1]
     return {
         "kind": "copy",
         "role": "identity" if of_channels else "none",
-        "access": "dense" if all(part.is_dense for part in parts) else "indexed",
+        "access": "dense" if is_dense else "transposed" if turns else "indexed",
+        "variant": "scalar_concatenation" if is_dense and any(run % 16 for run in runs) else "usual",
         "columns": sum(part.elements for part in parts),
         "moved_bytes": 2 * read_bytes(parts),
     }
@@ -239,7 +289,9 @@ def _upsampling(arguments: Arguments) -> Work:
     """The operator takes the result's size, or else scale factors, which the profiler leaves out."""
     x, size = arguments[:2]
     factors = arguments[-1] if isinstance(arguments[-1], list) and arguments[-1] else (2, 2)
-    return _resampling(x, math.prod((*x.shape[:2], *size)) if size else int(x.elements * math.prod(factors)))
+    results = math.prod((*x.shape[:2], *size)) if size else int(x.elements * math.prod(factors))
+    is_channels_last = x.shape[1] > 1 and _has_strides_of(x, (1, 3, 2, 0))
+    return _resampling(x, results) | {"variant": "upsampling" if is_channels_last else "upsampling_planes"}
 
 
 def _pooling(arguments: Arguments) -> Work:
@@ -371,8 +423,9 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     "_scaled_dot_product_flash_attention": _attention(4, flash2=True),
     "_scaled_dot_product_flash_attention_for_cpu": _attention(4),
     "_flash_attention_forward": _attention(8, flash2=True, heads_at=-2),
-    **_for_names("_softmax _log_softmax", lambda a: row_pass("softmax", a[0], a[0].shape[a[1]])),
-    **_for_names("native_layer_norm _fused_rms_norm", lambda a: row_pass("row_norm", a[0], math.prod(a[1]))),
+    **_for_names("_softmax _log_softmax", _softmax),
+    "native_layer_norm": _layer_norm,
+    "_fused_rms_norm": lambda a: {"variant": "rms_norm"} | _layer_norm(a),
     "native_group_norm": lambda a: row_pass("group_norm", a[0], a[0].elements // a[0].shape[0] // a[6]),
     **_for_names(
         "native_batch_norm cudnn_batch_norm _native_batch_norm_legit_no_training",

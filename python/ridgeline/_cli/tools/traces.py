@@ -28,6 +28,7 @@ _NO_WORK = re.compile(
     r"type_as|contiguous|dropout|item|local_scalar_dense|is_nonzero|mT|numpy_T|movedim|broadcast_.*|unfold)_?"
 )
 _HOST_WAITS = re.compile(r"(cuda|cu)(Stream|Device|Ctx|Event)Synchronize|cudaMemcpy$")
+_HOPPER = re.compile(r"\bG?H(100|200|800|20)\b")
 _PURPOSES = {
     "layout": re.compile(r"nchwToNhwc|nhwcToNchw", re.IGNORECASE),
     "readback": re.compile(r"^Memcpy DtoH"),
@@ -99,14 +100,18 @@ def _purpose(kernel: str) -> str:
     return next((purpose for purpose, pattern in _PURPOSES.items() if pattern.search(kernel)), "own")
 
 
-def _with_kernel(operation: Operation, kernel: str) -> Operation:
-    """Marks an fp32 GEMM as TF32 if it ran on tensor cores, which only its kernel's name reveals."""
+def _with_kernel(operation: Operation, kernel: str, card: str) -> Operation:
+    """Adds what only a kernel's name reveals: a GEMM in TF32, or a kernel of an older release."""
+    if operation.work["kind"] == "softmax" and "cunn_SoftMaxForward<" in kernel:
+        return operation._replace(work=operation.work | {"variant": "softmax_in_memory"})
     if (
         operation.work.get("value_bytes") == 4
         and not operation.work.get("tf32")
         and re.search("tf32|tensorop", kernel)
     ):
         return operation._replace(work=operation.work | {"tf32": True})
+    if operation.work["kind"] == "linear" and "cutlass_80_" in kernel and _HOPPER.search(card):
+        return operation._replace(work=operation.work | {"older_kernel": True})
     return operation
 
 
@@ -173,7 +178,7 @@ def _add_activities(trace: Trace, events: Events, activities: list[DeviceEvent])
             trace.microseconds.append(0)
             if not _TRANSFER.match(activity.name):
                 indices[owner] = index
-        trace.operations[index] = _with_kernel(trace.operations[index], activity.name)
+        trace.operations[index] = _with_kernel(trace.operations[index], activity.name, trace.card)
         trace.microseconds[index] += activity.end - activity.begin
         launched = (-math.inf, -math.inf) if launch is None else launch[:2]
         requested = launched[0] if operator is None else operator.begin

@@ -50,7 +50,12 @@ class _Linear(msgspec.Struct):
         size = _VALUE_BYTES[self.dtype]
         sizes = {"batch": self.b, "rows": self.m, "columns": self.n, "depth": self.k, "value_bytes": size}
         return [
-            {"kind": "linear", **sizes, "misaligned": size == 2 and self.n > 1 and (self.n | self.k) % 8 != 0}
+            {
+                "kind": "linear",
+                **sizes,
+                "misaligned": size == 2 and self.n > 1 and (self.n | self.k) % 8 != 0,
+                "odd": (self.n | self.k) % 2 != 0,
+            }
         ]
 
 

@@ -205,6 +205,8 @@ int work_entry_bytes(const GemmShape& shape, const Tile& tile) {
 ScaleLayout scale_layout(const GemmShape& shape, const HopperConfig& config) {
   if (!shape.scaled()) return {};
   const Tile& tile = kTiles[config.tile];
+  // Such a tile has only the end scales, and one chunk for each of two tiles.
+  if (tile.fast_accum) return {1, 2, (tile.rows + tile.columns) * kFloatBytes, 2};
   const int b_entries =
       tile.columns / (shape.b_rows_per_scale >= tile.scale_group() ? tile.scale_group() : 1);
   // Each stage of a chunk starts in another quarter of the banks.

@@ -173,7 +173,7 @@ struct Tile {
     return ceil_div(consumer_rows() / kMmaRows * ceil_div(columns, kSubtileColumns), store_slots);
   }
   constexpr bool holds_last_round() const {
-    return (family == Family::kDense || fast_accum) && !ping_pong && consumers < 3 && store_rounds() > 1;
+    return family == Family::kDense && !ping_pong && consumers < 3 && store_rounds() > 1;
   }
 
   // Width of the TMA boxes that store the result. Half a tile is whole boxes wherever a gate is allowed.

@@ -63,7 +63,7 @@ class TileEpilogue {
 
   RL_DEVICE void after_mainloop(const WorkItem& work, typename Traits::Accumulators& acc) {
     bool has_results = warp_.row < work.valid_rows && work.valid_columns > 0;
-    if constexpr (Traits::kAllowsTmaStore && Traits::kScaled) {
+    if constexpr (Traits::kAllowsTmaStore && Traits::kPromotes) {
       // The commonest case has code of its own, since each jump over another case's code misses the
       // instruction cache.
       if (has_results && params_.only_rounds) [[likely]]

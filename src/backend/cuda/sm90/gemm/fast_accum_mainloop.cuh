@@ -11,8 +11,8 @@ namespace ridgeline::gpu {
 template <class Traits>
 class FastAccumMainloop : public Mainloop<Traits> {
  public:
-  RL_DEVICE FastAccumMainloop(const ScaledGemmParams& params, const ConsumerWarp& warp, ClusterPosition position,
-                           Pipeline pipeline)
+  RL_DEVICE FastAccumMainloop(const ScaledGemmParams& params, const ConsumerWarp& warp,
+                              ClusterPosition position, Pipeline pipeline)
       : Mainloop<Traits>(params, warp, position, pipeline),
         params_(params),
         warp_(warp),
@@ -22,7 +22,10 @@ class FastAccumMainloop : public Mainloop<Traits> {
   RL_DEVICE void multiply(const WorkItem& work, typename Traits::Accumulators& acc, Hooks&&... hooks) {
     Mainloop<Traits>::multiply(work, acc, hooks...);
     chunks_.consumer_wait();
-    apply_end_scales<Traits>(params_, warp_, reinterpret_cast<const float*>(chunks_.data()), acc);
+    // This always holds. Behind a branch, ptxas scales the accumulators in place, and needs no more
+    // registers.
+    if (has_end_scales<Traits>(params_, 1))
+      apply_end_scales<Traits>(params_, warp_, reinterpret_cast<const float*>(chunks_.data()), acc);
     chunks_.empty(chunks_.stage()).arrive();
     chunks_.advance();
     __syncwarp();

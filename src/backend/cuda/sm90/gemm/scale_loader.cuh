@@ -56,7 +56,7 @@ class ScaleLoader {
  private:
   enum : uint8_t { kA, kB, kUp };
   static constexpr int kGroups = Traits::kColumns / Traits::kScaleGroup;
-  static_assert(kGroups <= kScalesAtOnce);
+  static_assert(kGroups <= kScalesAtOnce || !Traits::kPromotes);
   static_assert(Traits::kRows + Traits::kColumns <= kChunkStages * (Traits::kRows + kScalesAtOnce));
 
   template <class Work, class Load>
