@@ -18,11 +18,12 @@ BY_ROWS = (PER_ROW, PER_ROW)
 
 @pytest.mark.parametrize("tile", tiles_of("fast-accum"), ids=str)
 def test_fast_accumulation(hopper, tile):
+    gate = "swiglu" if tile.columns % 64 == 0 else "silu"  # Only such tiles have a gate.
     for shape, num_sms, settings in [
         ((1, tile.columns - 8, 16), 0, {}),
         ((9 * tile.rows - 3, 2 * tile.columns, 144), 2, {}),
         ((3 * tile.rows + 20, 3 * tile.columns + 8, 400), 4, {"activation": "relu", "residual": True}),
-        ((300, 200, 272), 2, {"activation": "swiglu", "out_dtype": "float16", "integers": False}),
+        ((300, 200, 272), 2, {"activation": gate, "out_dtype": "float16", "integers": False}),
     ]:
         assert run_all(hopper, pair(BY_ROWS, *shape, fast_accum=True, **settings), tile, num_sms)
 

@@ -42,6 +42,12 @@ def test_sizes_around_teams_and_chunks(backend, shape, axis):
     check_sum(backend, shape, axis)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_long_rows_at_every_alignment(backend, dtype):
+    check_sum(backend, (9, 16384 + 8192 + 3), 1, dtype)
+
+
 def test_three_levels_of_chunks_on_few_sms(backend):
     with rl.options(num_sms=2):
         check_sum(backend, (512 * 512 + 1, 2), 0, "bfloat16")
