@@ -1,5 +1,6 @@
 // Rotary position embedding for long sequences, where the general kernel is bound by its instructions. A team
-// of lanes takes a bundle of one token's heads, and loads their tables once. It gives the general kernel's bits.
+// of lanes takes a bundle of one token's heads, and loads their tables once. It gives the general kernel's
+// bits.
 #include "backend/cuda/common/rope/bundles.h"
 
 #include <bit>
@@ -92,8 +93,8 @@ RL_DEVICE float sum_over_token(const BundleParams& params, float own, int own_te
 
 // Finds what each head's values are multiplied by, to normalise them. The whole block must call this.
 template <class Held>
-RL_DEVICE void measure(const BundleParams& params, const Held (&heads)[kBundleHeads], int own_team, int bundle,
-                       float (&factors)[kBundleHeads]) {
+RL_DEVICE void measure(const BundleParams& params, const Held (&heads)[kBundleHeads], int own_team,
+                       int bundle, float (&factors)[kBundleHeads]) {
   const RopeProblem& problem = params.problem;
   const auto factor_of = [&](float squares) {
     return rsqrtf(squares * (1 / static_cast<float>(problem.arrays[0].columns)) + problem.rotation.epsilon);
@@ -105,7 +106,8 @@ RL_DEVICE void measure(const BundleParams& params, const Held (&heads)[kBundleHe
     for (int i = 0; i < kUnitValues; ++i) squares[head] = fmaf(heads[head][i], heads[head][i], squares[head]);
   }
   if (problem.norms_tokens) {
-    const float all = sum_over_token(params, squares[0] + squares[1] + squares[2] + squares[3], own_team, bundle);
+    const float all =
+        sum_over_token(params, squares[0] + squares[1] + squares[2] + squares[3], own_team, bundle);
     const float factor = factor_of(all / static_cast<float>(problem.arrays[0].heads));
 #pragma unroll
     for (float& each : factors) each = factor;
@@ -117,7 +119,8 @@ RL_DEVICE void measure(const BundleParams& params, const Held (&heads)[kBundleHe
 }
 
 template <Dtype kDtype, Dtype kTableDtype, bool kInterleaved>
-__global__ void __launch_bounds__(kMostRopeThreads, 4) rope_bundles(const __grid_constant__ BundleParams params) {
+__global__ void __launch_bounds__(kMostRopeThreads, 4)
+    rope_bundles(const __grid_constant__ BundleParams params) {
   using Held = Unit<kDtype, kInterleaved>;
   const RopeProblem& problem = params.problem;
   const Rotation& rotation = problem.rotation;
@@ -134,11 +137,14 @@ __global__ void __launch_bounds__(kMostRopeThreads, 4) rope_bundles(const __grid
   for (int first = static_cast<int>(blockIdx.x) * params.teams; first < params.bundle_count;
        first += static_cast<int>(gridDim.x) * params.teams) {
     const auto [own_token, bundle] = params.bundles.divide(min(first + own_team, params.bundle_count - 1));
-    const bool works = own_team < params.teams && first + own_team < params.bundle_count && columns[0] < array.columns;
+    const bool works =
+        own_team < params.teams && first + own_team < params.bundle_count && columns[0] < array.columns;
     const int count = works ? array.heads - bundle * kBundleHeads : 0;
     const int64_t token = params.first_token + own_token;
     const auto head_of = [&](const Matrix& matrix, int head) {
-      return matrix.data + 2 * (token * matrix.batch_strides.outer + bundle * kBundleHeads * matrix.row_stride) + 2 * head * matrix.row_stride;
+      return matrix.data +
+             2 * (token * matrix.batch_strides.outer + bundle * kBundleHeads * matrix.row_stride) +
+             2 * head * matrix.row_stride;
     };
     Held heads[kBundleHeads];
 #pragma unroll
@@ -163,7 +169,8 @@ __global__ void __launch_bounds__(kMostRopeThreads, 4) rope_bundles(const __grid
         Held weights;
         weights.load(head_of(array.norm, head), columns);
 #pragma unroll
-        for (int i = 0; i < kUnitValues; ++i) values[i] *= factors[head] * (weights[i] + rotation.weight_offset);
+        for (int i = 0; i < kUnitValues; ++i)
+          values[i] *= factors[head] * (weights[i] + rotation.weight_offset);
       }
 #pragma unroll
       for (int pair = 0; pair < 4 && turns; ++pair) {
@@ -182,8 +189,10 @@ template <Dtype kDtype>
 auto kernel_for(const RopeProblem& problem) {
   constexpr Dtype kWide = Dtype::kFloat32;
   if (problem.cos.dtype == kWide)
-    return problem.rotation.interleaved ? &rope_bundles<kDtype, kWide, true> : &rope_bundles<kDtype, kWide, false>;
-  return problem.rotation.interleaved ? &rope_bundles<kDtype, kDtype, true> : &rope_bundles<kDtype, kDtype, false>;
+    return problem.rotation.interleaved ? &rope_bundles<kDtype, kWide, true>
+                                        : &rope_bundles<kDtype, kWide, false>;
+  return problem.rotation.interleaved ? &rope_bundles<kDtype, kDtype, true>
+                                      : &rope_bundles<kDtype, kDtype, false>;
 }
 
 }  // namespace
@@ -198,10 +207,16 @@ void launch_rope_bundles(const Queue& queue, const RopeProblem& problem, int sm_
   const int teams = problem.norms_tokens ? std::max(1, usual_teams / bundles) * bundles : usual_teams;
   const int64_t most_tokens = kMostBundles / bundles;
   for (int64_t token = 0; token < problem.tokens; token += most_tokens) {
-    const BundleParams params{problem, FastDivisor(bundles), std::countr_zero(static_cast<unsigned>(team)), teams, token,
+    const BundleParams params{problem,
+                              FastDivisor(bundles),
+                              std::countr_zero(static_cast<unsigned>(team)),
+                              teams,
+                              token,
                               static_cast<int>(smaller(most_tokens, problem.tokens - token)) * bundles};
     launch(queue, reinterpret_cast<const void*>(kernel),
-           {looping_grid(ceil_div(params.bundle_count, teams), queue.gpu, sm_limit), round_up(teams * team, kWarpSize)}, &params);
+           {looping_grid(ceil_div(params.bundle_count, teams), queue.gpu, sm_limit),
+            round_up(teams * team, kWarpSize)},
+           &params);
   }
 }
 
