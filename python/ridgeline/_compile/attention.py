@@ -134,8 +134,10 @@ def attend(
     settings |= {"q": q, "k": k, "v": v, "mask": mask, "is_causal": is_causal}
     if not takes(node, kernels.attention, settings, q, k, v):
         return None
-    # For a symbolic head_dim this adds a guard, so that a larger one triggers a recompile.
-    if not all(size <= _LARGEST_HEAD for size in sizes):
+    # For a symbolic head_dim this adds a guard, so that a larger one triggers a recompile. A plain comparison
+    # would also bound the symbol. Inductor would then size a head's reductions by that bound, and Triton can
+    # take minutes to compile such blocks.
+    if not all(torch.sym_max(size, _LARGEST_HEAD) == _LARGEST_HEAD for size in sizes):
         return None
     return insert(
         node, kernels.attention, **settings, like=value_of(q).new_empty((*shape_of(q)[:-1], sizes[1]))

@@ -113,6 +113,25 @@ def test_a_prompt_s_rotation_before_attention(dynamic):
     assert dynamic or calls == {"ROPE": 1, "ATTENTION": 1}
 
 
+@torch.no_grad()
+def test_a_symbolic_head_is_guarded_but_gets_no_bound_that_inductor_would_size_blocks_by(device):
+    environments = []
+
+    def backend(module, inputs):
+        environments.append(torch._guards.TracingContext.get().fake_mode.shape_env)
+        return torch._dynamo.lookup_backend("ridgeline")(module, inputs, options={"inductor": False})
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    ours = torch.compile(attend, backend=backend, dynamic=True, fullgraph=True)
+    for width in (16, 32, 640):
+        (x,) = normal(device, (2, 3, 5, width))
+        assert_close(ours(x), attend(x))
+    assert len(environments) > 1
+    assert all(bounds.upper > 1024 for bounds in environments[0].var_to_range.values())
+
+
 def softmax_first(logits, renormalize=True):
     weights, ids = logits.float().softmax(-1).topk(2)
     return ids, (weights / weights.sum(-1, keepdim=True) if renormalize else weights).to(logits.dtype)
