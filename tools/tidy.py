@@ -13,13 +13,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# The tiles are instances of a few templates. These cover the cooperative, ping-pong, scaled, quantising and
-# swapped GEMMs, and attention with a mask, with a reduction across its cluster, and with wide heads.
+# The tiles are instances of a few templates. These cover the cooperative, ping-pong, scaled, fast-accum,
+# quantising and swapped GEMMs, and attention with a mask, with a reduction across its cluster, and with wide
+# heads.
 CHECKED_TILES = (
     "hopper_gemm/tile_128x256_consumers_2_all_types.cu",
     "hopper_gemm/tile_128x160_consumers_2_ping_pong.cu",
     "hopper_gemm/tile_scaled_128x128_consumers_2_all_types.cu",
-    "hopper_gemm/tile_scaled_quantizing_128x256_consumers_2_store_slots_1.cu",
+    "hopper_gemm/tile_scaled_128x128_consumers_2_ping_pong_store_slots_1_quantizes_fast_accum.cu",
     "hopper_gemm/tile_swapped_grouped_8x128_consumers_4_store_slots_0.cu",
     "attention_0.cu",
     "attention_7.cu",
