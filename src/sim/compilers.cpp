@@ -108,6 +108,22 @@ Work without_padded_frames(Work conv, const Work& padding) {
   return conv;
 }
 
+// Our conv2d doubles its input itself. PyTorch may cast and copy the images on both sides of the doubling.
+void fold_upsampling(std::span<const Work> works, std::span<Fusion> fusions, size_t conv) {
+  const Work& layer = works[conv];
+  const double inputs = 1.0 * layer.batch * layer.height * layer.width * layer.k;
+  const auto only_copies = [&](size_t index, double results) {
+    const Work& pass = works[index];
+    return pass.results() == results && (pass.kind == Kind::kCopy || pass.access == Access::kCast);
+  };
+  size_t first = conv;
+  while (first > 0 && only_copies(first - 1, inputs)) --first;
+  if (first == 0 || works[--first].role != Role::kDoubling || works[first].results() != inputs) return;
+  if (first > 0 && works[first - 1].access == Access::kCast && only_copies(first - 1, inputs / 4)) --first;
+  for (size_t i = first; i < conv; ++i) fusions[i].fate = Fate::kLayoutCopy;
+  fusions[conv].upsamples = true;
+}
+
 }  // namespace
 
 void join_passes(std::span<const Work> works, std::span<Fusion> fusions) {
@@ -126,6 +142,7 @@ void join_passes(std::span<const Work> works, std::span<Fusion> fusions) {
 void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusions) {
   for (size_t conv = 0; conv < works.size(); ++conv) {
     if (works[conv].kind != Kind::kConv) continue;
+    fold_upsampling(works, fusions, conv);
     if (conv > 0 && works[conv - 1].role == Role::kPadding) {
       fusions[conv - 1].fate = Fate::kLayoutCopy;
       if (works[conv].filter_size_d > 1)

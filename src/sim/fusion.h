@@ -28,6 +28,7 @@ struct Fusion {
   bool activates = false;
   bool transcendental = false;  // Whether the fused activation is transcendental.
   bool adds_residual = false;
+  bool upsamples = false;  // A convolution reads its input before that is doubled.
   // Set on the first layer of a fused MLP, whose kernel also does the second: that layer's columns.
   int64_t mlp_outputs = 0;
 };

@@ -138,7 +138,8 @@ MlpProblem mlp_of(const Work& layer, int64_t outputs) {
           .out = dense(layer.rows, outputs)};
 }
 
-ConvProblem conv_of(const Work& work) {
+ConvProblem conv_of(const Work& work, const Fusion& fusion) {
+  const int64_t upsample = fusion.upsamples ? 2 : 1;
   const auto axis = [&](int64_t input, int64_t output, int64_t filter_size) {
     const int64_t padded = (output - 1) * work.stride + filter_size;
     return WindowAxis{input, output, filter_size, work.stride,
@@ -148,9 +149,10 @@ ConvProblem conv_of(const Work& work) {
   return {.windows = {.images = work.batch,
                       .groups = work.groups,
                       .channels = channels,
+                      .upsample = upsample,
                       .along_h = axis(work.height, work.out_height, work.filter_size_h),
                       .along_w = axis(work.width, work.out_width, work.filter_size_w),
-                      .x = dense(work.width, work.k, work.height)},
+                      .x = dense(work.width / upsample, work.k, work.height / upsample)},
           .filters = work.columns / work.groups,
           .weight = dense(work.filter_size_w, channels, work.filter_size_h),
           .out = dense(work.out_width, work.columns, work.out_height)};
@@ -197,7 +199,7 @@ double conv_microseconds(Work work, const Fusion& fusion, const Profile& device)
   work.k *= std::exchange(work.filter_size_d, 1);
   const double filter_area = work.filter_volume();
   const double windows = work.results() / work.columns;
-  const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work), gpu_of(device), {});
+  const std::vector<KernelEstimate> kernels = gpu_conv_kernels(conv_of(work, fusion), gpu_of(device), {});
   const std::optional<double> gemm =
       of_the_best(kernels, [&](double time) { return with_own_memory(kConvSlowdown * time, work, device); });
   if (!gemm)
@@ -211,7 +213,7 @@ double conv_microseconds(Work work, const Fusion& fusion, const Profile& device)
     return *gemm + device.launch_us + copy(windows * std::ceil(filter_area * work.k / kLineValues));
   const bool is_plain_gemm = filter_area == 1 && work.stride == 1;
   if (is_plain_gemm || !kernels[0].name.starts_with("implicit")) return *gemm + kConvLaunch;
-  const auto [x_copy, weight_copy] = as_gemm(conv_of(work), true, placeholder_address()).copies;
+  const auto [x_copy, weight_copy] = as_gemm(conv_of(work, fusion), true, placeholder_address()).copies;
   const double lines = static_cast<double>(weight_copy.bytes()) / kLineValues / work.value_bytes;
   return *gemm + kConvLaunch + (lines > 0 ? kWeightCopy + copy(lines) : 0);
 }

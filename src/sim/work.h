@@ -28,10 +28,10 @@ inline constexpr std::array<std::string_view, 12> kKindNames = {
 
 // What an elementwise pass could be in the epilogue of the operation before it. A copy is
 // kIdentity if other strides would make it needless, and kPadding if it only surrounds an array with a
-// constant.
-enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdentity, kPadding };
-inline constexpr std::array<std::string_view, 7> kRoleNames = {"none", "bias",     "residual", "activation",
-                                                               "gate", "identity", "padding"};
+// constant. kDoubling repeats each pixel along both sides.
+enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdentity, kPadding, kDoubling };
+inline constexpr std::array<std::string_view, 8> kRoleNames = {"none", "bias",     "residual", "activation",
+                                                               "gate", "identity", "padding",  "doubling"};
 
 // How an elementwise pass accesses memory. PyTorch has a kernel for each, and their speeds differ
 // severalfold. An indexed pass works out each value's address by division, and a windowed one reads several
@@ -52,9 +52,10 @@ enum class Variant : uint8_t {
   kNarrowTranspose,
   kScalarConcatenation,
   kUpsampling,
-  kUpsamplingPlanes
+  kUpsamplingPlanes,
+  kTransposingConcatenation
 };
-inline constexpr std::array<std::string_view, 11> kVariantNames = {"usual",
+inline constexpr std::array<std::string_view, 12> kVariantNames = {"usual",
                                                                    "softmax_in_registers",
                                                                    "softmax_in_memory",
                                                                    "scalar_layer_norm",
@@ -64,7 +65,8 @@ inline constexpr std::array<std::string_view, 11> kVariantNames = {"usual",
                                                                    "narrow_transpose",
                                                                    "scalar_concatenation",
                                                                    "upsampling",
-                                                                   "upsampling_planes"};
+                                                                   "upsampling_planes",
+                                                                   "transposing_concatenation"};
 
 // Every size is positive.
 struct Work {

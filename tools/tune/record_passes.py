@@ -1,8 +1,9 @@
 """Profiles PyTorch's operators on sampled shapes for which it has slower kernels than networks usually meet.
 
-    python tools/tune/record_passes.py SEED COUNT TRACE.json.gz
+    python tools/tune/record_passes.py SEED COUNT TRACE.json.gz [KIND ...]
 
-The trace has COUNT shapes of each kind. It prints the ratio of the measured time to `vendor`'s for each.
+The trace has COUNT shapes of each kind, or of those that are named.
+It prints the ratio of the measured time to `vendor`'s for each.
 """
 
 import gzip
@@ -139,6 +140,23 @@ def frame_concatenation(rng: random.Random) -> Call:
     return lambda: torch.cat([x[:, :, -2:], x], 2)
 
 
+def transposing_concatenation(rng: random.Random) -> Call:
+    """One row-major part makes the result row-major, and the channels-last part is read with long strides."""
+    x = video(rng, 32 * between(rng, 1, 16), 2)
+    x = rng.choice((x, x[0].transpose(0, 1)))
+    parts = [x[:, :, :1].contiguous(), x]
+    return lambda: torch.cat(parts, 2)
+
+
+def large_conv3d(rng: random.Random) -> Call:
+    """A decoder's last layers have few channels, and videos that are far larger than L2."""
+    channels, frames = rng.choice((16, 32, 48, 96, 160, 224)), between(rng, 3, 9)
+    side = max(4, round((between(rng, MOST_VALUES / 8, MOST_VALUES) / channels / frames) ** 0.5))
+    x = normal(1, frames, side, side, channels).movedim(-1, 1)
+    weight = normal(rng.choice((channels, 32 * between(rng, 1, 8))), 3, 3, 3, channels).movedim(-1, 1)
+    return lambda: functional.conv3d(x, weight)
+
+
 def upsampling(rng: random.Random) -> Call:
     x = video(rng, 32 * between(rng, 1, 16), 16)[0].transpose(0, 1)
     x = rng.choice((x, x.contiguous())).to(rng.choice((torch.bfloat16, torch.float32)))
@@ -157,12 +175,14 @@ KINDS = (
         group_norm,
     ),
     *(tall_linear, mixed_product, middle_sum, conv3d, frame_concatenation, upsampling),
+    *(transposing_concatenation, large_conv3d),
 )
 
 
 def main() -> None:
     rng, count, path = random.Random(int(sys.argv[1])), int(sys.argv[2]), Path(sys.argv[3])
-    calls = [kind(rng) for kind in KINDS for _ in range(count)]
+    kinds = [{kind.__name__: kind for kind in KINDS}[name] for name in sys.argv[4:]] or KINDS
+    calls = [kind(rng) for kind in kinds for _ in range(count)]
 
     def run_all() -> None:
         for call in calls:

@@ -270,11 +270,12 @@ def _concatenation(arguments: Arguments) -> Work:
         part.strides[axis] * part.shape[axis] * part.value_bytes for part in parts if axis < len(part.shape)
     )
     of_channels = all(len(part.shape) == 4 for part in parts) and list(arguments[1:]) == [1]
+    variant = "scalar_concatenation" if is_dense and any(run % 16 for run in runs) else "usual"
     return {
         "kind": "copy",
         "role": "identity" if of_channels else "none",
         "access": "dense" if is_dense else "transposed" if turns else "indexed",
-        "variant": "scalar_concatenation" if is_dense and any(run % 16 for run in runs) else "usual",
+        "variant": "transposing_concatenation" if turns else variant,
         "columns": sum(part.elements for part in parts),
         "moved_bytes": 2 * read_bytes(parts),
     }
@@ -292,6 +293,11 @@ def _upsampling(arguments: Arguments) -> Work:
     results = math.prod((*x.shape[:2], *size)) if size else int(x.elements * math.prod(factors))
     is_channels_last = x.shape[1] > 1 and _has_strides_of(x, (1, 3, 2, 0))
     return _resampling(x, results) | {"variant": "upsampling" if is_channels_last else "upsampling_planes"}
+
+
+def _nearest_upsampling(arguments: Arguments) -> Work:
+    work = _upsampling(arguments)
+    return work | {"role": "doubling" if work["columns"] == 4 * arguments[0].elements else "none"}
 
 
 def _pooling(arguments: Arguments) -> Work:
@@ -435,7 +441,8 @@ _RULES: dict[str, Callable[[Arguments], Work]] = {
     "linalg_vector_norm": lambda a: _reduction([a[0], *a[2:3]]),
     "copy": _copy,
     **_for_names("cat stack", _concatenation),
-    **_for_names("upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d", _upsampling),
+    **_for_names("upsample_nearest2d _upsample_nearest_exact2d", _nearest_upsampling),
+    "upsample_bilinear2d": _upsampling,
     **_for_names("max_pool2d_with_indices avg_pool2d", _pooling),
     **_for_names("_adaptive_avg_pool2d adaptive_max_pool2d", _adaptive_pooling),
     **_for_names("reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d", _padding),
