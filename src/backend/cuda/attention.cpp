@@ -64,7 +64,8 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem, const
   } else {
     launch_hopper_attention(queue, params, plan);
   }
-  if (plan.merge == Merge::kByKernel) launch_merge(queue, problem, params.partial, plan.sm_limit);
+  if (plan.merge == Merge::kByKernel)
+    launch_merge(queue, problem, plan.tiling, params.partial, plan.sm_limit);
   if (problem.mask.present()) launch_attention_repair(queue, problem, params.needs_repair, plan.sm_limit);
 }
 

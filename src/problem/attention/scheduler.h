@@ -17,6 +17,9 @@ struct AttentionTiling {
   bool pairs = false;
   // How many steps run at once, if steps go round robin to persistent workers. It lets pairs end together.
   int wave = 0;
+  // This many tiles come first and are not split, so that only a partial last wave is. It must be 0 for pairs
+  // and for packed sequences.
+  int whole_tiles = 0;
 
   constexpr int queries() const { return rows / packed_heads; }
 };
@@ -58,6 +61,7 @@ struct alignas(16) AttentionWork {
   bool continues_tile;
   bool leaves_tile_open;
   bool mask_has_ranges;  // Each of the tile's rows of the mask shows one range of keys, and adds nothing.
+  bool is_whole;         // It is one of the tiling's `whole_tiles`.
 
   struct Keys {
     int begin;
@@ -81,12 +85,14 @@ class AttentionScheduler {
         head_groups_(problem.heads / tiling.packed_heads),
         sharing_heads_(problem.heads / problem.kv_heads),
         last_sequence_(problem.sequences - 1),
+        whole_tiles_(tiling.whole_tiles),
         pairs_(tiling.pairs) {
     const int tiles = ceil_div(problem.queries, tiling.queries());
     const int slots = problem.packed() ? problem.queries / tiling.queries() + problem.sequences
                                        : (pairs_ ? ceil_div(tiles, 2) : tiles);
     slots_ = FastDivisor(slots);
-    steps_ = problem.batches() * head_groups_.divisor() * slots * tiling.splits;
+    matrices_ = problem.batches() * head_groups_.divisor();
+    steps_ = whole_tiles_ + (matrices_ * slots - whole_tiles_) * tiling.splits;
     paired_steps_ = steps_;
     if (pairs_ && tiling.splits == 1 && tiling.wave > 0 && steps_ % tiling.wave != 0)
       plan_tail(tiles, tiling.wave);
@@ -109,7 +115,7 @@ class AttentionScheduler {
     const Slot slot = dense_slot(rest);
     const int last_tile = tile_queries_.divide(problem.queries - 1).quotient;
     return work_at(problem, {slot.sequence, slot.sequence, 0, problem.queries, 0, keys}, slot.head_group,
-                   last_tile - slot.index, split);
+                   last_tile - slot.index, split, false);
   }
 
   RL_HOST_DEVICE int blocks_below(int key) const { return block_keys_.divide(larger(key, 0)).quotient; }
@@ -124,21 +130,33 @@ class AttentionScheduler {
     return {query, work.first_head + head};
   }
 
+  // Numbers the result's rows so that those of a tile are consecutive.
+  RL_HOST_DEVICE int number_of_row(const AttentionProblem& problem, const AttentionWork& work,
+                                   int row) const {
+    return (work.batch * problem.heads + work.first_head) * problem.queries +
+           work.first_query * packed_heads_.divisor() + row;
+  }
+  // The rows of the tiles that are not whole are the first so many, by that numbering.
+  int split_rows(const AttentionProblem& problem) const {
+    const auto [matrices, tiles] = slots_.divide(matrices_ * slots_.divisor() - whole_tiles_);
+    return (matrices * problem.queries + tiles * tile_queries_.divisor()) * packed_heads_.divisor();
+  }
+
   // Calls visit(work) for each of a step's work items, of which there are at most two. Neighbouring steps
   // share their keys, or are equally long. Late tiles come first, since they are the longest under a causal
   // mask.
   template <class Visit>
   RL_HOST_DEVICE void for_each_item(const AttentionProblem& problem, int step, Visit&& visit) const {
-    const auto [rest, split] = splits_.divide(step);
+    const auto [rest, split] = splits_.divide(larger(step - whole_tiles_, 0));
     const bool in_tail = step >= paired_steps_;
     const Slot slot = in_tail            ? tail_slot(step - paired_steps_)
                       : problem.packed() ? packed_slot(problem, rest)
-                                         : dense_slot(rest);
+                                         : dense_slot(smaller(step, whole_tiles_) + rest);
     const Sequence sequence = problem.sequence(slot.sequence);
     const int tiles = tile_queries_.divide(sequence.queries + tile_queries_.divisor() - 1).quotient;
     for (int tile = tiles - 1 - slot.index; tile >= 0;
          tile = pairs_ && !in_tail && tile > slot.index ? slot.index : -1)
-      visit(work_at(problem, sequence, slot.head_group, tile, split));
+      visit(work_at(problem, sequence, slot.head_group, tile, split, step < whole_tiles_));
   }
 
  private:
@@ -172,9 +190,11 @@ class AttentionScheduler {
     return {sequence, head_group, was_paired ? tiles_ : index};
   }
 
+  // With whole tiles the matrices run backwards, like each one's tiles, so that the first rows come last.
   RL_HOST_DEVICE Slot dense_slot(int number) const {
     const auto [matrix, index] = slots_.divide(number);
-    const auto [sequence, head_group] = head_groups_.divide(matrix);
+    const auto [sequence, head_group] =
+        head_groups_.divide(whole_tiles_ > 0 ? matrices_ - 1 - matrix : matrix);
     return {sequence, head_group, index};
   }
 
@@ -199,7 +219,7 @@ class AttentionScheduler {
   }
 
   RL_HOST_DEVICE AttentionWork work_at(const AttentionProblem& problem, const Sequence& sequence,
-                                       int head_group, int tile, int split) const {
+                                       int head_group, int tile, int split, bool is_whole) const {
     const int first_head = head_group * packed_heads_.divisor();
     const int earlier = tile * tile_queries_.divisor();
     const int queries = smaller(sequence.queries - earlier, tile_queries_.divisor());
@@ -213,12 +233,13 @@ class AttentionScheduler {
                        .position = position,
                        .first_key = sequence.first_key,
                        .block_end = 1,
-                       .split = split};
+                       .split = split,
+                       .is_whole = is_whole};
     const int key_begin = larger(position - problem.left, 0);
     const int key_end = smaller(position + queries + problem.right, sequence.keys);
     const int first_block = blocks_below(key_begin);
     const int blocks = key_begin < key_end ? blocks_touching(key_end) - first_block : 0;
-    const auto [each, longer] = splits_.divide(blocks);
+    const auto [each, longer] = is_whole ? FastDivisor::Result{blocks, 0} : splits_.divide(blocks);
     if (each == 0 && split >= longer) return work;
     work.key_begin = key_begin;
     work.key_end = key_end;
@@ -242,7 +263,9 @@ class AttentionScheduler {
   int tiles_ = 0;
   int paired_steps_ = 0;
   int steps_ = 0;
+  int matrices_ = 0;
   int last_sequence_ = 0;
+  int whole_tiles_ = 0;
   bool pairs_ = false;
 };
 

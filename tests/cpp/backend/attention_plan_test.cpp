@@ -39,6 +39,9 @@ RandomCase sample_case(std::mt19937& random, bool packed) {
   sampled.tiling = {
       3 + below(10), 1 + below(10), packed_heads, 1 + below(2) * below(6), !packed && below(2) == 0,
       below(9)};
+  if (!packed && !sampled.tiling.pairs && below(2) == 0)
+    sampled.tiling.whole_tiles =
+        below(AttentionScheduler(problem, sampled.tiling).steps() / sampled.tiling.splits);
   if (!packed) return sampled;
   for (int sequence = 0; sequence <= problem.sequences; ++sequence) {
     sampled.query_starts.push_back(sampled.query_starts.back() + below(3) * below(15));
@@ -74,7 +77,9 @@ Visits by_definition(const AttentionProblem& problem, int splits) {
 
 // Visits keys as a kernel does, masking only the blocks outside [clear_begin, clear_end).
 void visit_keys(const RandomCase& sampled, const AttentionWork& work, int query, std::multiset<int>& row) {
-  row.insert(-1 - work.split);
+  for (int split = 0; split < sampled.tiling.splits; ++split) {
+    if (work.is_whole || split == work.split) row.insert(-1 - split);
+  }
   const auto [begin, end] = work.keys_of(sampled.problem, query);
   for (int key = work.block_begin * sampled.tiling.keys; key < work.block_end * sampled.tiling.keys; ++key) {
     const int block = key / sampled.tiling.keys;
@@ -95,6 +100,8 @@ Visits as_scheduled(const RandomCase& sampled) {
         const auto [query, head] = scheduler.row_of(work, row);
         if (query >= work.queries) continue;
         EXPECT_EQ(work.kv_head, head / (sampled.problem.heads / sampled.problem.kv_heads));
+        EXPECT_EQ(work.is_whole, scheduler.number_of_row(sampled.problem, work, row) >=
+                                     scheduler.split_rows(sampled.problem));
         visit_keys(sampled, work, query, visits[{work.batch, head, work.first_query + query}]);
       }
     });

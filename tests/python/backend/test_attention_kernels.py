@@ -76,6 +76,15 @@ def test_causal_pairs_windows_and_splits(tensor_cores, tile):
     run(tensor_cores, tile, case, spare_columns=8)
 
 
+@each_tile(lambda tile: tile.path == "hopper" and not tile.needs_mask and not tile.reduction_buffer_parts)
+@pytest.mark.sanitize
+def test_a_last_wave_that_alone_is_split(tensor_cores, tile):
+    splits = ("last wave split 2", "last wave split 3")
+    run(tensor_cores, tile, dense(3 * tile.rows + 5, 3 * tile.keys + 9, batch=2, heads=1), splits, num_sms=5)
+    case = dense(tile.rows + 1, 3 * tile.keys, batch=1, heads=4, kv_heads=2, window=(90, 200), sinks=True)
+    run(tensor_cores, tile, case, splits[:1], num_sms=4)
+
+
 @each_tile()
 @pytest.mark.sanitize
 @pytest.mark.parametrize("form", ["varlen", "paged varlen"])

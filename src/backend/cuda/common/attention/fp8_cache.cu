@@ -30,7 +30,8 @@ RL_DEVICE void merge_warps(const AttentionParams& params, const AttentionWork& w
 #pragma unroll
     for (float& sum : merged.weighted) sum *= unit;
     if (params.partial.parts != nullptr) {
-      float4* part = params.partial.of(problem, row.batch, row.query) + work.split * Traits::kPartQuads;
+      float4* part = params.partial.of(params.scheduler.number_of_row(problem, work, index / kQuads)) +
+                     work.split * Traits::kPartQuads;
       part[quad] = {merged.weighted[0], merged.weighted[1], merged.weighted[2], merged.weighted[3]};
       if (quad < kTotalQuads) part[kQuads + quad] = {merged.total.most, merged.total.sum, 0, 0};
     } else if (problem.out.dtype == Dtype::kBfloat16) {

@@ -14,8 +14,9 @@ constexpr int kManySplits = 16;
 struct MergeParams {
   AttentionProblem problem;
   PartialResults partial;
+  FastDivisor packed_heads;
   FastDivisor queries;
-  FastDivisor heads;
+  FastDivisor head_groups;
   FastDivisor quads;  // A row has this many quads, and a thread merges one of them.
   int rows;
   int rows_in_block;
@@ -30,10 +31,12 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeP
 #pragma unroll 1
   for (int index = static_cast<int>(blockIdx.x) * params.rows_in_block + own_row; index < params.rows;
        index += static_cast<int>(gridDim.x) * params.rows_in_block) {
-    const auto [matrix, query] = params.queries.divide(index);
-    const auto [sequence, head] = params.heads.divide(matrix);
+    const auto [rest, packed] = params.packed_heads.divide(index);
+    const auto [matrix, query] = params.queries.divide(rest);
+    const auto [sequence, group] = params.head_groups.divide(matrix);
+    const int head = group * params.packed_heads.divisor() + packed;
     const ResultRow row{{sequence, head}, query};
-    const float4* parts = partial.of(problem, row.batch, query);
+    const float4* parts = partial.of(index);
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
     const float sink = problem.sink_of(head);
@@ -49,15 +52,16 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeP
 
 }  // namespace
 
-void launch_merge(const Queue& queue, const AttentionProblem& problem, const PartialResults& partial,
-                  int sm_limit) {
+void launch_merge(const Queue& queue, const AttentionProblem& problem, const AttentionTiling& tiling,
+                  const PartialResults& partial, int sm_limit) {
   const int quads = partial.part_quads - kTotalQuads;
   const MergeParams params{problem,
                            partial,
+                           FastDivisor(tiling.packed_heads),
                            FastDivisor(problem.queries),
-                           FastDivisor(problem.heads),
+                           FastDivisor(problem.heads / tiling.packed_heads),
                            FastDivisor(quads),
-                           problem.batches() * problem.heads * problem.queries,
+                           AttentionScheduler(problem, tiling).split_rows(problem),
                            kThreads / quads};
   launch(
       queue,

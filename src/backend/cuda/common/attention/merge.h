@@ -6,7 +6,7 @@
 
 namespace ridgeline::gpu {
 
-void launch_merge(const Queue& queue, const AttentionProblem& problem, const PartialResults& partial,
-                  int sm_limit);
+void launch_merge(const Queue& queue, const AttentionProblem& problem, const AttentionTiling& tiling,
+                  const PartialResults& partial, int sm_limit);
 
 }  // namespace ridgeline::gpu

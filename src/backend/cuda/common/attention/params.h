@@ -8,16 +8,14 @@
 
 namespace ridgeline::gpu {
 
-// The split-KV partial results in the workspace: one part for each split of each row of the result.
+// The split-KV partial results in the workspace: one part for each split of each row that is split.
 struct PartialResults {
   float4* parts = nullptr;
   int splits = 1;
   int part_quads = 0;
 
-  RL_HOST_DEVICE float4* of(const AttentionProblem& problem, BatchIndex batch, int query) const {
-    return parts +
-           ((batch.outer * problem.heads + batch.inner) * problem.queries + query) * splits * part_quads;
-  }
+  // `row` is numbered by the scheduler.
+  RL_HOST_DEVICE float4* of(int row) const { return parts + int64_t{row} * splits * part_quads; }
 };
 
 enum AttentionInput : uint8_t { kQueryInput, kKeyInput, kValueInput, kAttentionInputs };

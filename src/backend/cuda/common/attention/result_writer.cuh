@@ -28,10 +28,10 @@ class ResultWriter {
       rows[h] = {work.batch, head, work.first_query + query, query < work.queries, totals.whole(h)};
     }
     if (Traits::kTakesMask && params_.needs_repair != nullptr) ask_for_repair(rows, acc);
-    if (params_.partial.parts != nullptr) {
+    if (params_.partial.parts != nullptr && !work.is_whole) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        float4* part = params_.partial.of(problem_, {work.batch, rows[h].head}, rows[h].query) +
+        float4* part = params_.partial.of(params_.scheduler.number_of_row(problem_, work, place_.row(h))) +
                        work.split * Traits::kPartQuads;
         write_part(rows[h], acc, h, [&](int quad, float4 values) { part[quad] = values; });
       }

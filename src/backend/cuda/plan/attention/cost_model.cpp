@@ -79,17 +79,16 @@ double portable_step_microseconds(const AttentionProblem& problem, const GpuAtte
   return (plan.tiling.pairs ? 2 : 1) * (std::ceil(blocks / plan.tiling.splits) * block + kPortableItem);
 }
 
-double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan, double blocks,
-                         int blocks_on_sm) {
+double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan& plan, int splits,
+                         double blocks, int blocks_on_sm) {
   const AttentionTile& tile = plan.compiled();
   const AttentionTiling& tiling = plan.tiling;
   if (plan.path == AttentionPath::kPortable)
     return portable_step_microseconds(problem, plan, blocks, blocks_on_sm);
   const int items = tiling.pairs ? 2 : 1;
   if (plan.path == AttentionPath::kFp8Cache)
-    return items *
-           (std::ceil(blocks / tiling.splits / fp8_cache_ways(tile)) * kFp8CacheBlock + kFp8CacheItem);
-  if (tile.wide()) return items * (std::ceil(blocks / tiling.splits) * tile.keys * kWideKey + kWideItem);
+    return items * (std::ceil(blocks / splits / fp8_cache_ways(tile)) * kFp8CacheBlock + kFp8CacheItem);
+  if (tile.wide()) return items * (std::ceil(blocks / splits) * tile.keys * kWideKey + kWideItem);
   const int consumers = blocks_on_sm * ceil_div(most_rows(problem, tiling), kMmaRows);
   const double columns = tile.key_columns() + tile.head_dim_v;
   double block = kBlock + tile.keys * (columns * kColumn +
@@ -97,7 +96,7 @@ double step_microseconds(const AttentionProblem& problem, const GpuAttentionPlan
   if (blocks_on_sm > 1) block *= kSharingSlowdown;
   if (problem.paging.present()) block = std::max(block, 2 * columns * tile.keys / kPagedBytesPerMicrosecond);
   // Unsplit tiles under a window differ in length, so their mean is not rounded.
-  return items * ((tiling.splits > 1 ? std::ceil(blocks / tiling.splits) : blocks) * block + kItem +
+  return items * ((splits > 1 ? std::ceil(blocks / splits) : blocks) * block + kItem +
                   consumers * tile.head_dim_v * kResultColumnForEachConsumer);
 }
 
@@ -121,22 +120,27 @@ double estimate_microseconds(const AttentionProblem& problem, const GpuAttention
   // One wave lasts as long as its longest tile, which under a causal mask is twice the average.
   if (steps <= plan.blocks && !tiling.pairs && has_growing_tiles(problem) && !problem.aligns_ends)
     blocks = ceil_div(problem.keys, tiling.keys);
-  const auto step = [&](int at_once) {
-    return step_microseconds(problem, plan, blocks, ceil_div(at_once, plan.sm_limit));
+  const auto step = [&](int at_once, int splits) {
+    return step_microseconds(problem, plan, splits, blocks, ceil_div(at_once, plan.sm_limit));
   };
-  const auto wave = [&](int at_once) {
-    return at_once == 0 ? 0 : overlapped(step(at_once), memory * at_once / steps);
+  const int split_steps = steps - tiling.whole_tiles;
+  const int tiles = tiling.whole_tiles + split_steps / tiling.splits;
+  const auto wave = [&](int at_once, int splits) {
+    return at_once == 0 ? 0 : overlapped(step(at_once, splits), memory * at_once / tiles / splits);
   };
 
-  const int full_waves = steps / plan.blocks;
-  double total = kLaunch + full_waves * wave(plan.blocks) + wave(steps % plan.blocks);
+  const int whole_waves = tiling.whole_tiles / plan.blocks;
+  const int full_waves = split_steps / plan.blocks;
+  double total = kLaunch + whole_waves * wave(plan.blocks, 1) +
+                 full_waves * wave(plan.blocks, tiling.splits) +
+                 wave(split_steps % plan.blocks, tiling.splits);
   if (tiling.pairs && tiling.splits == 1 && tiling.wave > 0)
-    total = std::min(total,
-                     kLaunch + std::max(1.0, 1.0 * steps / plan.blocks + kTailImbalance) * wave(plan.blocks));
-  if (problem.ragged()) total += kUnevenness * step(1);
+    total = std::min(
+        total, kLaunch + std::max(1.0, 1.0 * steps / plan.blocks + kTailImbalance) * wave(plan.blocks, 1));
+  if (problem.ragged()) total += kUnevenness * step(1, tiling.splits);
   if (plan.merge == Merge::kByKernel)
     total += kMergeLaunch + tiling.splits * kMergedSplit +
-             static_cast<double>(part_count(problem, tiling.splits) * tile.part_bytes()) * kMergedByte;
+             static_cast<double>(part_count(problem, tiling) * tile.part_bytes()) * kMergedByte;
   return total;
 }
 

@@ -13,7 +13,8 @@ namespace {
 
 constexpr std::string_view kFallbackName = "fallback";
 constexpr std::array kSplits = {2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
-constexpr int kMostSplitWaves = 16;  // With more waves than this, a partial last wave matters little.
+constexpr int kMostSplitWaves = 16;  // With more waves than this, only a partial last wave is split.
+constexpr std::array kLastWaveSplits = {2, 3, 4, 5, 7, 11};
 
 AttentionPath path_for(const AttentionProblem& problem, const Gpu& gpu) {
   if (is_float8(problem.v.dtype)) return AttentionPath::kFp8Cache;
@@ -80,10 +81,18 @@ bool fits_clusters(const AttentionProblem& problem, const GpuAttentionPlan& plan
          steps <= std::min(plan.blocks, gpu.resident_clusters[splits] * splits * tile.blocks_per_sm);
 }
 
+// The scheduler must know every tile's length, and the whole tiles store their own results.
+bool can_split_last_wave(const AttentionProblem& problem, const GpuAttentionPlan& plan, int steps) {
+  return plan.path == AttentionPath::kHopper && plan.compiled().consumers > 1 && !plan.tiling.pairs &&
+         !problem.ragged() && !problem.mask.present() && can_store_directly(problem) && steps > plan.blocks &&
+         steps % plan.blocks != 0;
+}
+
 struct Candidate {
   int tile;
   int rows;
   int splits;
+  int whole_tiles = 0;
 };
 
 GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int sm_limit,
@@ -97,6 +106,7 @@ GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int 
                         .sm_limit = sm_limit,
                         .blocks = sm_limit * (sm_limit < gpu.sm_count ? 1 : tile.blocks_per_sm),
                         .tiling = {candidate.rows, tile.keys, packed_heads, candidate.splits}};
+  plan.tiling.whole_tiles = candidate.whole_tiles;
   const int steps = AttentionScheduler(problem, plan.tiling).steps();
   // A mask that differs from query to query is usually causal, and any other loses nothing by pairs.
   const bool summarises = path == AttentionPath::kHopper && gains_by_summaries(problem);
@@ -107,7 +117,7 @@ GpuAttentionPlan make_plan(const AttentionProblem& problem, const Gpu& gpu, int 
     plan.merge = Merge::kInCluster;
   } else if (candidate.splits > 1 || (path != AttentionPath::kFp8Cache && !can_store_directly(problem))) {
     plan.merge = Merge::kByKernel;
-    plan.workspace_bytes = part_count(problem, candidate.splits) * tile.part_bytes();
+    plan.workspace_bytes = part_count(problem, plan.tiling) * tile.part_bytes();
   }
   for (int i = 0; const AttentionOperand& operand : operands_of(problem)) {
     plan.repacks[i] = !tma_addressable(problem.*operand.matrix, operand.rows, operand.columns);
@@ -127,6 +137,7 @@ std::string name_of(const GpuAttentionPlan& plan) {
       tile.head_dim, '/', tile.head_dim_v, ' ', tile.rows(), 'x', tile.keys);
   if (tile.needs_mask) name += " masked";
   if (plan.tiling.rows < tile.rows()) name += " low";
+  if (plan.tiling.whole_tiles > 0) name += " last wave";
   if (plan.tiling.splits > 1) name += concatenate(" split ", plan.tiling.splits);
   if (plan.merge == Merge::kInCluster) name += " clustered";
   return name;
@@ -167,14 +178,18 @@ std::vector<Ranked> ranked_plans(const AttentionProblem& problem, const Gpu& gpu
   for (const int index : serving_tiles(problem, gpu, options.batch_invariant)) {
     const AttentionTile& tile = tiles_of(path_for(problem, gpu))[index];
     int steps = add({index, tile.rows(), 1});
+    const GpuAttentionPlan unsplit = ranked.back().plan;
+    const int most_splits = options.batch_invariant ? 1 : ceil_div(problem.keys, tile.keys);
+    for (const int splits : kLastWaveSplits) {
+      if (splits <= most_splits && can_split_last_wave(problem, unsplit, steps))
+        add({index, tile.rows(), splits, steps - steps % unsplit.blocks});
+    }
     // Where half of the SMs would be idle, also try tiles with only one consumer's rows.
     if (gpu.hopper && tile.consumers == 2 && 2 * steps <= sm_limit &&
-        most_rows(problem, ranked.back().plan.tiling) > kMmaRows)
+        most_rows(problem, unsplit.tiling) > kMmaRows)
       add({index, kMmaRows, 1});
     for (const int splits : kSplits) {
-      if (options.batch_invariant || steps > kMostSplitWaves * sm_limit ||
-          splits > ceil_div(problem.keys, tile.keys))
-        break;
+      if (splits > most_splits || steps > kMostSplitWaves * sm_limit) break;
       steps = add({index, tile.rows(), splits});
     }
   }

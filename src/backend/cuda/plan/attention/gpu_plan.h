@@ -80,8 +80,8 @@ struct AttentionOperand {
 };
 std::array<AttentionOperand, 3> operands_of(const AttentionProblem& problem);
 
-inline int64_t part_count(const AttentionProblem& problem, int splits) {
-  return int64_t{problem.batches()} * problem.heads * problem.queries * splits;
+inline int64_t part_count(const AttentionProblem& problem, const AttentionTiling& tiling) {
+  return int64_t{AttentionScheduler(problem, tiling).split_rows(problem)} * tiling.splits;
 }
 
 GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const Gpu& gpu, const Options& options);
