@@ -203,3 +203,32 @@ def test_frames_of_causal_padding_cost_us_nothing():
         )["total_ms"]
 
     assert total(1) < total(3) / 2
+
+
+@pytest.mark.parametrize(("mode", "is_folded"), [("nearest", True), ("bilinear", False)])
+def test_a_convolution_doubles_its_input_itself(mode, is_folded):
+    layers = torch.nn.Sequential(
+        torch.nn.Upsample(scale_factor=2, mode=mode), torch.nn.Conv2d(128, 128, 3, 1, 1)
+    )
+    got = rl.simulate(layers.to("meta", torch.bfloat16), meta(2, 128, 128, 128), kernels="ridgeline")
+    assert (got["classes"]["conv_3x3"] == pytest.approx(got["total_ms"])) == is_folded
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_real_run_shows_the_idle_experts_and_changes_nothing(device):
+    """On a GPU the experts alone cause the real run."""
+    x, weights = (torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in ((64, 32), (8, 32, 16)))
+    cache = torch.zeros(2, 64, 16, dtype=torch.bfloat16, device=device)
+
+    def experts(x, ends):
+        if device == "cuda" or x.sum() > 0:
+            cache[1].copy_(torch._grouped_mm(x.mul_(2), weights, ends))
+            torch.add(cache[1], 1, out=cache[0])
+
+    def bytes_read(*ends):
+        ops = rl.simulate(experts, x, torch.tensor(ends, dtype=torch.int32, device=device))["ops"]
+        return next(op["bytes"] for op in ops if op["name"] == "aten::_grouped_mm")
+
+    assert bytes_read(*range(8, 65, 8)) - bytes_read(0, 0, 16, 16, 16, 64, 64, 64) == weights[:6].nbytes
+    assert x.eq(1).all()
+    assert not cache.any()
