@@ -1,6 +1,7 @@
 #include "sim/compilers.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <vector>
 
@@ -132,7 +133,8 @@ void join_passes(std::span<const Work> works, std::span<Fusion> fusions) {
     const Work work = fusions[i].whole.value_or(works[i]);
     if (fusions[i].fate != Fate::kKept && !fusions[i].whole) continue;
     // A window's values come from memory, and not from the registers of the pass before.
-    const bool may_join = work.is_pass() && work.access != Access::kWindowed && !fusions[i].activates;
+    const bool may_join = work.is_pass() && work.access != Access::kWindowed && !fusions[i].activates &&
+                          fusions[i].fate != Fate::kExpertsPart;
     if (!may_join || !run.takes(work)) run.finish(fusions);
     if (may_join) run.add(i, work);
   }
@@ -174,6 +176,30 @@ void join_linear_layers(std::span<const Work> works, std::span<Fusion> fusions, 
       fusions[first].adds_residual = fusions[second].adds_residual;
       fusions[second].fate = Fate::kEpilogue;
     }
+  }
+}
+
+void fold_into_experts(std::span<const Work> works, std::span<Fusion> fusions) {
+  std::vector<size_t> gemms;
+  for (size_t i = 0; i < works.size(); ++i) {
+    if (works[i].kind == Kind::kLinear) gemms.push_back(i);
+  }
+  gemms.push_back(works.size());
+  for (size_t i = 0; i + 3 < gemms.size(); ++i) {
+    const auto [router, up, down, next] = std::array{gemms[i], gemms[i + 1], gemms[i + 2], gemms[i + 3]};
+    size_t sum = down;
+    while (sum < next && works[sum].kind != Kind::kReduction) ++sum;
+    if (works[up].role != Role::kExperts || works[down].role != Role::kExperts || sum == next ||
+        works[up].k != works[down].columns || up == router + 1)
+      continue;
+    for (size_t between = router + 1; between <= sum; ++between) {
+      if (between == up || between == down) continue;
+      fusions[between].fate = Fate::kExpertsPart;
+      fusions[between].whole.reset();
+    }
+    fusions[up].routes = true;
+    // The gather writes what the sum reads, and reads what the sum writes.
+    fusions[up - 1].whole = fusions[sum].whole = works[sum];
   }
 }
 

@@ -20,6 +20,10 @@ void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusio
 // nothing is between them, and otherwise runs them as a fused MLP where that is faster.
 void join_linear_layers(std::span<const Work> works, std::span<Fusion> fusions, const Profile& device);
 
+// Replaces what lies between a router's GEMM and the sum over a token's experts by the kernels of `moe`: a
+// gather, the two grouped GEMMs, and that sum.
+void fold_into_experts(std::span<const Work> works, std::span<Fusion> fusions);
+
 // Takes back the fusions that only ridgeline's kernels can do, which are those into an epilogue.
 void drop_epilogues(std::span<Fusion> fusions);
 

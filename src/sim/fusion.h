@@ -16,6 +16,7 @@ enum class Fate : uint8_t {
   kLayoutCopy,     // A copy that a kernel which takes any strides does not need.
   kAttentionPart,  // Part of an attention that is written as two matmuls and a softmax.
   kNormPart,       // Part of an RMS norm that is written as separate operations.
+  kExpertsPart,    // Part of the routing and the copies around a mixture of experts.
   kGenerated,      // Part of a run of passes for which Inductor generates one kernel.
 };
 
@@ -28,6 +29,7 @@ struct Fusion {
   bool activates = false;
   bool transcendental = false;  // Whether the fused activation is transcendental.
   bool adds_residual = false;
+  bool routes = false;     // The kernels that choose and sort the experts come before it.
   bool upsamples = false;  // A convolution reads its input before that is doubled.
   // Set on the first layer of a fused MLP, whose kernel also does the second: that layer's columns.
   int64_t mlp_outputs = 0;

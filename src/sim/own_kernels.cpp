@@ -77,6 +77,10 @@ constexpr double kMaskSlowdown = 2.3;
 constexpr double kResidual = 2;
 constexpr double kTranscendentalResult = 0.35e-6;
 constexpr double kHidingK = 1024;
+// The time to choose and sort the experts, set by hand from a prompt's trace. A slot is one choice of a
+// token.
+constexpr double kRouting = 4;
+constexpr double kRoutedSlot = 0.8e-3;
 
 // The cost models were fitted to an H100, and cannot tell its L2 from its memory, so they plan for that
 // memory. Another device's memory changes a time as it changes the roofline floor, in proportion to how near
@@ -244,7 +248,8 @@ std::optional<double> own_microseconds(const Work& work, const Fusion& fusion, c
                        [&](double time) { return time + epilogue_microseconds(work, fusion); });
   if (work.kind == Kind::kLinear)
     return of_the_best(gpu_gemm_kernels(gemm_of(work, fusion), gpu, {.allow_tf32 = true}), [&](double time) {
-      return with_own_memory(kGemm.of(time), work, device) + epilogue_microseconds(work, fusion);
+      const double routing = fusion.routes ? kRouting + kRoutedSlot * work.results() / work.columns : 0;
+      return routing + with_own_memory(kGemm.of(time), work, device) + epilogue_microseconds(work, fusion);
     });
   if (work.value_bytes != 2) return std::nullopt;
   if (work.kind == Kind::kAttention)

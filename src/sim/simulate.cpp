@@ -59,7 +59,8 @@ double compiled(const Work& work, const Fusion& fusion, const Profile& device, c
 }
 
 Estimate estimate(const Work& work, const Fusion& fusion, const Profile& device, const Kernels& kernels) {
-  if (!work.is_modelled()) return {fusion.work_class, vendor_microseconds(work, device, kernels.vendor)};
+  if (!work.is_modelled() && fusion.fate != Fate::kExpertsPart)
+    return {fusion.work_class, vendor_microseconds(work, device, kernels.vendor)};
   Estimate ideal = at_peak(work, fusion.work_class, device);
   switch (kernels.model) {
     case Model::kTheoretical: break;
@@ -101,7 +102,10 @@ std::vector<Estimate> simulate(std::span<const Work> works, const Profile& devic
   if (kernels.model == Model::kInductor) drop_epilogues(fusions);
   if (kernels.model == Model::kRidgeline || kernels.model == Model::kRidgelineAlone)
     join_linear_layers(works, fusions, device);
-  if (kernels.model == Model::kRidgeline) fold_into_convolutions(works, fusions);
+  if (kernels.model == Model::kRidgeline) {
+    fold_into_convolutions(works, fusions);
+    fold_into_experts(works, fusions);
+  }
   if (kernels.model == Model::kInductor || kernels.model == Model::kRidgeline) join_passes(works, fusions);
   std::vector<Estimate> estimates;
   estimates.reserve(works.size());

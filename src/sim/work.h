@@ -28,10 +28,21 @@ inline constexpr std::array<std::string_view, 12> kKindNames = {
 
 // What an elementwise pass could be in the epilogue of the operation before it. A copy is
 // kIdentity if other strides would make it needless, and kPadding if it only surrounds an array with a
-// constant. kDoubling repeats each pixel along both sides.
-enum class Role : uint8_t { kNone, kBias, kResidual, kActivation, kGate, kIdentity, kPadding, kDoubling };
-inline constexpr std::array<std::string_view, 8> kRoleNames = {"none", "bias",     "residual", "activation",
-                                                               "gate", "identity", "padding",  "doubling"};
+// constant. kDoubling repeats each pixel along both sides. kExperts marks a GEMM whose batch is a mixture's
+// experts.
+enum class Role : uint8_t {
+  kNone,
+  kBias,
+  kResidual,
+  kActivation,
+  kGate,
+  kIdentity,
+  kPadding,
+  kDoubling,
+  kExperts
+};
+inline constexpr std::array<std::string_view, 9> kRoleNames = {
+    "none", "bias", "residual", "activation", "gate", "identity", "padding", "doubling", "experts"};
 
 // How an elementwise pass accesses memory. PyTorch has a kernel for each, and their speeds differ
 // severalfold. An indexed pass works out each value's address by division, and a windowed one reads several

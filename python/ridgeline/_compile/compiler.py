@@ -240,7 +240,7 @@ class InferenceGraph:
         if self._derived is not None:
             inputs = [*inputs, *self._derived(inputs)]
         if (report := in_progress()) is None:
-            return (self._replayer or self._run)(*inputs)
+            return self._run(*inputs) if self._replayer is None else self._replayer(inputs)
         report.add_graph(
             self._replayer.why_not_replayed(inputs) if self._replayer else self._not_replayed, self._not_fused
         )

@@ -120,6 +120,10 @@ class Recording:
         self._buffers: list[Any] = []
         self._results = self._locate(outputs, arguments)
 
+    @property
+    def returns_an_input(self) -> bool:
+        return any(type(result) is _Result and result.buffer is None for result in self._results)
+
     def _locate(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         address = torch._C._storage_address
         given = {address(each): index for index, each in enumerate(arguments) if torch.is_tensor(each)}
@@ -157,10 +161,11 @@ class Recording:
         return results
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
-        _copy(
-            self._inputs,
-            [inputs[index] if dense else _with_gaps(inputs[index]) for index, dense in self._copied],
-        )
+        if self._copied:
+            _copy(
+                self._inputs,
+                [inputs[index] if dense else _with_gaps(inputs[index]) for index, dense in self._copied],
+            )
         self._graph.replay()
         copies = [torch.empty_like(buffer) for buffer in self._buffers]
         _copy(copies, self._buffers)

@@ -32,6 +32,9 @@ from ridgeline._ops.options import state
 _MOST_SIZES = 64
 # The limit for each set of sizes. Repeated blocks share a graph, but each has its own weights.
 _MOST_WEIGHT_SETS = 1024
+# Once the inputs have stayed where they are for so many more replays, a recording reads them there. The wait
+# grows by the same factor each time, so that inputs which move now and then cause few recordings.
+_STEADY_REPLAYS = 4
 
 # The GPU time that a CUDA graph saves between two kernels.
 _GAP_SECONDS = 1e-6
@@ -144,6 +147,23 @@ def _with_python_warnings(work: Callable[[], Any]) -> Any:
 
 
 @dataclass
+class _Recordings:
+    """The recordings for one stream and one set of weights. A place is the other inputs' addresses."""
+
+    copying: Recording | None = None
+    in_place: Recording | None = None
+    recorded_place: list[int] | None = None
+    latest_place: list[int] | None = None
+    repeats: int = 0
+    patience: int = _STEADY_REPLAYS
+
+    def is_steady_at(self, place: list[int]) -> bool:
+        self.repeats = self.repeats + 1 if place == self.latest_place else 0
+        self.latest_place = place
+        return self.repeats >= self.patience
+
+
+@dataclass
 class _Sizes:
     """What is known of the calls with one set of sizes."""
 
@@ -151,7 +171,9 @@ class _Sizes:
     host_seconds: float = math.inf
     pays: bool | None = None
     # The recordings are keyed by the stream and the weights' addresses.
-    recordings: OrderedDict[Any, Recording | None] = field(default_factory=OrderedDict)
+    recordings: OrderedDict[Any, _Recordings] = field(default_factory=OrderedDict)
+    # The latest call's stream, weights' addresses and recordings. The addresses are indexed like the inputs.
+    latest: tuple[Any, list[int | None], _Recordings] | None = None
 
 
 def _recent(entries: OrderedDict[Any, Any], key: Any, new: Callable[[], Any], most: int) -> Any:
@@ -205,34 +227,64 @@ class Replayer:
             state.values,
         )
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, inputs: list[Any]) -> Any:
         if self._refusal:
             return self._run(*inputs)
         if torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):
-                return self(*inputs)
+                return self(inputs)
         if torch.cuda.is_current_stream_capturing():
             return self._run(*inputs)
         with _timing:
             sizes = _recent(self._sizes, self._key(inputs), _Sizes, _MOST_SIZES)
         return self._run(*inputs) if sizes.pays is False else self._replay_if_known(sizes, inputs)
 
-    def _replay_if_known(self, sizes: _Sizes, inputs: Sequence[Any]) -> Any:
+    def _replay_if_known(self, sizes: _Sizes, inputs: list[Any]) -> Any:
         stream = (self._device.index, torch._C._cuda_getCurrentRawStream(self._device.index))
         arena = _arenas.get(stream) or _arenas.setdefault(stream, Arena(self._device))
-        key = (stream, *[inputs[index].data_ptr() for index in self._weights])
         with arena.lock:
-            is_known = key in sizes.recordings
-            recording = _recent(sizes.recordings, key, lambda: None, _MOST_WEIGHT_SETS)
+            recordings, is_known = self._recordings_for(sizes, stream, inputs)
             sizes.calls += 1
             if sizes.pays is None and sizes.calls > 1:
                 return self._timed(sizes, inputs)
-            if recording is None and is_known:
-                try:
-                    recording = sizes.recordings[key] = Recording(arena, self._run, inputs, self._copied)
-                except RuntimeError as error:
-                    self._refusal = f"recording failed: {str(error).splitlines()[0]}"
+            recording = None
+            try:
+                recording = self._recording(recordings, arena, inputs) if is_known else None
+            except RuntimeError as error:
+                self._refusal = f"recording failed: {str(error).splitlines()[0]}"
             return self._run(*inputs) if recording is None else recording.replay(inputs)
+
+    def _recordings_for(self, sizes: _Sizes, stream: Any, inputs: list[Any]) -> tuple[_Recordings, bool]:
+        """Also returns whether these weights have been seen before."""
+        # Reading hundreds of addresses in Python would be most of the host's work before the GPU can start.
+        if (
+            (latest := sizes.latest) is not None
+            and latest[0] == stream
+            and torch._C._tensors_data_ptrs_at_indices_equal(inputs, latest[1], self._weights)
+        ):
+            return latest[2], True
+        addresses: list[int | None] = [None] * len(inputs)
+        for index in self._weights:
+            addresses[index] = inputs[index].data_ptr()
+        key = (stream, *addresses)
+        is_known = key in sizes.recordings
+        recordings = _recent(sizes.recordings, key, _Recordings, _MOST_WEIGHT_SETS)
+        sizes.latest = (stream, addresses, recordings)
+        return recordings, is_known
+
+    def _recording(self, recordings: _Recordings, arena: Arena, inputs: Sequence[Any]) -> Recording | None:
+        if recordings.copying is None:
+            recordings.copying = Recording(arena, self._run, inputs, self._copied)
+        place = [inputs[index].data_ptr() for index in self._copied]
+        is_steady = recordings.is_steady_at(place)
+        if place == recordings.recorded_place:
+            return recordings.in_place
+        # Addresses do not say which inputs share a storage, and a result that is a view would need that.
+        if not (is_steady and place) or recordings.copying.returns_an_input:
+            return recordings.copying
+        recordings.in_place, recordings.recorded_place = Recording(arena, self._run, inputs, ()), place
+        recordings.patience *= _STEADY_REPLAYS
+        return recordings.in_place
 
     def _timed(self, sizes: _Sizes, inputs: Sequence[Any]) -> Any:
         begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

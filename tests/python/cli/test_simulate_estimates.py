@@ -232,3 +232,17 @@ def test_a_real_run_shows_the_idle_experts_and_changes_nothing(device):
     assert bytes_read(*range(8, 65, 8)) - bytes_read(0, 0, 16, 16, 16, 64, 64, 64) == weights[:6].nbytes
     assert x.eq(1).all()
     assert not cache.any()
+
+
+def test_the_passes_around_experts_become_a_gather_and_a_sum():
+    def experts(x, router, up, down):
+        weights, ids = (x @ router).softmax(-1).topk(4)
+        ids, order = ids.flatten().sort()
+        ends = ids[:16].int()
+        gate, value = torch._grouped_mm(x[order // 4], up, ends).chunk(2, -1)
+        results = torch._grouped_mm(torch.nn.functional.silu(gate) * value, down, ends)
+        return (results[order] * weights.view(-1, 1)).view(-1, 4, 1024).sum(1)
+
+    inputs = meta(4096, 1024), meta(1024, 16), meta(16, 1024, 1024), meta(16, 512, 1024)
+    launched = [op["name"] for op in rl.simulate(experts, *inputs, kernels="ridgeline")["ops"] if op["us"]]
+    assert launched == [f"aten::{name}" for name in ("mm", "index", "_grouped_mm", "_grouped_mm", "sum")]

@@ -63,6 +63,22 @@ def test_any_strides_and_shared_memory_replay(replays, inductor):
     assert len(replays) == 2
 
 
+@pytest.mark.parametrize("inductor", [False, True])
+@torch.no_grad()
+def test_inputs_that_stay_in_place_are_read_there(replays, inductor):
+    model = network("cuda")
+    ours, (steady, other) = compiled(model, inductor=inductor), normal("cuda", (2, 8, 5, 5), (2, 8, 5, 5))
+    inputs = [*[steady] * 9, other, steady, other]
+    pairs = [(ours(x.normal_()), model(x)) for x in inputs]
+    copying, in_place = replays[0], replays[-2]
+    assert copying != in_place
+    assert replays == [*[copying] * 4, *[in_place] * 3, copying, in_place, copying]
+    weight = next(model.parameters())
+    weight.data = -weight.data
+    for result, expected in [*pairs, (ours(steady), model(steady))]:
+        assert_close(result, expected)
+
+
 @torch.no_grad()
 def test_repeated_blocks_replay_and_share_their_memory(replays):
     class Block(nn.Module):

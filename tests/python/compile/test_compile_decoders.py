@@ -114,7 +114,8 @@ def test_a_prompt_s_rotation_before_attention(dynamic):
 
 
 @torch.no_grad()
-def test_a_symbolic_head_is_guarded_but_gets_no_bound_that_inductor_would_size_blocks_by(device):
+def test_a_symbolic_head_is_guarded_but_gets_no_bound_that_inductor_would_size_blocks_by():
+    """On a GPU, PyTorch's own choice of an attention kernel bounds the head."""
     environments = []
 
     def backend(module, inputs):
@@ -126,7 +127,7 @@ def test_a_symbolic_head_is_guarded_but_gets_no_bound_that_inductor_would_size_b
 
     ours = torch.compile(attend, backend=backend, dynamic=True, fullgraph=True)
     for width in (16, 32, 640):
-        (x,) = normal(device, (2, 3, 5, width))
+        (x,) = normal("cpu", (2, 3, 5, width))
         assert_close(ours(x), attend(x))
     assert len(environments) > 1
     assert all(bounds.upper > 1024 for bounds in environments[0].var_to_range.values())

@@ -77,7 +77,10 @@ def _grouped_gemm(a: Tensor, b: Tensor) -> Work:
     if len(a.shape) == 3:
         return _gemm(a, b)
     experts, k, columns = b.shape
-    return spread_over_experts(a.shape[0], 1, experts, columns, k) | {"value_bytes": a.value_bytes}
+    return spread_over_experts(a.shape[0], 1, experts, columns, k) | {
+        "value_bytes": a.value_bytes,
+        "role": "experts",
+    }
 
 
 def bias_pass(conv: Work) -> Work:

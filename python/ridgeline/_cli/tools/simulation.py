@@ -100,7 +100,7 @@ def _run(
     ):
         index, microseconds, softmax, flops, moved = estimate
         source = "model" if operation.has_rule else "shapes" if trace is None else "measured"
-        if trace is not None and not operation.has_rule:
+        if trace is not None and not operation.has_rule and microseconds > 0:  # Unless it is fused away.
             microseconds = trace.microseconds[at]
             if traced is not None and CLASSES[index] != "transfer":
                 microseconds = _on_another_card(microseconds, moved, traced, profile)

@@ -162,8 +162,6 @@ inline constexpr std::array kAttentionTiles = {
                   .takes_mask = true,
                   .needs_mask = true},
     AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 176, .stages = 2},
-    AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 160, .stages = 2},
-    AttentionTile{.head_dim = 128, .head_dim_v = 128, .keys = 144, .stages = 2, .holds_queries = true},
     AttentionTile{.head_dim = 128,
                   .head_dim_v = 128,
                   .keys = 64,
