@@ -14,7 +14,8 @@ from ridgeline._compile.concurrency import linear_side_by_side, run_siblings_tog
 from ridgeline._compile.constants import note_symbols
 from ridgeline._compile.nodes import aten, is_static, is_tensor, rewrite, tensors_of, value_of
 from ridgeline._compile.profiling import leftovers_of, note_origins, run_timed
-from ridgeline._compile.replay import Replayer, why_never_replayed
+from ridgeline._compile.replay import Replayer
+from ridgeline._compile.replay_policy import why_never_replayed
 from ridgeline._compile.report import in_progress
 from ridgeline._compile.safeguards import why_unsafe
 from ridgeline._compile.views import base_of

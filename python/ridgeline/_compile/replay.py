@@ -1,7 +1,6 @@
-"""Decides, for each set of sizes, whether a graph gains from being a CUDA graph, and replays it if so."""
+"""Times a graph for each set of sizes, and records and replays it as a CUDA graph where that is faster."""
 
 import math
-import re
 import threading
 import time
 import warnings
@@ -13,20 +12,9 @@ from typing import Any
 import torch
 
 from ridgeline._compile import costs
-from ridgeline._compile.layouts import READS_MEMORY
-from ridgeline._compile.nodes import (
-    Node,
-    aten,
-    calls,
-    is_aten,
-    is_random,
-    is_static,
-    is_tensor,
-    tensors_of,
-    value_of,
-)
+from ridgeline._compile.nodes import is_static, is_tensor, value_of
 from ridgeline._compile.recording import Arena, Recording, bytes_copied
-from ridgeline._compile.views import base_of
+from ridgeline._compile.replay_policy import gains_from_replay, is_on_gpu, stall_seconds
 from ridgeline._ops.options import state
 
 _MOST_SIZES = 64
@@ -36,98 +24,13 @@ _MOST_WEIGHT_SETS = 1024
 # grows by the same factor each time, so that inputs which move now and then cause few recordings.
 _STEADY_REPLAYS = 4
 
-# The GPU time that a CUDA graph saves between two kernels.
-_GAP_SECONDS = 1e-6
-# The host's time for a replay, and for each of its copies.
-_REPLAY_SECONDS = 8e-6
-_COPY_SECONDS = 3e-6
-# A smaller gain is not worth a recording's memory.
-_LEAST_GAIN = 0.01
 _LARGE_COPY_BYTES = 16 << 20
 # Before a timed call the GPU spins for this many cycles per kernel, so that it never waits for the host.
 _HEAD_START = 100_000
 
-# cuSOLVER may synchronise where PyTorch does not see it. That invalidates a capture, and cuSOLVER stays
-# broken afterwards.
-_SOLVERS = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|geqrf|ormqr|triangular_solve")
-
 _arenas: dict[tuple[int, int], Arena] = {}
 # PyTorch's sync debug mode is global, so only one call is timed at a time.
 _timing = threading.RLock()
-
-
-def _is_on_gpu(node: Node) -> bool:
-    return any(tensor.is_cuda for tensor in tensors_of(node))
-
-
-def why_never_replayed(graph: Any, weights: Collection[Node]) -> str:
-    """Returns why the graph cannot be a CUDA graph, or "" if it can.
-
-    A recording freezes what the host computes, which is harmless only for the scalars in its cache key.
-    """
-    if len({tensor.device for node in graph.nodes for tensor in tensors_of(node) if not tensor.is_cpu}) != 1:
-        return "its tensors are not all on one GPU"
-    for node in graph.nodes:
-        if "unbacked_bindings" in node.meta or (is_aten(node) and _SOLVERS.search(node.target.__name__)):
-            return "an operation waits for the GPU"
-        if any(tensor.is_cpu for tensor in tensors_of(node)):
-            is_scalar = all(tensor.ndim == 0 for tensor in tensors_of(node)) and not is_random(node)
-            is_result = any(user.op == "output" for user in node.users)
-            if (
-                not is_scalar
-                or is_result
-                or calls(node, aten.copy_)
-                or any(map(_is_on_gpu, node.all_input_nodes))
-            ):
-                return "its tensors are not all on one GPU"
-        if calls(node, aten.copy_, aten.set_, aten.resize_, *READS_MEMORY):
-            base = base_of(node.args[0])
-            if base.op == "placeholder" and base not in weights:
-                return "an input is written, or its strides matter"
-        if _has_unknown_effects(node):
-            return "it calls a function whose effects are unknown"
-    return ""
-
-
-def _has_unknown_effects(node: Node) -> bool:
-    """An operator of another library may compute on the host, or talk to other processes."""
-    if calls(node, torch.ops.higher_order.flex_attention):
-        return False
-    wraps = isinstance(node.target, torch._ops.HigherOrderOperator)
-    called = (
-        node.args[0]
-        if wraps
-        and isinstance(node.args[0], torch._ops.OpOverload)
-        and "auto_functionalized" in str(node.target)
-        else node.target
-    )
-    if isinstance(called, torch._ops.OpOverload):
-        return not (is_aten(node) or called.namespace.startswith("ridgeline"))
-    return wraps
-
-
-def gains_from_replay(
-    host_seconds: float, device_seconds: float, kernels: int, copies: Sequence[int], stall: float = 0
-) -> bool:
-    """Whether a replay beats a direct call with these times.
-
-    `copies` has the bytes of each copy that it needs. `stall` is how long the GPU waits in a direct call.
-    """
-    replayed = max(
-        _REPLAY_SECONDS + _COPY_SECONDS * len(copies),
-        device_seconds - _GAP_SECONDS * kernels + 2 * sum(copies) / costs.GPU.bytes_per_second,
-    )
-    return replayed < (1 - _LEAST_GAIN) * max(host_seconds, device_seconds + stall)
-
-
-def stall_seconds(host_seconds: float, device_seconds: float, kernel_costs: Sequence[float]) -> float:
-    """How long an idle GPU waits for the host, which falls behind on short kernels that come first."""
-    scale, ahead, stall = device_seconds / (sum(kernel_costs) or 1), 0.0, 0.0
-    for cost in kernel_costs:
-        ahead -= host_seconds / len(kernel_costs)
-        stall = max(stall, -ahead)
-        ahead += scale * cost
-    return stall
 
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
@@ -194,7 +97,7 @@ class Replayer:
 
     def __init__(self, graph: Any, weights: Collection[int], run: Callable[..., Any]) -> None:
         inputs = list(enumerate(graph.find_nodes(op="placeholder")))
-        on_gpu = [(index, node) for index, node in inputs if _is_on_gpu(node)]
+        on_gpu = [(index, node) for index, node in inputs if is_on_gpu(node)]
         self._weights = [index for index, node in on_gpu if index in weights]
         self._copied = [index for index, node in on_gpu if index not in weights]
         # Dynamo's guards fix all dtypes, and the shapes and strides of the other inputs.
@@ -204,7 +107,7 @@ class Replayer:
             if not is_static((*value_of(node).shape, *value_of(node).stride()))
         ]
         self._scalars = [
-            index for index, node in inputs if is_tensor(node) and not _is_on_gpu(node) and node.users
+            index for index, node in inputs if is_tensor(node) and not is_on_gpu(node) and node.users
         ]
         self._numbers = [index for index, node in inputs if not is_tensor(node)]
         self._device = value_of(on_gpu[0][1]).device

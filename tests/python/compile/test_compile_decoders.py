@@ -105,6 +105,7 @@ def test_a_norm_over_all_heads_joins_the_rotation_if_they_share_its_tables(devic
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_prompt_s_rotation_before_attention(dynamic):
     def attend(x, *others):
+        assert x.shape[-1] == 16  # With a symbolic head, Inductor takes minutes over the norm.
         turned = after_norm(x, *others)
         return F.scaled_dot_product_attention(turned, x, x)
 

@@ -4,7 +4,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from ridgeline._compile.replay import _with_python_warnings, gains_from_replay, stall_seconds  # noqa: E402
+from ridgeline._compile.replay import _with_python_warnings  # noqa: E402
+from ridgeline._compile.replay_policy import gains_from_replay, stall_seconds  # noqa: E402
 
 MEGABYTE = 1 << 20
 

@@ -51,8 +51,10 @@ def test_refusals():
         jax.jit(rl.linear)(x, x[:, :3])
     with pytest.raises(TypeError, match="x is int32"):
         rl.linear(x.astype(int), x)
-    with pytest.raises(ValueError, match="cannot be differentiated"):
+    with pytest.raises(ValueError, match=r"layer_norm: .* cannot be differentiated"):
         jax.grad(lambda x: rl.layer_norm(x).sum())(x)
+    scaled = jax.grad(lambda x: (x * rl.layer_norm(jax.lax.stop_gradient(x), bias=jnp.ones(4))).sum())
+    assert (scaled(x) == 1).all()
 
 
 @pytest.mark.parametrize("name", CALLS)

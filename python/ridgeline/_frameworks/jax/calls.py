@@ -89,6 +89,20 @@ def _described(
     )
 
 
+def _without_gradient(name: str, function: Callable[..., Sequence[Array]]) -> Any:
+    """JAX's own error would not say which operation it is."""
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(
+            f"{name}: ridgeline's call cannot be differentiated; put jax.lax.stop_gradient around its "
+            "arguments, or use JAX's own operation"
+        )
+
+    wrapper = jax.custom_jvp(function)
+    wrapper.defjvp(refuse)
+    return wrapper
+
+
 def call(
     operation: int,
     inputs: Inputs,
@@ -147,9 +161,8 @@ def call(
             batched,
         )
 
-    return assembled(
-        results,
-        call_on_mesh(
-            schema.name, launch, launch_batch if has_batch_axis(schema, attributes) else None, forms, given
-        ),
-    )
+    def on_mesh(*arrays: Array) -> Sequence[Array]:
+        batch = launch_batch if has_batch_axis(schema, attributes) else None
+        return call_on_mesh(schema.name, launch, batch, forms, arrays)
+
+    return assembled(results, _without_gradient(schema.name, on_mesh)(*given))

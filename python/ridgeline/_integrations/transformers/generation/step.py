@@ -8,7 +8,7 @@ from torch import Tensor
 from ridgeline._compile import kernels
 from ridgeline._compile.nodes import Node, calls, discard, rewrite, shape_of
 from ridgeline._compile.profiling import leftovers_of, run_timed
-from ridgeline._compile.replay import why_never_replayed
+from ridgeline._compile.replay_policy import why_never_replayed
 from ridgeline._compile.report import in_progress
 from ridgeline._compile.tracing import traced_with_weights
 from ridgeline._integrations.transformers.generation.cache import Batch, LayerShape
