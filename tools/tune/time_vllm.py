@@ -5,8 +5,8 @@
 
 The engines start side by side, so their weights must all fit the card, and are then timed one at a time. Each
 prints a line of JSON. Weights are random, and the same in every engine. The engine `triton` is vLLM with its
-other attention, which shows how closely two of its own back ends agree. An engine may also be a list of the
-plug-in's parts, such as `linear,norms`.
+other attention, and `eager` also has its CUDA kernels in place of Inductor's. They show how closely its own
+back ends agree. An engine may also be a list of the plug-in's parts, such as `linear,norms`.
 """
 
 import argparse
@@ -32,6 +32,11 @@ CONTEXT, SHORT, LONG = 952, 8, 136
 PROMPT = 2048
 COMPARED_TOKENS = 256
 ROUNDS = 3
+OWN_ENGINES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "triton": {"attention_backend": "TRITON_ATTN"},
+    "eager": {"attention_backend": "TRITON_ATTN", "enforce_eager": True},
+}
 FIRST_PORT = 29600  # Engines that start together could otherwise choose the same free port.
 ENGINE_SETTINGS: dict[str, Any] = {
     "load_format": "dummy",
@@ -68,12 +73,11 @@ def configuration_of(model: str, layers: int | None, fp8: bool) -> dict[str, Any
 
 class Engine:
     def __init__(self, folder: Path, name: str) -> None:
-        os.environ["VLLM_RIDGELINE"] = {"default": "0", "triton": "0", "ridgeline": "1"}.get(name, name)
+        os.environ["VLLM_RIDGELINE"] = "0" if name in OWN_ENGINES else "1" if name == "ridgeline" else name
         import vllm
 
         self._sampling = vllm.SamplingParams
-        others = {"attention_backend": "TRITON_ATTN"} if name == "triton" else {}
-        self._llm = vllm.LLM(str(folder), **ENGINE_SETTINGS | others)
+        self._llm = vllm.LLM(str(folder), **ENGINE_SETTINGS | OWN_ENGINES.get(name, {}))
         self._vocabulary = range(self._llm.llm_engine.model_config.get_vocab_size())
         self._random = random.Random(0)
 

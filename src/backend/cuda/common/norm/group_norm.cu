@@ -28,13 +28,13 @@ RL_DEVICE Slice slice_at(const GroupParams& params, int64_t block) {
 }
 
 RL_DEVICE void open_reduction_buffer(const GpuGroupNormPlan& plan) {
-  if (threadIdx.x == 0) {
-    Barrier& barrier = GroupShared::get().reduction_buffer_barrier;
-    barrier.initialise(1);
-    barrier.arrive_expecting(plan.strip_groups * plan.slices * sizeof(float4));
-  }
+  Barrier& barrier = GroupShared::get().reduction_buffer_barrier;
+  if (threadIdx.x == 0) barrier.initialise(1);
   __syncwarp();
   publish_barriers(true);
+  // Parts may arrive before this, but the phase cannot end without it.
+  if (threadIdx.x == 0) barrier.arrive_expecting(plan.strip_groups * plan.slices * sizeof(float4));
+  __syncwarp();
 }
 
 // Sends this slice's moments of each group to every block of the cluster, and waits for theirs.
