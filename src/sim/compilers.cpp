@@ -98,10 +98,9 @@ bool compose(const Work& first, const Work& second, Fusion& of_first, Fusion& of
 }
 
 // Our conv3d does not multiply the frames of zeros that a causal padding puts first.
-Work without_padded_frames(Work conv, const Work& padding) {
+Work without_padded_frames(Work conv, double real_share) {
   const auto frames = static_cast<double>(conv.batch);
   const auto depth = static_cast<double>(conv.filter_size_d);
-  const double real_share = padding.bytes() / static_cast<double>(conv.value_bytes) / padding.results() - 1;
   const double padded = std::clamp(std::round((1 - real_share) * (frames + depth - 1)), 0.0, depth - 1);
   const double reached = std::min(frames, padded);
   const double skipped = reached * (2 * padded - reached + 1) / 2;
@@ -109,10 +108,37 @@ Work without_padded_frames(Work conv, const Work& padding) {
   return conv;
 }
 
+double inputs_of(const Work& conv) { return 1.0 * conv.batch * conv.height * conv.width * conv.k; }
+
+// Our convolutions pad as they load. In a trace of a GPU, a padding is a fill and then a copy into its
+// middle.
+void fold_padding(std::span<const Work> works, std::span<Fusion> fusions, size_t conv) {
+  const Work& layer = works[conv];
+  size_t end = conv;
+  while (end > 0 && fusions[end - 1].fate == Fate::kLayoutCopy &&
+         works[end - 1].results() >= inputs_of(layer))
+    --end;
+  const auto fold = [&](size_t first, double real_values) {
+    for (size_t i = first; i < end; ++i) fusions[i].fate = Fate::kLayoutCopy;
+    if (layer.filter_size_d > 1)
+      fusions[conv].whole = without_padded_frames(layer, real_values / works[first].results());
+  };
+  const auto values_moved = [&](const Work& pass) {
+    return pass.bytes() / static_cast<double>(layer.value_bytes);
+  };
+  if (end > 0 && works[end - 1].role == Role::kPadding) {
+    fold(end - 1, values_moved(works[end - 1]) - works[end - 1].results());
+  } else if (end > 1 && works[end - 1].kind == Kind::kCopy) {
+    const Work& fill = works[end - 2];
+    if (fill.kind == Kind::kElementwise && values_moved(fill) == fill.results() &&
+        fill.results() >= inputs_of(layer) && works[end - 1].results() < fill.results())
+      fold(end - 2, works[end - 1].results());
+  }
+}
+
 // Our conv2d doubles its input itself. PyTorch may cast and copy the images on both sides of the doubling.
 void fold_upsampling(std::span<const Work> works, std::span<Fusion> fusions, size_t conv) {
-  const Work& layer = works[conv];
-  const double inputs = 1.0 * layer.batch * layer.height * layer.width * layer.k;
+  const double inputs = inputs_of(works[conv]);
   const auto only_copies = [&](size_t index, double results) {
     const Work& pass = works[index];
     return pass.results() == results && (pass.kind == Kind::kCopy || pass.access == Access::kCast);
@@ -145,11 +171,7 @@ void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusio
   for (size_t conv = 0; conv < works.size(); ++conv) {
     if (works[conv].kind != Kind::kConv) continue;
     fold_upsampling(works, fusions, conv);
-    if (conv > 0 && works[conv - 1].role == Role::kPadding) {
-      fusions[conv - 1].fate = Fate::kLayoutCopy;
-      if (works[conv].filter_size_d > 1)
-        fusions[conv].whole = without_padded_frames(works[conv], works[conv - 1]);
-    }
+    fold_padding(works, fusions, conv);
     for (size_t i = conv + 1; i < works.size() && works[i].results() == works[conv].results(); ++i) {
       const Work& pass = works[i];
       const bool adds_residual = pass.role == Role::kResidual && !fusions[conv].adds_residual;
@@ -157,6 +179,9 @@ void fold_into_convolutions(std::span<const Work> works, std::span<Fusion> fusio
       if (fusions[i].fate == Fate::kKept && pass.kind != Kind::kBatchNorm && !adds_residual && !is_relu)
         break;
       if (fusions[i].fate == Fate::kKept) fusions[i].fate = Fate::kEpilogue;
+      // A small kernel turns the statistics into a gain and a bias.
+      if (pass.kind == Kind::kBatchNorm)
+        fusions[i].whole = Work{.kind = Kind::kElementwise, .columns = works[conv].columns};
       fusions[conv].adds_residual |= adds_residual;
     }
   }

@@ -246,3 +246,19 @@ def test_the_passes_around_experts_become_a_gather_and_a_sum():
     inputs = meta(4096, 1024), meta(1024, 16), meta(16, 1024, 1024), meta(16, 512, 1024)
     launched = [op["name"] for op in rl.simulate(experts, *inputs, kernels="ridgeline")["ops"] if op["us"]]
     assert launched == [f"aten::{name}" for name in ("mm", "index", "_grouped_mm", "_grouped_mm", "sum")]
+
+
+def test_a_padding_costs_nothing_as_one_operator_or_as_a_fill_and_a_copy():
+    def by_copying(x):
+        padded = x.new_empty(1, 64, 3, 66, 66).fill_(0)
+        padded[:, :, 2:, 1:-1, 1:-1].copy_(x)
+        return padded
+
+    def simulated(pad, shape=(1, 64, 1, 64, 64)):
+        weight = meta(64, 64, 3, 3, 3)
+        return rl.simulate(lambda x: torch.conv3d(pad(x), weight), meta(*shape), kernels="ridgeline")[
+            "total_ms"
+        ]
+
+    padded = simulated(lambda x: torch.nn.functional.pad(x, (1, 1, 1, 1, 2, 0)))
+    assert simulated(by_copying) == padded < simulated(lambda x: x, (1, 64, 3, 66, 66))
