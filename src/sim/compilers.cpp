@@ -145,7 +145,8 @@ void fold_upsampling(std::span<const Work> works, std::span<Fusion> fusions, siz
   };
   size_t first = conv;
   while (first > 0 && only_copies(first - 1, inputs)) --first;
-  if (first == 0 || works[--first].role != Role::kDoubling || works[first].results() != inputs) return;
+  if (first == 0 || works[first - 1].role != Role::kDoubling || works[first - 1].results() != inputs) return;
+  --first;
   if (first > 0 && works[first - 1].access == Access::kCast && only_copies(first - 1, inputs / 4)) --first;
   for (size_t i = first; i < conv; ++i) fusions[i].fate = Fate::kLayoutCopy;
   fusions[conv].upsamples = true;
