@@ -262,3 +262,16 @@ def test_a_padding_costs_nothing_as_one_operator_or_as_a_fill_and_a_copy():
 
     padded = simulated(lambda x: torch.nn.functional.pad(x, (1, 1, 1, 1, 2, 0)))
     assert simulated(by_copying) == padded < simulated(lambda x: x, (1, 64, 3, 66, 66))
+
+
+@pytest.mark.gpu
+def test_experts_behind_a_cache_that_the_function_holds_are_loaded_evenly():
+    x, weights = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((64, 32), (8, 32, 16)))
+    cache = [torch.tensor([0, 0, 16, 16, 16, 64, 64, 64], dtype=torch.int32, device="cuda")]
+
+    def experts(x):
+        cache.append(cache[-1] + 0)
+        return torch._grouped_mm(x, weights, cache[-1])
+
+    (gemm,) = (op for op in rl.simulate(experts, x)["ops"] if op["name"] == "aten::_grouped_mm")
+    assert gemm["bytes"] == x.nbytes + weights.nbytes + x.nbytes // 2

@@ -151,6 +151,7 @@ def record(module: Any, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> li
         for given in tree_leaves((inputs, keywords))
     )
     if recorded.routes_on_gpu and is_stateless:
-        with contextlib.suppress(torch.OutOfMemoryError):
+        # Memory may run out, or a state that the function holds may now have fake tensors.
+        with contextlib.suppress(RuntimeError):
             recorded = _run(call)
     return recorded.operations
